@@ -1,0 +1,1 @@
+"""Each stage, timed as a whole process beside its peers. Run `python -m benchmarks --help`."""

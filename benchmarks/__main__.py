@@ -1,0 +1,34 @@
+"""Run the benchmarks, and print a Markdown table."""
+
+import argparse
+import importlib
+import tempfile
+from pathlib import Path
+
+from benchmarks.harness import ROOT
+from benchmarks.inputs import Inputs
+from corpusmill.core.errors import run_for_user
+from corpusmill.core.files import require
+
+# Each is a module here with `run(inputs)`.
+BENCHMARKS = ("ingest", "tokenizer", "vocab_bundle", "corpus", "shards", "sft", "curate", "pipeline")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=BENCHMARKS, default=BENCHMARKS)
+    parser.add_argument("--data", type=Path, default=ROOT / "data/demo/speeches.jsonl", help="text to use")
+    parser.add_argument("--chats", type=Path, default=ROOT / "data/demo/chats.jsonl", help="chats to use")
+    parser.add_argument("--scale", type=float, default=1.0, help="multiplies every input's size")
+    parser.add_argument("--work", type=Path, help="keep the inputs in this folder, for runs on the same data")
+    arguments = parser.parse_args()
+    data, chats = require(arguments.data).resolve(), require(arguments.chats).resolve()
+    print("| Task | corpusmill | Beside | Its time and memory | Its time / ours |\n|---|---|---|---|---|")
+    with tempfile.TemporaryDirectory() as scratch:
+        inputs = Inputs((arguments.work or Path(scratch)).resolve(), data, chats, arguments.scale)
+        for name in arguments.only:
+            importlib.import_module(f"benchmarks.{name}").run(inputs)
+
+
+if __name__ == "__main__":
+    run_for_user(main)

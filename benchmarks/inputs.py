@@ -1,0 +1,76 @@
+"""Benchmark input of any size, made from the text that the user names."""
+
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from benchmarks.harness import project, stage
+from corpusmill.core.arrays import as_text_array, text_buffers
+from corpusmill.core.files import atomic_folder
+from corpusmill.core.order import random_numbers
+from corpusmill.core.snapshots import open_snapshot
+
+_FILE_BYTES = 100_000_000
+
+
+@dataclass(frozen=True)
+class Inputs:
+    work: Path  # scratch space; inputs made here are used again
+    data: Path  # the user's text, in any format that `ingest` reads
+    chats: Path  # likewise, chats
+    scale: float = 1.0  # multiplies every size
+
+    def text(self, megabytes: float) -> Path:
+        """A folder of parquet files with a `text` column: the user's documents, then reordered copies."""
+        wanted = int(megabytes * self.scale * 1e6)
+        folder = self.work / f"text-{wanted}"
+        if not folder.exists():
+            with atomic_folder(folder) as unfinished:
+                self._write(unfinished, wanted)
+        return folder
+
+    def snapshot(self, megabytes: float) -> Path:
+        """A project whose source `speeches` is a snapshot of `text(megabytes)`."""
+        text = self.text(megabytes)
+        folder = project(self.work / f"project-{text.name}", {"sources.local.speeches": {"path": str(text)}})
+        if not (folder / "data/raw/speeches").exists():
+            stage(folder, "ingest", "speeches")
+        return folder
+
+    def _write(self, folder: Path, wanted: int) -> None:
+        seed = project(self.work / "seed", {"sources.local.speeches": {"path": str(self.data)}})
+        stage(seed, "ingest", "speeches")
+        pieces = open_snapshot(seed / "data/raw/speeches").pieces
+        held: list[pa.Array] = []
+        written = 0
+        for index in count():
+            copy, piece = divmod(index, len(pieces))
+            texts = reorder_words(pieces[piece].texts(), copy)
+            ends = text_buffers(texts)[1][1:] + written
+            held.append(texts.slice(0, int(np.searchsorted(ends, wanted)) + 1))
+            written = int(ends[-1])
+            if written >= wanted or sum(part.nbytes for part in held) >= _FILE_BYTES:
+                table = pa.table({"text": pa.concat_arrays(held).cast(pa.string())})
+                pq.write_table(
+                    table, folder / f"{index:06d}.parquet", compression="zstd", row_group_size=1000
+                )
+                held = []
+            if written >= wanted:
+                return
+
+
+def reorder_words(texts: pa.Array, copy: int) -> pa.Array:
+    """Each text's words in another order: new n-grams, the same word frequencies. Copy 0 is unchanged."""
+    if copy == 0:
+        return texts
+    words = pc.split_pattern(texts, " ")
+    offsets = np.asarray(words.offsets)
+    text_of_word = np.repeat(np.arange(len(texts), dtype=np.uint64), np.diff(offsets))
+    keys = text_of_word << np.uint64(32) | random_numbers(copy, "words", offsets[-1]) >> np.uint64(32)
+    shuffled = pa.LargeListArray.from_arrays(offsets, words.values.take(np.argsort(keys)))
+    return pc.binary_join(shuffled, as_text_array([" "])[0])

@@ -1,0 +1,1 @@
+"""corpusmill: reproducible training data for small language models."""

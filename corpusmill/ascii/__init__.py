@@ -1,0 +1,1 @@
+"""The ASCII vocab bundle: folding, letter BPE, priors and files."""

@@ -1,0 +1,1 @@
+"""Tools that read finished artifacts: verify, show, diff, the report and the probe."""

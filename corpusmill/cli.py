@@ -1,0 +1,47 @@
+"""The `corpusmill` command. Only the chosen subcommand is imported, so `--help` answers at once."""
+
+import argparse
+import importlib
+import sys
+
+from corpusmill.core.errors import run_for_user
+
+COMMANDS = {
+    "init": "make a new project",
+    "pin": "replace each moving revision in params.yaml by its commit",
+    "verify": "audit the artifacts from their content",
+    "show": "print decoded rows and where they came from, or find a text",
+    "diff": "show what changed in the data between two revisions",
+}
+
+
+class _PrintVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
+        from importlib.metadata import PackageNotFoundError, version
+
+        try:
+            print(f"corpusmill {version('corpusmill')}")
+        except PackageNotFoundError:
+            print("corpusmill (run from its source, not installed)")
+        parser.exit()
+
+
+def _run() -> int | None:
+    parser = argparse.ArgumentParser(
+        prog="corpusmill", description="Make, audit and compare training data. `dvc repro` builds it."
+    )
+    parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version and exit")
+    subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
+    for name, summary in COMMANDS.items():
+        subparser = subparsers.add_parser(name, help=summary, description=summary)
+        if sys.argv[1:2] == [name]:
+            command = importlib.import_module(f"corpusmill.commands.{name}")
+            command.add_arguments(subparser)
+            subparser.set_defaults(run=command.run)
+    arguments = parser.parse_args()
+    status: int | None = arguments.run(arguments)
+    return status
+
+
+def main() -> None:
+    run_for_user(_run)

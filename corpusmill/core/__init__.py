@@ -1,0 +1,1 @@
+"""What every stage shares: errors, files, counts, seeded order, snapshots and the parallel map."""

@@ -1,0 +1,118 @@
+"""Batches of texts and of token rows as flat buffers, so that no Python loop touches a character."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain, pairwise
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import ArrayLike, NDArray
+
+Ids: TypeAlias = NDArray[np.integer[Any]]
+Texts: TypeAlias = "pa.Array | pa.ChunkedArray | Sequence[str]"
+
+
+def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
+    """[2, 3] -> [0, 2, 5]"""
+    return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).astype(np.int64)
+
+
+def as_text_array(texts: Texts) -> pa.Array:
+    """One contiguous `large_string` array."""
+    if isinstance(texts, pa.ChunkedArray):
+        texts = texts.cast(pa.large_string())
+        return texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
+    if isinstance(texts, pa.Array):
+        return texts.cast(pa.large_string())
+    encoded = [text.encode() for text in texts]
+    return texts_from(np.frombuffer(b"".join(encoded), np.uint8), offsets_of([len(b) for b in encoded]))
+
+
+def text_buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The UTF-8 bytes of all texts, not copied, and the offsets (from 0) at which each starts."""
+    array = as_text_array(texts)
+    if len(array) == 0:
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offset_buffer, data = array.buffers()
+    offsets = np.frombuffer(offset_buffer, np.int64, len(array) + 1, array.offset * 8)
+    return np.frombuffer(data or b"", np.uint8)[offsets[0] : offsets[-1]], offsets - offsets[0]
+
+
+def texts_from(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> pa.Array:
+    """The inverse of `text_buffers`. The bytes are not checked to be UTF-8."""
+    buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets)), pa.py_buffer(np.ascontiguousarray(data))]
+    return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
+
+
+def to_arrow(numbers: ArrayLike) -> pa.Array:
+    """Integers as an Arrow array. `pa.array` would import pandas, which costs each stage 0.3 s."""
+    flat = np.ascontiguousarray(numbers)
+    return pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)])
+
+
+def to_numpy(numbers: "pa.Array | pa.ChunkedArray") -> Ids:
+    """The inverse of `to_arrow`, for integers without nulls."""
+    flat = numbers.combine_chunks() if isinstance(numbers, pa.ChunkedArray) else numbers
+    return np.from_dlpack(flat) if len(flat) else np.zeros(0, str(flat.type))
+
+
+def slices(data: NDArray[np.uint8], starts: Ids, ends: Ids) -> pa.Array:
+    """`data[start:end]` for each pair, as texts. The ranges must be in order and must not overlap."""
+    bounds = np.zeros(2 * len(starts) + 1, np.int64)
+    bounds[1::2], bounds[2::2] = starts, ends
+    return texts_from(data, bounds).take(to_arrow(np.arange(1, len(bounds), 2)))
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Rows of different lengths: row `i` is `ids[offsets[i]:offsets[i + 1]]`, and `offsets[0]` is 0."""
+
+    ids: Ids
+    offsets: NDArray[np.int64]
+
+    @classmethod
+    def from_lists(cls, rows: Sequence[Sequence[int]]) -> "Ragged":
+        offsets = offsets_of([len(row) for row in rows])
+        return cls(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        if not parts:
+            return cls.from_lists([])
+        lengths = np.concatenate([part.lengths for part in parts])
+        return cls(np.concatenate([part.ids for part in parts]), offsets_of(lengths))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def lengths(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def to_lists(self) -> list[list[int]]:
+        return [self.ids[start:end].tolist() for start, end in pairwise(self.offsets.tolist())]
+
+    def rows(self, start: int, stop: int) -> "Ragged":
+        """Rows `start` to `stop`, not copied."""
+        offsets = self.offsets[start : stop + 1]
+        return Ragged(self.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
+
+    def take(self, rows: ArrayLike) -> "Ragged":
+        return self._from_bytes(self._as_bytes().take(to_arrow(np.asarray(rows, np.int64))))
+
+    def delimited(self, token: int, *, before: bool = False) -> "Ragged":
+        """Each row with `token` after it, or before it."""
+        mark = np.array([token], self.ids.dtype).view(np.uint8)
+        delimiter, nothing = texts_from(mark, np.array([0, len(mark), len(mark)]))
+        parts = (delimiter, self._as_bytes()) if before else (self._as_bytes(), delimiter)
+        return self._from_bytes(pc.binary_join_element_wise(*parts, nothing))
+
+    # Arrow's string kernels copy whole rows at a time, several times faster than NumPy's indexing.
+    def _as_bytes(self) -> pa.Array:
+        return texts_from(np.ascontiguousarray(self.ids).view(np.uint8), self.offsets * self.ids.itemsize)
+
+    def _from_bytes(self, rows: pa.Array) -> "Ragged":
+        data, offsets = text_buffers(rows)
+        return Ragged(data.view(self.ids.dtype), offsets // self.ids.itemsize)

@@ -1,0 +1,193 @@
+"""Snapshots: a source's documents as parquet files of about 8 MB of text, named in reading order.
+
+A file is also the piece of parallel work. Its bounds depend on the documents alone.
+"""
+
+import hashlib
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from corpusmill.core.arrays import Ids, as_text_array, to_numpy
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
+from corpusmill.core.parallel import ordered_map, thread_map
+from corpusmill.core.progress import progress
+
+Result = TypeVar("Result")
+
+FORMAT_VERSION = 1
+MANIFEST = "_snapshot.json"  # parquet readers skip names that start with an underscore
+PIECE_BYTES = 8 << 20
+_ROW_BYTES = 64  # what a row weighs beside its text, which bounds the rows of a piece
+
+
+@dataclass(frozen=True)
+class Piece:
+    path: Path
+    first: int  # the snapshot's index of its first document
+    documents: int
+    content: bytes | None = None  # the file, for a worker that has no access to this disk
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        try:
+            source = pa.BufferReader(self.path.read_bytes() if self.content is None else self.content)
+            table = pq.ParquetFile(source, pre_buffer=False).read(columns, use_threads=False)
+        except (OSError, pa.ArrowException) as error:
+            raise CorpusmillError(
+                f"{self.path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
+            ) from None
+        return table.slice(0, self.documents)
+
+    def texts(self) -> pa.Array:
+        return as_text_array(self.read(["text"])["text"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Piece, (self.path, self.first, self.documents, self.content or self.path.read_bytes())
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    name: str
+    manifest: dict[str, Any]
+    pieces: tuple[Piece, ...]
+
+    def __len__(self) -> int:
+        return sum(piece.documents for piece in self.pieces)
+
+    def head(self, documents: int | None) -> "Snapshot":
+        """The first `documents` documents, or all that there are."""
+        if documents is None:
+            return self
+        pieces = [piece for piece in self.pieces if piece.first < documents]
+        cut = (replace(piece, documents=min(piece.documents, documents - piece.first)) for piece in pieces)
+        return replace(self, pieces=tuple(cut))
+
+    def map(
+        self, function: Callable[[Piece], Result], label: str, *, holds_gil: bool = False
+    ) -> Generator[Result, None, None]:
+        """`ordered_map` over the pieces, with a progress bar. Leave the loop to stop early."""
+        results = ordered_map(function, self.pieces, holds_gil=holds_gil)
+        with progress(label, total=len(self)) as bar, closing(results):
+            for piece, result in zip(self.pieces, results, strict=True):
+                bar.update(piece.documents)
+                yield result
+
+    def sample(self, count: int = 64) -> list[str]:
+        """Texts spread over the first piece."""
+        texts = self.pieces[0].texts()
+        return [texts[index].as_py() for index in range(0, len(texts), -(-len(texts) // count))]
+
+
+def open_snapshot(folder: Path) -> Snapshot:
+    manifest = read_json(folder / MANIFEST)
+    check_version(folder, manifest.get("format_version"), FORMAT_VERSION)
+    pieces, first = [], 0
+    for index, count in enumerate(manifest["pieces"]):
+        pieces.append(Piece(folder / _piece_name(index), first, count))
+        first += count
+    return Snapshot(folder.name, manifest, tuple(pieces))
+
+
+def write_snapshot(
+    folder: Path,
+    tables: Iterable[pa.Table],
+    *,
+    tally: Tally,
+    about: dict[str, Any],
+    setting: str,
+    max_documents: int | None = None,
+) -> dict[str, Any]:
+    """Write tables of `DOCUMENTS`, and return the manifest.
+
+    Whatever makes `tables` counts `tally.read` and its drops; this counts the kept. `about` describes
+    the source (at least `dataset`), and `setting` is its dotted key, for errors.
+    """
+    digest, pieces, text_bytes = hashlib.sha256(), [], 0
+    histogram = np.zeros(64, np.int64)
+    with atomic_folder(folder) as unfinished, progress(folder.name, total=max_documents) as bar:
+        numbered = enumerate(_cut_pieces(_within_budget(tables, max_documents, tally)))
+        for file_digest, lengths in thread_map(partial(_write_piece, unfinished), numbered):
+            digest.update(file_digest)
+            pieces.append(len(lengths))
+            text_bytes += int(lengths.sum())
+            histogram += np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1, minlength=64)
+            bar.update(len(lengths))
+        tally.kept = sum(pieces)
+        if max_documents is not None and tally.kept < max_documents:
+            raise budget_missed(f"{setting}.max_documents", max_documents, tally.kept, "documents")
+        if not pieces:
+            raise CorpusmillError(
+                f"params.yaml: {setting} gave no documents ({tally.read} rows read, dropped: "
+                f"{dict(+tally.dropped) or 'none'}). Check its settings and its files."
+            )
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            **about,
+            **tally.as_metrics(),
+            "text_bytes": text_bytes,
+            "sha256": digest.hexdigest(),  # of the files' own SHA-256 digests, in order
+            # Entry k counts the documents of 2^k to 2^(k+1) - 1 bytes.
+            "length_histogram": np.trim_zeros(histogram, "b").tolist(),
+            "pieces": pieces,
+        }
+        write_json(unfinished / MANIFEST, manifest)
+    return manifest
+
+
+def _piece_name(index: int) -> str:
+    return f"part-{index:06d}.parquet"
+
+
+def _within_budget(tables: Iterable[pa.Table], budget: int | None, tally: Tally) -> Iterator[pa.Table]:
+    taken = 0
+    for table in tables:
+        if budget is not None and taken + len(table) >= budget:
+            # Read ahead, or still in the shuffle buffer.
+            tally.drop("past_max_documents", tally.read - tally.dropped.total() - budget)
+            yield table.slice(0, budget - taken)
+            return
+        taken += len(table)
+        yield table
+
+
+def _cut_pieces(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
+    """A piece ends with the document that takes it to `PIECE_BYTES`."""
+    held: list[pa.Table] = []
+    room = PIECE_BYTES
+    for table in tables:
+        sizes = np.cumsum(_text_lengths(table) + _ROW_BYTES)
+        start, spent = 0, 0
+        while (last := int(np.searchsorted(sizes, spent + room))) < len(table):
+            yield pa.concat_tables([*held, table.slice(start, last + 1 - start)])
+            held, room, start, spent = [], PIECE_BYTES, last + 1, int(sizes[last])
+        if start < len(table):
+            held.append(table.slice(start))
+            room -= int(sizes[-1]) - spent
+    if held:
+        yield pa.concat_tables(held)
+
+
+def _text_lengths(table: pa.Table) -> Ids:
+    return to_numpy(pc.binary_length(table["text"]))
+
+
+def _write_piece(folder: Path, numbered: tuple[int, pa.Table]) -> tuple[bytes, Ids]:
+    index, table = numbered
+    sink = pa.BufferOutputStream()
+    # One chunk a column, since parquet's page bounds follow the chunks.
+    pq.write_table(
+        table.combine_chunks(), sink, compression="zstd", use_dictionary=["file"], write_statistics=False
+    )
+    content = sink.getvalue()
+    (folder / _piece_name(index)).write_bytes(content)
+    return hashlib.sha256(content).digest(), _text_lengths(table)

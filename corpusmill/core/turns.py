@@ -1,0 +1,14 @@
+"""The turns of a chat, as a snapshot stores them."""
+
+from typing import TypedDict
+
+import pyarrow as pa
+
+
+class Turn(TypedDict):
+    role: str  # system, user, assistant or tool
+    content: str
+    train: bool  # whether the content is a target
+
+
+TURNS = pa.list_(pa.struct([("role", pa.string()), ("content", pa.large_string()), ("train", pa.bool_())]))

@@ -1,0 +1,1 @@
+"""Token corpora: windows, streams and trainer shards."""

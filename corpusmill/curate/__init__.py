@@ -1,0 +1,1 @@
+"""Cleaning a snapshot: duplicates, decontamination and filters."""

@@ -1,0 +1,1 @@
+"""A project on disk: its params.yaml and the layout of data/ and metrics/."""

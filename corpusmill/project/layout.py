@@ -1,0 +1,50 @@
+"""Where a project keeps things, from its root. dvc.yaml names the same paths."""
+
+from pathlib import Path
+
+PARAMS = Path("params.yaml")
+DATA = Path("data")
+METRICS = Path("metrics")
+
+CHECKED = DATA / "checked"
+DEMO = DATA / "demo"
+TOKENIZER = DATA / "tokenizer"
+VOCAB_BUNDLE = DATA / "vocab_bundle"
+TEST_SPLIT = DATA / "test_tokens.npz"
+TRAIN_SPLIT = DATA / "train_tokens.npz"
+CORPUS = DATA / "corpus_300k.npz"
+COMMUNICATION = DATA / "communication_corpus.pt"
+QUALITY = DATA / "quality_corpus.pt"
+SFT = DATA / "sft"
+REPORT = DATA / "report.html"
+
+
+def snapshot_path(source: str) -> Path:
+    return DATA / "raw" / source
+
+
+def pretrained_path(name: str) -> Path:
+    return DATA / "pretrained" / name
+
+
+def shards_path(name: str) -> Path:
+    return DATA / "shards" / name
+
+
+def origins_path(artifact: Path) -> Path:
+    """data/corpus_300k.npz -> data/origins/corpus_300k.parquet"""
+    return DATA / "origins" / artifact.relative_to(DATA).with_suffix(".parquet")
+
+
+def cards_path(group: str) -> Path:
+    """A folder with a copy of the manifest of each source in a group: `sources` (all), or a mix's.
+
+    DVC can't expand a list of sources into deps. It can depend on this folder, which changes
+    exactly when one of those snapshots does.
+    """
+    return DATA / "cards" / group
+
+
+def metrics_path(stage: str, name: str | None = None) -> Path:
+    """("ingest", "chats") -> metrics/ingest_chats_info.json"""
+    return METRICS / (f"{stage}_{name}_info.json" if name else f"{stage}_info.json")

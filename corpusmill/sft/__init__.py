@@ -1,0 +1,1 @@
+"""Chat data: templates, masks, mixing and packing."""

@@ -1,0 +1,1 @@
+"""Files, Hub datasets and chat layouts, turned into documents."""

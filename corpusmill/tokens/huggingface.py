@@ -1,0 +1,136 @@
+"""The two engines for a tokenizer.json: `tokenizers` as the reference, and gigatoken for speed."""
+
+import hashlib
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+import orjson
+import pyarrow as pa
+import tokenizers
+
+from corpusmill.core.arrays import Ragged, text_buffers
+
+_REFERENCE_BATCH = 256  # texts a call: `tokenizers` keeps about 100 bytes for each token
+
+
+@cache
+def byte_characters() -> list[str]:
+    """The character that stands for each byte in a byte-level vocabulary: itself if visible, else U+0100 on."""
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    hidden = [byte for byte in range(256) if byte not in visible]
+    return [chr(byte if byte in visible else 0x100 + hidden.index(byte)) for byte in range(256)]
+
+
+def _parse(definition: bytes) -> dict[str, Any]:
+    """The definition, less what would cut, pad or randomize a text's ids."""
+    parsed: dict[str, Any] = orjson.loads(definition.removeprefix(b"\xef\xbb\xbf"))
+    parsed |= {"truncation": None, "padding": None, "post_processor": None}
+    parsed.setdefault("added_tokens", [])
+    if parsed["model"].get("dropout"):
+        parsed["model"]["dropout"] = None
+    return parsed
+
+
+def _hide_markers(parsed: dict[str, Any]) -> None:
+    """Rename the special tokens, ids kept, so that the model can't match one that a text spells out.
+
+    `encode_special_tokens` is not enough: a Unigram model has `</s>` among its own pieces.
+    """
+    model = parsed["model"]
+    specials = [token for token in parsed["added_tokens"] if token["special"]]
+    hidden = {t["content"]: f"<{hashlib.sha256(t['content'].encode()).hexdigest()}>" for t in specials}
+    for token in specials:
+        token["content"] = hidden[token["content"]]
+    if model.get("unk_token") in hidden:
+        model["unk_token"] = hidden[model["unk_token"]]
+    if isinstance(model["vocab"], list):
+        model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
+        return
+    for name in hidden.keys() & model["vocab"].keys():
+        model["vocab"][hidden[name]] = model["vocab"].pop(name)
+    if "merges" in model:
+        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+        model["merges"] = [
+            (left, right)
+            for left, right in pairs
+            if not (left + right in hidden or left in hidden or right in hidden)
+        ]
+
+
+class ReferenceEngine:
+    def __init__(self, definition: bytes) -> None:
+        self._definition = definition
+        parsed = _parse(definition)
+        self.markers = {t["content"]: t["id"] for t in parsed["added_tokens"] if t["special"]}
+        self.roles: dict[str, int] = {}
+        self.cuts_at_spaces = _splits_like_gpt2(parsed)
+        _hide_markers(parsed)
+        self._encoder = tokenizers.Tokenizer.from_buffer(orjson.dumps(parsed))
+        self._encoder.encode_special_tokens = True
+        vocab = parsed["model"]["vocab"]
+        last = len(vocab) - 1 if isinstance(vocab, list) else max(vocab.values())
+        self.size: int = max([last, *(token["id"] for token in parsed["added_tokens"])]) + 1
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        parts = []
+        for start in range(0, len(texts), _REFERENCE_BATCH):
+            batch = texts.slice(start, _REFERENCE_BATCH).to_pylist()
+            encodings = self._encoder.encode_batch_fast(batch, add_special_tokens=False)
+            parts.append(Ragged.from_lists([encoding.ids for encoding in encodings]))
+        return Ragged.concatenate(parts)
+
+    @cached_property
+    def _decoder(self) -> tokenizers.Tokenizer:
+        return tokenizers.Tokenizer.from_buffer(orjson.dumps(_parse(self._definition)))
+
+    @cached_property
+    def _bytes_of(self) -> dict[str, int]:
+        """Empty unless the vocabulary is byte-level."""
+        if "ByteLevel" not in str(self._decoder.decoder):
+            return {}
+        return {character: byte for byte, character in enumerate(byte_characters())}
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._decoder.decode(ids, skip_special_tokens=False))
+
+    def piece(self, token: int) -> bytes:
+        name: str = self._decoder.id_to_token(token) or ""
+        if name not in self.markers and all(character in self._bytes_of for character in name):
+            return bytes(self._bytes_of[character] for character in name)
+        return name.replace("▁", " ").encode()
+
+
+def _splits_like_gpt2(parsed: dict[str, Any]) -> bool:
+    """Whether GPT-2's pattern alone splits the text, and a plain BPE encodes each part by itself."""
+    splitter = parsed.get("pre_tokenizer") or {}
+    return (
+        parsed.get("normalizer") is None
+        and splitter.get("type") == "ByteLevel"
+        and splitter.get("use_regex", True)
+        and all(token["special"] for token in parsed["added_tokens"])
+    )
+
+
+class FastEngine:
+    def __init__(self, definition: bytes) -> None:
+        import gigatoken
+
+        parsed = _parse(definition)
+        _hide_markers(parsed)
+        parsed["added_tokens"] = [token for token in parsed["added_tokens"] if not token["special"]]
+        self._encoder = gigatoken.Tokenizer.from_json(orjson.dumps(parsed))
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        import awkward as ak
+
+        if len(texts) == 0:
+            return Ragged.from_lists([])
+        data, offsets = text_buffers(texts)
+        characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
+        batch = ak.contents.ListOffsetArray(
+            ak.index.Index64(offsets), characters, parameters={"__array__": "string"}
+        )
+        # The ordered map already fills the cores.
+        rows = self._encoder.encode_batch(ak.Array(batch), parallel=False).layout
+        return Ragged(np.asarray(rows.content.data).view(np.int32), np.asarray(rows.offsets.data))

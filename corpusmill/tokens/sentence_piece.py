@@ -1,0 +1,44 @@
+"""The engine for a SentencePiece .model file."""
+
+import re
+
+import pyarrow as pa
+import sentencepiece
+from sentencepiece import sentencepiece_model_pb2
+
+from corpusmill.core.arrays import Ragged
+
+# Other user-defined symbols, such as digits or newlines, are ordinary text.
+_MARKER = re.compile(r"<\|.+\|>|<(start|end)_of_\w+>")
+
+
+class SentencePieceEngine:
+    cuts_at_spaces = False
+
+    def __init__(self, definition: bytes) -> None:
+        model = sentencepiece_model_pb2.ModelProto.FromString(definition)
+        self.markers: dict[str, int] = {}
+        for token, piece in enumerate(model.pieces):
+            if piece.type == piece.USER_DEFINED and _MARKER.fullmatch(piece.piece):
+                piece.type = piece.CONTROL  # which no text matches, even after normalization
+            if piece.type == piece.CONTROL:
+                self.markers[piece.piece] = token
+        self._encoder = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+        for token in self.markers.values():
+            model.pieces[token].type = model.SentencePiece.USER_DEFINED  # which decodes to its name
+        self._decoder = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
+        self.size: int = len(model.pieces)
+        roles = {"bos": self._encoder.bos_id(), "eos": self._encoder.eos_id(), "pad": self._encoder.pad_id()}
+        self.roles: dict[str, int] = {role: token for role, token in roles.items() if token >= 0}
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        return Ragged.from_lists(self._encoder.encode(texts.to_pylist(), num_threads=1) if len(texts) else [])
+
+    def decode(self, ids: list[int]) -> str:
+        return str(self._decoder.decode(ids)) if ids else ""
+
+    def piece(self, token: int) -> bytes:
+        name: str = self._decoder.id_to_piece(token)
+        return (
+            bytes([int(name[3:5], 16)]) if self._decoder.is_byte(token) else name.replace("▁", " ").encode()
+        )

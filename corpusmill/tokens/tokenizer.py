@@ -1,0 +1,205 @@
+"""One interface to any tokenizer: a Hugging Face folder or tokenizer.json, a vocab bundle, or a .model.
+
+A `Tokenizer` is plain data, so it pickles to any worker. Each thread builds its own engine from it:
+gigatoken keeps a cache in each, and `tokenizers` loses options when pickled.
+"""
+
+import hashlib
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.files import read_json, require
+
+Kind = Literal["huggingface", "bundle", "sentencepiece"]
+
+MAX_FILE_BYTES = 256 << 20
+
+# Tried in order when no configuration names the token.
+_USUAL_NAMES = {
+    "bos": ("<|bos|>", "<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", "[BOS]"),
+    "eos": ("<|eos|>", "<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]"),
+    "pad": ("<|pad|>", "<pad>", "[PAD]"),
+}
+_AWKWARD_TEXTS = (
+    "",
+    " Don't   I'LL\t'em\r\n\n  1234567 3.14\n",
+    "naïve e\u0301 ﬁ Ａ 日本語 Привет नमस्ते 👩‍👩‍👧 \u00a0\u2028\x00\x1c\x85 x",
+    "-" * 300 + " " * 70 + "a" * 200,
+)
+_SAMPLE_CHARACTERS = 1000  # of each sampled text: the reference engine is slow
+
+
+class Engine(Protocol):
+    def encode(self, texts: pa.Array) -> Ragged: ...
+
+
+class Vocabulary(Engine, Protocol):
+    """The reference engine of a kind of tokenizer."""
+
+    size: int
+    markers: dict[str, int]
+    roles: dict[str, int]  # bos, eos and pad, where the file itself names them
+    cuts_at_spaces: bool
+
+    def decode(self, ids: list[int]) -> str: ...
+
+    def piece(self, token: int) -> bytes: ...
+
+
+_engines = threading.local()
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    path: str
+    kind: Kind
+    sha256: str  # of `definition`
+    definition: bytes = field(repr=False)  # tokenizer.json, vocab.json or the .model file
+    config: dict[str, Any] = field(default_factory=dict, repr=False)  # with `chat_template`, if any
+    markers: dict[str, int] = field(default_factory=dict, repr=False)  # tokens that no text encodes to
+    roles: dict[str, int] = field(default_factory=dict)  # the ids of bos, eos and pad, where it has them
+    vocab_size: int = 0
+    cuts_at_spaces: bool = False  # whether `corpora.heads` may encode a document's head alone
+    fast: bool = False
+
+    def encode(self, texts: Texts) -> Ragged:
+        """int32 ids of each text, with no BOS or EOS. A marker typed in a text stays ordinary text."""
+        return self._engine(fast=self.fast).encode(as_text_array(texts))  # type: ignore[no-any-return]
+
+    def decode(self, ids: Ids | Sequence[int]) -> str:
+        """The text of the ids, markers included."""
+        return self.vocabulary().decode(np.asarray(ids).tolist())
+
+    def vocabulary(self) -> Vocabulary:
+        return self._engine(fast=False)  # type: ignore[no-any-return]
+
+    @property
+    def eos_id(self) -> int:
+        if "eos" not in self.roles:
+            raise CorpusmillError(
+                f"{self.path} has no end-of-text token. Name its folder, and set eos_token in the "
+                "tokenizer_config.json there."
+            )
+        return self.roles["eos"]
+
+    @property
+    def bos_id(self) -> int:
+        return self.roles["bos"] if "bos" in self.roles else self.eos_id
+
+    @property
+    def pad_id(self) -> int:
+        return self.roles["pad"] if "pad" in self.roles else self.eos_id
+
+    def as_metrics(self) -> dict[str, Any]:
+        return {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
+
+    def _engine(self, *, fast: bool) -> Any:
+        cache = vars(_engines)
+        key = f"{self.sha256}/{fast}"
+        if key not in cache:
+            cache[key] = _build_engine(self.kind, self.definition, fast=fast)
+        return cache[key]
+
+
+def _build_engine(kind: Kind, definition: bytes, *, fast: bool) -> Engine:
+    if kind == "bundle":
+        from corpusmill.tokens.bundle import BundleEngine
+
+        return BundleEngine(definition)
+    if kind == "sentencepiece":
+        from corpusmill.tokens.sentence_piece import SentencePieceEngine
+
+        return SentencePieceEngine(definition)
+    from corpusmill.tokens.huggingface import FastEngine, ReferenceEngine
+
+    return FastEngine(definition) if fast else ReferenceEngine(definition)
+
+
+def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool = True) -> Tokenizer:
+    """Open a tokenizer. It runs on gigatoken if that agrees with `tokenizers` on `sample` and on hard texts."""
+    path = Path(path)
+    file, kind = _find_definition(require(path))
+    definition = file.read_bytes()
+    config = _read_config(path) if path.is_dir() else {}
+    tokenizer = Tokenizer(path.as_posix(), kind, hashlib.sha256(definition).hexdigest(), definition, config)
+    try:
+        vocabulary = tokenizer.vocabulary()
+    except Exception as error:  # the compiled libraries raise bare Exceptions
+        raise _not_a_tokenizer(file, str(error)[:200]) from None
+    tokenizer = replace(
+        tokenizer,
+        markers=vocabulary.markers,
+        roles=_find_roles(vocabulary, config),
+        vocab_size=vocabulary.size,
+        cuts_at_spaces=vocabulary.cuts_at_spaces,
+    )
+    return _on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
+
+
+def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
+    return CorpusmillError(
+        f"{path.as_posix()} is not a tokenizer ({reason}). Name a Hugging Face folder or its tokenizer.json, "
+        "a vocab bundle, or a SentencePiece .model file."
+    )
+
+
+def _find_definition(path: Path) -> tuple[Path, Kind]:
+    if path.is_dir():
+        if (path / "manifest.json").is_file() and (path / "vocab.json").is_file():
+            return path / "vocab.json", "bundle"
+        files = [file for file in (path / "tokenizer.json", *sorted(path.glob("*.model"))) if file.is_file()]
+        if not files:
+            raise _not_a_tokenizer(path, "it holds no tokenizer.json and no .model file")
+        path = files[0]
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise _not_a_tokenizer(path, f"it is over the limit of {MAX_FILE_BYTES >> 20} MB")
+    return path, "sentencepiece" if path.suffix.lower() == ".model" else "huggingface"
+
+
+def _read_config(folder: Path) -> dict[str, Any]:
+    config: dict[str, Any] = {}
+    for file in (folder / "special_tokens_map.json", folder / "tokenizer_config.json"):
+        if file.is_file():
+            values = read_json(file)
+            if not isinstance(values, dict):
+                raise _not_a_tokenizer(file, "it is not a JSON object")
+            config |= {key: value for key, value in values.items() if value is not None}
+    if (template := folder / "chat_template.jinja").is_file():
+        config["chat_template"] = template.read_text("utf-8-sig")
+    # A token is saved as its text, or as an object that holds it.
+    return {
+        key: value.get("content") if key.endswith("_token") and isinstance(value, dict) else value
+        for key, value in config.items()
+    }
+
+
+def _find_roles(vocabulary: Vocabulary, config: dict[str, Any]) -> dict[str, int]:
+    roles = dict(vocabulary.roles)
+    for role, usual_names in _USUAL_NAMES.items():
+        for name in (config.get(f"{role}_token"), *usual_names):
+            if name in vocabulary.markers:
+                roles.setdefault(role, vocabulary.markers[name])
+    return roles
+
+
+def _on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
+    texts = [*_AWKWARD_TEXTS, " x".join(reference.markers), *(text[:_SAMPLE_CHARACTERS] for text in sample)]
+    fast = replace(reference, fast=True)
+    try:
+        if fast.encode(texts).to_lists() == reference.encode(texts).to_lists():
+            return fast
+        reason = "its ids differ from those of `tokenizers` on a sample"
+    except Exception as error:  # it refuses in many ways
+        reason = str(error).partition("\n")[0][:200]
+    warn(
+        f"{reference.path}: gigatoken can't be used ({reason}). Encoding with `tokenizers`, which is slower."
+    )
+    return reference

@@ -1,0 +1,1 @@
+"""One script a stage of dvc.yaml. Run each as `python -m stages.NAME`."""
