@@ -52,7 +52,7 @@ def write_card(manifest: Mapping[str, Any], group: str, source: str) -> None:
 
 
 def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
-    """Write the card and the metrics of a new snapshot. DVC can't show lists, so metrics omit the long ones."""
+    """Write the card and the metrics of a new snapshot."""
     write_card(manifest, "sources", source)
     omitted = {"format_version", "length_histogram", "pieces"}
     write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)

@@ -1,7 +1,7 @@
 """The two engines for a tokenizer.json: `tokenizers` as the reference, and gigatoken for speed."""
 
 import hashlib
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,16 +10,9 @@ import pyarrow as pa
 import tokenizers
 
 from corpusmill.core.arrays import Ragged, text_buffers
+from corpusmill.core.merges import byte_characters
 
 _REFERENCE_BATCH = 256  # texts a call: `tokenizers` keeps about 100 bytes for each token
-
-
-@cache
-def byte_characters() -> list[str]:
-    """The character that stands for each byte in a byte-level vocabulary: itself if visible, else U+0100 on."""
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    hidden = [byte for byte in range(256) if byte not in visible]
-    return [chr(byte if byte in visible else 0x100 + hidden.index(byte)) for byte in range(256)]
 
 
 def _parse(definition: bytes) -> dict[str, Any]:

@@ -92,11 +92,11 @@ class Tokenizer:
 
     @property
     def bos_id(self) -> int:
-        return self.roles["bos"] if "bos" in self.roles else self.eos_id
+        return self.roles.get("bos", self.eos_id)
 
     @property
     def pad_id(self) -> int:
-        return self.roles["pad"] if "pad" in self.roles else self.eos_id
+        return self.roles.get("pad", self.eos_id)
 
     def as_metrics(self) -> dict[str, Any]:
         return {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
@@ -124,7 +124,7 @@ def _build_engine(kind: Kind, definition: bytes, *, fast: bool) -> Engine:
 
 
 def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool = True) -> Tokenizer:
-    """Open a tokenizer. It runs on gigatoken if that agrees with `tokenizers` on `sample` and on hard texts."""
+    """Open a tokenizer, on gigatoken if that agrees with `tokenizers` on `sample` and on awkward texts."""
     path = Path(path)
     file, kind = _find_definition(require(path))
     definition = file.read_bytes()
