@@ -5,8 +5,11 @@ from typing import TypedDict
 import pyarrow as pa
 
 
+ROLES = ("system", "user", "assistant", "tool")
+
+
 class Turn(TypedDict):
-    role: str  # system, user, assistant or tool
+    role: str  # one of ROLES
     content: str
     train: bool  # whether the content is a target
 

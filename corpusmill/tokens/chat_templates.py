@@ -1,0 +1,81 @@
+"""The Jinja chat template saved beside our own tokenizer, so that inference sees what training saw.
+
+It writes tool definitions, tool calls and reasoning as `sources/chats.py` does: change both together.
+"""
+
+from corpusmill.core.turns import ROLES
+
+# What comes before a turn's text (`ROLE` stands for its role), the marker that ends it, and what follows.
+TURN_FORMATS = {
+    "chatml": ("<|im_start|>ROLE\n", "<|im_end|>", "\n"),
+    "tags": ("<|ROLE|>", "<|end|>", ""),
+}
+# A `tags` tokenizer needs <|system|> and <|tool|> only for chats that have such turns.
+REQUIRED_MARKERS = {
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+    "tags": ("<|user|>", "<|assistant|>", "<|end|>"),
+}
+
+_BODY = r"""
+{%- macro add_call(out, call) -%}
+    {%- set function = call.get('function') or call -%}
+    {%- set arguments = function.get('arguments') or {} -%}
+    {%- set arguments = arguments if arguments is string else arguments | tojson -%}
+    {%- set gap = '\n' if out.text and not out.text.endswith('\n') else '' -%}
+    {%- set body = '{"name": ' + function['name'] | tojson + ', "arguments": ' + arguments + '}' -%}
+    {%- set out.text = out.text + gap + '<tool_call>\n' + body + '\n</tool_call>' -%}
+{%- endmacro -%}
+{%- set aliases = {'developer': 'system', 'function': 'tool'} -%}
+{%- set has_system = messages and messages[0]['role'] | lower in ('system', 'developer') -%}
+{%- for message in ([{'role': 'system'}] if tools and not has_system else []) + messages | list -%}
+    {%- set role = aliases.get(message['role'] | lower, message['role'] | lower) -%}
+    {%- if role not in roles -%}
+        {{- raise_exception('This tokenizer has no markers for the role ' + role) -}}
+    {%- endif -%}
+    {%- set out = namespace(text='') -%}
+    {%- set content = message.get('content') -%}
+    {%- if role == 'assistant' and message.get('reasoning_content') -%}
+        {%- set out.text = '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' -%}
+    {%- endif -%}
+    {%- if role == 'tool' and content is mapping -%}
+        {%- set content = content | tojson -%}
+    {%- endif -%}
+    {%- for part in ([{'text': content}] if content is string else content or []) -%}
+        {%- set value = part.get('text') or part.get('value') or part.get('thinking') or '' -%}
+        {%- if part.get('type') in ('reasoning', 'thinking') -%}
+            {%- set out.text = out.text + '<think>\n' + value + '\n</think>\n\n' -%}
+        {%- elif part.get('type', 'text') in ('text', 'input_text', 'output_text') -%}
+            {%- set out.text = out.text + value -%}
+        {%- else -%}
+            {{- raise_exception('This template takes text and reasoning parts, not ' + part['type']) -}}
+        {%- endif -%}
+    {%- endfor -%}
+    {%- for call in message.get('tool_calls') or [] -%}
+        {{- add_call(out, call) -}}
+    {%- endfor -%}
+    {%- if loop.first and tools -%}
+        {%- set gap = '\n\n' if out.text else '' -%}
+        {%- set out.text = out.text + gap + '<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>' -%}
+    {%- endif -%}
+    {%- set weighted = message.get('weight', message.get('loss_weight')) != 0 -%}
+    {{- header.replace('ROLE', role) -}}
+    {%- if role == 'assistant' and weighted and (out.text or content is not none) -%}
+        {%- generation -%}{{- out.text + end -}}{%- endgeneration -%}
+    {%- else -%}
+        {{- out.text + end -}}
+    {%- endif -%}
+    {{- between -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- header.replace('ROLE', 'assistant') -}}
+{%- endif -%}
+"""
+
+
+def chat_template_for(special_tokens: list[str]) -> str | None:
+    """ChatML if its markers are among the special tokens, else `tags` if those are, else None."""
+    for name, (header, end, between) in TURN_FORMATS.items():
+        if set(REQUIRED_MARKERS[name]) <= set(special_tokens):
+            roles = [role for role in ROLES if name == "chatml" or f"<|{role}|>" in special_tokens]
+            return f"{{%- set header, end, between, roles = {(header, end, between, roles)!r} -%}}{_BODY}"
+    return None
