@@ -1,6 +1,41 @@
 """Settings of `sources.hub` and `sources.local`."""
 
-from corpusmill.project.settings.base import Amount, Count, Location, Section, Seed
+import re
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from corpusmill.project.settings.base import Amount, Count, Location, Section, Seed, Whole
+from corpusmill.sources.options import ReadOptions
+
+
+def _filled(value: str) -> str:
+    if not value:
+        raise ValueError("it can't be empty. Give it a value, or remove it.")
+    return value
+
+
+def _encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except (LookupError, ValueError):
+        raise ValueError("that is no known encoding. Use a name such as windows-1252 or shift_jis.") from None
+    return value
+
+
+def _pattern(value: str) -> str:
+    if "\\" in value or not value.strip("!/ "):
+        raise ValueError('a pattern is a path with forward slashes, such as "**/*.md". Fix or remove it.')
+    return value
+
+
+def _dataset(value: str) -> str:
+    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", value, re.ASCII):
+        raise ValueError("a dataset is named OWNER/NAME, as on its page. Files go under sources.local.")
+    return value
+
+
+Text = Annotated[str, AfterValidator(_filled)]
 
 
 class Shuffle(Section):
@@ -9,19 +44,41 @@ class Shuffle(Section):
 
 
 class ReadSettings(Section):
-    include: list[str] | None = None
-    text_field: str | None = None
+    include: Annotated[list[Annotated[str, AfterValidator(_pattern)]], Field(min_length=1)] | None = None
+    text_field: Text | None = None
     max_documents: Count | None = None
     shuffle: Shuffle | None = None
     max_bad_rows: Amount = 0
+    format: Literal["auto", "text", "json", "csv"] = "auto"
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    separator: Text | None = None
+    section_chars: Annotated[Whole, Field(ge=16)] | None = None
+    secrets: Literal["drop", "keep"] = "drop"
+
+    def options(self, setting: str) -> ReadOptions:
+        return ReadOptions(
+            setting=setting,
+            format=self.format,
+            text_field=self.text_field,
+            encoding=self.encoding,
+            separator=self.separator,
+            section_chars=self.section_chars,
+            max_bad_rows=self.max_bad_rows,
+            drop_secrets=self.secrets == "drop",
+            max_documents=self.max_documents,
+            seed=self.shuffle.seed if self.shuffle else None,
+            shuffle_buffer=self.shuffle.buffer if self.shuffle else None,
+        )
 
 
 class LocalSource(ReadSettings):
     path: Location
+    gitignore: bool = True
 
 
 class HubSource(ReadSettings):
-    dataset: str
-    config: str | None = None
-    split: str = "train"
-    revision: str = "main"
+    dataset: Annotated[str, AfterValidator(_dataset)]
+    config: Text | None = None
+    split: Text = "train"
+    revision: Text = "main"
+    secrets: Literal["drop", "keep"] = "keep"  # a published dataset is read as published

@@ -1,0 +1,143 @@
+"""Parquet and Arrow files. Only the columns that may hold text are read, and plain text stays in Arrow."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from corpusmill.core.arrays import to_arrow, to_numpy
+from corpusmill.core.counts import Tally
+from corpusmill.core.documents import documents
+from corpusmill.sources.chats import CHAT_FIELDS
+from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable, check_expansion
+from corpusmill.sources.rows import Batch, BatchBuilder, fields_to_read, no_text_field
+from corpusmill.sources.streams import damaged, size_of
+
+_MAX_BATCH_ROWS = 8192
+_TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()}
+
+
+def parquet_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Batch]:
+    size = size_of(file)
+    try:
+        # With a buffer, a column comes page by page, so a huge row group takes little memory.
+        parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
+        columns = _columns(parquet.schema_arrow, options)
+        groups = _column_chunks(parquet, columns)
+        check_expansion(sum(chunk.total_uncompressed_size for group in groups for chunk in group), size)
+        yield from _batches(_row_groups(parquet, columns, groups), name, options)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise damaged("parquet", error) from None
+
+
+def arrow_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Batch]:
+    """Arrow's file format (Feather), or the stream format that `save_to_disk` writes."""
+    size = size_of(file)
+    has_footer = file.read(6) == b"ARROW1"
+    file.seek(0)
+    try:
+        serial = pa.ipc.IpcReadOptions(use_threads=False)
+        reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(file, options=serial)
+        stored = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+        yield from _batches(_slices(stored, _columns(reader.schema, options), size), name, options)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise damaged("Arrow", error) from None
+    # Arrow takes a stream that stops between two batches for a whole one.
+    file.seek(max(0, size - 8))
+    if not has_footer and file.read(8) != b"\xff\xff\xff\xff\0\0\0\0":
+        raise damaged("Arrow", "it has no end marker")
+
+
+def _columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
+    names, chat_like = fields_to_read(tuple(schema.names), options.text_field)
+    if not names and (options.text_field or not chat_like):
+        raise no_text_field(schema.names, options)
+    return [name for name in schema.names if name in names or (chat_like and name.lower() in CHAT_FIELDS)]
+
+
+def _column_chunks(parquet: pq.ParquetFile, columns: list[str]) -> list[list[Any]]:
+    """For each row group, the metadata of the chunks that hold these columns."""
+    leaves = [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
+    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
+    return [[group.column(leaf) for leaf in leaves] for group in groups]
+
+
+def _row_groups(
+    parquet: pq.ParquetFile, columns: list[str], groups: list[list[Any]]
+) -> Iterator[pa.RecordBatch]:
+    for index, chunks in enumerate(groups):
+        size = sum(chunk.total_uncompressed_size for chunk in chunks)
+        rows = _rows_per_batch(parquet.metadata.row_group(index).num_rows, size)
+        yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
+
+
+def _rows_per_batch(rows: int, size: int) -> int:
+    return max(1, min(_MAX_BATCH_ROWS, rows * 4 * BLOCK_BYTES // max(size, 1)))
+
+
+def _slices(stored: Iterable[pa.RecordBatch], columns: list[str], size: int) -> Iterator[pa.RecordBatch]:
+    unpacked = 0
+    for whole in stored:
+        batch = whole.select(columns)
+        unpacked += batch.nbytes
+        check_expansion(unpacked, size)
+        step = _rows_per_batch(len(batch), batch.nbytes)
+        yield from (batch.slice(start, step) for start in range(0, len(batch), step))
+
+
+def _batches(stored: Iterable[pa.RecordBatch], name: str, options: ReadOptions) -> Iterator[Batch]:
+    first = 1
+    for batch in stored:
+        yield _plain_text(batch, first, name, options) or _row_by_row(batch, first, name, options)
+        first += len(batch)
+
+
+def _plain_text(batch: pa.RecordBatch, first: int, name: str, options: ReadOptions) -> Batch | None:
+    """The batch, if its best column alone decides every row."""
+    names, chat_like = fields_to_read(tuple(batch.schema.names), options.text_field)
+    if chat_like or len(set(names)) < len(names) or batch.schema.field(names[0]).type not in _TEXT_TYPES:
+        return None
+    try:
+        texts = batch[names[0]].cast(pa.large_string())
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    filled = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.binary_length(texts).cast(pa.bool_()))
+    rows = to_numpy(pc.indices_nonzero(filled)).astype(np.int64)
+    tally = Tally(read=len(batch))
+    if len(rows) < len(batch):
+        if len(names) > 1:
+            return None
+        texts = texts.take(to_arrow(rows))
+        tally.drop("blank", len(batch) - len(rows))
+    return Batch(documents(texts, name, rows + first), tally)
+
+
+def _row_by_row(batch: pa.RecordBatch, first: int, name: str, options: ReadOptions) -> Batch:
+    builder = BatchBuilder(name, options, columnar=True)
+    try:
+        rows: list[object] = list(_python_rows(batch))
+    except UnicodeDecodeError:
+        rows = [_checked_row(batch.slice(index, 1)) for index in range(len(batch))]
+    for line, row in enumerate(rows, first):
+        builder.add(row, line)
+    return builder.finish()
+
+
+def _python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
+    rows: list[dict[str, Any]] = batch.to_pylist()
+    for column in batch.schema:
+        if column.type in (pa.binary(), pa.large_binary()):
+            for row in rows:
+                row[column.name] = (row[column.name] and row[column.name].decode()) or None
+    return rows
+
+
+def _checked_row(batch: pa.RecordBatch) -> object:
+    try:
+        return _python_rows(batch)[0]
+    except UnicodeDecodeError as error:
+        return Unreadable(f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Fix the row.")

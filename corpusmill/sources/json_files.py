@@ -1,0 +1,190 @@
+"""JSON Lines, JSON arrays and indented objects, told apart by content and read as a stream.
+
+orjson parses each line. Python's parser takes what orjson refuses (lone surrogates, NaN), and the
+layouts whose rows span lines, since only it can say where a value ends.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any
+
+import orjson
+
+from corpusmill.sources.chats import UnusableChat, parse_chat
+from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
+from corpusmill.sources.rows import TOO_DEEP, fields_to_read
+from corpusmill.sources.streams import decoded, not_utf8
+
+Rows = Iterator[tuple[int, object]]
+
+_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits
+_EXACT_DECODER = json.JSONDecoder()
+_NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
+_FIRST_LINES = re.compile(rb"\s*([^\n]*)\s*([^\n]*)")
+
+
+def json_rows(blocks: Iterator[bytes], options: ReadOptions) -> Rows:
+    head = next(blocks, b"")
+    first, second = _FIRST_LINES.match(head).groups()  # type: ignore[union-attr]
+    blocks = chain([head], blocks)
+    if _is_lines(first.rstrip(), second, options):
+        return _line_rows(blocks, options)
+    return _value_rows(_Scanner(decoded(blocks, options)), options, on_one_line=not second)
+
+
+def _is_lines(first: bytes, second: bytes, options: ReadOptions) -> bool:
+    """Judge by the first two lines that aren't blank. The first may be the one that is broken."""
+    if not first.startswith((b"[", b"{")):
+        return True
+    row = _parse_line(first, options)
+    if isinstance(row, Unreadable):
+        continues = first.endswith((b"[", b"{", b",", b":"))
+        return bool(second) and not continues and not isinstance(_parse_line(second, options), Unreadable)
+    return bool(second) or (isinstance(row, list) and _is_chat(row))
+
+
+def _is_chat(row: list[Any]) -> bool:
+    try:
+        return parse_chat(row) is not None
+    except (UnusableChat, RecursionError):
+        return True
+
+
+def _line_rows(blocks: Iterable[bytes], options: ReadOptions) -> Rows:
+    number, rest = 0, b""
+    for block in chain(blocks, [b"\n"]):
+        view, start = memoryview(block), 0
+        while (end := block.find(b"\n", start)) >= 0:
+            line = rest + view[start:end] if rest else view[start:end]
+            number, start, rest = number + 1, end + 1, b""
+            try:
+                row = orjson.loads(line)
+            except orjson.JSONDecodeError:
+                if not (stripped := bytes(line).removeprefix(b"\xef\xbb\xbf").strip(b" \t\x1a")):
+                    continue
+                row = _parse_line(stripped, options)
+            yield number, row
+        rest += view[start:]
+        if len(rest) > MAX_DOCUMENT_BYTES:
+            raise too_large(number + 1)
+
+
+def _parse_line(line: bytes, options: ReadOptions) -> object:
+    try:
+        text = line.decode()
+        row, end = _decode(text, 0)
+        if text[end:].strip():
+            raise json.JSONDecodeError("Extra data", text, end)
+    except UnicodeDecodeError as error:
+        return not_utf8(error, options)
+    except json.JSONDecodeError as error:
+        return _invalid(error)
+    except RecursionError:
+        return Unreadable(TOO_DEEP)
+    return row
+
+
+def _decode(text: str, start: int) -> tuple[Any, int]:
+    try:
+        return _EXACT_DECODER.raw_decode(text, start)
+    except json.JSONDecodeError:
+        raise
+    except ValueError:
+        return _DECODER.raw_decode(text, start)
+
+
+def _invalid(error: json.JSONDecodeError, line: int | None = None) -> Unreadable:
+    problem = error.msg.removesuffix(" at").removesuffix(" starting")
+    return Unreadable(f"not valid JSON ({problem[0].lower()}{problem[1:]}). Fix the line.", line)
+
+
+class _Scanner:
+    """Takes JSON values one at a time from text that arrives in parts."""
+
+    def __init__(self, parts: Iterator[str]) -> None:
+        self.parts, self.text, self.position, self.line = parts, "", 0, 1
+
+    def peek(self) -> str:
+        """The next character that isn't white space, or "" at the end."""
+        while not (found := _NOT_SPACE.search(self.text, self.position)):
+            self.advance(len(self.text))
+            if not self._extend():
+                return ""
+        self.advance(found.start())
+        return found[0]
+
+    def advance(self, position: int) -> None:
+        self.line += self.text.count("\n", self.position, position)
+        self.position = position
+
+    def take(self, character: str) -> bool:
+        if found := self.peek() == character:
+            self.position += 1
+        return found
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _decode(self.text, self.position)
+            except RecursionError:
+                raise Unreadable(TOO_DEEP, self.line) from None
+            except json.JSONDecodeError as error:
+                line = self.line + self.text.count("\n", self.position, error.pos)
+                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                if may_go_on and len(self.text) - self.position > MAX_DOCUMENT_BYTES:
+                    raise too_large(self.line) from None
+                if not (may_go_on and self._extend()):
+                    raise _invalid(error, line) from None
+            else:
+                self.advance(end)
+                return value
+
+    def _extend(self) -> bool:
+        """At least double what is held, so that a long value is parsed only a few times."""
+        held, added = [self.text[self.position :]], 0
+        for part in self.parts:
+            held.append(part)
+            added += len(part)
+            if added >= len(held[0]) or added + len(held[0]) > MAX_DOCUMENT_BYTES:
+                break
+        self.text, self.position = "".join(held), 0
+        return added > 0
+
+
+def _value_rows(scanner: _Scanner, options: ReadOptions, *, on_one_line: bool) -> Rows:
+    """Where all rows share a line, a row's number stands for its line."""
+    for number, (line, row) in enumerate(_top_level(scanner, options), 1):
+        yield number if on_one_line else line, row
+
+
+def _top_level(scanner: _Scanner, options: ReadOptions) -> Rows:
+    while scanner.peek():
+        if scanner.take("["):
+            yield from _array_items(scanner)
+            continue
+        line, row = scanner.line, scanner.value()
+        if (wrapped := _wrapped_rows(row, options)) and not scanner.peek():
+            yield from enumerate(wrapped, 1)
+        else:
+            yield line, row
+
+
+def _array_items(scanner: _Scanner) -> Rows:
+    while not scanner.take("]"):
+        if not scanner.peek():
+            raise Unreadable("the JSON array is cut off. Copy or download the file again.", scanner.line)
+        yield scanner.line, scanner.value()
+        if not scanner.take(",") and scanner.peek() not in ("]", ""):
+            raise Unreadable("not valid JSON (expecting ',' delimiter). Fix the line.", scanner.line)
+
+
+def _wrapped_rows(row: object, options: ReadOptions) -> list[Any] | None:
+    """The rows of `{"version": 1, "data": [{...}, {...}]}`."""
+    if not isinstance(row, dict) or any(fields_to_read(tuple(row), options.text_field)):
+        return None
+    lists = [
+        value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)
+    ]
+    return lists[0] if len(lists) == 1 and not _is_chat(lists[0]) else None

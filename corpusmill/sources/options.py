@@ -1,0 +1,46 @@
+"""How a source is read, and the limits that every reader keeps."""
+
+from dataclasses import dataclass
+
+MAX_DOCUMENT_BYTES = 64 << 20
+# A file may always unpack to MAX_EXPANSION times its size, or to this if it is more.
+UNPACKED_ALLOWANCE = 256 << 20
+MAX_EXPANSION = 200  # text compresses 3 to 30 times
+BLOCK_BYTES = 2 << 20  # input read at a time
+
+
+@dataclass(frozen=True, kw_only=True)
+class ReadOptions:
+    setting: str  # the source's dotted key, for errors
+    format: str = "auto"
+    text_field: str | None = None
+    encoding: str | None = None
+    separator: str | None = None
+    section_chars: int | None = None
+    max_bad_rows: int = 0
+    drop_secrets: bool = True
+    max_documents: int | None = None
+    seed: int | None = None  # None keeps the order
+    shuffle_buffer: int | None = None
+
+
+class Unreadable(Exception):
+    """What is wrong with a file or a row, and the fix. Whoever knows the file's name adds it."""
+
+    def __init__(self, problem: str, line: int | None = None) -> None:
+        super().__init__(problem)
+        self.line = line
+
+
+def too_large(line: int | None = None, fix: str = "Cut it up or remove it.") -> Unreadable:
+    return Unreadable(
+        f"larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. {fix}", line
+    )
+
+
+def check_expansion(unpacked: int, packed: int) -> None:
+    if unpacked > max(UNPACKED_ALLOWANCE, MAX_EXPANSION * packed):
+        raise Unreadable(
+            f"unpacks past the limit of {UNPACKED_ALLOWANCE >> 20} MiB or {MAX_EXPANSION} times its size, "
+            "whichever is more. If it really is your data, store it without compression."
+        )

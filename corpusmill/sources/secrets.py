@@ -1,0 +1,57 @@
+"""Recognise private keys and access tokens by their published shapes. A model can recite what it saw."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from corpusmill.core.arrays import as_text_array, to_numpy
+
+_SHAPES = (
+    # A key's first line alone is only talk about keys, so some of its body must follow.
+    r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(?:[^-]|-[^-])*?[A-Za-z0-9+/]{40}",
+    r"PuTTY-User-Key-File-[23]: [a-z]",
+    r"AGE-SECRET-KEY-1[A-Z0-9]{58}",
+    r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
+    r"(?i:aws_secret_access_key)[\"' ]*[=:][\"' ]*[A-Za-z0-9+/]{40}",
+    r"\bAIza[\w-]{35}",  # Google
+    r"\bgh[pousr]_[A-Za-z0-9]{36}",  # GitHub
+    r"\bgithub_pat_\w{60}",
+    r"\bglpat-[\w-]{20}",  # GitLab
+    r"\bhf_[A-Za-z0-9]{34}",  # Hugging Face
+    r"\bsk-(?:proj|svcacct|admin|ant)-[\w-]{40}",  # OpenAI and Anthropic
+    r"\bsk-[A-Za-z0-9]{40}",
+    r"\bxox[abeprs]-[0-9]+-[A-Za-z0-9-]{16}",  # Slack
+    r"\b[rs]k_live_[A-Za-z0-9]{24}",  # Stripe
+    r"\bnpm_[A-Za-z0-9]{36}",
+    r"\bpypi-AgE[\w-]{50}",
+)
+_SECRET = "|".join(_SHAPES)
+_OVERLAP = 1000  # characters, enough for a key's headers and the start of its body
+
+
+def rows_with_secrets(table: pa.Table) -> list[int]:
+    """The documents with a secret in their text or in one of their turns."""
+    rows = _matches(table["text"])
+    if table["turns"].null_count < len(table):
+        turns = table["turns"].combine_chunks()
+        in_turns = _matches(turns.flatten().field("content"))
+        rows += to_numpy(pc.list_parent_indices(turns))[np.array(in_turns, np.intp)].tolist()
+    return sorted(set(rows))
+
+
+def holds_secret(parts: Iterable[str]) -> bool:
+    tail = b""
+    for part in parts:
+        text = tail + part.encode(errors="replace")
+        if _matches(as_text_array([text.decode(errors="ignore")])):
+            return True
+        tail = text[-_OVERLAP:]
+    return False
+
+
+def _matches(texts: "pa.Array | pa.ChunkedArray") -> list[int]:
+    found = pc.match_substring_regex(as_text_array(texts).view(pa.large_binary()), _SECRET)
+    rows: list[int] = pc.indices_nonzero(found).to_pylist()
+    return rows

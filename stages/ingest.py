@@ -1,0 +1,24 @@
+"""Snapshot one of the user's files or folders."""
+
+from pathlib import Path
+
+from corpusmill.project import layout
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import entry, publish_source, run_stage
+from corpusmill.sources.local import ingest
+
+
+def main(name: str) -> None:
+    source = entry(load_params().sources.local, "sources.local", name)
+    manifest = ingest(
+        Path(source.path),
+        layout.snapshot_path(name),
+        source.options(f"sources.local.{name}"),
+        include=source.include,
+        gitignore=source.gitignore,
+    )
+    publish_source(manifest, "ingest", name)
+
+
+if __name__ == "__main__":
+    run_stage(main)
