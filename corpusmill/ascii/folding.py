@@ -1,0 +1,117 @@
+"""Fold any text to the alphabet: a table for each code point, then passes over numbers and white space.
+
+A batch is folded as one array of bytes, with `BOUNDARY` before, between and after its texts.
+"""
+
+from dataclasses import dataclass
+from functools import cache
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from corpusmill.ascii.alphabet import MARKS, WHOLE_NUMBER
+from corpusmill.ascii.table import CODE_POINTS, folding_table
+from corpusmill.core.arrays import Ragged, Texts, text_buffers
+
+Bytes = NDArray[np.uint8]
+
+BOUNDARY = 1
+_NOTHING = 0
+_SPACE, _NEWLINE, _RETURN = b" \n\r"
+_FIRST_MARK = min(MARKS.encode())  # the marks sort after the whole alphabet
+
+
+@dataclass(frozen=True)
+class _Lookup:
+    ascii: bytes  # for `bytes.translate`; the bytes of other characters become `_NOTHING`
+    row_of: NDArray[np.uint16]  # for each code point, its row of `results`
+    results: Ragged
+
+
+_EMPTY_ROW, _BOUNDARY_ROW = range(2)
+
+
+@cache
+def _lookup() -> _Lookup:
+    table = folding_table()
+    results = [b"", bytes([BOUNDARY])]
+    row_of = np.full(CODE_POINTS, _EMPTY_ROW, np.uint16)
+    for result, spans in (*table.replaced.items(), *table.decomposed.items()):
+        for span in spans:
+            row_of[span.start : span.stop] = len(results)
+        results.append(result.encode())
+    nothing = bytes([_NOTHING])
+    ascii_results = b"".join(results[row] or nothing for row in row_of[:128]).ljust(256, nothing)
+    data, offsets = text_buffers([result.decode() for result in results])
+    return _Lookup(ascii_results, row_of, Ragged(data, offsets))
+
+
+def fold(text: str) -> str:
+    """`Łódź: 1½ km²` -> `lodz: 1 1/2 km2`"""
+    return fold_batch([text])[1:-1].tobytes().decode()
+
+
+def fold_batch(texts: Texts) -> Bytes:
+    if not isinstance(texts, pa.Array | pa.ChunkedArray):
+        texts = [text.encode(errors="ignore").decode() for text in texts]  # a lone surrogate has no UTF-8
+    return _tidy_white_space(_separate_numbers(_apply_table(*text_buffers(texts))))
+
+
+def _apply_table(data: Bytes, offsets: NDArray[np.int64]) -> Bytes:
+    lookup = _lookup()
+    folded: Bytes = np.frombuffer(bytearray(data.data).translate(lookup.ascii), np.uint8)
+    after_return = np.flatnonzero(data[:-1] == _RETURN) + 1
+    folded[np.setdiff1d(after_return[data[after_return] == _NEWLINE], offsets, assume_unique=True)] = _NOTHING
+
+    starts = np.flatnonzero(data >= 0xC0)
+    rows = np.concatenate([np.full(len(offsets), _BOUNDARY_ROW), lookup.row_of[_code_points(data, starts)]])
+    results = lookup.results.take(rows)
+    # What is inserted at one place keeps its order, so a boundary comes before its text's first character.
+    folded = np.insert(folded, np.repeat(np.concatenate([offsets, starts]), results.lengths), results.ids)
+    return _without(folded, folded == _NOTHING, start=0)
+
+
+def _code_points(data: Bytes, starts: NDArray[np.intp]) -> NDArray[np.int32]:
+    """Decode the UTF-8 sequences of two to four bytes that begin at `starts`."""
+    first = data[starts].astype(np.int32)
+    length = 2 + (first >= 0xE0).astype(np.int32) + (first >= 0xF0)
+    code = first & (0x7F >> length)
+    for step in (1, 2, 3):
+        code = code << 6 | data.take(starts + step, mode="clip") & 0x3F
+    return code >> 6 * (4 - length)
+
+
+def _separate_numbers(text: Bytes) -> Bytes:
+    """`10~2~~3~` -> `10 23`, `h{2{o` -> `h2o`. Marks come singly, or two where marked numbers meet."""
+    marks = np.flatnonzero(text >= _FIRST_MARK)
+    if len(marks) == 0:
+        return text
+    first = marks[text[marks - 1] < _FIRST_MARK]
+    mark, following = text[first], text[first + 1]
+    before, after = text[first - 1], text[first + 1 + (following >= _FIRST_MARK)]
+    # A footnote after `1990.` must not read as a decimal.
+    ends_number = _is_digit(before) | np.isin(before, list(b".,")) & _is_digit(text[first - 2])
+    same_number = (following == mark) & (mark != ord(WHOLE_NUMBER))
+    text[first[ends_number & _is_digit(after) & ~same_number]] = _SPACE
+    return text[text < _FIRST_MARK]
+
+
+def _is_digit(text: Bytes) -> NDArray[np.bool_]:
+    return (text >= ord("0")) & (text <= ord("9"))
+
+
+def _tidy_white_space(text: Bytes) -> Bytes:
+    # Only a newline or a boundary sorts before the space.
+    text = _without(text, (text[1:] == _SPACE) & (text[:-1] <= _SPACE), start=1)
+    text = _without(text, (text[:-1] == _SPACE) & (text[1:] < _SPACE), start=0)
+    newline = text == _NEWLINE
+    return _without(text, newline[2:] & newline[1:-1] & newline[:-2], start=2)
+
+
+def _without(text: Bytes, unwanted: NDArray[np.bool_], *, start: int) -> Bytes:
+    if not unwanted.any():
+        return text
+    keep = np.ones(len(text), np.bool_)
+    np.logical_not(unwanted, out=keep[start : start + len(unwanted)])
+    return text[keep]

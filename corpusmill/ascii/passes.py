@@ -1,0 +1,139 @@
+"""The two passes over a snapshot, each from its start: words for the merges, then tokens for the priors."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+
+from corpusmill.ascii.encoding import encode_folded
+from corpusmill.ascii.folding import BOUNDARY, fold_batch
+from corpusmill.ascii.merges import learn_merges
+from corpusmill.ascii.statistics import Counts, TokenCounts, count_tokens
+from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary
+from corpusmill.ascii.words import WordCounts, count_words, sum_word_counts
+from corpusmill.core.arrays import Ids, text_buffers
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import CorpusmillError, budget_missed, warn
+from corpusmill.core.progress import progress
+from corpusmill.core.snapshots import Piece, Snapshot
+
+Found = TypeVar("Found")
+
+
+@dataclass(frozen=True)
+class _Counted(Generic[Found]):
+    found: Found
+    lengths: Ids  # of each document, in the unit of the pass's budget
+    text_bytes: int
+
+
+@dataclass
+class Reading:
+    """One pass: where it must stop, and what it has read."""
+
+    setting: str
+    unit: str
+    budget: int | None
+    max_examples: int | None
+    documents: Tally = field(default_factory=Tally)
+    amount: int = 0
+    text_bytes: int = 0
+
+    def as_metrics(self) -> dict[str, Any]:
+        return {
+            "documents": self.documents.as_metrics(),
+            "text_bytes": self.text_bytes,
+            self.unit: self.amount,
+        }
+
+
+def learn_vocabulary(
+    snapshot: Snapshot, *, size: int, characters: int | None, max_examples: int | None
+) -> tuple[Vocabulary, Reading]:
+    reading = Reading("bpe_train_chars", "characters", characters, max_examples)
+    words = sum_word_counts(_read(snapshot, _words_of, reading))
+    if reading.amount == 0:
+        raise CorpusmillError(
+            f"params.yaml: vocab_bundle.source is {snapshot.name}, but the {reading.documents.read} "
+            "documents read from it fold to nothing. Name a source in the Latin alphabet."
+        )
+    merges = []
+    with progress("merges", total=size - MIN_SIZE, unit="merge") as bar:
+        for merge in learn_merges(words, size - MIN_SIZE):
+            merges.append(merge)
+            bar.update()
+    vocabulary = Vocabulary(tuple(merges))
+    if len(vocabulary) < size:
+        raise budget_missed("vocab_bundle.vocab_size", size, len(vocabulary), "entries")
+    return vocabulary, reading
+
+
+def count_tokens_and_pairs(
+    snapshot: Snapshot, vocabulary: Vocabulary, *, tokens: int | None, max_examples: int | None
+) -> tuple[Counts, Counts, Reading]:
+    reading = Reading("final_token_budget", "tokens", tokens, max_examples)
+    token_counts = np.zeros(len(vocabulary), np.int64)
+    pair_counts = np.zeros((len(vocabulary), len(vocabulary)), np.int64)
+    for counts in _read(snapshot, partial(_tokens_of, vocabulary), reading):
+        token_counts += counts.tokens
+        pair_counts.ravel()[counts.pair_cells] += counts.pair_counts
+    return token_counts, pair_counts, reading
+
+
+def _words_of(piece: Piece) -> _Counted[WordCounts]:
+    texts = piece.texts()
+    folded = fold_batch(texts)
+    return _Counted(count_words(folded), _lengths(folded), len(text_buffers(texts)[0]))
+
+
+def _tokens_of(vocabulary: Vocabulary, piece: Piece) -> _Counted[TokenCounts]:
+    texts = piece.texts()
+    ids = encode_folded(vocabulary, fold_batch(texts))
+    return _Counted(count_tokens(ids, len(vocabulary)), _lengths(ids), len(text_buffers(texts)[0]))
+
+
+def _lengths(batch: Ids) -> Ids:
+    return np.diff(np.flatnonzero(batch == BOUNDARY)) - 1
+
+
+def _read(snapshot: Snapshot, count: Callable[[Piece], _Counted[Found]], reading: Reading) -> Iterator[Found]:
+    """Yield what `count` finds in each piece, up to and with the document that reaches the budget."""
+    snapshot = snapshot.head(reading.max_examples)
+    with closing(snapshot.map(count, reading.unit)) as results:
+        for piece, counted in zip(snapshot.pieces, results, strict=True):
+            if reading.budget is not None:
+                needed = int(np.searchsorted(np.cumsum(counted.lengths), reading.budget - reading.amount)) + 1
+                if needed < piece.documents:
+                    counted = count(replace(piece, documents=needed))
+            _record(counted, reading)
+            yield counted.found
+            if reading.budget is not None and reading.amount >= reading.budget:
+                return
+    _check_early_end(reading)
+
+
+def _record(counted: _Counted[Found], reading: Reading) -> None:
+    kept = int(np.count_nonzero(counted.lengths))
+    reading.documents.read += len(counted.lengths)
+    reading.documents.kept += kept
+    reading.documents.drop("folds_to_nothing", len(counted.lengths) - kept)
+    reading.amount += int(counted.lengths.sum())
+    reading.text_bytes += counted.text_bytes
+
+
+def _check_early_end(reading: Reading) -> None:
+    """A pass ends at the first limit it reaches. With a limit set, the source must last until then."""
+    setting, read = f"vocab_bundle.{reading.setting}", reading.documents.read
+    if read == reading.max_examples:
+        if reading.budget is not None:
+            warn(
+                f"params.yaml: {setting} is {reading.budget}, but vocab_bundle.max_examples ended the pass "
+                f"at {reading.amount} {reading.unit}."
+            )
+    elif reading.budget is not None:
+        raise budget_missed(setting, reading.budget, reading.amount, reading.unit)
+    elif reading.max_examples is not None:
+        raise budget_missed("vocab_bundle.max_examples", reading.max_examples, read, "documents")

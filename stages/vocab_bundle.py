@@ -1,0 +1,57 @@
+"""Build the ASCII vocab bundle: a letters-only BPE over folded text, with token and pair priors."""
+
+import numpy as np
+
+from corpusmill.ascii.bundle import write_bundle
+from corpusmill.ascii.passes import count_tokens_and_pairs, learn_vocabulary
+from corpusmill.ascii.statistics import pair_statistics, token_statistics
+from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project import layout
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import run_stage, write_metrics
+
+
+def main() -> None:
+    settings = load_params().vocab_bundle
+    snapshot = open_snapshot(layout.snapshot_path(settings.source))
+    vocabulary, learning = learn_vocabulary(
+        snapshot,
+        size=settings.vocab_size,
+        characters=settings.bpe_train_chars,
+        max_examples=settings.max_examples,
+    )
+    tokens, pairs, counting = count_tokens_and_pairs(
+        snapshot, vocabulary, tokens=settings.final_token_budget, max_examples=settings.max_examples
+    )
+    token_stats = token_statistics(tokens, clip=settings.token_prior_clip)
+    pair_stats = pair_statistics(
+        pairs,
+        min_count=settings.min_pair_count,
+        clip=settings.pair_prior_clip,
+        baseline=settings.pair_prior_baseline,
+    )
+    write_bundle(
+        layout.VOCAB_BUNDLE,
+        vocabulary,
+        token_stats,
+        pair_stats,
+        source=snapshot.manifest,
+        settings=settings.model_dump(),
+    )
+    valid_priors = pair_stats["pair_importance_prior"][pair_stats["pair_valid_mask"].view(np.bool_)]
+    metrics = {
+        "vocab_size": len(vocabulary),
+        "bytes_per_token": round(counting.text_bytes / counting.amount, 4),
+        "unused_tokens": int((tokens[len(SPECIAL_TOKENS) :] == 0).sum()),
+        "pairs": int(pairs.sum()),
+        "valid_pairs": len(valid_priors),
+        "clipped_pairs": int(np.isin(valid_priors, (0, 1)).sum()),
+        "learning": learning.as_metrics(),
+        "statistics": counting.as_metrics(),
+    }
+    write_metrics(metrics, "vocab_bundle")
+
+
+if __name__ == "__main__":
+    run_stage(main)
