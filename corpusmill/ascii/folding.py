@@ -91,7 +91,8 @@ def _separate_numbers(text: Bytes) -> Bytes:
     mark, following = text[first], text[first + 1]
     before, after = text[first - 1], text[first + 1 + (following >= _FIRST_MARK)]
     # A footnote after `1990.` must not read as a decimal.
-    ends_number = _is_digit(before) | np.isin(before, list(b".,")) & _is_digit(text[first - 2])
+    before_stop = text[first - 2 - (text[first - 2] >= _FIRST_MARK)]
+    ends_number = _is_digit(before) | np.isin(before, list(b".,")) & _is_digit(before_stop)
     same_number = (following == mark) & (mark != ord(WHOLE_NUMBER))
     text[first[ends_number & _is_digit(after) & ~same_number]] = _SPACE
     return text[text < _FIRST_MARK]

@@ -77,14 +77,14 @@ class _Chain:
         """Where the pair starts, going left to right without overlap."""
         rarer = min(left, right, key=lambda piece: len(self._places[piece]))
         places = self._places[rarer] = self._places[rarer][self._piece[self._places[rarer]] == rarer]
-        firsts: Places = places if rarer == left else self._previous[places]
+        firsts = places if rarer == left else self._previous[places]
         firsts = firsts[(self._piece[firsts] == left) & (self._piece[self._next[firsts]] == right)]
         if left == right:  # in `aaaa`, every second pair
             index = np.arange(len(firsts))
             overlaps = firsts == np.append(-1, self._next[firsts[:-1]])
             run_start = np.maximum.accumulate(np.where(overlaps, 0, index))
             firsts = firsts[(index - run_start) % 2 == 0]
-        return firsts
+        return np.asarray(firsts, np.intp)
 
     def _add_pairs(self, places: Places) -> None:
         cells, counts = self._cells(places), self._counts.ravel()

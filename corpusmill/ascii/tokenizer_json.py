@@ -29,7 +29,7 @@ DECOMPOSITION = [
 ]
 _NUMBERS = [
     _replace(f"{re.escape(SUPERSCRIPT * 2)}|{re.escape(SUBSCRIPT * 2)}", ""),
-    _replace(f"(?<=[0-9]|[0-9][.,])[{MARKS}]+(?=[0-9])", " "),
+    _replace(f"(?<=[0-9]|[0-9][.,]|[0-9][{MARKS}][.,])[{MARKS}]+(?=[0-9])", " "),
     _replace(f"[{MARKS}]", ""),
 ]
 _WHITE_SPACE = [
