@@ -4,7 +4,6 @@ from typing import TypedDict
 
 import pyarrow as pa
 
-
 ROLES = ("system", "user", "assistant", "tool")
 
 

@@ -55,7 +55,8 @@ _BODY = r"""
     {%- endfor -%}
     {%- if loop.first and tools -%}
         {%- set gap = '\n\n' if out.text else '' -%}
-        {%- set out.text = out.text + gap + '<tools>\n' + tools | map('tojson') | join('\n') + '\n</tools>' -%}
+        {%- set lines = tools | map('tojson') | join('\n') -%}
+        {%- set out.text = out.text + gap + '<tools>\n' + lines + '\n</tools>' -%}
     {%- endif -%}
     {%- set weighted = message.get('weight', message.get('loss_weight')) != 0 -%}
     {{- header.replace('ROLE', role) -}}

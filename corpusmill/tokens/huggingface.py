@@ -1,6 +1,7 @@
 """The two engines for a tokenizer.json: `tokenizers` as the reference, and gigatoken for speed."""
 
 import hashlib
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -30,11 +31,30 @@ def _hide_markers(parsed: dict[str, Any]) -> None:
 
     `encode_special_tokens` is not enough: a Unigram model has `</s>` among its own pieces.
     """
+    names = [token["content"] for token in parsed["added_tokens"] if token["special"]]
+    _rename(parsed, {name: f"<{hashlib.sha256(name.encode()).hexdigest()}>" for name in names})
+
+
+def with_aliases(
+    definition: bytes, secret: bytes, looks_like_marker: Callable[[str], object]
+) -> tuple[bytes, dict[str, tuple[str, int]]]:
+    """A definition whose markers are matched under secret names, and each marker's alias and id."""
+    parsed = _parse(definition)
+    model, aliases = parsed["model"], {}
+    for token in parsed["added_tokens"]:
+        name = token["content"]
+        is_unknown = name == model.get("unk_token") or token["id"] == model.get("unk_id")
+        if (token["special"] or looks_like_marker(name)) and not is_unknown:
+            aliases[name] = f"<{hashlib.sha256(secret + name.encode()).hexdigest()[:20]}>", token["id"]
+            token["special"] = False
+    _rename(parsed, {name: alias for name, (alias, _) in aliases.items()})
+    return orjson.dumps(parsed), aliases
+
+
+def _rename(parsed: dict[str, Any], hidden: dict[str, str]) -> None:
     model = parsed["model"]
-    specials = [token for token in parsed["added_tokens"] if token["special"]]
-    hidden = {t["content"]: f"<{hashlib.sha256(t['content'].encode()).hexdigest()}>" for t in specials}
-    for token in specials:
-        token["content"] = hidden[token["content"]]
+    for token in parsed["added_tokens"]:
+        token["content"] = hidden.get(token["content"], token["content"])
     if model.get("unk_token") in hidden:
         model["unk_token"] = hidden[model["unk_token"]]
     if isinstance(model["vocab"], list):

@@ -1,5 +1,6 @@
 """The engine for a SentencePiece .model file."""
 
+import hashlib
 import re
 
 import pyarrow as pa
@@ -10,6 +11,28 @@ from corpusmill.core.arrays import Ragged
 
 # Other user-defined symbols, such as digits or newlines, are ordinary text.
 _MARKER = re.compile(r"<\|.+\|>|<(start|end)_of_\w+>")
+
+
+_ALIAS_CHARACTERS = [chr(code) for code in (*range(0x01, 0x09), *range(0x0E, 0x1C))]
+_SHORTEST_ALIAS = len("<|end|>")
+
+
+def with_aliases(definition: bytes, secret: bytes) -> tuple[bytes, dict[str, tuple[str, int]]]:
+    """A model whose markers are matched under secret names, and each marker's alias and id.
+
+    A Unigram model scores a marker by its length, and the rounding of the running score settles ties
+    later in the text. So an alias keeps its marker's length, and is made of control characters.
+    """
+    model = sentencepiece_model_pb2.ModelProto.FromString(definition)
+    aliases = {}
+    for token, piece in enumerate(model.pieces):
+        name = piece.piece
+        if piece.type == piece.CONTROL or (piece.type == piece.USER_DEFINED and _MARKER.fullmatch(name)):
+            draws = hashlib.shake_256(secret + name.encode()).digest(max(len(name), _SHORTEST_ALIAS))
+            piece.piece = "".join(_ALIAS_CHARACTERS[draw % len(_ALIAS_CHARACTERS)] for draw in draws)
+            piece.type = piece.USER_DEFINED
+            aliases[name] = piece.piece, token
+    return model.SerializeToString(), aliases
 
 
 class SentencePieceEngine:

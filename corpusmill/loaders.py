@@ -1,0 +1,109 @@
+"""torch datasets over data/sft. They are memory-mapped, so they open at once and workers share the pages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+from torch.utils.data import Dataset
+
+from corpusmill.core.arrays import Ids
+from corpusmill.sft.store import open_split
+
+__all__ = ["IGNORED", "PackedCollator", "PackedSFTDataset", "SFTDataset"]
+
+IGNORED = -100  # the label that torch's cross-entropy skips
+
+
+class SFTDataset(Dataset[tuple[Tensor, Tensor, Tensor]]):
+    """One example as `(x, y, mask)`, int64, each `block_size` long.
+
+    x is padded. y is x shifted by one, with -100 off the targets, and mask is 1 on them.
+    """
+
+    def __init__(self, path: Path | str, split: str = "train") -> None:
+        self._split = open_split(path, split)
+        self.block_size: int = self._split.manifest["block_size"]
+        self.pad_id: int = self._split.manifest["pad_id"]
+
+    def __len__(self) -> int:
+        return len(self._split)
+
+    def __getitem__(self, index: int) -> tuple[Tensor, Tensor, Tensor]:
+        ids, mask = self._split.example(index)
+        x = np.full(self.block_size, self.pad_id, np.int64)
+        y = np.full(self.block_size, IGNORED, np.int64)
+        x[: len(ids)] = ids[: self.block_size]
+        y[: len(ids) - 1] = _labels(ids, mask)[1:]
+        return torch.from_numpy(x), torch.from_numpy(y), torch.from_numpy((y != IGNORED).astype(np.int64))
+
+
+class PackedSFTDataset(Dataset[dict[str, Tensor]]):
+    """Whole examples, up to `block_size + 1` tokens in all, as `{input_ids, labels, position_ids}`.
+
+    Labels are unshifted, as `transformers` wants them, and positions restart at each example.
+    Rows are not padded: batch them with `PackedCollator`.
+    """
+
+    def __init__(self, path: Path | str, split: str = "train") -> None:
+        self._split = open_split(path, split)
+
+    def __len__(self) -> int:
+        return len(self._split.packed)
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        examples = [self._split.example(example) for example in self._split.packed_row(index)]
+        parts = {
+            "input_ids": [ids for ids, _ in examples],
+            "labels": [_labels(ids, mask) for ids, mask in examples],
+            "position_ids": [np.arange(len(ids)) for ids, _ in examples],
+        }
+        return {key: torch.from_numpy(np.concatenate(part, dtype=np.int64)) for key, part in parts.items()}
+
+
+@dataclass(frozen=True, kw_only=True)
+class PackedCollator:
+    """Batches rows of `PackedSFTDataset` so that no example attends to another.
+
+    For sdpa and eager attention the rows are padded and stacked. For FlashAttention they are joined
+    into one, with `cu_seq_lens`. `transformers` reads the bounds from `position_ids` only when there
+    is no attention mask and no cache, so a batch has no mask, and has `use_cache=False`.
+    """
+
+    flash_attention: bool = False
+
+    def __call__(self, rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
+        return (_joined(rows) if self.flash_attention else _stacked(rows)) | {"use_cache": False}
+
+
+def _stacked(rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
+    # At position 0 each padding token is an example of its own, so its id does not matter.
+    padding = {"input_ids": 0, "labels": IGNORED, "position_ids": 0}
+    return {
+        key: pad_sequence([row[key] for row in rows], batch_first=True, padding_value=value)
+        for key, value in padding.items()
+    }
+
+
+def _joined(rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
+    batch = {
+        key: torch.cat([row[key] for row in rows])[None] for key in ("input_ids", "labels", "position_ids")
+    }
+    positions = batch["position_ids"][0]
+    bounds = torch.cat([torch.where(positions == 0)[0], torch.tensor([len(positions)])]).to(torch.int32)
+    longest = int(bounds.diff().max())
+    lengths = {
+        "cu_seq_lens_q": bounds,
+        "cu_seq_lens_k": bounds,
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }
+    return {**batch, **lengths}
+
+
+def _labels(ids: Ids, mask: Ids) -> Ids:
+    return np.where(mask, ids.astype(np.int64), IGNORED)

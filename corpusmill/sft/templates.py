@@ -1,0 +1,84 @@
+"""Turns to text. A template also says where each answer lies, so that no mask comes from a search."""
+
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from corpusmill.core.arrays import Ids, as_text_array, text_buffers, texts_from, to_arrow, to_numpy
+from corpusmill.core.counts import Tally
+from corpusmill.core.turns import ROLES
+from corpusmill.sft.markers import Markers
+from corpusmill.tokens.chat_templates import REQUIRED_MARKERS, TURN_FORMATS
+
+
+@dataclass(frozen=True)
+class Rendered:
+    """Chats as text, with aliases for markers. An answer runs from the end of its header to a marker."""
+
+    texts: pa.Array
+    rows: Ids  # for each text, its index among the chats given
+    marker_counts: Ids  # for each text
+    answer_ends: Ids  # for each answer, the index of its end marker among the markers of all texts
+    answer_headers: Ids  # for each answer, an index into `headers`
+    headers: list[str]  # what precedes an answer, from the last marker on
+
+
+class Template(Protocol):
+    @property
+    def holds_gil(self) -> bool: ...
+
+    def render(self, chats: pa.Array, tally: Tally) -> Rendered:
+        """Render an array of `TURNS`, and count the chats left out."""
+
+
+@dataclass(frozen=True)
+class FixedTemplate:
+    """`chatml` or `tags`, for a whole batch at once."""
+
+    name: str
+    markers: Markers
+    holds_gil = False
+
+    def __post_init__(self) -> None:
+        self.markers.require(REQUIRED_MARKERS[self.name], self.name)
+
+    def render(self, chats: pa.Array, tally: Tally) -> Rendered:
+        turns = chats.flatten()
+        first_turns = to_numpy(chats.offsets).astype(np.int64)
+        first_turns -= first_turns[0]
+        roles = pc.dictionary_encode(turns.field("role"))
+        headers = as_text_array([self._header(role) for role in roles.dictionary.to_pylist()])
+        _, end, between = TURN_FORMATS[self.name]
+        ending, nothing = as_text_array([self.markers.aliases[end] + between, ""])
+        texts = pc.binary_join_element_wise(
+            headers.take(roles.indices), turns.field("content"), ending, nothing
+        )
+        data, offsets = text_buffers(texts)
+        answers = np.flatnonzero(to_numpy(turns.field("train").cast(pa.uint8())))
+        # Each turn has two markers: one in its header, and its end.
+        return Rendered(
+            texts=texts_from(data, offsets[first_turns]),
+            rows=np.arange(len(chats)),
+            marker_counts=2 * np.diff(first_turns),
+            answer_ends=2 * answers + 1,
+            answer_headers=to_numpy(roles.indices.take(to_arrow(answers))),
+            headers=headers.to_pylist(),
+        )
+
+    def _header(self, role: str) -> str:
+        if role not in ROLES:
+            raise ValueError(f"a snapshot holds the unknown role {role!r}")
+        marker, close, rest = TURN_FORMATS[self.name][0].replace("ROLE", role).partition("|>")
+        self.markers.require([marker + close], self.name)
+        return self.markers.aliases[marker + close] + rest
+
+
+def template_named(name: str, markers: Markers) -> Template:
+    if name in TURN_FORMATS:
+        return FixedTemplate(name, markers)
+    from corpusmill.sft.jinja import own_template
+
+    return own_template(markers)
