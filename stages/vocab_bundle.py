@@ -3,7 +3,7 @@
 import numpy as np
 
 from corpusmill.ascii.bundle import write_bundle
-from corpusmill.ascii.passes import count_tokens_and_pairs, learn_vocabulary
+from corpusmill.ascii.passes import learn_vocabulary, read_tokens, read_words
 from corpusmill.ascii.statistics import pair_statistics, token_statistics
 from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
 from corpusmill.core.snapshots import open_snapshot
@@ -15,14 +15,12 @@ from corpusmill.project.stage import run_stage, write_metrics
 def main() -> None:
     settings = load_params().vocab_bundle
     snapshot = open_snapshot(layout.snapshot_path(settings.source))
-    vocabulary, learning = learn_vocabulary(
-        snapshot,
-        size=settings.vocab_size,
-        characters=settings.bpe_train_chars,
-        max_examples=settings.max_examples,
+    words, learning = read_words(
+        snapshot, characters=settings.bpe_train_chars, max_examples=settings.max_examples
     )
-    tokens, pairs, counting = count_tokens_and_pairs(
-        snapshot, vocabulary, tokens=settings.final_token_budget, max_examples=settings.max_examples
+    vocabulary = learn_vocabulary(words, size=settings.vocab_size)
+    tokens, pairs, counting = read_tokens(
+        snapshot, vocabulary, words, learning, tokens=settings.final_token_budget
     )
     token_stats = token_statistics(tokens, clip=settings.token_prior_clip)
     pair_stats = pair_statistics(

@@ -1,6 +1,6 @@
 """The two passes over a snapshot, each from its start: words for the merges, then tokens for the priors."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -11,7 +11,7 @@ import numpy as np
 from corpusmill.ascii.encoding import encode_folded
 from corpusmill.ascii.folding import BOUNDARY, fold_batch
 from corpusmill.ascii.merges import learn_merges
-from corpusmill.ascii.statistics import Counts, TokenCounts, count_tokens
+from corpusmill.ascii.statistics import Counts, TokenCounts, count_tokens, count_tokens_of_words
 from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary
 from corpusmill.ascii.words import WordCounts, count_words, sum_word_counts
 from corpusmill.core.arrays import Ids, text_buffers
@@ -50,9 +50,9 @@ class Reading:
         }
 
 
-def learn_vocabulary(
-    snapshot: Snapshot, *, size: int, characters: int | None, max_examples: int | None
-) -> tuple[Vocabulary, Reading]:
+def read_words(
+    snapshot: Snapshot, *, characters: int | None, max_examples: int | None
+) -> tuple[WordCounts, Reading]:
     reading = Reading("bpe_train_chars", "characters", characters, max_examples)
     words = sum_word_counts(_read(snapshot, _words_of, reading))
     if reading.amount == 0:
@@ -60,6 +60,10 @@ def learn_vocabulary(
             f"params.yaml: vocab_bundle.source is {snapshot.name}, but the {reading.documents.read} "
             "documents read from it fold to nothing. Name a source in the Latin alphabet."
         )
+    return words, reading
+
+
+def learn_vocabulary(words: WordCounts, *, size: int) -> Vocabulary:
     merges = []
     with progress("merges", total=size - MIN_SIZE, unit="merge") as bar:
         for merge in learn_merges(words, size - MIN_SIZE):
@@ -68,18 +72,26 @@ def learn_vocabulary(
     vocabulary = Vocabulary(tuple(merges))
     if len(vocabulary) < size:
         raise budget_missed("vocab_bundle.vocab_size", size, len(vocabulary), "entries")
-    return vocabulary, reading
+    return vocabulary
 
 
-def count_tokens_and_pairs(
-    snapshot: Snapshot, vocabulary: Vocabulary, *, tokens: int | None, max_examples: int | None
+def read_tokens(
+    snapshot: Snapshot, vocabulary: Vocabulary, words: WordCounts, first_pass: Reading, *, tokens: int | None
 ) -> tuple[Counts, Counts, Reading]:
-    reading = Reading("final_token_budget", "tokens", tokens, max_examples)
+    """The counts of tokens and of pairs. `words` and `first_pass` are what `read_words` gave."""
+    reading = Reading("final_token_budget", "tokens", tokens, first_pass.max_examples)
+    parts: Iterable[TokenCounts]
+    if tokens is None and first_pass.budget is None:  # the same documents, so the words tell it all
+        parts = [counts := count_tokens_of_words(words, vocabulary)]
+        reading.documents, reading.text_bytes = first_pass.documents, first_pass.text_bytes
+        reading.amount = int(counts.tokens.sum())
+    else:
+        parts = _read(snapshot, partial(_tokens_of, vocabulary), reading)
     token_counts = np.zeros(len(vocabulary), np.int64)
     pair_counts = np.zeros((len(vocabulary), len(vocabulary)), np.int64)
-    for counts in _read(snapshot, partial(_tokens_of, vocabulary), reading):
-        token_counts += counts.tokens
-        pair_counts.ravel()[counts.pair_cells] += counts.pair_counts
+    for part in parts:
+        token_counts += part.tokens
+        np.add.at(pair_counts.ravel(), part.pair_cells, part.pair_counts)
     return token_counts, pair_counts, reading
 
 

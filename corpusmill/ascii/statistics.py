@@ -6,7 +6,10 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.ascii.vocabulary import FIRST_LETTER_ID, SPECIAL_TOKENS
+from corpusmill.ascii.encoding import encode
+from corpusmill.ascii.folding import BOUNDARY
+from corpusmill.ascii.vocabulary import FIRST_LETTER_ID, SPECIAL_TOKENS, Vocabulary
+from corpusmill.ascii.words import WordCounts
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
 
@@ -23,17 +26,35 @@ _MIN_DEVIATION = 1e-8
 @dataclass(frozen=True)
 class TokenCounts:
     tokens: Counts
-    pair_cells: Ids  # left * size + right, for each pair that occurs
+    pair_cells: Ids  # left * size + right; a cell may be listed more than once
     pair_counts: Counts
 
 
 def count_tokens(ids: Ids, size: int) -> TokenCounts:
     """Count the ids of a folded batch. Its boundaries keep a pair from spanning two texts."""
     tokens = np.bincount(ids, minlength=size)
-    tokens[: len(SPECIAL_TOKENS)] = 0
+    tokens[BOUNDARY] = 0
+    return TokenCounts(tokens, *np.unique(_pairs(ids, size)[1], return_counts=True))
+
+
+def count_tokens_of_words(words: WordCounts, vocabulary: Vocabulary) -> TokenCounts:
+    """The counts of the text that the words came from, with each distinct word encoded once."""
+    rows = encode(vocabulary, words.words).delimited(BOUNDARY)
+    weights = np.repeat(words.counts, rows.lengths)
+    tokens = np.zeros(len(vocabulary), np.int64)
+    np.add.at(tokens, rows.ids, weights)
+    tokens[BOUNDARY] = 0
+    for token in range(len(SPECIAL_TOKENS), FIRST_LETTER_ID):
+        tokens[token] = words.others[ord(vocabulary.tokens[token])]
+    firsts, cells = _pairs(rows.ids, len(vocabulary))
+    return TokenCounts(tokens, cells, weights[firsts])
+
+
+def _pairs(ids: Ids, size: int) -> tuple[Ids, Ids]:
+    """Where each pair of letter pieces starts, and its cell."""
     is_letters = ids >= FIRST_LETTER_ID
     firsts = np.flatnonzero(is_letters[:-1] & is_letters[1:])
-    return TokenCounts(tokens, *np.unique(ids[firsts] * size + ids[firsts + 1], return_counts=True))
+    return firsts, ids[firsts] * size + ids[firsts + 1]
 
 
 def token_statistics(counts: Counts, *, clip: float) -> Arrays:

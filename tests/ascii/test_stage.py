@@ -66,6 +66,16 @@ def test_budgets_that_end_inside_a_piece_give_the_naive_result(
     }
 
 
+def test_counts_from_the_words_equal_those_of_a_second_pass(build, tmp_path, prose, small_pieces):
+    texts = ["日本語", f"{naive.PUNCTUATION} 0123456789\n\n", *prose[:60]]
+    one_pass = folder_bytes(build(tmp_path / "one", texts, vocab_size=300))
+    metrics = metrics_of(tmp_path / "one")
+    everything = metrics["statistics"]["tokens"]
+    two_passes = folder_bytes(build(tmp_path / "two", texts, vocab_size=300, final_token_budget=everything))
+    assert one_pass | {"manifest.json": b""} == two_passes | {"manifest.json": b""}
+    assert metrics == metrics_of(tmp_path / "two")
+
+
 def test_the_files_and_their_keys(bundle_folder):
     files = folder_bytes(bundle_folder)
     assert set(files) == {
@@ -123,15 +133,17 @@ def test_same_bytes_at_any_worker_count(build, tmp_path, prose, small_pieces, mo
     assert results[0] == results[1] == results[2]
 
 
-def test_work_and_results_can_travel_to_other_machines(build, bundle_folder, tmp_path, prose, monkeypatch):
+def test_work_and_results_can_travel_to_other_machines(build, tmp_path, prose, small_pieces, monkeypatch):
     def copy(value):
         return pickle.loads(pickle.dumps(value))
 
     def remote_map(function, pieces, holds_gil):
         return (copy(copy(function)(copy(piece))) for piece in pieces)
 
+    settings = {"vocab_size": 200, "final_token_budget": 12_000}
+    local = folder_bytes(build(tmp_path / "local", prose[:20], **settings))
     monkeypatch.setattr("corpusmill.core.snapshots.ordered_map", remote_map)
-    assert folder_bytes(build(tmp_path, prose[:100], vocab_size=500)) == folder_bytes(bundle_folder)
+    assert folder_bytes(build(tmp_path / "remote", prose[:20], **settings)) == local
 
 
 def test_order_and_pieces_change_nothing(build, bundle_folder, tmp_path, prose, small_pieces):
