@@ -5,15 +5,14 @@ B, which was dropped for being like A, though nothing like C would remain.
 """
 
 from collections.abc import Iterator
-from itertools import chain, pairwise
+from itertools import chain
 
 import numpy as np
 import pyarrow as pa
-import xxhash
 from numpy.typing import NDArray
 from rensa import RMinHash
 
-from corpusmill.core.arrays import Ids, text_buffers
+from corpusmill.core.arrays import Ids, digests, text_buffers
 from corpusmill.core.order import scramble
 from corpusmill.core.progress import progress
 from corpusmill.curate.words import MULTIPLIER, Hashes, Words
@@ -30,14 +29,12 @@ _CHANCE_AT_THRESHOLD = 0.9  # that a pair at the threshold shares a bucket
 
 
 def digests_of(texts: pa.Array) -> NDArray[np.void]:
-    data, offsets = text_buffers(texts)
-    digests = (xxhash.xxh3_128_digest(data[start:end].data) for start, end in pairwise(offsets.tolist()))
-    return np.frombuffer(b"".join(digests), "V16")
+    return np.frombuffer(b"".join(digests(*text_buffers(texts))), "V16")
 
 
-def first_copies(digests: NDArray[np.void]) -> Ids:
+def first_copies(hashes: NDArray[np.void]) -> Ids:
     """For each document, the index of the first with the same text, which may be itself."""
-    _, firsts, groups = np.unique(digests, return_index=True, return_inverse=True)
+    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
     return firsts[groups]
 
 

@@ -109,8 +109,8 @@ def _repeated_ngrams(words: _Parts, characters: Ids) -> Failures:
             covered = np.zeros(len(lengths), bool)
             for offset in range(size):
                 covered[repeats + offset] = True
-            taken = words.total(covered * lengths)
-            yield f"gopher_repeated_{size}grams", _over(_REPEATED_NGRAM_PERCENT[size], taken, characters)
+            repeated = words.total(covered * lengths)
+            yield f"gopher_repeated_{size}grams", _over(_REPEATED_NGRAM_PERCENT[size], repeated, characters)
 
 
 def _parts(split: pa.ListArray) -> _Parts:

@@ -114,8 +114,8 @@ def _judge(source: Snapshot, rules: Rules, index: ReferenceIndex | None) -> Verd
         for reason, failed in found.failures:
             verdicts.drop(piece.first + np.flatnonzero(failed), reason)
         if found.matches is not None:
-            rows = np.flatnonzero(found.matches >= 0)
-            verdicts.drop(piece.first + rows, "contaminated", matched=len(source) + found.matches[rows])
+            hits = np.flatnonzero(found.matches >= 0)
+            verdicts.drop(piece.first + hits, "contaminated", matched=len(source) + found.matches[hits])
         if found.digests is not None:
             digests[span] = found.digests
         if found.signatures is not None:

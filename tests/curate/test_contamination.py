@@ -1,0 +1,64 @@
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.curate.contamination import index_references
+from corpusmill.curate.words import words_of
+from corpusmill.project import layout
+from tests.helpers import make_snapshot
+
+LONG = "A farmer sells 12 eggs each day and keeps 3 for her own breakfast. How many are laid in a week?"
+SHORT = "Which river flows through the capital city of Hungary?"
+
+
+def test_thirteen_shared_words_are_a_match_and_twelve_are_not(curate):
+    words = LONG.split()
+    twelve, thirteen = (f"Quiz: {' '.join(words[2 : 2 + count])} etc." for count in (12, 13))
+    result = curate([twelve, thirteen, LONG.upper().replace(" ", ",\n")], questions=[SHORT, LONG])
+    assert result.texts == [twelve]
+    match = {"source": "chats", "file": "input.jsonl", "line": 2}
+    assert result.dropped[0] == {"file": "input.jsonl", "line": 2, "reason": "contaminated", "matched": match}
+
+
+def test_a_short_question_is_matched_whole_and_a_tiny_one_is_reported(curate, capsys):
+    texts = [f"Trivia. {SHORT} The Danube.", SHORT.replace("Hungary", "France"), "Is it true? Yes."]
+    result = curate(texts, questions=["Is it true?", SHORT, LONG])
+    assert result.matches == {1: 2}
+    assert result.metrics["noted"] == {"references_too_short": 1}
+    assert "1 texts of under 8 words" in capsys.readouterr().err
+
+
+def test_references_that_could_match_nothing_are_an_error(curate):
+    with pytest.raises(CorpusmillError, match=r"clean\.decontaminate .* under 8 words.*text_field"):
+        curate([LONG], questions=["42", "B"])
+
+
+def test_several_references_across_pieces(curate, prose, small_pieces):
+    make_snapshot(layout.snapshot_path("docs"), prose[:40])
+    texts = [SHORT, "Nothing to see.", prose[39][200:500]]
+    result = curate(texts, questions=[LONG, SHORT], decontaminate=["docs", "chats"])
+    matches = [(entry["matched"]["source"], entry["matched"]["line"]) for entry in result.dropped]
+    assert matches == [("chats", 2), ("docs", 40)]
+
+
+def test_masking_does_not_hide_a_question(curate):
+    question = "Ann dials 212-555-0100 twice and then hangs up. How many digits did she press?"
+    assert curate([question, SHORT], questions=[question], mask_phones=True).texts == [SHORT]
+
+
+TEXTS = st.lists(st.text("aab", min_size=1, max_size=16), min_size=1, max_size=5)
+
+
+@given(texts=TEXTS, references=TEXTS, size=st.integers(1, 11))
+def test_matches_equal_a_naive_search(tmp_path, texts, references, size):
+    def overlap(text, reference):
+        count = min(size, len(reference))
+        ngrams = (reference[start : start + count] for start in range(len(reference) - count + 1))
+        return count >= min(size, 8) and any(ngram in text for ngram in ngrams)
+
+    texts = [*texts, references[0][:5], references[0][5:], "b" + references[-1]]
+    snapshot = make_snapshot(tmp_path / "references", [" ".join(letters) for letters in references])
+    matches = index_references([snapshot], size).matches(words_of([" ".join(letters) for letters in texts]))
+    for text, match in zip(texts, matches.tolist(), strict=True):
+        assert match in ([i for i, reference in enumerate(references) if overlap(text, reference)] or [-1])

@@ -1,0 +1,84 @@
+import random
+
+import numpy as np
+import pytest
+
+from benchmarks.planted import exact_jaccard, plant_copies, score
+from corpusmill.curate import duplicates
+
+
+def numbered(start, stop):
+    return " ".join(f"w{number}" for number in range(start, stop))
+
+
+def test_planted_copies_judged_by_exact_jaccard(curate, prose):
+    copies = plant_copies(prose)
+    similarities = [exact_jaccard(*pair) for pair in zip(prose, copies, strict=True)]
+    result = curate(prose + copies, dedup="near")
+    found = score(similarities, {line - 1 - len(prose) for line in result.reasons})
+    assert found.alike > 200 and found.alike_dropped >= 0.98 * found.alike
+    assert found.unlike > 50 and found.unlike_dropped == 0
+    for entry in result.dropped:
+        first, second = ((prose + copies)[origin["line"] - 1] for origin in (entry, entry["matched"]))
+        assert entry.get("jaccard", 1) == pytest.approx(exact_jaccard(first, second), abs=0.15)
+        assert entry["matched"]["line"] < entry["line"]
+        assert entry["matched"]["line"] not in result.reasons
+
+
+def test_exact_keeps_the_first_copy_and_anything_that_differs(curate, prose, small_pieces):
+    result = curate([*prose[:40], prose[0], prose[1] + " ", prose[39], prose[0]], dedup="exact")
+    assert result.texts == [*prose[:40], prose[1] + " "]
+    assert result.matches == {41: 1, 43: 40, 44: 1}
+    assert result.metrics["dropped"] == {"exact_duplicate": 3}
+
+
+def test_texts_shorter_than_a_shingle_are_kept_unless_identical(curate):
+    texts = ["Yes", "yes!", "No", "one two three four", "One two three four", "???", "!!!"]
+    result = curate([*texts, "Yes"], dedup="near")
+    assert result.texts == texts
+    assert result.reasons == {8: "exact_duplicate"}
+
+
+def test_a_document_like_only_a_dropped_one_is_kept(curate):
+    first, second, third = numbered(0, 1000), numbered(0, 720), numbered(0, 470)
+    result = curate([first, second, third, second], dedup="near", jaccard=0.58)
+    assert result.texts == [first, third]
+    assert result.reasons == {2: "near_duplicate", 4: "near_duplicate"}
+    assert result.matches == {2: 1, 4: 1}
+
+
+def test_the_threshold_and_the_shingle_size_are_followed(curate):
+    texts = [numbered(0, 1000), numbered(0, 680), " ".join(reversed(numbered(0, 1000).split()))]
+    assert curate(texts, dedup="near").matches == {}
+    assert curate(texts, dedup="near", jaccard=0.5).matches == {2: 1}
+    assert curate(texts, dedup="near", jaccard=1, shingle_words=1).matches == {3: 1}
+
+
+@pytest.mark.parametrize(
+    "letters", [range(0x4E00, 0x5000), range(0x3042, 0x3094), range(0xE01, 0xE3A)], ids=["zh", "ja", "th"]
+)
+def test_scripts_without_spaces(curate, letters):
+    chance = random.Random(0)
+    one, other = ("".join(map(chr, chance.choices(letters, k=1500))) for _ in range(2))
+    assert curate([one, other, one[:700] + other[:3] + one[701:]], dedup="near").matches == {3: 1}
+
+
+def test_copies_are_found_among_many_pages_of_one_template(curate, monkeypatch):
+    monkeypatch.setattr(duplicates, "_BATCH", 100)
+    pages = [f"{numbered(0, 140)} {numbered(1000 * page, 1000 * page + 60)}" for page in range(1, 1001)]
+    result = curate([*pages, *(f"Print {page}" for page in pages[-50:])], dedup="near")
+    assert result.matches == {line + 50: line for line in range(951, 1001)}
+
+
+def test_one_crowded_bucket_does_not_take_quadratic_work():
+    class Counting(np.ndarray):
+        compared = 0
+
+        def __eq__(self, other):
+            Counting.compared += len(self)
+            return np.asarray(self) == np.asarray(other)
+
+    signatures = np.random.default_rng(0).integers(0, 2**16, (2000, duplicates.SLOTS), np.uint16)
+    signatures[:, :8] = 0
+    assert list(duplicates.near_copies(signatures.view(Counting), np.arange(2000), 0.8)) == []
+    assert 0 < Counting.compared <= 2000 * 32

@@ -1,0 +1,66 @@
+import pytest
+
+from corpusmill.core.arrays import as_text_array
+from corpusmill.curate.masking import mask_texts
+
+EMAILS = ["ann@example.com", "a.o'neil+news@mail.example.co.uk", "josé@exämple.org"]
+PHONES = [
+    *("(212) 555-0100", "212-555-0100", "212.555.0100", "1-800-555-0100", "+1 212 555 0100", "+12125550100"),
+    *("+44 (0)20 7946 0958", "020 7946 0958", "07700 900123", "(02) 5550 1234"),
+    *("01 99 00 12 34", "+33.1.99.00.12.34"),
+]
+FRAMES = ["{}", "Try {}.", "<{}>, or", "'{}'", "联系{}谢谢", "to:{} {}\n{},{}", r'{{"body": "Hi\n{}"}}']
+
+
+def masked(text):
+    return mask_texts(mask_texts(as_text_array([text]), "emails"), "phones")[0].as_py()
+
+
+@pytest.mark.parametrize("secret", EMAILS + PHONES)
+def test_only_the_address_or_number_is_replaced(secret):
+    placeholder = "[EMAIL]" if secret in EMAILS else "[PHONE]"
+    for frame in FRAMES:
+        assert masked(frame.format(*[secret] * 4)) == frame.format(*[placeholder] * 4)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "@user wrote a@b and x @ y.T",
+        "2024-01-15, 01-15-2024, 01.02.2024, 1999-2004 at 10:30:15 +0100",
+        "$1,234,567.89 or 1 234 567 890, up +12.3456789",
+        "ISBN 978-0-306-40615-7, 192.168.100.200, v1.212.555.0100",
+        "id 2125550100, part 212-555-0100-7, sum 5+123456789, sizes 200 300 1000",
+        "CA 93241-1413, MA 02139-4307",
+    ],
+)
+def test_look_alikes_are_left(text):
+    assert masked(text) == text
+
+
+def test_one_huge_word_is_handled():
+    text = "a" * 2_000_000 + "@" + "1-" * 500_000
+    assert masked(text) == text
+
+
+def test_turns_are_masked_with_their_text_and_keep_roles_and_targets(curate, small_pieces):
+    def chat(*contents):
+        roles = ("user", "assistant")
+        return [{"role": r, "content": c, "train": r != "user"} for r, c in zip(roles, contents, strict=True)]
+
+    def text(turns):
+        return "\n".join(turn["content"] for turn in turns) if turns else "plain " * 4000
+
+    chats = [None, chat("I'm ann@example.com", "212-555-0100"), chat("I'm bo@example.com", "212-555-0199")]
+    chats += [chat("Hi", "Hello"), None]
+    result = curate(list(map(text, chats)), turns=chats, mask_emails=True, mask_phones=True, dedup="exact")
+    expected = [None, chat("I'm [EMAIL]", "[PHONE]"), chat("Hi", "Hello")]
+    assert result.table["turns"].to_pylist() == expected
+    assert result.texts == list(map(text, expected))
+    assert result.metrics["noted"] == {"documents_with_masked_emails": 1, "documents_with_masked_phones": 1}
+
+
+def test_each_mask_has_its_own_setting(curate):
+    text = "ann@example.com 212-555-0100"
+    assert curate([text], mask_emails=True).texts == ["[EMAIL] 212-555-0100"]
+    assert curate([text], mask_phones=True).texts == ["ann@example.com [PHONE]"]

@@ -1,0 +1,127 @@
+import json
+import pickle
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from corpusmill.core import snapshots
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.curate import recipe
+from corpusmill.project import layout
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import publish_source
+from stages import curate as stage
+from stages import curate_references
+from tests.helpers import folder_bytes, make_snapshot, write_params
+
+EVERYTHING = {"dedup": "near", "min_chars": 10, "max_chars": 5000}
+EVERYTHING |= dict.fromkeys(["gopher_quality", "gopher_repetition", "mask_emails", "mask_phones"], True)
+
+
+@pytest.fixture
+def messy(prose):
+    junk = ["tiny", "long " * 2000, "buy now " * 100, "the cat and the dog ran home today. " * 20]
+    return [*prose[:40], *junk, prose[3], f"By ann@example.com\n{prose[4]}", f"{prose[50]} 212-555-0100"]
+
+
+def test_every_rule_is_off_by_default(curate, messy):
+    result = curate(messy)
+    assert result.texts == messy
+    assert result.dropped == []
+
+
+def test_each_document_is_kept_with_its_origin_or_listed(curate, messy, small_pieces):
+    result = curate(messy, questions=[messy[7][100:300]], **EVERYTHING)
+    assert result.reasons == {
+        8: "contaminated",
+        41: "too_short",
+        42: "too_long",
+        43: "gopher_stop_words",
+        44: "gopher_top_2gram",
+        45: "exact_duplicate",
+        46: "near_duplicate",
+    }
+    lines = [line for line in range(1, len(messy) + 1) if line not in result.reasons]
+    assert result.table["line"].to_pylist() == lines
+    assert result.texts == [messy[line - 1].replace("212-555-0100", "[PHONE]") for line in lines]
+    assert result.metrics["dropped"] == Counter(result.reasons.values())
+    assert (result.metrics["read"], result.metrics["kept"]) == (len(messy), len(lines))
+
+
+def test_same_bytes_at_any_worker_count_and_through_pickling(curate, messy, small_pieces, monkeypatch):
+    def build(workers):
+        monkeypatch.setenv("CORPUSMILL_WORKERS", workers)
+        return folder_bytes(curate(messy, questions=[messy[7]], **EVERYTHING).folder)
+
+    def pickling_map(function, pieces, **_):
+        for piece in pieces:
+            shipped, argument = pickle.loads(pickle.dumps((function, piece)))
+            yield pickle.loads(pickle.dumps(shipped(argument)))
+
+    first = build("1")
+    assert build("3") == first
+    for module in (snapshots, recipe):
+        monkeypatch.setattr(module, "ordered_map", pickling_map)
+    assert build("1") == first
+
+
+def test_length_counts_characters_and_includes_both_bounds(curate):
+    assert curate(["é" * n for n in range(1, 6)], min_chars=2, max_chars=4).texts == ["éé", "ééé", "éééé"]
+
+
+def test_a_copy_of_a_filtered_document_is_kept(curate, prose):
+    result = curate([prose[0] + " The end.", prose[0]], dedup="near", max_chars=len(prose[0]))
+    assert result.texts == [prose[0]]
+
+
+def test_dropping_everything_is_an_error_with_the_reasons(curate):
+    with pytest.raises(CorpusmillError, match=r"curated\.clean gave no documents.*'too_short': 2"):
+        curate(["a", "b"], **EVERYTHING)
+
+
+def test_a_curated_source_can_be_curated_and_keeps_its_description(curate):
+    curate(["a", "a", "bb"], dedup="exact")
+    manifest = layout.snapshot_path("clean") / "_snapshot.json"
+    manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"commit": "abc", "seed": 7}))
+    sources = {"clean": {"source": "speeches"}, "long": {"source": "clean", "min_chars": 2}}
+    write_params(Path(), {"sources.curated": sources})
+    stage.main("long")
+    snapshot = open_snapshot(layout.snapshot_path("long"))
+    assert snapshot.pieces[0].read().to_pylist() == [
+        {"text": "bb", "file": "input.jsonl", "line": 3, "turns": None}
+    ]
+    about = {"dataset": "input.jsonl", "commit": "abc", "seed": 7, "shuffle_buffer": None, "source": "clean"}
+    assert about.items() <= snapshot.manifest.items()
+
+
+def test_the_references_card_follows_the_named_sources_alone(tmp_path, monkeypatch):
+    def card_after_ingesting(source, text):
+        publish_source(make_snapshot(layout.snapshot_path(source), [text]).manifest, "ingest", source)
+        curate_references.main("clean")
+        return (layout.cards_path("references") / "clean.json").read_bytes()
+
+    monkeypatch.chdir(tmp_path)
+    write_params(tmp_path, {"sources.curated.clean": {"source": "speeches", "decontaminate": "chats"}})
+    first = card_after_ingesting("chats", "a question")
+    assert card_after_ingesting("docs", "a page") == first
+    assert card_after_ingesting("chats", "another question") != first
+
+
+@pytest.mark.parametrize(
+    ("curated", "message"),
+    [
+        ({"a": {"source": "a"}}, r"a\.source leads back to itself \(a -> a\)"),
+        ({"c": {"source": "a"}, "a": {"source": "b"}, "b": {"source": "a"}}, r"\(a -> b -> a\)"),
+        ({"a": {"source": "docs", "decontaminate": "chat"}}, "a.decontaminate.* Did you mean chats"),
+        ({"a": {"source": "docs", "decontaminate": "b"}, "b": {"source": "chats"}}, "'b', which is curated"),
+        ({"a": {"source": "b", "decontaminate": "docs"}, "b": {"source": "docs"}}, "would match itself"),
+        ({"a": {"source": "docs", "min_chars": 9, "max_chars": 8}}, "max_chars is 8, but min_chars is 9"),
+        ({"a": {"source": "docs", "jaccard": 80}}, "a.jaccard is 80. Set it to 1 or less"),
+    ],
+)
+def test_bad_settings_are_refused(tmp_path, curated, message):
+    write_params(tmp_path, {"sources.curated": curated})
+    with pytest.raises(CorpusmillError, match=message):
+        load_params(tmp_path / "params.yaml")
