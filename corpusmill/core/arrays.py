@@ -8,6 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import xxhash
 from numpy.typing import ArrayLike, NDArray
 
 Ids: TypeAlias = NDArray[np.integer[Any]]
@@ -63,6 +64,12 @@ def slices(data: NDArray[np.uint8], starts: Ids, ends: Ids) -> pa.Array:
     bounds = np.zeros(2 * len(starts) + 1, np.int64)
     bounds[1::2], bounds[2::2] = starts, ends
     return texts_from(data, bounds).take(to_arrow(np.arange(1, len(bounds), 2)))
+
+
+def digests(values: NDArray[Any], offsets: NDArray[np.int64]) -> list[bytes]:
+    """A 128-bit hash of each row of a flat array, which stands in for the row in a set."""
+    flat = np.ascontiguousarray(values).data
+    return [xxhash.xxh3_128_digest(flat[start:end]) for start, end in pairwise(offsets.tolist())]
 
 
 @dataclass(frozen=True)

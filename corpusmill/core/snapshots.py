@@ -82,9 +82,10 @@ class Snapshot:
                 bar.update(piece.documents)
                 yield result
 
-    def sample(self, count: int = 64) -> list[str]:
-        """Texts spread over the first piece."""
-        texts = self.pieces[0].texts()
+    def sample(self, count: int = 64, *, start: int = 0) -> list[str]:
+        """Up to `count` texts, spread from document `start` to the end of its piece."""
+        piece = next(piece for piece in self.pieces if start < piece.first + piece.documents)
+        texts = piece.texts().slice(start - piece.first)
         return [texts[index].as_py() for index in range(0, len(texts), -(-len(texts) // count))]
 
 

@@ -8,6 +8,8 @@ METRICS = Path("metrics")
 
 CHECKED = DATA / "checked"
 DEMO = DATA / "demo"
+DEMO_SPEECHES = DEMO / "speeches.jsonl"
+DEMO_CHATS = DEMO / "chats.jsonl"
 TOKENIZER = DATA / "tokenizer"
 VOCAB_BUNDLE = DATA / "vocab_bundle"
 TEST_SPLIT = DATA / "test_tokens.npz"
@@ -37,8 +39,9 @@ def origins_path(artifact: Path) -> Path:
 
 
 def cards_path(group: str) -> Path:
-    """A folder with a copy of the manifest of each source in a group: `sources` (all), or a mix's.
+    """A folder with a copy of the manifest of each source in a group.
 
+    The groups are `sources` (all), `inputs` (not the curated ones), and each stage that mixes sources.
     DVC can't expand a list of sources into deps. It can depend on this folder, which changes
     exactly when one of those snapshots does.
     """
@@ -48,3 +51,8 @@ def cards_path(group: str) -> Path:
 def metrics_path(stage: str, name: str | None = None) -> Path:
     """("ingest", "chats") -> metrics/ingest_chats_info.json"""
     return METRICS / (f"{stage}_{name}_info.json" if name else f"{stage}_info.json")
+
+
+def portable(path: Path) -> str:
+    """A path as outputs may record it: an absolute one would tie them to this machine."""
+    return path.name if path.is_absolute() else path.as_posix()

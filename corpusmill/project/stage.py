@@ -3,7 +3,7 @@
 import inspect
 import os
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeVar
 
 from corpusmill.core.errors import CorpusmillError, run_for_user
@@ -54,5 +54,14 @@ def write_card(manifest: Mapping[str, Any], group: str, source: str) -> None:
 def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
     """Write the card and the metrics of a new snapshot."""
     write_card(manifest, "sources", source)
+    if stage != "curate":  # curation depends on this group, so it can't be part of it
+        write_card(manifest, "inputs", source)
     omitted = {"format_version", "length_histogram", "pieces"}
     write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)
+
+
+def remove_other_cards(group: str, sources: Collection[str]) -> None:
+    """DVC leaves the outputs of a removed source on disk, where they would change the folder's hash."""
+    for card in layout.cards_path(group).glob("*.json"):
+        if card.stem not in sources:
+            card.unlink()

@@ -152,9 +152,11 @@ def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
 
 
 def _find_definition(path: Path) -> tuple[Path, Kind]:
+    # A bundle's own tokenizer.json has its ids, but can't name its special tokens.
+    folder = path.parent if path.name in ("tokenizer.json", "vocab.json") else path
+    if all((folder / name).is_file() for name in ("manifest.json", "vocab.json", "token_stats.npz")):
+        return folder / "vocab.json", "bundle"
     if path.is_dir():
-        if (path / "manifest.json").is_file() and (path / "vocab.json").is_file():
-            return path / "vocab.json", "bundle"
         files = [file for file in (path / "tokenizer.json", *sorted(path.glob("*.model"))) if file.is_file()]
         if not files:
             raise _not_a_tokenizer(path, "it holds no tokenizer.json and no .model file")

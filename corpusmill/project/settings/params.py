@@ -11,7 +11,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import layout
 from corpusmill.project.settings import artifacts
 from corpusmill.project.settings.base import Name, Section
-from corpusmill.project.settings.curate import CuratedSource
+from corpusmill.project.settings.curate import CuratedSource, curation_problems
 from corpusmill.project.settings.messages import explain, suggestion
 from corpusmill.project.settings.probe import ProbeSettings
 from corpusmill.project.settings.sft import SFTSettings
@@ -43,8 +43,7 @@ class Params(Section):
 
     def mixes(self) -> dict[str, list[str]]:
         """The stages that mix several sources, and their sources."""
-        mixes = {"communication": self.communication, "quality": self.quality, "sft": self.sft}
-        return {stage: list(settings.sources) for stage, settings in mixes.items()}  # type: ignore[attr-defined]
+        return {stage: list(getattr(self, stage).sources) for stage in ("communication", "quality", "sft")}
 
     def tokenizers(self) -> dict[str, str]:
         """Each setting that names a tokenizer, and its path."""
@@ -93,6 +92,12 @@ def _broken_links(params: Params) -> Iterator[str]:
     for key, source in _sources_named(params):
         if source not in names:
             yield f"{key} names {source!r}, which is not under `sources`. {suggestion(source, names)}"
+    yield from curation_problems(params.sources.curated)
+    if "gpt2" not in params.pretrained:
+        yield "pretrained.gpt2 is missing, but the tokenizer stage compares its result with it. Put it back."
+    ours, theirs = params.quality.tokenizer, params.communication.tokenizer
+    if Path(params.quality.base) == layout.COMMUNICATION and Path(ours) != Path(theirs):
+        yield f"quality.tokenizer is {ours}, but communication.tokenizer made its base. Set it to {theirs}."
     rows, train_rows = params.corpus.rows, params.holdout.train_rows
     if rows is not None and rows < train_rows:
         yield (

@@ -1,0 +1,110 @@
+"""Fixed windows, one a document: BOS and its first tokens, distinct and disjoint from the test split."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from corpusmill.core.arrays import as_text_array, digests, to_arrow
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.origins import origins_of
+from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.corpora.heads import first_tokens
+from corpusmill.corpora.overlap import NGRAM, NgramIndex
+from corpusmill.tokens.tokenizer import Tokenizer
+
+Rows = NDArray[np.int32]
+
+
+@dataclass(frozen=True)
+class Windows:
+    tokens: Rows
+    origins: pa.Table
+    tally: Tally  # drops: too_short, dup_of_test, dup_internal, near_test
+
+
+@dataclass(frozen=True)
+class _Candidates:
+    """The windows of one piece."""
+
+    tokens: Rows
+    documents: NDArray[np.intp]  # each window's index in the piece
+    digests: list[bytes]
+    shared_ngrams: NDArray[np.int64]
+    origins: pa.Table
+
+
+def build_windows(
+    source: Snapshot,
+    tokenizer: Tokenizer,
+    *,
+    seq_len: int,
+    rows: int | None,
+    setting: str,
+    test: Rows | None = None,
+    max_test_overlap: float | None = None,
+) -> Windows:
+    """The first `rows` windows that are not in `test`, not near it, and not repeats."""
+    index = NgramIndex.of(test[:, 1:]) if test is not None and max_test_overlap is not None else None
+    in_test = set(row_digests(test)) if test is not None else set()
+    ngrams = max(1, seq_len - NGRAM)
+    seen: set[bytes] = set()
+    tally, tokens, origins = Tally(), [], []
+    pieces = source.map(partial(_candidates, tokenizer, seq_len, index), setting)
+    for piece, found in zip(source.pieces, pieces, strict=True):
+        near = (found.shared_ngrams / ngrams >= (max_test_overlap or np.inf)).tolist()
+        kept, pulled, judged = [], piece.documents, len(near)
+        for row, digest in enumerate(found.digests):
+            if digest in in_test:
+                tally.drop("dup_of_test")
+            elif digest in seen:
+                tally.drop("dup_internal")
+            elif near[row]:
+                tally.drop("near_test")
+            else:
+                seen.add(digest)
+                kept.append(row)
+                if len(seen) == rows:
+                    pulled, judged = int(found.documents[row]) + 1, row + 1
+                    break
+        tally.read += pulled
+        tally.kept += len(kept)
+        tally.drop("too_short", pulled - judged)
+        tokens.append(found.tokens[kept])
+        origins.append(found.origins.take(to_arrow(np.array(kept, np.int64))))
+        if tally.kept == rows:
+            break
+    if rows is not None and tally.kept < rows:
+        detail = f"windows ({tally.read} documents; dropped: {dict(+tally.dropped) or 'none'})"
+        raise budget_missed(setting, rows, tally.kept, detail)
+    if tally.kept == 0:
+        raise CorpusmillError(
+            f"params.yaml: {source.name} gave no windows (dropped: {dict(+tally.dropped)}). "
+            "Lower windows.seq_len, or give it more text."
+        )
+    return Windows(np.concatenate(tokens), origins_of(source.name, pa.concat_tables(origins), seq_len), tally)
+
+
+def row_digests(rows: Rows) -> list[bytes]:
+    return digests(rows.reshape(-1), np.arange(len(rows) + 1) * rows.shape[1])
+
+
+def count_rows_in(rows: Rows, others: Rows) -> int:
+    """How many of `rows` equal a row of `others`, token for token."""
+    # Equal rows have equal sums, which leaves few to compare.
+    candidates = rows[np.isin(rows.sum(axis=1, dtype=np.int32), others.sum(axis=1, dtype=np.int32))]
+    known = {row.tobytes() for row in others}
+    return sum(row.tobytes() in known for row in candidates)
+
+
+def _candidates(tokenizer: Tokenizer, seq_len: int, index: NgramIndex | None, piece: Piece) -> _Candidates:
+    table = piece.read(["text", "file", "line"])
+    heads, documents = first_tokens(tokenizer, as_text_array(table["text"]), seq_len - 1)
+    tokens = np.empty((len(heads), seq_len), np.int32)
+    tokens[:, 0], tokens[:, 1:] = tokenizer.bos_id, heads
+    shared = index.shared(heads) if index else np.zeros(len(heads), np.int64)
+    origins = table.select(["file", "line"]).take(to_arrow(documents))
+    return _Candidates(tokens, documents, row_digests(tokens), shared, origins)

@@ -1,0 +1,75 @@
+"""Train a byte-level BPE with the vocabulary and merges of `BpeTrainer`, and save it for `transformers`."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from tokenizers import Tokenizer as HuggingFaceTokenizer
+from tokenizers import decoders, models, pre_tokenizers, processors
+
+from corpusmill.core.errors import budget_missed
+from corpusmill.core.files import atomic_folder, write_bytes, write_json
+from corpusmill.core.merges import Merge, byte_characters, learn_merges
+from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.tokens.chat_templates import chat_template_for
+from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
+
+_ROLES = {"pad_token": "<|pad|>", "bos_token": "<|bos|>", "eos_token": "<|eos|>", "unk_token": "<|unk|>"}
+
+
+def train_tokenizer(
+    text: Snapshot, folder: Path, *, vocab_size: int, special_tokens: list[str]
+) -> tuple[Tokenizer, NDArray[np.int64]]:
+    """Train, and save to `folder`. Return the tokenizer and each token's count in the text."""
+    fixed = len(special_tokens) + 256
+    with tempfile.TemporaryDirectory() as scratch:
+        # The last piece may be cut short, so it gets a file of its own.
+        last = Path(scratch) / "last.parquet"
+        pq.write_table(text.pieces[-1].read(["text"]), last, compression="none", use_dictionary=False)
+        merges = learn_merges([*(piece.path for piece in text.pieces[:-1]), last], vocab_size - fixed)
+    with atomic_folder(folder) as unfinished:
+        _save(unfinished, merges, special_tokens)
+        tokenizer = load_tokenizer(unfinished, sample=text.sample())
+        counts = np.zeros(tokenizer.vocab_size, np.int64)
+        for piece_counts in text.map(partial(_count_tokens, tokenizer), "counting tokens"):
+            counts += piece_counts
+        # Merges past the last one in use joined pairs that the text doesn't have.
+        reached = max(fixed, int(np.flatnonzero(counts)[-1]) + 1)
+        if reached < vocab_size:
+            raise budget_missed("tokenizer.vocab_size", vocab_size, reached, "entries")
+    return tokenizer, counts
+
+
+def bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float:
+    return round(sum(len(text.encode()) for text in texts) / len(tokenizer.encode(texts).ids), 4)
+
+
+def _count_tokens(tokenizer: Tokenizer, piece: Piece) -> NDArray[np.int64]:
+    return np.bincount(tokenizer.encode(piece.texts()).ids, minlength=tokenizer.vocab_size)
+
+
+def _save(folder: Path, merges: list[Merge], special_tokens: list[str]) -> None:
+    characters = byte_characters()
+    pairs = [
+        (a.decode("latin-1").translate(characters), b.decode("latin-1").translate(characters))
+        for a, b in merges
+    ]
+    entries = dict.fromkeys([*special_tokens, *sorted(characters), *(left + right for left, right in pairs)])
+    vocab = {entry: token for token, entry in enumerate(entries)}
+    tokenizer = HuggingFaceTokenizer(models.BPE(vocab, pairs, unk_token=_ROLES["unk_token"]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer.add_special_tokens(special_tokens)
+    write_bytes(folder / "tokenizer.json", tokenizer.to_str(pretty=True).encode())
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        **{role: token for role, token in _ROLES.items() if token in special_tokens},
+    }
+    write_json(folder / "tokenizer_config.json", config)
+    if template := chat_template_for(special_tokens):
+        write_bytes(folder / "chat_template.jinja", template.encode())

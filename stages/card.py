@@ -1,0 +1,14 @@
+"""Copy a snapshot's manifest to the folder that a mixing stage depends on (see `layout.cards_path`)."""
+
+from corpusmill.core.files import read_json
+from corpusmill.project import layout
+from corpusmill.project.stage import run_stage, write_card
+
+
+def main(group: str, source: str) -> None:
+    # Not through `open_snapshot`: importing Arrow would take longer than the work.
+    write_card(read_json(layout.snapshot_path(source) / "_snapshot.json"), group, source)
+
+
+if __name__ == "__main__":
+    run_stage(main)

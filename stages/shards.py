@@ -1,0 +1,31 @@
+"""Write a source as the token files of nanoGPT, llm.c or Megatron."""
+
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.corpora.shard_formats import Layout
+from corpusmill.corpora.shards import write_shards
+from corpusmill.project import layout
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import entry, run_stage, write_metrics
+from corpusmill.tokens.tokenizer import load_tokenizer
+
+
+def main(name: str) -> None:
+    params = load_params()
+    settings, folder = entry(params.shards, "shards", name), layout.shards_path(name)
+    source = open_snapshot(layout.snapshot_path(settings.source))
+    tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
+    manifest = write_shards(
+        source,
+        tokenizer,
+        folder,
+        layout.origins_path(folder),
+        layout=Layout(settings.format, tokenizer.vocab_size, settings.shard_tokens),
+        validation_tokens=settings.validation_tokens,
+        train_tokens=settings.train_tokens,
+        setting=f"shards.{name}",
+    )
+    write_metrics(manifest, "shards", name)
+
+
+if __name__ == "__main__":
+    run_stage(main)

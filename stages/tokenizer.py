@@ -1,0 +1,40 @@
+"""Train the byte-level BPE, and compare it with GPT-2's."""
+
+from corpusmill.core.errors import budget_missed
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project import layout
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.tokens.bpe import bytes_per_token, train_tokenizer
+from corpusmill.tokens.tokenizer import load_tokenizer
+
+
+def main() -> None:
+    params = load_params()
+    settings = params.tokenizer
+    source = open_snapshot(layout.snapshot_path(settings.source))
+    training = source.head(settings.documents)
+    if settings.documents is not None and len(training) < settings.documents:
+        raise budget_missed("tokenizer.documents", settings.documents, len(training), "documents")
+    tokenizer, counts = train_tokenizer(
+        training, layout.TOKENIZER, vocab_size=settings.vocab_size, special_tokens=settings.special_tokens
+    )
+    held_out = len(training) < len(source)
+    sample = source.sample(256, start=len(training) if held_out else 0)
+    gpt2 = load_tokenizer(layout.pretrained_path("gpt2"), fast=False)
+    metrics = {
+        "source": settings.source,
+        **tokenizer.as_metrics(),
+        "documents": len(training),
+        "training_tokens": int(counts.sum()),
+        "unused_tokens": int((counts[len(settings.special_tokens) :] == 0).sum()),
+        "measured_on": "held_out_text" if held_out else "training_text",
+        "measured_documents": len(sample),
+        "bytes_per_token": bytes_per_token(tokenizer, sample),
+        "gpt2_bytes_per_token": bytes_per_token(gpt2, sample),
+    }
+    write_metrics(metrics, "tokenizer")
+
+
+if __name__ == "__main__":
+    run_stage(main)
