@@ -1,9 +1,12 @@
 import os
+import shutil
 
 import pytest
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
-from tests import helpers
+from corpusmill.core.files import atomic_folder
+from tests import helpers, projects
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -30,3 +33,23 @@ def prose():
 def small_pieces(monkeypatch):
     """Snapshots written in this test have pieces of 20 kB, so that a few documents span several."""
     monkeypatch.setattr("corpusmill.core.snapshots.PIECE_BYTES", 20_000)
+
+
+@pytest.fixture(scope="session")
+def built(tmp_path_factory):
+    """The default recipe, built by `dvc repro` and committed. Read it only: all test processes share it."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "built"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            with atomic_folder(folder) as unfinished:
+                projects.copy_project(unfinished)
+                helpers.run(unfinished, "dvc", "repro")
+                projects.commit(unfinished, "Build")
+    return folder
+
+
+@pytest.fixture
+def project(built, tmp_path):
+    """A copy of `built` that the test may change."""
+    return shutil.copytree(built, tmp_path / "project", symlinks=True)
