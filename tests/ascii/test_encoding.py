@@ -79,8 +79,9 @@ def test_a_typed_special_token_stays_text(bundle, plain, bundle_folder):
         assert load_tokenizer(path).encode([text]).to_lists() == [ids]
 
 
-def test_a_tokenizer_setting_can_name_a_bundle(bundle, bundle_folder, prose):
-    tokenizer = pickle.loads(pickle.dumps(load_tokenizer(bundle_folder)))
+@pytest.mark.parametrize("file", ["", "tokenizer.json"])
+def test_a_tokenizer_setting_can_name_a_bundle(bundle, bundle_folder, prose, file):
+    tokenizer = pickle.loads(pickle.dumps(load_tokenizer(bundle_folder / file)))
     assert (tokenizer.pad_id, tokenizer.bos_id, tokenizer.eos_id, tokenizer.vocab_size) == (0, 1, 2, 500)
     rows = tokenizer.encode(prose[:5])
     assert rows.ids.dtype == np.int32
