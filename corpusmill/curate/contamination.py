@@ -1,6 +1,6 @@
 """Find documents that share a word n-gram with a reference, such as a benchmark's questions."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -43,37 +43,45 @@ class ReferenceIndex:
 
 
 def index_references(references: Sequence[Snapshot], size: int) -> ReferenceIndex:
-    ngrams, texts, lengths, first = [], [], [], 0
+    ngrams, texts, sizes, first = [], [], set(), 0
     for snapshot in references:
-        for hashes, rows, counts in snapshot.map(partial(_piece_ngrams, size), f"index {snapshot.name}"):
+        found = snapshot.map(partial(_piece_ngrams, size), f"index {snapshot.name}")
+        for piece, (hashes, rows, piece_sizes) in zip(snapshot.pieces, found, strict=True):
             ngrams.append(hashes)
             texts.append(rows + first)
-            lengths.append(counts)
-            first += len(counts)
+            sizes |= piece_sizes
+            first += piece.documents
     distinct, firsts = np.unique(np.concatenate(ngrams), return_index=True)
     sieve = np.zeros(1 << max(20, (len(distinct) * _SIEVE_CELLS_PER_NGRAM).bit_length()), bool)
     sieve[_cells(distinct, len(sieve))] = True
-    sizes = np.minimum(np.concatenate(lengths), size)
-    usable = sizes >= min(size, FEWEST_WORDS)
-    return ReferenceIndex(
-        distinct,
-        np.concatenate(texts)[firsts],
-        frozenset(sizes[usable].tolist()),
-        sieve,
-        int((~usable).sum()),
-    )
+    owners = np.concatenate(texts)
+    return ReferenceIndex(distinct, owners[firsts], frozenset(sizes), sieve, first - len(np.unique(owners)))
 
 
-def _piece_ngrams(size: int, piece: Piece) -> tuple[Hashes, Ids, Ids]:
-    """The n-grams, the row that each is from, and each row's number of words."""
-    words = words_of(piece.texts())
+def _piece_ngrams(size: int, piece: Piece) -> tuple[Hashes, Ids, set[int]]:
+    """The n-grams, the row that each is from, and their sizes."""
+    rows, texts = zip(*_passages(piece), strict=True)
+    words = words_of(texts)
     shingles = words.shingles(size)
-    ngrams, rows = [shingles.hashes], [np.repeat(np.arange(piece.documents), shingles.counts)]
+    ngrams, passages = [shingles.hashes], [np.repeat(np.arange(len(texts)), shingles.counts)]
     for shorter, hashes in words.ngrams(size - 1):
         if shorter >= FEWEST_WORDS:
-            rows.append(np.flatnonzero(words.counts == shorter))
-            ngrams.append(hashes[words.offsets[rows[-1]]])
-    return np.concatenate(ngrams), np.concatenate(rows), words.counts
+            passages.append(np.flatnonzero(words.counts == shorter))
+            ngrams.append(hashes[words.offsets[passages[-1]]])
+    used = np.concatenate(passages)
+    sizes = np.unique(np.minimum(words.counts[used], size))
+    return np.concatenate(ngrams), np.array(rows)[used], set(sizes.tolist())
+
+
+def _passages(piece: Piece) -> Iterator[tuple[int, str]]:
+    """What to search for. A chat's question can leak alone, and its system prompt is no secret."""
+    for row, document in enumerate(piece.read(["text", "turns"]).to_pylist()):
+        if document["turns"] is None:
+            yield row, document["text"]
+        else:
+            contents = [turn["content"] for turn in document["turns"] if turn["role"] != "system"]
+            yield row, "\n".join(contents)
+            yield from ((row, question) for question in contents[:1])
 
 
 def _cells(hashes: Hashes, cells: int) -> Ids:

@@ -42,6 +42,14 @@ def test_several_references_across_pieces(curate, prose, small_pieces):
     assert matches == [("chats", 2), ("docs", 40)]
 
 
+def test_a_chat_reference_is_found_by_its_question_and_not_by_its_system_prompt(curate):
+    contents = {"system": LONG, "user": SHORT, "assistant": "It is the Danube, which splits Buda from Pest."}
+    turns = [{"role": role, "content": content, "train": False} for role, content in contents.items()]
+    make_snapshot(layout.snapshot_path("chats"), ["\n".join(contents.values())], [turns])
+    result = curate([f"{LONG} Hello!", f"{SHORT} No idea."], decontaminate="chats")
+    assert result.matches == {2: 1}
+
+
 def test_masking_does_not_hide_a_question(curate):
     question = "Ann dials 212-555-0100 twice and then hangs up. How many digits did she press?"
     assert curate([question, SHORT], questions=[question], mask_phones=True).texts == [SHORT]
