@@ -57,7 +57,7 @@ class PackedSFTDataset(Dataset[dict[str, Tensor]]):
 
     def __getitem__(self, index: int) -> dict[str, Tensor]:
         examples = [self._split.example(example) for example in self._split.packed_row(index)]
-        parts = {
+        parts: dict[str, list[Ids]] = {
             "input_ids": [ids for ids, _ in examples],
             "labels": [_labels(ids, mask) for ids, mask in examples],
             "position_ids": [np.arange(len(ids)) for ids, _ in examples],

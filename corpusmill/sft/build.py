@@ -20,9 +20,10 @@ from corpusmill.core.origins import origins_of
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.sft import mixing, store
 from corpusmill.sft.examples import Examples, make_examples, read_chats
+from corpusmill.sft.jinja import agrees_with_own_template, own_template
 from corpusmill.sft.markers import Markers, alias_markers
 from corpusmill.sft.packing import pack
-from corpusmill.sft.templates import Template, template_named
+from corpusmill.sft.templates import FixedTemplate, Template
 from corpusmill.tokens.tokenizer import _on_fast_engine, load_tokenizer
 
 _SAMPLE_CHATS = 32  # of each source, on which the fast engine must agree with the reference
@@ -54,7 +55,7 @@ def build_sft(
     """Write `folder`, and return the metrics."""
     tokenizer = load_tokenizer(tokenizer_path, fast=False)
     markers = alias_markers(tokenizer)
-    template = template_named(template_name, markers)
+    template = _template_named(template_name, markers)
     markers = _on_checked_engine(markers, template, snapshots)
     capacity = block_size + 1
     encode = partial(
@@ -106,6 +107,18 @@ def build_sft(
             },
         )
     return {**about, "seed": seed, **splits, "sources": by_source}
+
+
+def _template_named(name: str, markers: Markers) -> Template:
+    if name == "tokenizer":
+        return own_template(markers)
+    template = FixedTemplate(name, markers)
+    if not agrees_with_own_template(template):
+        warn(
+            f"sft.template is {name}, but the chat template of {markers.tokenizer.path} writes other text, "
+            "so inference with it would differ from training. To use that one, set sft.template: tokenizer."
+        )
+    return template
 
 
 def _on_checked_engine(markers: Markers, template: Template, snapshots: Mapping[str, Snapshot]) -> Markers:

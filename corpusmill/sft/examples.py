@@ -116,7 +116,8 @@ def _header_widths(headers: list[str], markers: Markers) -> Ids:
     reach = offsets_of(markers.widths[tokens.ids])
     after_markers = np.concatenate([[0], np.flatnonzero(markers.is_marker[tokens.ids]) + 1])
     last = after_markers[np.searchsorted(after_markers, tokens.offsets[1:], side="right") - 1]
-    return reach[tokens.offsets[1:]] - reach[np.maximum(last, tokens.offsets[:-1])]
+    widths: Ids = reach[tokens.offsets[1:]] - reach[np.maximum(last, tokens.offsets[:-1])]
+    return widths
 
 
 def _filled(size: int, starts: Ids, stops: Ids) -> NDArray[np.bool_]:

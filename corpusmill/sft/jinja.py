@@ -24,9 +24,13 @@ from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.turns import Turn
 from corpusmill.sft.markers import SECRET, Markers
-from corpusmill.sft.templates import Rendered
+from corpusmill.sft.templates import FixedTemplate, Rendered
 
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date: equal settings must give equal bytes
+_PLAIN_CHAT: list[Turn] = [
+    {"role": "user", "content": "What is 2 + 2?", "train": False},
+    {"role": "assistant", "content": 'It\'s "4", & <b>so</b> on.', "train": True},
+]
 
 
 class _Unmaskable(Exception):
@@ -164,16 +168,25 @@ def own_template(markers: Markers) -> JinjaTemplate:
     variables = {f"{role}_token": names[token] for role, token in tokenizer.roles.items() if token in names}
     variables |= {k: v for k, v in tokenizer.config.items() if k.endswith("_token") and isinstance(v, str)}
     template = JinjaTemplate(source, variables, markers.aliases, SECRET)
-    question: Turn = {"role": "user", "content": "What is 2 + 2?", "train": False}
-    answer: Turn = {"role": "assistant", "content": 'It\'s "4", & <b>so</b> on.', "train": True}
     try:
-        template.render_chat([question, answer])
+        template.render_chat(_PLAIN_CHAT)
     except _Unmaskable as problem:
         raise CorpusmillError(
             f"params.yaml: sft.template is tokenizer, but the chat template of {tokenizer.path} can't be "
             f"masked safely: {problem}. Mend the template, or choose chatml or tags."
         ) from None
     return template
+
+
+def agrees_with_own_template(fixed: FixedTemplate) -> bool:
+    """False if the tokenizer has a template, and that writes a plain chat in another way."""
+    if not fixed.markers.tokenizer.config.get("chat_template"):
+        return True
+    try:
+        own, _, _ = own_template(fixed.markers).render_chat(_PLAIN_CHAT)
+    except CorpusmillError:
+        return False
+    return own == "".join(fixed.header(turn["role"]) + turn["content"] + fixed.ending for turn in _PLAIN_CHAT)
 
 
 class _GenerationBlocks(Extension):

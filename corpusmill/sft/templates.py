@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from corpusmill.core.arrays import Ids, as_text_array, text_buffers, texts_from, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
-from corpusmill.core.turns import ROLES
 from corpusmill.sft.markers import Markers
 from corpusmill.tokens.chat_templates import REQUIRED_MARKERS, TURN_FORMATS
 
@@ -50,9 +49,8 @@ class FixedTemplate:
         first_turns = to_numpy(chats.offsets).astype(np.int64)
         first_turns -= first_turns[0]
         roles = pc.dictionary_encode(turns.field("role"))
-        headers = as_text_array([self._header(role) for role in roles.dictionary.to_pylist()])
-        _, end, between = TURN_FORMATS[self.name]
-        ending, nothing = as_text_array([self.markers.aliases[end] + between, ""])
+        headers = as_text_array([self.header(role) for role in roles.dictionary.to_pylist()])
+        ending, nothing = as_text_array([self.ending, ""])
         texts = pc.binary_join_element_wise(
             headers.take(roles.indices), turns.field("content"), ending, nothing
         )
@@ -68,17 +66,12 @@ class FixedTemplate:
             headers=headers.to_pylist(),
         )
 
-    def _header(self, role: str) -> str:
-        if role not in ROLES:
-            raise ValueError(f"a snapshot holds the unknown role {role!r}")
+    @property
+    def ending(self) -> str:
+        _, end, between = TURN_FORMATS[self.name]
+        return self.markers.aliases[end] + between
+
+    def header(self, role: str) -> str:
         marker, close, rest = TURN_FORMATS[self.name][0].replace("ROLE", role).partition("|>")
         self.markers.require([marker + close], self.name)
         return self.markers.aliases[marker + close] + rest
-
-
-def template_named(name: str, markers: Markers) -> Template:
-    if name in TURN_FORMATS:
-        return FixedTemplate(name, markers)
-    from corpusmill.sft.jinja import own_template
-
-    return own_template(markers)

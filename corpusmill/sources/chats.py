@@ -53,7 +53,7 @@ def parse_chat(row: object, *, null_filled: bool = False) -> list[Turn] | None:
 
     `null_filled` is for columnar files, which give each tool call the keys of all the others, as nulls.
     """
-    if isinstance(row, list) and row and isinstance(row[0], dict) and _role_name(_lowered(row[0])):
+    if _is_messages(row):
         row = {"messages": row}
     if not isinstance(row, dict) or not may_be_chat(row):
         return None
@@ -69,6 +69,8 @@ def _row_turns(row: dict[str, Any]) -> list[Turn] | None:
         messages = _pair_messages(row)
     elif isinstance(listed := _decoded(listed), list):
         messages = listed + _as_messages(row.get("chosen"), "assistant")
+    elif isinstance(listed, str) and listed.lstrip().startswith("[{"):
+        raise UnusableChat("malformed_turn")
     else:
         return None
     if not messages:
@@ -90,6 +92,8 @@ def _pair_messages(row: dict[str, Any]) -> list[Any]:
     """Alpaca, Dolly, prompt and completion, and the chosen side of a preference pair."""
     field = next((name for name in _PROMPT_FIELDS if _first(row, [name]) is not None), None)
     prompt, answer = row.get(field or ""), _first(row, _ANSWER_FIELDS)
+    if _is_messages(_decoded(prompt)):  # in a CSV cell, they are a string
+        prompt, answer = _decoded(prompt), _decoded(answer) if _is_messages(_decoded(answer)) else answer
     context = _first(row, [name for name in _CONTEXT_FIELDS if name != field])
     if isinstance(prompt, str) and context is not None:
         if not isinstance(context, str):
@@ -109,6 +113,11 @@ def _pair_messages(row: dict[str, Any]) -> list[Any]:
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
     return earlier + asked + answered
+
+
+def _is_messages(value: object) -> bool:
+    first = value[0] if isinstance(value, list) and value else None
+    return isinstance(first, dict) and bool(_role_name(_lowered(first)))
 
 
 def _as_messages(value: Any, role: str) -> list[Any]:

@@ -1,0 +1,106 @@
+"""The `sft` stage beside a loop of `apply_chat_template`, and its packing beside TRL's."""
+
+import sys
+import time
+import zlib
+from itertools import count, islice
+from pathlib import Path
+
+import numpy as np
+import orjson
+import pyarrow as pa
+
+from benchmarks.harness import Run, agree, measure, peer, project, report, stage
+from benchmarks.inputs import Inputs, reorder_words
+from corpusmill.core.arrays import Ids
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import atomic_file
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project.settings.params import load_params
+from corpusmill.sft.packing import pack
+from corpusmill.sft.store import open_split
+from corpusmill.tokens.bpe import train_tokenizer
+
+CHATS = 100_000
+CAPACITY = 1025
+_PACK = (
+    "import sys, numpy; from corpusmill.sft.packing import pack; "
+    "print(len(pack(numpy.load(sys.argv[1]), int(sys.argv[2]))))"
+)
+
+
+def run(inputs: Inputs) -> None:
+    wanted = int(CHATS * inputs.scale)
+    chats = _chats(inputs, wanted)
+    tokenizer = _tokenizer(inputs)
+    settings = {
+        "sources.local.chats": {"path": str(chats)},
+        "sft.tokenizer": str(tokenizer),
+        "sft.block_size": CAPACITY - 1,
+        "sft.validation_fraction": 0.0,
+    }
+    folder = project(inputs.work / f"sft-{wanted}", settings)
+
+    ingest, ours = stage(folder, "ingest", "chats"), stage(folder, "sft")
+    theirs = peer(folder, "chat_template_loop", chats, tokenizer, CAPACITY)
+    data = open_split(folder / "data/sft")
+    examples = map(data.example, range(len(data)))
+    checksum = sum(zlib.crc32(ids.tobytes() + mask.tobytes()) for ids, mask in examples)
+    agree(checksum == int(theirs.output), "the ids or masks of `sft` and of `apply_chat_template`")
+    both = Run(ingest.seconds + ours.seconds, max(ingest.peak_mb, ours.peak_mb), "")
+    report(f"sft, {wanted:,} chats", ours, "`apply_chat_template` loop", theirs)
+    report(f"ingest and sft, {wanted:,} chats", both, "the same loop", theirs)
+    _compare_packing(folder, data.tokens.lengths)
+
+
+def _compare_packing(folder: Path, lengths: Ids) -> None:
+    np.save(folder / "lengths.npy", lengths)
+    ours = measure(folder, sys.executable, "-c", _PACK, "lengths.npy", str(CAPACITY))
+    theirs = peer(folder, "trl_packing", "lengths.npy", CAPACITY)
+    our_rows, their_rows = int(ours.output), int(theirs.output)
+    agree(our_rows <= their_rows, f"we pack into {our_rows} rows, and TRL into {their_rows}")
+    report(f"packing them into {our_rows:,} rows", ours, f"TRL `bfd`: {their_rows:,} rows", theirs)
+    for times in (1, 3, 10):
+        more = np.tile(lengths, times)
+        start = time.perf_counter()
+        pack(more, CAPACITY)
+        seconds = time.perf_counter() - start
+        print(f"| packing {len(more):,} examples, without start-up | {seconds:.2f} s | | | |")
+
+
+def _tokenizer(inputs: Inputs) -> Path:
+    """The project's own, with the default settings, trained on the user's text."""
+    folder = inputs.snapshot(20)
+    settings = load_params(folder / "params.yaml").tokenizer
+    text = open_snapshot(folder / "data/raw/speeches")
+    path = inputs.work / "sft-tokenizer"
+    train_tokenizer(text, path, vocab_size=settings.vocab_size, special_tokens=settings.special_tokens)
+    return path
+
+
+def _chats(inputs: Inputs, wanted: int) -> Path:
+    """JSON Lines of `messages`: the user's chats, then copies with each turn's words in another order."""
+    path = inputs.work / f"chats-{wanted}.jsonl"
+    if not path.exists():
+        seed = project(inputs.work / "seed-chats", {"sources.local.chats": {"path": str(inputs.chats)}})
+        stage(seed, "ingest", "chats")
+        chats = open_snapshot(seed / "data/raw/chats").pieces[0].read(["turns"])["turns"].drop_null()
+        if len(chats) == 0:
+            raise CorpusmillError(f"{inputs.chats} holds no chats. Name another file with --chats.")
+        lines = (line for copy in count() for line in _lines(chats.combine_chunks(), copy))
+        with atomic_file(path) as file:
+            file.writelines(islice(lines, wanted))
+    return path
+
+
+def _lines(chats: pa.Array, copy: int) -> list[bytes]:
+    texts = iter(reorder_words(chats.flatten().field("content"), copy).to_pylist())
+    lines = []
+    for turns in chats.to_pylist():
+        messages = [
+            {"role": turn["role"], "content": next(texts)}
+            | ({"weight": 0} if turn["role"] == "assistant" and not turn["train"] else {})
+            for turn in turns
+        ]
+        lines.append(orjson.dumps({"messages": messages}) + b"\n")
+    return lines
