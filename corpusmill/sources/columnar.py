@@ -1,7 +1,8 @@
 """Parquet and Arrow files. Only the columns that may hold text are read, and plain text stays in Arrow."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any, BinaryIO
+from itertools import islice
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -20,15 +21,17 @@ _MAX_BATCH_ROWS = 8192
 _TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()}
 
 
+class RowGroupBytes(NamedTuple):
+    """Where one row group keeps the columns that will be read."""
+
+    rows: int
+    spans: list[tuple[int, int]]
+    unpacked: int
+
+
 def parquet_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Batch]:
-    size = size_of(file)
     try:
-        # With a buffer, a column comes page by page, so a huge row group takes little memory.
-        parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
-        columns = _columns(parquet.schema_arrow, options)
-        groups = _column_chunks(parquet, columns)
-        check_expansion(sum(chunk.total_uncompressed_size for group in groups for chunk in group), size)
-        yield from _batches(_row_groups(parquet, columns, groups), name, options)
+        yield from _batches(_row_groups(file, options), name, options)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise damaged("parquet", error) from None
 
@@ -58,20 +61,32 @@ def _columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
     return [name for name in schema.names if name in names or (chat_like and name.lower() in CHAT_FIELDS)]
 
 
-def _column_chunks(parquet: pq.ParquetFile, columns: list[str]) -> list[list[Any]]:
-    """For each row group, the metadata of the chunks that hold these columns."""
+def _row_groups(file: BinaryIO, options: ReadOptions) -> Iterator[pa.RecordBatch]:
+    size = size_of(file)
+    # With a buffer, a column comes page by page, so a huge row group takes little memory.
+    parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
+    columns = _columns(parquet.schema_arrow, options)
     leaves = [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
-    groups = map(parquet.metadata.row_group, range(parquet.num_row_groups))
-    return [[group.column(leaf) for leaf in leaves] for group in groups]
+    groups = [_bytes_of(parquet.metadata.row_group(index), leaves) for index in range(parquet.num_row_groups)]
+    check_expansion(sum(group.unpacked for group in groups), size)
+    unpacked = 0
+    for index, group in enumerate(groups):
+        if hasattr(file, "expect"):  # a file on the Hub downloads ahead
+            file.expect(islice(groups, index, None))
+        rows = _rows_per_batch(group.rows, group.unpacked)
+        for batch in parquet.iter_batches(rows, [index], columns, use_threads=False):
+            unpacked += batch.nbytes  # a dictionary page can stand for far more than its size
+            check_expansion(unpacked, size)
+            yield batch
 
 
-def _row_groups(
-    parquet: pq.ParquetFile, columns: list[str], groups: list[list[Any]]
-) -> Iterator[pa.RecordBatch]:
-    for index, chunks in enumerate(groups):
-        size = sum(chunk.total_uncompressed_size for chunk in chunks)
-        rows = _rows_per_batch(parquet.metadata.row_group(index).num_rows, size)
-        yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
+def _bytes_of(group: pq.RowGroupMetaData, leaves: list[int]) -> RowGroupBytes:
+    chunks = [group.column(leaf) for leaf in leaves]
+    starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+    spans = [
+        (start, start + chunk.total_compressed_size) for start, chunk in zip(starts, chunks, strict=True)
+    ]
+    return RowGroupBytes(group.num_rows, spans, sum(chunk.total_uncompressed_size for chunk in chunks))
 
 
 def _rows_per_batch(rows: int, size: int) -> int:

@@ -40,7 +40,8 @@ def csv_rows(parts: Iterator[str], options: ReadOptions) -> Iterator[tuple[int, 
     header = _find_header(top[:_HEADER_SEARCH], options)
     if header is None:
         candidates = (_cells(line, delimiter) for line in top[:3] for delimiter in _DELIMITERS)
-        raise no_text_field(max(candidates, key=len, default=[]), options, 1)
+        widest: list[str] = max(candidates, key=len, default=[])
+        raise no_text_field(widest, options, 1)
     body = top[header.line :]
     reader = csv.reader(
         chain(body, lines),

@@ -45,7 +45,7 @@ def ingest(
             f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(tally.noted.items())
         )
         raise CorpusmillError(
-            f"params.yaml: {options.setting} has no files to read in {label}{f' ({skipped})' * bool(skipped)}. "
+            f"params.yaml: {options.setting} has no files to read in {label} ({skipped or 'none found'}). "
             "Check its `path`, `include` and `gitignore`."
         )
     about = {"dataset": label, "files": len(files)}

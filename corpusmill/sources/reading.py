@@ -69,14 +69,13 @@ def snapshot_files(
 def read_documents(
     files: Iterable[SourceFile], options: ReadOptions, tally: Tally
 ) -> Generator[pa.Table, None, None]:
-    with closing(_batches(files, options)) as read:
-        with (
-            closing(thread_map(_without_secrets, read)) if options.drop_secrets else closing(read) as batches
-        ):
-            for name, batch in batches:
-                if isinstance(batch, Unreadable):
-                    raise CorpusmillError(f"{_place(name, batch.line)}: {batch}")
-                yield from _accept(name, batch, options, tally)
+    read = _batches(files, options)
+    batches = thread_map(_without_secrets, read) if options.drop_secrets else read
+    with closing(read), closing(batches):
+        for name, batch in batches:
+            if isinstance(batch, Unreadable):
+                raise CorpusmillError(f"{_place(name, batch.line)}: {batch}")
+            yield from _accept(name, batch, options, tally)
 
 
 def _batches(

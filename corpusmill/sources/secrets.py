@@ -8,9 +8,12 @@ import pyarrow.compute as pc
 
 from corpusmill.core.arrays import as_text_array, to_numpy
 
+# What may stand between a key's lines: its headers, and the quotes and escapes of source code.
+_BETWEEN = r"""(?:\W|\\[nr]|b["']|(?:Proc-Type|DEK-Info|Version|Comment|Charset):[^\n\\]*)*"""
 _SHAPES = (
     # A key's first line alone is only talk about keys, so some of its body must follow.
-    r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(?:[^-]|-[^-])*?[A-Za-z0-9+/]{40}",
+    r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----"
+    rf"{_BETWEEN}(?:[A-Za-z0-9+/]{{16}}|[A-Za-z0-9+/=]+{_BETWEEN}-----END)",
     r"PuTTY-User-Key-File-[23]: [a-z]",
     r"AGE-SECRET-KEY-1[A-Z0-9]{58}",
     r"\b(?:AKIA|ASIA)[A-Z0-9]{16}\b",  # AWS
@@ -42,10 +45,10 @@ def rows_with_secrets(table: pa.Table) -> list[int]:
 
 
 def holds_secret(parts: Iterable[str]) -> bool:
-    tail = b""
+    tail = ""
     for part in parts:
-        text = tail + part.encode(errors="replace")
-        if _matches(as_text_array([text.decode(errors="ignore")])):
+        text = tail + part.encode(errors="replace").decode()  # a PDF's text can hold lone surrogates
+        if _matches(as_text_array([text])):
             return True
         tail = text[-_OVERLAP:]
     return False

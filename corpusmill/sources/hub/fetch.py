@@ -1,0 +1,60 @@
+"""Snapshot a dataset on the Hub."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
+from pathlib import Path
+from typing import Any, BinaryIO, cast
+
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.sources.folders import include_filter
+from corpusmill.sources.hub import cache
+from corpusmill.sources.hub.client import hub_client
+from corpusmill.sources.hub.listing import Request, is_commit, list_files
+from corpusmill.sources.hub.remote_files import Downloads, RemoteFile
+from corpusmill.sources.options import ReadOptions
+from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files
+
+
+def fetch(
+    request: Request, folder: Path, options: ReadOptions, *, include: Sequence[str] | None = None
+) -> dict[str, Any]:
+    """Write the dataset's snapshot to `folder`, and return its manifest."""
+    tally, setting = Tally(), options.setting
+    with hub_client() as client:
+        listing = list_files(request, client, setting)
+        names = in_reading_order(sorted(filter(include_filter(include), listing.sizes)), options)
+        if not names:
+            raise CorpusmillError(
+                f"params.yaml: {setting} has no files to read among the {len(listing.sizes)} of its split, "
+                f"such as {next(iter(listing.sizes), 'none')}. Check its `split` and `include`."
+            )
+        if options.separator is None and options.section_chars is None and options.format == "auto":
+            options = replace(options, separator=listing.separator)
+        downloads = Downloads(
+            client,
+            listing,
+            names,
+            folder=cache.commit_folder(request.dataset, listing.commit),
+            setting=setting,
+            rows_wanted=partial(_rows_wanted, options, tally),
+        )
+        files = (SourceFile(name, partial(_open, downloads, index)) for index, name in enumerate(names))
+        about = asdict(request) | {"config": listing.config, "commit": listing.commit, "files": len(names)}
+        manifest = snapshot_files(files, folder, options, about, tally)
+    if not is_commit(request.revision):
+        warn(f"{setting}.revision is {request.revision}, which can move. `corpusmill pin` fixes it.")
+    return manifest
+
+
+def _rows_wanted(options: ReadOptions, tally: Tally) -> float:
+    """The fewest further rows that could fill the budget."""
+    if options.max_documents is None:
+        return math.inf
+    return options.max_documents + (options.shuffle_buffer or 0) - (tally.read - tally.dropped.total())
+
+
+def _open(downloads: Downloads, index: int) -> BinaryIO:
+    return cast(BinaryIO, RemoteFile(downloads, index))

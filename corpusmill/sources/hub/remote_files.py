@@ -1,0 +1,184 @@
+"""Hub files as seekable files. Blocks are downloaded ahead of the reader, into a cache on disk.
+
+Downloads overlap, but one reader takes the bytes in order, so timing never changes a snapshot.
+"""
+
+import io
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from itertools import groupby
+from pathlib import Path
+
+from huggingface_hub import constants, hf_hub_url
+from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.sources.columnar import RowGroupBytes
+from corpusmill.sources.hub import cache
+from corpusmill.sources.hub.client import HubClient, explained
+from corpusmill.sources.hub.listing import Listing
+
+BLOCK = 256 << 10
+_REQUEST_BLOCKS = 16
+_MOST_BLOCKS_AHEAD = 128  # so up to 8 requests at once
+_MOST_FILES_AHEAD = 4
+
+
+class Downloads:
+    """The files of one listing, in reading order."""
+
+    def __init__(
+        self,
+        client: HubClient,
+        listing: Listing,
+        names: Sequence[str],
+        *,
+        folder: Path,
+        setting: str,
+        rows_wanted: Callable[[], float],
+    ) -> None:
+        self.client, self.listing, self.names = client, listing, names
+        self.folder, self.setting, self.rows_wanted = folder, setting, rows_wanted
+        self.pending: dict[tuple[str, int], Future[None]] = {}
+        self.blocks_read = 0
+
+    def size(self, index: int) -> int:
+        return self.listing.sizes[self.names[index]]
+
+    def block(self, index: int, number: int) -> bytes:
+        self.start(index, [number])
+        if download := self.pending.pop((self.names[index], number), None):
+            download.result()
+        self.blocks_read += 1
+        return self._path(index, number).read_bytes()
+
+    def is_missing(self, index: int, number: int) -> bool:
+        if (self.names[index], number) in self.pending:
+            return False
+        path = self._path(index, number)
+        return not path.exists() or path.stat().st_size != min(BLOCK, self.size(index) - number * BLOCK)
+
+    def start(self, index: int, numbers: Iterable[int]) -> None:
+        """Begin to download those of these blocks that are missing."""
+        for run in _runs([number for number in numbers if self.is_missing(index, number)]):
+            done: Future[None] = Future()
+            self.pending |= {(self.names[index], number): done for number in run}
+            # A daemon, so that a fetch that has its documents exits without waiting for it.
+            threading.Thread(target=self._download, args=(index, run, done), daemon=True).start()
+
+    def start_files_after(self, index: int) -> None:
+        """Begin on the next files: their first bytes, and for parquet the index at the end."""
+        for later in range(index + 1, min(len(self.names), index + 1 + min(index + 1, _MOST_FILES_AHEAD))):
+            if size := self.size(later):
+                self.start(later, sorted({0, (size - 1) // BLOCK if _is_parquet(self.names[later]) else 0}))
+
+    def _path(self, index: int, number: int) -> Path:
+        return self.folder / cache.key(self.names[index], BLOCK) / str(number)
+
+    def _download(self, index: int, run: list[int], done: Future[None]) -> None:
+        try:
+            content = self._get(index, run[0] * BLOCK, min((run[-1] + 1) * BLOCK, self.size(index)))
+            for offset, number in enumerate(run):
+                cache.store(self._path(index, number), content[offset * BLOCK : (offset + 1) * BLOCK])
+        except OSError as error:
+            done.set_exception(
+                CorpusmillError(f"Can't write the download cache ({error}). Free some space, or set HF_HOME.")
+            )
+        except BaseException as error:
+            done.set_exception(error)
+        else:
+            done.set_result(None)
+
+    def _get(self, index: int, start: int, end: int) -> bytes:
+        repo, commit, name = self.listing.repo, self.listing.commit, self.names[index]
+        url = hf_hub_url(repo, name, repo_type="dataset", revision=commit, endpoint=constants.ENDPOINT)
+        wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        with explained(self.setting, repo, commit):
+            response = self.client.get(url, headers=build_hf_headers(library_name="corpusmill") | wanted)
+            hf_raise_for_status(response)
+        content: bytes = response.content
+        if response.status_code == 200 and len(content) == self.size(index):
+            return content[start:end]  # a server may ignore the range
+        if len(content) != end - start or not response.headers.get("Content-Range", "").startswith(
+            f"bytes {start}-"
+        ):
+            raise CorpusmillError(
+                f"{self.setting}: the Hub sent other bytes of {name} than were asked for. "
+                "Check HF_ENDPOINT and any proxy."
+            )
+        return content
+
+
+class RemoteFile(io.RawIOBase):
+    def __init__(self, downloads: Downloads, index: int) -> None:
+        self.downloads, self.index, self.size = downloads, index, downloads.size(index)
+        self.position = 0
+        self.held: tuple[int, bytes] = (-1, b"")
+        # The blocks that will be read, in order. A parquet reader says which through `expect`.
+        self._set_plan([] if _is_parquet(downloads.names[index]) else _blocks(0, self.size), to_the_end=True)
+
+    def expect(self, groups: Iterable[RowGroupBytes]) -> None:
+        """Plan the first of these row groups, and as many more as the budget is sure to need."""
+        rows, plan = self.downloads.rows_wanted(), dict[int, None]()
+        for group in groups:
+            plan |= dict.fromkeys(number for span in group.spans for number in _blocks(*span))
+            rows -= group.rows
+            if rows <= 0 or len(plan) > 2 * _MOST_BLOCKS_AHEAD:
+                self._set_plan(plan, to_the_end=False)
+                return
+        self._set_plan(plan, to_the_end=True)
+
+    def _set_plan(self, blocks: Iterable[int], *, to_the_end: bool) -> None:
+        self.plan, self.to_the_end = list(blocks), to_the_end
+        self.places = {number: place for place, number in enumerate(self.plan)}
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self.position = offset + (0, self.position, self.size)[whence]
+        return self.position
+
+    def read(self, size: int = -1) -> bytes:
+        start, end = self.position, self.size if size < 0 else min(self.size, self.position + size)
+        if not (numbers := _blocks(start, end)):
+            return b""
+        self._look_ahead(numbers)
+        content = b"".join(map(self._block, numbers))
+        self.position = end
+        return content[start % BLOCK :][: end - start]
+
+    def _block(self, number: int) -> bytes:
+        if self.held[0] != number:
+            self.held = number, self.downloads.block(self.index, number)
+        return self.held[1]
+
+    def _look_ahead(self, numbers: range) -> None:
+        downloads, ahead = self.downloads, []
+        if (place := self.places.get(numbers[-1])) is not None:
+            # The reach grows with what has been read, so a small budget wastes little.
+            reach = min(_MOST_BLOCKS_AHEAD, 2 * _REQUEST_BLOCKS + downloads.blocks_read)
+            # Whole requests at a time, or each read would ask for just one block more.
+            end = -(-(self.plan[place] + reach) // _REQUEST_BLOCKS) * _REQUEST_BLOCKS - self.plan[place]
+            ahead = self.plan[place + 1 : place + end]
+            if self.to_the_end and place + end >= len(self.plan):
+                downloads.start_files_after(self.index)
+        downloads.start(self.index, dict.fromkeys([*numbers, *ahead]))
+
+
+def _is_parquet(name: str) -> bool:
+    return name.lower().endswith(".parquet")
+
+
+def _blocks(start: int, end: int) -> range:
+    return range(start // BLOCK, -(-end // BLOCK)) if start < end else range(0)
+
+
+def _runs(numbers: list[int]) -> Iterator[list[int]]:
+    """Neighbouring blocks, as many as one request takes: [1, 2, 5] -> [1, 2], [5]"""
+    for _, run in groupby(enumerate(numbers), lambda pair: (pair[1] - pair[0], pair[1] // _REQUEST_BLOCKS)):
+        yield [number for _, number in run]

@@ -1,0 +1,20 @@
+"""Snapshot a Hugging Face dataset, downloading only as much of it as the budget needs."""
+
+from corpusmill.project import layout
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import entry, publish_source, run_stage
+from corpusmill.sources.hub.fetch import fetch
+from corpusmill.sources.hub.listing import Request
+
+
+def main(name: str) -> None:
+    source = entry(load_params().sources.hub, "sources.hub", name)
+    request = Request(
+        dataset=source.dataset, config=source.config, split=source.split, revision=source.revision
+    )
+    options = source.options(f"sources.hub.{name}")
+    publish_source(fetch(request, layout.snapshot_path(name), options, include=source.include), "fetch", name)
+
+
+if __name__ == "__main__":
+    run_stage(main)

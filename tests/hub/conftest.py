@@ -1,0 +1,48 @@
+import pytest
+
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project import layout
+from stages import fetch as fetch_stage
+from tests.helpers import write_params
+from tests.hub.standin import StandInHub
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A stand-in Hub that this process's clients use, with empty caches and a project to work in."""
+    import datasets
+    from huggingface_hub import HfFileSystem, constants
+
+    with StandInHub() as hub:
+        hub.home = tmp_path / "huggingface"
+        for name, value in hub.environment(hub.home).items():
+            monkeypatch.setenv(name, value)
+        # The libraries read those variables once, when they are imported.
+        for module, name, value in [
+            (constants, "ENDPOINT", hub.url),
+            (constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"),
+            (constants, "HF_HUB_CACHE", str(hub.home / "hub")),
+            (constants, "HF_ASSETS_CACHE", str(hub.home / "assets")),
+            (constants, "HF_TOKEN_PATH", str(hub.home / "token")),
+            (constants, "HF_HUB_OFFLINE", False),
+            (datasets.config, "HF_ENDPOINT", hub.url),
+            (datasets.config, "HF_HUB_OFFLINE", False),
+        ]:
+            monkeypatch.setattr(module, name, value)
+        monkeypatch.setattr("corpusmill.sources.hub.client.FIRST_WAIT", 0.0001)
+        (tmp_path / "project").mkdir()
+        monkeypatch.chdir(tmp_path / "project")
+        yield hub
+    HfFileSystem.clear_instance_cache()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    """Run `fetch@web` with these settings, and return its snapshot."""
+
+    def run(dataset="acme/web", **settings):
+        write_params(tmp_path / "project", {"sources.hub": {"web": {"dataset": dataset, **settings}}})
+        fetch_stage.main("web")
+        return open_snapshot(layout.snapshot_path("web"))
+
+    return run
