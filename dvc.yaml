@@ -4,6 +4,18 @@
 vars:
   - probe: {}  # so that a params.yaml may leave it out
 
+# What colleagues come for. `dvc pull PATH` and `dvc get` fetch one alone; see docs/sharing.md.
+artifacts:
+  tokenizer: {path: data/tokenizer, type: tokenizer, desc: A byte-level BPE that AutoTokenizer loads}
+  vocab-bundle: {path: data/vocab_bundle, type: tokenizer, desc: An ASCII vocabulary with token and pair priors}
+  test-split: {path: data/test_tokens.npz, type: dataset, desc: Held-out windows of token ids}
+  train-split: {path: data/train_tokens.npz, type: dataset, desc: The first windows of the corpus}
+  corpus: {path: data/corpus_300k.npz, type: dataset, desc: Training windows that are disjoint from the test split}
+  communication: {path: data/communication_corpus.pt, type: dataset, desc: Dialogue and prose as one token stream}
+  quality: {path: data/quality_corpus.pt, type: dataset, desc: A token stream with this project's code and docs added}
+  sft: {path: data/sft, type: dataset, desc: Chats with assistant-only loss masks}
+  shards: {path: data/shards, type: dataset, desc: "Token files for nanoGPT, llm.c or Megatron, a folder for each entry"}
+
 stages:
   check:
     cmd: python -m stages.check
@@ -157,7 +169,8 @@ stages:
   sft:
     cmd: python -m stages.sft
     deps: [data/checked, requirements.txt, stages/sft.py, corpusmill/core, corpusmill/project,
-           corpusmill/tokens, corpusmill/ascii, corpusmill/sft, data/cards/sft, "${sft.tokenizer}"]
+           corpusmill/tokens, corpusmill/ascii, corpusmill/sft, corpusmill/sources/chats.py,
+           data/cards/sft, "${sft.tokenizer}"]
     params: [sft]
     outs: [data/sft]
     metrics:

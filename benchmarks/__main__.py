@@ -11,7 +11,17 @@ from corpusmill.core.errors import run_for_user
 from corpusmill.core.files import require
 
 # Each is a module here with `run(inputs)`.
-BENCHMARKS = ("ingest", "tokenizer", "vocab_bundle", "corpus", "shards", "sft", "curate", "pipeline")
+BENCHMARKS = (
+    "ingest",
+    "tokenizer",
+    "vocab_bundle",
+    "corpus",
+    "shards",
+    "sft",
+    "curate",
+    "verify",
+    "pipeline",
+)
 
 
 def main() -> None:

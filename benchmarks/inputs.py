@@ -1,5 +1,6 @@
 """Benchmark input of any size, made from the text that the user names."""
 
+import shutil
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -9,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from benchmarks.harness import project, stage
+from benchmarks.harness import ROOT, project, stage
 from corpusmill.core.arrays import as_text_array, text_buffers
-from corpusmill.core.files import atomic_folder
+from corpusmill.core.files import atomic_folder, require
 from corpusmill.core.order import random_numbers
 from corpusmill.core.snapshots import open_snapshot
 
+GPT2 = "data/pretrained/gpt2"
 _FILE_BYTES = 100_000_000
 
 
@@ -40,6 +42,7 @@ class Inputs:
         folder = project(self.work / f"project-{text.name}", {"sources.local.speeches": {"path": str(text)}})
         if not (folder / "data/raw/speeches").exists():
             stage(folder, "ingest", "speeches")
+        shutil.copytree(require(ROOT / GPT2), folder / GPT2, dirs_exist_ok=True)
         return folder
 
     def _write(self, folder: Path, wanted: int) -> None:

@@ -53,3 +53,11 @@ def built(tmp_path_factory):
 def project(built, tmp_path):
     """A copy of `built` that the test may change."""
     return shutil.copytree(built, tmp_path / "project", symlinks=True)
+
+
+@pytest.fixture
+def workspace(tmp_path, monkeypatch, gpt2):
+    """The current folder, empty but for GPT-2's tokenizer, for stages that run in this process."""
+    shutil.copytree(gpt2, tmp_path / "data" / "pretrained" / "gpt2")
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

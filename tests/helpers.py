@@ -86,3 +86,16 @@ def folder_bytes(folder):
     return {
         p.relative_to(folder).as_posix(): p.read_bytes() for p in sorted(folder.rglob("*")) if p.is_file()
     }
+
+
+def reference_encoder(folder):
+    """Plain `tokenizers` on one whole text, with typed markers as text."""
+    from tokenizers import Tokenizer
+
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.encode_special_tokens = True
+    return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def read_metrics(name, project=Path()):
+    return json.loads((project / "metrics" / f"{name}_info.json").read_text())

@@ -13,8 +13,8 @@ from corpusmill.ascii.alphabet import ALPHABET
 from corpusmill.ascii.folding import BOUNDARY, Bytes, fold_batch
 from corpusmill.ascii.vocabulary import SPECIAL_TOKENS, Vocabulary
 from corpusmill.core.arrays import Ids, Ragged, Texts
+from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import CorpusmillError, warn
-from corpusmill.core.merges import byte_characters
 
 # gigatoken splits as GPT-2 does, which would cut `'sample` after `'s`. Folded text has no `&`.
 _APOSTROPHE, _STAND_IN = "'", "&"

@@ -2,7 +2,7 @@
 
 import tempfile
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
@@ -18,15 +18,13 @@ from corpusmill.core.files import atomic_folder
 from corpusmill.core.order import permutation
 from corpusmill.core.origins import origins_of
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.sft import mixing, store
-from corpusmill.sft.examples import Examples, make_examples, read_chats
+from corpusmill.sft import checks, mixing, store
+from corpusmill.sft.examples import Examples, make_examples
 from corpusmill.sft.jinja import agrees_with_own_template, own_template
 from corpusmill.sft.markers import Markers, alias_markers
 from corpusmill.sft.packing import pack
 from corpusmill.sft.templates import FixedTemplate, Template
-from corpusmill.tokens.tokenizer import _on_fast_engine, load_tokenizer
-
-_SAMPLE_CHATS = 32  # of each source, on which the fast engine must agree with the reference
+from corpusmill.tokens.tokenizer import load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -56,7 +54,8 @@ def build_sft(
     tokenizer = load_tokenizer(tokenizer_path, fast=False)
     markers = alias_markers(tokenizer)
     template = _template_named(template_name, markers)
-    markers = _on_checked_engine(markers, template, snapshots)
+    markers = checks.on_checked_engine(markers, template, snapshots.values())
+    checks.warn_if_auto_tokenizer_differs(tokenizer, snapshots.values())
     capacity = block_size + 1
     encode = partial(
         make_examples, template=template, markers=markers, max_tokens=capacity, truncate=truncate
@@ -119,18 +118,6 @@ def _template_named(name: str, markers: Markers) -> Template:
             "so inference with it would differ from training. To use that one, set sft.template: tokenizer."
         )
     return template
-
-
-def _on_checked_engine(markers: Markers, template: Template, snapshots: Mapping[str, Snapshot]) -> Markers:
-    if markers.tokenizer.kind != "huggingface":
-        return markers
-    sample = []
-    for snapshot in snapshots.values():
-        chats = read_chats(snapshot.head(_SAMPLE_CHATS).pieces[0], Tally())
-        sample += template.render(chats["turns"].combine_chunks(), Tally()).texts.to_pylist()
-    # Tokenizers differ most in what they do to white space beside a marker.
-    sample += [f"a{gap}{alias}{gap}b" for alias in markers.aliases.values() for gap in ("", " ", " \n")]
-    return replace(markers, tokenizer=_on_fast_engine(markers.tokenizer, sample))
 
 
 def _spool(token_file: IO[bytes], mask_file: IO[bytes], dtype: np.dtype[Any], examples: Examples) -> None:

@@ -1,20 +1,19 @@
 """Train a byte-level BPE with the vocabulary and merges of `BpeTrainer`, and save it for `transformers`."""
 
-import tempfile
 from functools import partial
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from tokenizers import Tokenizer as HuggingFaceTokenizer
 from tokenizers import decoders, models, pre_tokenizers, processors
 
+from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import budget_missed
 from corpusmill.core.files import atomic_folder, write_bytes, write_json
-from corpusmill.core.merges import Merge, byte_characters, learn_merges
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.tokens.chat_templates import chat_template_for
+from corpusmill.tokens.merges import Merge, learn_merges
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _ROLES = {"pad_token": "<|pad|>", "bos_token": "<|bos|>", "eos_token": "<|eos|>", "unk_token": "<|unk|>"}
@@ -25,11 +24,7 @@ def train_tokenizer(
 ) -> tuple[Tokenizer, NDArray[np.int64]]:
     """Train, and save to `folder`. Return the tokenizer and each token's count in the text."""
     fixed = len(special_tokens) + 256
-    with tempfile.TemporaryDirectory() as scratch:
-        # The last piece may be cut short, so it gets a file of its own.
-        last = Path(scratch) / "last.parquet"
-        pq.write_table(text.pieces[-1].read(["text"]), last, compression="none", use_dictionary=False)
-        merges = learn_merges([*(piece.path for piece in text.pieces[:-1]), last], vocab_size - fixed)
+    merges = learn_merges(text, vocab_size - fixed)
     with atomic_folder(folder) as unfinished:
         _save(unfinished, merges, special_tokens)
         tokenizer = load_tokenizer(unfinished, sample=text.sample())

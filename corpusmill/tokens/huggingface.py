@@ -11,7 +11,7 @@ import pyarrow as pa
 import tokenizers
 
 from corpusmill.core.arrays import Ragged, text_buffers
-from corpusmill.core.merges import byte_characters
+from corpusmill.core.byte_level import byte_characters
 
 _REFERENCE_BATCH = 256  # texts a call: `tokenizers` keeps about 100 bytes for each token
 

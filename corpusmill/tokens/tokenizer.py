@@ -132,6 +132,8 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
     tokenizer = Tokenizer(path.as_posix(), kind, hashlib.sha256(definition).hexdigest(), definition, config)
     try:
         vocabulary = tokenizer.vocabulary()
+        if vocabulary.size == 0:
+            raise ValueError("it has no entries")
     except Exception as error:  # the compiled libraries raise bare Exceptions
         raise _not_a_tokenizer(file, str(error)[:200]) from None
     tokenizer = replace(
@@ -141,7 +143,7 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
         vocab_size=vocabulary.size,
         cuts_at_spaces=vocabulary.cuts_at_spaces,
     )
-    return _on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
+    return on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
 
 
 def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
@@ -192,7 +194,8 @@ def _find_roles(vocabulary: Vocabulary, config: dict[str, Any]) -> dict[str, int
     return roles
 
 
-def _on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
+def on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
+    """The same tokenizer on gigatoken, if that gives the reference's ids."""
     texts = [*_AWKWARD_TEXTS, " x".join(reference.markers), *(text[:_SAMPLE_CHARACTERS] for text in sample)]
     fast = replace(reference, fast=True)
     try:

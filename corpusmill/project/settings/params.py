@@ -67,10 +67,10 @@ def parse_params(content: bytes | str, name: str = "params.yaml") -> Params:
     try:
         params = Params.model_validate(YAML(typ="safe").load(content))
         problems = list(_broken_links(params))
-    except (YAMLError, RecursionError) as error:
-        problems = [f"not valid YAML. Fix the line named below.\n{error}"]
     except ValidationError as error:
         problems = [explain(detail, Params) for detail in error.errors()]
+    except (YAMLError, ValueError, RecursionError) as error:
+        problems = [f"not valid YAML. Fix the line named below.\n{error}"]
     refuse(problems, name)
     return params
 

@@ -1,0 +1,86 @@
+import hashlib
+import json
+import pickle
+
+import pytest
+import sentencepiece
+import tokenizers
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corpusmill.core.arrays import Ragged
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.tokens.huggingface import FastEngine
+from corpusmill.tokens.tokenizer import load_tokenizer
+from tests.helpers import download_tokenizer, reference_encoder
+
+
+@pytest.fixture(scope="module")
+def pair(gpt2):
+    return load_tokenizer(gpt2), reference_encoder(gpt2)
+
+
+def test_gpt2_runs_on_the_fast_engine(pair, gpt2, prose):
+    ours, reference = pair
+    assert (ours.fast, ours.bos_id, ours.eos_id, ours.vocab_size) == (True, 50256, 50256, 50257)
+    assert ours.sha256 == hashlib.sha256((gpt2 / "tokenizer.json").read_bytes()).hexdigest()
+    assert ours.encode(prose).to_lists() == [reference(text) for text in prose]
+
+
+@given(st.lists(st.lists(st.text() | st.sampled_from(["<|endoftext|>", " ", "'s", "\n"])).map("".join)))
+def test_any_text_gets_the_reference_ids_and_no_marker(pair, texts):
+    ours, reference = pair
+    rows = pickle.loads(pickle.dumps(ours)).encode(texts).to_lists()
+    assert rows == [reference(text) for text in texts]
+    assert not any(50256 in row for row in rows)
+    assert [ours.decode(row) for row in rows] == texts
+
+
+def test_a_fast_engine_that_disagrees_on_the_sample_is_dropped(gpt2, monkeypatch, capsys):
+    right = FastEngine.encode
+
+    def wrong_on_zebras(engine, texts):
+        rows = right(engine, texts)
+        return Ragged(rows.ids + ("zebra" in texts.to_pylist()), rows.offsets)
+
+    monkeypatch.setattr(FastEngine, "encode", wrong_on_zebras)
+    assert load_tokenizer(gpt2, sample=["horse"]).fast
+    tokenizer = load_tokenizer(gpt2, sample=["zebra"])
+    assert tokenizer.encode(["zebra"]).to_lists() == [reference_encoder(gpt2)("zebra")]
+    assert "gigatoken can't be used" in capsys.readouterr().err
+
+
+def test_saved_truncation_and_padding_are_ignored(gpt2, tmp_path, prose):
+    saved = tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json"))
+    saved.enable_truncation(4)
+    saved.enable_padding(length=4)
+    saved.save(str(tmp_path / "tokenizer.json"))
+    rows = load_tokenizer(tmp_path / "tokenizer.json", fast=False).encode([prose[0], "a"]).to_lists()
+    assert rows == [reference_encoder(gpt2)(prose[0]), [64]]
+
+
+def test_a_unigram_model_keeps_a_typed_marker_as_text(prose):
+    folder = download_tokenizer("google-t5/t5-small")
+    model = sentencepiece.SentencePieceProcessor(model_file=str(folder / "spiece.model"))
+    for tokenizer in (load_tokenizer(folder), load_tokenizer(folder / "spiece.model")):
+        assert tokenizer.eos_id == 1
+        assert tokenizer.encode(["one</s> two", prose[0]]).to_lists() == model.encode(
+            ["one</s> two", prose[0]]
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("t.json", b"{"), ("t.json", b"[]"), ("t.json", b"{}"), ("t.model", b"x"), ("t.model", b"")],
+)
+def test_another_kind_of_file_is_refused(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(CorpusmillError, match=f"{name} is not a tokenizer"):
+        load_tokenizer(tmp_path / name)
+
+
+def test_a_tokenizer_without_an_end_token_says_how_to_name_one(gpt2, tmp_path):
+    definition = json.loads((gpt2 / "tokenizer.json").read_bytes()) | {"added_tokens": []}
+    (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
+    with pytest.raises(CorpusmillError, match="set eos_token"):
+        _ = load_tokenizer(tmp_path, fast=False).eos_id
