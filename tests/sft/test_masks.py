@@ -30,13 +30,15 @@ def texts_of(*fragments):
     return st.lists(st.sampled_from(fragments) | st.text(max_size=4), max_size=5).map("".join)
 
 
-@both_templates
+@pytest.mark.parametrize(
+    ("name", "template"), [("chatml", "chatml"), ("tags", "tags"), ("tags", "tokenizer")]
+)
 @settings(max_examples=25)
 @given(chats=chats_of(texts_of(*CHATML, *TAGS, "<|unk|>", "<|", "|>", "assistant\n", "\n", " ", "blue")))
 def test_targets_decode_to_exactly_the_answers_and_their_end_markers(
-    tmp_path_factory, ours, references, name, chats
+    tmp_path_factory, ours, references, name, template, chats
 ):
-    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template_name=name)
+    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template_name=template)
     for messages, example in zip(chats, examples, strict=True):
         wanted = [m["content"] + END[name] for m in messages if m["role"] == "assistant" and m["weight"]]
         for found, text in zip(answers(references[name], example), wanted, strict=True):
