@@ -1,0 +1,206 @@
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from corpusmill import cli, template
+from tests.helpers import ROOT, folder_bytes, run, run_module
+
+
+@pytest.fixture(autouse=True)
+def git_config(tmp_path_factory, monkeypatch):
+    """The only settings that git sees."""
+    config = tmp_path_factory.mktemp("git") / "config"
+    config.write_text("[user]\nname = Ada\nemail = ada@example.com\n")
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(config))
+    monkeypatch.setenv("GIT_CONFIG_NOSYSTEM", "1")
+    for role in ("AUTHOR", "COMMITTER"):
+        monkeypatch.delenv(f"GIT_{role}_NAME", raising=False)
+        monkeypatch.delenv(f"GIT_{role}_EMAIL", raising=False)
+    return config
+
+
+@pytest.fixture
+def init(monkeypatch):
+    """Run the command, and return its error message or None."""
+
+    def call(*arguments):
+        monkeypatch.setattr(sys, "argv", ["corpusmill", "init", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code
+
+    return call
+
+
+def git(folder, *arguments):
+    return run(folder, "git", *arguments).stdout.strip()
+
+
+def repository_with_history(folder):
+    git(folder, "init", "--quiet")
+    (folder / "notes.txt").write_text("mine")
+    git(folder, "add", "notes.txt")
+    git(folder, "commit", "--quiet", "--message", "Mine")
+
+
+def test_a_new_project_is_committed_and_holds_what_the_corpus_reads(init, tmp_path):
+    folder = tmp_path / "new" / "a project é"
+    assert init(folder) is None
+    assert git(folder, "status", "--porcelain", "--ignored") == ""
+    assert git(folder, "log", "--format=%an") == "Ada"
+    assert (folder / "params.yaml").read_bytes() == (ROOT / "recipes" / "demo.yaml").read_bytes()
+    assert "analytics = false" in (folder / ".dvc" / "config").read_text()
+    for name in ("corpusmill", "stages", "docs"):
+        ours = {
+            path: content for path, content in folder_bytes(ROOT / name).items() if "__pycache__" not in path
+        }
+        assert folder_bytes(folder / name) == ours
+
+
+def test_a_recipe_becomes_the_settings(init, tmp_path):
+    assert init(tmp_path, "--recipe", "full") is None
+    assert (tmp_path / "params.yaml").read_bytes() == (ROOT / "recipes" / "full.yaml").read_bytes()
+
+
+@pytest.mark.parametrize("recipe", ["ful", "../params"])
+def test_an_unknown_recipe_lists_the_choices(init, tmp_path, recipe):
+    assert "Choose one of: demo, full" in init(tmp_path / "new", "--recipe", recipe)
+    assert list(tmp_path.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "name", ["README.md", "params.yaml", "docs/mine.md", "data/sft/mine", "dvc.lock", "stages"]
+)
+def test_a_file_in_the_way_stops_it_before_anything_is_written(init, tmp_path, name):
+    (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / name).write_text("mine")
+    assert f"already has {Path(name).parts[0]}," in init(tmp_path)
+    assert "already has" in init(tmp_path / "absent" / "..")
+    assert folder_bytes(tmp_path) == {name: b"mine"}
+    assert len(list(tmp_path.iterdir())) == 1
+
+
+def test_links_are_not_written_through(init, tmp_path):
+    (tmp_path / "project").mkdir()
+    (tmp_path / "elsewhere").mkdir()
+    (tmp_path / "project" / "docs").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "project" / "dvc.yaml").symlink_to(tmp_path / "elsewhere" / "absent")
+    assert "already has docs, dvc.yaml" in init(tmp_path / "project")
+    assert list((tmp_path / "elsewhere").iterdir()) == []
+
+
+def test_a_file_is_no_folder(init, tmp_path):
+    (tmp_path / "file").write_text("mine")
+    assert "is not a folder" in init(tmp_path / "file")
+    assert "Not a directory" in init(tmp_path / "file" / "below")
+    assert folder_bytes(tmp_path) == {"file": b"mine"}
+
+
+def test_other_files_are_left_alone_and_out_of_the_commit(init, tmp_path):
+    git(tmp_path, "init", "--quiet")
+    for name in ("staged.txt", "loose.txt"):
+        (tmp_path / name).write_text("mine")
+    git(tmp_path, "add", "staged.txt")
+    assert init(tmp_path) is None
+    assert git(tmp_path, "status", "--porcelain").splitlines() == ["A  staged.txt", "?? loose.txt"]
+
+
+def test_a_repository_with_a_history_gets_no_commit(init, tmp_path, capsys):
+    repository_with_history(tmp_path)
+    assert init(tmp_path) is None
+    assert git(tmp_path, "log", "--format=%s") == "Mine"
+    assert "A  dvc.yaml" in git(tmp_path, "status", "--porcelain")
+    assert "Commit them" in capsys.readouterr().out
+
+
+def test_a_repository_around_it_is_unchanged(init, tmp_path, monkeypatch, capsys):
+    repository_with_history(tmp_path)
+    before = folder_bytes(tmp_path / ".git")
+    with monkeypatch.context() as hook:
+        hook.setenv("GIT_DIR", str(tmp_path / ".git"))
+        assert init(tmp_path / "inner") is None
+    assert folder_bytes(tmp_path / ".git") == before
+    assert git(tmp_path / "inner", "log", "--format=%s") == "Start a corpusmill project"
+    assert "repository of its own" in capsys.readouterr().out
+
+
+def test_a_damaged_repository_is_refused(init, tmp_path):
+    (tmp_path / ".git").mkdir()
+    assert "Mend it" in init(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == [".git"]
+
+
+def test_without_a_git_identity_it_commits_and_says_how_to_set_one(init, tmp_path, git_config, capsys):
+    git_config.write_text("[user]\nuseConfigOnly = true\n")
+    assert init(tmp_path) is None
+    assert git(tmp_path, "log", "--format=%an") == "corpusmill"
+    assert "user.email" in capsys.readouterr().err
+    assert "[user]" not in (tmp_path / ".git" / "config").read_text()
+
+
+def test_global_ignore_rules_keep_no_file_out_of_the_commit(init, tmp_path, git_config):
+    git_config.with_name("ignore").write_text("*.json\n*.yaml\n")
+    git(tmp_path, "config", "--global", "core.excludesFile", git_config.with_name("ignore"))
+    assert init(tmp_path) is None
+    assert git(tmp_path, "status", "--porcelain", "--ignored") == ""
+
+
+def test_a_refused_commit_leaves_the_files_staged(init, tmp_path, capsys):
+    git(tmp_path, "config", "--global", "commit.gpgSign", "true")
+    git(tmp_path, "config", "--global", "gpg.program", "false")
+    assert init(tmp_path) is None
+    assert "Commit them yourself" in capsys.readouterr().err
+    assert "A  dvc.yaml" in git(tmp_path, "status", "--porcelain")
+
+
+def test_without_git_nothing_is_written(init, tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "needs git" in init(tmp_path / "new")
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_full_disk_leaves_only_the_users_files(init, tmp_path, monkeypatch):
+    (tmp_path / "notes.txt").write_text("mine")
+    write_bytes = Path.write_bytes
+
+    def fail_late(path, content):
+        if path.parent.name == "stages":
+            raise OSError("No space left on device")
+        return write_bytes(path, content)
+
+    monkeypatch.setattr(Path, "write_bytes", fail_late)
+    assert "No space left" in init(tmp_path)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+
+
+def test_a_project_makes_another_without_its_remotes_settings_or_litter(init, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    init(first)
+    clean = {name: content for name, content in folder_bytes(first).items() if not name.startswith(".git/")}
+    for name in (".dvc/config", ".dvc/config.local", "params.yaml", "dvc.lock", "docs/.DS_Store"):
+        (first / name).write_text("mine")
+    (first / "docs" / ".page.md.unfinished").write_text("mine")
+    run(first, sys.executable, "-m", "corpusmill", "init", second, env={"PYTHONDONTWRITEBYTECODE": ""})
+    shutil.rmtree(second / ".git")
+    assert folder_bytes(second) == clean
+
+
+def test_an_install_without_the_pipeline_says_so(init, tmp_path, monkeypatch):
+    monkeypatch.setattr(template, "PACKAGE", tmp_path / "corpusmill")
+    assert "install corpusmill again" in init(tmp_path / "new")
+
+
+@pytest.mark.parametrize(
+    ("arguments", "shown"),
+    [(["--version"], "corpusmill "), (["--help"], "make a new project"), (["init", "--help"], "demo, full")],
+)
+def test_help_and_version_import_nothing_heavy(tmp_path, arguments, shown):
+    result = run_module(
+        tmp_path, "corpusmill", *arguments, env={"PYTHONPROFILEIMPORTTIME": "1", "COLUMNS": "200"}
+    )
+    imported = {line.rpartition("|")[2].strip() for line in result.stderr.splitlines()}
+    assert shown in result.stdout
+    assert "argparse" in imported
+    assert not imported & {"torch", "numpy", "pyarrow", "dvc"}
