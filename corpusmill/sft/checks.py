@@ -10,7 +10,7 @@ from corpusmill.core.snapshots import Snapshot
 from corpusmill.sft.examples import read_chats
 from corpusmill.sft.markers import Markers
 from corpusmill.sft.templates import Template
-from corpusmill.tokens.tokenizer import Tokenizer, _on_fast_engine
+from corpusmill.tokens.tokenizer import Tokenizer, on_fast_engine
 
 _SAMPLE_CHATS = 32  # of each source
 _SAMPLE_CHARACTERS = 2000  # of each chat
@@ -27,7 +27,7 @@ def on_checked_engine(markers: Markers, template: Template, snapshots: Iterable[
         sample += template.render(chats["turns"].combine_chunks(), Tally()).texts.to_pylist()
     # Tokenizers differ most in what they do to white space beside a marker.
     sample += [f"a{gap}{alias}{gap}b" for alias in markers.aliases.values() for gap in ("", " ", " \n")]
-    return replace(markers, tokenizer=_on_fast_engine(markers.tokenizer, sample))
+    return replace(markers, tokenizer=on_fast_engine(markers.tokenizer, sample))
 
 
 def warn_if_auto_tokenizer_differs(tokenizer: Tokenizer, snapshots: Iterable[Snapshot]) -> None:
