@@ -16,6 +16,13 @@ artifacts:
   sft: {path: data/sft, type: dataset, desc: Chats with assistant-only loss masks}
   shards: {path: data/shards, type: dataset, desc: "Token files for nanoGPT, llm.c or Megatron, a folder for each entry"}
 
+plots:
+  - Token coverage:
+      x: log2_entries
+      y: {metrics/token_coverage.csv: [corpus, communication, quality, sft]}
+      x_label: log2 of the number of entries, most frequent first
+      y_label: share of tokens
+
 stages:
   check:
     cmd: python -m stages.check
@@ -187,3 +194,23 @@ stages:
       outs: ["data/shards/${key}", "data/origins/shards/${key}.parquet"]
       metrics:
         - metrics/shards_${key}_info.json: {cache: false}
+
+  report:
+    cmd: python -m stages.report
+    deps: [data/checked, requirements.txt, stages/report.py, corpusmill/core, corpusmill/project,
+           corpusmill/tokens, corpusmill/ascii, corpusmill/corpora, corpusmill/sft/store.py,
+           corpusmill/audit/report, corpusmill/audit/artifacts.py, corpusmill/audit/stored.py,
+           corpusmill/audit/usage.py, data/cards/sources, data/origins,
+           data/tokenizer, data/pretrained/gpt2, "${windows.tokenizer}", "${communication.tokenizer}",
+           "${quality.tokenizer}", "${sft.tokenizer}", "${corpus.test_split}",
+           data/test_tokens.npz, data/train_tokens.npz, data/corpus_300k.npz,
+           data/communication_corpus.pt, data/quality_corpus.pt, data/sft,
+           metrics/holdout_test_info.json, metrics/holdout_train_info.json, metrics/corpus_info.json,
+           metrics/communication_info.json, metrics/quality_info.json, metrics/sft_info.json]
+    params: [pretrained, shards, tokenizer.source, windows.tokenizer, communication.tokenizer,
+             quality.tokenizer, sft.tokenizer]
+    outs: [data/report.html]
+    metrics:
+      - metrics/report_info.json: {cache: false}
+    plots:
+      - metrics/token_coverage.csv: {cache: false}

@@ -1,0 +1,22 @@
+"""Describe the built project on one HTML page, and write the token coverage that `dvc plots` draws."""
+
+from corpusmill.audit.report.charts import coverage_csv
+from corpusmill.audit.report.facts import gather
+from corpusmill.audit.report.page import render
+from corpusmill.core.files import write_bytes
+from corpusmill.project import layout
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import run_stage, write_metrics
+
+COVERAGE = layout.METRICS / "token_coverage.csv"
+
+
+def main() -> None:
+    facts = gather(load_params())
+    write_bytes(layout.REPORT, render(facts).encode())
+    write_bytes(COVERAGE, coverage_csv(facts.ranked()).encode())
+    write_metrics(facts.as_metrics(), "report")
+
+
+if __name__ == "__main__":
+    run_stage(main)
