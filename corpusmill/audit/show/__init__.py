@@ -1,0 +1,1 @@
+"""What `corpusmill show` prints: excerpts of the data, each with its origin."""

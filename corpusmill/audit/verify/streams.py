@@ -1,0 +1,85 @@
+"""Checks of the communication and quality streams."""
+
+from collections import Counter
+from pathlib import Path
+
+from corpusmill.audit.tracing import origins_file, read_lengths
+from corpusmill.audit.verify import tokens
+from corpusmill.audit.verify.subject import Check, Skipped, Subject, compare, expect, pulled
+from corpusmill.audit.verify.text import reads_as_text
+from corpusmill.core.arrays import digests
+from corpusmill.project import layout
+
+# A tokenizer that gives this back unchanged keeps different texts apart.
+_EASILY_LOST = "".join(map(chr, range(0x800))) + "  e\u0301 ﬁ Ａ 日本語 \u200b\u2028 𝐇👩\U000f0000\r\n\n\n "
+
+
+def shape(subject: Subject) -> str:
+    tokens.expect_dtype(subject, "int32")
+    return "one row of int32 ids"
+
+
+def delimiters(subject: Subject) -> str:
+    if reason := _why_not_documents(subject):
+        raise Skipped(reason)
+    stream, token = subject.contents.splits["train"], subject.tokenizer.eos_id
+    expect(stream.read(len(stream) - 1)[0] == token, f"Its last document lacks the end-of-text id {token}.")
+    return f"{token} ends each of {subject.scans['train'].rows:,} documents"
+
+
+def duplicates(subject: Subject) -> str:
+    tokenizer, copies = subject.tokenizer, Counter[bytes]()
+    for batch in subject.contents.splits["train"].batches(tokenizer.eos_id):
+        copies.update(digests(batch.ids, batch.offsets))
+    repeats = set(subject.params.communication.sources.values())
+    extra = sum(count not in repeats for count in copies.values())
+    if extra and tokenizer.decode(tokenizer.encode([_EASILY_LOST]).ids) != _EASILY_LOST:
+        raise Skipped(f"{extra:,} documents recur, but {tokenizer.path} gives some unequal texts equal ids.")
+    expect(extra == 0, f"{extra:,} documents are there a number of times that no source is set to.")
+    return f"{len(copies):,} distinct documents, repeated only as communication.sources says"
+
+
+def origins(subject: Subject) -> str:
+    if subject.delimiter is not None and not _why_not_documents(subject):
+        return tokens.origins(subject)
+    path, found = pulled(origins_file(subject.path, "train")), len(subject.contents.splits["train"])
+    listed = sum(int(lengths.sum()) for lengths in read_lengths(path))
+    expect(listed == found, f"{path.as_posix()} lists {listed:,} tokens, but the content has {found:,}.")
+    return f"all {found:,} tokens have an origin"
+
+
+def counts(subject: Subject) -> str:
+    metrics, length = subject.metrics, len(subject.contents.splits["train"])
+    found = {"tokens": length}
+    if subject.delimiter is not None and not _why_not_documents(subject):
+        found["documents"] = subject.scans["train"].rows
+    parts = dict(metrics.get("base", {"documents": 0, "tokens": 0}))
+    for source in metrics["sources"].values():
+        parts["documents"] += source["kept"] * source["repeats"]
+        parts["tokens"] += source["tokens"]
+    for key, total in parts.items():
+        where = subject.metrics_path.as_posix()
+        expect(total == metrics[key], f"{where}: {key} is {metrics[key]}, but its parts add up to {total}.")
+    return compare(subject.metrics_path, metrics, found)
+
+
+def _why_not_documents(subject: Subject) -> str | None:
+    """Why the end-of-text ids need not mark this stream's documents."""
+    if subject.name == "quality" and subject.params.quality.shuffle == "tokens":
+        return "quality.shuffle is `tokens`, which leaves no documents."
+    if subject.name == "quality" and Path(subject.params.quality.base) != layout.COMMUNICATION:
+        return "quality.base is your own stream, which need not mark its documents."
+    return None
+
+
+QUALITY: dict[str, Check] = {
+    "intact": tokens.intact,
+    "shape": shape,
+    "tokenizer": tokens.tokenizer,
+    "ids": tokens.ids,
+    "delimiters": delimiters,
+    "text": reads_as_text,
+    "origins": origins,
+    "counts": counts,
+}
+COMMUNICATION = QUALITY | {"duplicates": duplicates}

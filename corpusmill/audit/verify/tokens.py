@@ -1,0 +1,82 @@
+"""The checks that all token artifacts share."""
+
+import zipfile
+from collections.abc import Iterator
+
+import numpy as np
+
+from corpusmill.audit.tracing import origins_file, read_about, read_lengths
+from corpusmill.audit.verify.scan import has_lengths
+from corpusmill.audit.verify.subject import Skipped, Subject, expect, expect_checksums, pulled
+from corpusmill.core.arrays import Ids
+
+
+def intact(subject: Subject) -> str:
+    tokens = sum(map(len, subject.contents.splits.values()))
+    if subject.path.is_file() and zipfile.is_zipfile(subject.path):
+        expect_checksums(subject.path)
+        return f"{tokens:,} tokens, with good checksums"
+    return f"{tokens:,} tokens"
+
+
+def tokenizer(subject: Subject) -> str:
+    actual, records = subject.tokenizer.sha256, {}
+    if subject.metrics_path.exists():
+        records[subject.metrics_path] = subject.metrics
+    if subject.contents.manifest:
+        records[subject.path] = subject.contents.manifest
+    elif (origins := origins_file(subject.path, "train")).exists():
+        records[origins] = read_about(origins)
+    if not records:
+        raise Skipped(f"{subject.metrics_path.as_posix()} is not here. It is kept in git.")
+    for path, record in records.items():
+        expect(
+            (recorded := str(record.get("tokenizer_sha256"))) == actual,
+            f"{path.as_posix()} names the tokenizer {recorded[:12]}, but {subject.tokenizer.path} is "
+            f"{actual[:12]}. Run `dvc repro`, or restore the tokenizer.",
+        )
+    return f"{subject.tokenizer.path} has the recorded hash, {actual[:12]}"
+
+
+def ids(subject: Subject) -> str:
+    lowest = min(found.lowest for found in subject.scans.values())
+    highest = max(found.highest for found in subject.scans.values())
+    expect(lowest >= 0, f"It has the negative id {lowest}.")
+    size = subject.tokenizer.vocab_size
+    expect(highest < size, f"It has the id {highest}, but {subject.tokenizer.path} has {size} entries.")
+    return f"the highest is {highest}, in a vocabulary of {size}"
+
+
+def validation(subject: Subject) -> str:
+    held_out = sum(found.rows for name, found in subject.scans.items() if name != "train")
+    unit = "examples" if subject.kind == "sft" else "documents"
+    if held_out == 0:
+        raise Skipped(f"It holds out no {unit}.")
+    copies = subject.scans["train"].held_out_copies
+    expect(copies == 0, f"{copies:,} training {unit} are also held out for validation.")
+    return f"none of its {held_out:,} {unit} is in the train split"
+
+
+def origins(subject: Subject) -> str:
+    first = 0
+    for split, found in subject.scans.items():
+        path = pulled(origins_file(subject.path, split))
+        lengths = read_lengths(path)
+        if subject.kind == "shards":  # one file lists both splits
+            lengths = _between(lengths, first, None if split == "train" else found.rows)
+        expect(has_lengths(found, lengths), f"{path.as_posix()} lists other lengths than the content has.")
+        first += found.rows
+    return f"all {first:,} have an origin of their own length"
+
+
+def _between(parts: Iterator[Ids], start: int, stop: int | None) -> Iterator[Ids]:
+    first = 0
+    for part in parts:
+        yield part[max(0, start - first) : None if stop is None else max(0, stop - first)]
+        first += len(part)
+
+
+def expect_dtype(subject: Subject, dtype: str) -> None:
+    for split in subject.contents.splits.values():
+        for file in split.files:
+            expect(file.dtype == np.dtype(dtype), f"Its ids are {file.dtype}, and should be {dtype}.")
