@@ -1,0 +1,142 @@
+"""Every output has the same bytes at any worker count and on a Ray cluster."""
+
+import os
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from pathlib import Path
+
+import pytest
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.parallel import ordered_map
+from tests.helpers import ROOT, folder_bytes, make_snapshot, run, write_params
+
+HERE = Path(__file__).parent
+BUILD = HERE / "disturbed_build.py"
+ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
+# Every budget ends inside a piece.
+SETTINGS = {
+    "sources.curated.clean": {"source": "speeches", "dedup": "near"},
+    "tokenizer.vocab_size": 600,
+    "tokenizer.documents": 251,
+    "vocab_bundle.vocab_size": 200,
+    "vocab_bundle.bpe_train_chars": 250_001,
+    "vocab_bundle.final_token_budget": 150_001,
+    "windows.source": "clean",
+    "windows.tokenizer": "data/vocab_bundle",
+    "holdout.test_rows": 21,
+    "holdout.train_rows": 33,
+    "corpus.rows": 203,
+    "communication.tokenizer": "data/tokenizer",
+    "quality.tokenizer": "data/tokenizer",
+    "quality.sources": {"clean": 2},
+    "sft.sources": {"chats": 1.5},
+    "shards.pretrain.validation_tokens": 5001,
+    "shards.pretrain.train_tokens": 120_001,
+}
+WHERE_AM_I = """
+from corpusmill.core.edited import where
+from corpusmill.core.parallel import ordered_map
+print(len(set(ordered_map(where, range(8)))))
+"""
+EDITED = """
+import os, time, ray
+def where(_):
+    time.sleep(0.5)
+    assert not os.path.exists("params.yaml")
+    return ray.get_runtime_context().get_node_id()
+"""
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory, prose, gpt2):
+    folder = tmp_path_factory.mktemp("inputs")
+    shutil.copytree(gpt2, folder / "data/pretrained/gpt2")
+    write_params(folder, SETTINGS)
+    chats = [
+        [
+            {"role": "user", "content": text[:99], "train": False},
+            {"role": "assistant", "content": text, "train": True},
+        ]
+        for text in prose[:200]
+    ]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("corpusmill.core.snapshots.PIECE_BYTES", 60_000)
+        make_snapshot(
+            folder / "data/raw/speeches", [*prose[:300], *(f"By me. {text}" for text in prose[:30])]
+        )
+        make_snapshot(folder / "data/raw/chats", prose[:200], chats)
+    return folder
+
+
+def outputs(project):
+    return folder_bytes(project / "data") | folder_bytes(project / "metrics")
+
+
+def build_locally(inputs, project, workers):
+    shutil.copytree(inputs, project)
+    run(project, sys.executable, BUILD, env={"CORPUSMILL_WORKERS": str(workers), "PYTHONPATH": str(ROOT)})
+    return outputs(project)
+
+
+@pytest.fixture(scope="module")
+def with_one_worker(inputs, tmp_path_factory):
+    built = build_locally(inputs, tmp_path_factory.mktemp("one") / "project", 1)
+    assert {"corpus_300k.npz", "sft/train/mask.npy", "shards/pretrain/train.bin"} < built.keys()
+    return built
+
+
+@pytest.mark.parametrize("workers", [2, 3])
+def test_more_workers_change_no_byte(inputs, with_one_worker, tmp_path, workers):
+    assert build_locally(inputs, tmp_path / "project", workers) == with_one_worker
+
+
+def can_isolate():
+    tools = shutil.which("unshare") and shutil.which("ip")
+    return tools and subprocess.run([*ISOLATED, "true"], capture_output=True).returncode == 0
+
+
+def test_a_cluster_that_loses_workers_changes_no_byte(inputs, with_one_worker, tmp_path):
+    if not os.environ.get("CI") and not can_isolate():
+        pytest.skip("a test cluster needs `ip`, `unshare` and the right to make namespaces")
+    project, graves = shutil.copytree(inputs, tmp_path / "project"), tmp_path / "graves"
+    graves.mkdir()
+    # A module that only this project's copy of the package has.
+    for package in ("corpusmill", "stages"):
+        shutil.copytree(ROOT / package, project / package)
+    (project / "corpusmill/core/edited.py").write_text(EDITED)
+    (project / "where.py").write_text(WHERE_AM_I)
+    script = f"python {BUILD} {graves} && CORPUSMILL_RAY_ADDRESS=ray://127.0.0.1:10001 python where.py"
+    with tempfile.TemporaryDirectory() as short:  # Ray's socket paths have a length limit
+        env = {"RAY_TMPDIR": short, "CORPUSMILL_RAY_ADDRESS": "127.0.0.1:6379"}
+        result = run(project, *ISOLATED, sys.executable, HERE / "two_nodes.py", script, env=env)
+    assert outputs(project) == with_one_worker
+    assert len(list(graves.iterdir())) >= 6
+    assert result.stdout.split()[-1] == "2"  # both nodes worked, also for a driver outside the cluster
+
+
+@pytest.mark.parametrize("address", ["127.0.0.1:{port}", "ray://127.0.0.1:{port}", "local", "auto"])
+def test_an_unreachable_cluster_is_a_clear_error(monkeypatch, address):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("CORPUSMILL_RAY_ADDRESS", address.format(port=unused.getsockname()[1]))
+        with pytest.raises(CorpusmillError, match=r"CORPUSMILL_RAY_ADDRESS is .* unset it"):
+            list(ordered_map(abs, [1]))
+
+
+def test_a_server_that_is_not_ray_is_a_clear_error(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+
+        def answer():
+            with server.accept()[0] as connection:
+                connection.recv(99)
+                connection.sendall(b"HTTP/1.1 400 Bad Request\r\n\r\n")
+
+        threading.Thread(target=answer, daemon=True).start()
+        monkeypatch.setenv("CORPUSMILL_RAY_ADDRESS", f"127.0.0.1:{server.getsockname()[1]}")
+        with pytest.raises(CorpusmillError, match="not Ray"):
+            list(ordered_map(abs, [1]))
