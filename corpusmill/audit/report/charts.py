@@ -25,7 +25,7 @@ def bars(counts: dict[str, int]) -> list[Bar]:
 
 def doubling_counts(lengths: Ids) -> list[int]:
     """Entry k counts the lengths from 2^k to 2^(k+1) - 1, as in a snapshot's manifest."""
-    return np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1).tolist()
+    return list(np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1).tolist())
 
 
 def doubling_bars(counts: Sequence[int]) -> list[Bar]:

@@ -13,7 +13,7 @@ _STRETCH = 128  # n-grams in each row that a stream is cut into
 
 
 def windows_by_overlap(test: Ids, contents: Contents) -> dict[str, int]:
-    """Count the test windows with none, under half, half or more, and all of their n-grams in the artifact."""
+    """Count the test windows by how many of their n-grams the artifact holds."""
     index = NgramIndex.of(test[:, 1:])
     found = np.zeros(len(index.hashes), bool)
     for rows in _rows(contents):

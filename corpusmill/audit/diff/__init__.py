@@ -1,0 +1,1 @@
+"""What changed in the data between two revisions. `compare.py` puts the parts together."""

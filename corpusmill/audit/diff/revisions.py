@@ -1,0 +1,205 @@
+"""Read a project as it was at a commit or an experiment, from git and the DVC cache alone.
+
+A commit's files are laid out in a scratch folder as links into the cache, so that the ordinary readers
+open them. Nothing is checked out or fetched.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+from ruamel.yaml.error import YAMLError
+
+from corpusmill.audit.diff.values import flatten
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import write_bytes
+from corpusmill.project import layout
+from corpusmill.project.settings.params import Params, load_params, parse_params
+
+WORKSPACE = "workspace"
+LOCK = Path("dvc.lock")
+
+
+@dataclass
+class Revision:
+    name: str
+    commit: str | None  # None for the workspace
+    scratch: Path
+    _located: dict[Path, Path | None] = field(default_factory=dict)
+
+    def read(self, path: Path) -> bytes | None:
+        """A file that git tracks."""
+        if self.commit is None:
+            return path.read_bytes() if path.is_file() else None
+        return _git("cat-file", "blob", f"{self.commit}:./{path.as_posix()}")
+
+    @cached_property
+    def params(self) -> Params:
+        if self.commit is None:
+            return load_params()
+        if (content := self.read(layout.PARAMS)) is None:
+            raise CorpusmillError(f"{self.name} has no params.yaml here. Run this in a project's root.")
+        return parse_params(content, f"{self.name}:params.yaml")
+
+    def metrics(self, path: Path) -> dict[str, Any]:
+        """Empty where the stage has not run."""
+        try:
+            return dict(json.loads(self.read(path) or "{}"))
+        except (ValueError, TypeError):
+            raise self._damaged(path) from None
+
+    def source_stage(self, source: str) -> str | None:
+        sources = self.params.sources
+        kinds = {"fetch": [*sources.hub], "ingest": [*sources.local], "curate": [*sources.curated]}
+        return next((stage for stage, names in kinds.items() if source in names), None)
+
+    @cached_property
+    def stages(self) -> dict[str, dict[str, Any]]:
+        """From dvc.lock, which also keeps the old stage of a source that changed its kind."""
+        try:
+            locked = (YAML(typ="safe").load(self.read(LOCK) or "") or {}).get("stages", {})
+        except (YAMLError, AttributeError):
+            raise self._damaged(LOCK) from None
+        stages = {}
+        for name, stage in locked.items():
+            kind, _, source = name.partition("@")
+            if kind not in ("fetch", "ingest", "curate") or kind == self.source_stage(source):
+                stages[name] = stage
+        return stages
+
+    def built_with(self, path: Path) -> dict[str, Any]:
+        """The settings that an output was built with, by dotted key. params.yaml may have moved on."""
+        for stage in self.stages.values():
+            if any(Path(out["path"]) == path for out in stage.get("outs", [])):
+                return _settings_of(stage)
+        return {}
+
+    def unbuilt_settings(self) -> list[str]:
+        """The settings that have changed since a stage last ran with them."""
+        written = flatten(YAML(typ="safe").load(self.read(layout.PARAMS)))
+        built = [pair for stage in self.stages.values() for pair in _settings_of(stage).items()]
+        return sorted({key for key, value in built if written.get(key, value) != value})
+
+    def locked_hash(self, path: Path) -> str | None:
+        return next((md5 for tracked, md5 in self._tracked() if tracked == path), None)
+
+    def locate(self, path: Path) -> Path | None:
+        """Where this revision's file or folder can be read, if all of it can."""
+        if self.commit is None and path.exists():
+            return path
+        if path.is_absolute() or ".." in path.parts:
+            return None
+        for tracked, md5 in self._tracked():
+            if path.is_relative_to(tracked):
+                if tracked not in self._located:
+                    self._located[tracked] = self._from_cache(tracked, md5) or self._from_git(tracked)
+                place = self._located[tracked]
+                return place / path.relative_to(tracked) if place else None
+        return None
+
+    def _tracked(self) -> Iterator[tuple[Path, str]]:
+        """Outputs, then deps, among which are the user's own tokenizers."""
+        for role in ("outs", "deps"):
+            for stage in self.stages.values():
+                yield from (
+                    (Path(each["path"]), each["md5"]) for each in stage.get(role, []) if "md5" in each
+                )
+
+    def _from_cache(self, path: Path, md5: str) -> Path | None:
+        files = {path: self._cached(md5)}
+        if md5.endswith(".dir") and files[path].is_file():
+            try:
+                listing = json.loads(files[path].read_bytes())
+            except ValueError:
+                return None
+            files = {path / entry["relpath"]: self._cached(entry["md5"]) for entry in listing}
+        if not all(
+            cached.is_file() and ".." not in name.parts and not name.anchor for name, cached in files.items()
+        ):
+            return None
+        for name, cached in files.items():
+            link = self.scratch / name
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.unlink(missing_ok=True)
+            try:
+                link.symlink_to(cached)
+            except OSError:  # Windows allows links only in developer mode
+                shutil.copyfile(cached, link)
+        return self.scratch / path
+
+    def _from_git(self, path: Path) -> Path | None:
+        listing = self.commit and _git("ls-tree", "-rz", "--name-only", self.commit, "--", path.as_posix())
+        if not listing:
+            return None
+        for name in map(Path, os.fsdecode(listing).rstrip("\0").split("\0")):
+            write_bytes(self.scratch / name, self.read(name) or b"")
+        return self.scratch / path
+
+    def _cached(self, md5: str) -> Path:
+        return self._cache / "files" / "md5" / md5[:2] / md5[2:]
+
+    @cached_property
+    def _cache(self) -> Path:
+        from dvc.config import Config, ConfigError
+
+        try:
+            return Path(Config(".dvc")["cache"].get("dir", ".dvc/cache")).resolve()
+        except ConfigError as error:
+            raise CorpusmillError(f".dvc/config: {error}. Fix the file.") from None
+
+    def _damaged(self, path: Path) -> CorpusmillError:
+        return CorpusmillError(
+            f"{path.as_posix()} can't be read in {self.name}. Look for a merge conflict in it, or choose "
+            "another revision."
+        )
+
+
+def _settings_of(stage: dict[str, Any]) -> dict[str, Any]:
+    return flatten(stage.get("params", {}).get(layout.PARAMS.name, {}))
+
+
+def open_revision(name: str, scratch: Path) -> Revision:
+    return Revision(name, None if name == WORKSPACE else _resolve(name), scratch)
+
+
+def _resolve(name: str) -> str:
+    """As DVC does: git's names first, then experiments, and of those the one made from HEAD."""
+    if commit := _commit(name):
+        return commit
+    refs = _git("for-each-ref", "--format=%(refname) %(objectname)", "refs/exps/[0-9a-f][0-9a-f]/*/*")
+    if refs is None:
+        raise CorpusmillError("This folder is not in a git repository. Run this in a project's root.")
+    by_baseline = {}
+    for line in refs.decode(errors="replace").splitlines():
+        ref, commit = line.split(" ")
+        *_, prefix, rest, experiment = ref.split("/")
+        if experiment == name:
+            by_baseline[prefix + rest] = commit
+    if not by_baseline:
+        raise CorpusmillError(
+            f"{name} is not a commit, a branch, a tag, a finished experiment or `{WORKSPACE}`. "
+            "`git log` and `dvc exp list --all-commits` list them."
+        )
+    if len(by_baseline) > 1 and _commit("HEAD") not in by_baseline:
+        commits = ", ".join(commit[:7] for commit in by_baseline.values())
+        raise CorpusmillError(f"Several experiments are named {name}. Give one of their commits: {commits}.")
+    return by_baseline.get(_commit("HEAD"), next(iter(by_baseline.values())))
+
+
+def _commit(name: str) -> str:
+    found = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+    return (found or b"").decode().strip()
+
+
+def _git(*arguments: str) -> bytes | None:
+    # A partial clone would otherwise download the files that it lacks.
+    environment = os.environ | {"GIT_NO_LAZY_FETCH": "1"}
+    result = subprocess.run(["git", *arguments], capture_output=True, env=environment, check=False)
+    return result.stdout if result.returncode == 0 else None

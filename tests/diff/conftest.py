@@ -1,0 +1,56 @@
+import argparse
+import shutil
+
+import pytest
+
+from corpusmill.commands import diff as command
+from tests import projects
+from tests.helpers import run
+from tests.report import tiny
+
+
+@pytest.fixture(scope="session")
+def committed(tmp_path_factory, prose, gpt2):
+    """The small project, with its data in the DVC cache and its lock file in git."""
+    folder = tiny.build(projects.copy_project(tmp_path_factory.mktemp("committed")), prose[:80], gpt2)
+    cards = {"communication": ["chats", "speeches"], "quality": ["notes"], "sft": ["chats"]}
+    tiny.run_stages(folder, *(f"card {stage} {name}" for stage, names in cards.items() for name in names))
+    tiny.run_stages(folder, "curate_references clean")
+    stages = [
+        "ingest",
+        "curate",
+        "tokenizer",
+        "vocab_bundle",
+        "holdout",
+        "corpus",
+        "communication",
+        "quality",
+    ]
+    run(folder, "dvc", "commit", "--force", *stages, "sft", "shards")
+    projects.commit(folder, "Build")
+    return folder
+
+
+@pytest.fixture
+def folder(committed, tmp_path, monkeypatch):
+    monkeypatch.chdir(copy := shutil.copytree(committed, tmp_path / "project"))
+    return copy
+
+
+@pytest.fixture
+def diff(folder, capsys):
+    """Run the command in `folder`, and return each heading's lines."""
+
+    def sections(*arguments):
+        parser = argparse.ArgumentParser()
+        command.add_arguments(parser)
+        capsys.readouterr()
+        command.run(parser.parse_args(arguments))
+        blocks = (block.split("\n") for block in capsys.readouterr().out.strip().split("\n\n"))
+        return {
+            heading: [line.strip() for line in lines]
+            for heading, *lines in blocks
+            if not heading.startswith("unchanged")
+        }
+
+    return sections

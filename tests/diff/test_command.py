@@ -1,0 +1,184 @@
+import json
+import shutil
+
+import numpy as np
+import pytest
+from tokenizers import Tokenizer
+
+from corpusmill.core.errors import CorpusmillError
+from tests.helpers import folder_bytes, run, run_module
+from tests.projects import commit
+from tests.report import tiny
+
+
+def change(folder, settings, *stages):
+    tiny.change_params(folder, settings)
+    tiny.run_stages(folder, *stages)
+
+
+def vocabulary(path):
+    return set(Tokenizer.from_file(str(path)).get_vocab())
+
+
+def test_nothing_differs_after_a_build(diff):
+    assert diff("HEAD") == diff("main", "HEAD") == diff("workspace") == {}
+
+
+def test_more_rows_are_added_rows_and_nothing_on_disk_changes(folder, diff, prose):
+    change(folder, {"corpus.rows": 43}, "corpus")
+    before = folder_bytes(folder)
+    found = diff("HEAD", "--examples", "1")
+    assert folder_bytes(folder) == before
+    assert list(found) == ["settings", "corpus"]
+    assert found["settings"][0] == "corpus.rows: 40 -> 43"
+    assert found["corpus"][0] == "rows: 3 added, 0 removed, 40 in both"
+    assert found["corpus"][1].startswith(f"+ input/speeches.jsonl:51  <|bos|>{prose[50][:40]}")
+    rows = np.load("data/corpus_300k.npz")["tokens"]
+    gained = len(np.setdiff1d(rows[40:], rows[:40]))
+    assert any(line.startswith(f"vocabulary in use: {gained} gained, 0 lost") for line in found["corpus"])
+    assert diff("workspace", "HEAD")["corpus"][0] == "rows: 0 added, 3 removed, 40 in both"
+
+
+def test_rows_of_different_tokenizers_are_matched_by_their_documents(folder, diff, prose):
+    """The source gains a first line too, so every document is at another place."""
+    old = vocabulary(folder / "data/tokenizer/tokenizer.json")
+    tiny.write_texts(folder / "input/speeches.jsonl", [prose[99], *prose[:80]])
+    change(folder, {"tokenizer.vocab_size": 500}, "ingest speeches", "tokenizer", *tiny.TOKEN_STAGES)
+    new, found = vocabulary(folder / "data/tokenizer/tokenizer.json"), diff("HEAD")
+    counts = f"{len(new - old)} gained, {len(old - new)} lost, {len(old & new)} in both"
+    assert found["tokenizer"][0] == f"vocabulary: {counts}"
+    assert found["raw/speeches"][0] == "documents: 1 added, 0 removed, 80 in both"
+    assert found["corpus"][0] == "rows, by source document: 1 added, 1 removed, 39 in both"
+    assert found["communication"][0] == "documents, by source document: 1 added, 0 removed, 110 in both"
+    assert found["sft"][0].startswith("train examples, by source document: ")
+    [rates] = [line.split()[3::2] for line in found["shards/pretrain"] if line.startswith("bytes per token")]
+    assert float(rates[0]) > float(rates[1]) > 1
+
+
+def test_the_bundle_compares_with_a_bpe_although_it_folds_the_text(folder, diff):
+    settings = {"windows.tokenizer": "data/vocab_bundle", "vocab_bundle.vocab_size": 170}
+    change(folder, settings, "vocab_bundle", *tiny.TOKEN_STAGES[:3])
+    found = diff("HEAD")
+    assert found["vocab_bundle"][0] == "vocabulary: 20 gained, 0 lost, 150 in both"
+    assert found["corpus"][0] == "rows, by source document: the same 40"
+
+
+@pytest.mark.parametrize("trainer", ["llmc", "megatron"])
+def test_shards_in_another_format_hold_the_same_documents(folder, diff, trainer):
+    held_out = json.loads((folder / "data/shards/pretrain/shards.json").read_text())["splits"]["val"][
+        "documents"
+    ]
+    change(
+        folder, {"shards.pretrain.format": trainer, "shards.pretrain.shard_tokens": 5000}, "shards pretrain"
+    )
+    assert diff("HEAD")["shards/pretrain"][:2] == [
+        f"train documents: the same {80 - held_out}",
+        f"val documents: the same {held_out}",
+    ]
+    change(folder, {"shards.pretrain.validation_tokens": 0}, "shards pretrain")
+    assert diff("HEAD", "--examples", "0")["shards/pretrain"][:2] == [
+        f"train documents: {held_out} added, 0 removed, {80 - held_out} in both",
+        f"val documents: 0 added, {held_out} removed, 0 in both",
+    ]
+
+
+def test_order_repeats_shares_and_drop_reasons(folder, diff):
+    change(folder, {"quality.seed": 1}, "quality")
+    assert diff("HEAD")["quality"] == ["documents: the same 116, in another order", "seed: 42 -> 1"]
+    change(folder, {"quality.shuffle": "tokens"}, "quality")
+    assert "documents, by source document: the same 116, in another order" in diff("HEAD")["quality"]
+    settings = {"quality.shuffle": "none", "quality.sources.notes": 50, "communication.min_chars": 200}
+    change(folder, settings, "communication", "quality")
+    found = diff("HEAD")
+    assert found["quality"][0] == "documents: 144 added, 30 removed, 86 in both"
+    assert "sources.chats.dropped.too_short: 0 -> 30" in found["communication"]
+    assert found["communication"][-1].startswith("share of tokens from speeches: 9")
+    assert found["communication"][-1].endswith("-> 100.0%")
+
+
+def test_a_changed_mask_alone_is_a_changed_example(folder, diff):
+    mask = np.load("data/sft/train/mask.npy")
+    mask[1] = 1
+    np.save("data/sft/train/mask.npy", mask)
+    assert diff("HEAD")["sft"][0] == "train examples: 1 added, 1 removed, 26 in both"
+
+
+def test_examples_show_the_edit_and_why_a_document_was_dropped(folder, diff, prose):
+    tiny.write_texts(folder / "input/speeches.jsonl", [prose[0] + "\x1b[2J\nsettings\u202e", *prose[1:80]])
+    tiny.write_texts(folder / "input/notes.jsonl", [tiny.NOTES[0]] * 3)
+    tiny.run_stages(folder, "ingest speeches", "ingest notes", "curate clean")
+    found = diff("HEAD")
+    assert (
+        found["raw/speeches"][2] == rf"+ input/speeches.jsonl:1  ...{prose[0][-20:]}\x1b[2J\nsettings\u202e"
+    )
+    assert found["raw/clean"][1] == "- input/notes.jsonl:2 (dropped: exact_duplicate)  A second note."
+    assert "dropped.exact_duplicate: 1 -> 2" in found["raw/clean"]
+
+
+def test_without_the_cache_it_says_so_and_uses_the_metrics(folder, diff):
+    change(folder, {"corpus.rows": 43}, "corpus")
+    run(folder, "dvc", "commit", "--force", "corpus")
+    commit(folder)
+    shutil.rmtree("data")
+    assert diff("HEAD~")["corpus"][0] == "rows: 3 added, 0 removed, 40 in both"
+    shutil.move(".dvc/cache", folder / "shared cache")
+    found = diff("HEAD~", "HEAD")
+    assert list(found) == ["settings", "corpus"]
+    assert found["corpus"][0].startswith("not in the cache for HEAD~ and HEAD, so only the metrics")
+    assert "sequences: 40 -> 43" in found["corpus"]
+    (folder / ".dvc/config.local").write_text("[cache]\ndir = ../shared cache\n")
+    assert diff("HEAD~", "HEAD")["corpus"][0] == "rows: 3 added, 0 removed, 40 in both"
+
+
+def test_a_users_own_tokenizer_is_read_from_git(folder, diff):
+    shutil.copytree("data/tokenizer", "mine")
+    change(folder, {"shards.pretrain.tokenizer": "mine"}, "shards pretrain")
+    run(folder, "dvc", "commit", "--force", "shards")
+    commit(folder)
+    shutil.rmtree("mine")
+    settings = {"tokenizer.vocab_size": 500, "shards.pretrain.tokenizer": "data/tokenizer"}
+    change(folder, settings, "tokenizer", "shards pretrain")
+    assert any(
+        line.startswith("vocabulary in use: ") and "lost" in line for line in diff("HEAD")["shards/pretrain"]
+    )
+
+
+def test_settings_that_were_never_built_are_pointed_out(folder, diff):
+    tiny.change_params(folder, {"corpus.rows": 43, "shards": {}})
+    found = diff("HEAD")
+    assert found["settings"][-1] == "the data of workspace was built before a change to corpus.rows"
+    assert found["shards/pretrain"][0] == "only in HEAD" and "corpus" not in found
+    assert "HEAD~ has no dvc.lock, so none of its data was built" in diff("HEAD~")["settings"]
+
+
+def test_a_damaged_artifact_is_named_and_the_rest_goes_on(folder, diff):
+    (folder / "data/corpus_300k.npz").write_bytes(b"cut off")
+    change(folder, {"quality.seed": 1}, "quality")
+    found = diff("HEAD")
+    assert "data/corpus_300k.npz can't be read" in found["corpus"][0] and "quality" in found
+
+
+def test_an_experiment_name_prefers_the_one_made_from_head(folder, diff):
+    def experiment(rows):
+        baseline = run(folder, "git", "rev-parse", "HEAD").stdout.strip()
+        tiny.change_params(folder, {"corpus.rows": rows})
+        commit(folder)
+        run(folder, "git", "update-ref", f"refs/exps/{baseline[:2]}/{baseline[2:]}/wide", "HEAD")
+
+    experiment(41)
+    assert diff("main~", "wide")["settings"][0] == "corpus.rows: 40 -> 41"
+    experiment(42)
+    with pytest.raises(CorpusmillError, match="Several experiments are named wide"):
+        diff("wide")
+    run(folder, "git", "checkout", "--quiet", "main~")
+    assert diff("HEAD", "wide")["settings"][0] == "corpus.rows: 41 -> 42"
+
+
+def test_mistakes_get_a_message(folder, diff):
+    result = run_module(folder, "corpusmill", "diff", "no-such-name", check=False)
+    assert result.returncode == 1 and result.stderr.startswith("error: no-such-name is not a commit")
+    with pytest.raises(CorpusmillError, match="--examples is -1"):
+        diff("HEAD", "--examples=-1")
+    (folder / "dvc.lock").write_text("<<<<<<< HEAD\nstages: {}\n=======\n")
+    with pytest.raises(CorpusmillError, match=r"dvc\.lock can't be read in workspace"):
+        diff("HEAD")

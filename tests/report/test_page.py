@@ -1,0 +1,147 @@
+import csv
+import hashlib
+import html
+import json
+import re
+import shutil
+from collections import Counter
+
+import numpy as np
+import pytest
+from ruamel.yaml import YAML
+from tokenizers import Tokenizer
+
+from corpusmill.core.errors import CorpusmillError
+from tests.helpers import ROOT, run_module
+from tests.report import tiny
+
+OUTPUTS = ["data/report.html", "metrics/report_info.json", "metrics/token_coverage.csv"]
+
+
+def section(folder, name):
+    page = (folder / "data/report.html").read_text("utf-8")
+    return re.search(rf'<section id="{name}">(.*?)</section>', page, re.DOTALL)[1]
+
+
+def words(markup):
+    return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
+
+
+def test_the_deps_alone_give_the_same_bytes_in_another_folder(reported, tmp_path):
+    """So the stage reads nothing else: not the vocab bundle, nor the shards. Cards stand for snapshots."""
+    deps = YAML().load(ROOT / "dvc.yaml")["stages"]["report"]["deps"]
+    for dep in [*(dep for dep in deps if dep.startswith(("data/", "metrics/"))), "data/raw", "params.yaml"]:
+        (tmp_path / dep).parent.mkdir(parents=True, exist_ok=True)
+        (shutil.copytree if (reported / dep).is_dir() else shutil.copy)(reported / dep, tmp_path / dep)
+    assert not (tmp_path / "data/vocab_bundle").exists()
+    params = YAML(typ="safe").load(tmp_path / "params.yaml")
+    tiny.change_params(tmp_path, {"sources.local": dict(reversed(params["sources"]["local"].items()))})
+    run_module(tmp_path, "stages.report", env={"CORPUSMILL_WORKERS": "1", "PYTHONHASHSEED": "7"})
+    for output in OUTPUTS:
+        assert (tmp_path / output).read_bytes() == (reported / output).read_bytes()
+
+
+def test_funnels_follow_a_source_into_each_artifact(reported):
+    text = words(section(reported, "sources"))
+    assert (
+        "snapshot 80 of 80 test 10 of 10 train 10 of 20 dup_of_test 10 corpus 40 of 50 dup_of_test 10" in text
+    )
+    assert "snapshot 3 of 3 curated as clean 2 of 3 exact_duplicate 1 quality 3 of 3" in text
+    assert "shards/pretrain 80" in text
+
+
+def test_length_histograms_count_the_documents(reported, prose):
+    counts = Counter(len(text.encode()).bit_length() for text in prose[:80])
+    expected = f'"from 512: {counts[10]}. from 1k: {counts[11]}. "'
+    assert expected in section(reported, "sources")
+    lengths = np.diff(np.load(reported / "data/sft/train/offsets.npy"))
+    assert f"from 128: {((lengths >= 128) & (lengths < 256)).sum()}. " in section(reported, "lengths")
+
+
+def test_frequencies_and_coverage_match_a_plain_count(reported):
+    rows = np.load(reported / "data/corpus_300k.npz")["tokens"]
+    counts = Counter(rows.ravel().tolist()).most_common()
+    with (reported / "metrics/token_coverage.csv").open() as file:
+        coverage = [float(row["corpus"]) for row in csv.DictReader(file)]
+    shares = [sum(count for _, count in counts[: 2**power]) / rows.size for power in range(len(coverage))]
+    assert coverage == pytest.approx(shares, abs=1e-4) and coverage[-1] == 1
+    tokenizer = Tokenizer.from_file(str(reported / "data/tokenizer/tokenizer.json"))
+    top = tokenizer.decode([counts[0][0]]).replace(" ", "␣")
+    assert f"corpus {top} {counts[0][1] / rows.size:.1%}" in words(section(reported, "frequencies"))
+    spelled = sum(len(tokenizer.id_to_token(token)) for token in rows[:, 1:].ravel().tolist())
+    assert json.loads((reported / "metrics/report_info.json").read_text())["corpus"] == {
+        "bytes_per_token": round(spelled / rows[:, 1:].size, 4),
+        "entries_used": len(counts),
+    }
+
+
+def test_tokenizers_are_compared_on_each_source(reported):
+    rates = []
+    for folder in ("tokenizer", "pretrained/gpt2"):
+        tokenizer = Tokenizer.from_file(str(reported / "data" / folder / "tokenizer.json"))
+        rates.append(len("".join(tiny.NOTES)) / sum(len(tokenizer.encode(note)) for note in tiny.NOTES))
+    assert f"notes {rates[0]:.2f} {rates[1]:.2f}" in words(section(reported, "tokenizers"))
+
+
+def test_overlap_shows_that_the_streams_hold_the_test_documents(reported):
+    text = words(section(reported, "overlap"))
+    assert re.search(r"corpus \d+ \d+ 0 0 communication 0 0 0 10 quality 0 0 0 10 sft 10 0 0 0", text)
+
+
+def test_packing_fill_is_that_of_the_stored_rows(reported):
+    rows = len(np.load(reported / "data/sft/train/packed_offsets.npy")) - 1
+    fill = len(np.load(reported / "data/sft/train/tokens.npy")) / (rows * 257)
+    assert f"packed: {rows} rows {fill:.1%}" in words(section(reported, "packing"))
+
+
+def test_only_answers_are_marked_in_samples(reported):
+    samples = re.findall(
+        r"line (\d+)\s*</small></h3>\s*<pre>[^<]*<mark>(.*?)</mark>", section(reported, "samples")
+    )
+    assert len(samples) >= 3
+    for line, marked in samples:
+        assert html.unescape(marked) == tiny.chat(int(line) - 1)["messages"][1]["content"] + "<|im_end|>"
+
+
+def test_text_and_file_names_are_escaped(reported):
+    page = (reported / "data/report.html").read_text("utf-8")
+    assert not re.search("<script|<img|<b>chats|[\x1b\u202e]", page)
+    assert tiny.CHATS_FILE in words(page) and "</pre></style><script>" in words(page)
+
+
+def test_the_hashes_and_revisions_to_cite_are_there(reported):
+    text = words(section(reported, "cite"))
+    for path in ("data/corpus_300k.npz", "data/quality_corpus.pt", "data/sft/train/mask.npy"):
+        assert f"{path} {hashlib.sha256((reported / path).read_bytes()).hexdigest()}" in text
+    assert json.loads((reported / "data/raw/speeches/_snapshot.json").read_text())["sha256"] in text
+    assert "openai-community/gpt2 at 607a30d" in text
+
+
+def test_unusual_settings_still_give_a_page(reported, tmp_path):
+    folder = shutil.copytree(reported, tmp_path / "project")
+    changes = {
+        "windows.tokenizer": str(folder / "data/vocab_bundle"),
+        "windows.seq_len": 8,
+        "quality.shuffle": "tokens",
+        "sft.validation_fraction": 0.0,
+        "shards": {},
+    }
+    tiny.change_params(folder, changes)
+    card = folder / "data/cards/sources/notes.json"
+    card.write_text(json.dumps(json.loads(card.read_text()) | {"revision": "main", "commit": "c0ffee"}))
+    tiny.run_stages(folder, *tiny.TOKEN_STAGES[:-1], "report")
+    overlap = words(section(folder, "overlap"))
+    assert "corpus not measured: the windows are too short" in overlap
+    assert "sft not measured: it has another tokenizer" in overlap
+    assert "shuffled token by token" in section(folder, "samples")
+    assert "vocab_bundle 150 entries" in words(section(folder, "tokenizers"))
+    assert "revision main commit c0ffee" in words(section(folder, "cite"))
+    page = (folder / "data/report.html").read_text("utf-8")
+    assert str(tmp_path) not in page and "shards/" not in page
+
+
+def test_a_missing_artifact_is_named(reported, tmp_path):
+    folder = shutil.copytree(reported, tmp_path / "project")
+    (folder / "data/origins/corpus_300k.parquet").unlink()
+    with pytest.raises(CorpusmillError, match=r"corpus_300k\.parquet does not exist"):
+        tiny.run_stages(folder, "report")
