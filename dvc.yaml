@@ -214,3 +214,17 @@ stages:
       - metrics/report_info.json: {cache: false}
     plots:
       - metrics/token_coverage.csv: {cache: false}
+
+  probe:
+    foreach: ${probe}
+    do:
+      cmd: python -m stages.probe ${key}
+      deps: [data/checked, requirements.txt, stages/probe.py, corpusmill/core, corpusmill/project,
+             corpusmill/tokens, corpusmill/ascii, corpusmill/corpora, corpusmill/curate/words.py,
+             corpusmill/sft/store.py, corpusmill/audit/probe, corpusmill/audit/artifacts.py,
+             corpusmill/audit/stored.py, "${item.artifact}", "${item.tokenizer}", "data/raw/${item.source}"]
+      params: ["probe.${key}"]
+      metrics:
+        - metrics/probe_${key}_info.json: {cache: false}
+      plots:
+        - metrics/probe_${key}_loss.csv: {cache: false, x: tokens, y: training_bits_per_byte}

@@ -1,0 +1,92 @@
+"""The text that a probe is scored on, and the test that keeps it out of training.
+
+Both work on words and not on ids, so every tokenizer is scored on the same text and loses the same documents.
+"""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.core.arrays import Ragged, offsets_of
+from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.curate.words import Hashes, Words, words_of
+from corpusmill.tokens.tokenizer import Tokenizer
+
+SHARED_WORDS = 13
+DOCUMENT_CHARACTERS = 2000  # so that no one document decides the score
+# A chat template puts these between turns, where they would break a run of shared words.
+_ROLE_NAMES = "system user assistant tool model human inst"
+_DOCUMENTS_AT_ONCE = 256
+
+
+@dataclass(frozen=True)
+class ScoredText:
+    documents: Ragged
+    text_bytes: int  # of the source's own text, whatever the tokenizer makes of it
+    changed: int  # documents that the tokenizer does not give back exactly
+    shingles: Hashes
+
+    def overlaps(self, texts: Sequence[str]) -> NDArray[np.bool_]:
+        """Whether each of these `decoded` texts shares a run of words with a scored document."""
+        shingles = _shingles(texts)
+        found = np.zeros(len(texts), bool)
+        if len(self.shingles):
+            nearest = self.shingles.take(np.searchsorted(self.shingles, shingles.hashes), mode="clip")
+            found[shingles.text_at(np.flatnonzero(nearest == shingles.hashes))] = True
+        return found
+
+
+def choose_texts(source: Snapshot, text_bytes: int, setting: str) -> list[str]:
+    """The heads of the source's first documents, up to and with the one that reaches the budget."""
+    texts, reached = [], 0
+    for text in _heads(source):
+        texts.append(text)
+        reached += len(text.encode())
+        if reached >= text_bytes:
+            return texts
+    unit = (
+        f"bytes (it scores the first {DOCUMENT_CHARACTERS} characters of documents of {SHARED_WORDS}+ words)"
+    )
+    raise budget_missed(f"{setting}.scored_bytes", text_bytes, reached, unit)
+
+
+def encode_texts(texts: Sequence[str], tokenizer: Tokenizer, setting: str) -> ScoredText:
+    documents = tokenizer.encode(texts)
+    if len(documents.ids) == 0:
+        raise CorpusmillError(
+            f"params.yaml: {tokenizer.path} keeps nothing of the text of {setting}.source. Name another."
+        )
+    changed = sum(
+        tokenizer.decode(ids) != text for ids, text in zip(documents.to_lists(), texts, strict=True)
+    )
+    # By way of the tokenizer, since a training document can only be read that way.
+    shingles = np.unique(_shingles(decoded(documents, tokenizer)).hashes)
+    return ScoredText(documents, sum(len(text.encode()) for text in texts), changed, shingles)
+
+
+def decoded(documents: Ragged, tokenizer: Tokenizer) -> list[str]:
+    """The text of each document, with a space for each marker."""
+    markers = re.compile("|".join(map(re.escape, tokenizer.markers)))
+    return [markers.sub(" ", tokenizer.decode(ids)) for ids in documents.to_lists()]
+
+
+def _heads(source: Snapshot) -> Iterator[str]:
+    """Those with too few words are skipped: they could not be told from a common phrase in training."""
+    for piece in source.pieces:
+        for batch in piece.read(["text", "turns"]).to_batches(_DOCUMENTS_AT_ONCE):
+            texts = []
+            for document in batch.to_pylist():
+                # A system prompt is shared by many chats, which would all have to leave the training text.
+                turns = [turn["content"] for turn in document["turns"] or [] if turn["role"] != "system"]
+                texts.append(("\n".join(turns) or document["text"])[:DOCUMENT_CHARACTERS])
+            yield from (text for text, count in zip(texts, _shingles(texts).counts, strict=True) if count)
+
+
+def _shingles(texts: Sequence[str]) -> Words:
+    words = words_of(texts)
+    counted = ~np.isin(words.hashes, words_of([_ROLE_NAMES]).hashes)
+    return Words(words.hashes[counted], offsets_of(counted)[words.offsets]).shingles(SHARED_WORDS)
