@@ -19,9 +19,11 @@ FILES = (
     ".dvcignore",
     ".gitattributes",
     ".gitignore",
+    "Makefile",
     "README.md",
     "dvc.yaml",
     "pyproject.toml",
+    "requirements-dev.txt",
     "requirements.txt",
 )
 FOLDERS = (".ci", "benchmarks", "docs", "recipes", "stages", "tests")
