@@ -46,7 +46,9 @@ class Transformer(nn.Module):
         nn.init.zeros_(self.softmax.head.bias)
         for weights in self.parameters():
             if weights.ndim == 2:
-                nn.init.normal_(weights, std=0.02, generator=generator)
+                # Large embeddings stand out from what the layers add, which speeds up so short a run.
+                deviation = 0.3 if weights is self.embedding.weight else 0.02
+                nn.init.normal_(weights, std=deviation, generator=generator)
 
     def forward(self, rows: Tensor) -> Tensor:
         """The loss, in nats, of each id but a row's first, given those before it."""
