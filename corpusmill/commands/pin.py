@@ -6,6 +6,7 @@ The file is edited as text, at positions that the YAML parser gives, so all else
 import argparse
 import re
 from collections.abc import Iterator
+from typing import Any
 
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
@@ -72,7 +73,7 @@ def _pinned(content: bytes, commits: dict[str, str], expected: dict[str, str]) -
 
 def _edit(text: str, root: Node, setting: str, commit: str) -> tuple[int, int, str]:
     """Where to write the commit, and what to write there."""
-    entry: Node = root
+    entry: Any = root
     for part in setting.split("."):
         entry = _pairs(entry)[part][1]
     value = f'"{commit}"' if re.fullmatch(r"\d+(e\d+)?", commit) else commit  # or YAML would see a number

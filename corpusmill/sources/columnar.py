@@ -106,14 +106,16 @@ def _slices(stored: Iterable[pa.RecordBatch], columns: list[str], size: int) -> 
 def _batches(stored: Iterable[pa.RecordBatch], name: str, options: ReadOptions) -> Iterator[Batch]:
     first = 1
     for batch in stored:
-        yield _plain_text(batch, first, name, options) or _row_by_row(batch, first, name, options)
+        yield plain_text_batch(batch, first, name, options) or _row_by_row(batch, first, name, options)
         first += len(batch)
 
 
-def _plain_text(batch: pa.RecordBatch, first: int, name: str, options: ReadOptions) -> Batch | None:
+def plain_text_batch(batch: pa.RecordBatch, first: int, name: str, options: ReadOptions) -> Batch | None:
     """The batch, if its best column alone decides every row."""
     names, chat_like = fields_to_read(tuple(batch.schema.names), options.text_field)
     if chat_like or len(set(names)) < len(names) or batch.schema.field(names[0]).type not in _TEXT_TYPES:
+        return None
+    if len(options.text_field or "") > len(names[0]):  # it names a field inside this one
         return None
     try:
         texts = batch[names[0]].cast(pa.large_string())
@@ -145,7 +147,7 @@ def _row_by_row(batch: pa.RecordBatch, first: int, name: str, options: ReadOptio
 def _python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
     rows: list[dict[str, Any]] = batch.to_pylist()
     for column in batch.schema:
-        if column.type in (pa.binary(), pa.large_binary()):
+        if column.type in (pa.binary(), pa.large_binary()) and column.name.lower() not in CHAT_FIELDS:
             for row in rows:
                 row[column.name] = (row[column.name] and row[column.name].decode()) or None
     return rows

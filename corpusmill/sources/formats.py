@@ -12,7 +12,7 @@ from corpusmill.core.documents import documents
 from corpusmill.sources import streams
 from corpusmill.sources.columnar import arrow_batches, parquet_batches
 from corpusmill.sources.csv_files import csv_rows, looks_like_table
-from corpusmill.sources.json_files import json_rows
+from corpusmill.sources.json_files import json_batches
 from corpusmill.sources.options import ReadOptions, Unreadable
 from corpusmill.sources.rows import Batch, batches_of, left_out
 from corpusmill.sources.text_files import pdf_batches, text_batches
@@ -98,7 +98,7 @@ def _textual_batches(
     if not sample.strip() and len(head) < _HEAD_BYTES:
         yield left_out(name, "empty_file")
     elif kind == "json":
-        yield from batches_of(json_rows(streams.text_blocks(file, options), options), name, options)
+        yield from json_batches(streams.text_blocks(file, options), name, options)
     elif kind == "csv":
         yield from batches_of(csv_rows(read(), options), name, options)
     elif kind == "text":

@@ -1,9 +1,11 @@
 """JSON Lines, JSON arrays and indented objects, told apart by content and read as a stream.
 
-orjson parses each line. Python's parser takes what orjson refuses (lone surrogates, NaN), and the
-layouts whose rows span lines, since only it can say where a value ends.
+orjson parses the lines that `json_blocks` leaves. Python's parser takes what orjson refuses (lone
+surrogates, NaN), and the layouts whose rows span lines, since only it can say where a value ends.
 """
 
+import codecs
+import io
 import json
 import re
 from collections.abc import Iterable, Iterator
@@ -13,36 +15,57 @@ from typing import Any
 import orjson
 
 from corpusmill.sources.chats import UnusableChat, parse_chat
-from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import TOO_DEEP, fields_to_read
+from corpusmill.sources.json_blocks import uniform_batch
+from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
+from corpusmill.sources.rows import TOO_DEEP, Batch, BatchBuilder, batches_of, fields_to_read
 from corpusmill.sources.streams import decoded, not_utf8
 
 Rows = Iterator[tuple[int, object]]
 
-_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits
+_ROUNDING_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits
 _EXACT_DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
 _FIRST_LINES = re.compile(rb"\s*([^\n]*)\s*([^\n]*)")
 
 
-def json_rows(blocks: Iterator[bytes], options: ReadOptions) -> Rows:
+def json_batches(blocks: Iterator[bytes], name: str, options: ReadOptions) -> Iterator[Batch]:
     head = next(blocks, b"")
     first, second = _FIRST_LINES.match(head).groups()  # type: ignore[union-attr]
     blocks = chain([head], blocks)
-    if _is_lines(first.rstrip(), second, options):
-        return _line_rows(blocks, options)
-    return _value_rows(_Scanner(decoded(blocks, options)), options, on_one_line=not second)
+    if _is_lines(head, first.rstrip(), second, options):
+        return _line_batches(blocks, name, options)
+    rows = _value_rows(_Scanner(decoded(blocks, options)), options, on_one_line=not second)
+    return batches_of(rows, name, options)
 
 
-def _is_lines(first: bytes, second: bytes, options: ReadOptions) -> bool:
+def _is_lines(head: bytes, first: bytes, second: bytes, options: ReadOptions) -> bool:
     """Judge by the first two lines that aren't blank. The first may be the one that is broken."""
     if not first.startswith((b"[", b"{")):
         return True
     row = _parse_line(first, options)
-    if isinstance(row, Unreadable):
-        continues = first.endswith((b"[", b"{", b",", b":"))
-        return bool(second) and not continues and not isinstance(_parse_line(second, options), Unreadable)
-    return bool(second) or (isinstance(row, list) and _is_chat(row))
+    if not isinstance(row, Unreadable):
+        return bool(second) or (isinstance(row, list) and _is_chat(row))
+    if first.startswith(b"{"):
+        return first != b"{" and not _starts_with_value(head)
+    continues = first.endswith((b"[", b"{", b",", b":"))
+    return bool(second) and not continues and not isinstance(_parse_line(second, options), Unreadable)
+
+
+def _starts_with_value(head: bytes) -> bool:
+    """Whether the first value runs on past its line, as no row of JSON Lines does."""
+    text = head.decode(errors="ignore").lstrip()
+    try:
+        _, end = _decode(text, 0)
+    except json.JSONDecodeError as error:
+        return len(head) > BLOCK_BYTES // 4 and _may_go_on(error)
+    except RecursionError:
+        return False
+    return "\n" in text[:end]
+
+
+def _may_go_on(error: json.JSONDecodeError) -> bool:
+    """Whether the text may only have ended too soon."""
+    return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
 
 
 def _is_chat(row: list[Any]) -> bool:
@@ -52,23 +75,33 @@ def _is_chat(row: list[Any]) -> bool:
         return True
 
 
-def _line_rows(blocks: Iterable[bytes], options: ReadOptions) -> Rows:
-    number, rest = 0, b""
+def _line_batches(blocks: Iterable[bytes], name: str, options: ReadOptions) -> Iterator[Batch]:
+    first, rest = 1, b""
     for block in chain(blocks, [b"\n"]):
-        view, start = memoryview(block), 0
-        while (end := block.find(b"\n", start)) >= 0:
-            line = rest + view[start:end] if rest else view[start:end]
-            number, start, rest = number + 1, end + 1, b""
-            try:
-                row = orjson.loads(line)
-            except orjson.JSONDecodeError:
-                if not (stripped := bytes(line).removeprefix(b"\xef\xbb\xbf").strip(b" \t\x1a")):
-                    continue
-                row = _parse_line(stripped, options)
-            yield number, row
-        rest += view[start:]
+        if end := block.rfind(b"\n") + 1:
+            lines, rest = rest + memoryview(block)[:end], b""
+            if batch := uniform_batch(lines, first, name, options):
+                first += batch.tally.read
+            else:
+                batch = _line_by_line(lines, first, name, options)
+                first += lines.count(b"\n")
+            yield batch
+        rest += block[end:]
         if len(rest) > MAX_DOCUMENT_BYTES:
-            raise too_large(number + 1)
+            raise too_large(first)
+
+
+def _line_by_line(lines: bytes, first: int, name: str, options: ReadOptions) -> Batch:
+    builder = BatchBuilder(name, options)
+    for number, line in enumerate(io.BytesIO(lines), first):
+        try:
+            row = orjson.loads(line)
+        except orjson.JSONDecodeError:
+            if not (stripped := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\n\x1a")):
+                continue
+            row = _parse_line(stripped, options)
+        builder.add(row, number)
+    return builder.finish()
 
 
 def _parse_line(line: bytes, options: ReadOptions) -> object:
@@ -92,7 +125,7 @@ def _decode(text: str, start: int) -> tuple[Any, int]:
     except json.JSONDecodeError:
         raise
     except ValueError:
-        return _DECODER.raw_decode(text, start)
+        return _ROUNDING_DECODER.raw_decode(text, start)
 
 
 def _invalid(error: json.JSONDecodeError, line: int | None = None) -> Unreadable:
@@ -132,7 +165,7 @@ class _Scanner:
                 raise Unreadable(TOO_DEEP, self.line) from None
             except json.JSONDecodeError as error:
                 line = self.line + self.text.count("\n", self.position, error.pos)
-                may_go_on = error.msg.startswith("Unterminated") or error.pos > len(self.text) - 16
+                may_go_on = _may_go_on(error)
                 if may_go_on and len(self.text) - self.position > MAX_DOCUMENT_BYTES:
                     raise too_large(self.line) from None
                 if not (may_go_on and self._extend()):

@@ -31,6 +31,7 @@ _WARNINGS = {
     "skipped_binary": "skipped, as not text",
     "skipped_ignored": "skipped, as .gitignore lists them (`gitignore: false` reads them)",
 }
+_ROUTINE = ("blank", "empty_file", "past_max_documents")
 
 
 @dataclass(frozen=True)
@@ -147,3 +148,7 @@ def _warn_of_omissions(tally: Tally, options: ReadOptions) -> None:
         if count := tally.dropped[kind] + tally.noted[kind]:
             names = "; ".join(tally.listed[kind][:5]) + ("; ..." if count > 5 else "")
             warn(f"{options.setting}: {count} {what}: {names}")
+    chats = {kind: count for kind, count in (+tally.dropped).items() if kind not in (*_WARNINGS, *_ROUTINE)}
+    if chats:
+        reasons = ", ".join(f"{count} {kind}" for kind, count in sorted(chats.items()))
+        warn(f"{options.setting}: chats left out: {reasons}. docs/chat.md explains each reason.")

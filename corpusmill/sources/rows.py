@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
+from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import documents
-from corpusmill.core.turns import Turn
+from corpusmill.core.turns import TURNS, Turn
 from corpusmill.sources.chats import UnusableChat, may_be_chat, parse_chat
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
 
@@ -84,7 +86,7 @@ class BatchBuilder:
         return batch
 
     def _table(self) -> pa.Table:
-        turns = [self.chats.get(index) for index in range(len(self.texts))] if self.chats else None
+        turns = _turns_column(self.chats, len(self.texts)) if self.chats else None
         return documents(self.texts, self.name, self.lines, turns)
 
     def _replace_surrogates(self) -> None:
@@ -95,6 +97,22 @@ class BatchBuilder:
                 turn["content"], in_turn = _SURROGATE.subn("\ufffd", turn["content"])
                 replaced += in_turn
             self.tally.note("rows_with_lone_surrogates", replaced > 0)
+
+
+def _turns_column(chats: dict[int, list[Turn]], rows: int) -> pa.Array:
+    """Built from its parts, since `pa.array` would import pandas."""
+    flat = [turn for turns in chats.values() for turn in turns]
+    parts = [
+        as_text_array([turn["role"] for turn in flat]).cast(pa.string()),
+        as_text_array([turn["content"] for turn in flat]),
+        to_arrow(np.array([turn["train"] for turn in flat], np.uint8)).cast(pa.bool_()),
+    ]
+    lengths = np.zeros(rows, np.int32)
+    lengths[list(chats)] = [len(turns) for turns in chats.values()]
+    present = pa.py_buffer(np.packbits(lengths > 0, bitorder="little"))
+    buffers = [present, pa.py_buffer(offsets_of(lengths).astype(np.int32))]
+    children = [pa.StructArray.from_arrays(parts, fields=list(TURNS.value_type))]
+    return pa.Array.from_buffers(TURNS, rows, buffers, children=children)
 
 
 def batches_of(rows: Iterable[tuple[int, object]], name: str, options: ReadOptions) -> Iterator[Batch]:
@@ -121,7 +139,8 @@ def fields_to_read(fields: tuple[str, ...], text_field: str | None) -> tuple[tup
         return (text_field,), may_be_chat(fields)
     else:
         wanted = dict.fromkeys([text_field.lower(), text_field.lower().partition(".")[0]])
-    found = tuple(name for candidate in wanted for name in fields if name.strip().lower() == candidate)
+    ordered = sorted(fields, reverse=True)  # `text` before `Text`, wherever each stands
+    found = tuple(name for candidate in wanted for name in ordered if name.strip().lower() == candidate)
     return found, may_be_chat(fields)
 
 

@@ -15,6 +15,8 @@ from hypothesis import strategies as st
 from pyarrow import feather
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.sources.json_blocks import uniform_batch
+from corpusmill.sources.options import ReadOptions
 from tests.sources.reading import column, jsonl, snapshot_of, texts_of
 
 pytestmark = pytest.mark.usefixtures("in_project")
@@ -73,6 +75,7 @@ SAVED = {
     "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
     "indented-objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
     "lines.json": LINES,
+    "wrapped-rows.json": '{"data": [\n' + ",\n".join(map(json.dumps, ROWS)) + "]}",
     "lines.txt": LINES,
     "lines": LINES,
     "plain.zst": LINES,
@@ -129,6 +132,37 @@ def test_formats_agree_on_any_text(values):
         assert snapshot_of("rows", content).manifest == lines.manifest
 
 
+ODD_LINES = [
+    *(b'{"text": "a", "id": %s}' % value for value in (b"1", b'"b"', b"null", b"[[]]", b"1e999", b'"\xff"')),
+    *(
+        b'{"text": %s}' % value
+        for value in (b'""', b"null", b"5", b'"\\udc00"', b'"\\ud83d"', b'"\0"', b'"\t"')
+    ),
+    *(
+        b'{"id": 1}',
+        b'{"Text": "b", "text": "c"}',
+        b'{"text": "", "body": "d"}',
+        b'{"text": "e", "text": "f"}',
+    ),
+    *(b'{"text": "g"}{"text": "h"}', b'{"text": "i", "id": {}', b"}", b"{}", b"", b"null"),
+    json.dumps({"text": "j", "Messages": CHAT}).encode(),
+]
+
+
+@pytest.mark.parametrize("odd", ODD_LINES)
+def test_the_fast_path_decides_nothing_differently(odd, monkeypatch):
+    usual = [b'{"text": "usual", "id": 0}'] * 10
+    contents = [b"\n".join([*usual[:count], odd, *usual, b""]) for count in (1, 10)]
+    fast = [snapshot_of("a.jsonl", content, max_bad_rows=9).manifest for content in contents]
+    monkeypatch.setattr("corpusmill.sources.json_files.uniform_batch", lambda *_: None)
+    assert [snapshot_of("a.jsonl", content, max_bad_rows=9).manifest for content in contents] == fast
+
+
+def test_ordinary_rows_take_the_fast_path():
+    block = jsonl(row | {"meta": {"tags": ["a"], "score": 0.5}} for row in ROWS).encode()
+    assert uniform_batch(block, 1, "a", ReadOptions(setting="mine")).table["text"].to_pylist() == TEXTS
+
+
 def test_origins_are_lines_in_text_and_rows_in_tables():
     starts = {
         "blank-lines.jsonl": [2, 4, 6, 8, 10, 12],
@@ -158,13 +192,14 @@ def test_text_field_overrides_and_may_be_nested(save):
 
 
 @pytest.mark.parametrize("save", [jsonl, json.dumps, lambda rows: saved(pq.write_table, rows)])
-def test_chats_beside_and_without_text(save):
+def test_chats_beside_and_without_text(save, capsys):
     odd = [{"role": "narrator", "content": "Once"}]
     rows = [("own", CHAT), (None, CHAT), ("kept", odd), (None, odd), (None, None)]
     snapshot = snapshot_of("a", save([{"text": text, "messages": chat} for text, chat in rows]))
     assert column(snapshot) == ["own", "Hi\nHello", "kept"]
     assert [turns and len(turns) for turns in column(snapshot, "turns")] == [2, 2, None]
     assert snapshot.manifest["dropped"] == {"blank": 1, "unknown_role": 1}
+    assert "1 unknown_role" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("count", [1, 3])
@@ -246,6 +281,10 @@ def test_a_cut_off_file_is_never_a_short_success(name):
     for length in {12, len(content) // 2, len(content) - 9, len(content) - 1}:
         with pytest.raises(CorpusmillError, match=f"^{name}"):
             snapshot_of(name, content[:length], max_bad_rows=100)
+
+
+def test_the_first_lines_may_all_be_bad():
+    assert texts_of("a.jsonl", '{"id": 1,\n{"text": "cut\n{"text": "a"}\n', max_bad_rows=2) == ["a"]
 
 
 def test_too_many_bad_rows_and_bad_rows_past_the_budget():
