@@ -17,7 +17,6 @@ from corpusmill.core.errors import CorpusmillError
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-GPT2 = ROOT / "data" / "pretrained" / "gpt2"
 
 
 @dataclass(frozen=True)

@@ -20,7 +20,7 @@ def main() -> None:
         training, layout.TOKENIZER, vocab_size=settings.vocab_size, special_tokens=settings.special_tokens
     )
     held_out = len(training) < len(source)
-    sample = source.sample(256, start=len(training) if held_out else 0)
+    sample = source.sample(128, start=len(training) if held_out else 0)
     gpt2 = load_tokenizer(layout.pretrained_path("gpt2"), fast=False)
     metrics = {
         "source": settings.source,

@@ -1,5 +1,6 @@
 """What every stage script does around its recipe."""
 
+import gc
 import inspect
 import os
 import sys
@@ -25,6 +26,9 @@ def run_stage(main: Callable[..., None]) -> None:
             arguments = " ".join(signature.parameters).upper() or "no arguments"
             raise CorpusmillError(f"This stage takes {arguments}. `dvc repro` runs it for you.") from None
         _limit_library_threads(worker_count())
+        # Stages make few cycles, and the default pace spends more on a parsed vocabulary than parsing did.
+        gc.freeze()
+        gc.set_threshold(200_000)
         main(*sys.argv[1:])
 
     run_for_user(start)

@@ -1,11 +1,10 @@
 """One interface to any tokenizer: a Hugging Face folder or tokenizer.json, a vocab bundle, or a .model.
 
-A `Tokenizer` is plain data, so it pickles to any worker. Each thread builds its own engine from it:
-gigatoken keeps a cache in each, and `tokenizers` loses options when pickled.
+A `Tokenizer` is plain data, so it pickles to any worker. Each process builds its own engines from it,
+since `tokenizers` loses options when pickled.
 """
 
 import hashlib
-import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -54,7 +53,9 @@ class Vocabulary(Engine, Protocol):
     def piece(self, token: int) -> bytes: ...
 
 
-_engines = threading.local()
+_vocabularies: dict[str, Vocabulary] = {}
+# A gigatoken engine serves one thread at a time, and grows faster as its cache fills.
+_idle_fast_engines: dict[str, list[Engine]] = {}
 
 
 @dataclass(frozen=True)
@@ -72,14 +73,27 @@ class Tokenizer:
 
     def encode(self, texts: Texts) -> Ragged:
         """int32 ids of each text, with no BOS or EOS. A marker typed in a text stays ordinary text."""
-        return self._engine(fast=self.fast).encode(as_text_array(texts))  # type: ignore[no-any-return]
+        if not self.fast:
+            return self.vocabulary().encode(as_text_array(texts))
+        from corpusmill.tokens.huggingface import FastEngine
+
+        idle = _idle_fast_engines.setdefault(self.sha256, [])
+        try:
+            engine = idle.pop()
+        except IndexError:
+            engine = FastEngine(self.definition)
+        rows = engine.encode(as_text_array(texts))
+        idle.append(engine)
+        return rows
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
         """The text of the ids, markers included."""
         return self.vocabulary().decode(np.asarray(ids).tolist())
 
     def vocabulary(self) -> Vocabulary:
-        return self._engine(fast=False)  # type: ignore[no-any-return]
+        if self.sha256 not in _vocabularies:
+            _vocabularies[self.sha256] = _open_vocabulary(self.kind, self.definition)
+        return _vocabularies[self.sha256]
 
     @property
     def eos_id(self) -> int:
@@ -101,15 +115,8 @@ class Tokenizer:
     def as_metrics(self) -> dict[str, Any]:
         return {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
 
-    def _engine(self, *, fast: bool) -> Any:
-        cache = vars(_engines)
-        key = f"{self.sha256}/{fast}"
-        if key not in cache:
-            cache[key] = _build_engine(self.kind, self.definition, fast=fast)
-        return cache[key]
 
-
-def _build_engine(kind: Kind, definition: bytes, *, fast: bool) -> Engine:
+def _open_vocabulary(kind: Kind, definition: bytes) -> Vocabulary:
     if kind == "bundle":
         from corpusmill.tokens.bundle import BundleEngine
 
@@ -118,9 +125,9 @@ def _build_engine(kind: Kind, definition: bytes, *, fast: bool) -> Engine:
         from corpusmill.tokens.sentence_piece import SentencePieceEngine
 
         return SentencePieceEngine(definition)
-    from corpusmill.tokens.huggingface import FastEngine, ReferenceEngine
+    from corpusmill.tokens.huggingface import ReferenceEngine
 
-    return FastEngine(definition) if fast else ReferenceEngine(definition)
+    return ReferenceEngine(definition)
 
 
 def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool = True) -> Tokenizer:

@@ -1,0 +1,111 @@
+# The full recipe, plus all of FineWeb-Edu's 10-billion-token sample as llm.c shards.
+# `dvc repro shards@fineweb_10bt` builds just those; docs/scale.md gives the time and the disk they need.
+# docs/settings.md explains every setting.
+# Every budget is a promise: a source that runs out first is an error. null takes all.
+
+sources:
+  # Hugging Face datasets. `corpusmill pin` replaces each `main` by its commit.
+  hub:
+    openwebtext:
+      dataset: Skylion007/openwebtext
+      config: plain_text
+      split: train
+      revision: main
+      max_documents: 340000         # more than corpus.rows, since short and repeated documents go
+      shuffle: {seed: 42, buffer: 30000}
+    fineweb_edu:
+      dataset: HuggingFaceFW/fineweb-edu
+      config: default
+      split: train
+      revision: main
+      max_documents: 50000
+    fineweb_10bt:
+      dataset: HuggingFaceFW/fineweb-edu
+      config: sample-10BT
+      split: train
+      revision: main
+      max_documents: null
+    smoltalk:
+      dataset: HuggingFaceTB/smol-smoltalk
+      config: default
+      split: train
+      revision: main
+      max_documents: 50000
+  # Files or folders. These are the project's own code and docs, for `quality`.
+  local:
+    package: {path: corpusmill, include: ["**/*.py"]}
+    scripts: {path: stages, include: ["**/*.py"]}
+    docs: {path: docs, include: ["**/*.md"]}
+    readme: {path: README.md}
+  # Cleaned copies of other sources, such as clean: {source: openwebtext, dedup: near}
+  curated: {}
+
+# Published tokenizers, saved to data/pretrained/NAME.
+pretrained:
+  gpt2: {repo: openai-community/gpt2, revision: 607a30d783dfa663caf39e06633721c8d4cfcd7e}
+
+tokenizer:
+  source: fineweb_edu
+  vocab_size: 8192
+  documents: 50000
+  special_tokens: ["<|pad|>", "<|bos|>", "<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>"]
+
+vocab_bundle:
+  source: fineweb_10bt
+  vocab_size: 2000
+  bpe_train_chars: 100000000
+  final_token_budget: 100000000
+  max_examples: null
+  min_pair_count: 5
+  token_prior_clip: 3.0
+  pair_prior_clip: 3.0
+  pair_prior_baseline: valid        # or all
+
+# Shared by holdout and corpus.
+windows:
+  source: openwebtext
+  tokenizer: data/pretrained/gpt2   # or data/tokenizer, data/vocab_bundle, or your own file
+  seq_len: 128
+  max_test_overlap: 0.5             # share of a window's 13-grams; null drops identical rows only
+
+holdout:
+  test_rows: 2000
+  train_rows: 10000
+
+corpus:
+  rows: 300000
+  test_split: data/test_tokens.npz  # or your own .npz
+
+communication:
+  sources: {smoltalk: 1}            # name: times repeated
+  tokenizer: data/pretrained/gpt2
+  min_chars: 40
+  max_chars: null                   # cuts each document
+
+quality:
+  base: data/communication_corpus.pt
+  sources: {package: 3, scripts: 3, docs: 3, readme: 3}
+  tokenizer: data/pretrained/gpt2
+  shuffle: documents                # or none, tokens
+  seed: 42
+
+sft:
+  sources: {smoltalk: 1.0}          # name: weight
+  tokenizer: data/tokenizer
+  template: chatml                  # or tags, tokenizer
+  block_size: 1024
+  too_long: truncate                # or drop
+  validation_fraction: 0.02
+  seed: 42
+
+# Flat token files for existing trainers, saved to data/shards/NAME.
+shards:
+  fineweb_10bt:
+    source: fineweb_10bt
+    tokenizer: data/pretrained/gpt2
+    format: llmc                    # or nanogpt, megatron
+    shard_tokens: 100000000
+    validation_tokens: 100000000
+
+# Tiny training runs that score an artifact. None runs by default; see docs/probe.md.
+probe: {}
