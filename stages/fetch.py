@@ -5,6 +5,7 @@ from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import entry, publish_source, run_stage
 from corpusmill.sources.hub.fetch import fetch
 from corpusmill.sources.hub.listing import Request
+from corpusmill.sources.options import read_options
 
 
 def main(name: str) -> None:
@@ -12,7 +13,7 @@ def main(name: str) -> None:
     request = Request(
         dataset=source.dataset, config=source.config, split=source.split, revision=source.revision
     )
-    options = source.options(f"sources.hub.{name}")
+    options = read_options(f"sources.hub.{name}", source.model_dump())
     publish_source(fetch(request, layout.snapshot_path(name), options, include=source.include), "fetch", name)
 
 

@@ -6,6 +6,7 @@ from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import entry, publish_source, run_stage
 from corpusmill.sources.local import ingest
+from corpusmill.sources.options import read_options
 
 
 def main(name: str) -> None:
@@ -13,7 +14,7 @@ def main(name: str) -> None:
     manifest = ingest(
         Path(source.path),
         layout.snapshot_path(name),
-        source.options(f"sources.local.{name}"),
+        read_options(f"sources.local.{name}", source.model_dump()),
         include=source.include,
         gitignore=source.gitignore,
     )

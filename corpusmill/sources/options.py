@@ -1,6 +1,8 @@
 """How a source is read, and the limits that every reader keeps."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from typing import Any
 
 MAX_DOCUMENT_BYTES = 64 << 20
 # A file may always unpack to MAX_EXPANSION times its size, or to this if it is more.
@@ -22,6 +24,19 @@ class ReadOptions:
     max_documents: int | None = None
     seed: int | None = None  # None keeps the order
     shuffle_buffer: int | None = None
+
+
+def read_options(setting: str, values: Mapping[str, Any]) -> ReadOptions:
+    """From a source's checked settings, as plain values."""
+    shared = {field.name: values[field.name] for field in fields(ReadOptions) if field.name in values}
+    shuffle = values["shuffle"] or {}
+    return ReadOptions(
+        setting=setting,
+        drop_secrets=values["secrets"] == "drop",
+        seed=shuffle.get("seed"),
+        shuffle_buffer=shuffle.get("buffer"),
+        **shared,
+    )
 
 
 class Unreadable(Exception):

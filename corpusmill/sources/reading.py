@@ -8,9 +8,8 @@ from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from corpusmill.core.arrays import to_arrow, to_numpy
+from corpusmill.core.arrays import text_buffers, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import WHOLE_FILE, shuffle_documents
 from corpusmill.core.errors import CorpusmillError, warn
@@ -110,11 +109,9 @@ def _accept(name: str, batch: Batch, options: ReadOptions, tally: Tally) -> Iter
     table, faults = batch.table, batch.bad_rows
     lines = to_numpy(table["line"])
     allowed = options.max_bad_rows - tally.dropped["bad_row"]
-    fatal = [
-        Unreadable(f"{fault} {_allowance(options)}", fault.line) for fault in faults[allowed : allowed + 1]
-    ] + [
-        too_large(int(line)) for line in lines[to_numpy(pc.binary_length(table["text"])) > MAX_DOCUMENT_BYTES]
-    ]
+    sizes = np.diff(text_buffers(table["text"])[1])
+    fatal = [too_large(int(line)) for line in lines[sizes > MAX_DOCUMENT_BYTES]]
+    fatal += [Unreadable(f"{fault} {_allowance(options)}", fault.line) for fault in faults[allowed:][:1]]
     first = min(fatal, key=lambda fault: fault.line or 0, default=None)
     tally.add(batch.tally)
     for fault in faults[:allowed]:

@@ -205,7 +205,9 @@ def _follow(value: Any, name: str, text_field: str) -> Any:
 def _chat_beside_text(row: dict[str, Any], chat_of: ChatParser) -> list[Turn] | None:
     try:
         return chat_of(row)
-    except UnusableChat:
+    except UnusableChat as unusable:
+        if unusable.reason == "rejected_answer":  # the text holds that answer too, and `sft` would parse it
+            raise
         return None
 
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project.settings.sources import LocalSource
 from corpusmill.sources.local import ingest
+from corpusmill.sources.options import read_options
 
 
 def write(files):
@@ -24,7 +25,7 @@ def snapshot_of(path, content=None, **settings):
     if content is not None:
         write({path: content})
     source, folder = LocalSource(path=str(path), **settings), Path("data/raw/mine")
-    options = source.options("sources.local.mine")
+    options = read_options("sources.local.mine", source.model_dump())
     ingest(Path(path), folder, options, include=source.include, gitignore=source.gitignore)
     return open_snapshot(folder)
 

@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from corpusmill.project.settings.base import Amount, Count, Location, Section, Seed, Whole
-from corpusmill.sources.options import ReadOptions
 
 
 def _filled(value: str) -> str:
@@ -54,21 +53,6 @@ class ReadSettings(Section):
     separator: Text | None = None
     section_chars: Annotated[Whole, Field(ge=16)] | None = None
     secrets: Literal["drop", "keep"] = "drop"
-
-    def options(self, setting: str) -> ReadOptions:
-        return ReadOptions(
-            setting=setting,
-            format=self.format,
-            text_field=self.text_field,
-            encoding=self.encoding,
-            separator=self.separator,
-            section_chars=self.section_chars,
-            max_bad_rows=self.max_bad_rows,
-            drop_secrets=self.secrets == "drop",
-            max_documents=self.max_documents,
-            seed=self.shuffle.seed if self.shuffle else None,
-            shuffle_buffer=self.shuffle.buffer if self.shuffle else None,
-        )
 
 
 class LocalSource(ReadSettings):
