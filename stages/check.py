@@ -4,7 +4,7 @@ from corpusmill.core.files import write_bytes
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params, refuse
 from corpusmill.project.settings.paths import missing_paths
-from corpusmill.project.stage import remove_other_cards, run_stage
+from corpusmill.project.stage import remove_leftovers, run_stage
 
 
 def main() -> None:
@@ -12,7 +12,8 @@ def main() -> None:
     refuse(list(missing_paths(params)))
     inputs = [*params.sources.hub, *params.sources.local]
     for group, sources in {"sources": params.sources.names(), "inputs": inputs, **params.mixes()}.items():
-        remove_other_cards(group, sources)
+        remove_leftovers(layout.cards_path(group), sources)
+    remove_leftovers(layout.origins_path(layout.shards_path("any")).parent, params.shards)
     # Constant, so that running this stage reruns no other.
     write_bytes(layout.CHECKED, b"params.yaml is valid\n")
 

@@ -5,6 +5,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Collection, Mapping
+from pathlib import Path
 from typing import Any, TypeVar
 
 from corpusmill.core.errors import CorpusmillError, run_for_user
@@ -64,8 +65,8 @@ def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None
     write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)
 
 
-def remove_other_cards(group: str, sources: Collection[str]) -> None:
-    """DVC leaves the outputs of a removed source on disk, where they would change the folder's hash."""
-    for card in layout.cards_path(group).glob("*.json"):
-        if card.stem not in sources:
-            card.unlink()
+def remove_leftovers(folder: Path, names: Collection[str]) -> None:
+    """DVC leaves the outputs of a removed entry on disk, where they would change the hash of a folder dep."""
+    for file in folder.glob("*.*"):
+        if file.stem not in names:
+            file.unlink()
