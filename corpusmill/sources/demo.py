@@ -1,4 +1,4 @@
-"""The demo recipe's text, from two pinned packages. docs/artifacts.md credits them."""
+"""The demo recipe's text, from two pinned packages. The README credits them."""
 
 import csv
 from collections.abc import Iterator
