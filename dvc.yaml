@@ -17,10 +17,9 @@ artifacts:
   shards: {path: data/shards, type: dataset, desc: "Token files for nanoGPT, llm.c or Megatron, a folder for each entry"}
 
 plots:
-  - Token coverage:
+  - Token coverage of the corpora:
       x: log2_entries
-      y: {metrics/token_coverage.csv: [corpus, communication, quality, sft]}
-      x_label: log2 of the number of entries, most frequent first
+      y: {metrics/token_coverage.csv: [corpus, communication, quality]}
       y_label: share of tokens
 
 stages:
@@ -213,7 +212,8 @@ stages:
     metrics:
       - metrics/report_info.json: {cache: false}
     plots:
-      - metrics/token_coverage.csv: {cache: false}
+      - metrics/token_coverage.csv:
+          {cache: false, title: Token coverage of sft, x: log2_entries, y: sft, y_label: share of tokens}
 
   probe:
     foreach: ${probe}
