@@ -52,10 +52,10 @@ class _Walk:
                 self._skip(path, "dataset_metadata")
             elif path.name.startswith((".", "~$")) or path.name.lower() in _CLUTTER or path.suffix == ".dvc":
                 self._skip(path, "hidden")
-            elif _is_ignored(path, is_folder, ignores):
+            elif _is_ignored(path, is_folder, ignores) and not _is_in_dvc(path):
                 self._skip(path, "ignored")
             elif is_folder and (real := path.resolve()) not in parents:
-                yield from self.files(path, ignores, (*parents, real))
+                yield from self.files(path, () if _is_in_dvc(path) else ignores, (*parents, real))
             elif path.is_file() or not path.exists():  # a broken link is lost data, which reading reports
                 yield self._relative(path)
             else:
@@ -106,10 +106,10 @@ def _ignores_in(folder: Path) -> Ignores:
     content = file.read_bytes()
     encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     lines = content.decode(encoding, "replace").splitlines()
-    return ((folder, GitIgnoreSpec.from_lines(filter(is_pattern, lines))),)
+    return ((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines))),)
 
 
-def is_pattern(line: str) -> bool:
+def _is_pattern(line: str) -> bool:
     """Git passes over a malformed pattern, where pathspec raises."""
     try:
         GitIgnoreSpec.from_lines([line])
@@ -124,6 +124,11 @@ def _is_ignored(path: Path, is_folder: bool, ignores: Ignores) -> bool:
         if verdict is not None:
             return verdict
     return False
+
+
+def _is_in_dvc(path: Path) -> bool:
+    """`dvc add` has git ignore a file exactly because it is data."""
+    return path.with_name(f"{path.name}.dvc").is_file()
 
 
 def _saved_dataset_files(folder: Path, name: str) -> set[str] | None:

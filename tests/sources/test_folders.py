@@ -74,6 +74,12 @@ def test_a_named_path_is_read_though_it_is_ignored_or_hidden():
         snapshot_of("data")
 
 
+def test_what_dvc_add_has_git_ignore_is_read():
+    write({"p/.gitignore": "/a.txt\n/more\n", "p/a.txt": "a", "p/more/b.txt": "b"})
+    write(dict.fromkeys(["p/a.txt.dvc", "p/more.dvc"], "outs: []"))
+    assert texts_of("p") == ["a", "b"]
+
+
 def test_links_are_followed_under_their_own_names():
     write({"cache/4f2a": jsonl([{"text": "linked"}]), "p/z.txt": "z"})
     Path("p/rows.jsonl").symlink_to("../cache/4f2a")
