@@ -36,7 +36,7 @@ def run(arguments: argparse.Namespace) -> int:
             label = paint(f"{label:7}", style) if wants_color() else f"{label:7}"
             print(f"{label} {result.artifact:16} {result.check:12} {one_line(result.detail)}", flush=True)
     tally = Counter(result.status for result in results)
-    counts = {status: tally[status] for status in _LABELS}
+    counts: dict[str, int] = {status: tally[status] for status in _LABELS}
     is_sound = tally["passed"] > 0 and tally["failed"] == 0
     if arguments.json:
         report = {"format_version": 1, "ok": is_sound, **counts, "checks": list(map(asdict, results))}

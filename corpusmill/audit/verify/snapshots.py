@@ -7,6 +7,7 @@ import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from corpusmill.audit.verify.contamination import decontaminated
 from corpusmill.audit.verify.subject import Check, Skipped, Subject, compare, expect
 from corpusmill.core.arrays import digests, text_buffers, to_numpy
 from corpusmill.core.parallel import thread_map
@@ -63,4 +64,4 @@ def _text_digests(piece: Piece) -> bytes:
 
 
 RAW: dict[str, Check] = {"intact": intact, "counts": counts}
-CURATED = RAW | {"duplicates": duplicates, "lengths": lengths}
+CURATED = RAW | {"duplicates": duplicates, "lengths": lengths, "references": decontaminated}

@@ -1,11 +1,12 @@
 """Checks of the communication and quality streams."""
 
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 
 from corpusmill.audit.tracing import origins_file, read_lengths
 from corpusmill.audit.verify import tokens
-from corpusmill.audit.verify.subject import Check, Skipped, Subject, compare, expect, pulled
+from corpusmill.audit.verify.subject import Check, Failed, Skipped, Subject, compare, expect, pulled
 from corpusmill.audit.verify.text import reads_as_text
 from corpusmill.core.arrays import digests
 from corpusmill.project import layout
@@ -31,11 +32,13 @@ def duplicates(subject: Subject) -> str:
     tokenizer, copies = subject.tokenizer, Counter[bytes]()
     for batch in subject.contents.splits["train"].batches(tokenizer.eos_id):
         copies.update(digests(batch.ids, batch.offsets))
-    repeats = set(subject.params.communication.sources.values())
-    extra = sum(count not in repeats for count in copies.values())
-    if extra and tokenizer.decode(tokenizer.encode([_EASILY_LOST]).ids) != _EASILY_LOST:
-        raise Skipped(f"{extra:,} documents recur, but {tokenizer.path} gives some unequal texts equal ids.")
-    expect(extra == 0, f"{extra:,} documents are there a number of times that no source is set to.")
+    # The sources come in order, so the numbers of copies must come in the order of their settings.
+    repeats = iter(subject.params.communication.sources.values())
+    if not all(times in repeats for times, _ in groupby(copies.values())):
+        if tokenizer.decode(tokenizer.encode([_EASILY_LOST]).ids) != _EASILY_LOST:
+            raise Skipped(f"Some documents recur, but {tokenizer.path} gives some unequal texts equal ids.")
+        found = ", ".join(f"{count:,} × {times}" for times, count in Counter(copies.values()).most_common(5))
+        raise Failed(f"Its documents are not repeated as communication.sources says (it has {found}).")
     return f"{len(copies):,} distinct documents, repeated only as communication.sources says"
 
 
