@@ -47,7 +47,7 @@ def with_gigatoken(folder: str, tokenizer: Path, _: Path) -> None:
     encoder = gigatoken.Tokenizer.from_json(
         json.dumps(json.loads(tokenizer.read_bytes()) | {"added_tokens": []})
     )
-    rows = encoder.encode_files(gigatoken.ParquetFileSource(parquet_files(folder)))
+    rows = encoder.encode_files(gigatoken.ParquetFileSource([*parquet_files(folder)]))
     print(len(rows.layout.content) + len(rows))
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
@@ -56,7 +56,7 @@ def to_arrow(numbers: ArrayLike) -> pa.Array:
 def to_numpy(numbers: "pa.Array | pa.ChunkedArray") -> Ids:
     """The inverse of `to_arrow`, for integers without nulls."""
     flat = numbers.combine_chunks() if isinstance(numbers, pa.ChunkedArray) else numbers
-    return np.from_dlpack(flat) if len(flat) else np.zeros(0, str(flat.type))
+    return cast(Ids, np.from_dlpack(flat) if len(flat) else np.zeros(0, str(flat.type)))
 
 
 def slices(data: NDArray[np.uint8], starts: Ids, ends: Ids) -> pa.Array:

@@ -21,7 +21,7 @@ _FILES = (
 def download_tokenizer(repo: str, revision: str, folder: Path, *, setting: str) -> str:
     """Copy the files to `folder`, through the Hugging Face cache. Return the commit they came from."""
     from huggingface_hub import errors, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     try:
