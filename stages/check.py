@@ -2,6 +2,7 @@
 
 from corpusmill.core.files import write_bytes
 from corpusmill.project import layout
+from corpusmill.project.settings.fit import unfit_tokenizers
 from corpusmill.project.settings.params import load_params, refuse
 from corpusmill.project.settings.paths import missing_paths
 from corpusmill.project.stage import remove_leftovers, run_stage
@@ -9,7 +10,7 @@ from corpusmill.project.stage import remove_leftovers, run_stage
 
 def main() -> None:
     params = load_params()
-    refuse(list(missing_paths(params)))
+    refuse([*missing_paths(params), *unfit_tokenizers(params)])
     inputs = [*params.sources.hub, *params.sources.local]
     for group, sources in {"sources": params.sources.names(), "inputs": inputs, **params.mixes()}.items():
         remove_leftovers(layout.cards_path(group), sources)

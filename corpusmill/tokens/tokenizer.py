@@ -16,17 +16,12 @@ import pyarrow as pa
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import read_json, require
+from corpusmill.core.markers import USUAL_NAMES
 
 Kind = Literal["huggingface", "bundle", "sentencepiece"]
 
 MAX_FILE_BYTES = 256 << 20
 
-# Tried in order when no configuration names the token.
-_USUAL_NAMES = {
-    "bos": ("<|bos|>", "<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", "[BOS]"),
-    "eos": ("<|eos|>", "<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]"),
-    "pad": ("<|pad|>", "<pad>", "[PAD]"),
-}
 _AWKWARD_TEXTS = (
     "",
     " Don't   I'LL\t'em\r\n\n  1234567 3.14\n",
@@ -100,17 +95,22 @@ class Tokenizer:
         if "eos" not in self.roles:
             raise CorpusmillError(
                 f"{self.path} has no end-of-text token. Name its folder, and set eos_token in the "
-                "tokenizer_config.json there."
+                "tokenizer_config.json there to one of its special tokens: "
+                f"{', '.join(list(self.markers)[:10]) or 'it has none, so add one first'}."
             )
         return self.roles["eos"]
 
     @property
     def bos_id(self) -> int:
-        return self.roles.get("bos", self.eos_id)
+        return self._role_or_eos("bos")
 
     @property
     def pad_id(self) -> int:
-        return self.roles.get("pad", self.eos_id)
+        return self._role_or_eos("pad")
+
+    def _role_or_eos(self, role: str) -> int:
+        token = self.roles.get(role)
+        return self.eos_id if token is None else token
 
     def as_metrics(self) -> dict[str, Any]:
         return {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
@@ -184,7 +184,10 @@ def _read_config(folder: Path) -> dict[str, Any]:
                 raise _not_a_tokenizer(file, "it is not a JSON object")
             config |= {key: value for key, value in values.items() if value is not None}
     if (template := folder / "chat_template.jinja").is_file():
-        config["chat_template"] = template.read_text("utf-8-sig")
+        try:
+            config["chat_template"] = template.read_text("utf-8-sig")
+        except UnicodeDecodeError:
+            raise CorpusmillError(f"{template.as_posix()} is not UTF-8 text. Save it as UTF-8.") from None
     # A token is saved as its text, or as an object that holds it.
     return {
         key: value.get("content") if key.endswith("_token") and isinstance(value, dict) else value
@@ -193,11 +196,15 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _find_roles(vocabulary: Vocabulary, config: dict[str, Any]) -> dict[str, int]:
-    roles = dict(vocabulary.roles)
-    for role, usual_names in _USUAL_NAMES.items():
-        for name in (config.get(f"{role}_token"), *usual_names):
-            if name in vocabulary.markers:
-                roles.setdefault(role, vocabulary.markers[name])
+    """A token that the configuration names is never replaced by a guess, even if it can't be used."""
+    roles = {}
+    for role, usual_names in USUAL_NAMES.items():
+        configured = config.get(f"{role}_token")
+        names = [str(configured)] if configured else usual_names
+        if role in vocabulary.roles and not configured:
+            roles[role] = vocabulary.roles[role]
+        elif found := [name for name in names if name in vocabulary.markers]:
+            roles[role] = vocabulary.markers[found[0]]
     return roles
 
 

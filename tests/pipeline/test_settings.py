@@ -1,6 +1,8 @@
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project.settings.params import load_params, parse_params
@@ -13,8 +15,9 @@ DEMO = (ROOT / "recipes" / "demo.yaml").read_text()
 @pytest.fixture
 def checked(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in ("corpusmill", "stages", "docs", "README.md"):
-        Path(name).touch()
+    for name in ("corpusmill", "stages", "docs"):
+        Path(name).mkdir()
+    Path("README.md").write_text("# Title")
     return tmp_path / "data" / "checked"
 
 
@@ -65,6 +68,19 @@ def test_every_recipe_is_valid(recipe, checked):
             "windows.tokenizer is data/pretrained/gpt3, which does not",
         ),
         ("corpus.test_split", "mine.npz", "corpus.test_split is mine.npz, which does not exist."),
+        ("corpus.test_split", "README.md", "corpus.test_split is README.md, which is not an .npz file"),
+        ("quality.base", "README.md", "quality.base is README.md, which is not a .pt file."),
+        ("quality.base", "docs", "quality.base is docs, which is not a .pt file."),
+        ("quality.base", "docs/../data/communication_corpus.pt", "Write it as data/communication_corpus.pt."),
+        ("windows.tokenizer", "README.md", "windows.tokenizer is README.md, which is not a tokenizer."),
+        ("windows.tokenizer", "docs", "windows.tokenizer is docs, which is not a tokenizer."),
+        ("windows.tokenizer", "data/tokenizer/a.model", "which does not exist."),
+        ("sft.template", "tags", "special_tokens lacks the markers <|user|>, <|assistant|>, <|end|>."),
+        ("sft.tokenizer", "data/vocab_bundle", "sft.tokenizer is the vocab bundle, which has no markers"),
+        ("tokenizer.special_tokens", ["<|unk|>"], "shards.pretrain.tokenizer needs an end-of-text token"),
+        ("tokenizer.vocab_size", 65537, "shards.pretrain.format is nanogpt, whose ids end at 65535"),
+        ("pretrained.gpt2.repo", "https://example.com/a/b", "a model is named OWNER/NAME"),
+        ("pretrained.gpt2.revision", "", "that is no commit, tag or branch."),
     ],
 )
 def test_a_mistake_gets_its_key_and_its_fix(checked, key, value, message):
@@ -73,6 +89,42 @@ def test_a_mistake_gets_its_key_and_its_fix(checked, key, value, message):
         check.main()
     assert message in str(refusal.value)
     assert not checked.exists()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_the_users_own_files_pass_until_seq_len_no_longer_fits(checked, gpt2, zipped):
+    np.savez_compressed("my split.npz", tokens=np.zeros((2, 128), np.uint16))
+    torch.save(torch.arange(3), "base.bin", _use_new_zipfile_serialization=zipped)
+    own = {
+        "corpus.test_split": "my split.npz",
+        "quality.base": str(Path("base.bin").absolute()),
+        "quality.tokenizer": str(gpt2),
+        "windows.tokenizer": str(gpt2 / "tokenizer.json"),
+        "tokenizer.vocab_size": 65536,
+        "tokenizer.special_tokens": ["<|unk|>", "<|endoftext|>", "<|user|>", "<|assistant|>", "<|end|>"],
+        "sft.template": "tokenizer",
+    }
+    write_params(Path(), own)
+    check.main()
+    assert checked.exists()
+    write_params(Path(), own | {"windows.seq_len": 64})
+    with pytest.raises(CorpusmillError, match=r"uint16 of shape \(2, 128\), and windows.seq_len is 64"):
+        check.main()
+
+
+def test_a_file_in_a_tracked_folder_need_not_be_pulled_yet(checked):
+    Path("mine.dvc").touch()
+    write_params(Path(), {"corpus.test_split": "mine/test.npz"})
+    check.main()
+    assert checked.exists()
+
+
+def test_the_leftover_of_a_removed_pretrained_entry_is_not_used(checked):
+    Path("data/pretrained/old").mkdir(parents=True)
+    Path("data/pretrained/old/tokenizer.json").write_text("{}")
+    write_params(Path(), {"windows.tokenizer": "data/pretrained/old"})
+    with pytest.raises(CorpusmillError, match="which no entry of `pretrained` builds"):
+        check.main()
 
 
 @pytest.mark.parametrize(("written", "read"), [("1e8", 100000000), ("010", 10), ("1_000", 1000)])

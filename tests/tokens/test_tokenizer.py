@@ -84,3 +84,37 @@ def test_a_tokenizer_without_an_end_token_says_how_to_name_one(gpt2, tmp_path):
     (tmp_path / "tokenizer.json").write_text(json.dumps(definition))
     with pytest.raises(CorpusmillError, match="set eos_token"):
         _ = load_tokenizer(tmp_path, fast=False).eos_id
+
+
+def small_folder(folder, special, config):
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({"a": 0, "END": 1}, "a"))
+    tokenizer.add_special_tokens(special)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    return folder
+
+
+def test_bos_and_pad_need_no_end_token(tmp_path):
+    tokenizer = load_tokenizer(small_folder(tmp_path, ["<s>", "<pad>"], {}), fast=False)
+    assert (tokenizer.bos_id, tokenizer.pad_id) == (2, 3)
+
+
+@pytest.mark.parametrize("named", ["END", "<|typo|>", ["</s>"]])
+def test_a_configured_end_token_that_cannot_be_used_is_not_swapped_for_another(tmp_path, named):
+    tokenizer = load_tokenizer(small_folder(tmp_path, ["</s>"], {"eos_token": named}), fast=False)
+    with pytest.raises(CorpusmillError, match="one of its special tokens: </s>"):
+        _ = tokenizer.eos_id
+
+
+def test_the_configuration_outranks_a_sentencepiece_models_own_end_token(tmp_path):
+    (tmp_path / "a.model").write_bytes(
+        (download_tokenizer("google-t5/t5-small") / "spiece.model").read_bytes()
+    )
+    (tmp_path / "tokenizer_config.json").write_text('{"eos_token": "<pad>"}')
+    assert load_tokenizer(tmp_path).eos_id == 0
+
+
+def test_a_template_in_another_encoding_is_a_clear_error(tmp_path):
+    (small_folder(tmp_path, [], {}) / "chat_template.jinja").write_bytes("é".encode("cp1252"))
+    with pytest.raises(CorpusmillError, match="jinja is not UTF-8"):
+        load_tokenizer(tmp_path)

@@ -15,6 +15,22 @@ class PretrainedSettings(Section):
     repo: str
     revision: str = "main"
 
+    @field_validator("repo")
+    @classmethod
+    def _names_a_model(cls, repo: str) -> str:
+        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo, re.ASCII):
+            raise ValueError(
+                "a model is named OWNER/NAME, as on its page. For a folder, set a `tokenizer` to its path."
+            )
+        return repo
+
+    @field_validator("revision")
+    @classmethod
+    def _names_a_revision(cls, revision: str) -> str:
+        if not re.fullmatch(r"\S+", revision):
+            raise ValueError("that is no commit, tag or branch. Name one, or remove it.")
+        return revision
+
 
 class TokenizerSettings(Section):
     source: Name
