@@ -3,7 +3,7 @@
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import write_origins
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora.streams import Stream, distinct_documents, source_metrics
+from corpusmill.corpora.streams import Stream, distinct_documents, nothing_encoded, source_metrics
 from corpusmill.corpora.token_files import write_stream
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
@@ -25,6 +25,8 @@ def main() -> None:
         parts += documents * settings.sources[source.name]
         counts[source.name] = source_metrics(documents, tally, settings.sources[source.name])
     if not seen:
+        if any("no_tokens" in source["dropped"] for source in counts.values()):
+            raise nothing_encoded("communication.tokenizer", tokenizer)
         raise CorpusmillError(
             f"params.yaml: communication.min_chars is {settings.min_chars}, and every document is shorter. "
             "Lower it."

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
-from corpusmill.core.counts import Tally
 from corpusmill.core.errors import warn
 from corpusmill.core.origins import read_origins, write_origins
 from corpusmill.core.snapshots import open_snapshot
@@ -31,8 +30,7 @@ def main() -> None:
     base = read_base(Path(settings.base), tokenizer)
     parts, counts = [base], {}
     for source in sources:
-        documents = streams.headed_documents(source, tokenizer)
-        tally = Tally(read=len(source), kept=sum(len(part.documents) for part in documents))
+        documents, tally = streams.headed_documents(source, tokenizer)
         parts += documents * settings.sources[source.name]
         counts[source.name] = streams.source_metrics(documents, tally, settings.sources[source.name])
     stream = streams.Stream.join(parts)

@@ -14,16 +14,17 @@ import numpy as np
 
 from corpusmill.core.arrays import Ids, Ragged, digests
 from corpusmill.core.counts import Tally
-from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
 from corpusmill.core.origins import origins_of, origins_writer
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.corpora.shard_formats import Layout, map_tokens
-from corpusmill.corpora.streams import Stream
+from corpusmill.corpora.streams import Stream, nothing_encoded
 from corpusmill.tokens.tokenizer import Tokenizer
 
 FORMAT_VERSION = 1
 MANIFEST = "shards.json"
+_LLMC_BATCH_TOKENS = 1 << 19  # of one step in llm.c's GPT-2 runs
 
 
 def write_shards(
@@ -59,14 +60,16 @@ def write_shards(
                     append_origins(part.origins)
                     documents, tokens = documents + len(part.documents), tokens + len(part.documents.ids)
             tally.kept += documents
+            _warn_of_short_file(layout, split, tokens, setting)
             files = sorted(file.name for file in unfinished.glob(f"{split}*.bin"))
             return {"documents": documents, "tokens": tokens, "files": files}
 
         validation, leftover = _Validation(), list[Stream]()
+        filled = _with_tokens(pieces, tally, tokenizer, setting)
         if validation_tokens:
-            first = _up_to(pieces, validation_tokens, leftover.append, f"{setting}.validation_tokens")
+            first = _up_to(filled, validation_tokens, leftover.append, f"{setting}.validation_tokens")
             splits["val"] = write("val", validation.remember(first, tally))
-        train = validation.keep_out(chain(leftover, pieces), tally)
+        train = validation.keep_out(chain(leftover, filled), tally)
         if train_tokens is not None:
             unused = lambda rest: tally.drop("past_train_tokens", len(rest.documents))  # noqa: E731
             train = _up_to(train, train_tokens, unused, f"{setting}.train_tokens")
@@ -113,6 +116,29 @@ def _encode(source: str, tokenizer: Tokenizer, layout: Layout, piece: Piece) -> 
     narrow = Ragged(encoded.ids.astype(layout.dtype, copy=False), encoded.offsets)
     documents = narrow.delimited(tokenizer.eos_id, before=layout.delimiter_first)
     return Stream(documents, origins_of(source, table, documents.lengths))
+
+
+def _with_tokens(
+    parts: Iterator[Stream], tally: Tally, tokenizer: Tokenizer, setting: str
+) -> Iterator[Stream]:
+    found = 0
+    for part in parts:
+        filled = part.without_empty(tally)
+        tally.read += len(part.documents) - len(filled.documents)
+        found += len(filled.documents)
+        yield filled
+    if not found:
+        raise nothing_encoded(f"{setting}.tokenizer", tokenizer)
+
+
+def _warn_of_short_file(layout: Layout, split: str, tokens: int, setting: str) -> None:
+    """llm.c refuses to start if any file is shorter than a batch."""
+    whole_files, rest = divmod(tokens, layout.shard_tokens)
+    if layout.format == "llmc" and whole_files and 0 < rest <= _LLMC_BATCH_TOKENS < layout.shard_tokens:
+        warn(
+            f"{split}_{whole_files:06d}.bin holds only {rest} tokens, and llm.c needs a whole batch in every "
+            f"file. Change {setting}.shard_tokens or the split's budget, or leave that file out."
+        )
 
 
 def _up_to(

@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 from corpusmill.core.arrays import Ids, Ragged, as_text_array, digests, text_buffers, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import WHOLE_FILE
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.order import permutation
 from corpusmill.core.origins import origins_of
 from corpusmill.core.snapshots import Piece, Snapshot
@@ -34,6 +35,12 @@ class Stream:
     def take(self, rows: ArrayLike) -> "Stream":
         return Stream(self.documents.take(rows), self.origins.take(to_arrow(np.asarray(rows, np.int64))))
 
+    def without_empty(self, tally: Tally) -> "Stream":
+        """Less the documents that are only a delimiter, as text in another script is for a vocab bundle."""
+        rows = np.flatnonzero(self.documents.lengths > 1)
+        tally.drop("no_tokens", len(self.documents) - len(rows))
+        return self if len(rows) == len(self.documents) else self.take(rows)
+
     def as_metrics(self) -> dict[str, int]:
         return {"documents": len(self.documents), "tokens": len(self.documents.ids)}
 
@@ -41,14 +48,16 @@ class Stream:
 def distinct_documents(
     source: Snapshot, tokenizer: Tokenizer, seen: set[bytes], *, min_chars: int, max_chars: int | None
 ) -> tuple[list[Stream], Tally]:
-    """The source's documents, less the short ones and those already `seen`, which this adds to."""
+    """The source's documents, less the short, the empty and those already `seen`, which this adds to."""
     tally, parts = Tally(), []
     encode = partial(_encode_cut, source.name, tokenizer, max_chars)
     for stream, characters, hashes in source.map(encode, source.name):
-        kept = []
+        kept, is_empty = [], (stream.documents.lengths == 1).tolist()
         for row, (length, digest) in enumerate(zip(characters.tolist(), hashes, strict=True)):
             if length < min_chars:
                 tally.drop("too_short")
+            elif is_empty[row]:
+                tally.drop("no_tokens")
             elif digest in seen:
                 tally.drop("duplicate")
             else:
@@ -61,9 +70,19 @@ def distinct_documents(
     return parts, tally
 
 
-def headed_documents(source: Snapshot, tokenizer: Tokenizer) -> list[Stream]:
-    """All of the source's documents. One that is a whole file starts with the file's name."""
-    return list(source.map(partial(_encode_headed, source.name, tokenizer), source.name))
+def headed_documents(source: Snapshot, tokenizer: Tokenizer) -> tuple[list[Stream], Tally]:
+    """The source's documents. One that is a whole file starts with the file's name."""
+    tally, encode = Tally(read=len(source)), partial(_encode_headed, source.name, tokenizer)
+    parts = [part.without_empty(tally) for part in source.map(encode, source.name)]
+    tally.kept = sum(len(part.documents) for part in parts)
+    return parts, tally
+
+
+def nothing_encoded(setting: str, tokenizer: Tokenizer) -> CorpusmillError:
+    return CorpusmillError(
+        f"params.yaml: {setting} is {tokenizer.path}, which gives no tokens for these documents. "
+        "Name a tokenizer that knows their script."
+    )
 
 
 def split_stream(tokens: Ids, eos_id: int, file: str) -> Stream:

@@ -81,6 +81,14 @@ def test_llmc(expected):
         assert [tokens.tolist() for tokens in open_shards(FOLDER)[1][split]] == files
 
 
+def test_a_last_llmc_file_too_short_for_a_batch_gets_a_warning(workspace, capsys):
+    texts = [" cat" * 599_999, " dog" * 99, "end"]
+    build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_000)
+    assert capsys.readouterr().err == ""
+    build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_001)
+    assert "val_000001.bin holds only 100 tokens" in capsys.readouterr().err
+
+
 def test_megatron(expected, monkeypatch):
     monkeypatch.setattr(shard_formats, "_INDEX_ROWS_AT_ONCE", 7)
     texts, splits = expected
