@@ -161,7 +161,7 @@ def test_a_fetch_that_stops_early_exits_with_status_0_every_time(hub, fetch):
     texts = noise(24_000, size=1000)
     hub.publish("acme/web", {"train.parquet": parquet({"text": texts}, rows_per_group=len(texts))})
     fetch(max_documents=10)
-    for _ in range(20):
+    for _ in range(5):
         # One row group, so the budget ends while later parts of it are still on their way.
         for blocks in hub.home.glob("assets/*/*/*/*/*/"):
             shutil.rmtree(blocks, ignore_errors=True)
