@@ -1,5 +1,7 @@
 """Train the byte-level BPE, and compare it with GPT-2's."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from corpusmill.core.errors import budget_missed
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
@@ -16,12 +18,16 @@ def main() -> None:
     training = source.head(settings.documents)
     if settings.documents is not None and len(training) < settings.documents:
         raise budget_missed("tokenizer.documents", settings.documents, len(training), "documents")
-    tokenizer, counts = train_tokenizer(
-        training, layout.TOKENIZER, vocab_size=settings.vocab_size, special_tokens=settings.special_tokens
-    )
     held_out = len(training) < len(source)
     sample = source.sample(128, start=len(training) if held_out else 0)
-    gpt2 = load_tokenizer(layout.pretrained_path("gpt2"), fast=False)
+    # Merging uses one core, so GPT-2 is measured meanwhile.
+    with ThreadPoolExecutor(1) as background:
+        gpt2 = background.submit(
+            lambda: bytes_per_token(load_tokenizer(layout.pretrained_path("gpt2")), sample)
+        )
+        tokenizer, counts = train_tokenizer(
+            training, layout.TOKENIZER, vocab_size=settings.vocab_size, special_tokens=settings.special_tokens
+        )
     metrics = {
         "source": settings.source,
         **tokenizer.as_metrics(),
@@ -31,7 +37,7 @@ def main() -> None:
         "measured_on": "held_out_text" if held_out else "training_text",
         "measured_documents": len(sample),
         "bytes_per_token": bytes_per_token(tokenizer, sample),
-        "gpt2_bytes_per_token": bytes_per_token(gpt2, sample),
+        "gpt2_bytes_per_token": gpt2.result(),
     }
     write_metrics(metrics, "tokenizer")
 

@@ -76,7 +76,7 @@ def test_too_few_documents_are_a_missed_budget(workspace, prose):
 
 
 def test_a_fast_trainer_that_disagrees_is_dropped(workspace, prose, monkeypatch, capsys):
-    monkeypatch.setattr(merges, "_fast_merges", lambda text, count: [(b"q", b"x")] * count)
+    monkeypatch.setattr(merges, "_fast_merges", lambda count, **_: [(b"q", b"x")] * count)
     assert train(prose[:50], vocab_size=400) == trained_by_tokenizers(prose[:50], 400)
     assert "gigatoken can't be used" in capsys.readouterr().err
 
