@@ -166,7 +166,10 @@ def _tell_user(name: str, tally: Tally, truncated: int) -> None:
     if truncated > tally.kept / 10:
         warn(f"sft.sources.{name}: {truncated} of {tally.kept} chats were cut. Consider a larger block_size.")
     if count := tally.noted["marker_like_text"]:
-        warn(f"sft.sources.{name}: {count} chats hold text like <|endoftext|>. It is kept as ordinary text.")
+        warn(
+            f"sft.sources.{name}: {count} chats spell out a special token, such as <|endoftext|> or </s>. "
+            "It is kept as ordinary text."
+        )
 
 
 def _choose(

@@ -60,7 +60,7 @@ def make_examples(
         tally.drop(reason, int((keep & unusable).sum()))
         keep &= ~unusable
     tally.kept = int(keep.sum())
-    tally.note("marker_like_text", _count_marker_like(turns.take(to_arrow(rendered.rows[keep]))))
+    tally.note("marker_like_text", _count_marker_like(turns.take(to_arrow(rendered.rows[keep])), markers))
 
     firsts, lengths = tokens.offsets[:-1][keep], np.minimum(tokens.lengths[keep], max_tokens)
     stays = _filled(len(tokens.ids), firsts, firsts + lengths)
@@ -112,11 +112,16 @@ def _answer_spans(tokens: Ragged, rendered: Rendered, markers: Markers) -> tuple
 
 def _header_widths(headers: list[str], markers: Markers) -> Ids:
     """The width of each header after its marker, as the tokenizer sees it: normalized, with any prefix."""
-    tokens = markers.tokenizer.encode(headers)
+    # SentencePiece may add or remove a space at the end of a text, so there a marker follows the header.
+    closer = next(iter(markers.aliases.values())) if markers.tokenizer.kind == "sentencepiece" else ""
+    tokens = markers.tokenizer.encode([header + closer for header in headers])
     reach = offsets_of(markers.widths[tokens.ids])
     after_markers = np.concatenate([[0], np.flatnonzero(markers.is_marker[tokens.ids]) + 1])
-    last = after_markers[np.searchsorted(after_markers, tokens.offsets[1:], side="right") - 1]
-    widths: Ids = reach[tokens.offsets[1:]] - reach[np.maximum(last, tokens.offsets[:-1])]
+    stops = tokens.offsets[1:]
+    if closer:
+        stops = after_markers[np.searchsorted(after_markers, stops, side="right") - 1] - 1
+    last = after_markers[np.searchsorted(after_markers, stops, side="right") - 1]
+    widths: Ids = reach[stops] - reach[np.maximum(last, tokens.offsets[:-1])]
     return widths
 
 
@@ -132,7 +137,7 @@ def _hashes(tokens: Ragged) -> NDArray[np.uint64]:
     return np.fromiter(hashes, np.uint64, len(tokens))
 
 
-def _count_marker_like(chats: pa.Array) -> int:
-    """Chats with text such as `<|endoftext|>`, which an export often leaves behind."""
-    found = pc.match_substring_regex(chats.flatten().field("content"), r"<\|\w+\|>")
+def _count_marker_like(chats: pa.Array, markers: Markers) -> int:
+    """Chats with text such as `<|endoftext|>` or `</s>`, which an export often leaves behind."""
+    found = pc.match_substring_regex(chats.flatten().field("content"), markers.typed)
     return len(np.unique(to_numpy(pc.list_parent_indices(chats).filter(found))))

@@ -21,6 +21,7 @@ SECRET = secrets.token_hex(16)
 
 # Some tokenizers add their turn markers without calling them special.
 _LOOKS_LIKE_MARKER = re.compile(r"<[|｜].+[|｜]>|<(start|end)_of_\w+>")
+_USUAL_FORM = re.compile(r"<\|\w+\|>", re.ASCII)
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Markers:
     ids: dict[str, int]
     is_marker: NDArray[np.bool_]  # by id
     widths: NDArray[np.int64]  # by id: the bytes of text that a token stands for
+    typed: str  # a pattern for text that spells a marker, of this tokenizer or of the usual form
 
     def require(self, names: Iterable[str], template: str) -> None:
         if missing := [name for name in names if name not in self.ids]:
@@ -48,7 +50,14 @@ def alias_markers(tokenizer: Tokenizer) -> Markers:
     is_marker[list(ids.values())] = True
     vocabulary = tokenizer.vocabulary()
     widths = np.array([len(vocabulary.piece(token)) for token in range(tokenizer.vocab_size)], np.int64)
-    return Markers(variant, {name: alias for name, (alias, _) in found.items()}, ids, is_marker, widths)
+    aliases = {name: alias for name, (alias, _) in found.items()}
+    return Markers(variant, aliases, ids, is_marker, widths, _typed_pattern(ids))
+
+
+def _typed_pattern(names: Iterable[str]) -> str:
+    # Thousands of numbered markers become one pattern.
+    others = {re.sub(r"\d+", r"\\d+", re.escape(name)) for name in names if not _USUAL_FORM.fullmatch(name)}
+    return "|".join([_USUAL_FORM.pattern, *sorted(others)])
 
 
 def _with_aliases(tokenizer: Tokenizer) -> tuple[bytes, dict[str, tuple[str, int]]]:

@@ -15,12 +15,10 @@ def choose_validation(hashes: list[NDArray[np.uint64]], fraction: float, seed: i
     """
     key = random_numbers(seed, "validation", 1)
     ranks = [scramble(source ^ key) for source in hashes]
-    chosen = []
-    for source in ranks:
-        ordered = np.sort(source)
-        lowest = ordered[: round(fraction * len(source))]
-        chosen.append(lowest[lowest != ordered[-1:]])  # one chat at least is left to train on
-    return np.isin(np.concatenate(ranks), np.concatenate(chosen))
+    lowest = np.concatenate([np.sort(source)[: round(fraction * len(source))] for source in ranks])
+    # Each source keeps a chat to train on, even if another source would hold out a copy of it.
+    chosen = np.setdiff1d(lowest, np.array([source.max() for source in ranks], np.uint64))
+    return np.isin(np.concatenate(ranks), chosen)
 
 
 def weighted(examples: Ids, weight: float, seed: int, source: str) -> Ids:

@@ -9,6 +9,7 @@ _BOS = r"(?:<s>|<bos>|<\|(?:bos|endoftext|begin_of_text|startoftext)\|>)?"
 _EOS = r"(?:</s>|<eos>|<\|(?:eos|endoftext|end_of_text)\|>)?"
 _OPENING = re.compile(rf"\s*{_BOS}\s*")
 _CLOSING = re.compile(rf"\s*{_EOS}\s*")
+_ANY_HEADER = r"<\|(?!(?:im_)?end\|)[\w -]+\|>"
 # A header, whose group is the role, and the marker that ends a turn.
 _FORMATS = (
     (re.compile(r"<\|im_start\|> ?(\w+) ?\r?\n"), "<|im_end|>"),
@@ -28,6 +29,9 @@ def parse_rendered(text: str) -> list[Turn]:
             content, found, closing = body.rpartition(end)
             if not found or not _CLOSING.fullmatch(closing):
                 raise UnusableChat("unclosed_turn")
+            # A turn under a header that isn't known must not become part of the answer before it.
+            if re.search(rf"{re.escape(end)}\s*{_ANY_HEADER}", content):
+                raise UnusableChat("unknown_role")
             messages.append({"role": role, "content": content})
         return parse_chat(messages) or []
     raise UnusableChat("not_a_chat")

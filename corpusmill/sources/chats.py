@@ -18,6 +18,7 @@ _ANSWER_FIELDS = ("output", "response", "completion", "answer", "chosen")
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _TOOL_FIELDS = ("tools", "functions")
 _VERDICT_FIELDS = ("label", "kto_tag")
+_WEIGHT_FIELDS = ("weight", "loss_weight", "train", "training")
 _MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 
 CHAT_FIELDS = frozenset(
@@ -68,7 +69,8 @@ def _row_turns(row: dict[str, Any]) -> list[Turn] | None:
     if listed is None:
         messages = _pair_messages(row)
     elif isinstance(listed := _decoded(listed), list):
-        messages = listed + _as_messages(row.get("chosen"), "assistant")
+        chosen = _decoded_messages(_first(row, ["chosen"])) if len(row) > 1 else None
+        messages = _continued(listed, _as_messages(chosen, "assistant"))
     elif isinstance(listed, str) and listed.lstrip().startswith("[{"):
         raise UnusableChat("malformed_turn")
     else:
@@ -82,7 +84,9 @@ def _row_turns(row: dict[str, Any]) -> list[Turn] | None:
 
 
 def _refuse_unusable(row: dict[str, Any]) -> None:
-    if any(str(row.get(field)).lower() == "false" for field in _VERDICT_FIELDS):
+    # A `label` of 0 may name a class, so it is no verdict.
+    verdicts = [str(row.get(field)).lower() for field in _VERDICT_FIELDS]
+    if "false" in verdicts or row.get("kto_tag") in (0, "0"):
         raise UnusableChat("rejected_answer")
     if _first(row, _MEDIA_FIELDS) is not None:
         raise UnusableChat("non_text_content")
@@ -92,16 +96,15 @@ def _pair_messages(row: dict[str, Any]) -> list[Any]:
     """Alpaca, Dolly, prompt and completion, and the chosen side of a preference pair."""
     field = next((name for name in _PROMPT_FIELDS if _first(row, [name]) is not None), None)
     prompt, answer = row.get(field or ""), _first(row, _ANSWER_FIELDS)
-    if _is_messages(_decoded(prompt)):  # in a CSV cell, they are a string
-        prompt, answer = _decoded(prompt), _decoded(answer) if _is_messages(_decoded(answer)) else answer
-    context = _first(row, [name for name in _CONTEXT_FIELDS if name != field])
-    if isinstance(prompt, str) and context is not None:
-        if not isinstance(context, str):
-            raise UnusableChat("non_text_content")
-        prompt = f"{prompt}\n\n{context}"
+    prompt = _decoded_messages(prompt)
+    # Elsewhere, an answer that reads as a list of messages may be just what was asked for.
+    if _is_messages(prompt) or answer is row.get("chosen"):
+        answer = _decoded_messages(answer)
+    if isinstance(prompt, str):
+        prompt = _with_context(prompt, {name: value for name, value in row.items() if name != field})
     asked, answered = _as_messages(prompt, "user"), _as_messages(answer, "assistant")
-    if len(answered) > 1 and _turn(answered[0])["role"] in ("system", "user"):
-        return answered  # it repeats the prompt
+    if _repeats_prompt(answered):
+        return _continued(asked, answered)
     if answered and not asked:
         raise UnusableChat("no_prompt")
     history = _decoded(_first(row, ["history"]) or [])
@@ -113,6 +116,41 @@ def _pair_messages(row: dict[str, Any]) -> list[Any]:
         for role, text in zip(("user", "assistant"), pair, strict=True)
     ]
     return earlier + asked + answered
+
+
+def _with_context(prompt: str, others: dict[str, Any]) -> str:
+    parts = [prompt]
+    question = _first(others, ["question"])
+    if isinstance(question, str) and question.strip() not in prompt:  # a prompt is often made from it
+        parts.append(question)
+    for name in _CONTEXT_FIELDS:
+        if (part := _first(others, [name])) is None:
+            continue
+        if not isinstance(part, str):
+            raise UnusableChat("non_text_content")
+        parts.append(part)
+    return "\n\n".join(parts)
+
+
+def _repeats_prompt(answer: list[Any]) -> bool:
+    return len(answer) > 1 and _turn(answer[0])["role"] in ("system", "user")
+
+
+def _continued(messages: list[Any], answer: list[Any]) -> list[Any]:
+    """Messages and their answer, once each: in preference data, either may hold the whole chat."""
+    if not answer or not messages:
+        return messages + answer
+    first, last = _turn(messages[0]), _turn(messages[-1])
+    if _repeats_prompt(answer):
+        lacks_system = first["role"] == "system" and _turn(answer[0])["role"] != "system"
+        return [messages[0], *answer] if lacks_system else answer
+    return messages if last["role"] == "assistant" else messages + answer
+
+
+def _decoded_messages(value: Any) -> Any:
+    """In a CSV cell, messages are a string."""
+    decoded = _decoded(value)
+    return decoded if _is_messages(decoded) else value
 
 
 def _is_messages(value: object) -> bool:
@@ -158,7 +196,7 @@ def _turn(message: Any) -> Turn:
     if _first(message, _MEDIA_FIELDS) is not None:
         raise UnusableChat("non_text_content")
     content = next((message[key] for key in ("content", "value", "text") if key in message), None)
-    if _ROLES[name] == "tool" and isinstance(content, dict) and "type" not in content:
+    if _ROLES[name] == "tool" and _is_data(content):
         content = _json(content)
     if _ROLES[name] != "assistant":
         return {"role": _ROLES[name], "content": _content(content), "train": False}
@@ -174,16 +212,24 @@ def _turn(message: Any) -> Turn:
     return {"role": "assistant", "content": text, "train": answered and _has_weight(message)}
 
 
+def _is_data(reply: Any) -> bool:
+    """Whether a tool's reply is its own JSON, rather than text or content parts."""
+    if not isinstance(reply, dict | list):
+        return False
+    parts = reply if isinstance(reply, list) else [reply]
+    return not parts or not all(isinstance(part, dict) and "type" in part for part in parts)
+
+
 def _role_name(message: dict[str, Any]) -> str:
     name = message.get("role") or message.get("from")
     return name.strip().lower() if isinstance(name, str) else ""
 
 
 def _has_weight(message: dict[str, Any]) -> bool:
-    weight = next((message[key] for key in ("weight", "loss_weight", "train") if key in message), 1)
+    weight = next((message[key] for key in _WEIGHT_FIELDS if key in message), 1)
     if weight not in (0, 1):  # a mask has no other values
         raise UnusableChat("unsupported_weight")
-    return bool(weight)
+    return bool(weight) and message.get("masked") is not True
 
 
 def _content(content: Any) -> str:

@@ -34,11 +34,16 @@ _BODY = r"""
     {%- endif -%}
     {%- set out = namespace(text='') -%}
     {%- set content = message.get('content') -%}
-    {%- if role == 'assistant' and message.get('reasoning_content') -%}
-        {%- set out.text = '<think>\n' + message['reasoning_content'] + '\n</think>\n\n' -%}
+    {%- set thought = message.get('reasoning_content') or message.get('reasoning') -%}
+    {%- set thought = thought or message.get('thinking') -%}
+    {%- if role == 'assistant' and thought -%}
+        {%- set out.text = '<think>\n' + thought + '\n</think>\n\n' -%}
     {%- endif -%}
-    {%- if role == 'tool' and content is mapping -%}
-        {%- set content = content | tojson -%}
+    {%- set content = content | tojson if content is number else content -%}
+    {%- if role == 'tool' and content is not none and content is not string -%}
+        {%- set parts = [content] if content is mapping else content -%}
+        {%- set typed = parts | select('mapping') | selectattr('type', 'defined') | list -%}
+        {%- set content = parts if parts and typed == parts else content | tojson -%}
     {%- endif -%}
     {%- for part in ([{'text': content}] if content is string else content or []) -%}
         {%- set value = part.get('text') or part.get('value') or part.get('thinking') or '' -%}
@@ -50,7 +55,8 @@ _BODY = r"""
             {{- raise_exception('This template takes text and reasoning parts, not ' + part['type']) -}}
         {%- endif -%}
     {%- endfor -%}
-    {%- for call in message.get('tool_calls') or [] -%}
+    {%- set calls = message.get('tool_calls') or message.get('function_call') or [] -%}
+    {%- for call in ([calls] if calls is mapping else calls) -%}
         {{- add_call(out, call) -}}
     {%- endfor -%}
     {%- if loop.first and tools -%}
@@ -58,7 +64,12 @@ _BODY = r"""
         {%- set lines = tools | map('tojson') | join('\n') -%}
         {%- set out.text = out.text + gap + '<tools>\n' + lines + '\n</tools>' -%}
     {%- endif -%}
-    {%- set weighted = message.get('weight', message.get('loss_weight')) != 0 -%}
+    {%- set weights = ['weight', 'loss_weight', 'train', 'training'] | select('in', message) -%}
+    {%- set weight = namespace(value=none) -%}
+    {%- for key in weights if weight.value is none -%}
+        {%- set weight.value = message[key] -%}
+    {%- endfor -%}
+    {%- set weighted = weight.value != 0 and message.get('masked') is not true -%}
     {{- header.replace('ROLE', role) -}}
     {%- if role == 'assistant' and weighted and (out.text or content is not none) -%}
         {%- generation -%}{{- out.text + end -}}{%- endgeneration -%}

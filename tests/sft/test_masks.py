@@ -77,6 +77,16 @@ def test_the_saved_template_agrees_on_tools_parts_and_reasoning(tmp_path, ours, 
         {"messages": [*chat("Hi"), {"role": "assistant", "content": "Yes", "reasoning_content": "Hm."}]},
         {"messages": chat([{"type": "text", "text": "Hi"}], parts)},
         {"messages": [*chat("Hi", None), {"role": "tool", "content": {"a": 1}}, *chat("Well?", "Sorry.")]},
+        {"messages": [*chat("Hi"), {"role": "assistant", "function_call": CALL["function"]}]},
+        {"messages": [*chat("Hi"), {"role": "assistant", "content": 7, "reasoning": "Hm."}]},
+        *(
+            {"messages": [{"role": "tool", "content": reply}, *chat("Hi", "Hello")]}
+            for reply in ([{"title": "a", "text": "b"}], ["a"], [], 21, parts[1:], parts[1])
+        ),
+        *(
+            {"messages": [*chat("Hi"), {"role": "assistant", "content": "No"} | off, *chat("Hi", "Yes")]}
+            for off in ({"train": False}, {"masked": True}, {"weight": None, "loss_weight": 0})
+        ),
     ]
     examples = built(tmp_path, ours[name], rows, template_name=name if template == "fixed" else template)
     for row, (ids, mask) in zip(rows, examples, strict=True):
@@ -195,8 +205,10 @@ def test_broken_rendered_text_is_dropped_by_reason(tmp_path, ours):
         "<|user|>Hi<|end|><|assistant|>Cut of",
         "<|assistant|>Hello<|user|>Not a target<|end|>",
         "<|im_start|>narrator\nHi<|im_end|>",
+        "<|user|>Hi<|end|><|assistant|>Hello<|end|><|observation|>Not a target<|end|>",
+        "<|im_start|>assistant\nHello<|im_end|>\n<|im_start|>user name=Bo\nNot a target<|im_end|>",
         "An essay on <|user|>tags<|end|>",
         chat("Hi", "Hello"),
     ]
     dropped = build(tmp_path, ours["chatml"], rows)["sources"]["chats"]["dropped"]
-    assert dropped == {"not_a_chat": 1, "unclosed_turn": 2, "unknown_role": 1}
+    assert dropped == {"not_a_chat": 1, "unclosed_turn": 2, "unknown_role": 3}

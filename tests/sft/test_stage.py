@@ -57,6 +57,12 @@ def test_a_single_chat_goes_to_the_train_split(tmp_path, ours):
     assert [len(stored(tmp_path, split)) for split in SPLITS] == [1, 0]
 
 
+def test_a_source_keeps_a_chat_that_another_would_hold_out(tmp_path, ours):
+    sources = {"one": numbered(1), "many": numbered(30)}
+    metrics = build(tmp_path, ours["chatml"], sources, validation_fraction=0.99)
+    assert [metrics["sources"][name]["train"]["examples"] for name in sources] == [1, 2]
+
+
 def test_origins_and_metrics_describe_the_stored_examples(
     tmp_path, ours, references, small_pieces, monkeypatch
 ):

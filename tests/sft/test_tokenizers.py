@@ -162,18 +162,18 @@ def test_chats_that_a_template_mishandles_are_dropped_by_reason(tmp_path, ours, 
     assert references["chatml"].decode(ids) == "2025<|im_start|>Hi<|im_end|><|im_start|>Hello<|im_end|>"
 
 
-@pytest.fixture(scope="module", params=["unigram", "bpe"])
+@pytest.fixture(scope="module", params=[{}, {"model_type": "bpe"}, {"treat_whitespace_as_suffix": True}])
 def sentence_piece(request, tmp_path_factory, prose):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(prose[:60]),
         model_writer=model,
-        model_type=request.param,
         vocab_size=700,
         byte_fallback=True,
         user_defined_symbols=[tag for tag in TAGS if tag != "<|tool|>"],
         minloglevel=2,
         num_threads=1,
+        **request.param,
     )
     path = tmp_path_factory.mktemp("pieces") / "chat.model"
     path.write_bytes(model.getvalue())
@@ -194,7 +194,8 @@ def test_sentencepiece_ids_are_those_of_the_whole_text(tmp_path, sentence_piece,
         )
         wanted = [f"{m['content']}<|end|>" for m in messages if m["role"] == "assistant"]
         found = [reference.decode(run) for run in target_runs(*example)]
-        assert found == [reference.decode(reference.encode(text)) for text in wanted]
+        # Where spaces are suffixes, a text encoded alone gains one at its end.
+        assert found == [reference.decode(reference.encode(text)).rstrip(" ") for text in wanted]
 
 
 def test_sentencepiece_keeps_typed_markers_and_look_alikes_as_text(tmp_path, sentence_piece):
@@ -204,6 +205,12 @@ def test_sentencepiece_keeps_typed_markers_and_look_alikes_as_text(tmp_path, sen
     markers = [piece for piece in reference.id_to_piece(ids) if piece in TAGS]
     assert markers == ["<|user|>", "<|end|>", "<|assistant|>", "<|end|>"]
     assert [reference.decode(run) for run in target_runs(ids, mask)] == ["No<|end|>"]
+
+
+def test_any_special_token_that_a_turn_spells_is_noted(tmp_path, sentence_piece):
+    rows = [chat("Hi", "Hello</s>"), chat("Hi", "Hello<|endoftext|>"), chat("Hi", "<b>Hello</b>")]
+    metrics = build(tmp_path, sentence_piece, rows, template_name="tags")
+    assert metrics["sources"]["chats"]["noted"] == {"marker_like_text": 2}
 
 
 def test_a_role_without_its_marker_is_an_error(tmp_path, sentence_piece):

@@ -34,7 +34,13 @@ def turns(row, **options):
         {"prompt": "Hi", "chosen": "Hello", "rejected": "Go away"},
         {"prompt": "Hi", "chosen": MESSAGES},
         {"conversations": [ASKED], "chosen": {"from": "gpt", "value": "Hello"}},
+        {"prompt": "Hi", "chosen": MESSAGES, "rejected": [ASKED], "messages": MESSAGES},
+        {"messages": MESSAGES, "chosen": "Hello"},
+        {"messages": [ASKED], "chosen": MESSAGES},
+        {"messages": json.dumps(MESSAGES), "chosen": json.dumps(MESSAGES)},
+        {"prompt": "Hi", "chosen": json.dumps(MESSAGES)},
         {"question": "Hi", "answer": "Hello"},
+        {"prompt": "Hi", "question": "Hi", "answer": "Hello", "label": 0},
         {"messages": MESSAGES, "tools": "[]", "images": []},
         {"messages": None, "prompt": "Hi", "completion": "Hello"},
         {"messages": [ASKED | {"tool_calls": None}, ANSWERED | {"tool_calls": None, "weight": None}]},
@@ -89,6 +95,18 @@ def test_context_history_and_system_prompt():
     ]
 
 
+def test_no_part_of_the_prompt_is_lost():
+    row = {"instruction": "Be exact.", "question": "Why?", "input": "a", "context": "b", "answer": "So"}
+    assert turns(row)[0] == ("user", "Be exact.\n\nWhy?\n\na\n\nb", False)
+    system = {"role": "system", "content": "Be brief."}
+    assert turns({"prompt": [system, ASKED], "chosen": MESSAGES}) == turns([system, *MESSAGES])
+
+
+@pytest.mark.parametrize("reply", [[{"title": "a", "content": "b"}], ["a", "b"], [], {"value": "a"}])
+def test_a_tools_own_json_is_kept_whole(reply):
+    assert turns([{"role": "tool", "content": reply}]) == [("tool", json.dumps(reply), False)]
+
+
 def test_an_answer_that_is_json_stays_as_written():
     assert turns({"prompt": "[1,2]", "completion": '[{"a":1}]'}) == [
         ("user", "[1,2]", False),
@@ -96,7 +114,17 @@ def test_an_answer_that_is_json_stays_as_written():
     ]
 
 
-@pytest.mark.parametrize("change", [{"weight": 0}, {"loss_weight": 0.0}, {"train": False}, {"content": None}])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"weight": 0},
+        {"loss_weight": 0.0},
+        {"train": False},
+        {"training": False},
+        {"masked": True},
+        {"content": None},
+    ],
+)
 def test_an_answer_without_weight_or_content_is_no_target(change):
     assert [train for *_, train in turns([ASKED, ANSWERED | change, ASKED, ANSWERED])] == [0, 0, 0, 1]
 
@@ -153,6 +181,7 @@ def test_half_a_surrogate_pair_inside_a_cell_is_replaced():
         ({"messages": MESSAGES, "images": ["a.png"]}, "non_text_content"),
         ({"messages": MESSAGES, "label": False}, "rejected_answer"),
         ({"prompt": "Hi", "completion": "Go away", "label": "False"}, "rejected_answer"),
+        ({"messages": MESSAGES, "kto_tag": 0}, "rejected_answer"),
         ({"prompt": "", "completion": "Hello"}, "no_prompt"),
         ([{"role": "narrator", "content": "Hi"}], "unknown_role"),
         ({"messages": ["Hi", "Hello"]}, "malformed_turn"),
