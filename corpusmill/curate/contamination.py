@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids
 from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.core.turns import Turn
 from corpusmill.curate.words import Hashes, Words, words_of
 
 # A reference text under the n-gram's size is matched whole. Under this, it would match by chance.
@@ -76,12 +77,26 @@ def _piece_ngrams(size: int, piece: Piece) -> tuple[Hashes, Ids, set[int]]:
 def _passages(piece: Piece) -> Iterator[tuple[int, str]]:
     """What to search for. A chat's question can leak alone, and its system prompt is no secret."""
     for row, document in enumerate(piece.read(["text", "turns"]).to_pylist()):
-        if document["turns"] is None:
+        # A text of its own, such as the one that `text_field` names, goes before the row's chat.
+        if document["text"] != _joined(document["turns"]):
             yield row, document["text"]
         else:
             contents = [turn["content"] for turn in document["turns"] if turn["role"] != "system"]
             yield row, "\n".join(contents)
             yield from ((row, question) for question in contents[:1])
+
+
+def chats_beside_text(piece: Piece) -> tuple[Ids, list[str]]:
+    """The rows with turns that say more than their text, and those turns, which `sft` would train on."""
+    if (turns := piece.read(["turns"])["turns"]).null_count == len(turns):
+        return np.zeros(0, np.int64), []
+    pairs = zip(map(_joined, turns.to_pylist()), piece.texts().to_pylist(), strict=True)
+    found = {row: chat for row, (chat, text) in enumerate(pairs) if chat and chat != text}
+    return np.array(list(found), np.int64), list(found.values())
+
+
+def _joined(turns: list[Turn] | None) -> str | None:
+    return None if turns is None else "\n".join(turn["content"] for turn in turns)
 
 
 def _cells(hashes: Hashes, cells: int) -> Ids:

@@ -20,7 +20,7 @@ from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import ordered_map
 from corpusmill.core.snapshots import Piece, Snapshot, write_snapshot
-from corpusmill.curate.contamination import FEWEST_WORDS, ReferenceIndex, index_references
+from corpusmill.curate.contamination import FEWEST_WORDS, ReferenceIndex, chats_beside_text, index_references
 from corpusmill.curate.dropped import DROPPED, Verdicts, write_dropped
 from corpusmill.curate.duplicates import (
     SLOTS,
@@ -142,6 +142,9 @@ def _inspect(rules: Rules, index: ReferenceIndex | None, piece: Piece) -> _Findi
     if index:
         words = words_of(original)
         found.matches = index.matches(words)
+        rows, chats = chats_beside_text(piece)
+        if chats:
+            found.matches[rows] = np.maximum(found.matches[rows], index.matches(words_of(chats)))
     if rules.dedup:
         found.digests = digests_of(texts)
     if rules.dedup == "near":
@@ -176,9 +179,12 @@ def _copy(masks: list[str], work: tuple[Piece, Ids]) -> tuple[pa.Table, dict[str
     table = piece.read().take(to_arrow(kept - piece.first))
     if not masks or len(kept) == 0:
         return table, {}
-    texts, changed = as_text_array(table["text"]), {}
+    texts, turns, changed = as_text_array(table["text"]), table["turns"].combine_chunks(), {}
     for kind in masks:
-        before, texts = texts, mask_texts(texts, kind)
-        changed[f"documents_with_masked_{kind}"] = pc.not_equal(before, texts).true_count
-    turns = mask_turns(table["turns"].combine_chunks(), masks)
+        old_texts, texts = texts, mask_texts(texts, kind)
+        old_turns, turns = turns, mask_turns(turns, [kind])
+        in_text = np.flatnonzero(to_numpy(pc.not_equal(old_texts, texts).cast(pa.uint8())))
+        differs = pc.not_equal(*(chats.flatten().field("content") for chats in (old_turns, turns)))
+        in_turns = to_numpy(pc.list_parent_indices(turns).filter(differs))
+        changed[f"documents_with_masked_{kind}"] = len(np.union1d(in_text, in_turns))
     return pa.Table.from_arrays([texts, table["file"], table["line"], turns], schema=table.schema), changed

@@ -50,6 +50,22 @@ def test_a_chat_reference_is_found_by_its_question_and_not_by_its_system_prompt(
     assert result.matches == {2: 1}
 
 
+def exchange(question, answer):
+    contents = {"user": question, "assistant": answer}
+    return [{"role": role, "content": text, "train": role != "user"} for role, text in contents.items()]
+
+
+def test_the_text_field_of_a_reference_goes_before_its_chat(curate):
+    make_snapshot(layout.snapshot_path("chats"), [SHORT], [exchange(f"{SHORT}\n\nA passage.", LONG)])
+    assert curate([LONG, f"Trivia. {SHORT}"], decontaminate="chats").matches == {2: 1}
+
+
+def test_turns_beside_a_text_are_searched_too(curate):
+    turns = [None, exchange(SHORT, "The Danube."), exchange("Hi", "Hello"), exchange("Hi", "Hello")]
+    result = curate(["Plain.", "A passage.", LONG, "Another."], turns=turns, questions=[LONG, SHORT])
+    assert result.matches == {2: 2, 3: 1}
+
+
 def test_masking_does_not_hide_a_question(curate):
     question = "Ann dials 212-555-0100 twice and then hangs up. How many digits did she press?"
     assert curate([question, SHORT], questions=[question], mask_phones=True).texts == [SHORT]

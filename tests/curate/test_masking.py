@@ -60,6 +60,12 @@ def test_turns_are_masked_with_their_text_and_keep_roles_and_targets(curate, sma
     assert result.metrics["noted"] == {"documents_with_masked_emails": 1, "documents_with_masked_phones": 1}
 
 
+def test_a_mask_in_the_turns_alone_is_counted(curate):
+    turns = [None, [{"role": "user", "content": "ann@example.com", "train": False}]]
+    result = curate(["bo@example.com", "A passage."], turns=turns, mask_emails=True)
+    assert result.metrics["noted"] == {"documents_with_masked_emails": 2}
+
+
 def test_each_mask_has_its_own_setting(curate):
     text = "ann@example.com 212-555-0100"
     assert curate([text], mask_emails=True).texts == ["[EMAIL] 212-555-0100"]
