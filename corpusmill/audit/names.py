@@ -8,10 +8,11 @@ from corpusmill.project.settings.messages import suggestion
 
 
 def names_meant(word: str, paths: Mapping[str, Path]) -> list[str]:
-    """`word` is a name, a group such as `shards`, a path or a last part of either: `pretrain`."""
+    """`word` is a name, a stage such as `shards`, a path or a last part of either: `pretrain`."""
     typed = word.replace("@", "/").rstrip("/")
     for is_meant in (
         lambda name, path: typed in (name, name.partition("/")[0]),
+        lambda name, path: name in ("test", "train") and typed in ("holdout", f"holdout/{name}"),
         lambda name, path: Path(word).resolve() == path.resolve(),
         lambda name, path: typed in (path.name, path.stem),
     ):

@@ -243,6 +243,7 @@ def test_the_command_prints_a_line_a_check(small, command):
         [{"passed": "ok", "failed": "FAILED"}[check["status"]], check["artifact"], check["check"]]
         for check in checks
     ]
+    assert {artifact for artifact, _ in outcomes("holdout", "nanogpt")} == {"test", "train", "shards/nanogpt"}
     assert "Did you mean corpus?" in command("verify", "corpsu")[0]
 
 
