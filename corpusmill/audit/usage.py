@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -16,7 +17,7 @@ class Usage:
     pieces: Counter[bytes]  # by their bytes, which compare across tokenizers; markers left out
     ranked: list[int]  # the count of every entry in use, markers too, highest first
 
-    @property
+    @cached_property
     def bytes_per_token(self) -> float:
         """Of the text that the tokens spell. For a vocab bundle, that is the folded text."""
         spelled = sum(len(piece) * count for piece, count in self.pieces.items())
