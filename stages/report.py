@@ -8,13 +8,11 @@ from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import run_stage, write_metrics
 
-COVERAGE = layout.METRICS / "token_coverage.csv"
-
 
 def main() -> None:
     facts = gather(load_params())
     write_bytes(layout.REPORT, render(facts).encode())
-    write_bytes(COVERAGE, coverage_csv(facts.ranked()).encode())
+    write_bytes(layout.COVERAGE, coverage_csv(facts.ranked()).encode())
     write_metrics(facts.as_metrics(), "report")
 
 

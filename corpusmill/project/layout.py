@@ -19,6 +19,7 @@ COMMUNICATION = DATA / "communication_corpus.pt"
 QUALITY = DATA / "quality_corpus.pt"
 SFT = DATA / "sft"
 REPORT = DATA / "report.html"
+COVERAGE = METRICS / "token_coverage.csv"
 
 
 def snapshot_path(source: str) -> Path:

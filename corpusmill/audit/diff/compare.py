@@ -171,6 +171,7 @@ def _origins(output: _Output, contents: Contents) -> dict[str, pa.Table]:
 
 def _changes(old: _Output, new: _Output, content_changes: Callable[..., Iterator[str]]) -> Iterator[str]:
     from_metrics = list(metric_changes(old.metrics, new.metrics))
+    md5 = old.revision.locked_hash(old.path)
     if old.place and new.place:
         if not _same_bytes(old.place, new.place):
             try:
@@ -178,9 +179,9 @@ def _changes(old: _Output, new: _Output, content_changes: Callable[..., Iterator
             except CorpusmillError as error:
                 lines = [f"only the metrics are compared: {_without_scratch(str(error), old, new)}"]
             yield from lines if lines or from_metrics else ["its files differ, but not its vocabulary"]
-    elif (md5 := old.revision.locked_hash(old.path)) is None or md5 != new.revision.locked_hash(new.path):
+    elif from_metrics or not (md5 and md5 == new.revision.locked_hash(new.path)):
         missing = " and ".join(side.revision.name for side in (old, new) if side.place is None)
-        yield f"not in the cache for {missing}, so only the metrics are compared; `dvc fetch` can get it"
+        yield f"not in the cache for {missing}, so only the metrics are compared; try `dvc fetch -A`"
     yield from from_metrics
 
 
