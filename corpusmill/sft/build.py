@@ -34,6 +34,7 @@ class _Source:
     origins: pa.Table
     targets: Ids
     hashes: NDArray[np.uint64]
+    text_hashes: NDArray[np.uint64]
     end_ids: set[int]
     counts: dict[str, Any]
 
@@ -137,19 +138,25 @@ def _encode_source(
     # Rows that the snapshot left out count too, so that `read` is what the user's files hold.
     tally = Tally(read=snapshot.manifest["read"] - snapshot.manifest["kept"])
     tally.dropped.update(snapshot.manifest["dropped"])
-    origins, targets, hashes, end_ids, truncated = [], [], [], set(), 0
+    origins, targets, hashes, text_hashes, end_ids, truncated = [], [], [], [], set(), 0
     for examples in snapshot.map(encode, name, holds_gil=holds_gil):
         spool(examples)
         origins.append(origins_of(name, examples.origins, examples.tokens.lengths))
         targets.append(examples.targets)
         hashes.append(examples.hashes)
+        text_hashes.append(examples.text_hashes)
         end_ids.update(examples.end_ids)
         truncated += examples.truncated
         tally.add(examples.tally)
     counts = tally.as_metrics() | {"truncated": truncated}
     _tell_user(name, tally, truncated)
     return _Source(
-        pa.concat_tables(origins), np.concatenate(targets), np.concatenate(hashes), end_ids, counts
+        pa.concat_tables(origins),
+        np.concatenate(targets),
+        np.concatenate(hashes),
+        np.concatenate(text_hashes),
+        end_ids,
+        counts,
     )
 
 
@@ -176,7 +183,10 @@ def _choose(
     sources: Mapping[str, _Source], weights: Mapping[str, float], fraction: float, seed: int
 ) -> dict[str, dict[str, Ids]]:
     """For each split and source, its examples, numbered through all the sources."""
-    held_out = mixing.choose_validation([source.hashes for source in sources.values()], fraction, seed)
+    held_out = mixing.choose_validation([source.text_hashes for source in sources.values()], fraction, seed)
+    # Chats that differ can still give one example, when they are cut or normalized.
+    hashes = np.concatenate([source.hashes for source in sources.values()])
+    held_out = np.isin(hashes, hashes[held_out])
     train, validation = {}, {}
     for name, own in _numbers(sources).items():
         train[name] = mixing.weighted(own[~held_out[own]], weights[name], seed, name)

@@ -1,15 +1,13 @@
 """One piece of a snapshot to examples: ids and loss masks, cut to the block."""
 
 from dataclasses import dataclass
-from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import xxhash
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow, to_numpy
+from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import Piece
@@ -26,6 +24,7 @@ class Examples:
     mask: Ids  # beside `tokens.ids`: 1 on targets
     targets: Ids  # for each example, how many
     hashes: NDArray[np.uint64]  # for each example, of its ids
+    text_hashes: NDArray[np.uint64]  # and of its turns' text, which no tokenizer changes
     origins: pa.Table  # `file` and `line`
     end_ids: list[int]  # the markers that ended an answer
     truncated: int
@@ -60,7 +59,8 @@ def make_examples(
         tally.drop(reason, int((keep & unusable).sum()))
         keep &= ~unusable
     tally.kept = int(keep.sum())
-    tally.note("marker_like_text", _count_marker_like(turns.take(to_arrow(rendered.rows[keep])), markers))
+    turns = turns.take(to_arrow(rendered.rows[keep]))
+    tally.note("marker_like_text", _count_marker_like(turns, markers))
 
     firsts, lengths = tokens.offsets[:-1][keep], np.minimum(tokens.lengths[keep], max_tokens)
     stays = _filled(len(tokens.ids), firsts, firsts + lengths)
@@ -69,7 +69,8 @@ def make_examples(
         tokens=kept,
         mask=_filled(len(tokens.ids), starts, stops)[stays].view(np.uint8),
         targets=targets[keep],
-        hashes=_hashes(kept),
+        hashes=_hashes(kept.ids, kept.offsets),
+        text_hashes=_text_hashes(turns),
         origins=chats.select(["file", "line"]).take(to_arrow(rendered.rows[keep])),
         end_ids=end_ids,
         truncated=int((too_long & keep).sum()),
@@ -131,10 +132,13 @@ def _filled(size: int, starts: Ids, stops: Ids) -> NDArray[np.bool_]:
     return np.repeat(np.arange(len(bounds) - 1) % 2 == 1, np.diff(bounds))
 
 
-def _hashes(tokens: Ragged) -> NDArray[np.uint64]:
-    ids = tokens.ids.astype("<i4", copy=False).data
-    hashes = (xxhash.xxh3_64_intdigest(ids[start:stop]) for start, stop in pairwise(tokens.offsets.tolist()))
-    return np.fromiter(hashes, np.uint64, len(tokens))
+def _hashes(values: Ids, offsets: NDArray[np.int64]) -> NDArray[np.uint64]:
+    return np.frombuffer(b"".join(digests(values, offsets)), "<u8")[::2].copy()
+
+
+def _text_hashes(chats: pa.Array) -> NDArray[np.uint64]:
+    data, offsets = text_buffers(chats.flatten().field("content"))
+    return _hashes(data, offsets[offsets_of(to_numpy(pc.list_value_length(chats)))])
 
 
 def _count_marker_like(chats: pa.Array, markers: Markers) -> int:

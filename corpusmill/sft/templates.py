@@ -9,8 +9,9 @@ import pyarrow.compute as pc
 
 from corpusmill.core.arrays import Ids, as_text_array, text_buffers, texts_from, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
+from corpusmill.core.markers import REQUIRED_MARKERS
 from corpusmill.sft.markers import Markers
-from corpusmill.tokens.chat_templates import REQUIRED_MARKERS, TURN_FORMATS
+from corpusmill.tokens.chat_templates import TURN_FORMATS
 
 
 @dataclass(frozen=True)

@@ -3,17 +3,13 @@
 It writes tool definitions, tool calls and reasoning as `sources/chats.py` does: change both together.
 """
 
+from corpusmill.core.markers import REQUIRED_MARKERS
 from corpusmill.core.turns import ROLES
 
 # What comes before a turn's text (`ROLE` stands for its role), the marker that ends it, and what follows.
 TURN_FORMATS = {
     "chatml": ("<|im_start|>ROLE\n", "<|im_end|>", "\n"),
     "tags": ("<|ROLE|>", "<|end|>", ""),
-}
-# A `tags` tokenizer needs <|system|> and <|tool|> only for chats that have such turns.
-REQUIRED_MARKERS = {
-    "chatml": ("<|im_start|>", "<|im_end|>"),
-    "tags": ("<|user|>", "<|assistant|>", "<|end|>"),
 }
 
 _BODY = r"""

@@ -38,6 +38,21 @@ def test_one_weight_changes_neither_another_sample_nor_the_validation_split(tmp_
     assert lines(tmp_path, "b") != results[0][0]
 
 
+def test_the_validation_split_is_the_same_for_another_tokenizer(tmp_path, ours):
+    held_out = []
+    for template in ("chatml", "tags"):
+        build(tmp_path, ours[template], numbered(100), template_name=template, validation_fraction=0.1)
+        held_out.append(lines(tmp_path, "chats", "validation"))
+    assert held_out[0] == held_out[1] and len(held_out[0]) == 10
+
+
+def test_chats_that_are_cut_to_one_example_stay_on_one_side(tmp_path, ours):
+    rows = [chat(f"q{n % 10}", "the " * 200 + str(n)) for n in range(50)]
+    build(tmp_path, ours["chatml"], rows, block_size=64, validation_fraction=0.06)
+    train, validation = ({tuple(ids) for ids, _ in stored(tmp_path, split)} for split in SPLITS)
+    assert validation and len(train) + len(validation) == len(train | validation) == 10
+
+
 def test_validation_is_split_off_before_repeats(tmp_path, ours):
     metrics = build(tmp_path, ours["chatml"], numbered(100), {"chats": 3}, validation_fraction=0.1)
     assert (metrics["train"]["examples"], metrics["validation"]["examples"]) == (270, 10)
