@@ -139,7 +139,7 @@ stages:
       outs: ["data/cards/communication/${key}.json"]
 
   communication:
-    cmd: python -m stages.communication
+    cmd: "python -m stages.communication # ${communication.sources}"
     deps: [data/checked, requirements.txt, stages/communication.py, corpusmill/core, corpusmill/project,
            corpusmill/tokens, corpusmill/ascii, corpusmill/corpora,
            data/cards/communication, "${communication.tokenizer}"]
@@ -156,7 +156,7 @@ stages:
       outs: ["data/cards/quality/${key}.json"]
 
   quality:
-    cmd: python -m stages.quality
+    cmd: "python -m stages.quality # ${quality.sources}"
     deps: [data/checked, requirements.txt, stages/quality.py, corpusmill/core, corpusmill/project,
            corpusmill/tokens, corpusmill/ascii, corpusmill/corpora, data/cards/quality, "${quality.tokenizer}",
            "${quality.base}", data/origins/communication_corpus.parquet]
@@ -173,7 +173,7 @@ stages:
       outs: ["data/cards/sft/${key}.json"]
 
   sft:
-    cmd: python -m stages.sft
+    cmd: "python -m stages.sft # ${sft.sources}"
     deps: [data/checked, requirements.txt, stages/sft.py, corpusmill/core, corpusmill/project,
            corpusmill/tokens, corpusmill/ascii, corpusmill/sft, corpusmill/sources/chats.py,
            data/cards/sft, "${sft.tokenizer}"]

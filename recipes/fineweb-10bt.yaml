@@ -105,7 +105,7 @@ shards:
     tokenizer: data/pretrained/gpt2
     format: llmc                    # or nanogpt, megatron
     shard_tokens: 100000000
-    validation_tokens: 100000000
+    validation_tokens: 99000000     # under one file, so that its last document fits too
 
 # Tiny training runs that score an artifact. None runs by default; see docs/probe.md.
 probe: {}

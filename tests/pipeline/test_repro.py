@@ -52,6 +52,11 @@ def test_a_mistake_stops_repro_before_anything_is_deleted(project, key, value):
     assert folder_bytes(project / "data") | {"checked": before["checked"]} == before
 
 
+def test_reordering_the_sources_of_a_mix_rebuilds_it(project):
+    write_params(project, {"communication.sources": {"speeches": 1, "chats": 1}})
+    assert stages_run(run(project, "dvc", "repro", "communication").stdout) == ["check", "communication"]
+
+
 def test_a_removed_source_is_gone_from_every_mix(project):
     params = (project / "params.yaml").read_text()
     (project / "params.yaml").write_text(re.sub(r"    docs: .*\n|docs: 3, ", "", params))
