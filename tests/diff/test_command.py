@@ -182,3 +182,21 @@ def test_mistakes_get_a_message(folder, diff):
     (folder / "dvc.lock").write_text("<<<<<<< HEAD\nstages: {}\n=======\n")
     with pytest.raises(CorpusmillError, match=r"dvc\.lock can't be read in workspace"):
         diff("HEAD")
+
+
+def test_a_users_own_files_and_unused_sources_suit_the_diff_and_the_report(folder, diff):
+    shutil.copy("data/communication_corpus.pt", "base.pt")
+    np.savez_compressed("test.npz", tokens=np.load("data/corpus_300k.npz")["tokens"][:5].astype(np.uint16))
+    settings = {
+        "quality.base": "base.pt",
+        "quality.seed": 1,
+        "corpus.test_split": "test.npz",
+        "communication.sources.chats": 0,
+        "sources.local.spare": {"path": tiny.CHATS_FILE},
+        "sft.sources.spare": 0.0,
+    }
+    change(folder, settings, "ingest spare", *tiny.TOKEN_STAGES[1:-1], "report")
+    found = diff("HEAD")
+    assert found["quality"][0] == "documents: the same 116, in another order"
+    assert found["corpus"][0] == "rows: 10 added, 10 removed, 30 in both"
+    assert "equal a row of test.npz" in (folder / "data/report.html").read_text("utf-8")
