@@ -176,7 +176,7 @@ stages:
     cmd: "python -m stages.sft # ${sft.sources}"
     deps: [data/checked, requirements.txt, stages/sft.py, corpusmill/core, corpusmill/project,
            corpusmill/tokens, corpusmill/ascii, corpusmill/sft, corpusmill/sources/chats.py,
-           data/cards/sft, "${sft.tokenizer}"]
+           corpusmill/sources/messages.py, data/cards/sft, "${sft.tokenizer}"]
     params: [sft]
     outs: [data/sft]
     metrics:

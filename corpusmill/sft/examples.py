@@ -15,7 +15,7 @@ from corpusmill.core.turns import TURNS
 from corpusmill.sft.markers import Markers
 from corpusmill.sft.parsing import parse_rendered
 from corpusmill.sft.templates import Rendered, Template
-from corpusmill.sources.chats import UnusableChat
+from corpusmill.sources.messages import UnusableChat
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 import re
 
 from corpusmill.core.turns import Turn
-from corpusmill.sources.chats import UnusableChat, parse_chat
+from corpusmill.sources.chats import parse_chat
+from corpusmill.sources.messages import UnusableChat
 
 _BOS = r"(?:<s>|<bos>|<\|(?:bos|endoftext|begin_of_text|startoftext)\|>)?"
 _EOS = r"(?:</s>|<eos>|<\|(?:eos|endoftext|end_of_text)\|>)?"

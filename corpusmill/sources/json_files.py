@@ -14,8 +14,9 @@ from typing import Any
 
 import orjson
 
-from corpusmill.sources.chats import UnusableChat, parse_chat
+from corpusmill.sources.chats import parse_chat
 from corpusmill.sources.json_blocks import uniform_batch
+from corpusmill.sources.messages import UnusableChat
 from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
 from corpusmill.sources.rows import TOO_DEEP, Batch, BatchBuilder, batches_of, fields_to_read
 from corpusmill.sources.streams import decoded, not_utf8

@@ -13,7 +13,8 @@ from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import documents
 from corpusmill.core.turns import TURNS, Turn
-from corpusmill.sources.chats import UnusableChat, may_be_chat, parse_chat
+from corpusmill.sources.chats import may_be_chat, parse_chat
+from corpusmill.sources.messages import UnusableChat
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
 
 TEXT_FIELDS = ("text", "content", "body", "document", "raw_content", "message", "contents")

@@ -6,7 +6,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.core.turns import ROLES, TURNS
-from corpusmill.sources.chats import CHAT_FIELDS, UnusableChat, may_be_chat, parse_chat
+from corpusmill.sources.chats import CHAT_FIELDS, may_be_chat, parse_chat
+from corpusmill.sources.messages import UnusableChat
 
 ASKED = {"role": "user", "content": "Hi"}
 ANSWERED = {"role": "assistant", "content": "Hello"}
