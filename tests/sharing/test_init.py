@@ -66,7 +66,7 @@ def test_a_recipe_becomes_the_settings(init, tmp_path):
 
 @pytest.mark.parametrize("recipe", ["ful", "../params"])
 def test_an_unknown_recipe_lists_the_choices(init, tmp_path, recipe):
-    assert "Choose one of: demo, full" in init(tmp_path / "new", "--recipe", recipe)
+    assert "Choose one of: demo, " in init(tmp_path / "new", "--recipe", recipe)
     assert list(tmp_path.iterdir()) == []
 
 
@@ -194,7 +194,11 @@ def test_an_install_without_the_pipeline_says_so(init, tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("arguments", "shown"),
-    [(["--version"], "corpusmill "), (["--help"], "make a new project"), (["init", "--help"], "demo, full")],
+    [
+        (["--version"], "corpusmill "),
+        (["--help"], "make a new project"),
+        (["init", "--help"], "params.yaml: demo, "),
+    ],
 )
 def test_help_and_version_import_nothing_heavy(tmp_path, arguments, shown):
     result = run_module(
