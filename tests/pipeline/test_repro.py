@@ -1,5 +1,6 @@
 """The default recipe through real DVC."""
 
+import os
 import re
 
 import pytest
@@ -29,6 +30,8 @@ def test_after_a_build_nothing_runs_and_git_is_clean(project):
 def test_the_committed_lock_and_metrics_are_those_of_the_default_recipe(built):
     if (ROOT / "params.yaml").read_bytes() != (ROOT / "recipes/demo.yaml").read_bytes():
         pytest.skip("params.yaml is not the default recipe")
+    if not (ROOT / "dvc.lock").exists() and not os.environ.get("CI"):
+        pytest.skip("this project has not been built yet")
     stale = "Run `make`, and commit dvc.lock and metrics/."
     assert folder_bytes(ROOT / "metrics") == folder_bytes(built / "metrics"), stale
     ours, fresh = (YAML(typ="safe").load(folder / "dvc.lock") for folder in (ROOT, built))
