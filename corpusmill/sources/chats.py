@@ -26,11 +26,11 @@ _CONTEXT_FIELDS = ("input", "context")
 _ANSWER_FIELDS = ("output", "response", "completion", "answer", "chosen")
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _TOOL_FIELDS = ("tools", "functions")
-_VERDICT_FIELDS = ("label", "kto_tag")
+VERDICT_FIELDS = ("label", "kto_tag")
 
 CHAT_FIELDS = frozenset(
     (*_MESSAGE_FIELDS, *_PROMPT_FIELDS, *_CONTEXT_FIELDS, *_ANSWER_FIELDS, "history")
-) | frozenset((*_SYSTEM_FIELDS, *_TOOL_FIELDS, *_VERDICT_FIELDS, *MEDIA_FIELDS))
+) | frozenset((*_SYSTEM_FIELDS, *_TOOL_FIELDS, *VERDICT_FIELDS, *MEDIA_FIELDS))
 
 
 def may_be_chat(fields: Iterable[str]) -> bool:
@@ -74,10 +74,15 @@ def _row_turns(row: dict[str, Any]) -> list[Turn] | None:
     return _with_system(turns, row) if len(row) > 1 else turns
 
 
+def is_rejected(row: dict[str, Any]) -> bool:
+    """Whether the row marks its answer as bad. A `label` of 0 may name a class, so it is no verdict."""
+    row = lowered(row)
+    verdicts = [str(row.get(field)).lower() for field in VERDICT_FIELDS]
+    return "false" in verdicts or row.get("kto_tag") in (0, "0")
+
+
 def _refuse_unusable(row: dict[str, Any]) -> None:
-    # A `label` of 0 may name a class, so it is no verdict.
-    verdicts = [str(row.get(field)).lower() for field in _VERDICT_FIELDS]
-    if "false" in verdicts or row.get("kto_tag") in (0, "0"):
+    if is_rejected(row):
         raise UnusableChat("rejected_answer")
     if first_filled(row, MEDIA_FIELDS) is not None:
         raise UnusableChat("non_text_content")

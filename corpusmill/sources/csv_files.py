@@ -2,10 +2,11 @@
 
 import csv
 import io
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 
 from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
 from corpusmill.sources.rows import fields_to_read, no_text_field
@@ -14,6 +15,7 @@ _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
 _HEADER_SEARCH = 50  # lines
 _SAMPLE_CHARS = 1 << 16
+_COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # not a date, nor the words after a title's comma
 
 
 @dataclass(frozen=True)
@@ -27,7 +29,7 @@ def looks_like_table(head: str, options: ReadOptions) -> bool:
     """Whether text starts with a header of several columns, and rows that fit it."""
     lines = head[:_SAMPLE_CHARS].splitlines(keepends=True)
     header = _find_header(lines[:1], options)
-    if header is None or len(header.names) < 2:
+    if header is None or len(header.names) < 2 or _is_padded(lines[0], header.delimiter):  # as prose is
         return False
     rows = [row for row in islice(_lenient_rows(lines, header.delimiter), 1, 6) if row]
     return bool(rows) and all(len(row) == len(header.names) for row in rows[: max(1, len(rows) - 1)])
@@ -97,6 +99,8 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:
         delimiter = max(_DELIMITERS, key=lambda mark: len(_cells(line, mark, trim=False)))
         names = _cells(line, delimiter)
         if any(fields_to_read(tuple(names), options.text_field)):
+            if options.text_field is None and _is_under_header(lines[: number - 1], len(names)):
+                break
             alone = len(_cells(line, delimiter, trim=False)) == 1
             found.append(_Header(number, _ONE_COLUMN if alone else delimiter, names))
             if len(names) > 1:
@@ -105,6 +109,20 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:
             break
     # A title can be a word such as "Content", with the real header next.
     return found[-1] if found and len(found[-1].names) > 1 else next(iter(found), None)
+
+
+def _is_under_header(above: list[str], width: int) -> bool:
+    """Under `id,type,story`, the line `1,text,Once` is a row. An empty row parts a title from its table."""
+    for delimiter in _DELIMITERS:
+        rows = list(_lenient_rows(above, delimiter, skip_spaces=False))
+        for cells in takewhile(any, reversed(rows)):
+            if (
+                sum(map(bool, cells)) >= max(2, width - 1)
+                and len(cells) >= width
+                and all(map(_COLUMN_NAME.fullmatch, cells))
+            ):
+                return True
+    return False
 
 
 def _cells(line: str, delimiter: str, *, trim: bool = True) -> list[str]:
@@ -119,9 +137,9 @@ def _trimmed(cells: list[str]) -> list[str]:
     return names
 
 
-def _lenient_rows(lines: list[str], delimiter: str) -> Iterator[list[str]]:
+def _lenient_rows(lines: list[str], delimiter: str, *, skip_spaces: bool = True) -> Iterator[list[str]]:
     with suppress(csv.Error):
-        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+        yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces)
 
 
 def _is_padded(header_line: str, delimiter: str) -> bool:

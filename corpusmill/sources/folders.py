@@ -13,7 +13,7 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec, PathSpec
 
 from corpusmill.core.counts import Tally
-from corpusmill.core.errors import CorpusmillError, printable
+from corpusmill.core.errors import CorpusmillError, printable, warn
 
 _CLUTTER = {"__pycache__", "__macosx", "thumbs.db", "desktop.ini", "_success", "_snapshot.json"}
 
@@ -82,7 +82,18 @@ def list_folder(
 ) -> list[str]:
     """The sorted paths from `top`, which is absolute. What is skipped is noted, under `label`."""
     walk = _Walk(top, label, include, include_filter(include), gitignore, tally)
-    return sorted(walk.files(top, _inherited_ignores(top, root) if gitignore else (), (top.resolve(),)))
+    try:
+        files = sorted(walk.files(top, _inherited_ignores(top, root) if gitignore else (), (top.resolve(),)))
+    except OSError as error:
+        raise CorpusmillError(
+            printable(f"{error.filename or label} can't be read ({error.strerror}). Fix or remove it.")
+        ) from None
+    folders = {(top / file).parent for file in files if file.endswith(".arrow")}
+    splits = sorted(folder.name for folder in folders if (folder.parent / "dataset_dict.json").is_file())
+    if len(set(splits)) > 1:
+        names = printable(", ".join(splits))
+        warn(f"{label}: the splits {names} are read as one. To keep them apart, name a split's subfolder.")
+    return files
 
 
 def _inherited_ignores(top: Path, root: Path) -> Ignores:
@@ -133,17 +144,19 @@ def _is_in_dvc(path: Path) -> bool:
 
 def _saved_dataset_files(folder: Path, name: str) -> set[str] | None:
     """The data files of a `save_to_disk` folder, which may also hold caches of the same rows."""
-    if (folder / "dataset_dict.json").is_file():
-        return set()
-    if not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
+    is_dict = (folder / "dataset_dict.json").is_file()
+    if not is_dict and not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
         return None
+    index = "dataset_dict.json" if is_dict else "state.json"
     try:
-        files = {
-            entry["filename"] for entry in json.loads((folder / "state.json").read_bytes())["_data_files"]
-        }
+        state = json.loads((folder / index).read_bytes())
+        if is_dict:
+            files = {f"{split}/state.json" for split in state["splits"]}
+        else:
+            files = {entry["filename"] for entry in state["_data_files"]}
         missing = sorted(file for file in files if not (folder / file).is_file())
     except (ValueError, KeyError, TypeError, RecursionError):
-        raise CorpusmillError(f"{name}/state.json lists no data files. Save the dataset again.") from None
+        raise CorpusmillError(f"{name}/{index} lists no data files. Save the dataset again.") from None
     if missing:
-        raise CorpusmillError(f"{name}/{missing[0]} is missing, though state.json lists it. Copy it again.")
+        raise CorpusmillError(f"{name}/{missing[0]} is missing, though {index} lists it. Copy it again.")
     return files

@@ -14,7 +14,7 @@ from typing import Any
 
 import orjson
 
-from corpusmill.sources.chats import parse_chat
+from corpusmill.sources.chats import may_be_chat, parse_chat
 from corpusmill.sources.json_blocks import uniform_batch
 from corpusmill.sources.messages import UnusableChat
 from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
@@ -139,6 +139,7 @@ class _Scanner:
 
     def __init__(self, parts: Iterator[str]) -> None:
         self.parts, self.text, self.position, self.line = parts, "", 0, 1
+        self.value_start = 0
 
     def peek(self) -> str:
         """The next character that isn't white space, or "" at the end."""
@@ -172,6 +173,7 @@ class _Scanner:
                 if not (may_go_on and self._extend()):
                     raise _invalid(error, line) from None
             else:
+                self.value_start = self.position
                 self.advance(end)
                 return value
 
@@ -199,8 +201,13 @@ def _top_level(scanner: _Scanner, options: ReadOptions) -> Rows:
             yield from _array_items(scanner)
             continue
         line, row = scanner.line, scanner.value()
-        if (wrapped := _wrapped_rows(row, options)) and not scanner.peek():
-            yield from enumerate(wrapped, 1)
+        text, start, end = scanner.text, scanner.value_start, scanner.position
+        if not isinstance(row, dict) or scanner.peek():
+            yield line, row
+        elif rows := _pandas_rows(row):
+            yield from enumerate(rows, 1)
+        elif (field := _wrapper_field(row, options)) is not None:
+            yield from _items_under(field, text[start:end], line)
         else:
             yield line, row
 
@@ -214,11 +221,46 @@ def _array_items(scanner: _Scanner) -> Rows:
             raise Unreadable("not valid JSON (expecting ',' delimiter). Fix the line.", scanner.line)
 
 
-def _wrapped_rows(row: object, options: ReadOptions) -> list[Any] | None:
-    """The rows of `{"version": 1, "data": [{...}, {...}]}`."""
-    if not isinstance(row, dict) or any(fields_to_read(tuple(row), options.text_field)):
-        return None
+def _wrapper_field(row: dict[str, Any], options: ReadOptions) -> str | None:
+    """Where `{"version": 1, "data": [{...}, {...}]}` keeps its rows."""
     lists = [
-        value for value in row.values() if isinstance(value, list) and value and isinstance(value[0], dict)
+        key for key, value in row.items() if value and isinstance(value, list) and isinstance(value[0], dict)
     ]
-    return lists[0] if len(lists) == 1 and not _is_chat(lists[0]) else None
+    if len(lists) != 1 or may_be_chat(row) or _is_chat(row[lists[0]]):
+        return None
+    others = [key for key in row if key != lists[0]]
+    # Beside rows with text, an API's `"message": "ok"` is no document.
+    if options.text_field is None and any(fields_to_read(tuple(row[lists[0]][0]), None)):
+        others = [key for key in others if key.lower() != "message"]
+    return None if any(fields_to_read(tuple(others), options.text_field)) else lists[0]
+
+
+def _items_under(field: str, text: str, line: int) -> Rows:
+    """Scan a valid object again, for the line of each row."""
+    scanner = _Scanner(iter([text]))
+    scanner.line = line
+    while scanner.take("{") or scanner.take(","):
+        scanner.peek()
+        key = scanner.value()
+        scanner.take(":")
+        if key == field and scanner.take("["):
+            yield from _array_items(scanner)
+        else:
+            scanner.peek()
+            scanner.value()
+
+
+def _pandas_rows(table: dict[str, Any]) -> list[Any]:
+    """The rows of `DataFrame.to_json` with the orient `columns` (its default), `index` or `split`."""
+    names, data = table.get("columns"), table.get("data")
+    if isinstance(names, list) and isinstance(data, list):
+        fits = all(isinstance(cells, list) and len(cells) == len(names) for cells in data)
+        return [dict(zip(map(str, names), cells, strict=True)) for cells in data] if fits else []
+    if not all(isinstance(value, dict) for value in table.values()):
+        return []
+    if all(map(str.isdecimal, table)):
+        return list(table.values())
+    index = dict.fromkeys(key for cells in table.values() for key in cells)
+    if not all(map(str.isdecimal, index)):
+        return []
+    return [{name: cells.get(key) for name, cells in table.items()} for key in index]

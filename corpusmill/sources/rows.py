@@ -13,15 +13,18 @@ from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import documents
 from corpusmill.core.turns import TURNS, Turn
-from corpusmill.sources.chats import may_be_chat, parse_chat
+from corpusmill.sources.chats import is_rejected, may_be_chat, parse_chat
 from corpusmill.sources.messages import UnusableChat
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
 
 TEXT_FIELDS = ("text", "content", "body", "document", "raw_content", "message", "contents")
 TOO_DEEP = "nested deeper than the limit of about 1,000 levels. Flatten or remove it."
+# How the texts that `sft` parses as chats begin. Python and Arrow both read this pattern.
+RENDERED_START = r"(?i)^[^!-~]*(<[\w|]+>[^!-~]*)?<\|(im_start|system|developer|user|assistant|tool)\|>"
 
 ChatParser = Callable[[object], list[Turn] | None]
 
+_RENDERED = re.compile(RENDERED_START)
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
@@ -150,7 +153,7 @@ def no_text_field(fields: Iterable[str], options: ReadOptions, line: int | None 
     missing = f"no field {options.text_field!r}" if options.text_field else "no known text field"
     return Unreadable(
         f"{missing} (fields found: {found}). Set {options.setting}.text_field to the one with the text, "
-        f"or leave the file out with {options.setting}.include.",
+        f"or leave the file out with {options.setting}.include. `format: text` reads files as they are.",
         line,
     )
 
@@ -166,10 +169,10 @@ def _document_of(row: Any, options: ReadOptions, chat_of: ChatParser) -> tuple[s
             if value and not value.isspace():
                 text = value
                 break
-        elif value is not None:
+        elif value is not None and value == value:  # NaN is how pandas says null
             misfit = misfit or (name, value)
     if text is not None:
-        return text, _chat_beside_text(row, chat_of) if chat_like else None
+        return text, _chat_beside_text(text, row, chat_of if chat_like else None)
     if options.text_field is None:
         if chat_like and (turns := chat_of(row)) is not None:
             return _joined(turns), turns
@@ -203,13 +206,17 @@ def _follow(value: Any, name: str, text_field: str) -> Any:
     return value
 
 
-def _chat_beside_text(row: dict[str, Any], chat_of: ChatParser) -> list[Turn] | None:
+def _chat_beside_text(text: str, row: dict[str, Any], chat_of: ChatParser | None) -> list[Turn] | None:
+    """Plain text outlives an unusable chat. Rendered text does not, since `sft` would train on it."""
     try:
-        return chat_of(row)
-    except UnusableChat as unusable:
-        if unusable.reason == "rejected_answer":  # the text holds that answer too, and `sft` would parse it
+        turns = chat_of(row) if chat_of else None
+    except UnusableChat:
+        if _RENDERED.match(text):
             raise
         return None
+    if turns is None and _RENDERED.match(text) and is_rejected(row):
+        raise UnusableChat("rejected_answer")
+    return turns
 
 
 def _joined(turns: list[Turn]) -> str:

@@ -16,6 +16,7 @@ import pyarrow as pa
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable, check_expansion
 
 COMPRESSED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_PACKED_BYTES = 1 << 16  # compressed input read at a time
 
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 _MARKS = {
@@ -24,11 +25,13 @@ _MARKS = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_UNPACKERS: dict[bytes, Callable[[Any], Any]] = {
-    rb"\x1f\x8b\x08": gzip.open,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.open,
-    rb"\xfd7zXZ\x00": lzma.open,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: pa.CompressedInputStream(file, "zstd"),
+_UNPACKERS: dict[bytes, Callable[[Any], Iterator[bytes]]] = {
+    rb"\x1f\x8b\x08": lambda file: _blocks_of(gzip.open(file)),  # noqa: SIM115
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": lambda file: _joined_streams(file, bz2.BZ2Decompressor),
+    rb"\xfd7zXZ\x00": lambda file: _joined_streams(file, lzma.LZMADecompressor),
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: _blocks_of(
+        pa.CompressedInputStream(file, "zstd")
+    ),
 }
 
 
@@ -48,7 +51,7 @@ def size_of(file: BinaryIO) -> int:
     return size
 
 
-def unpacker_for(head: bytes) -> Callable[[Any], Any] | None:
+def unpacker_for(head: bytes) -> Callable[[Any], Iterator[bytes]] | None:
     return next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None)
 
 
@@ -62,13 +65,37 @@ def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
         return
     unpacked = 0
     try:
-        with unpack(_Lent(file)) as stream:
-            while block := stream.read(BLOCK_BYTES):
-                unpacked += len(block)
-                check_expansion(unpacked, size)
-                yield block
+        for block in unpack(_Lent(file)):
+            unpacked += len(block)
+            check_expansion(unpacked, size)
+            yield block
     except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
         raise damaged("compressed", error) from None
+
+
+def _blocks_of(stream: Any) -> Iterator[bytes]:
+    with stream:
+        yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
+
+
+def _joined_streams(file: BinaryIO, new_unpacker: Callable[[], Any]) -> Iterator[bytes]:
+    """`bz2.open` and `lzma.open` take padding, or a later stream that is damaged, for the file's end."""
+    block, packed = bytearray(), b""
+    while packed or (packed := file.read(_PACKED_BYTES)):
+        if not (packed := packed.lstrip(b"\0")):
+            continue
+        unpacker = new_unpacker()
+        while not unpacker.eof:
+            if unpacker.needs_input and not (packed := packed or file.read(_PACKED_BYTES)):
+                raise EOFError("it has no end marker")
+            block += unpacker.decompress(packed, BLOCK_BYTES - len(block))
+            packed = b""
+            if len(block) == BLOCK_BYTES:
+                yield bytes(block)
+                block.clear()
+        packed = unpacker.unused_data
+    if block:
+        yield bytes(block)
 
 
 def damaged(kind: str, error: object) -> Unreadable:

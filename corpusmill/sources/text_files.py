@@ -51,7 +51,7 @@ def _sections(parts: Iterable[str], options: ReadOptions) -> Iterator[tuple[int,
 
 def _cut(parts: Iterable[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
     """Each section, and the separator that followed it. The cuts don't depend on the parts' bounds."""
-    separator, length = options.separator or "", options.section_chars
+    separator, length = re.sub(r"\r\n?", "\n", options.separator or ""), options.section_chars
     rest = ""
     for part in parts:
         *ended, rest = (rest + part).split(separator) if separator else [rest + part]

@@ -99,7 +99,7 @@ def test_no_output_holds_an_absolute_path(tmp_path):
     assert (column(snapshot, "file"), snapshot.manifest["dataset"]) == (["notes/a.txt"], "notes")
 
 
-def test_save_to_disk_folders():
+def test_save_to_disk_folders(capsys):
     import datasets
 
     splits = {"train": ["a", "b", "c"], "test": ["d", "e"]}
@@ -109,10 +109,25 @@ def test_save_to_disk_folders():
     saved.save_to_disk("saved", num_shards={"train": 2, "test": 1})
     shutil.copy("saved/train/data-00000-of-00002.arrow", "saved/train/cache-1f.arrow")
     assert texts_of("saved/train") == ["a", "b", "c"]
+    assert "splits" not in capsys.readouterr().err
     assert texts_of("saved") == ["d", "e", "a", "b", "c"]
+    assert "the splits test, train are read as one" in capsys.readouterr().err
     Path("saved/train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(CorpusmillError, match=r"data-00001-of-00002\.arrow is missing"):
         snapshot_of("saved")
+    shutil.rmtree("saved/train")
+    with pytest.raises(CorpusmillError, match=r"saved/train/state\.json is missing"):
+        snapshot_of("saved")
+
+
+def test_a_folder_that_may_not_be_listed_is_an_error(monkeypatch):
+    def refuse(folder):
+        raise PermissionError(13, "Permission denied", str(folder))
+
+    write({"p/a.txt": "a"})
+    monkeypatch.setattr(Path, "iterdir", refuse)  # root may list any real folder
+    with pytest.raises(CorpusmillError, match=r"p can't be read \(Permission denied\)"):
+        snapshot_of("p")
 
 
 def test_shuffling_is_seeded_and_a_larger_budget_only_appends():

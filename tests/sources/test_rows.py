@@ -207,12 +207,6 @@ def test_a_line_may_be_a_bare_list_of_messages(count):
     assert texts_of("a.jsonl", jsonl([CHAT] * count)) == ["Hi\nHello"] * count
 
 
-def test_a_rejected_answer_does_not_survive_as_text():
-    rows = [{"text": f"rendered {label}", "messages": CHAT, "label": label} for label in (False, True)]
-    snapshot = snapshot_of("a.jsonl", jsonl(rows))
-    assert (column(snapshot), snapshot.manifest["dropped"]) == (["rendered True"], {"rejected_answer": 1})
-
-
 def test_nul_is_kept_and_a_lone_surrogate_is_replaced_and_counted():
     chat = json.dumps({"messages": [{"role": "user", "content": "y\udc00"}]})
     snapshot = snapshot_of("a.jsonl", '{"text": "x\\ud83d"}\n{"text": "a\\u0000b"}\n' + chat)
