@@ -1,6 +1,7 @@
 """`corpusmill diff`: show the settings that changed between two revisions, and what that did to the data."""
 
 import argparse
+import re
 import tempfile
 import textwrap
 from pathlib import Path
@@ -44,4 +45,4 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _one_line(text: str) -> str:
     """So that a document can't pass for a line of the output."""
-    return printable(text).replace("\n", r"\n").replace("\t", r"\t")
+    return re.sub("[\n\t\u2028\u2029]", lambda match: ascii(match[0])[1:-1], printable(text))

@@ -6,7 +6,8 @@ import pytest
 from tokenizers import Tokenizer
 
 from corpusmill.core.errors import CorpusmillError
-from tests.helpers import folder_bytes, run, run_module
+from corpusmill.project.stage import write_metrics
+from tests.helpers import folder_bytes, run, run_module, write_jsonl
 from tests.projects import commit
 from tests.report import tiny
 
@@ -104,15 +105,25 @@ def test_a_changed_mask_alone_is_a_changed_example(folder, diff):
 
 
 def test_examples_show_the_edit_and_why_a_document_was_dropped(folder, diff, prose):
-    tiny.write_texts(folder / "input/speeches.jsonl", [prose[0] + "\x1b[2J\nsettings\u202e", *prose[1:80]])
-    tiny.write_texts(folder / "input/notes.jsonl", [tiny.NOTES[0]] * 3)
+    tiny.write_texts(folder / "input/speeches.jsonl", [prose[0] + "\x1b[2J\n\u2028set\u202e", *prose[1:80]])
+    tiny.write_texts(folder / "input/notes.jsonl", [tiny.NOTES[1], *tiny.NOTES[1:]])
     tiny.run_stages(folder, "ingest speeches", "ingest notes", "curate clean")
     found = diff("HEAD")
     assert (
-        found["raw/speeches"][2] == rf"+ input/speeches.jsonl:1  ...{prose[0][-20:]}\x1b[2J\nsettings\u202e"
+        found["raw/speeches"][2] == rf"+ input/speeches.jsonl:1  ...{prose[0][-20:]}\x1b[2J\n\u2028set\u202e"
     )
-    assert found["raw/clean"][1] == "- input/notes.jsonl:2 (dropped: exact_duplicate)  A second note."
-    assert "dropped.exact_duplicate: 1 -> 2" in found["raw/clean"]
+    assert found["raw/clean"] == ["documents: the same 2, in another order"]
+    tiny.write_texts(folder / "input/notes.jsonl", [tiny.NOTES[0]] * 3)
+    tiny.run_stages(folder, "ingest notes", "curate clean")
+    found = diff("HEAD")["raw/clean"]
+    assert found[1] == "- input/notes.jsonl:2  A second note."  # edited away: another text was dropped there
+    assert "dropped.exact_duplicate: 1 -> 2" in found
+    tiny.write_texts(folder / "input/notes.jsonl", tiny.NOTES[:2])
+    change(folder, {"sources.curated.clean.min_chars": 20}, "ingest notes", "curate clean")
+    assert diff("HEAD")["raw/clean"][1] == "- input/notes.jsonl:2 (dropped: too_short)  A second note."
+    tiny.write_texts(folder / "input/notes.jsonl", tiny.NOTES)
+    tiny.run_stages(folder, "ingest notes", "curate clean")
+    assert "(was dropped: too_short)" in diff("workspace", "HEAD")["raw/clean"][1]
 
 
 def test_without_the_cache_it_says_so_and_uses_the_metrics(folder, diff):
@@ -149,6 +160,66 @@ def test_settings_that_were_never_built_are_pointed_out(folder, diff):
     assert found["settings"][-1] == "the data of workspace was built before a change to corpus.rows"
     assert found["shards/pretrain"][0] == "only in HEAD" and "corpus" not in found
     assert "HEAD~ has no dvc.lock, so none of its data was built" in diff("HEAD~")["settings"]
+
+
+def test_keys_added_removed_or_reordered_are_changed_settings(folder, diff):
+    settings = {
+        "sources.local.spare": {"path": "input/notes.jsonl"},
+        "communication.sources": {"speeches": 1, "chats": 1},
+        "quality.sources": {"spare": 1},
+        "shards.pretrain.train_tokens": 500,
+    }
+    tiny.change_params(folder, settings)
+    assert diff("HEAD") == {
+        "settings": [
+            'sources.local.spare: (none) -> {"path": "input/notes.jsonl"}',
+            "order of communication.sources: chats, speeches -> speeches, chats",
+            "quality.sources.notes: 2 -> (none)",
+            "quality.sources.spare: (none) -> 1",
+            "shards.pretrain.train_tokens: null -> 500",
+            "the data of workspace was built before a change to quality.sources.notes, "
+            "quality.sources.spare, shards.pretrain.train_tokens",
+        ],
+        "raw/spare": ["only in the settings of workspace, and not built"],
+    }
+    assert diff("HEAD~", "HEAD~") == {"settings": ["HEAD~ has no dvc.lock, so none of its data was built"]}
+
+
+def test_probes_are_compared_by_their_scores(folder, diff):
+    def score(bits):
+        scores = {"bits_per_byte": bits, "by_seed": [bits, bits], "scored": {"bytes": 2000}}
+        write_metrics(scores, "probe", "mix")
+
+    probe = {"artifact": "data/quality_corpus.pt", "tokenizer": "data/tokenizer", "source": "speeches"}
+    tiny.change_params(folder, {"probe": {"mix": probe}})
+    assert diff("HEAD")["probe/mix"] == ["only in the settings of workspace, and not built"]
+    score(1.5)
+    assert diff("HEAD")["probe/mix"][:2] == ["only in workspace", "bits_per_byte: (none) -> 1.5"]
+    commit(folder)
+    assert diff("HEAD") == {}
+    score(2.25)
+    assert diff("HEAD") == {
+        "probe/mix": ["bits_per_byte: 1.5 -> 2.25", "by_seed: [1.5, 1.5] -> [2.25, 2.25]"]
+    }
+    tiny.change_params(folder, {"probe": {}})  # which leaves its metrics on disk
+    assert diff("HEAD")["probe/mix"][:2] == ["only in HEAD", "bits_per_byte: 1.5 -> (none)"]
+
+
+def test_sources_whose_files_have_one_name_are_told_apart(folder, diff):
+    write_jsonl(folder / "input/pairs.jsonl", [{"left": "A text on the left.", "right": "And on the right."}])
+    sides = {
+        f"sources.local.{side}": {"path": "input/pairs.jsonl", "text_field": side}
+        for side in ("left", "right")
+    }
+    change(
+        folder, sides | {"quality.sources": {"left": 2, "right": 1}}, "ingest left", "ingest right", "quality"
+    )
+    tiny.run_stages(folder, "card quality left", "card quality right")
+    run(folder, "dvc", "commit", "--force", "quality")
+    commit(folder)
+    change(folder, {"quality.sources": {"left": 1, "right": 2}}, "quality")
+    counts = [line for line in diff("HEAD")["quality"] if line.startswith("documents")]
+    assert counts == ["documents: 1 added, 1 removed, 112 in both"]
 
 
 def test_a_damaged_artifact_is_named_and_the_rest_goes_on(folder, diff):

@@ -3,6 +3,7 @@
 import filecmp
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,31 +46,39 @@ class Comparison:
 
     def sections(self) -> Iterator[tuple[str, list[str]]]:
         """Each heading and its lines, as they are worked out. An unchanged output has no lines."""
-        settings = list(setting_changes(self.old.params.model_dump(), self.new.params.model_dump()))
-        yield "settings", [*settings, *_unbuilt_settings(self.old), *_unbuilt_settings(self.new)]
+        unbuilt = dict.fromkeys([*_unbuilt_settings(self.old), *_unbuilt_settings(self.new)])
+        yield "settings", [*setting_changes(self.old.params, self.new.params), *unbuilt]
         kinds: list[tuple[Callable[[Revision], dict[str, _Output]], Callable[..., Iterator[str]]]] = [
-            (_sources, self._source_changes),
-            (_tokenizers, self._vocabulary_changes),
-            (_artifacts, self._artifact_changes),
+            (_sources, partial(_changes, self._source_changes)),
+            (_tokenizers, partial(_changes, self._vocabulary_changes)),
+            (_artifacts, partial(_changes, self._artifact_changes)),
+            (_probes, lambda old, new: metric_changes(old.metrics, new.metrics)),
         ]
-        for outputs, content_changes in kinds:
+        for outputs, changes in kinds:
             old, new = outputs(self.old), outputs(self.new)
             for name in {**old, **new}:
-                sides = [side for side in (old.get(name), new.get(name)) if side and side.metrics]
-                if len(sides) == 2:
-                    yield name, list(_changes(sides[0], sides[1], content_changes))
-                elif sides:
-                    yield name, list(_only_in(sides[0], is_new=sides[0].revision is self.new))
-        for name in {**self.old.params.probe, **self.new.params.probe}:
-            path = layout.metrics_path("probe", name)
-            scores = (
-                side.metrics(path) if name in side.params.probe else {} for side in (self.old, self.new)
-            )
-            yield f"probe/{name}", list(metric_changes(*scores))
+                named = [side[name] for side in (old, new) if name in side]
+                built = [output for output in named if output.metrics]
+                if len(built) == 2:
+                    yield name, list(changes(*built))
+                elif built:
+                    yield name, list(_only_in(built[0], is_new=built[0].revision is self.new))
+                elif len(named) == 1:
+                    yield name, [f"only in the settings of {named[0].revision.name}, and not built"]
 
     def _source_changes(self, old: _Output, new: _Output) -> Iterator[str]:
         assert old.place and new.place
-        return document_changes(self._snapshot(old.place), self._snapshot(new.place), self.examples)
+        # What curation read. A source that is not curated stands for itself.
+        inputs = [_source(side.revision, side.metrics.get("source", side.path.name)) for side in (old, new)]
+
+        def same_input(place: Keys) -> bool:
+            if inputs[0].metrics.get("sha256") == inputs[1].metrics.get("sha256"):
+                return True
+            texts = [self._snapshot(each.place).texts_at(place)[0] for each in inputs if each.place]
+            return len(texts) == 2 and bool(texts[0] == texts[1])
+
+        before, after = self._snapshot(old.place), self._snapshot(new.place)
+        return document_changes(before, after, same_input, self.examples)
 
     def _vocabulary_changes(self, old: _Output, new: _Output) -> Iterator[str]:
         assert old.place and new.place
@@ -107,7 +116,12 @@ class Comparison:
         ]
         places = [place_keys(origins) for _, origins in sides]
         if hashes[0] == hashes[1] and set(names[0]) == set(names[1]):
-            return places[0], places[1], "source document"
+            # With the source's name, as two datasets may give their files the same names.
+            return (
+                places[0] ^ column_keys(old["source"]),
+                places[1] ^ column_keys(new["source"]),
+                "source document",
+            )
         keys = [each.copy() for each in places]
         for (revision, origins), sources, side_keys in zip(sides, names, keys, strict=True):
             of_rows = column_keys(origins["source"])
@@ -158,6 +172,11 @@ def _artifacts(revision: Revision) -> dict[str, _Output]:
     }
 
 
+def _probes(revision: Revision) -> dict[str, _Output]:
+    paths = {name: layout.metrics_path("probe", name) for name in revision.params.probe}
+    return {f"probe/{name}": _Output(revision, path, revision.metrics(path)) for name, path in paths.items()}
+
+
 def _origins(output: _Output, contents: Contents) -> dict[str, pa.Table]:
     assert output.place
     if contents.kind == "sft":
@@ -169,7 +188,7 @@ def _origins(output: _Output, contents: Contents) -> dict[str, pa.Table]:
     return {"train": origins.slice(held_out)} | ({"val": origins.slice(0, held_out)} if held_out else {})
 
 
-def _changes(old: _Output, new: _Output, content_changes: Callable[..., Iterator[str]]) -> Iterator[str]:
+def _changes(content_changes: Callable[..., Iterator[str]], old: _Output, new: _Output) -> Iterator[str]:
     from_metrics = list(metric_changes(old.metrics, new.metrics))
     md5 = old.revision.locked_hash(old.path)
     if old.place and new.place:

@@ -78,14 +78,20 @@ class Revision:
         """The settings that an output was built with, by dotted key. params.yaml may have moved on."""
         for stage in self.stages.values():
             if any(Path(out["path"]) == path for out in stage.get("outs", [])):
-                return _settings_of(stage)
+                return flatten(_sections_of(stage))
         return {}
 
     def unbuilt_settings(self) -> list[str]:
-        """The settings that have changed since a stage last ran with them."""
+        """The settings that were changed, added or removed since a stage last ran with their section."""
         written = flatten(YAML(typ="safe").load(self.read(layout.PARAMS)))
-        built = [pair for stage in self.stages.values() for pair in _settings_of(stage).items()]
-        return sorted({key for key, value in built if written.get(key, value) != value})
+        changed: set[str] = set()
+        for stage in self.stages.values():
+            for section, values in _sections_of(stage).items():
+                built = flatten({section: values})
+                now = {key: value for key, value in written.items() if f"{key}.".startswith(f"{section}.")}
+                if now:  # dvc.lock keeps the stage of an entry that is gone
+                    changed |= {key for key in built | now if built.get(key, ...) != now.get(key, ...)}
+        return sorted(changed)
 
     def locked_hash(self, path: Path) -> str | None:
         return next((md5 for tracked, md5 in self._tracked() if tracked == path), None)
@@ -161,8 +167,8 @@ class Revision:
         )
 
 
-def _settings_of(stage: dict[str, Any]) -> dict[str, Any]:
-    return flatten(stage.get("params", {}).get(layout.PARAMS.name, {}))
+def _sections_of(stage: dict[str, Any]) -> dict[str, Any]:
+    return dict(stage.get("params", {}).get(layout.PARAMS.name, {}))
 
 
 def open_revision(name: str, scratch: Path) -> Revision:

@@ -1,7 +1,7 @@
 """Compare two snapshots of a source by the text of their documents."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -82,11 +82,17 @@ def _piece_keys(piece: Piece) -> tuple[Keys, Keys]:
     return text_keys(table["text"]), place_keys(table)
 
 
-def document_changes(old: Documents, new: Documents, examples: int) -> Iterator[str]:
+def document_changes(
+    old: Documents, new: Documents, same_input: Callable[[Keys], bool], examples: int
+) -> Iterator[str]:
+    """A drop reason is kept by place, so it holds only where curation read the same text there both times."""
+
     def explained(ours: Documents, theirs: Documents, row: int, verb: str) -> Example:
         place, text = ours.example(row)
         reason = theirs.drop_reason(place)
-        return f"{place} ({verb}: {reason})" if reason else place, text
+        if reason and same_input(ours.keys[1][row : row + 1]):
+            place += f" ({verb}: {reason})"
+        return place, text
 
     change = Change.between(old.keys[0], new.keys[0])
     yield f"documents: {change}"

@@ -3,7 +3,11 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, TypeAlias
+
+from pydantic import BaseModel
+
+Settings: TypeAlias = BaseModel | dict  # type: ignore[type-arg]  # `isinstance` takes no parameters
 
 # Hashes say nothing that the other lines don't, and a chat source's splits repeat the whole's.
 _NOT_SHOWN = re.compile(r"sha256$|^listed\.|\.files$|^sources\.[^.]+\.(train|validation)\.")
@@ -18,17 +22,23 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def setting_changes(old: Mapping[str, Any], new: Mapping[str, Any], prefix: str = "") -> Iterator[str]:
-    """A new or removed entry, such as a source, takes one line."""
+def setting_changes(old: Settings, new: Settings, prefix: str = "") -> Iterator[str]:
+    """A new or removed entry, such as a source, takes one line and leaves its defaults out."""
+    old, new = dict(old), dict(new)
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
-        if isinstance(before, dict) and isinstance(after, dict):
+        if isinstance(before, Settings) and isinstance(after, Settings):
             yield from setting_changes(before, after, f"{prefix}{key}.")
         elif before != after:
-            sides = (
-                json.dumps(side[key], ensure_ascii=False) if key in side else "(none)" for side in (old, new)
-            )
+            sides = (_as_written(side[key]) if key in side else "(none)" for side in (old, new))
             yield f"{prefix}{key}: {' -> '.join(sides)}"
+    orders = [key for key in old if key in new], [key for key in new if key in old]
+    if prefix.endswith(".sources.") and orders[0] != orders[1]:  # only in a mix does the order count
+        yield f"order of {prefix[:-1]}: {' -> '.join(map(', '.join, orders))}"
+
+
+def _as_written(setting: Any) -> str:
+    return json.dumps(setting, ensure_ascii=False, default=lambda part: part.model_dump(exclude_unset=True))
 
 
 def metric_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
