@@ -2,6 +2,7 @@
 
 import logging
 import re
+import unicodedata
 from collections.abc import Callable, Generator, Iterable, Iterator
 from typing import BinaryIO
 
@@ -12,6 +13,8 @@ from corpusmill.sources.secrets import holds_secret
 from corpusmill.sources.streams import damaged, size_of
 
 _BREAKS = ("\n\n", "\n", ". ", "。", " ")  # where a section may end, best first
+# A PDF holds the typesetter's one glyph for "fi", where the author wrote two letters.
+_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 
 
@@ -94,7 +97,7 @@ def _pdf_pages(file: BinaryIO) -> list[str]:
     pages, size = [], 0
     try:
         for page in pypdf.PdfReader(file).pages:
-            pages.append(re.sub(r"\r\n?", "\n", page.extract_text()).strip())
+            pages.append(re.sub(r"\r\n?", "\n", page.extract_text().translate(_LIGATURES)).strip())
             if (size := size + len(pages[-1])) > MAX_DOCUMENT_BYTES:
                 break
     except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):

@@ -105,3 +105,7 @@ def test_a_pdf_is_one_document_and_a_scan_is_named():
 def test_an_unreadable_pdf_is_an_error(content, message):
     with pytest.raises(CorpusmillError, match=rf"^a\.pdf: .*{message}"):
         snapshot_of("a.pdf", content)
+
+
+def test_a_pdfs_ligatures_are_spelled_out():
+    assert texts_of("a.pdf", pdf([r"con\256g \257ow"])) == ["config flow\n"]  # the font's codes for them
