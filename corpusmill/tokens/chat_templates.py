@@ -1,6 +1,6 @@
 """The Jinja chat template saved beside our own tokenizer, so that inference sees what training saw.
 
-It writes tool definitions, tool calls and reasoning as `sources/chats.py` does: change both together.
+It writes tools and reasoning as `sources/chats.py` and `sources/messages.py` do: change them together.
 """
 
 from corpusmill.core.markers import REQUIRED_MARKERS
