@@ -47,7 +47,7 @@ def test_funnels_follow_a_source_into_each_artifact(reported):
         "snapshot 80 of 80 test 10 of 10 train 10 of 20 dup_of_test 10 corpus 40 of 50 dup_of_test 10" in text
     )
     assert "snapshot 3 of 3 curated as clean 2 of 3 exact_duplicate 1 quality 3 of 3" in text
-    assert "shards/pretrain 80" in text
+    assert "shards/pretrain 80" in text and "sft 30 of 30" in text and "left_out_by_weight" not in text
 
 
 def test_length_histograms_count_the_documents(reported, prose):
@@ -124,6 +124,7 @@ def test_unusual_settings_still_give_a_page(reported, tmp_path):
         "windows.seq_len": 8,
         "quality.shuffle": "tokens",
         "sft.validation_fraction": 0.0,
+        "sft.sources.chats": 0.2,
         "shards": {},
     }
     tiny.change_params(folder, changes)
@@ -133,6 +134,7 @@ def test_unusual_settings_still_give_a_page(reported, tmp_path):
     overlap = words(section(folder, "overlap"))
     assert "corpus not measured: the windows are too short" in overlap
     assert "sft not measured: it has another tokenizer" in overlap
+    assert "sft 6 of 30 left_out_by_weight 24" in words(section(folder, "sources"))
     assert "shuffled token by token" in section(folder, "samples")
     assert "vocab_bundle 150 entries" in words(section(folder, "tokenizers"))
     assert "revision main commit c0ffee" in words(section(folder, "cite"))

@@ -38,8 +38,16 @@ def _readers(facts: Facts, source: str) -> Iterator[Step]:
             yield Step(name, None, described.rows, {})
         elif described.artifact.kind == "windows":
             yield _step(name, metrics)
+        elif described.artifact.kind == "sft":
+            yield _weighted_step(name, metrics["sources"][source])
         elif source in metrics["sources"]:  # and not just in the base of `quality`
             yield _step(name, metrics["sources"][source])
+
+
+def _weighted_step(name: str, tally: Mapping[str, Any]) -> Step:
+    """The tally counts usable chats, of which a weight under 1 takes only some."""
+    taken = min(tally["kept"], tally["train"]["examples"] + tally["validation"]["examples"])
+    return Step(name, tally["read"], taken, {**tally["dropped"], "left_out_by_weight": tally["kept"] - taken})
 
 
 def _step(name: str, tally: Mapping[str, Any]) -> Step:
