@@ -39,18 +39,17 @@ def folder(committed, tmp_path, monkeypatch):
 
 @pytest.fixture
 def diff(folder, capsys):
-    """Run the command in `folder`, and return each heading's lines."""
+    """Run the command in `folder`, and return each heading's lines. `.unchanged` has the other headings."""
 
     def sections(*arguments):
         parser = argparse.ArgumentParser()
         command.add_arguments(parser)
         capsys.readouterr()
         command.run(parser.parse_args(arguments))
-        blocks = (block.split("\n") for block in capsys.readouterr().out.strip().split("\n\n"))
-        return {
-            heading: [line.strip() for line in lines]
-            for heading, *lines in blocks
-            if not heading.startswith("unchanged")
-        }
+        changed, _, unchanged = f"\n{capsys.readouterr().out}".partition("\nunchanged: ")
+        blocks = (block.split("\n") for block in changed.strip().split("\n\n") if block)
+        found = {heading: [line.strip() for line in lines] for heading, *lines in blocks}
+        sections.unchanged = unchanged.replace(",", " ").split()
+        return found
 
     return sections

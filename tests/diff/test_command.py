@@ -23,6 +23,7 @@ def vocabulary(path):
 
 def test_nothing_differs_after_a_build(diff):
     assert diff("HEAD") == diff("main", "HEAD") == diff("workspace") == {}
+    assert {"settings", "raw/clean", "tokenizer", "corpus", "sft", "shards/pretrain"} <= set(diff.unchanged)
 
 
 def test_more_rows_are_added_rows_and_nothing_on_disk_changes(folder, diff, prose):
@@ -30,7 +31,7 @@ def test_more_rows_are_added_rows_and_nothing_on_disk_changes(folder, diff, pros
     before = folder_bytes(folder)
     found = diff("HEAD", "--examples", "1")
     assert folder_bytes(folder) == before
-    assert list(found) == ["settings", "corpus"]
+    assert list(found) == ["settings", "corpus"] and "corpus" not in diff.unchanged
     assert found["settings"][0] == "corpus.rows: 40 -> 43"
     assert found["corpus"][0] == "rows: 3 added, 0 removed, 40 in both"
     assert found["corpus"][1].startswith(f"+ input/speeches.jsonl:51  <|bos|>{prose[50][:40]}")
