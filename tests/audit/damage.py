@@ -217,7 +217,7 @@ _falsify(["test", "train", *SNAPSHOTS, *SHARDS], "read", "read, but")
 _falsify("corpus", "dropped_near_test", "documents_pulled")
 _falsify("corpus", "overlap_with_old_train", "overlap_with_old_train")
 _falsify(STREAMS, "tokens", "tokens is")
-_falsify("communication", "sources.chats.repeats", "add up")
+_falsify("communication", "sources.chats.kept", "add up")
 _falsify("sft", "train.target_tokens", "target_tokens")
 _falsify("sft", "sources.chats.read", "read, but")
 _falsify("vocab_bundle", "valid_pairs", "valid_pairs")
@@ -240,6 +240,19 @@ def shuffled_tokens(name):
     for path in main_file(name).parent.glob("*.bin") if name in SHARDS else [main_file(name)]:
         with edited(path) as ids:
             np.random.default_rng(0).shuffle(ids)
+
+
+@noticed(SPLITS, "text", "row 0")
+def shuffled_rows(name):
+    rows = np.resize(load(main_file(name)), (60, 48))  # the test split's ten are too few to tell
+    rows[:, 1:] = np.random.default_rng(0).permuted(rows[:, 1:], axis=1)
+    save(main_file(name), rows)
+
+
+@noticed(["corpus", *STREAMS, "shards/nanogpt"], "text", "another tokenizer's")
+def ids_off_by_one(name):
+    with edited(main_file(name)) as ids:
+        ids[(ids > 20) & (ids < 699)] += 1
 
 
 @noticed(STREAMS, "text", "shuffled")
@@ -372,6 +385,21 @@ def other_weight(name):
     change(Path(), {"sft.sources.chats": 2.0})
 
 
+def _change_setting(name, check, key, value):
+    def damage(name):
+        change(Path(), {key: value})
+
+    damage.__name__ = f"other_{key}"
+    noticed(name, check, f"{key} is")(damage)
+
+
+_change_setting("communication", "counts", "communication.sources", {"chats": 2, "speeches": 1, "notes": 1})
+_change_setting("quality", "counts", "quality.sources", {"notes": 1})
+_change_setting("quality", "counts", "quality.shuffle", "none")
+_change_setting("quality", "counts", "quality.seed", 1)
+_change_setting("shards/nanogpt", "shape", "shards.nanogpt.source", "clean")
+
+
 @noticed("vocab_bundle", "shape", "pair_count is int64")
 def wide_counts(name):
     with statistics("pair") as arrays:
@@ -413,6 +441,11 @@ def pair_of_digits(name):
 @noticed("tokenizer", "vocabulary", "special tokens")
 def marker_not_special(name):
     edit_json(main_file(name), lambda definition: definition["added_tokens"][4].update(special=False))
+
+
+@noticed("tokenizer", "vocabulary", "tokenizer_config.json")
+def configuration_lost(name):
+    main_file(name).with_name("tokenizer_config.json").unlink()
 
 
 @noticed("tokenizer", "round_trip", "changes")

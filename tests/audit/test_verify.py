@@ -175,6 +175,7 @@ def test_a_tiny_corpus_passes_unless_it_is_shuffled(small):
     change(small, settings | {"windows.seq_len": 4, "holdout": {"test_rows": 1, "train_rows": 1}})
     build(*INGEST, *WINDOWS, *STREAMS, *ALL_SHARDS)
     assert with_status("failed") == {}
+    assert "too short" in with_status("skipped")["corpus", "text"]
     assert "equal ids" in with_status("skipped")["communication", "duplicates"]
     change(small, {"quality.shuffle": "tokens"})
     build("quality")
@@ -193,7 +194,7 @@ def test_other_languages_and_code_read_as_text_until_shuffled(gpt2):
     tokenizer, generator = load_tokenizer(gpt2, fast=False), np.random.default_rng(0)
     for text in texts_of_many_kinds():
         ids = tokenizer.encode([text[:30000]]).ids[:8192]
-        assert judge(ids, None, generator) == judge(ids, tokenizer, generator) == "text"
+        assert judge(ids, None, generator) == judge(ids, tokenizer, generator, strict=True) == "text"
         assert judge(generator.permutation(ids), tokenizer, generator) == "shuffled"
 
 
@@ -208,7 +209,7 @@ def test_text_without_any_order_is_no_alarm(gpt2, prose):
         ("", "-"),
     ]:
         ids = tokenizer.encode([gap.join(draw.choices(parts, k=20000))]).ids[:8192]
-        assert judge(ids, tokenizer, np.random.default_rng(0)) in ("text", "unclear")
+        assert judge(ids, tokenizer, np.random.default_rng(0), strict=True) in ("text", "unclear")
 
 
 def test_a_clone_with_one_artifact(small, command):
@@ -221,7 +222,7 @@ def test_a_clone_with_one_artifact(small, command):
     assert "`dvc pull data/sft`" in skipped["sft", "intact"]
     assert {("corpus", "duplicates"), ("corpus", "counts"), ("quality", "text")} <= set(with_status("passed"))
     assert command("verify")[0] == 0
-    assert command("verify", "corpus", "sft")[0] == 1
+    assert command("verify", "corpus", "sft")[0] == command("verify", "corpus", "holdout")[0] == 1
     damage.shuffled_tokens("quality")
     assert list(with_status("failed")) == [("quality", "text")]
 

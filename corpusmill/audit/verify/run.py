@@ -44,13 +44,11 @@ def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
     """Check the named outputs, which must be here, or else all that are."""
     subjects = {subject.name: subject for subject in _subjects(params)}
     paths = {name: subject.path for name, subject in subjects.items()}
-    meant = [names_meant(word, paths) for word in names]
-    required = {found[0] for found in meant if len(found) == 1}
-    for name in dict.fromkeys(name for found in meant for name in found) or paths:
+    for name in dict.fromkeys(name for word in names for name in names_meant(word, paths)) or paths:
         subject = subjects.pop(name)  # so that what its checks have loaded goes with it
         if not subject.path.exists():
             absent = _outcome(subject, lambda subject: str(pulled(subject.path)))[1]
-            yield Result(name, "intact", "failed" if name in required else "skipped", absent)
+            yield Result(name, "intact", "failed" if names else "skipped", absent)
             continue
         is_curated = subject.kind == "snapshot" and subject.path.name in params.sources.curated
         for title, check in CHECKS["curated" if is_curated else name.partition("/")[0]].items():

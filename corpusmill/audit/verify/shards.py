@@ -21,6 +21,7 @@ _INDEX_ROWS_AT_ONCE = 1 << 20
 def shape(subject: Subject) -> str:
     manifest, settings = subject.contents.manifest, _settings(subject)
     expect_setting(f"shards.{subject.path.name}.format", settings.format, manifest["format"])
+    expect_setting(f"shards.{subject.path.name}.source", settings.source, manifest["source"])
     is_wide = settings.format == "megatron" and manifest["vocab_size"] >= 65500
     tokens.expect_dtype(subject, "int32" if is_wide else "uint16")
     listed = {name for about in manifest["splits"].values() for name in about["files"]}

@@ -6,13 +6,19 @@ from pathlib import Path
 
 from corpusmill.audit.tracing import origins_file, read_lengths
 from corpusmill.audit.verify import tokens
-from corpusmill.audit.verify.subject import Check, Failed, Skipped, Subject, compare, expect, pulled
-from corpusmill.audit.verify.text import reads_as_text
+from corpusmill.audit.verify.subject import (
+    Check,
+    Failed,
+    Skipped,
+    Subject,
+    compare,
+    expect,
+    expect_setting,
+    pulled,
+)
+from corpusmill.audit.verify.text import is_lossless, reads_as_text
 from corpusmill.core.arrays import digests
 from corpusmill.project import layout
-
-# A tokenizer that gives this back unchanged keeps different texts apart.
-_EASILY_LOST = "".join(map(chr, range(0x800))) + "  e\u0301 ﬁ Ａ 日本語 \u200b\u2028 𝐇👩\U000f0000\r\n\n\n "
 
 
 def shape(subject: Subject) -> str:
@@ -35,7 +41,7 @@ def duplicates(subject: Subject) -> str:
     # The sources come in order, so the numbers of copies must come in the order of their settings.
     repeats = iter(subject.params.communication.sources.values())
     if not all(times in repeats for times, _ in groupby(copies.values())):
-        if tokenizer.decode(tokenizer.encode([_EASILY_LOST]).ids) != _EASILY_LOST:
+        if not is_lossless(tokenizer):
             raise Skipped(f"Some documents recur, but {tokenizer.path} gives some unequal texts equal ids.")
         found = ", ".join(f"{count:,} × {times}" for times, count in Counter(copies.values()).most_common(5))
         raise Failed(f"Its documents are not repeated as communication.sources says (it has {found}).")
@@ -53,6 +59,15 @@ def origins(subject: Subject) -> str:
 
 def counts(subject: Subject) -> str:
     metrics, length = subject.metrics, len(subject.contents.splits["train"])
+    settings = getattr(subject.params, subject.name)
+    expect_setting(
+        f"{subject.name}.sources",
+        {name: times for name, times in settings.sources.items() if times},
+        {name: source["repeats"] for name, source in metrics["sources"].items()},
+    )
+    if subject.name == "quality":
+        expect_setting("quality.shuffle", settings.shuffle, metrics["shuffle"])
+        expect_setting("quality.seed", settings.seed, metrics["seed"])
     found = {"tokens": length}
     if subject.delimiter is not None and not _why_not_documents(subject):
         found["documents"] = subject.scans["train"].rows

@@ -75,7 +75,8 @@ def expect(holds: object, problem: str) -> None:
 
 def expect_setting(setting: str, value: object, found: object) -> None:
     """A setting of null promises nothing."""
-    expect(value in (None, found), f"params.yaml: {setting} is {value}, but the artifact has {found}.")
+    problem = f"params.yaml: {setting} is {value}, but the artifact has {found}."
+    expect(value in (None, found), f"{problem} If you changed the setting, run `dvc repro`.")
 
 
 def compare(where: Path, recorded: Mapping[str, Any], found: Mapping[str, Any]) -> str:

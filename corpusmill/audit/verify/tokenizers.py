@@ -17,6 +17,10 @@ def vocabulary(subject: Subject) -> str:
     expect_setting("tokenizer.vocab_size", settings.vocab_size, tokenizer.vocab_size)
     due = {name: token for token, name in enumerate(settings.special_tokens)}
     expect(tokenizer.markers == due, "Its special tokens are not tokenizer.special_tokens, from id 0 on.")
+    # We could guess them from their names, but AutoTokenizer would load without them.
+    for role in ("pad", "bos", "eos", "unk"):
+        is_named = f"<|{role}|>" not in due or tokenizer.config.get(f"{role}_token") == f"<|{role}|>"
+        expect(is_named, f"tokenizer_config.json doesn't name <|{role}|> as its {role}_token.")
     return f"{len(due)} special tokens come first, as set"
 
 

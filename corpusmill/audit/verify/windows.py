@@ -18,6 +18,7 @@ from corpusmill.audit.verify.subject import (
     expect_setting,
     pulled,
 )
+from corpusmill.audit.verify.text import reads_as_text
 from corpusmill.core.arrays import Ids
 from corpusmill.project import layout
 
@@ -117,6 +118,7 @@ _ROWS: dict[str, Check] = {
     "tokenizer": tokens.tokenizer,
     "ids": tokens.ids,
     "bos": bos,
+    "text": reads_as_text,
     "duplicates": duplicates,
     "origins": tokens.origins,
 }
