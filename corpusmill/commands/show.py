@@ -3,6 +3,7 @@
 import argparse
 import json
 import re
+import sys
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,12 +11,13 @@ from corpusmill.audit.names import names_meant
 from corpusmill.audit.show.excerpts import Excerpt
 from corpusmill.audit.show.views import View, list_views
 from corpusmill.audit.terminal import prepare_output, wants_color
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError, printable, warn
 from corpusmill.project.settings.params import load_params
 
 MAX_ROWS = 10_000
 MAX_FIND_CHARACTERS = 2000
 _FIRST_ROWS = 3
+_NOT_SEARCHED = 2  # as with grep, so that no script takes an error for "it is not in the data"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +31,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ROW",
         help="a row from 0, or rows such as 5:8; in a stream, a token position",
     )
-    add("--split", default="train", help="of sft or shards: train (the default) or validation")
+    add("--split", help="of sft or shards: train (the default) or validation")
     add("--find", metavar="TEXT", help="search ARTIFACT, or all the token artifacts that are here")
     add("-i", "--ignore-case", action="store_true", help="with --find, in any letter case")
     add(
@@ -43,17 +45,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    views = list_views(load_params())
-    if arguments.artifact:
-        names = names_meant(arguments.artifact, {name: view.path for name, view in views.items()})
-        views = {name: views[name] for name in names}
     prepare_output()
-    if arguments.find is not None:
-        return _find(views, arguments)
+    if arguments.find is None:
+        return _show(_views(arguments.artifact), arguments)
+    try:
+        return _find(_views(arguments.artifact), arguments)
+    except CorpusmillError as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return _NOT_SEARCHED
+
+
+def _views(word: str | None) -> dict[str, View]:
+    views = list_views(load_params())
+    if not word:
+        return views
+    return {name: views[name] for name in names_meant(word, {name: v.path for name, v in views.items()})}
+
+
+def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
     if len(views) > 1:
         raise CorpusmillError(f"Name one artifact, or give --find TEXT. The names are: {', '.join(views)}.")
     (view,) = views.values()
-    split = arguments.split
+    split = arguments.split or "train"
     if split in ("val", "validation"):  # each trainer's own word is on disk
         split = "val" if view.unit == "position" else "validation"
     rows = _rows(arguments.row, view.count(split), view.unit)
@@ -81,7 +94,11 @@ def _rows(typed: str | None, count: int, unit: str) -> range:
 
 
 def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
-    text = arguments.find.encode(errors="replace").decode()
+    text = arguments.find
+    if re.search("[\ud800-\udfff]", text):  # what Python makes of an argument's undecodable bytes
+        raise CorpusmillError("The text of --find is not UTF-8. Convert it, or set your terminal to UTF-8.")
+    if arguments.split:
+        raise CorpusmillError("--find searches every split. Leave out --split.")
     if arguments.row is not None:
         raise CorpusmillError("--find takes no ROW. Put a text of several words in quotes.")
     if not text.strip() or len(text) > MAX_FIND_CHARACTERS:
@@ -112,7 +129,9 @@ def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
             "Not searched": list(unsearched),
         }
         print("\n".join(f"{label}: {', '.join(names)}" for label, names in lines.items() if names))
-    return 0 if any(counts.values()) else 1
+    if any(counts.values()):
+        return 0
+    return _NOT_SEARCHED if any(arguments.artifact or views[name].path.exists() for name in unsearched) else 1
 
 
 def _print(excerpts: list[Excerpt], arguments: argparse.Namespace, summary: dict[str, Any]) -> None:

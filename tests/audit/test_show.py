@@ -188,16 +188,34 @@ def test_a_partial_clone_says_what_to_pull(small, command):
         (None, ["corpus", "ten"], "Give a number"),
         (None, ["quality", ":"], "limit"),
         (None, ["corpus", "--split", "val"], "no split"),
-        (None, ["--find", " "], "not all blank"),
-        (None, ["--find", "x" * 2001], "2000"),
         (damage.cut_off, ["corpus"], "can't be read"),
         (damage.other_tokenizer, ["corpus"], "another tokenizer"),
         (damage.origin_lost, ["corpus"], "lists"),
-        (damage.id_past_the_vocabulary, ["corpus", "--find", "the"], "corpusmill verify"),
-        (damage.negative_id, ["corpus", "--find", "the"], "corpusmill verify"),
     ],
 )
 def test_mistakes_get_an_error(small, command, harm, arguments, words):
     if harm:
         harm("corpus")
     assert words in command("show", *arguments)[0]
+
+
+@pytest.mark.parametrize(
+    ("harm", "arguments", "words"),
+    [
+        (None, ["--find", " "], "not all blank"),
+        (None, ["--find", "x" * 2001], "2000"),
+        (None, ["--find", "Again\udcff"], "not UTF-8"),
+        (None, ["sft", "--find", "Again", "--split", "validation"], "every split"),
+        (None, ["corpsu", "--find", "the"], "Did you mean"),
+        (damage.id_past_the_vocabulary, ["corpus", "--find", "the"], "corpusmill verify"),
+        (damage.negative_id, ["corpus", "--find", "the"], "corpusmill verify"),
+        (damage.cut_off, ["--find", "in no artifact"], "corpus was not searched"),
+        (lambda _: shutil.rmtree("data/shards/llmc"), ["shards", "--find", "in no artifact"], None),
+    ],
+)
+def test_a_search_that_fails_is_not_taken_for_no_match(small, command, harm, arguments, words):
+    if harm:
+        harm("corpus")
+    status, output, errors = command("show", *arguments)
+    assert status == 2
+    assert words in errors if words else "Not searched: shards/llmc" in output
