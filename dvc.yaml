@@ -4,7 +4,7 @@
 vars:
   - probe: {}  # so that a params.yaml may leave it out
 
-# What colleagues come for. `dvc pull PATH` and `dvc get` fetch one alone; see docs/sharing.md.
+# What colleagues come for. docs/sharing.md shows how to fetch one alone.
 artifacts:
   tokenizer: {path: data/tokenizer, type: tokenizer, desc: A byte-level BPE that AutoTokenizer loads}
   vocab-bundle: {path: data/vocab_bundle, type: tokenizer, desc: An ASCII vocabulary with token and pair priors}

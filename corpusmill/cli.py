@@ -37,10 +37,11 @@ def _run() -> int | None:
         if sys.argv[1:2] == [name]:
             command = importlib.import_module(f"corpusmill.commands.{name}")
             command.add_arguments(subparser)
-            subparser.set_defaults(run=command.run)
-    arguments = parser.parse_args()
-    status: int | None = arguments.run(arguments)
-    return status
+            # Intermixed, so that an option may stand between two positional arguments.
+            status: int | None = command.run(subparser.parse_intermixed_args(sys.argv[2:]))
+            return status
+    parser.parse_args()  # prints the help, the version or the mistake, and exits
+    parser.error("the command must come first")
 
 
 def main() -> None:

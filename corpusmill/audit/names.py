@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.settings.messages import suggestion
 
 
 def names_meant(word: str, paths: Mapping[str, Path]) -> list[str]:
@@ -13,9 +12,9 @@ def names_meant(word: str, paths: Mapping[str, Path]) -> list[str]:
     for is_meant in (
         lambda name, path: typed in (name, name.partition("/")[0]),
         lambda name, path: name in ("test", "train") and typed in ("holdout", f"holdout/{name}"),
-        lambda name, path: Path(word).resolve() == path.resolve(),
+        lambda name, path: Path(word).resolve() in (path.resolve(), path.resolve().parent),
         lambda name, path: typed in (path.name, path.stem),
     ):
         if found := [name for name, path in paths.items() if is_meant(name, path)]:
             return found
-    raise CorpusmillError(f"params.yaml names no artifact {word!r}. {suggestion(word, paths)}")
+    raise CorpusmillError(f"params.yaml names no artifact {word!r}. Choose from: {', '.join(paths)}.")

@@ -11,12 +11,13 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import budget_missed
 from corpusmill.core.files import atomic_folder, write_bytes, write_json
+from corpusmill.core.markers import USUAL_NAMES
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.tokens.chat_templates import chat_template_for
 from corpusmill.tokens.merges import Merge, learn_merges
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
-_ROLES = {"pad_token": "<|pad|>", "bos_token": "<|bos|>", "eos_token": "<|eos|>", "unk_token": "<|unk|>"}
+_UNKNOWN = "<|unk|>"
 
 
 def train_tokenizer(
@@ -54,7 +55,7 @@ def _save(folder: Path, merges: list[Merge], special_tokens: list[str]) -> None:
     ]
     entries = dict.fromkeys([*special_tokens, *sorted(characters), *(left + right for left, right in pairs)])
     vocab = {entry: token for token, entry in enumerate(entries)}
-    tokenizer = HuggingFaceTokenizer(models.BPE(vocab, pairs, unk_token=_ROLES["unk_token"]))
+    tokenizer = HuggingFaceTokenizer(models.BPE(vocab, pairs, unk_token=_UNKNOWN))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
@@ -63,8 +64,11 @@ def _save(folder: Path, merges: list[Merge], special_tokens: list[str]) -> None:
     config = {
         "tokenizer_class": "PreTrainedTokenizerFast",
         "clean_up_tokenization_spaces": False,
-        **{role: token for role, token in _ROLES.items() if token in special_tokens},
+        "unk_token": _UNKNOWN,
     }
+    for role, names in USUAL_NAMES.items():
+        if present := [name for name in names if name in special_tokens]:
+            config[f"{role}_token"] = present[0]
     write_json(folder / "tokenizer_config.json", config)
     if template := chat_template_for(special_tokens):
         write_bytes(folder / "chat_template.jinja", template.encode())

@@ -78,6 +78,11 @@ def test_the_readmes_lines_load_the_artifacts(built):
     run(built, "python", "-c", "\n".join([imports, *(f"assert ({line}) is not None" for line in lines)]))
 
 
+def test_options_may_stand_between_names_and_a_folder_names_what_it_holds(built):
+    result = run(built, "python", "-m", "corpusmill", "verify", "data/shards", "--json", "test")
+    assert "shards/pretrain" in result.stdout
+
+
 def test_no_output_names_the_folder_it_was_built_in(built):
     outputs = folder_bytes(built / "metrics") | folder_bytes(built / "data")
     assert [name for name, content in outputs.items() if str(built.parent).encode() in content] == []

@@ -70,6 +70,12 @@ def test_a_vocabulary_that_cannot_be_filled_gives_the_size_reached(workspace, se
     assert train(texts, vocab_size=reached) == trained_by_tokenizers(texts, reached)
 
 
+def test_other_usual_names_reach_the_configuration(workspace, prose):
+    train(prose[:20], vocab_size=300, special_tokens=["<|unk|>", "<s>", "</s>"])
+    config = json.loads(Path("data/tokenizer/tokenizer_config.json").read_bytes())
+    assert (config["bos_token"], config["eos_token"], config.get("pad_token")) == ("<s>", "</s>", None)
+
+
 def test_too_few_documents_are_a_missed_budget(workspace, prose):
     with pytest.raises(CorpusmillError, match=r"tokenizer.documents is 9, .* at 5 documents"):
         train(prose[:5], documents=9)
