@@ -4,7 +4,7 @@ import argparse
 import importlib
 import sys
 
-from corpusmill.core.errors import run_for_user
+from corpusmill.core.errors import CorpusmillError, run_for_user
 
 COMMANDS = {
     "init": "make a new project",
@@ -41,7 +41,7 @@ def _run() -> int | None:
             status: int | None = command.run(subparser.parse_intermixed_args(sys.argv[2:]))
             return status
     parser.parse_args()  # prints the help, the version or the mistake, and exits
-    parser.error("the command must come first")
+    raise CorpusmillError("Put the command first: corpusmill COMMAND [ARGUMENTS].")
 
 
 def main() -> None:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.project.settings.messages import suggestion
 
 
 def names_meant(word: str, paths: Mapping[str, Path]) -> list[str]:
@@ -17,4 +18,4 @@ def names_meant(word: str, paths: Mapping[str, Path]) -> list[str]:
     ):
         if found := [name for name, path in paths.items() if is_meant(name, path)]:
             return found
-    raise CorpusmillError(f"params.yaml names no artifact {word!r}. Choose from: {', '.join(paths)}.")
+    raise CorpusmillError(f"params.yaml names no artifact {word!r}. {suggestion(word, paths)}")

@@ -44,7 +44,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     if close := difflib.get_close_matches(word, choices, 1):
         return f"Did you mean {close[0]}?"
-    return f"Remove it, or use one of: {', '.join(choices)}."
+    return f"The choices are: {', '.join(choices)}."
 
 
 def _settings_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:
