@@ -74,7 +74,7 @@ def _fast_merges(count: int, *, batches: Iterable[Texts] = (), files: Sequence[P
             for batch in batches:
                 file.write(Ragged(*text_buffers(batch)).delimited(_SEPARATOR).ids.data)
         script = Path(__file__).with_name("train_process.py")
-        command = [sys.executable, "-P", script, output, str(count), *(files or [text])]
+        command: list[str | Path] = [sys.executable, "-P", script, output, str(count), *(files or [text])]
         subprocess.run(command, check=True, capture_output=True)
         pairs = json.loads(output.read_bytes())
     merges: dict[bytes, Merge] = {}

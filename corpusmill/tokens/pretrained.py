@@ -63,7 +63,7 @@ def _download_patiently(repo: str, revision: str, setting: str) -> Path:
 
 def _download(repo: str, revision: str) -> Path:
     from huggingface_hub import HfApi, constants, snapshot_download
-    from huggingface_hub.utils import disable_progress_bars
+    from huggingface_hub.utils.tqdm import disable_progress_bars
 
     disable_progress_bars()
     cached = Path(snapshot_download(repo, revision=revision, allow_patterns=list(_FILES)))
