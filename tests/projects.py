@@ -31,7 +31,9 @@ def copy_project(folder, changes=None, *, recipe="demo"):
             shutil.copytree(ROOT / name, folder / name, ignore=shutil.ignore_patterns("__pycache__"))
         else:
             shutil.copy(ROOT / name, folder / name)
-    write_params(folder, changes, start=ROOT / "recipes" / f"{recipe}.yaml")
+    shutil.copy(ROOT / "recipes" / f"{recipe}.yaml", folder / "params.yaml")
+    if changes:
+        write_params(folder, changes, start=folder / "params.yaml")
     run(folder, "git", "init", "--quiet", "--initial-branch", "main")
     run(folder, "git", "config", "user.name", "Test")
     run(folder, "git", "config", "user.email", "test@example.com")
