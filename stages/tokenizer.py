@@ -1,6 +1,6 @@
 """Train the byte-level BPE, and compare it with GPT-2's."""
 
-from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 
 from corpusmill.core.errors import budget_missed
 from corpusmill.core.snapshots import open_snapshot
@@ -20,14 +20,18 @@ def main() -> None:
         raise budget_missed("tokenizer.documents", settings.documents, len(training), "documents")
     held_out = len(training) < len(source)
     sample = source.sample(128, start=len(training) if held_out else 0)
-    # Merging uses one core, so GPT-2 is measured meanwhile.
-    with ThreadPoolExecutor(1) as background:
-        gpt2 = background.submit(
-            lambda: bytes_per_token(load_tokenizer(layout.pretrained_path("gpt2")), sample)
-        )
-        tokenizer, counts = train_tokenizer(
-            training, layout.TOKENIZER, vocab_size=settings.vocab_size, special_tokens=settings.special_tokens
-        )
+
+    @cache
+    def measure_gpt2() -> float:
+        return bytes_per_token(load_tokenizer(layout.pretrained_path("gpt2")), sample)
+
+    tokenizer, counts = train_tokenizer(
+        training,
+        layout.TOKENIZER,
+        vocab_size=settings.vocab_size,
+        special_tokens=settings.special_tokens,
+        meanwhile=measure_gpt2,
+    )
     metrics = {
         "source": settings.source,
         **tokenizer.as_metrics(),
@@ -37,7 +41,7 @@ def main() -> None:
         "measured_on": "held_out_text" if held_out else "training_text",
         "measured_documents": len(sample),
         "bytes_per_token": bytes_per_token(tokenizer, sample),
-        "gpt2_bytes_per_token": gpt2.result(),
+        "gpt2_bytes_per_token": measure_gpt2(),
     }
     write_metrics(metrics, "tokenizer")
 

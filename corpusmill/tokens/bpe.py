@@ -1,5 +1,6 @@
 """Train a byte-level BPE with the vocabulary and merges of `BpeTrainer`, and save it for `transformers`."""
 
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -21,11 +22,19 @@ _UNKNOWN = "<|unk|>"
 
 
 def train_tokenizer(
-    text: Snapshot, folder: Path, *, vocab_size: int, special_tokens: list[str]
+    text: Snapshot,
+    folder: Path,
+    *,
+    vocab_size: int,
+    special_tokens: list[str],
+    meanwhile: Callable[[], object] = lambda: None,
 ) -> tuple[Tokenizer, NDArray[np.int64]]:
-    """Train, and save to `folder`. Return the tokenizer and each token's count in the text."""
+    """Train, and save to `folder`. Return the tokenizer and each token's count in the text.
+
+    `meanwhile` is other work, to do while the trainer runs.
+    """
     fixed = len(special_tokens) + 256
-    merges = learn_merges(text, vocab_size - fixed)
+    merges = learn_merges(text, vocab_size - fixed, meanwhile)
     with atomic_folder(folder) as unfinished:
         _save(unfinished, merges, special_tokens)
         tokenizer = load_tokenizer(unfinished, sample=text.sample())

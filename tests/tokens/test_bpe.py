@@ -1,5 +1,7 @@
 import json
 import random
+import signal
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -82,9 +84,31 @@ def test_too_few_documents_are_a_missed_budget(workspace, prose):
 
 
 def test_a_fast_trainer_that_disagrees_is_dropped(workspace, prose, monkeypatch, capsys):
-    monkeypatch.setattr(merges, "_fast_merges", lambda count, **_: [(b"q", b"x")] * count)
+    monkeypatch.setattr(merges, "_wait_for_merges", lambda *_: [(b"q", b"x")] * 150)
     assert train(prose[:50], vocab_size=400) == trained_by_tokenizers(prose[:50], 400)
     assert "gigatoken can't be used" in capsys.readouterr().err
+
+
+def replace_the_trainer(monkeypatch, code):
+    Path("stand-in").mkdir()
+    Path("stand-in/gigatoken.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", str(Path("stand-in").resolve()))
+
+
+def test_a_fast_trainer_that_crashes_is_dropped(workspace, prose, monkeypatch, capsys):
+    replace_the_trainer(monkeypatch, "raise SystemExit(7)")
+    assert train(prose[:50], vocab_size=400) == trained_by_tokenizers(prose[:50], 400)
+    assert "its trainer ended with status 7" in capsys.readouterr().err
+
+
+def test_an_error_in_the_work_beside_it_stops_the_trainer(workspace, prose, monkeypatch):
+    replace_the_trainer(monkeypatch, "import time; time.sleep(60)")
+    started, start = [], subprocess.Popen.__enter__
+    monkeypatch.setattr(subprocess.Popen, "__enter__", lambda self: started.append(self) or start(self))
+    text = make_snapshot(Path("text"), prose)
+    with pytest.raises(ZeroDivisionError):
+        merges.learn_merges(text, 1000, lambda: 1 / 0)
+    assert [trainer.wait() for trainer in started] == [-signal.SIGKILL]
 
 
 @pytest.fixture(scope="module")
