@@ -14,7 +14,8 @@ from corpusmill.ascii.folding import BOUNDARY, Bytes, fold_batch
 from corpusmill.ascii.vocabulary import SPECIAL_TOKENS, Vocabulary
 from corpusmill.core.arrays import Ids, Ragged, Texts
 from corpusmill.core.byte_level import byte_characters
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.fallback import checked_engine
 
 # gigatoken splits as GPT-2 does, which would cut `'sample` after `'s`. Folded text has no `&`.
 _APOSTROPHE, _STAND_IN = "'", "&"
@@ -63,17 +64,12 @@ class _Encoder:
         return self._encode(folded)
 
     def _choose(self, sample: bytes) -> Callable[[bytes], Ids]:
-        try:
-            fast = _gigatoken(self._definition)
-            if np.array_equal(fast(sample), self._encode_slowly(sample)):
-                return fast
-            reason = "its ids differ from those of `tokenizers` on a sample"
-        except Exception as error:  # it refuses in many ways
-            reason = str(error).partition("\n")[0][:200]
-        warn(
-            f"vocab bundle: gigatoken can't be used ({reason}). Encoding with `tokenizers`, which is slower."
+        fast = checked_engine(
+            "vocab bundle",
+            lambda: _gigatoken(self._definition),
+            lambda fast: np.array_equal(fast(sample), self._encode_slowly(sample)),
         )
-        return self._encode_slowly
+        return fast or self._encode_slowly
 
     def _encode_slowly(self, folded: bytes) -> Ids:
         parts, start = [], 0

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from corpusmill.audit.stored import Stored, npz_array, pt_array
 from corpusmill.core.arrays import Ids, Ragged, offsets_of
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.errors import CorpusmillError, first_line
 from corpusmill.core.files import check_version, read_json, require
 from corpusmill.corpora import shards
 from corpusmill.corpora.shard_formats import LLMC_HEADER_BYTES
@@ -151,10 +151,14 @@ def open_artifact(path: Path) -> Contents:
     except CorpusmillError:
         raise
     except Exception as error:  # zipfile, zlib, pickle and NumPy each have their own
-        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition("\n")[0][:200]
+        reason = describe_damage(error)
         raise CorpusmillError(
             f"{path.as_posix()} can't be read ({reason}). Restore it with `dvc checkout --force`."
         ) from None
+
+
+def describe_damage(error: Exception) -> str:
+    return f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
 
 
 def _windows(path: Path) -> Contents:

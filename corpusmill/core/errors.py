@@ -22,6 +22,11 @@ def warn(message: str) -> None:
     print(f"warning: {printable(message)}", file=sys.stderr)
 
 
+def first_line(error: Exception) -> str:
+    """Enough of a library's message to quote in one of ours."""
+    return str(error).partition("\n")[0][:200]
+
+
 def budget_missed(setting: str, wanted: int, reached: int, unit: str) -> CorpusmillError:
     return CorpusmillError(
         f"params.yaml: {setting} is {wanted}, but the source ran out at {reached} {unit}. "

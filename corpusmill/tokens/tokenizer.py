@@ -14,7 +14,8 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.fallback import checked_engine
 from corpusmill.core.files import read_json, require
 from corpusmill.core.markers import USUAL_NAMES
 
@@ -211,14 +212,9 @@ def _find_roles(vocabulary: Vocabulary, config: dict[str, Any]) -> dict[str, int
 def on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
     """The same tokenizer on gigatoken, if that gives the reference's ids."""
     texts = [*_AWKWARD_TEXTS, " x".join(reference.markers), *(text[:_SAMPLE_CHARACTERS] for text in sample)]
-    fast = replace(reference, fast=True)
-    try:
-        if fast.encode(texts).to_lists() == reference.encode(texts).to_lists():
-            return fast
-        reason = "its ids differ from those of `tokenizers` on a sample"
-    except Exception as error:  # it refuses in many ways
-        reason = str(error).partition("\n")[0][:200]
-    warn(
-        f"{reference.path}: gigatoken can't be used ({reason}). Encoding with `tokenizers`, which is slower."
+    fast = checked_engine(
+        reference.path,
+        lambda: replace(reference, fast=True),
+        lambda fast: fast.encode(texts).to_lists() == reference.encode(texts).to_lists(),
     )
-    return reference
+    return fast or reference

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from corpusmill.audit.artifacts import list_artifacts
+from corpusmill.audit.artifacts import describe_damage, list_artifacts
 from corpusmill.audit.names import names_meant
 from corpusmill.audit.verify import bundle, chats, shards, snapshots, streams, tokenizers, windows
 from corpusmill.audit.verify.subject import Check, Failed, Skipped, Subject, pulled
@@ -66,7 +66,7 @@ def _outcome(subject: Subject, check: Check) -> tuple[Status, str]:
     except (Failed, CorpusmillError) as problem:
         return "failed", str(problem)
     except Exception as error:  # a damaged file can trip a check anywhere
-        reason = f"{error} is missing" if isinstance(error, KeyError) else str(error).partition("\n")[0][:200]
+        reason = describe_damage(error)
         return "failed", f"It, or a file that describes it, is damaged ({type(error).__name__}: {reason})."
 
 
