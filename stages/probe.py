@@ -6,7 +6,7 @@ from typing import Any
 from corpusmill.audit.probe.recipe import probe
 from corpusmill.audit.probe.training import Budget
 from corpusmill.core.files import write_bytes
-from corpusmill.core.origins import read_origins
+from corpusmill.core.origins import read_about
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
@@ -19,7 +19,7 @@ FILES = (layout.TEST_SPLIT, layout.TRAIN_SPLIT, layout.CORPUS, layout.COMMUNICAT
 def about(artifact: Path) -> dict[str, Any]:
     """The tokenizer and shuffle of one of our files. They need no dep: they change only with the file."""
     ours = next((file for file in FILES if file.resolve() == artifact.resolve()), None)
-    return read_origins(layout.origins_path(ours))[1] if ours else {}
+    return read_about(layout.origins_path(ours)) if ours else {}
 
 
 def main(name: str) -> None:

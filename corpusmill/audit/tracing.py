@@ -1,20 +1,14 @@
 """Read an artifact's origins a row group at a time: those of ten billion tokens would fill the memory."""
 
-import json
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.parquet as pq
 
 from corpusmill.core.arrays import Ids, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.files import check_version
-from corpusmill.core.origins import FORMAT_VERSION
+from corpusmill.core.origins import open_origins
 from corpusmill.project import layout
 
 
@@ -29,15 +23,9 @@ def origins_file(artifact: Path, split: str) -> Path:
     return artifact / split / "origins.parquet" if artifact == layout.SFT else layout.origins_path(artifact)
 
 
-def read_about(path: Path) -> dict[str, Any]:
-    """What the stage recorded with the origins, such as its tokenizer's hash."""
-    with _opened(path) as (_, about):
-        return about
-
-
 def read_lengths(path: Path) -> Iterator[Ids]:
     """The number of tokens of each row, example or document."""
-    with _opened(path) as (file, _):
+    with open_origins(path) as (file, _):
         for group in range(file.num_row_groups):
             yield to_numpy(file.read_row_group(group, ["tokens"], use_threads=False)["tokens"])
 
@@ -48,7 +36,7 @@ def origins_at(path: Path, positions: Sequence[int], total: int) -> list[Origin]
     for group, lengths in enumerate(read_lengths(path)):
         bounds = first + offsets_of(lengths)
         if inside := [position for position in positions if first <= position < bounds[-1]]:
-            with _opened(path) as (file, _):
+            with open_origins(path) as (file, _):
                 table = file.read_row_group(group, ["source", "file", "line"], use_threads=False)
             for position in inside:
                 row = int(np.searchsorted(bounds, position, side="right")) - 1
@@ -60,16 +48,3 @@ def origins_at(path: Path, positions: Sequence[int], total: int) -> list[Origin]
             "`dvc checkout --force`."
         )
     return [found[position] for position in positions]
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[tuple[pq.ParquetFile, dict[str, Any]]]:
-    try:
-        with pq.ParquetFile(path) as file:
-            about = json.loads(file.schema_arrow.metadata[b"corpusmill"])
-            check_version(path, about.get("format_version"), FORMAT_VERSION)
-            yield file, about
-    except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
-        raise CorpusmillError(
-            f"{path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
-        ) from None

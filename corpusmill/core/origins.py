@@ -49,13 +49,25 @@ def write_origins(path: Path, origins: pa.Table, **about: Any) -> None:
         append(origins)
 
 
-def read_origins(path: Path) -> tuple[pa.Table, dict[str, Any]]:
+@contextmanager
+def open_origins(path: Path) -> Iterator[tuple[pq.ParquetFile, dict[str, Any]]]:
     try:
-        table = pq.ParquetFile(require(path)).read()
-        about = json.loads(table.schema.metadata[b"corpusmill"])
-    except (OSError, pa.ArrowException, KeyError, TypeError) as error:
+        with pq.ParquetFile(path) as file:
+            about = json.loads(file.schema_arrow.metadata[b"corpusmill"])
+            check_version(path, about.get("format_version"), FORMAT_VERSION)
+            yield file, about
+    except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:
         raise CorpusmillError(
             f"{path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
         ) from None
-    check_version(path, about.get("format_version"), FORMAT_VERSION)
-    return table.replace_schema_metadata(None), about
+
+
+def read_origins(path: Path) -> tuple[pa.Table, dict[str, Any]]:
+    with open_origins(require(path)) as (file, about):
+        return file.read().replace_schema_metadata(None), about
+
+
+def read_about(path: Path) -> dict[str, Any]:
+    """What the stage recorded with the origins, such as its tokenizer's hash."""
+    with open_origins(require(path)) as (_, about):
+        return about

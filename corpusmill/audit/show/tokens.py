@@ -12,9 +12,10 @@ from corpusmill.audit.artifacts import Artifact, Contents, Split, open_artifact
 from corpusmill.audit.show.excerpts import Excerpt
 from corpusmill.audit.show.pattern import Pattern
 from corpusmill.audit.spelling import Spelling
-from corpusmill.audit.tracing import Origin, origins_at, origins_file, read_about
+from corpusmill.audit.tracing import Origin, origins_at, origins_file
 from corpusmill.core.arrays import Ragged, offsets_of
 from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.origins import read_about
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.progress import progress
 from corpusmill.corpora.streams import token_permutation

@@ -5,10 +5,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from corpusmill.audit.tracing import origins_file, read_about, read_lengths
+from corpusmill.audit.tracing import origins_file, read_lengths
 from corpusmill.audit.verify.scan import has_lengths
 from corpusmill.audit.verify.subject import Skipped, Subject, expect, expect_checksums, pulled
 from corpusmill.core.arrays import Ids
+from corpusmill.core.origins import read_about
 
 
 def intact(subject: Subject) -> str:
