@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from corpusmill.ascii.alphabet import MARKS, WHOLE_NUMBER
 from corpusmill.ascii.table import CODE_POINTS, folding_table
-from corpusmill.core.arrays import Ragged, Texts, text_buffers
+from corpusmill.core.arrays import Ragged, Texts, code_points, text_buffers
 
 Bytes = NDArray[np.uint8]
 
@@ -65,21 +65,11 @@ def _apply_table(data: Bytes, offsets: NDArray[np.int64]) -> Bytes:
     folded[np.setdiff1d(after_return[data[after_return] == _NEWLINE], offsets, assume_unique=True)] = _NOTHING
 
     starts = np.flatnonzero(data >= 0xC0)
-    rows = np.concatenate([np.full(len(offsets), _BOUNDARY_ROW), lookup.row_of[_code_points(data, starts)]])
+    rows = np.concatenate([np.full(len(offsets), _BOUNDARY_ROW), lookup.row_of[code_points(data, starts)]])
     results = lookup.results.take(rows)
     # What is inserted at one place keeps its order, so a boundary comes before its text's first character.
     folded = np.insert(folded, np.repeat(np.concatenate([offsets, starts]), results.lengths), results.ids)
     return _without(folded, folded == _NOTHING, start=0)
-
-
-def _code_points(data: Bytes, starts: NDArray[np.intp]) -> NDArray[np.int32]:
-    """Decode the UTF-8 sequences of two to four bytes that begin at `starts`."""
-    first = data[starts].astype(np.int32)
-    length = 2 + (first >= 0xE0).astype(np.int32) + (first >= 0xF0)
-    code = first & (0x7F >> length)
-    for step in (1, 2, 3):
-        code = code << 6 | data.take(starts + step, mode="clip") & 0x3F
-    return code >> 6 * (4 - length)
 
 
 def _separate_numbers(text: Bytes) -> Bytes:

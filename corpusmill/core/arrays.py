@@ -66,6 +66,21 @@ def slices(data: NDArray[np.uint8], starts: Ids, ends: Ids) -> pa.Array:
     return texts_from(data, bounds).take(to_arrow(np.arange(1, len(bounds), 2)))
 
 
+def code_points(data: NDArray[np.uint8], starts: NDArray[np.intp]) -> NDArray[np.int32]:
+    """Decode the UTF-8 sequences of two to four bytes that begin at `starts`."""
+    first = data[starts].astype(np.int32)
+    length = 2 + (first >= 0xE0).astype(np.int32) + (first >= 0xF0)
+    code = first & (0x7F >> length)
+    for step in (1, 2, 3):
+        code = code << 6 | data.take(starts + step, mode="clip") & 0x3F
+    return code >> 6 * (4 - length)
+
+
+def doubling_counts(lengths: Ids, entries: int = 0) -> NDArray[np.intp]:
+    """Entry k counts the lengths from 2^k to 2^(k+1) - 1."""
+    return np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1, minlength=entries)
+
+
 def digests(values: NDArray[Any], offsets: NDArray[np.int64]) -> list[bytes]:
     """A 128-bit hash of each row of a flat array, which stands in for the row in a set."""
     flat = np.ascontiguousarray(values).data

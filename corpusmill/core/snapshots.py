@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from corpusmill.core.arrays import Ids, as_text_array, to_numpy
+from corpusmill.core.arrays import Ids, as_text_array, doubling_counts, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
@@ -121,7 +121,7 @@ def write_snapshot(
             digest.update(file_digest)
             pieces.append(len(lengths))
             text_bytes += int(lengths.sum())
-            histogram += np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1, minlength=64)
+            histogram += doubling_counts(lengths, len(histogram))
             bar.update(len(lengths))
         tally.kept = sum(pieces)
         if max_documents is not None and tally.kept < max_documents:

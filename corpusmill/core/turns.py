@@ -14,3 +14,8 @@ class Turn(TypedDict):
 
 
 TURNS = pa.list_(pa.struct([("role", pa.string()), ("content", pa.large_string()), ("train", pa.bool_())]))
+
+
+def text_of_turns(turns: list[Turn]) -> str:
+    """The text of a document that is only a chat."""
+    return "\n".join(turn["content"] for turn in turns)

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.core.turns import Turn
+from corpusmill.core.turns import Turn, text_of_turns
 from corpusmill.curate.words import Hashes, Words, words_of
 
 # A reference text under the n-gram's size is matched whole. Under this, it would match by chance.
@@ -96,7 +96,7 @@ def chats_beside_text(piece: Piece) -> tuple[Ids, list[str]]:
 
 
 def _joined(turns: list[Turn] | None) -> str | None:
-    return None if turns is None else "\n".join(turn["content"] for turn in turns)
+    return None if turns is None else text_of_turns(turns)
 
 
 def _cells(hashes: Hashes, cells: int) -> Ids:

@@ -12,7 +12,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Texts, as_text_array, offsets_of, text_buffers, texts_from, to_arrow
+from corpusmill.core.arrays import (
+    Ids,
+    Texts,
+    as_text_array,
+    code_points,
+    offsets_of,
+    text_buffers,
+    texts_from,
+    to_arrow,
+)
 from corpusmill.core.order import scramble
 
 Hashes = NDArray[np.uint64]
@@ -28,7 +37,6 @@ _CHARACTER_RULES = (
 )
 _FOLD_ASCII = bytes(c if c > 127 else ord(chr(c).lower()) if chr(c).isalnum() else _SPACE for c in range(256))
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
-_PAYLOAD_BITS = np.array([0, 0, 0x1F, 0x0F, 0x07], np.uint8)  # of a character's first byte, by its length
 
 
 @dataclass(frozen=True)
@@ -102,10 +110,7 @@ def _fold_beyond_ascii(
     if len(starts) == 0:
         return data, offsets
     lengths = 2 + (data[starts] >= 0xE0).astype(np.int64) + (data[starts] >= 0xF0)
-    points = (data[starts] & _PAYLOAD_BITS[lengths]).astype(np.int64)
-    for index in (1, 2, 3):
-        longer = lengths > index
-        points[longer] = points[longer] << 6 | data[starts[longer] + index] & 0x3F
+    points = code_points(data, starts)
     present = np.bincount(points) > 0
     replacements = _fold_characters([chr(point) for point in np.flatnonzero(present).tolist()])
 

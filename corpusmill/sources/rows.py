@@ -12,7 +12,7 @@ import pyarrow as pa
 from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import documents
-from corpusmill.core.turns import TURNS, Turn
+from corpusmill.core.turns import TURNS, Turn, text_of_turns
 from corpusmill.sources.chats import is_rejected, may_be_chat, parse_chat
 from corpusmill.sources.messages import UnusableChat
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
@@ -175,11 +175,11 @@ def _document_of(row: Any, options: ReadOptions, chat_of: ChatParser) -> tuple[s
         return text, _chat_beside_text(text, row, chat_of if chat_like else None)
     if options.text_field is None:
         if chat_like and (turns := chat_of(row)) is not None:
-            return _joined(turns), turns
+            return text_of_turns(turns), turns
         if chat_like and not names and None in row.values():
             return None, None
     elif misfit and isinstance(misfit[1], list) and (turns := chat_of(misfit[1])) is not None:
-        return _joined(turns), turns
+        return text_of_turns(turns), turns
     if misfit:
         raise Unreadable(f"the field {misfit[0]!r} is {_kind(misfit[1])}, not text. Fix the row.")
     if not names:
@@ -193,7 +193,7 @@ def _bare_document(row: object) -> tuple[str | None, list[Turn] | None]:
     if isinstance(row, Unreadable):
         raise row
     if isinstance(row, list) and (turns := parse_chat(row)) is not None:
-        return _joined(turns), turns
+        return text_of_turns(turns), turns
     raise Unreadable(f"the row is {_kind(row)}, not an object or a list of messages. Fix the row.")
 
 
@@ -217,10 +217,6 @@ def _chat_beside_text(text: str, row: dict[str, Any], chat_of: ChatParser | None
     if turns is None and _RENDERED.match(text) and is_rejected(row):
         raise UnusableChat("rejected_answer")
     return turns
-
-
-def _joined(turns: list[Turn]) -> str:
-    return "\n".join(turn["content"] for turn in turns)
 
 
 def _kind(value: object) -> str:

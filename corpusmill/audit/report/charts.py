@@ -4,10 +4,6 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-import numpy as np
-
-from corpusmill.core.arrays import Ids
-
 _POINTS_A_DECADE = 12
 
 
@@ -21,11 +17,6 @@ class Bar:
 def bars(counts: dict[str, int]) -> list[Bar]:
     most = max([1, *counts.values()])
     return [Bar(label, count, round(100 * count / most, 1)) for label, count in counts.items()]
-
-
-def doubling_counts(lengths: Ids) -> list[int]:
-    """Entry k counts the lengths from 2^k to 2^(k+1) - 1, as in a snapshot's manifest."""
-    return list(np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1).tolist())
 
 
 def doubling_bars(counts: Sequence[int]) -> list[Bar]:

@@ -11,10 +11,9 @@ import pyarrow.compute as pc
 
 from corpusmill.audit.artifacts import Artifact, list_artifacts, open_artifact
 from corpusmill.audit.report import samples
-from corpusmill.audit.report.charts import doubling_counts
 from corpusmill.audit.report.overlap import windows_by_overlap
 from corpusmill.audit.usage import Usage, measure_usage
-from corpusmill.core.arrays import Ids, to_numpy
+from corpusmill.core.arrays import Ids, doubling_counts, to_numpy
 from corpusmill.core.files import read_json
 from corpusmill.core.origins import read_origins
 from corpusmill.core.parallel import thread_map
@@ -103,7 +102,7 @@ def _describe(artifact: Artifact, tokenizer: Tokenizer | None, test: Ids | None)
         artifact.path / "train" / "origins.parquet" if is_chat else layout.origins_path(artifact.path)
     )
     lengths = to_numpy(origins["tokens"])
-    counts = len(lengths), int(lengths.sum()), doubling_counts(lengths), _tokens_by_source(origins)
+    counts = len(lengths), int(lengths.sum()), doubling_counts(lengths).tolist(), _tokens_by_source(origins)
     # dvc.yaml can't list every set of shards as a dep, so their origins have to speak for them.
     if artifact.kind == "shards":
         return ArtifactFacts(artifact, *counts, about)

@@ -5,7 +5,17 @@ from typing import Annotated, Literal
 
 from pydantic import Field, ValidationInfo, field_validator
 
-from corpusmill.project.settings.base import Amount, Count, Fraction, Location, Name, Section, Seed, Whole
+from corpusmill.project.settings.base import (
+    HUB_REPO,
+    Amount,
+    Count,
+    Fraction,
+    Location,
+    Name,
+    Section,
+    Seed,
+    Whole,
+)
 
 Clip = Annotated[float, Field(gt=0)]
 Repeats = dict[Name, Annotated[Amount, Field(le=1000)]]
@@ -18,7 +28,7 @@ class PretrainedSettings(Section):
     @field_validator("repo")
     @classmethod
     def _names_a_model(cls, repo: str) -> str:
-        if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", repo, re.ASCII):
+        if not HUB_REPO.fullmatch(repo):
             raise ValueError(
                 "a model is named OWNER/NAME, as on its page. For a folder, set a `tokenizer` to its path."
             )

@@ -1,11 +1,10 @@
 """Settings of `sources.hub` and `sources.local`."""
 
-import re
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from corpusmill.project.settings.base import Amount, Count, Location, Section, Seed, Whole
+from corpusmill.project.settings.base import HUB_REPO, Amount, Count, Location, Section, Seed, Whole
 
 
 def _filled(value: str) -> str:
@@ -29,7 +28,7 @@ def _pattern(value: str) -> str:
 
 
 def _dataset(value: str) -> str:
-    if not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", value, re.ASCII):
+    if not HUB_REPO.fullmatch(value):
         raise ValueError("a dataset is named OWNER/NAME, as on its page. Files go under sources.local.")
     return value
 
