@@ -1,4 +1,4 @@
-"""The token files of nanoGPT, llm.c and Megatron: a streaming writer and a reader for each. Little-endian."""
+"""The token files of nanoGPT, llm.c and Megatron: a streaming writer for each. Little-endian."""
 
 import pickle
 import struct
@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from corpusmill.core.arrays import Ids, Ragged, offsets_of
+from corpusmill.core.arrays import Ragged, offsets_of
 
 Format = Literal["nanogpt", "llmc", "megatron"]
 Append = Callable[[Ragged], object]
@@ -40,12 +40,6 @@ class Layout:
     def writer(self, folder: Path, split: str) -> AbstractContextManager[Append]:
         """Yields a function that appends documents, already delimited and of `dtype`."""
         return {"nanogpt": _nanogpt, "llmc": _llmc, "megatron": _megatron}[self.format](self, folder, split)
-
-
-def map_tokens(path: Path, format: Format, dtype: str) -> Ids:
-    """The tokens of one .bin file, memory-mapped."""
-    offset = LLMC_HEADER_BYTES if format == "llmc" else 0
-    return np.memmap(path, np.dtype(dtype).newbyteorder("<"), "r", offset)
 
 
 @contextmanager

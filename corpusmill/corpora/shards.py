@@ -12,13 +12,13 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.core.arrays import Ids, Ragged, digests
+from corpusmill.core.arrays import Ragged, digests
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
-from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
+from corpusmill.core.files import atomic_folder, write_json
 from corpusmill.core.origins import origins_of, origins_writer
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.corpora.shard_formats import Layout, map_tokens
+from corpusmill.corpora.shard_formats import Layout
 from corpusmill.corpora.streams import Stream, nothing_encoded
 from corpusmill.tokens.tokenizer import Tokenizer
 
@@ -91,23 +91,6 @@ def write_shards(
         }
         write_json(unfinished / MANIFEST, manifest)
     return manifest
-
-
-def open_shards(folder: Path) -> tuple[dict[str, Any], dict[str, list[Ids]]]:
-    """The manifest, and for each split the memory-mapped tokens of its files, in order."""
-    manifest = read_json(folder / MANIFEST)
-    check_version(folder, manifest.get("format_version"), FORMAT_VERSION)
-    try:
-        return manifest, {
-            split: [
-                map_tokens(folder / name, manifest["format"], manifest["dtype"]) for name in about["files"]
-            ]
-            for split, about in manifest["splits"].items()
-        }
-    except (OSError, ValueError) as error:
-        raise CorpusmillError(
-            f"{folder.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
-        ) from None
 
 
 def _encode(source: str, tokenizer: Tokenizer, layout: Layout, piece: Piece) -> Stream:

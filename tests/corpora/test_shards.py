@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from corpusmill.audit.artifacts import open_artifact
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_origins
 from corpusmill.corpora import shard_formats
-from corpusmill.corpora.shards import open_shards
 from stages import shards
 from tests.helpers import make_snapshot, read_metrics, reference_encoder, write_params
 
@@ -78,7 +78,7 @@ def test_llmc(expected):
             assert np.fromfile(path, "<i4", 256).tolist() == [20240520, 1, len(files[-1])] + [0] * 253
         assert {len(tokens) for tokens in files[:-1]} == {3000}
         assert np.concatenate(files).tolist() == [token for ids in documents for token in [END, *ids]]
-        assert [tokens.tolist() for tokens in open_shards(FOLDER)[1][split]] == files
+        assert [tokens[:].tolist() for tokens in open_artifact(FOLDER).splits[split].files] == files
 
 
 def test_a_last_llmc_file_too_short_for_a_batch_gets_a_warning(workspace, capsys):
