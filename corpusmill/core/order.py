@@ -5,6 +5,8 @@ import hashlib
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.core.arrays import Ids
+
 
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """SplitMix64's finalizer: a one-to-one mix of each value's 64 bits."""
@@ -22,3 +24,12 @@ def random_numbers(seed: int, purpose: str, count: int, *, start: int = 0) -> ND
 
 def permutation(count: int, seed: int, purpose: str) -> NDArray[np.intp]:
     return np.argsort(random_numbers(seed, purpose, count), kind="stable")
+
+
+def weighted(rows: Ids, weight: float, seed: int, source: str) -> Ids:
+    """round(weight × n) of a source's n rows: whole repeats, then a sample."""
+    if len(rows) == 0:
+        return rows
+    repeats, rest = divmod(round(weight * len(rows)), len(rows))
+    sample = permutation(len(rows), seed, f"sample/{source}")[:rest]
+    return np.concatenate([np.tile(rows, repeats), rows[sample]])

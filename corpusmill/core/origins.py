@@ -16,6 +16,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file, check_version, require
 
 FORMAT_VERSION = 1
+MIXED_FROM = "source"  # the column in which a mix names the source of each document
 
 # One row for each window, example or document, in the artifact's order.
 ORIGINS = pa.schema(
@@ -29,8 +30,11 @@ ORIGINS = pa.schema(
 
 
 def origins_of(source: str, documents: pa.Table, tokens: ArrayLike) -> pa.Table:
-    """Origins for a table with the `file` and `line` columns of a snapshot."""
-    names = pa.repeat(as_text_array([source])[0], len(documents))
+    """Origins for a table with a snapshot's `file` and `line`. A mix's `source` column replaces `source`."""
+    if MIXED_FROM in documents.column_names:
+        names = documents[MIXED_FROM]
+    else:
+        names = pa.repeat(as_text_array([source])[0], len(documents))
     lengths = to_arrow(np.broadcast_to(np.asarray(tokens, np.int64), len(documents)))
     return pa.Table.from_arrays([names, documents["file"], documents["line"], lengths], schema=ORIGINS)
 

@@ -10,10 +10,10 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import as_text_array, digests, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.ngrams import NGRAM, NgramIndex, token_ngrams
 from corpusmill.core.origins import origins_of
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.corpora.heads import first_tokens
-from corpusmill.corpora.overlap import NGRAM, NgramIndex
 from corpusmill.tokens.tokenizer import Tokenizer
 
 Rows = NDArray[np.int32]
@@ -48,7 +48,7 @@ def build_windows(
     max_test_overlap: float | None = None,
 ) -> Windows:
     """The first `rows` windows that are not in `test`, not near it, and not repeats."""
-    index = NgramIndex.of(test[:, 1:]) if test is not None and max_test_overlap is not None else None
+    index = NgramIndex.of(token_ngrams(test[:, 1:])) if test is not None and max_test_overlap else None
     in_test = set(row_digests(test)) if test is not None else set()
     ngrams = max(1, seq_len - NGRAM)
     seen: set[bytes] = set()

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from corpusmill.core.arrays import as_text_array
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.ngrams import NgramIndex, token_ngrams
 from corpusmill.core.origins import read_origins
 from corpusmill.corpora.heads import first_tokens
-from corpusmill.corpora.overlap import NgramIndex
 from corpusmill.corpora.windows import count_rows_in
 from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import corpus, holdout
@@ -80,7 +80,7 @@ def test_overlap_counts_equal_those_of_plain_sets(seed, width):
     test, rows = (generator.choice([0, 50256], (count, width), p=[0.85, 0.15]) for count in (3, 300))
     known = {ngram for row in test.tolist() for ngram in ngrams(row)}
     expected = [sum(ngram in known for ngram in ngrams(row)) for row in rows.tolist()]
-    assert NgramIndex.of(test).shared(rows).tolist() == expected
+    assert NgramIndex.of(token_ngrams(test)).shared(rows).tolist() == expected
     assert count_rows_in(rows, test) == sum(row in test.tolist() for row in rows.tolist())
 
 

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.words import words_of
 from corpusmill.curate.contamination import index_references
-from corpusmill.curate.words import words_of
 from corpusmill.project import layout
 from tests.helpers import make_snapshot
 
