@@ -1,37 +1,13 @@
-"""List a project's token artifacts, and open any of them by path as splits of ids.
+"""List a project's token artifacts."""
 
-    for artifact in list_artifacts(load_params()):
-        for name, split in open_artifact(artifact.path).splits.items():
-            split.read(0, 100)                # by position
-            for batch in split.batches(eos):  # whole rows, examples or documents
-                ...
-
-Nothing here judges the ids: that is for `verify`.
-"""
-
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
 
-import numpy as np
-from numpy.typing import NDArray
-
-from corpusmill.audit.stored import Stored, npz_array, pt_array
-from corpusmill.core.arrays import Ids, Ragged, offsets_of
-from corpusmill.core.errors import CorpusmillError, first_line
-from corpusmill.core.files import check_version, read_json, require
-from corpusmill.corpora import shards
-from corpusmill.corpora.shard_formats import LLMC_HEADER_BYTES
+from corpusmill.outputs.artifacts import BATCH_TOKENS, Contents, Kind, Split, kind_of, open_artifact
 from corpusmill.project import layout
 from corpusmill.project.settings.params import Params
-from corpusmill.sft import store
 
-Kind = Literal["windows", "stream", "sft", "shards"]
-
-BATCH_TOKENS = 1 << 21
-MAX_DOCUMENT_TOKENS = 1 << 26  # a longer stretch with no delimiter comes in parts
+__all__ = ["BATCH_TOKENS", "Artifact", "Contents", "Kind", "Split", "list_artifacts", "open_artifact"]
 
 
 @dataclass(frozen=True)
@@ -41,68 +17,6 @@ class Artifact:
     kind: Kind
     tokenizer: Path
     metrics: Path
-
-
-@dataclass(frozen=True)
-class Split:
-    """Ids end to end, in one file or several. Its length is in tokens."""
-
-    files: "tuple[Stored | Ids, ...]"
-    offsets: NDArray[np.int64] | None = None  # of the windows or examples; None where a delimiter marks them
-    mask: Ids | None = None  # of chat data, by position: 1 on a target
-    delimiter_first: bool = False
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    @cached_property
-    def _starts(self) -> NDArray[np.int64]:
-        return offsets_of([len(file) for file in self.files])
-
-    def read(self, start: int = 0, stop: int | None = None) -> Ids:
-        """The ids at these positions, read-only. Within one file they are mapped, not copied."""
-        stop = len(self) if stop is None else min(stop, len(self))
-        if start >= stop:
-            return np.zeros(0, np.int32)
-        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
-        parts = [
-            self.files[index][max(0, start - self._starts[index]) : stop - self._starts[index]]
-            for index in range(first, last + 1)
-        ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
-
-    def batches(self, delimiter: int | None = None, tokens: int = BATCH_TOKENS) -> Iterator[Ragged]:
-        """All rows, examples or documents (with their delimiter) in order, about `tokens` ids at a time."""
-        start = 0
-        while start < len(self):
-            if self.offsets is None:
-                batch = self._documents(start, delimiter, tokens)
-            else:
-                first = int(np.searchsorted(self.offsets, start))
-                bounds = self.offsets[first : np.searchsorted(self.offsets, start + tokens) + 1]
-                batch = Ragged(self.read(start, int(bounds[-1])), bounds - start)
-            yield batch
-            start += len(batch.ids)
-
-    def _documents(self, start: int, delimiter: int | None, tokens: int) -> Ragged:
-        ids = self.read(start, start + tokens)
-        if delimiter is None:
-            return Ragged(ids, np.array([0, len(ids)]))
-        bounds = np.flatnonzero(ids == delimiter) + (0 if self.delimiter_first else 1)
-        bounds = bounds[bounds > 0]
-        if start + len(ids) == len(self) or (len(bounds) == 0 and tokens >= MAX_DOCUMENT_TOKENS):
-            bounds = np.append(bounds[bounds < len(ids)], len(ids))
-        if len(bounds) == 0:
-            return self._documents(start, delimiter, 2 * tokens)
-        return Ragged(ids[: bounds[-1]], np.append(0, bounds))
-
-
-@dataclass(frozen=True)
-class Contents:
-    kind: Kind
-    splits: dict[str, Split]  # all hold `train`, the only one of a file; sft adds `validation`, shards `val`
-    manifest: dict[str, Any] = field(default_factory=dict)  # of a folder
-    seq_len: int | None = None  # of windows: `split.read().reshape(-1, seq_len)` gives the rows
 
 
 def list_artifacts(params: Params) -> list[Artifact]:
@@ -128,70 +42,3 @@ def list_artifacts(params: Params) -> list[Artifact]:
             for name, settings in params.shards.items()
         ),
     ]
-
-
-def kind_of(path: Path) -> Kind:
-    if path.suffix in (".npz", ".pt"):
-        return "windows" if path.suffix == ".npz" else "stream"
-    if (path / shards.MANIFEST).is_file():
-        return "shards"
-    if (path / store.MANIFEST).is_file():
-        return "sft"
-    raise CorpusmillError(
-        f"{path.as_posix()} is not an .npz of windows, a .pt stream, or a folder of chat data or shards with "
-        "its manifest. Check the path, or restore it with `dvc checkout --force`."
-    )
-
-
-def open_artifact(path: Path) -> Contents:
-    """Whatever is wrong with the files is a `CorpusmillError`."""
-    kind = kind_of(require(path))
-    try:
-        return {"windows": _windows, "stream": _stream, "sft": _chats, "shards": _shards}[kind](path)
-    except CorpusmillError:
-        raise
-    except Exception as error:  # zipfile, zlib, pickle and NumPy each have their own
-        reason = describe_damage(error)
-        raise CorpusmillError(
-            f"{path.as_posix()} can't be read ({reason}). Restore it with `dvc checkout --force`."
-        ) from None
-
-
-def describe_damage(error: Exception) -> str:
-    return f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
-
-
-def _windows(path: Path) -> Contents:
-    ids, shape = npz_array(path, "tokens")
-    if ids.dtype.kind not in "iu" or len(shape) != 2 or len(ids) == 0:
-        raise ValueError(f"it holds {ids.dtype} of shape {shape}, not rows of ids")
-    return Contents("windows", {"train": Split((ids,), np.arange(shape[0] + 1) * shape[1])}, {}, shape[1])
-
-
-def _stream(path: Path) -> Contents:
-    ids, shape = pt_array(path)
-    if ids.dtype.kind not in "iu" or len(shape) != 1 or len(ids) == 0:
-        raise ValueError(f"it holds {ids.dtype} of shape {shape}, not one row of ids")
-    return Contents("stream", {"train": Split((ids,))})
-
-
-def _chats(folder: Path) -> Contents:
-    splits = {}
-    for name in store.SPLITS:
-        chats = store.open_split(folder, name)
-        ids, offsets = chats.tokens.ids, chats.tokens.offsets
-        if offsets[0] != 0 or offsets[-1] != len(ids) or (offsets[1:] <= offsets[:-1]).any():
-            raise ValueError(f"{name}/offsets.npy does not divide the tokens into examples")
-        splits[name] = Split((ids,), offsets, chats.mask.ids)
-    return Contents("sft", splits, store.read_manifest(folder))
-
-
-def _shards(folder: Path) -> Contents:
-    manifest = read_json(folder / shards.MANIFEST)
-    check_version(folder, manifest.get("format_version"), shards.FORMAT_VERSION)
-    dtype, is_llmc = np.dtype(manifest["dtype"]).newbyteorder("<"), manifest["format"] == "llmc"
-    splits = {}
-    for name, about in sorted(manifest["splits"].items()):
-        files = (Stored.rest(folder / file, dtype, LLMC_HEADER_BYTES * is_llmc) for file in about["files"])
-        splits[name] = Split(tuple(files), delimiter_first=is_llmc)
-    return Contents("shards", splits, manifest)

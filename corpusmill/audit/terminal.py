@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 import sys
 
 from corpusmill.core.errors import printable
@@ -23,4 +24,5 @@ def paint(text: str, style: str) -> str:
 
 
 def one_line(text: str) -> str:
-    return printable(text).replace("\n", "\\n")
+    """Escape whatever would let a text pass for another line or column of the output."""
+    return re.sub("[\n\t\u2028\u2029]", lambda match: ascii(match[0])[1:-1], printable(text))

@@ -1,7 +1,6 @@
 """Read an artifact's origins a row group at a time: those of ten billion tokens would fill the memory."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -9,14 +8,8 @@ import numpy as np
 from corpusmill.core.arrays import Ids, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import open_origins
+from corpusmill.outputs.tracing import Origin as Origin
 from corpusmill.project import layout
-
-
-@dataclass(frozen=True)
-class Origin:
-    source: str
-    file: str
-    line: int
 
 
 def origins_file(artifact: Path, split: str) -> Path:

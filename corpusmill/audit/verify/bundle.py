@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.audit.stored import npz_array
 from corpusmill.audit.verify.subject import (
     Check,
     Subject,
@@ -18,6 +17,7 @@ from corpusmill.audit.verify.subject import (
     expect_setting,
 )
 from corpusmill.core.files import read_json
+from corpusmill.outputs.stored import npz_array
 
 Floats = NDArray[np.float64]
 

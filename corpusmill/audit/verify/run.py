@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from corpusmill.audit.artifacts import describe_damage, list_artifacts
+from corpusmill.audit.artifacts import list_artifacts
 from corpusmill.audit.names import names_meant
 from corpusmill.audit.verify import bundle, chats, shards, snapshots, streams, tokenizers, windows
 from corpusmill.audit.verify.subject import Check, Failed, Skipped, Subject, pulled
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.outputs.artifacts import describe_damage
 from corpusmill.project import layout
 from corpusmill.project.settings.params import Params
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 import numpy as np
 import xxhash
 
-from corpusmill.audit.artifacts import Contents
 from corpusmill.core.arrays import Ids, Ragged, digests
 from corpusmill.core.progress import progress
+from corpusmill.outputs.artifacts import Contents
 
 
 @dataclass

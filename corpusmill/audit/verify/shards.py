@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from corpusmill.audit.stored import Stored
 from corpusmill.audit.verify import tokens
 from corpusmill.audit.verify.scan import has_lengths
 from corpusmill.audit.verify.subject import Check, Subject, compare, expect, expect_setting
 from corpusmill.audit.verify.text import reads_as_text
 from corpusmill.core.arrays import Ids
+from corpusmill.outputs.stored import Stored
 from corpusmill.project.settings.artifacts import ShardSettings
 
 _INDEX_HEADER = struct.Struct("<9sQBQQ")

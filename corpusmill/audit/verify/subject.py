@@ -7,9 +7,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from corpusmill.audit.artifacts import Contents, open_artifact
 from corpusmill.audit.verify.scan import Scan, scan
 from corpusmill.core.files import read_json
+from corpusmill.outputs.artifacts import Contents, open_artifact
+from corpusmill.outputs.tracing import Origins
 from corpusmill.project.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
@@ -57,6 +58,12 @@ class Subject:
     @cached_property
     def scans(self) -> dict[str, Scan]:
         return scan(self.contents, self.delimiter, self.name)
+
+    def origins(self, split: str) -> Origins:
+        origins = self.contents.splits[split].origins
+        assert origins is not None  # every output has them
+        pulled(origins.path)
+        return origins
 
 
 Check = Callable[[Subject], str]

@@ -1,14 +1,12 @@
 """The checks that all token artifacts share."""
 
 import zipfile
-from collections.abc import Iterator
 
 import numpy as np
 
-from corpusmill.audit.tracing import origins_file, read_lengths
 from corpusmill.audit.verify.scan import has_lengths
-from corpusmill.audit.verify.subject import Skipped, Subject, expect, expect_checksums, pulled
-from corpusmill.core.arrays import Ids
+from corpusmill.audit.verify.subject import Skipped, Subject, expect, expect_checksums
+from corpusmill.core.arrays import to_numpy
 from corpusmill.core.origins import read_about
 
 
@@ -26,8 +24,8 @@ def tokenizer(subject: Subject) -> str:
         records[subject.metrics_path] = subject.metrics
     if subject.contents.manifest:
         records[subject.path] = subject.contents.manifest
-    elif (origins := origins_file(subject.path, "train")).exists():
-        records[origins] = read_about(origins)
+    elif (listed := subject.contents.splits["train"].origins) and listed.path.exists():
+        records[listed.path] = read_about(listed.path)
     if not records:
         raise Skipped(f"{subject.metrics_path.as_posix()} is not here. It is kept in git.")
     for path, record in records.items():
@@ -59,22 +57,12 @@ def validation(subject: Subject) -> str:
 
 
 def origins(subject: Subject) -> str:
-    first = 0
     for split, found in subject.scans.items():
-        path = pulled(origins_file(subject.path, split))
-        lengths = read_lengths(path)
-        if subject.kind == "shards":  # one file lists both splits
-            lengths = _between(lengths, first, None if split == "train" else found.rows)
-        expect(has_lengths(found, lengths), f"{path.as_posix()} lists other lengths than the content has.")
-        first += found.rows
-    return f"all {first:,} have an origin of their own length"
-
-
-def _between(parts: Iterator[Ids], start: int, stop: int | None) -> Iterator[Ids]:
-    first = 0
-    for part in parts:
-        yield part[max(0, start - first) : None if stop is None else max(0, stop - first)]
-        first += len(part)
+        listed = subject.origins(split)
+        lengths = (to_numpy(part["tokens"]) for part in listed.parts([]))
+        problem = f"{listed.path.as_posix()} lists other lengths than the content has."
+        expect(has_lengths(found, lengths), problem)
+    return f"all {sum(found.rows for found in subject.scans.values()):,} have an origin of their own length"
 
 
 def expect_dtype(subject: Subject, dtype: str) -> None:

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.audit.artifacts import Contents, open_artifact
 from corpusmill.audit.verify import tokens
 from corpusmill.audit.verify.rows import NGRAM, among, blocks, ngram_shares, repeats
 from corpusmill.audit.verify.subject import (
@@ -20,6 +19,7 @@ from corpusmill.audit.verify.subject import (
 )
 from corpusmill.audit.verify.text import reads_as_text
 from corpusmill.core.arrays import Ids
+from corpusmill.outputs.artifacts import Contents, open_artifact
 from corpusmill.project import layout
 
 _DROPS = ("documents_too_short", "dropped_dup_of_test", "dropped_near_test", "dropped_dup_internal")
