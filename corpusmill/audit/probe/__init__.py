@@ -1,1 +1,1 @@
-"""Score a token artifact by how well a tiny transformer, trained on it, predicts other text."""
+"""The former place of the probe, for stage scripts that import it from here."""

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.audit.probe.model import Transformer
-from corpusmill.audit.probe.training import Budget, scoring_rows, train_and_score
+from corpusmill.evaluate.transformer import Transformer
+from corpusmill.evaluate.training import Budget, scoring_rows, train_and_score
 from corpusmill.core.arrays import Ragged
 
 

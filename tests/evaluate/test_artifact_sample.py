@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from corpusmill.audit.artifacts import Split
-from corpusmill.audit.probe.sample import PASSAGE_TOKENS, draw_sample
-from corpusmill.audit.probe.scored import DOCUMENT_CHARACTERS, choose_texts, encode_texts
+from corpusmill.evaluate.artifact_sample import PASSAGE_TOKENS, draw_sample
+from corpusmill.evaluate.scored import DOCUMENT_CHARACTERS, choose_texts, encode_texts
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import vocab_bundle

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.audit.artifacts import Split
-from corpusmill.audit.probe.scored import ScoredText, decoded
+from corpusmill.evaluate.scored import ScoredText, decoded
 from corpusmill.core.arrays import Ids, Ragged, offsets_of
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError
