@@ -42,6 +42,8 @@ _CHARACTER_RULES = (
     (r"[\p{Han}\p{Hiragana}\p{Katakana}]", r" \0 "),
 )
 _FOLD_ASCII = bytes(c if c > 127 else ord(chr(c).lower()) if chr(c).isalnum() else _SPACE for c in range(256))
+_BLOCK = 256  # code points; no block has both surrogates and characters
+_folded: dict[int, str] = {}
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 
 
@@ -127,7 +129,7 @@ def _fold_beyond_ascii(
     lengths = 2 + (data[starts] >= 0xE0).astype(np.int64) + (data[starts] >= 0xF0)
     points = code_points(data, starts)
     present = np.bincount(points) > 0
-    replacements = _fold_characters([chr(point) for point in np.flatnonzero(present).tolist()])
+    replacements = _fold_points(np.flatnonzero(present).tolist())
 
     # Cut the bytes into an ASCII run, a character, an ASCII run and so on, and swap the characters.
     bounds = np.concatenate([[0], np.column_stack([starts, starts + lengths]).ravel(), [len(data)]])
@@ -137,6 +139,14 @@ def _fold_beyond_ascii(
     folded, new_bounds = text_buffers(pa.concat_arrays([parts, replacements]).take(to_arrow(order)))
     run = 2 * np.searchsorted(starts, offsets)
     return folded, new_bounds[run] + offsets - bounds[run]
+
+
+def _fold_points(points: list[int]) -> pa.Array:
+    """Compiling the rules takes longer than splitting a batch, so the results are kept, a block at a time."""
+    if blocks := sorted({point // _BLOCK for point in points if point not in _folded}):
+        new = [point for block in blocks for point in range(block * _BLOCK, (block + 1) * _BLOCK)]
+        _folded.update(zip(new, _fold_characters([chr(point) for point in new]).to_pylist(), strict=True))
+    return as_text_array([_folded[point] for point in points])
 
 
 def _fold_characters(characters: list[str]) -> pa.Array:

@@ -1,0 +1,200 @@
+"""The one held-out rule: which documents no mix, artifact or tokenizer may train on.
+
+It compares words and not ids, so every tokenizer loses the same documents. docs/mixing.md gives the rule.
+"""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from corpusmill.core.arrays import Ids, Texts, as_text_array, to_arrow
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import require
+from corpusmill.core.likeness import HeldTexts, Likeness
+from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
+from corpusmill.core.turns import Turn, text_of_turns
+
+# Each likeness that drops a document, and the reason under which it is counted.
+REASONS = {
+    Likeness.SAME: "held_out",
+    Likeness.NEAR: "near_held_out",
+    Likeness.CONTAINS: "contains_held_out",
+}
+COMPARED = ["text", "turns", "chat"]  # the columns that are searched, where a table has them
+
+_LABELS = frozenset({"role", "type", "id", "tool_call_id"})  # keys in `chat` whose values are not its text
+
+
+@dataclass(frozen=True)
+class Screen:
+    """The rule for one piece at a time. It pickles, so it can go to any worker."""
+
+    held: HeldTexts | None = None
+
+    def of_texts(self, texts: Texts) -> NDArray[np.uint8]:
+        """The `Likeness` of each text. Pass it to `is_dropped` and `count_drops`."""
+        return np.zeros(len(texts), np.uint8) if self.held is None else self.held.likeness(texts)
+
+    def of_documents(self, table: pa.Table) -> NDArray[np.uint8]:
+        """Likewise for documents: the highest over the text and all else that a chat would train on."""
+        likeness = self.of_texts(table["text"])
+        if self.held is not None and (others := list(_other_texts(table))):
+            rows, texts = zip(*others, strict=True)
+            np.maximum.at(likeness, np.array(rows), self.of_texts(texts))
+        return likeness
+
+
+def is_dropped(likeness: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return likeness > Likeness.SOME
+
+
+def count_drops(likeness: NDArray[np.uint8], tally: Tally) -> None:
+    for level, reason in REASONS.items():
+        tally.drop(reason, int(np.count_nonzero(likeness == level)))
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A project's held-out documents, by the source that they came from. There may be none."""
+
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.snapshots)
+
+    @property
+    def sha256(self) -> str:
+        hashes = sorted(snapshot.manifest["sha256"] for snapshot in self.snapshots.values())
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+    def as_metrics(self) -> dict[str, str]:
+        return {"held_out_sha256": self.sha256} if self else {}
+
+    @cached_property
+    def screen(self) -> Screen:
+        if not self:
+            return Screen()
+        texts = [_held_texts(snapshot) for snapshot in self.snapshots.values()]
+        return Screen(HeldTexts.of(pa.concat_arrays(texts)))
+
+    def screen_for(self, source: Snapshot) -> Screen:
+        """`screen`, or one that passes all for a mix that has been through it."""
+        return Screen() if source.manifest.get("held_out_sha256") == self.sha256 else self.screen
+
+    def keep_out(self, source: Snapshot, tally: Tally | None = None, *, head: int | None = None) -> Snapshot:
+        """`source` without the held-out documents and their near copies. No text is copied.
+
+        The drops go into the view's manifest, and into `tally` as both read and dropped. With `head`, the
+        view is the first `head` documents that are left, and the rest of the source is not read.
+        """
+        screen = self.screen_for(source)
+        if screen.held is None:
+            return source.head(head)
+        drops, pieces, count = Tally(), [], 0
+        found = source.map(partial(_piece_likeness, screen), f"held-out text in {source.name}")
+        for piece, likeness in zip(source.pieces, found, strict=True):
+            rows = np.flatnonzero(~is_dropped(likeness))[: None if head is None else head - count]
+            if len(rows):
+                pieces.append(_Remainder(piece.path, count, len(rows), whole=piece, rows=rows))
+            count += len(rows)
+            count_drops(likeness[: rows[-1]] if count == head and len(rows) else likeness, drops)
+            if count == head:
+                break
+        if not pieces:
+            raise all_held_out(source.name)
+        drops.read = drops.dropped.total()
+        if tally is not None:
+            tally.add(drops)
+        dropped = dict(sorted((Counter(source.manifest["dropped"]) + drops.dropped).items()))
+        counts = {"kept": source.manifest["kept"] - drops.read, "dropped": dropped}
+        return replace(source, manifest=source.manifest | counts | self.as_metrics(), pieces=tuple(pieces))
+
+
+NOTHING_HELD_OUT = HeldOut()
+
+
+def open_held_out(folder: Path, names: Sequence[str]) -> HeldOut:
+    return HeldOut({name: open_snapshot(require(folder / name)) for name in sorted(names)})
+
+
+def all_held_out(source: str) -> CorpusmillError:
+    return CorpusmillError(
+        f"params.yaml: held_out leaves nothing of {source} to train on, as each of its documents is held out "
+        "or near one that is. Hold out fewer documents, or train on another source."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Remainder(Piece):
+    """Some rows of a piece."""
+
+    whole: Piece
+    rows: Ids
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        table = self.whole.read(columns)
+        return table if self.documents == len(table) else table.take(to_arrow(self.rows[: self.documents]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(_Remainder, whole=self.whole, rows=self.rows), (self.path, self.first, self.documents)
+
+
+def _piece_likeness(screen: Screen, piece: Piece) -> NDArray[np.uint8]:
+    return screen.of_documents(piece.read(COMPARED))
+
+
+def _held_texts(snapshot: Snapshot) -> pa.Array:
+    """What to search for. A system turn that several of the chats share is no secret, and is left out."""
+    table = pa.concat_tables(piece.read(["text", "turns"]) for piece in snapshot.pieces)
+    if table["turns"].null_count == len(table):
+        return as_text_array(table["text"])
+    chats = [turns or [] for turns in table["turns"].to_pylist()]
+    uses = Counter(
+        text for turns in chats for text in {turn["content"] for turn in turns if _is_system(turn)}
+    )
+    texts = []
+    for text, turns in zip(table["text"].to_pylist(), chats, strict=True):
+        if text != text_of_turns(turns):
+            texts.append(text)
+        if turns:
+            own = [turn for turn in turns if not _is_system(turn) or uses[turn["content"]] == 1]
+            texts.append(text_of_turns(own or turns))
+    return as_text_array(texts)
+
+
+def _other_texts(table: pa.Table) -> Iterator[tuple[int, str]]:
+    """Each row's turns, with and without the system's, and the strings in its `chat`."""
+    if "turns" in table.column_names and table["turns"].null_count < len(table):
+        for row, chat in enumerate(table.select(["text", "turns"]).to_pylist()):
+            if turns := chat["turns"]:
+                spoken = [turn for turn in turns if not _is_system(turn)]
+                for text in {text_of_turns(turns), text_of_turns(spoken or turns)} - {chat["text"]}:
+                    yield row, text
+    if "chat" in table.column_names:
+        for row, chat in enumerate(table["chat"].to_pylist()):
+            if chat:
+                yield row, "\n".join(_strings(json.loads(chat)))
+
+
+def _is_system(turn: Turn) -> bool:
+    return turn["role"] == "system"
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _strings([item for key, item in value.items() if key not in _LABELS])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)

@@ -1,0 +1,1 @@
+"""Mix sources by shares of tokens, and set the held-out documents aside."""

@@ -1,0 +1,68 @@
+"""Set a source's first distinct documents aside, as a snapshot of their own."""
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.core.arrays import digests, text_buffers, to_arrow
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.files import atomic_folder
+from corpusmill.core.snapshots import Snapshot, write_snapshot
+from corpusmill.core.turns import text_of_turns
+
+MAX_BYTES = 256 << 20  # of all held-out text; its index takes about 15 times as much memory to build
+
+
+def write_held_out(
+    folder: Path, sources: Mapping[str, Snapshot], counts: Mapping[str, int | None]
+) -> dict[str, Any]:
+    """Write a snapshot in `folder` for each source, and return the metrics of each."""
+    metrics, room = {}, MAX_BYTES
+    with atomic_folder(folder) as unfinished:
+        for name, source in sorted(sources.items()):
+            tally = Tally()
+            tables = first_distinct(source, counts[name], tally, max_bytes=room)
+            about = {"dataset": source.manifest.get("dataset"), "source": name}
+            manifest = write_snapshot(
+                unfinished / name, tables, tally=tally, about=about, setting=f"held_out.{name}"
+            )
+            metrics[name] = {**tally.as_metrics(), **{key: manifest[key] for key in ("text_bytes", "sha256")}}
+            room -= manifest["text_bytes"]
+    return metrics
+
+
+def first_distinct(
+    source: Snapshot, count: int | None, tally: Tally, *, max_bytes: int = MAX_BYTES
+) -> Iterator[pa.Table]:
+    """The first `count` documents that differ in their text or turns, or all that do."""
+    seen, text_bytes = set[tuple[bytes, str | None]](), 0
+    for piece in source.pieces:
+        table, rows = piece.read(), []
+        data, offsets = text_buffers(table["text"])
+        for row, (digest, turns) in enumerate(
+            zip(digests(data, offsets), table["turns"].to_pylist(), strict=True)
+        ):
+            tally.read += 1
+            key = digest, text_of_turns(turns) if turns else None
+            if key in seen:
+                tally.drop("exact_duplicate")
+                continue
+            seen.add(key)
+            rows.append(row)
+            if len(seen) == count:
+                break
+        text_bytes += int(np.diff(offsets)[rows].sum())
+        if text_bytes > max_bytes:
+            raise CorpusmillError(
+                f"params.yaml: held_out.{source.name} takes the held-out text over the limit of "
+                f"{MAX_BYTES >> 20} MB. Hold out fewer documents: a few hundred are enough for a loss."
+            )
+        yield table.take(to_arrow(np.array(rows, np.int64)))
+        if len(seen) == count:
+            return
+    if count is not None:
+        raise budget_missed(f"held_out.{source.name}", count, len(seen), "distinct documents")
