@@ -1,16 +1,25 @@
-"""The one record type: documents travel as Arrow tables with this schema."""
+"""The one record type: documents travel as Arrow tables with the columns of `DOCUMENTS`.
 
-from collections.abc import Iterable, Iterator, Sequence
+A table may have more: `column.NAME` for each of the user's columns, and `chat`. Both are absent where
+nothing needs them, so tables may differ in which they have, and in a user's column's type.
+"""
+
+import json
+from collections.abc import Generator, Iterable, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike
 
 from corpusmill.core.arrays import Texts, as_text_array, to_arrow
+from corpusmill.core.counts import Tally
 from corpusmill.core.order import permutation, random_numbers
 from corpusmill.core.turns import TURNS, Turn
 
 WHOLE_FILE = 0  # the `line` of a document that is all of its file
+CHAT = "chat"  # one JSON string a row, for what `turns` can't hold
+COLUMN_PREFIX = "column."
 
 DOCUMENTS = pa.schema(
     [
@@ -35,29 +44,119 @@ def documents(
     return pa.Table.from_arrays([text, files, to_arrow(np.asarray(lines, np.int64)), turns], schema=DOCUMENTS)
 
 
+def column_names(table: pa.Table) -> list[str]:
+    """The user's columns, without their prefix."""
+    return [name.removeprefix(COLUMN_PREFIX) for name in table.column_names if name.startswith(COLUMN_PREFIX)]
+
+
+def column_values(table: pa.Table, name: str) -> list[Any]:
+    """A user's column as Python values, with None where a document lacks it."""
+    return _values(table, COLUMN_PREFIX + name)
+
+
+def columns_by_row(table: pa.Table) -> list[dict[str, Any]]:
+    """Each document's own columns, as in `{"url": "https://...", "score": 3}`."""
+    columns = {name: column_values(table, name) for name in column_names(table)}
+    return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]
+
+
+def with_column(table: pa.Table, name: str, values: "Sequence[Any] | np.ndarray") -> pa.Table:
+    """Add or replace a user's column. A value is anything that JSON can hold."""
+    listed = values.tolist() if isinstance(values, np.ndarray) else values
+    return _with(table, COLUMN_PREFIX + name, _stored(listed))
+
+
+def chat_values(table: pa.Table) -> list[str | None]:
+    return _values(table, CHAT)
+
+
+def with_chat(table: pa.Table, chats: Sequence[str | None]) -> pa.Table:
+    """Add or replace the `chat` column, which is left out if no row has one."""
+    if any(chat is not None for chat in chats):
+        return _with(table, CHAT, _stored(chats))
+    return table.select([name for name in table.column_names if name != CHAT])
+
+
+def join_documents(tables: Sequence[pa.Table]) -> pa.Table:
+    """`pa.concat_tables` for tables whose optional columns may differ. No value changes."""
+    if all(table.schema == tables[0].schema for table in tables):
+        return pa.concat_tables(tables)
+    joined = pa.concat_tables(table.select(DOCUMENTS.names) for table in tables)
+    for name in sorted({name for table in tables for name in table.column_names} - set(DOCUMENTS.names)):
+        joined = joined.append_column(name, _stored([v for table in tables for v in _values(table, name)]))
+    return joined
+
+
+def _with(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
+    """The optional columns stay in sorted order, so that equal documents give equal bytes."""
+    columns = dict(zip(table.column_names, table.columns, strict=True)) | {name: column}
+    names = [name for name in DOCUMENTS.names if name in columns]
+    names += sorted(columns.keys() - names)
+    return pa.Table.from_arrays([columns[name] for name in names], names)
+
+
+def _values(table: pa.Table, name: str) -> list[Any]:
+    if name not in table.column_names:
+        return [None] * len(table)
+    values: list[Any] = table[name].to_pylist()
+    if isinstance(table[name].type, pa.JsonType):
+        return [value and json.loads(value) for value in values]
+    return values
+
+
+def _stored(values: Sequence[Any]) -> pa.Array:
+    """Text, numbers or booleans if all are of one such kind, else JSON. `pa.array` would import pandas."""
+    present = [value for value in values if value is not None]
+    kinds = set(map(type, present))
+    if kinds <= {str}:
+        array = as_text_array(present)
+    elif kinds == {bool}:
+        array = to_arrow(np.array(present, np.uint8)).cast(pa.bool_())
+    elif kinds <= {int, float} and all(type(value) is float or abs(value) <= 2**53 for value in present):
+        array = to_arrow(np.array(present, np.float64 if float in kinds else np.int64))
+    else:
+        array = as_text_array([json.dumps(value) for value in present]).cast(pa.json_(pa.large_string()))
+    if len(present) == len(values):
+        return array
+    filled = np.array([value is not None for value in values])
+    places = np.where(filled, np.cumsum(filled) - 1, len(present))
+    return pa.concat_arrays([array, pa.nulls(1, array.type)]).take(to_arrow(places))
+
+
 def shuffle_documents(
-    tables: Iterable[pa.Table], *, seed: int, buffer: int, wanted: int | None = None
-) -> Iterator[pa.Table]:
+    tables: Iterable[pa.Table],
+    *,
+    seed: int,
+    buffer: int,
+    wanted: int | None = None,
+    tally: Tally | None = None,
+) -> Generator[pa.Table, None, None]:
     """Each arriving document evicts a random one from a full buffer; the rest leave in random order.
 
     The order does not depend on how the documents are cut into tables, nor on `wanted`, which only
-    stops this from reading further ahead than the caller needs.
+    stops this from reading further ahead than the caller needs. If the caller closes this early, `tally`
+    counts what the buffer still holds.
     """
     held: list[pa.Table] = []
     waiting = -buffer  # documents held beyond the buffer
     evicted = 0
-    for table in tables:
-        held.append(table)
-        waiting += len(table)
-        # Evicting copies the buffer, so let arrivals pile up first.
-        if waiting > 0 and (waiting >= buffer // 4 or (wanted is not None and evicted + waiting >= wanted)):
+    try:
+        for table in tables:
+            held.append(table)
+            waiting += len(table)
+            # Evicting copies the buffer, so let arrivals pile up first.
+            enough = wanted is not None and evicted + waiting >= wanted
+            if waiting > 0 and (waiting >= buffer // 4 or enough):
+                yield _evict(held, buffer, seed, evicted)
+                evicted, waiting = evicted + waiting, 0
+        if waiting > 0:
             yield _evict(held, buffer, seed, evicted)
-            evicted, waiting = evicted + waiting, 0
-    if waiting > 0:
-        yield _evict(held, buffer, seed, evicted)
-    if held:
-        rest = _merge(held)
-        yield rest.take(to_arrow(permutation(len(rest), seed, "drain")))
+        if held:
+            rest = _merge(held)
+            yield rest.take(to_arrow(permutation(len(rest), seed, "drain")))
+    finally:
+        if tally:
+            tally.drop("past_max_documents", sum(map(len, held)))
 
 
 def _evict(held: list[pa.Table], buffer: int, seed: int, evicted: int) -> pa.Table:
@@ -74,6 +173,6 @@ def _evict(held: list[pa.Table], buffer: int, seed: int, evicted: int) -> pa.Tab
 
 def _merge(held: list[pa.Table]) -> pa.Table:
     """Move the tables into one, so that their memory is free before it is copied again."""
-    table = pa.concat_tables(held).combine_chunks()
+    table = join_documents(held).combine_chunks()
     held.clear()
     return table

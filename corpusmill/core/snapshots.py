@@ -18,6 +18,7 @@ import pyarrow.parquet as pq
 
 from corpusmill.core.arrays import Ids, as_text_array, doubling_counts, to_numpy
 from corpusmill.core.counts import Tally
+from corpusmill.core.documents import DOCUMENTS, column_names, join_documents
 from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
 from corpusmill.core.parallel import ordered_map, thread_map
@@ -39,6 +40,7 @@ class Piece:
     content: bytes | None = None  # the file, for a worker that has no access to this disk
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """All that the piece has, or these columns. An optional one that it lacks comes as nulls."""
         try:
             source = pa.BufferReader(self.path.read_bytes() if self.content is None else self.content)
             table = pq.ParquetFile(source, pre_buffer=False).read(columns, use_threads=False)
@@ -46,6 +48,10 @@ class Piece:
             raise CorpusmillError(
                 f"{self.path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
             ) from None
+        if columns is not None and table.column_names != list(columns):
+            for name in set(columns) - {*table.column_names, *DOCUMENTS.names}:
+                table = table.append_column(name, pa.nulls(len(table), pa.large_string()))
+            table = table.select(columns)
         return table.slice(0, self.documents)
 
     def texts(self) -> pa.Array:
@@ -63,6 +69,11 @@ class Snapshot:
 
     def __len__(self) -> int:
         return sum(piece.documents for piece in self.pieces)
+
+    @property
+    def columns(self) -> list[str]:
+        """The names of the user's columns."""
+        return list(self.manifest.get("columns", []))
 
     def head(self, documents: int | None) -> "Snapshot":
         """The first `documents` documents, or all that there are."""
@@ -114,11 +125,12 @@ def write_snapshot(
     the source (at least `dataset`), and `setting` is its dotted key, for errors.
     """
     digest, pieces, text_bytes = hashlib.sha256(), [], 0
-    histogram = np.zeros(64, np.int64)
+    histogram, columns = np.zeros(64, np.int64), set[str]()
     with atomic_folder(folder) as unfinished, progress(folder.name, total=max_documents) as bar:
-        numbered = enumerate(_cut_pieces(_within_budget(tables, max_documents, tally)))
-        for file_digest, lengths in thread_map(partial(_write_piece, unfinished), numbered):
+        numbered = enumerate(_cut_pieces(within_budget(tables, max_documents, tally)))
+        for file_digest, lengths, names in thread_map(partial(_write_piece, unfinished), numbered):
             digest.update(file_digest)
+            columns.update(names)
             pieces.append(len(lengths))
             text_bytes += int(lengths.sum())
             histogram += doubling_counts(lengths, len(histogram))
@@ -135,6 +147,7 @@ def write_snapshot(
             "format_version": FORMAT_VERSION,
             **about,
             **tally.as_metrics(),
+            **({"columns": sorted(columns)} if columns else {}),
             "text_bytes": text_bytes,
             "sha256": digest.hexdigest(),  # of the files' own SHA-256 digests, in order
             # Entry k counts the documents of 2^k to 2^(k+1) - 1 bytes.
@@ -149,12 +162,13 @@ def _piece_name(index: int) -> str:
     return f"part-{index:06d}.parquet"
 
 
-def _within_budget(tables: Iterable[pa.Table], budget: int | None, tally: Tally) -> Iterator[pa.Table]:
+def within_budget(tables: Iterable[pa.Table], budget: int | None, tally: Tally) -> Iterator[pa.Table]:
     taken = 0
     for table in tables:
         if budget is not None and taken + len(table) >= budget:
-            # Read ahead, or still in the shuffle buffer.
-            tally.drop("past_max_documents", tally.read - tally.dropped.total() - budget)
+            tally.drop("past_max_documents", taken + len(table) - budget)
+            if isinstance(tables, Generator):
+                tables.close()  # so that it counts the documents that it still holds
             yield table.slice(0, budget - taken)
             return
         taken += len(table)
@@ -169,21 +183,25 @@ def _cut_pieces(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
         sizes = np.cumsum(_text_lengths(table) + _ROW_BYTES)
         start, spent = 0, 0
         while (last := int(np.searchsorted(sizes, spent + room))) < len(table):
-            yield pa.concat_tables([*held, table.slice(start, last + 1 - start)])
+            yield join_documents([*held, table.slice(start, last + 1 - start)])
             held, room, start, spent = [], PIECE_BYTES, last + 1, int(sizes[last])
         if start < len(table):
             held.append(table.slice(start))
             room -= int(sizes[-1]) - spent
     if held:
-        yield pa.concat_tables(held)
+        yield join_documents(held)
 
 
 def _text_lengths(table: pa.Table) -> Ids:
     return to_numpy(pc.binary_length(table["text"]))
 
 
-def _write_piece(folder: Path, numbered: tuple[int, pa.Table]) -> tuple[bytes, Ids]:
+def _write_piece(folder: Path, numbered: tuple[int, pa.Table]) -> tuple[bytes, Ids, list[str]]:
     index, table = numbered
+    names = column_names(table)
+    # Which empty columns a table has depends on its neighbours, and the bytes must not.
+    optional = (name for name in table.column_names if name not in DOCUMENTS.names)
+    table = table.drop_columns([name for name in optional if table[name].null_count == len(table)])
     sink = pa.BufferOutputStream()
     # One chunk a column, since parquet's page bounds follow the chunks.
     pq.write_table(
@@ -191,4 +209,4 @@ def _write_piece(folder: Path, numbered: tuple[int, pa.Table]) -> tuple[bytes, I
     )
     content = sink.getvalue()
     (folder / _piece_name(index)).write_bytes(content)
-    return hashlib.sha256(content).digest(), _text_lengths(table)
+    return hashlib.sha256(content).digest(), _text_lengths(table), names

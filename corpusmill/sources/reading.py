@@ -1,7 +1,7 @@
 """From a source's files to its documents: order, bad rows, secrets and counts, alike for disk and Hub."""
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
@@ -51,17 +51,29 @@ def snapshot_files(
 ) -> dict[str, Any]:
     """Write the snapshot of these files, and return its manifest."""
     about = about | {"seed": options.seed, "shuffle_buffer": options.shuffle_buffer}
-    budget = options.max_documents
+    with source_tables(files, options, tally) as tables:
+        return write_snapshot(
+            folder,
+            tables,
+            tally=tally,
+            about=about,
+            setting=options.setting,
+            max_documents=options.max_documents,
+        )
+
+
+@contextmanager
+def source_tables(
+    files: Iterable[SourceFile], options: ReadOptions, tally: Tally
+) -> Iterator[Iterable[pa.Table]]:
+    """The documents in their final order. Leaving the block stops the reading, and warns of omissions."""
     try:
-        with closing(read_documents(files, options, tally)) as read:
-            tables: Iterable[pa.Table] = read
-            if options.seed is not None and options.shuffle_buffer:
-                tables = shuffle_documents(
-                    read, seed=options.seed, buffer=options.shuffle_buffer, wanted=budget
-                )
-            return write_snapshot(
-                folder, tables, tally=tally, about=about, setting=options.setting, max_documents=budget
-            )
+        with closing(read_documents(files, options, tally)) as tables:
+            if options.seed is None or not options.shuffle_buffer:
+                yield tables
+            else:
+                buffer, wanted = options.shuffle_buffer, options.max_documents
+                yield shuffle_documents(tables, seed=options.seed, buffer=buffer, wanted=wanted, tally=tally)
     finally:
         _warn_of_omissions(tally, options)
 
@@ -119,6 +131,8 @@ def _accept(name: str, batch: Batch, options: ReadOptions, tally: Tally) -> Iter
         tally.name("bad_row", f"{_place(name, fault.line)}: {str(fault).partition('. ')[0]}")
     if first:
         table = table.slice(0, int(np.searchsorted(lines, first.line or 0)))
+        # The budget may end before the fault, and then it is none.
+        tally.drop("past_max_documents", len(lines) - len(table) + len(faults[allowed:]))
     if len(table):
         yield table
     if first:

@@ -10,7 +10,16 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.core.counts import Tally
-from corpusmill.core.documents import documents, shuffle_documents
+from corpusmill.core.documents import (
+    chat_values,
+    column_values,
+    columns_by_row,
+    documents,
+    join_documents,
+    shuffle_documents,
+    with_chat,
+    with_column,
+)
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.order import permutation, random_numbers, scramble
 from corpusmill.core.snapshots import MANIFEST, open_snapshot, write_snapshot
@@ -28,7 +37,7 @@ def write(folder, texts, cuts=(), *, buffer=None, max_documents=None):
     tally = Tally()
     found = tables(texts, cuts, tally)
     if buffer:
-        found = shuffle_documents(found, seed=1, buffer=buffer, wanted=max_documents)
+        found = shuffle_documents(found, seed=1, buffer=buffer, wanted=max_documents, tally=tally)
     about = {"dataset": "input.jsonl"}
     return write_snapshot(folder, found, tally=tally, about=about, setting="s", max_documents=max_documents)
 
@@ -99,3 +108,37 @@ def test_a_later_format_is_refused(tmp_path):
 def test_counts_that_do_not_add_up_are_never_reported():
     with pytest.raises(RuntimeError, match="rows went missing"):
         Tally(read=3, kept=2).as_metrics()
+
+
+def test_a_budget_does_not_hide_lost_rows(tmp_path):
+    tally = Tally(read=4)  # one more than arrives
+    with pytest.raises(RuntimeError, match="rows went missing"):
+        write_snapshot(tmp_path / "s", tables("abc", []), tally=tally, about={}, setting="s", max_documents=2)
+
+
+SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(max_size=3)
+
+
+@given(
+    st.lists(
+        st.lists(SCALARS | st.lists(SCALARS, max_size=2), min_size=1, max_size=3), min_size=1, max_size=3
+    )
+)
+def test_a_column_keeps_its_values_whatever_it_is_joined_with(tmp_path_factory, parts):
+    found = [with_column(documents(["a"] * len(part), "f", [0] * len(part)), "a.b", part) for part in parts]
+    found.append(with_chat(documents(["plain"], "f", [0]), ["{}"]))
+    values = [*(value for part in parts for value in part), None]
+    folder = tmp_path_factory.getbasetemp() / "columns"
+    write_snapshot(folder, found, tally=Tally(read=len(values)), about={}, setting="s")
+    snapshot = open_snapshot(folder)
+    assert snapshot.columns == ["a.b"]
+    assert column_values(snapshot.pieces[0].read(["column.a.b", "text"]), "a.b") == values
+    assert columns_by_row(join_documents(found)) == [{"a.b": value} for value in values]
+    assert chat_values(snapshot.pieces[0].read()) == [None] * (len(values) - 1) + ["{}"]
+
+
+def test_a_piece_reads_an_absent_column_as_nulls(tmp_path):
+    snapshot = make_snapshot(tmp_path / "s", ["a", "b"])
+    assert "columns" not in snapshot.manifest
+    assert snapshot.pieces[0].read(["chat"]).to_pydict() == {"chat": [None, None]}
+    assert snapshot.pieces[0].read(["column.url", "text"]).column_names == ["column.url", "text"]
