@@ -14,8 +14,9 @@ from corpusmill.core.arrays import to_arrow, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import documents
 from corpusmill.sources.chats import CHAT_FIELDS, VERDICT_FIELDS
+from corpusmill.sources.fields import RENDERED_START, fields_needed, fields_to_read
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable, check_expansion
-from corpusmill.sources.rows import RENDERED_START, Batch, BatchBuilder, fields_to_read, no_text_field
+from corpusmill.sources.rows import Batch, BatchBuilder
 from corpusmill.sources.streams import damaged, size_of
 
 _MAX_BATCH_ROWS = 8192
@@ -51,7 +52,9 @@ def arrow_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[B
         serial = pa.ipc.IpcReadOptions(use_threads=False)
         reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(file, options=serial)
         stored = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-        yield from _batches(_slices(stored, _columns(reader.schema, options)), size, name, options)
+        yield from _batches(
+            _slices(stored, fields_needed(tuple(reader.schema.names), options)), size, name, options
+        )
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise damaged("Arrow", error) from None
     # Arrow takes a stream that stops between two batches for a whole one.
@@ -60,19 +63,11 @@ def arrow_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[B
         raise damaged("Arrow", "it has no end marker")
 
 
-def _columns(schema: pa.Schema, options: ReadOptions) -> list[str]:
-    names, chat_like = fields_to_read(tuple(schema.names), options.text_field)
-    if not names and (options.text_field or not chat_like):
-        raise no_text_field(schema.names, options)
-    beside = CHAT_FIELDS if chat_like else VERDICT_FIELDS
-    return [name for name in schema.names if name in names or name.lower() in beside]
-
-
 def _row_groups(file: BinaryIO, options: ReadOptions) -> Iterator[pa.RecordBatch]:
     size = size_of(file)
     # With a buffer, a column comes page by page, so a huge row group takes little memory.
     parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
-    columns = _columns(parquet.schema_arrow, options)
+    columns = fields_needed(tuple(parquet.schema_arrow.names), options)
     leaves = [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
     groups = [_bytes_of(parquet.metadata.row_group(index), leaves) for index in range(parquet.num_row_groups)]
     check_expansion(sum(group.unpacked for group in groups), size)
@@ -157,7 +152,7 @@ def _batches(stored: Iterable[pa.RecordBatch], size: int, name: str, options: Re
 
 def plain_text_batch(batch: pa.RecordBatch, first: int, name: str, options: ReadOptions) -> Batch | None:
     """The batch, if its best column alone decides every row."""
-    names, chat_like = fields_to_read(tuple(batch.schema.names), options.text_field)
+    names, chat_like = fields_to_read(tuple(batch.schema.names), options)
     if chat_like or len(set(names)) < len(names) or batch.schema.field(names[0]).type not in _TEXT_TYPES:
         return None
     if len(options.text_field or "") > len(names[0]):  # it names a field inside this one

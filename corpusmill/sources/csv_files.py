@@ -8,8 +8,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, islice, takewhile
 
+from corpusmill.sources.fields import fields_to_read, no_text_field
 from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import fields_to_read, no_text_field
 
 _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
@@ -98,7 +98,7 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:
     for number, line in enumerate(lines, 1):
         delimiter = max(_DELIMITERS, key=lambda mark: len(_cells(line, mark, trim=False)))
         names = _cells(line, delimiter)
-        if any(fields_to_read(tuple(names), options.text_field)):
+        if any(fields_to_read(tuple(names), options)):
             if options.text_field is None and _is_under_header(lines[: number - 1], len(names)):
                 break
             alone = len(_cells(line, delimiter, trim=False)) == 1

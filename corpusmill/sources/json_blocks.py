@@ -13,8 +13,9 @@ import pyarrow.json
 
 from corpusmill.core.arrays import texts_from
 from corpusmill.sources.columnar import plain_text_batch
+from corpusmill.sources.fields import fields_to_read
 from corpusmill.sources.options import ReadOptions
-from corpusmill.sources.rows import Batch, fields_to_read
+from corpusmill.sources.rows import Batch
 
 _SAMPLE_ROWS = 8
 _MAX_DEPTH = 8
@@ -33,7 +34,7 @@ def uniform_batch(block: bytes, first_line: int, name: str, options: ReadOptions
     try:
         sample = [orjson.loads(block[start:end]) for start, end in pairwise([0, *ends[:_SAMPLE_ROWS]])]
         schema = pa.schema(_type_of(sample, 0))
-        names, chat_like = fields_to_read(tuple(schema.names), options.text_field)
+        names, chat_like = fields_to_read(tuple(schema.names), options)
         if chat_like or not names:
             return None
         texts_from(data, np.array([0, len(data)])).validate(full=True)

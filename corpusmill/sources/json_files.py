@@ -15,10 +15,11 @@ from typing import Any
 import orjson
 
 from corpusmill.sources.chats import may_be_chat, parse_chat
+from corpusmill.sources.fields import fields_to_read
 from corpusmill.sources.json_blocks import uniform_batch
 from corpusmill.sources.messages import UnusableChat
 from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import TOO_DEEP, Batch, BatchBuilder, batches_of, fields_to_read
+from corpusmill.sources.rows import TOO_DEEP, Batch, BatchBuilder, batches_of
 from corpusmill.sources.streams import decoded, not_utf8
 
 Rows = Iterator[tuple[int, object]]
@@ -230,9 +231,9 @@ def _wrapper_field(row: dict[str, Any], options: ReadOptions) -> str | None:
         return None
     others = [key for key in row if key != lists[0]]
     # Beside rows with text, an API's `"message": "ok"` is no document.
-    if options.text_field is None and any(fields_to_read(tuple(row[lists[0]][0]), None)):
+    if options.text_field is None and any(fields_to_read(tuple(row[lists[0]][0]), options)):
         others = [key for key in others if key.lower() != "message"]
-    return None if any(fields_to_read(tuple(others), options.text_field)) else lists[0]
+    return None if any(fields_to_read(tuple(others), options)) else lists[0]
 
 
 def _items_under(field: str, text: str, line: int) -> Rows:

@@ -1,6 +1,6 @@
 """How a source is read, and the limits that every reader keeps."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -11,12 +11,21 @@ MAX_EXPANSION = 200  # text compresses 3 to 30 times
 BLOCK_BYTES = 2 << 20  # input read at a time
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)  # hashed by identity, as a cache key for each row
 class ReadOptions:
     setting: str  # the source's dotted key, for errors
     format: str = "auto"
     text_field: str | None = None
     encoding: str | None = None
+    delimiter: str | None = None
+    quoting: str = "auto"
+    header: Sequence[str] | None = None  # the names of a CSV's columns, if it has no header
+    rows_field: str | None = None  # the list that holds a JSON file's rows
+    split: str | None = None
+    columns: Sequence[str] | None = None
+    where: Mapping[str, Any] | None = None
+    html: str | None = None
+    chat_fields: Mapping[str, Any] | None = None
     separator: str | None = None
     section_chars: int | None = None
     max_bad_rows: int = 0
