@@ -1,10 +1,11 @@
 """Find the text and the chat in a row's fields. Every format with rows comes through here."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from functools import lru_cache, partial
 from typing import Any
 
+from corpusmill.core.counts import Tally
 from corpusmill.core.turns import Turn, text_of_turns
 from corpusmill.sources.chats import CHAT_FIELDS, VERDICT_FIELDS, is_rejected, may_be_chat, parse_chat
 from corpusmill.sources.messages import UnusableChat, lowered, role_name
@@ -22,16 +23,11 @@ _KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a li
 
 
 def document_of(
-    row: object, options: ReadOptions, *, null_filled: bool = False
+    row: object, options: ReadOptions, tally: Tally, *, null_filled: bool = False
 ) -> tuple[str | None, list[Turn] | None, str | None]:
     """A row's `text`, `turns` and `chat`. `UnusableChat` drops it, and `Unreadable` makes it a bad row."""
     chat_of = partial(parse_chat, null_filled=True) if null_filled else parse_chat
     return *_document_of(row, options, chat_of), None
-
-
-def joined_rows(rows: Iterable[tuple[int, object]], options: ReadOptions) -> Iterator[tuple[int, object]]:
-    """One file's (line, row) pairs, with the rows of one chat joined. Whatever is not a dict passes."""
-    return iter(rows)
 
 
 def fields_needed(fields: tuple[str, ...], options: ReadOptions) -> list[str]:

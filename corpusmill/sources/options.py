@@ -26,6 +26,7 @@ class ReadOptions:
     where: Mapping[str, Any] | None = None
     html: str | None = None
     chat_fields: Mapping[str, Any] | None = None
+    keep_rejected: bool = False  # no setting: a set of labelled answers asks for it
     separator: str | None = None
     section_chars: int | None = None
     max_bad_rows: int = 0

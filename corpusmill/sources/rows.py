@@ -11,7 +11,7 @@ from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import documents, with_chat
 from corpusmill.core.turns import TURNS, Turn
-from corpusmill.sources.fields import document_of, joined_rows
+from corpusmill.sources.fields import document_of
 from corpusmill.sources.messages import UnusableChat
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
 
@@ -56,7 +56,7 @@ class BatchBuilder:
         self.tally.read += 1
         self.size += 64
         try:
-            text, turns, chat = document_of(row, self.options, null_filled=self.columnar)
+            text, turns, chat = document_of(row, self.options, self.tally, null_filled=self.columnar)
         except UnusableChat as error:
             self.tally.drop(error.reason)
         except (Unreadable, RecursionError) as error:
@@ -116,7 +116,7 @@ def batches_of(rows: Iterable[tuple[int, object]], name: str, options: ReadOptio
     """Batch (line, row) pairs. Rows before a fault still come out, as the budget may end among them."""
     builder = BatchBuilder(name, options)
     try:
-        for line, row in joined_rows(rows, options):
+        for line, row in rows:
             builder.add(row, line)
             if builder.size >= BLOCK_BYTES:
                 yield builder.finish()
