@@ -15,7 +15,7 @@ from rensa import RMinHash
 from corpusmill.core.arrays import Ids, digests, text_buffers
 from corpusmill.core.order import scramble
 from corpusmill.core.progress import progress
-from corpusmill.curate.words import MULTIPLIER, Hashes, Words
+from corpusmill.core.words import MULTIPLIER, Hashes, Words
 
 # Sixteen bits a slot halve the memory, and add one chance agreement in 65,536.
 Signatures = NDArray[np.uint16]
@@ -30,6 +30,10 @@ _CHANCE_AT_THRESHOLD = 0.9  # that a pair at the threshold shares a bucket
 
 def digests_of(texts: pa.Array) -> NDArray[np.void]:
     return np.frombuffer(b"".join(digests(*text_buffers(texts))), "V16")
+
+
+def short_digests(texts: pa.Array) -> Hashes:
+    return digests_of(texts).view("<u8")[::2].copy()
 
 
 def first_copies(hashes: NDArray[np.void]) -> Ids:
@@ -57,8 +61,13 @@ def band_size(jaccard: float) -> int:
     return max(n for n in sizes if 1 - (1 - jaccard**n) ** (SLOTS // n) >= _CHANCE_AT_THRESHOLD)
 
 
-def near_copies(signatures: Signatures, rows: Ids, jaccard: float) -> Iterator[tuple[int, int, float]]:
-    """Among `rows`: each copy, the kept document most like it, and their estimated Jaccard similarity."""
+def near_copies(
+    signatures: Signatures, rows: Ids, jaccard: float, *, also: Signatures | None = None
+) -> Iterator[tuple[int, int, float]]:
+    """Among `rows`: each copy, the kept document most like it, and their estimated Jaccard similarity.
+
+    With `also`, a second signature of each document, the lower of the two estimates counts.
+    """
     buckets = _shared_buckets(signatures, rows, band_size(jaccard))
     suspects = np.flatnonzero((buckets >= 0).any(axis=1))
     kept: dict[int, list[int]] = {}
@@ -68,6 +77,8 @@ def near_copies(signatures: Signatures, rows: Ids, jaccard: float) -> Iterator[t
             row, shared = int(rows[index]), [bucket for bucket in buckets[index].tolist() if bucket >= 0]
             if earlier := sorted({other for bucket in shared for other in kept.get(bucket, ())}):
                 agreeing = (signatures[earlier] == signatures[row]).sum(axis=1)
+                if also is not None:
+                    agreeing = np.minimum(agreeing, (also[earlier] == also[row]).sum(axis=1))
                 best = int(agreeing.argmax())
                 if (similarity := int(agreeing[best]) / SLOTS) >= jaccard:
                     yield row, earlier[best], similarity

@@ -1,88 +1,85 @@
 """The quality and repetition rules of Gopher (Rae et al., 2021, arXiv:2112.11446), for English web text.
 
-Words are split at white space. Each rule yields its name and which documents fail it. Thresholds are
-whole percentages, so that no verdict rests on a worker's float arithmetic.
+Words are split at white space.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids, offsets_of, to_numpy
 from corpusmill.core.order import scramble
-from corpusmill.curate.words import MULTIPLIER
+from corpusmill.core.words import MULTIPLIER
+from corpusmill.curate.parts import SPACES, Parts, lengths_of, lines_of, matching, occurrences, parts_of
+from corpusmill.curate.rule import Batch, Failure, Findings, found, over
 
-Flags = NDArray[np.bool_]
-Failures = Iterator[tuple[str, Flags]]
-
+_FEWEST_WORDS, _MOST_WORDS = 50, 100_000
+_HUGE_BYTES = 1 << 20
 _STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 _TOP_NGRAM_PERCENT = {2: 20, 3: 18, 4: 16}
 _REPEATED_NGRAM_PERCENT = {5: 15, 6: 14, 7: 13, 8: 12, 9: 11, 10: 10}
 
 
-@dataclass(frozen=True)
-class _Parts:
-    """The words, lines or paragraphs of some documents. Text is tested once for each distinct part."""
-
-    distinct: pa.Array
-    ids: Ids  # each part's place in `distinct`
-    document: Ids  # and the document that it is in
-    counts: Ids  # the parts of each document
-
-    def total(self, values: Ids | Flags) -> Ids:
-        """Sum a value for each part over each document."""
-        return np.diff(offsets_of(values)[offsets_of(self.counts)])
-
-    def lengths(self) -> Ids:
-        return to_numpy(pc.utf8_length(self.distinct))[self.ids]
-
-    def matching(self, pattern: str) -> Flags:
-        return _flags(pc.match_substring_regex(self.distinct, pattern))[self.ids]
+def huge_word_count(batch: Batch) -> Findings:
+    """The rule on the number of words, for texts whose split would take 30 times their size in memory."""
+    huge = to_numpy(pc.binary_length(batch.texts)) > _HUGE_BYTES
+    failure = _word_count(occurrences(batch.texts, rf"[\pL\pN][^{SPACES}]*", huge))
+    yield failure._replace(failed=failure.failed & huge)
 
 
-def gopher_failures(texts: pa.Array, *, quality: bool, repetition: bool) -> Failures:
-    if not (quality or repetition):
-        return
-    words, lines = _parts(pc.utf8_split_whitespace(texts)), _parts(pc.split_pattern(texts, "\n"))
+def gopher(batch: Batch, *, quality: bool, repetition: bool) -> Findings:
+    texts = batch.texts
+    words, lines = parts_of(pc.utf8_split_whitespace(texts)), lines_of(texts)
     if quality:
         yield from _quality(texts, words, lines)
     if repetition:
-        characters = to_numpy(pc.utf8_length(texts))
-        yield from _repeated_parts("paragraph", _parts(pc.split_pattern_regex(texts, r"\n\s*\n")), characters)
+        characters = lengths_of(texts)
+        paragraphs = parts_of(pc.split_pattern_regex(texts, r"\n\s*\n"))
+        yield from _repeated_parts("paragraph", paragraphs, characters)
         yield from _repeated_parts("line", lines, characters)
         yield from _repeated_ngrams(words, characters)
 
 
-def _quality(texts: pa.Array, words: _Parts, lines: _Parts) -> Failures:
+def _word_count(count: Ids) -> Failure:
+    failed = (count < _FEWEST_WORDS) | (count > _MOST_WORDS)
+    return Failure("gopher_word_count", failed, found(lambda i: f"{count[i]} words"))
+
+
+def _quality(texts: pa.Array, words: Parts, lines: Parts) -> Iterator[Failure]:
     bare = pc.replace_substring_regex(words.distinct, r"^[^\pL\pN]+|[^\pL\pN\pM]+$", "")
-    lengths = to_numpy(pc.utf8_length(bare))[words.ids]
+    lengths = lengths_of(bare)[words.ids]
     count, characters = words.total(lengths > 0), words.total(lengths)
-    yield "gopher_word_count", (count < 50) | (count > 100_000)
-    yield "gopher_word_length", (characters < 3 * count) | (characters > 10 * count)
-    yield "gopher_hashes", _over(10, _occurrences(texts, "#"), words.counts)
-    yield "gopher_ellipses", _over(10, _occurrences(texts, "...") + _occurrences(texts, "…"), words.counts)
-    yield "gopher_bullet_lines", _over(90, lines.total(lines.matching("^[-*•‣◦▪●]")), lines.counts)
-    yield "gopher_ellipsis_lines", _over(30, lines.total(lines.matching(r"(\.\.\.|…)$")), lines.counts)
-    yield "gopher_words_without_letters", _over(20, words.total(~words.matching(r"\pL")), words.counts)
-    stop_words = np.zeros(len(texts), np.int64)
-    for word in _STOP_WORDS:
-        is_word = _flags(pc.match_substring_regex(bare, f"(?i)^{word}$"))[words.ids]
-        stop_words[np.unique(words.document[is_word])] += 1
-    yield "gopher_stop_words", stop_words < 2
+    yield _word_count(count)
+    yield Failure(
+        "gopher_word_length",
+        (characters < 3 * count) | (characters > 10 * count),
+        found(lambda i: f"{characters[i]} characters in {count[i]} words"),
+    )
+    for reason, pattern in (("gopher_hashes", "#"), ("gopher_ellipses", r"\.\.\.|…")):
+        marks = to_numpy(pc.count_substring_regex(words.distinct, pattern))[words.ids]
+        yield over(reason, 10, words.total(marks), words.counts, "words")
+    bulleted, cut_off = (lines.total(lines.matching(pattern)) for pattern in ("^[-*•‣◦▪●]", r"(\.\.\.|…)$"))
+    yield over("gopher_bullet_lines", 90, bulleted, lines.counts, "lines")
+    yield over("gopher_ellipsis_lines", 30, cut_off, lines.counts, "lines")
+    without_letters = words.total(~words.matching(r"\pL"))
+    yield over("gopher_words_without_letters", 20, without_letters, words.counts, "words")
+    which = sum(matching(bare, f"(?i)^{word}$") * np.uint8(1 << bit) for bit, word in enumerate(_STOP_WORDS))
+    present = np.zeros(len(texts), np.uint8)
+    np.bitwise_or.at(present, words.document, np.asarray(which, np.uint8)[words.ids])
+    stop_words = np.bitwise_count(present)
+    yield Failure("gopher_stop_words", stop_words < 2, found(lambda i: f"{stop_words[i]} of the stop words"))
 
 
-def _repeated_parts(name: str, parts: _Parts, characters: Ids) -> Failures:
-    repeats = np.ones(len(parts.ids), bool)
-    repeats[np.unique(parts.document * len(parts.distinct) + parts.ids, return_index=True)[1]] = False
-    yield f"gopher_repeated_{name}s", _over(30, parts.total(repeats), parts.counts)
-    yield f"gopher_repeated_{name}_chars", _over(20, parts.total(repeats * parts.lengths()), characters)
+def _repeated_parts(name: str, parts: Parts, characters: Ids) -> Iterator[Failure]:
+    repeats = parts.repeats()
+    yield over(f"gopher_repeated_{name}s", 30, parts.total(repeats), parts.counts, f"{name}s")
+    repeated = parts.total(repeats * parts.lengths())
+    yield over(f"gopher_repeated_{name}_chars", 20, repeated, characters, "characters")
 
 
-def _repeated_ngrams(words: _Parts, characters: Ids) -> Failures:
+def _repeated_ngrams(words: Parts, characters: Ids) -> Iterator[Failure]:
     lengths = words.lengths()
     characters_before = offsets_of(lengths)
     ends = offsets_of(words.counts)[1:]
@@ -103,32 +100,11 @@ def _repeated_ngrams(words: _Parts, characters: Ids) -> Failures:
             most, taken = np.zeros((2, len(ends)), np.int64)
             np.maximum.at(most, documents, times)
             np.maximum.at(taken, documents, np.where(times == most[documents], times * with_spaces, 0))
-            yield f"gopher_top_{size}gram", _over(_TOP_NGRAM_PERCENT[size], taken, characters)
+            yield over(f"gopher_top_{size}gram", _TOP_NGRAM_PERCENT[size], taken, characters, "characters")
         else:
             repeats = np.delete(starts, np.unique(hashes, return_index=True)[1])
             covered = np.zeros(len(lengths), bool)
             for offset in range(size):
                 covered[repeats + offset] = True
-            repeated = words.total(covered * lengths)
-            yield f"gopher_repeated_{size}grams", _over(_REPEATED_NGRAM_PERCENT[size], repeated, characters)
-
-
-def _parts(split: pa.ListArray) -> _Parts:
-    """Trim the parts, and leave out the empty ones."""
-    encoded = pc.dictionary_encode(pc.utf8_trim_whitespace(split.flatten()))
-    ids = to_numpy(encoded.indices)
-    filled = (to_numpy(pc.binary_length(encoded.dictionary)) > 0)[ids]
-    document = to_numpy(pc.list_parent_indices(split))[filled]
-    return _Parts(encoded.dictionary, ids[filled], document, np.bincount(document, minlength=len(split)))
-
-
-def _over(percent: int, part: Ids, whole: Ids) -> Flags:
-    return 100 * part > percent * whole
-
-
-def _occurrences(texts: pa.Array, symbol: str) -> Ids:
-    return to_numpy(pc.count_substring(texts, symbol))
-
-
-def _flags(booleans: pa.Array) -> Flags:
-    return to_numpy(booleans.cast(pa.uint8())).astype(bool)
+            repeated, percent = words.total(covered * lengths), _REPEATED_NGRAM_PERCENT[size]
+            yield over(f"gopher_repeated_{size}grams", percent, repeated, characters, "characters")

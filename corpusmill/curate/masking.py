@@ -4,43 +4,134 @@ The patterns run in Arrow's RE2, in linear time on any text. None spans a line b
 stays the join of its turns.
 """
 
-from collections.abc import Sequence
+import json
+from collections.abc import Callable
+from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-_LATIN = r"0-9A-Za-zÀ-ÖØ-öø-ɏ"  # not every script, or an address would swallow a sentence without spaces
-# The group spares the n of a `\n` in JSON, as in a tool call.
-_EMAIL = rf"(\\[nrt])?[{_LATIN}_][{_LATIN}_.%+'-]*@(?:[{_LATIN}-]+\.)+[A-Za-z]{{2,}}"
+from corpusmill.core.arrays import as_text_array, to_numpy
+from corpusmill.core.documents import CHAT, chat_values, with_chat
+from corpusmill.curate.rule import Batch, Change, Findings, Note, flags_of, with_field
 
+# Web pages spell each of these in many ways: other characters, entities, and escapes of URLs and JSON.
+_AT = r"(?:\\?@|[＠﹫]|%(?:25)?40|&#0*64;|&#[xX]0*40;|&commat;|\\u0040| ?[\[({](?i:at)[\])}] ?)"
+_DOT = r"(?:[.．]|%2[Ee]|&#0*46;|&#[xX]0*2[Ee];|&period;| ?[\[({](?i:dot|\.)[\])}] ?)"
+_UNSEEN = r"\x{ad}\x{200b}-\x{200f}\x{2060}\x{feff}"
+_SPACE = r"(?:[\p{Zs}\x{200b}]|&nbsp;|&thinsp;|&#160;|&#[xX][Aa]0;|%20|\\u00[Aa]0)"
+_DASHES = r"\-\x{2010}-\x{2015}\x{2212}\x{fe63}\x{ff0d}"
+_DASH = rf"(?:[{_DASHES}]|&ndash;|&#820[89];|&#821[01];|&#[xX]201[0-3];|\\u201[0-3])"
+
+_LATIN = r"0-9A-Za-zÀ-ÖØ-öø-ɏ"  # not every script, or an address would swallow a sentence without spaces
+_HOST = rf"(?:[{_LATIN}{_UNSEEN}\x{{2010}}\x{{2011}}-]+{_DOT})+[A-Za-z]{{2,}}"
+# The group spares the n of a `\n` in JSON, as in a tool call.
+_EMAIL = rf"(\\[nrt])?[{_LATIN}_](?:[{_LATIN}{_UNSEEN}\x{{2010}}\x{{2011}}_%+'-]|{_DOT})*{_AT}{_HOST}"
+
+# Here `_` stands for a space and `~` for a hyphen, however they are spelled.
 _PHONE_FORMS = (
-    r"(?:\+?1[ .-]?)?(?:\([2-9]\d\d\)[ -]?\d{3}[ .-]?|[2-9]\d\d[ .-]\d{3}[.-])\d{4}",  # (212) 555-0100
-    r"\+[1-9](?:(?:[ -]| ?\(|\)[ -]?)?\d){7,14}",  # +44 (0)20 7946 0958
+    r"(?:\+?1(?:_|~|\.)?)?(?:\([2-9]\d\d\)(?:_|~)?\d{3}(?:_|~|\.)?|[2-9]\d\d(?:_|~|\.)\d{3}(?:~|\.))\d{4}",
+    r"\+[1-9](?:(?:_|~|_?\(|\)(?:_|~)?)?\d){7,14}",  # +44 (0)20 7946 0958
     r"\+[1-9]\d{0,2}(?:\.\d{1,4}){3,5}",  # +33.1.99.00.12.34
-    r"(?:\(0[1-9]\d{0,3}\) ?|0[1-9]\d{1,3}[ -])\d{3,4}[ -]?\d{3,4}",  # 020 7946 0958
-    r"0[1-9](?:[ .]\d\d){4}",  # 01 99 00 12 34
+    r"(?:\(0[1-9]\d{0,3}\)_?|0[1-9]\d{1,3}(?:_|~))\d{3,4}(?:_|~)?\d{3,4}",  # 020 7946 0958
+    r"0[1-9](?:(?:_|\.)\d\d){4}",  # 01 99 00 12 34
 )
+_SPELLINGS = {
+    "[1-9]": "[1-9１-９]",
+    "[2-9]": "[2-9２-９]",
+    "0[": "[0０][",
+    r"\d": "[0-9０-９]",
+    r"\+": "(?:[+＋]|%2[Bb])",
+    r"\(": "[(（]",
+    r"\)": "[)）]",
+    "_": _SPACE,
+    "~": _DASH,
+}
+_NUMBER = "|".join(_PHONE_FORMS)
+for _plain, _spelled in _SPELLINGS.items():
+    _NUMBER = _NUMBER.replace(_plain, _spelled)
 # RE2 can't look around, so the groups take the neighbours that show a number not to be part of a longer one.
-_BEFORE = r"(^|[^\w.+-]|(?:^|\D)[.-]|\\[nrt])"
-_AFTER = r"($|[^\w.-]|x|[.-](?:$|\D))"
-_PHONE = f"{_BEFORE}(?:{'|'.join(_PHONE_FORMS)}){_AFTER}"
+_BEFORE = rf"(^|[^\w０-９.+{_DASHES}]|(?:^|\D)[.{_DASHES}]|\\[nrt]|%20)"
+_AFTER = rf"($|[^\w０-９.{_DASHES}]|x|[.{_DASHES}](?:$|\D))"
+
+_FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|bmp|tiff?|pdf|css|[cm]?js|json|tgz|gz|service|socket"
+_WORD_END = r"(?:$|[^\w.-]|\.(?:$|\W))"
+# What a look-alike has up to the point where it is broken, and after it.
+_EMAIL_LOOK_ALIKES = (
+    (_AT, rf"[\w.-]+\.(?i:{_FILE_TYPES}){_WORD_END}"),  # logo@2x.png
+    (_AT, r"v?\d+\.(?:\d|x\b)|self\."),  # react@18.2.0-rc.one, and a matrix product
+    (_AT, r"[\w.-]+:(?:~?/[\w.]|~|[\w.-]+/|[\w.-]+\.git\b)"),  # user@example.com:team/tool.git
+    (r"\b(?:git|hg|svn)@|\b(?:ssh|sftp|git|rsync)://[\w.-]+@|%2[Ff]%40", r"\w"),
+)
+_PHONE_LOOK_ALIKES = (
+    (r"(?:[A-Za-z]/|[=<>~]=|\w@|\b(?i:version|ver|build|release|revision|firmware)[.:]? ?)\d", r"\d*\.\d"),
+    (r"\b(?i:isbn|issn|doi|sku|patent)[:#]? ?\d", r"\d"),
+)
+_LABELLED_PHONE = r"(?i:tel|fax|phone|mobile|cell|call|text|sms|whatsapp)/"
+# No UTF-8 text has this byte, and no pattern matches it. It stands inside look-alikes while masks are put in.
+_BREAK = b"\xff"
 
 # Kind: pattern, replacement and passes. A neighbour that two numbers share hides the second from one pass.
-_MASKS = {"emails": (_EMAIL, r"\1[EMAIL]", 1), "phones": (_PHONE, r"\1[PHONE]\2", 2)}
+_MASKS = {
+    "emails": (_EMAIL, r"\1[EMAIL]", 1, _EMAIL_LOOK_ALIKES),
+    "phones": (f"{_BEFORE}(?:{_NUMBER}){_AFTER}", r"\1[PHONE]\2", 2, _PHONE_LOOK_ALIKES),
+}
+
+
+def mask(kind: str, batch: Batch) -> Findings:
+    """`kind` is `emails` or `phones`. The user's columns are left as they are."""
+    texts, old_turns = mask_texts(batch.texts, kind), batch.table["turns"].combine_chunks()
+    changed = flags_of(pc.not_equal(batch.texts, texts))
+    turns = _mask_turns(old_turns, kind)
+    differs = pc.not_equal(*(chats.flatten().field("content") for chats in (old_turns, turns)))
+    changed[to_numpy(pc.list_parent_indices(turns).filter(differs))] = True
+    table = with_field(with_field(batch.table, "text", texts), "turns", turns)
+    if CHAT in table.column_names:
+        old_chats = chat_values(table)
+        chats = _mask_json(old_chats, kind)
+        changed |= np.array([old != new for old, new in zip(old_chats, chats, strict=True)])
+        table = with_chat(table, chats)
+    if changed.any():
+        yield Change(table)
+        yield Note(f"documents_with_masked_{kind}", changed.astype(np.int64))
 
 
 def mask_texts(texts: pa.Array, kind: str) -> pa.Array:
-    """`kind` is `emails` or `phones`."""
-    pattern, replacement, passes = _MASKS[kind]
+    pattern, replacement, passes, look_alikes = _MASKS[kind]
+    suspect = pc.match_substring_regex(texts, pattern)
+    masked = texts.filter(suspect)
+    for before, after in look_alikes:
+        # For `Tel/212.555.0100` the break falls before the label, where it does nothing.
+        broken = f"({_LABELLED_PHONE})|({before})({after})"
+        masked = pc.replace_substring_regex(masked, broken, rb"\2" + _BREAK + rb"\3\1")
     for _ in range(passes):
-        texts = pc.replace_substring_regex(texts, pattern, replacement)
-    return texts
+        masked = pc.replace_substring_regex(masked, pattern, replacement)
+    return pc.replace_with_mask(texts, suspect, pc.replace_substring(masked, _BREAK, ""))
 
 
-def mask_turns(turns: pa.ListArray, kinds: Sequence[str]) -> pa.ListArray:
+def _mask_turns(turns: pa.ListArray, kind: str) -> pa.ListArray:
     fields = turns.type.value_type
     columns = dict(zip(fields.names, turns.values.flatten(), strict=True))
-    for kind in kinds:
-        columns["content"] = mask_texts(columns["content"], kind)
+    columns["content"] = mask_texts(columns["content"], kind)
     values = pa.StructArray.from_arrays(list(columns.values()), fields=list(fields))
     return pa.ListArray.from_arrays(turns.offsets, values, turns.type, mask=turns.is_null())
+
+
+def _mask_json(chats: list[str | None], kind: str) -> list[str | None]:
+    """Mask the strings in each value, since a pattern could break the JSON around them."""
+    values, strings = [chat and json.loads(chat) for chat in chats], dict[str, str]()
+    _map_strings(values, lambda string: strings.setdefault(string, string))
+    masked = dict(zip(strings, mask_texts(as_text_array(list(strings)), kind).to_pylist(), strict=True))
+    return [
+        chat if new == old else json.dumps(new, ensure_ascii=False)
+        for chat, old, new in zip(chats, values, _map_strings(values, masked.__getitem__), strict=True)
+    ]
+
+
+def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {function(key): _map_strings(item, function) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_strings(item, function) for item in value]
+    return function(value) if isinstance(value, str) else value

@@ -18,7 +18,8 @@ def test_thirteen_shared_words_are_a_match_and_twelve_are_not(curate):
     result = curate([twelve, thirteen, LONG.upper().replace(" ", ",\n")], questions=[SHORT, LONG])
     assert result.texts == [twelve]
     match = {"source": "chats", "file": "input.jsonl", "line": 2}
-    assert result.dropped[0] == {"file": "input.jsonl", "line": 2, "reason": "contaminated", "matched": match}
+    entry = {"file": "input.jsonl", "line": 2, "reason": "contaminated", "matched": match, "row": 1}
+    assert result.dropped[0] == entry
 
 
 def test_a_short_question_is_matched_whole_and_a_tiny_one_is_reported(curate, capsys):

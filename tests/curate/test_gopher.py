@@ -5,13 +5,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.core.arrays import as_text_array
-from corpusmill.curate.gopher import gopher_failures
+from corpusmill.curate.gopher import gopher
+from tests.curate.batches import batch_of
 
 
 def failed(texts, *, quality=False, repetition=False):
-    rules = list(gopher_failures(as_text_array(texts), quality=quality, repetition=repetition))
-    return [{name.removeprefix("gopher_") for name, flags in rules if flags[i]} for i in range(len(texts))]
+    rules = list(gopher(batch_of(texts), quality=quality, repetition=repetition))
+    return [{name.removeprefix("gopher_") for name, flags, _ in rules if flags[i]} for i in range(len(texts))]
 
 
 def plain(count, word="word"):

@@ -8,7 +8,6 @@ import pytest
 from corpusmill.core import snapshots
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.curate import recipe
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import publish_source
@@ -62,8 +61,7 @@ def test_same_bytes_at_any_worker_count_and_through_pickling(curate, messy, smal
 
     first = build("1")
     assert build("3") == first
-    for module in (snapshots, recipe):
-        monkeypatch.setattr(module, "ordered_map", pickling_map)
+    monkeypatch.setattr(snapshots, "ordered_map", pickling_map)
     assert build("1") == first
 
 
