@@ -5,9 +5,8 @@ RUN := PATH="$(BIN):$$PATH"
 
 .PHONY: repro test lint bench
 
-# The check comes first because DVC has no clear error for a setting that it can't put in dvc.yaml.
 repro: .venv/.installed
-	$(RUN) python -m stages.check
+	$(RUN) python -m corpusmill sync
 	$(RUN) dvc repro
 
 test: lint .venv-s3/.installed

@@ -8,6 +8,7 @@ from corpusmill.core.errors import CorpusmillError, run_for_user
 
 COMMANDS = {
     "init": "make a new project",
+    "sync": "write the stages of dvc.yaml from the sections of params.yaml",
     "pin": "replace each moving revision in params.yaml by its commit",
     "verify": "audit the artifacts from their content",
     "show": "print decoded rows and where they came from, or find a text",

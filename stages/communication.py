@@ -7,13 +7,13 @@ from corpusmill.corpora.streams import Stream, distinct_documents, nothing_encod
 from corpusmill.corpora.token_files import write_stream
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 
 def main() -> None:
     params = load_params()
-    settings = params.communication
+    settings = present(params.communication, "communication")
     sources = [open_snapshot(layout.snapshot_path(name)) for name, times in settings.sources.items() if times]
     tokenizer = load_tokenizer(settings.tokenizer, sample=[text for s in sources for text in s.sample()])
     seen: set[bytes] = set()

@@ -8,22 +8,25 @@ from corpusmill.corpora.token_files import read_windows, write_windows
 from corpusmill.corpora.windows import build_windows, count_rows_in
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 
 def main() -> None:
     params = load_params()
-    settings, test_split = params.windows, Path(params.corpus.test_split)
+    settings, corpus = present(params.windows, "windows"), present(params.corpus, "corpus")
+    test_split = Path(corpus.test_split)
     source = open_snapshot(layout.snapshot_path(settings.source))
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     test = read_windows(test_split, tokenizer, seq_len=settings.seq_len)
-    train = read_windows(layout.TRAIN_SPLIT, tokenizer, seq_len=settings.seq_len)
+    train = (
+        read_windows(layout.TRAIN_SPLIT, tokenizer, seq_len=settings.seq_len) if params.holdout else test[:0]
+    )
     windows = build_windows(
         source,
         tokenizer,
         seq_len=settings.seq_len,
-        rows=params.corpus.rows,
+        rows=corpus.rows,
         setting="corpus.rows",
         test=test,
         max_test_overlap=settings.max_test_overlap,

@@ -7,14 +7,16 @@ output, on which `curate` depends, changes only when one of those snapshots does
 from corpusmill.core.files import read_json
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, run_stage, write_card
+from corpusmill.project.stage import entry, run_stage, write_stamp
 
 
 def main(name: str) -> None:
-    settings = entry(load_params().sources.curated, "sources.curated", name)
-    cards = layout.cards_path("inputs")
-    hashes = {source: read_json(cards / f"{source}.json")["sha256"] for source in settings.decontaminate}
-    write_card(hashes, "references", name)
+    sources = load_params().sources
+    settings = entry(sources.curated, "sources.curated", name)
+    outside = [source for source in settings.decontaminate if source in (*sources.hub, *sources.local)]
+    stamps = layout.stamps_path("inputs")
+    hashes = {source: read_json(stamps / f"{source}.json")["sha256"] for source in outside}
+    write_stamp(hashes, "references", name)
 
 
 if __name__ == "__main__":

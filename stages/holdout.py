@@ -13,20 +13,21 @@ from corpusmill.corpora.token_files import read_windows, write_windows
 from corpusmill.corpora.windows import build_windows
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 
 def main(split: str) -> None:
     params = load_params()
-    settings = params.windows
+    settings, holdout = present(params.windows, "windows"), present(params.holdout, "holdout")
     source = open_snapshot(layout.snapshot_path(settings.source))
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     if split == "test":
-        path, rows, test = layout.TEST_SPLIT, params.holdout.test_rows, None
+        path, rows, test = layout.TEST_SPLIT, holdout.test_rows, None
     elif split == "train":
-        path, rows = layout.TRAIN_SPLIT, params.holdout.train_rows
-        test = read_windows(Path(params.corpus.test_split), tokenizer, seq_len=settings.seq_len)
+        path, rows = layout.TRAIN_SPLIT, holdout.train_rows
+        test_split = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
+        test = read_windows(test_split, tokenizer, seq_len=settings.seq_len)
     else:
         raise CorpusmillError(f"There is no split {split!r}. Ask for test or train.")
     windows = build_windows(

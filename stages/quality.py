@@ -10,7 +10,7 @@ from corpusmill.corpora import streams
 from corpusmill.corpora.token_files import read_stream, write_stream
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -24,7 +24,7 @@ def read_base(path: Path, tokenizer: Tokenizer) -> streams.Stream:
 
 def main() -> None:
     params = load_params()
-    settings = params.quality
+    settings = present(params.quality, "quality")
     sources = [open_snapshot(layout.snapshot_path(name)) for name, times in settings.sources.items() if times]
     tokenizer = load_tokenizer(settings.tokenizer, sample=[text for s in sources for text in s.sample()])
     base = read_base(Path(settings.base), tokenizer)

@@ -5,13 +5,13 @@ from pathlib import Path
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.sft.build import build_sft
 
 
 def main() -> None:
     params = load_params()
-    sft = params.sft
+    sft = present(params.sft, "sft")
     metrics = build_sft(
         layout.SFT,
         {name: open_snapshot(layout.snapshot_path(name)) for name in sft.sources},

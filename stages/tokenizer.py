@@ -6,14 +6,14 @@ from corpusmill.core.errors import budget_missed
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.bpe import bytes_per_token, train_tokenizer
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 
 def main() -> None:
     params = load_params()
-    settings = params.tokenizer
+    settings = present(params.tokenizer, "tokenizer")
     source = open_snapshot(layout.snapshot_path(settings.source))
     training = source.head(settings.documents)
     if settings.documents is not None and len(training) < settings.documents:

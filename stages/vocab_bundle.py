@@ -9,11 +9,11 @@ from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.project.stage import present, run_stage, write_metrics
 
 
 def main() -> None:
-    settings = load_params().vocab_bundle
+    settings = present(load_params().vocab_bundle, "vocab_bundle")
     snapshot = open_snapshot(layout.snapshot_path(settings.source))
     words, learning = read_words(
         snapshot, characters=settings.bpe_train_chars, max_examples=settings.max_examples

@@ -3,10 +3,15 @@
 from pathlib import Path
 
 PARAMS = Path("params.yaml")
+PIPELINE = Path("dvc.yaml")
+LOCK = Path("dvc.lock")
+STAGES = Path("stages")
 DATA = Path("data")
 METRICS = Path("metrics")
 
 CHECKED = DATA / "checked"
+ORIGINS = DATA / "origins"
+HELD_OUT = DATA / "held_out"
 DEMO = DATA / "demo"
 DEMO_SPEECHES = DEMO / "speeches.jsonl"
 DEMO_CHATS = DEMO / "chats.jsonl"
@@ -36,17 +41,20 @@ def shards_path(name: str) -> Path:
 
 def origins_path(artifact: Path) -> Path:
     """data/corpus_300k.npz -> data/origins/corpus_300k.parquet"""
-    return DATA / "origins" / artifact.relative_to(DATA).with_suffix(".parquet")
+    return ORIGINS / artifact.relative_to(DATA).with_suffix(".parquet")
 
 
-def cards_path(group: str) -> Path:
-    """A folder with a copy of the manifest of each source in a group.
+def stamps_path(group: str) -> Path:
+    """A folder with a stamp, which is a copy of its manifest, for each source in a group.
 
-    The groups are `sources` (all), `inputs` (not the curated ones), and each stage that mixes sources.
+    The groups are `sources` (all), `inputs` (those from outside), and each stage that mixes sources.
     DVC can't expand a list of sources into deps. It can depend on this folder, which changes
     exactly when one of those snapshots does.
     """
     return DATA / "cards" / group
+
+
+cards_path = stamps_path  # its released name
 
 
 def metrics_path(stage: str, name: str | None = None) -> Path:

@@ -3,36 +3,66 @@
 import gc
 import inspect
 import os
+import signal
 import sys
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing, contextmanager
+from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
 from corpusmill.core.errors import CorpusmillError, run_for_user
 from corpusmill.core.files import write_json
 from corpusmill.core.parallel import worker_count
-from corpusmill.project import layout
+from corpusmill.project import layout, revisions
 
-Entry = TypeVar("Entry")
+Settings = TypeVar("Settings")
+
+_LOCKS = Path(".dvc/tmp/corpusmill")
 
 
 def run_stage(main: Callable[..., None]) -> None:
     """Call `main` with the command line's arguments, which dvc.yaml supplies."""
 
     def start() -> None:
-        signature = inspect.signature(main)
+        # What follows the names is for DVC, which sees the order of a mapping only in a command.
+        names = list(takewhile(lambda word: not word.startswith("--"), sys.argv[1:]))
+        signature, script = inspect.signature(main), Path(sys.argv[0]).stem
         try:
-            signature.bind(*sys.argv[1:])
+            signature.bind(*(sys.argv[1:] if sys.argv[-1] == "--help" else names))
         except TypeError:
             arguments = " ".join(signature.parameters).upper() or "no arguments"
             raise CorpusmillError(f"This stage takes {arguments}. `dvc repro` runs it for you.") from None
+        revisions.refuse_other_behaviour([script])
         _limit_library_threads(worker_count())
+        # As an exit, so that unfinished files are removed and workers are ended.
+        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         # Stages make few cycles, and the default pace spends more on a parsed vocabulary than parsing did.
         gc.freeze()
         gc.set_threshold(200_000)
-        main(*sys.argv[1:])
+        with _only_run("@".join([script, *names])):
+            main(*names)
 
     run_for_user(start)
+
+
+@contextmanager
+def _only_run(stage: str) -> Iterator[None]:
+    """Two runs of a stage would write into each other's unfinished files."""
+    from zc.lockfile import LockError, LockFile
+
+    if not layout.PARAMS.exists():  # `main` says so, and a stray folder gets no lock
+        yield
+        return
+    _LOCKS.mkdir(parents=True, exist_ok=True)
+    try:
+        lock = LockFile(_LOCKS / stage.replace("/", "_"))
+    except LockError:
+        raise CorpusmillError(
+            f"{stage} is already running in this project. Wait for it, or end it."
+        ) from None
+    with closing(lock):
+        yield
 
 
 def _limit_library_threads(count: int) -> None:
@@ -41,7 +71,14 @@ def _limit_library_threads(count: int) -> None:
         pyarrow.set_cpu_count(count)
 
 
-def entry(section: Mapping[str, Entry], key: str, name: str) -> Entry:
+def present(settings: Settings | None, key: str) -> Settings:
+    """The settings of a stage that has a section to itself."""
+    if settings is None:
+        raise CorpusmillError(f"params.yaml has no `{key}` section. Add it, or run `corpusmill sync`.")
+    return settings
+
+
+def entry(section: Mapping[str, Settings], key: str, name: str) -> Settings:
     """The settings of one `foreach` stage."""
     if name not in section:
         raise CorpusmillError(f"params.yaml: {key} has no entry {name!r}. It has: {', '.join(section)}.")
@@ -52,15 +89,18 @@ def write_metrics(metrics: Mapping[str, Any], stage: str, name: str | None = Non
     write_json(layout.metrics_path(stage, name), metrics)
 
 
-def write_card(manifest: Mapping[str, Any], group: str, source: str) -> None:
-    write_json(layout.cards_path(group) / f"{source}.json", manifest)
+def write_stamp(manifest: Mapping[str, Any], group: str, source: str) -> None:
+    write_json(layout.stamps_path(group) / f"{source}.json", manifest)
+
+
+write_card = write_stamp  # its released name
 
 
 def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
-    """Write the card and the metrics of a new snapshot."""
-    write_card(manifest, "sources", source)
-    if stage != "curate":  # curation depends on this group, so it can't be part of it
-        write_card(manifest, "inputs", source)
+    """Write the stamp and the metrics of a new snapshot."""
+    write_stamp(manifest, "sources", source)
+    if stage in ("fetch", "ingest"):  # curation depends on this group, so it can't be part of it
+        write_stamp(manifest, "inputs", source)
     omitted = {"format_version", "length_histogram", "pieces"}
     write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)
 

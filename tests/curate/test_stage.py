@@ -113,7 +113,6 @@ def test_the_references_card_follows_the_named_sources_alone(tmp_path, monkeypat
         ({"a": {"source": "a"}}, r"a\.source leads back to itself \(a -> a\)"),
         ({"c": {"source": "a"}, "a": {"source": "b"}, "b": {"source": "a"}}, r"\(a -> b -> a\)"),
         ({"a": {"source": "docs", "decontaminate": "chat"}}, "a.decontaminate.* Did you mean chats"),
-        ({"a": {"source": "docs", "decontaminate": "b"}, "b": {"source": "chats"}}, "'b', which is curated"),
         ({"a": {"source": "b", "decontaminate": "docs"}, "b": {"source": "docs"}}, "would match itself"),
         ({"a": {"source": "docs", "min_chars": 9, "max_chars": 8}}, "max_chars is 8, but min_chars is 9"),
         ({"a": {"source": "docs", "jaccard": 80}}, "a.jaccard is 80. Set it to 1 or less"),

@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project.settings.sources import LocalSource
+from corpusmill.project.kinds.inputs import LocalSource
 from corpusmill.sources.local import ingest
 from corpusmill.sources.options import read_options
 

@@ -12,7 +12,7 @@ from corpusmill.audit.verify.subject import Check, Subject, compare, expect, exp
 from corpusmill.audit.verify.text import reads_as_text
 from corpusmill.core.arrays import Ids
 from corpusmill.outputs.stored import Stored
-from corpusmill.project.settings.artifacts import ShardSettings
+from corpusmill.project.kinds.shards import ShardSettings
 
 _INDEX_HEADER = struct.Struct("<9sQBQQ")
 _INDEX_ROWS_AT_ONCE = 1 << 20

@@ -33,7 +33,14 @@ def explain(detail: ErrorDetails, root: type[BaseModel]) -> str:
     if kind == "missing":
         return f"{key} is missing. Add it."
     if kind == "extra_forbidden":
-        return f"{key} is not a setting. {suggestion(str(location[-1]), _settings_at(root, location[:-1]))}"
+        own = (
+            " Settings for your own stages go under `user`."
+            if len(location) == 1 and "sources" in root.model_fields
+            else ""
+        )
+        return (
+            f"{key} is not a setting. {suggestion(str(location[-1]), _settings_at(root, location[:-1]))}{own}"
+        )
     value = textwrap.shorten(json.dumps(detail["input"], default=str, ensure_ascii=False, skipkeys=True), 120)
     if kind == "value_error":
         return f"{key} is {value}, but {context['error']}"
@@ -44,7 +51,7 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     choices = list(choices)
     if close := difflib.get_close_matches(word, choices, 1):
         return f"Did you mean {close[0]}?"
-    return f"The choices are: {', '.join(choices)}."
+    return f"The choices are: {', '.join(choices)}." if choices else "There are none yet."
 
 
 def _settings_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:

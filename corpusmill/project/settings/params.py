@@ -1,6 +1,7 @@
 """Read params.yaml as DVC does (YAML 1.2), and check every section and the links between them."""
 
 from collections.abc import Iterator
+from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -9,52 +10,8 @@ from ruamel.yaml.error import YAMLError
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import layout
-from corpusmill.project.settings import artifacts
-from corpusmill.project.settings.base import Name, Section
-from corpusmill.project.settings.curate import CuratedSource, curation_problems
 from corpusmill.project.settings.messages import explain, suggestion
-from corpusmill.project.settings.probe import ProbeSettings
-from corpusmill.project.settings.sft import SFTSettings
-from corpusmill.project.settings.sources import HubSource, LocalSource
-
-
-class Sources(Section):
-    hub: dict[Name, HubSource] = {}
-    local: dict[Name, LocalSource] = {}
-    curated: dict[Name, CuratedSource] = {}
-
-    def names(self) -> list[str]:
-        return [*self.hub, *self.local, *self.curated]
-
-
-class Params(Section):
-    sources: Sources
-    pretrained: dict[Name, artifacts.PretrainedSettings] = {}
-    tokenizer: artifacts.TokenizerSettings
-    vocab_bundle: artifacts.VocabBundleSettings
-    windows: artifacts.WindowSettings
-    holdout: artifacts.HoldoutSettings
-    corpus: artifacts.CorpusSettings
-    communication: artifacts.CommunicationSettings
-    quality: artifacts.QualitySettings
-    sft: SFTSettings
-    shards: dict[Name, artifacts.ShardSettings] = {}
-    probe: dict[Name, ProbeSettings] = {}
-
-    def mixes(self) -> dict[str, list[str]]:
-        """The stages that mix several sources, and their sources."""
-        return {stage: list(getattr(self, stage).sources) for stage in ("communication", "quality", "sft")}
-
-    def tokenizers(self) -> dict[str, str]:
-        """Each setting that names a tokenizer, and its path."""
-        return {
-            "windows.tokenizer": self.windows.tokenizer,
-            "communication.tokenizer": self.communication.tokenizer,
-            "quality.tokenizer": self.quality.tokenizer,
-            "sft.tokenizer": self.sft.tokenizer,
-            **{f"shards.{name}.tokenizer": shards.tokenizer for name, shards in self.shards.items()},
-            **{f"probe.{name}.tokenizer": probe.tokenizer for name, probe in self.probe.items()},
-        }
+from corpusmill.project.table import Params as Params
 
 
 def load_params(path: Path = layout.PARAMS) -> Params:
@@ -82,37 +39,33 @@ def refuse(problems: list[str], name: str = "params.yaml") -> None:
 
 def _broken_links(params: Params) -> Iterator[str]:
     taken: dict[str, str] = {}
-    for kind in ("hub", "local", "curated"):
-        for name in getattr(params.sources, kind):
-            key = f"sources.{kind}.{name}"
-            # Some file systems ignore letter case.
-            if (other := taken.setdefault(name.lower(), key)) != key:
-                yield f"{key} has the same name as {other}. Rename one."
+    for entry in params.entries():
+        # Sources of all kinds share a folder, and some file systems ignore letter case.
+        place = f"{entry.section.partition('.')[0]}/{entry.name}".lower()
+        if (other := taken.setdefault(place, entry.key)) != entry.key:
+            yield f"{entry.key} has the same name as {other}. Rename one."
     names = params.sources.names()
-    for key, source in _sources_named(params):
-        if source not in names:
-            yield f"{key} names {source!r}, which is not under `sources`. {suggestion(source, names)}"
-    yield from curation_problems(params.sources.curated)
-    if "gpt2" not in params.pretrained:
-        yield "pretrained.gpt2 is missing, but the tokenizer stage compares its result with it. Put it back."
-    ours, theirs = params.quality.tokenizer, params.communication.tokenizer
-    if Path(params.quality.base) == layout.COMMUNICATION and Path(ours) != Path(theirs):
-        yield f"quality.tokenizer is {ours}, but communication.tokenizer made its base. Set it to {theirs}."
-    rows, train_rows = params.corpus.rows, params.holdout.train_rows
-    if rows is not None and rows < train_rows:
-        yield (
-            f"corpus.rows is {rows}, but the corpus holds the train split of {train_rows}. "
-            "Raise it, or lower holdout.train_rows."
-        )
+    for each in params.inputs():
+        if each.role == "source" and each.value not in names:
+            advice = suggestion(each.value, names)
+            yield f"{each.key} names {each.value!r}, which is not under `sources`. {advice}"
+    problems = [problem for entry in params.entries() for problem in entry.settings.problems(entry)]
+    yield from problems or _circles(params)
 
 
-def _sources_named(params: Params) -> Iterator[tuple[str, str]]:
-    for section in ("tokenizer", "vocab_bundle", "windows"):
-        yield f"{section}.source", getattr(params, section).source
-    for section in ("shards", "probe"):
-        for name, settings in getattr(params, section).items():
-            yield f"{section}.{name}.source", settings.source
-    for stage, sources in params.mixes().items():
-        yield from ((f"{stage}.sources.{source}", source) for source in sources)
-    for name, curated in params.sources.curated.items():
-        yield from ((f"sources.curated.{name}.{key}", read) for key, read in curated.sources_read().items())
+def _circles(params: Params) -> Iterator[str]:
+    """Such as a mix that counts with a tokenizer that is trained on it."""
+    makers = {output.path: output.entry.key for output in params.outputs()}
+    needs: dict[str, dict[str, str]] = {}  # by entry: each entry that it reads, and the setting that says so
+    for entry in params.entries():
+        trains = any(stage.trains for stage in entry.settings.STAGES)
+        needs[entry.key] = {"held_out": entry.key} if params.held_out and trains else {}
+        for each in entry.inputs():
+            made = (makers[path] for path in (each.path, *each.path.parents) if path in makers)
+            needs[entry.key] |= dict.fromkeys(made, each.key)
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        circle = error.args[1][::-1]
+        names = " -> ".join(key.rpartition(".")[2] for key in circle)
+        yield f"{needs[circle[0]][circle[1]]} leads back to itself ({names}). Name another source or path."

@@ -10,28 +10,59 @@ from os.path import normpath
 from pathlib import Path
 
 from corpusmill.project import layout
-from corpusmill.project.settings.params import Params
+from corpusmill.project.kinds.base import Input, Role
+from corpusmill.project.table import Params
 
-_ARTIFACTS = (layout.CORPUS, layout.TRAIN_SPLIT, layout.COMMUNICATION, layout.QUALITY, layout.SFT)
 _PRETRAINED = layout.pretrained_path("any").parent
+_DEMO = (layout.DEMO, layout.DEMO_SPEECHES, layout.DEMO_CHATS)
+# The section that builds each of these, for a setting that names one in a project without it.
+_SECTIONS = {
+    layout.TOKENIZER: "tokenizer",
+    layout.VOCAB_BUNDLE: "vocab_bundle",
+    layout.TEST_SPLIT: "holdout",
+    layout.TRAIN_SPLIT: "holdout",
+    layout.CORPUS: "corpus",
+    layout.COMMUNICATION: "communication",
+    layout.QUALITY: "quality",
+    layout.SFT: "sft",
+}
 
 
-def missing_paths(params: Params) -> Iterator[str]:
-    pretrained = list(map(layout.pretrained_path, params.pretrained))
-    folders = [layout.TOKENIZER, layout.VOCAB_BUNDLE, *pretrained]
-    files = [layout.VOCAB_BUNDLE / "vocab.json", *(folder / "tokenizer.json" for folder in folders)]
-    for key, path in params.tokenizers().items():
-        if not (Path(path).suffix == ".model" and Path(path).parent in pretrained):
-            yield from _check(key, path, folders, files, _as_tokenizer)
-    for name, source in params.sources.local.items():
-        demo = [layout.DEMO, layout.DEMO_SPEECHES, layout.DEMO_CHATS]
-        yield from _check(f"sources.local.{name}.path", source.path, [], demo)
-    as_split = partial(_as_split, params.windows.seq_len)
-    yield from _check("corpus.test_split", params.corpus.test_split, [layout.TEST_SPLIT], [], as_split)
-    yield from _check("quality.base", params.quality.base, [layout.COMMUNICATION], [], _as_stream)
-    artifacts = [*_ARTIFACTS, *map(layout.shards_path, params.shards)]
-    for name, probe in params.probe.items():
-        yield from _check(f"probe.{name}.artifact", probe.artifact, artifacts, [])
+def missing_paths(params: Params, made_by_user: Sequence[Path] = ()) -> Iterator[str]:
+    """`made_by_user` are the outputs of the user's own stages, which need not be there yet."""
+    outputs = params.outputs()
+    tokenizers = [output.path for output in outputs if output.reader in ("tokenizer", "bundle")]
+    in_tokenizers = [layout.VOCAB_BUNDLE / "vocab.json"] * bool(params.vocab_bundle)
+    in_tokenizers += [folder / "tokenizer.json" for folder in tokenizers]
+    artifacts = [each.path for each in outputs if each.reader in ("windows", "stream", "sft", "shards")]
+    seq_len = params.windows.seq_len if params.windows else 0
+    roles: dict[Role, tuple[Sequence[Path], Sequence[Path], Callable[[Path], str | None]]] = {
+        "tokenizer": (tokenizers, in_tokenizers, _as_tokenizer),
+        "file": ([], _DEMO, lambda path: None),
+        "split": ([layout.TEST_SPLIT] * bool(params.holdout), [], partial(_as_split, seq_len)),
+        "stream": ([layout.COMMUNICATION] * bool(params.communication), [], _as_stream),
+        "artifact": (
+            artifacts,
+            [*tokenizers, *(each.origins for each in outputs if each.origins)],
+            lambda path: None,
+        ),
+    }
+    for each in params.inputs():
+        is_published_model = each.path.suffix == ".model" and each.path.parent.parent == _PRETRAINED
+        if each.role == "source" or (is_published_model and each.path.parent in tokenizers):
+            continue
+        if not any(each.path.is_relative_to(made) or made.is_relative_to(each.path) for made in made_by_user):
+            yield from _unbuilt(params, each) or _check(each.key, each.value, *roles[each.role])
+
+
+def _unbuilt(params: Params, named: Input) -> list[str]:
+    """DVC leaves a removed section's output on disk, and a fresh clone would not have it."""
+    return [
+        f"{named.key} is {named.value}, but there is no `{section}` section to build that. "
+        "Add the section, or name another path."
+        for path, section in _SECTIONS.items()
+        if named.path.is_relative_to(path) and not getattr(params, section) and not _is_tracked(path)
+    ]
 
 
 def _check(
@@ -39,7 +70,7 @@ def _check(
     value: str,
     suggested: Sequence[Path],
     also_built: Sequence[Path],
-    fault_of: Callable[[Path], str | None] = lambda path: None,
+    fault_of: Callable[[Path], str | None],
 ) -> Iterator[str]:
     path, built = Path(value), [*suggested, *also_built]
     if path in built:
@@ -71,7 +102,9 @@ def _as_tokenizer(path: Path) -> str | None:
         return "no entry of `pretrained` builds. Add the entry, or name a tokenizer outside data/"
     if path.is_dir():
         fits = (path / "tokenizer.json").is_file() or any(path.glob("*.model"))
-        fits |= (path / "vocab.json").is_file() and (path / "manifest.json").is_file()
+        fits |= (path / "vocab.json").is_file() and any(
+            (path / name).is_file() for name in ("manifest.json", "merges.txt")
+        )
     else:
         fits = path.suffix.lower() == ".model" or _start(path).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
     fix = "Name a Hugging Face folder or its tokenizer.json, a vocab bundle, a SentencePiece .model file"

@@ -1,10 +1,13 @@
-"""Settings of `sources.hub` and `sources.local`."""
+"""`sources.hub` and `sources.local`: text that comes from outside the project."""
 
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
+from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Kind, Stage
 from corpusmill.project.settings.base import HUB_REPO, Amount, Count, Location, Section, Seed, Whole
+
+_OUTS = (*SOURCE_OUTS, "data/cards/inputs/{name}.json")
 
 
 def _filled(value: str) -> str:
@@ -41,7 +44,9 @@ class Shuffle(Section):
     buffer: Count = 30000
 
 
-class ReadSettings(Section):
+class ReadSettings(Kind):
+    PRODUCT = SOURCE
+
     include: Annotated[list[Annotated[str, AfterValidator(_pattern)]], Field(min_length=1)] | None = None
     text_field: Text | None = None
     max_documents: Count | None = None
@@ -55,11 +60,15 @@ class ReadSettings(Section):
 
 
 class LocalSource(ReadSettings):
+    STAGES = (Stage(name="ingest", reads={"path": "file"}, deps=(".gitignore",), outs=_OUTS),)
+
     path: Location
     gitignore: bool = True
 
 
 class HubSource(ReadSettings):
+    STAGES = (Stage(name="fetch", outs=_OUTS),)
+
     dataset: Annotated[str, AfterValidator(_dataset)]
     config: Text | None = None
     split: Text = "train"

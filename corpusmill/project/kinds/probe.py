@@ -1,10 +1,11 @@
-"""Settings of `probe`."""
+"""`probe`: tiny training runs that score an artifact."""
 
 from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
-from corpusmill.project.settings.base import Count, Fraction, Location, Name, Section
+from corpusmill.project.kinds.base import Kind, Product, Stage
+from corpusmill.project.settings.base import Count, Fraction, Location, Name
 
 
 def _whole_heads(width: int) -> int:
@@ -13,8 +14,16 @@ def _whole_heads(width: int) -> int:
     return width
 
 
-class ProbeSettings(Section):
-    # dvc.yaml names these three as deps, so they can have no default.
+class ProbeSettings(Kind):
+    STAGES = (
+        Stage(
+            name="probe",
+            reads={"artifact": "artifact", "tokenizer": "tokenizer", "source": "source"},
+            plots={"metrics/probe_{name}_loss.csv": {"x": "tokens", "y": "training_bits_per_byte"}},
+        ),
+    )
+    PRODUCT = Product(name="probe/{name}", reader="metrics")
+
     artifact: Location
     tokenizer: Location
     source: Name

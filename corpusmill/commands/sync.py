@@ -1,0 +1,31 @@
+"""`corpusmill sync`: write our stanzas of dvc.yaml from the sections of params.yaml."""
+
+import argparse
+import shutil
+
+from corpusmill.core.errors import printable
+from corpusmill.project.built import leftovers, read_lock, write_lock
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.sync import sync
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prune", action="store_true", help="remove the outputs that no stage makes any more"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    changed = sync(load_params())
+    print(f"dvc.yaml: updated {', '.join(changed)}." if changed else "dvc.yaml is up to date.")
+    stages, paths = leftovers()
+    listing = printable("".join(f"\n  {path.as_posix()}" for path in paths))
+    if not arguments.prune:
+        if paths:
+            print(f"No stage makes these any more. `corpusmill sync --prune` removes them:{listing}")
+        return
+    for path in paths:
+        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    if stages:
+        write_lock({name: stage for name, stage in read_lock().items() if name not in stages})
+    print(f"Removed what no stage makes any more:{listing}" if paths else "There is nothing to remove.")

@@ -1,0 +1,142 @@
+"""How a kind of source or artifact describes itself. dvc.yaml, `check` and the audits follow from this."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import reduce
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
+
+from corpusmill.project import layout
+from corpusmill.project.settings.base import Section
+
+if TYPE_CHECKING:
+    from corpusmill.project.table import Params
+
+# What a setting names. All but a source are paths, which `check` glances at.
+Role = Literal["source", "tokenizer", "file", "split", "stream", "artifact"]
+# What opens an output. `metrics` has no file but those.
+Reader = Literal[
+    "snapshot", "tokenizer", "bundle", "windows", "stream", "sft", "shards", "held_out", "metrics"
+]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage:
+    """One stanza of dvc.yaml, which runs stages/NAME.py. In a path, `{name}` is the name of the entry."""
+
+    name: str
+    reads: Mapping[str, Role] = field(default_factory=dict)  # by setting: one value, a list, or mapping keys
+    deps: tuple[str, ...] = ()  # that no setting names
+    outs: tuple[str, ...] = ()
+    has_metrics: bool = True
+    plots: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by path, DVC's options
+    ignores: tuple[str, ...] = ()  # settings that don't rerun it
+    also_uses: tuple[str, ...] = ()  # other sections that do
+    trains: bool = False  # its output is trained on, so it reads `held_out`
+    ordered: str | None = None  # a mapping whose order decides the bytes
+    stamped: bool = False  # that mapping's sources are deps through stamps, so a new one needs no sync
+
+
+@dataclass(frozen=True, kw_only=True)
+class Product:
+    """What a user gets from an entry: the first output of its last stage."""
+
+    name: str  # as the commands take it
+    reader: Reader
+    description: str = ""  # for the `artifacts` of dvc.yaml
+    # What makes the report run again. A source's stamp and a set of shards' origins do so without a dep.
+    reported: Literal["files", "settings", "no"] = "no"
+
+
+@dataclass(frozen=True)
+class Input:
+    key: str  # dotted, from the top of params.yaml
+    value: str
+    role: Role
+    is_written: bool = False  # whether params.yaml has the value at this key, where DVC can look it up
+
+    @property
+    def path(self) -> Path:
+        return layout.snapshot_path(self.value) if self.role == "source" else Path(self.value)
+
+
+@dataclass(frozen=True)
+class Output:
+    name: str  # raw/web, pretrained/gpt2, tokenizer, test, corpus, shards/pretrain...
+    reader: Reader
+    path: Path  # the metrics, where there is nothing else
+    stage: str  # as DVC names it: ingest@web
+    metrics: Path
+    entry: "Entry"
+    tokenizer: Path | None = None  # that made its ids
+    origins: Path | None = None  # where they lie beside it; chat data holds its own
+
+
+class Kind(Section):
+    """The settings of one source or artifact."""
+
+    STAGES: ClassVar[tuple[Stage, ...]]
+    PRODUCT: ClassVar[Product | None] = None
+
+    def inputs(self, entry: "Entry", stage: Stage) -> Iterator[Input]:
+        for setting, role in stage.reads.items():
+            yield from self.named_by(entry.key, setting, role)
+
+    def outputs(self, entry: "Entry") -> Iterator[Output]:
+        if self.PRODUCT is None:
+            return
+        stage = self.STAGES[-1]
+        metrics = layout.metrics_path(stage.name, entry.name)
+        paths = [Path(out.format(name=entry.name)) for out in stage.outs]
+        yield Output(
+            self.PRODUCT.name.format(name=entry.name),
+            self.PRODUCT.reader,
+            next(iter(paths), metrics),
+            f"{stage.name}@{entry.name}" if entry.name else stage.name,
+            metrics,
+            entry,
+            next((each.path for each in entry.inputs() if each.key.endswith(".tokenizer")), None),
+            next((path for path in paths if path.is_relative_to(layout.ORIGINS)), None),
+        )
+
+    def problems(self, entry: "Entry") -> Iterator[str]:
+        """What is wrong between these settings and the others. It looks at no file."""
+        yield from ()
+
+    def remarks(self, entry: "Entry", stage: Stage) -> list[str]:
+        """What else decides the stage's bytes. These words go in the command, for DVC alone."""
+        return list(getattr(self, stage.ordered)) if stage.ordered else []
+
+    def named_by(self, key: str, setting: str, role: Role) -> Iterator[Input]:
+        *parents, last = setting.split(".")
+        section = reduce(lambda inner, part: getattr(inner, part, None), parents, self)  # type: ignore[arg-type, return-value]
+        value, key = getattr(section, last, None), f"{key}.{setting}"
+        if isinstance(value, str):
+            yield Input(key, value, role, last in section.model_fields_set)
+        elif isinstance(value, dict):
+            yield from (Input(f"{key}.{name}", name, role) for name in value)
+        elif isinstance(value, list):
+            yield from (Input(f"{key}.{index}", name, role) for index, name in enumerate(value))
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A section of params.yaml, or one named entry of a section that has several."""
+
+    section: str  # sources.local
+    name: str | None  # web
+    settings: Kind
+    params: "Params" = field(repr=False, compare=False)
+
+    @property
+    def key(self) -> str:
+        return f"{self.section}.{self.name}" if self.name else self.section
+
+    def inputs(self) -> list[Input]:
+        found = (each for stage in self.settings.STAGES for each in self.settings.inputs(self, stage))
+        return list(dict.fromkeys(found))
+
+
+# A snapshot, and its stamp among those of all sources.
+SOURCE_OUTS = ("data/raw/{name}", "data/cards/sources/{name}.json")
+SOURCE = Product(name="raw/{name}", reader="snapshot")

@@ -1,0 +1,26 @@
+"""`sources.custom`: a source that the user's own script makes from another."""
+
+from typing import Annotated, Any
+
+from pydantic import AfterValidator
+
+from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Kind, Stage
+from corpusmill.project.settings.base import Location, Name
+
+
+def _python_file(path: str) -> str:
+    if not path.endswith(".py"):
+        raise ValueError("a script is a Python file that defines `process`. Name one that ends in .py.")
+    return path
+
+
+class CustomSource(Kind):
+    STAGES = (
+        Stage(name="custom", reads={"source": "source", "script": "file", "deps": "file"}, outs=SOURCE_OUTS),
+    )
+    PRODUCT = SOURCE
+
+    source: Name
+    script: Annotated[Location, AfterValidator(_python_file)]
+    options: dict[str, Any] = {}
+    deps: list[Location] = []

@@ -1,0 +1,25 @@
+"""`held_out`: documents that nothing in the project trains on."""
+
+from collections.abc import Iterator
+
+from corpusmill.project.kinds.base import Entry, Input, Kind, Product, Stage
+
+
+class HeldOut(Kind):
+    """The section is a plain mapping, `params.held_out`, so this has no settings of its own."""
+
+    STAGES = (Stage(name="held_out", outs=("data/held_out",)),)
+    PRODUCT = Product(name="held_out", reader="held_out", reported="files")
+
+    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
+        yield from (Input(f"held_out.{name}", name, "source") for name in sorted(entry.params.held_out))
+
+    def problems(self, entry: Entry) -> Iterator[str]:
+        params = entry.params
+        for name in params.held_out:
+            for source in sorted(params.made_from(name)):
+                if (made := params.source(source)) and any(stage.trains for stage in made.settings.STAGES):
+                    yield (
+                        f"held_out.{name} can't be held out, since {made.key} leaves held-out text out. "
+                        "Name the sources that it is made from."
+                    )

@@ -1,0 +1,24 @@
+# The revision of each kind of stage. DVC reruns a stage when its number rises, and for no other change to the library.
+# Raise one when the stage's bytes change, through our code or a pinned library. tests/pipeline/golden.json holds us to it.
+demo: 1
+fetch: 2
+ingest: 2
+curate: 1
+custom: 1
+score: 1
+select: 1
+mix: 1
+held_out: 1
+pretrained: 1
+tokenizer: 1
+vocab_bundle: 1
+holdout: 1
+corpus: 1
+communication: 1
+quality: 1
+sft: 1
+chat_sets: 1
+shards: 1
+compare: 1
+probe: 1
+report: 1

@@ -1,0 +1,214 @@
+"""Our part of dvc.yaml as plain data, from the sections that params.yaml has.
+
+A stanza looks a value up with `${...}` wherever DVC can, so that most edits leave it as it is.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from corpusmill.project import layout, revisions
+from corpusmill.project.kinds.base import Entry, Input, Kind, Stage
+from corpusmill.project.kinds.probe import ProbeSettings
+from corpusmill.project.kinds.windows import SPLITS, CorpusSettings, HoldoutSettings
+from corpusmill.project.table import Params
+
+Stanza = dict[str, Any]
+
+_CHECKED = layout.CHECKED.as_posix()
+_COVERED = ("corpus", "communication", "quality", "sft")  # the columns of the token coverage
+_AXES = {"x": "log2_entries", "y_label": "share of tokens"}
+# With all of these, a project may start to use the demo data or a probe without a sync.
+_FIVE_ARTIFACTS = ("tokenizer", "vocab_bundle", "holdout", "corpus", "communication", "quality", "sft")
+_SPLIT_DESCRIPTIONS = {"test": "Held-out windows of token ids", "train": "The first windows of the corpus"}
+
+
+def pipeline(params: Params) -> dict[str, dict[str, Any]]:
+    """Our items in each top-level block, by name."""
+    stages = dict(_stanzas(params))
+    covered = [name for name in _COVERED[:-1] if getattr(params, name)]
+    coverage = {**_AXES, "y": {layout.COVERAGE.as_posix(): covered}}
+    return {
+        "vars": {"probe": {}} if "probe" in stages else {},  # so that params.yaml may leave it out
+        "artifacts": dict(_artifacts(params)),
+        "plots": {"Token coverage of the corpora": coverage} if covered else {},
+        "stages": stages,
+    }
+
+
+def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
+    has_everything = all(getattr(params, name) for name in _FIVE_ARTIFACTS)
+    check = _body(Stage(name="check", has_metrics=False), deps=[layout.PARAMS.as_posix()])
+    check["deps"].remove(_CHECKED)
+    yield "check", check | {"outs": [{_CHECKED: {"cache": False}}]}
+    if has_everything or any(each.path.is_relative_to(layout.DEMO) for each in params.inputs()):
+        yield "demo", _body(Stage(name="demo", outs=(layout.DEMO.as_posix(),)))
+    for section, kind, entries in params.sections():
+        for stage in kind.STAGES:
+            if kind is HoldoutSettings:
+                yield stage.name, _holdout(stage, entries[0])
+            elif entries and entries[0].name is None:
+                yield from _single(stage, entries[0])
+            else:
+                yield stage.name, _group(stage, section, kind, entries, params)
+    if has_everything and "probe" not in params.model_fields_set:
+        yield "probe", _group(ProbeSettings.STAGES[0], "probe", ProbeSettings, [], params)
+    if params.sources.names():
+        yield "report", _report(params)
+
+
+def _body(
+    stage: Stage,
+    *,
+    name: str | None = None,
+    words: str = "",
+    deps: Sequence[str] = (),
+    keys: Sequence[str] = (),
+) -> Stanza:
+    """`name` is the entry's, and `words` follow it in the command."""
+    revision = [{revisions.project_file().as_posix(): [stage.name]}] * (stage.name in revisions.installed())
+    metrics = layout.metrics_path(stage.name, name).as_posix()
+    fixed = [dep.format(name=name) for dep in stage.deps]
+    body = {
+        "cmd": f"python -m stages.{stage.name}{f' {name}' if name else ''}{words}",
+        "deps": list(dict.fromkeys([_CHECKED, f"stages/{stage.name}.py", *deps, *fixed])),
+        "params": [*keys, *revision],
+        "outs": [out.format(name=name) for out in stage.outs],
+        "metrics": [{metrics: {"cache": False}}] * stage.has_metrics,
+        "plots": [{path.format(name=name): {"cache": False, **how}} for path, how in stage.plots.items()],
+    }
+    return {key: value for key, value in body.items() if value}
+
+
+def _dep(named: Input) -> str:
+    return (
+        replace(named, value=f"${{{named.key}}}").path.as_posix()
+        if named.is_written
+        else named.path.as_posix()
+    )
+
+
+def _deps(stage: Stage, entry: Entry) -> list[str]:
+    inputs = entry.settings.inputs(entry, stage)
+    deps = [_dep(each) for each in inputs if not (stage.stamped and each.role == "source")]
+    # Sorted, since DVC sees no change in a mapping's order.
+    return sorted(dict.fromkeys(deps), key=lambda dep: "" if "${" in dep else dep) + _held_out(
+        stage, entry.params
+    )
+
+
+def _held_out(stage: Stage, params: Params) -> list[str]:
+    return [layout.HELD_OUT.as_posix()] * (stage.trains and bool(params.held_out))
+
+
+def _keys(stage: Stage, entry: Entry) -> list[str]:
+    """DVC can track only the keys that params.yaml has."""
+    written = sorted(entry.settings.model_fields_set - set(stage.ignores))
+    return [*stage.also_uses, *([f"{entry.key}.{key}" for key in written] if stage.ignores else [entry.key])]
+
+
+def _remarks(stage: Stage, entry: Entry) -> str:
+    return "".join(f" --{word}" for word in entry.settings.remarks(entry, stage))
+
+
+def _single(stage: Stage, entry: Entry) -> Iterator[tuple[str, Stanza]]:
+    deps, words = _deps(stage, entry), _remarks(stage, entry)
+    if stage.stamped:
+        # In the command DVC spells the mapping out, in its order.
+        mapping, folder = f"${{{entry.key}.{stage.ordered}}}", layout.stamps_path(stage.name).as_posix()
+        stamp = Stage(
+            name="stamp",
+            deps=("data/raw/${{key}}",),
+            outs=(f"{folder}/${{{{key}}}}.json",),
+            has_metrics=False,
+        )
+        yield f"{stage.name}_stamp", {"foreach": mapping, "do": _body(stamp, words=f" {stage.name} ${{key}}")}
+        deps, words = [*deps, folder], f" {mapping}"
+    yield stage.name, _body(stage, words=words, deps=deps, keys=_keys(stage, entry))
+
+
+def _group(stage: Stage, section: str, kind: type[Kind], entries: list[Entry], params: Params) -> Stanza:
+    needs = {
+        str(entry.name): {
+            "deps": _deps(stage, entry),
+            "keys": _keys(stage, entry),
+            "words": [_remarks(stage, entry)],
+        }
+        for entry in entries
+    }
+    alike = [
+        {part: [_relative(word, section, name) for word in words] for part, words in need.items()}
+        for name, need in needs.items()
+    ]
+    if not entries:  # ready for an entry that writes out what it reads
+        fields = {key: kind.model_fields.get(key) for key in stage.reads}
+        usual = [key for key, field in fields.items() if field and field.annotation is str]
+        deps = [_dep(Input(f"item.{key}", "", stage.reads[key], is_written=True)) for key in usual]
+        alike = [{"deps": deps + _held_out(stage, params), "keys": [f"{section}.${{key}}"], "words": []}]
+    foreach: Any = f"${{{section}}}"
+    shared = alike[0]
+    # DVC can't expand a list into deps, so entries that differ are listed, and the shorter repeat a value.
+    if differing := [part for part in shared if any(each[part] != shared[part] for each in alike)]:
+        foreach = {name: {} for name in sorted(needs)}
+        for name, need in needs.items():
+            for part in shared:
+                longest = max(len(each[part]) for each in needs.values())
+                if part in differing or any("${item." in word for word in shared[part]):
+                    foreach[name][part] = (need[part] + (need[part][:1] or [_CHECKED]) * longest)[:longest]
+        listed = next(iter(foreach.values()))
+        shared |= {
+            part: [f"${{item.{part}[{i}]}}" for i in range(len(words))] for part, words in listed.items()
+        }
+    body = _body(
+        stage, name="${key}", words="".join(shared["words"]), deps=shared["deps"], keys=shared["keys"]
+    )
+    return {"foreach": foreach, "do": body}
+
+
+def _relative(word: str, section: str, name: str) -> str:
+    """${shards.web.source} -> ${item.source}, and shards.web -> shards.${key}"""
+    if f"{word}.".startswith(f"{section}.{name}."):
+        return word.replace(f"{section}.{name}", f"{section}.${{key}}", 1)
+    return word.replace(f"${{{section}.{name}.", "${item.")
+
+
+def _holdout(stage: Stage, entry: Entry) -> Stanza:
+    """Two stages, since the train split reads `corpus.test_split`: the other's output, or the user's file."""
+    (test_split,) = (entry.params.corpus or CorpusSettings()).named_by("corpus", "test_split", "split")
+    rows = "holdout.${key}_rows" if len(entry.settings.model_fields_set) == len(SPLITS) else "holdout"
+    body = _body(stage, name="${key}", deps=[*_deps(stage, entry), "${item.after}"], keys=["windows", rows])
+    return {"foreach": {"test": {"after": _CHECKED}, "train": {"after": _dep(test_split)}}, "do": body}
+
+
+def _report(params: Params) -> Stanza:
+    outputs = params.outputs()
+    folders = [layout.stamps_path("sources")] + [layout.ORIGINS] * any(each.origins for each in outputs)
+    deps, keys = [folder.as_posix() for folder in folders], []
+    for section, kind, entries in params.sections():
+        reported = kind.PRODUCT.reported if kind.PRODUCT else "no"
+        keys += [section] * (reported == "settings")
+        for entry in sorted(entries, key=lambda entry: entry.key) if reported == "files" else []:
+            deps += [_dep(each) for each in entry.inputs() if each.role in ("tokenizer", "split", "artifact")]
+            made = entry.settings.outputs(entry)
+            deps += [path.as_posix() for output in made for path in (output.path, output.metrics)]
+            keys += [each.key for each in entry.inputs() if each.is_written]
+    plot = {"title": "Token coverage of sft", **_AXES, "y": "sft"} if params.sft else {}
+    stage = Stage(name="report", outs=(layout.REPORT.as_posix(),), plots={layout.COVERAGE.as_posix(): plot})
+    return _body(stage, deps=deps, keys=list(dict.fromkeys(keys)))
+
+
+def _artifacts(params: Params) -> Iterator[tuple[str, dict[str, str]]]:
+    """What colleagues come for, by the names that `dvc artifacts get` takes."""
+
+    def artifact(path: Path, kind: str, description: str) -> dict[str, str]:
+        return {"path": path.as_posix(), "type": kind, "desc": description}
+
+    for section, kind, _ in params.sections():
+        if kind is HoldoutSettings:
+            for split, path in SPLITS.items():
+                yield f"{split}-split", artifact(path, "dataset", _SPLIT_DESCRIPTIONS[split])
+        elif kind.PRODUCT and kind.PRODUCT.description:
+            path = Path(kind.STAGES[-1].outs[0].format(name=""))
+            label = "tokenizer" if kind.PRODUCT.reader in ("tokenizer", "bundle") else "dataset"
+            yield section.replace("_", "-"), artifact(path, label, kind.PRODUCT.description)

@@ -1,0 +1,63 @@
+"""Bring dvc.yaml, the stage scripts and the revisions in line with params.yaml."""
+
+from typing import Any
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import write_bytes
+from corpusmill.project import layout, revisions
+from corpusmill.project.pipeline import body_of, read_pipeline, stages_in, stale_stages, synced
+from corpusmill.project.scripts import fingerprint, is_edited, our_scripts, script_path
+from corpusmill.project.stanzas import pipeline
+from corpusmill.project.table import Params
+
+
+def is_copy_of_library(text: str) -> bool:
+    """Whether this is the dvc.yaml of a project that holds its own copy of the package."""
+    return "corpusmill/core" in body_of(stages_in(text).get("check", {})).get("deps", [])
+
+
+def sync(params: Params) -> list[str]:
+    """Write what is out of date, and return the names of the stanzas that changed."""
+    text, wanted = read_pipeline(), pipeline(params)
+    if is_copy_of_library(text):
+        raise CorpusmillError(
+            "This project holds its own copy of corpusmill. Run `corpusmill upgrade` first."
+        )
+    revisions.refuse_other_behaviour(wanted["stages"])
+    edited = synced(text, wanted)
+    if not revisions.holds_library():
+        _write_scripts(wanted["stages"])
+    if edited != text or not layout.PIPELINE.exists():
+        write_bytes(layout.PIPELINE.resolve(), edited.encode())
+    return stale_stages(text, wanted["stages"])
+
+
+def refuse_unsynced(params: Params) -> None:
+    text, stages = read_pipeline(), pipeline(params)["stages"]
+    revisions.refuse_other_behaviour(stages)
+    if layout.PIPELINE.exists() and (stale := stale_stages(text, stages)):
+        raise CorpusmillError(
+            f"dvc.yaml does not fit params.yaml in these stages: {', '.join(stale)}. "
+            "Run `corpusmill sync`, then build again."
+        )
+
+
+def _write_scripts(stages: dict[str, Any]) -> None:
+    _, written = revisions.read_record()
+    ours = our_scripts(stages)
+    for name, content in ours.items():
+        if name not in (*written, "__init__") and is_edited(script_path(name), fingerprint(content)):
+            raise CorpusmillError(
+                f"{script_path(name).as_posix()} has a name that params.yaml now needs. Rename it."
+            )
+    for name, content in ours.items():
+        if not script_path(name).exists():
+            write_bytes(script_path(name), content)
+            written[name] = fingerprint(content)
+        written.setdefault(name, fingerprint(content))
+    for name in set(written) - set(ours):
+        if not is_edited(script_path(name), written[name]):
+            script_path(name).unlink(missing_ok=True)
+            del written[name]
+    numbers = {stage: number for stage, number in revisions.installed().items() if stage in stages}
+    revisions.write_record(numbers, written)
