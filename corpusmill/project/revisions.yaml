@@ -3,7 +3,7 @@
 demo: 1
 fetch: 2
 ingest: 2
-curate: 1
+curate: 2
 custom: 1
 score: 1
 select: 1
