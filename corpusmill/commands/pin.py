@@ -15,8 +15,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from corpusmill.sources.hub.client import hub_client
-    from corpusmill.sources.hub.listing import is_commit, resolve_revision
+    from corpusmill.hub.client import hub_client
+    from corpusmill.hub.revisions import is_commit, resolve_revision
 
     params = load_params()
     revisions = {setting: revision for setting, _, _, revision in _repositories(params)}

@@ -9,38 +9,48 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_file, require
+from corpusmill.core.npz import write_npz
+from corpusmill.corpora.stored import Shape, Stored, npz_array, pt_array
 from corpusmill.tokens.tokenizer import Tokenizer
-
-MAX_SPLIT_BYTES = 4 << 30  # of a test split's array, decompressed
 
 
 def write_windows(path: Path, tokens: NDArray[np.int32]) -> None:
-    # Not compressed: that would take three times as long as reading and encoding.
-    with atomic_file(path) as file:
-        np.savez(file, tokens=tokens)
+    write_npz(path, {"tokens": tokens})
+
+
+def open_windows(path: Path) -> "tuple[Stored | Ids, Shape]":
+    """The ids, flat, and their shape. zipfile, zlib and NumPy each raise their own errors for damage."""
+    return _of_ids(*npz_array(path, "tokens"), dimensions=2)
+
+
+def open_stream(path: Path) -> "Stored | Ids":
+    """The ids of a one-dimensional tensor, or a `ValueError`. No code in the file runs."""
+    return _of_ids(*pt_array(path), dimensions=1)[0]
+
+
+def _of_ids(ids: "Stored | Ids", shape: Shape, *, dimensions: int) -> "tuple[Stored | Ids, Shape]":
+    if ids.dtype.kind not in "iu" or len(shape) != dimensions or len(ids) == 0:
+        wanted = "rows of ids" if dimensions == 2 else "one row of ids"
+        raise ValueError(f"it holds {ids.dtype} of shape {shape}, not {wanted}")
+    return ids, shape
 
 
 def read_windows(path: Path, tokenizer: Tokenizer, *, seq_len: int) -> NDArray[np.int32]:
     """A split of any integer dtype, as int32."""
     fix = f"Save it with np.savez(file, tokens=array), as integers of shape (rows, {seq_len})."
+    require(path)
     try:
-        with zipfile.ZipFile(require(path)) as archive:
-            if archive.getinfo("tokens.npy").file_size > MAX_SPLIT_BYTES:
-                raise ValueError(f"it is over the limit of {MAX_SPLIT_BYTES >> 30} GB")
-            with archive.open("tokens.npy") as member:
-                tokens = np.lib.format.read_array(member, allow_pickle=False)
-    except CorpusmillError:
-        raise
-    except KeyError:
-        raise CorpusmillError(f"{path.as_posix()} has no array named `tokens`. {fix}") from None
-    except Exception as error:  # zipfile, zlib and NumPy each have their own
+        ids, shape = open_windows(path)
+        with zipfile.ZipFile(path) as archive:  # mapping skips the checksum
+            if archive.testzip():
+                raise ValueError("its checksum is wrong")
+    except Exception as error:
         raise CorpusmillError(f"{path.as_posix()} is not a readable .npz file ({error}). {fix}") from None
-    if tokens.dtype.kind not in "iu" or tokens.shape[1:] != (seq_len,) or len(tokens) == 0:
+    if shape[1] != seq_len:
         raise CorpusmillError(
-            f"{path.as_posix()} holds {tokens.dtype} of shape {tokens.shape}, and windows.seq_len is "
-            f"{seq_len}. {fix}"
+            f"{path.as_posix()} holds {ids.dtype} of shape {shape}, and windows.seq_len is {seq_len}. {fix}"
         )
-    rows = _as_ids(path, tokens, tokenizer)
+    rows = _as_ids(path, ids[:], tokenizer).reshape(shape)
     if (rows[:, 0] != tokenizer.bos_id).any():
         warn(
             f"{path.as_posix()}: not every row starts with the BOS id, {tokenizer.bos_id}. Leaks can be "
@@ -59,18 +69,15 @@ def write_stream(path: Path, tokens: Ids) -> None:
 
 def read_stream(path: Path, tokenizer: Tokenizer) -> NDArray[np.int32]:
     """A one-dimensional tensor of any integer dtype, as int32. No code in the file runs."""
-    import torch
-
-    fix = "Save a one-dimensional tensor of token ids with torch.save."
     require(path)
     try:
-        loaded = torch.load(path, map_location="cpu", weights_only=True)
-        tokens = loaded.numpy()
-    except Exception:  # whatever the restricted unpickler refuses, or anything but a plain tensor
-        raise CorpusmillError(f"{path.as_posix()} is not a plain tensor. {fix}") from None
-    if tokens.dtype.kind not in "iu" or tokens.ndim != 1 or len(tokens) == 0:
-        raise CorpusmillError(f"{path.as_posix()} holds {tokens.dtype} of shape {tokens.shape}. {fix}")
-    return _as_ids(path, tokens, tokenizer)
+        ids = open_stream(path)
+    except ValueError as error:
+        raise CorpusmillError(
+            f"{path.as_posix()} can't be read ({error}). "
+            "Save a one-dimensional tensor of token ids with torch.save."
+        ) from None
+    return _as_ids(path, ids[:], tokenizer)
 
 
 def _as_ids(path: Path, tokens: Ids, tokenizer: Tokenizer) -> NDArray[np.int32]:
@@ -80,4 +87,4 @@ def _as_ids(path: Path, tokens: Ids, tokenizer: Tokenizer) -> NDArray[np.int32]:
             f"{path.as_posix()} has ids from {low} to {high}, outside the {tokenizer.vocab_size} of "
             f"{tokenizer.path}. Name the tokenizer that made it."
         )
-    return np.ascontiguousarray(tokens, np.int32)
+    return np.array(tokens, np.int32)  # a copy, so that the file may change

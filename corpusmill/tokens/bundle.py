@@ -10,6 +10,7 @@ from corpusmill.core.arrays import Ragged
 class BundleEngine:
     # White space ends a run of letters and a number, so the ids of a head cut there start the text's ids.
     cuts_at_spaces = True
+    unknown_id: int | None = None  # folding turns other characters into spaces
 
     def __init__(self, definition: bytes) -> None:
         self._vocabulary = parse_vocabulary(definition)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from functools import cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import orjson
@@ -78,6 +78,7 @@ class ReferenceEngine:
         self.markers = {t["content"]: t["id"] for t in parsed["added_tokens"] if t["special"]}
         self.roles: dict[str, int] = {}
         self.cuts_at_spaces = _splits_like_gpt2(parsed)
+        self.unknown_id = _unknown_id(parsed)
         _hide_markers(parsed)
         self._encoder = tokenizers.Tokenizer.from_buffer(orjson.dumps(parsed))
         self._encoder.encode_special_tokens = True
@@ -112,6 +113,16 @@ class ReferenceEngine:
         if name not in self.markers and all(character in self._bytes_of for character in name):
             return bytes(self._bytes_of[character] for character in name)
         return name.replace("▁", " ").encode()
+
+
+def _unknown_id(parsed: dict[str, Any]) -> int | None:
+    model = parsed["model"]
+    if isinstance(model["vocab"], list):
+        return cast("int | None", model.get("unk_id"))
+    # With all 256 bytes nothing is unknown, though the token may have another job, such as end-of-text.
+    if "ByteLevel" in str(parsed.get("pre_tokenizer")) and model["vocab"].keys() >= set(byte_characters()):
+        return None
+    return cast("int | None", model["vocab"].get(model.get("unk_token")))
 
 
 def _splits_like_gpt2(parsed: dict[str, Any]) -> bool:

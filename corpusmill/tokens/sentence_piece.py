@@ -51,6 +51,7 @@ class SentencePieceEngine:
             model.pieces[token].type = model.SentencePiece.USER_DEFINED  # which decodes to its name
         self._decoder = sentencepiece.SentencePieceProcessor(model_proto=model.SerializeToString())
         self.size: int = len(model.pieces)
+        self.unknown_id: int | None = self._encoder.unk_id()
         roles = {"bos": self._encoder.bos_id(), "eos": self._encoder.eos_id(), "pad": self._encoder.pad_id()}
         self.roles: dict[str, int] = {role: token for role, token in roles.items() if token >= 0}
 

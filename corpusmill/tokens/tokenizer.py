@@ -42,6 +42,7 @@ class Vocabulary(Engine, Protocol):
     size: int
     markers: dict[str, int]
     roles: dict[str, int]  # bos, eos and pad, where the file itself names them
+    unknown_id: int | None
     cuts_at_spaces: bool
 
     def decode(self, ids: list[int]) -> str: ...
@@ -66,6 +67,7 @@ class Tokenizer:
     vocab_size: int = 0
     cuts_at_spaces: bool = False  # whether `corpora.heads` may encode a document's head alone
     fast: bool = False
+    unknown_id: int | None = None  # None where every text has ids of its own
 
     def encode(self, texts: Texts) -> Ragged:
         """int32 ids of each text, with no BOS or EOS. A marker typed in a text stays ordinary text."""
@@ -150,6 +152,7 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
         roles=_find_roles(vocabulary, config),
         vocab_size=vocabulary.size,
         cuts_at_spaces=vocabulary.cuts_at_spaces,
+        unknown_id=vocabulary.unknown_id,
     )
     return on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
 

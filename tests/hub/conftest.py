@@ -29,7 +29,7 @@ def hub(tmp_path, monkeypatch):
             (datasets.config, "HF_HUB_OFFLINE", False),
         ]:
             monkeypatch.setattr(module, name, value)
-        monkeypatch.setattr("corpusmill.sources.hub.client.FIRST_WAIT", 0.0001)
+        monkeypatch.setattr("corpusmill.hub.client.FIRST_WAIT", 0.0001)
         (tmp_path / "project").mkdir()
         monkeypatch.chdir(tmp_path / "project")
         yield hub

@@ -1,11 +1,12 @@
 """A loopback server that answers as the Hugging Face Hub does, for the routes that reading uses.
 
-It pages its listings, redirects data files to a second origin as the Hub does to its CDN, knows
-private, gated and renamed repositories, and fails on demand.
+It pages its listings, redirects data files to signed links on a second origin as the Hub does to its
+CDN, knows private, gated and renamed repositories, and fails on demand.
 """
 
 import hashlib
 import json
+import math
 import re
 import threading
 import time
@@ -44,6 +45,7 @@ class Exchange:
     route: str
     authorization: str | None
     arrived: float
+    host: str
     span: range = range(0)  # the bytes of a data file that were sent whole
 
 
@@ -58,9 +60,12 @@ class StandInHub:
         self.faults, self.log = [], []
         self.fail_each_request_once = None  # a kind of fault
         self.before_storage = lambda: None
+        self.link_uses = math.inf  # requests that a signed link is good for
+        self._signed = []  # for each link, its uses so far
         self._failed, self._lock, self.closing = set(), threading.Lock(), threading.Event()
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
-        self.url, self._storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
+        self.pages_url = self.url  # the origin that a listing names for its next page
 
     def __enter__(self):
         for server in self._servers:
@@ -93,7 +98,7 @@ class StandInHub:
     def served(self, content):
         """The ranges of this file that were sent."""
         blob = hashlib.sha1(content).hexdigest()
-        return [entry.span for entry in self.log if entry.span and entry.route.endswith(blob)]
+        return [entry.span for entry in self.log if entry.span and blob in entry.route]
 
     def fault_for(self, route, identity):
         with self._lock:
@@ -112,6 +117,11 @@ class StandInHub:
         """The status, headers and body for one request."""
         if url.path.startswith("/storage/"):
             self.before_storage()
+            link = int(dict(parse_qsl(url.query))["signature"])
+            with self._lock:
+                self._signed[link] += 1
+                if self._signed[link] > self.link_uses:
+                    return 403, {}, b"<Error><Code>AccessDenied</Code></Error>"
             return _ranged(self.blobs[url.path.removeprefix("/storage/")], headers.get("Range"))
         api, resolve = _API.fullmatch(url.path), _RESOLVE.fullmatch(url.path)
         if not (found := api or resolve):
@@ -140,7 +150,10 @@ class StandInHub:
         if path.endswith((".md", ".py", "config.json", "tokenizer.json")):
             return 200, headers | {"ETag": f'"{blob}"'}, self.blobs[blob]
         linked = {"X-Linked-Etag": f'"{blob}"', "X-Linked-Size": len(self.blobs[blob])}
-        return 302, headers | linked | {"Location": f"{self._storage_url}/storage/{blob}"}, b""
+        with self._lock:
+            self._signed.append(0)
+            location = f"{self.storage_url}/storage/{blob}?signature={len(self._signed) - 1}"
+        return 302, headers | linked | {"Location": location}, b""
 
     def _describe(self, name, commit, verb, folder, url, form):
         files = self.repos[name].commits[commit]
@@ -159,7 +172,8 @@ class StandInHub:
         depth = None if query.get("recursive", "").lower() == "true" else 1
         inside = [e for e in entries if PurePosixPath(folder) in PurePosixPath(e["path"]).parents[:depth]]
         start = int(query.get("cursor", 0))
-        following = f"{self.url}{quote(url.path, '/%')}?{urlencode(query | {'cursor': start + PAGE_ENTRIES})}"
+        following = urlencode(query | {"cursor": start + PAGE_ENTRIES})
+        following = f"{self.pages_url}{quote(url.path, '/%')}?{following}"
         link = {"Link": f'<{following}>; rel="next"'} if start + PAGE_ENTRIES < len(inside) else {}
         return 200, link, inside[start : start + PAGE_ENTRIES]
 
@@ -186,7 +200,12 @@ class _Handler(BaseHTTPRequestHandler):
     def _serve(self):
         hub, url = self.server.hub, urlsplit(self.path)
         form = parse_qsl(self.rfile.read(int(self.headers.get("Content-Length", 0))).decode())
-        exchange = Exchange(f"{self.command} {self.path}", self.headers["Authorization"], time.monotonic())
+        exchange = Exchange(
+            f"{self.command} {self.path}",
+            self.headers["Authorization"],
+            time.monotonic(),
+            self.headers["Host"],
+        )
         hub.log.append(exchange)
         fault = hub.fault_for(exchange.route, (exchange.route, self.headers["Range"]))
         kind = fault and fault.kind

@@ -14,7 +14,7 @@ from huggingface_hub import HfFileSystem, constants
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.sources.hub.client import HubClient
+from corpusmill.hub.client import HubClient
 from tests.helpers import ROOT, folder_bytes, run_module, write_params
 from tests.hub.repositories import card, noise, parquet, shards
 from tests.hub.standin import STORAGE, TOKEN, Fault

@@ -1,6 +1,8 @@
 """The `pretrained` stage, through the real client against a loopback Hub."""
 
 import hashlib
+import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -8,6 +10,8 @@ from huggingface_hub import constants
 from tokenizers import Tokenizer, models
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.hub.models import download_model
+from corpusmill.tokens.pretrained import download_tokenizer
 from stages import pretrained
 from tests.helpers import folder_bytes, read_metrics, write_params
 from tests.hub.conftest import hub  # noqa: F401
@@ -25,8 +29,7 @@ FILES = tokenizer_files("a", "b")
 
 
 @pytest.fixture
-def server(hub, monkeypatch):  # noqa: F811
-    monkeypatch.setattr("time.sleep", lambda seconds: None)
+def server(hub):  # noqa: F811
     hub.first = hub.publish("acme/tiny", FILES | {"model.safetensors": b"weights", "model.py": b"code"})
     return hub
 
@@ -71,12 +74,12 @@ def test_a_passing_fault_does_not_give_a_branchs_older_commit(server):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"repo": "acme/none"}, "there is no model acme/none. Correct pretrained.tiny.repo"),
-        ({"repo": "acme/private"}, "set HF_TOKEN if it is private"),
-        ({"repo": "acme/gated"}, "acme/gated is gated"),
+        ({"repo": "acme/none"}, "pretrained.tiny names acme/none, which is not on the Hub"),
+        ({"repo": "acme/private"}, "If it is private, set HF_TOKEN"),
+        ({"repo": "acme/gated"}, "acme/gated, which is gated"),
         ({"repo": "acme/weights"}, "has no tokenizer.json"),
-        ({"revision": "v9"}, "has no revision v9. Set pretrained.tiny.revision"),
-        ({"revision": "f" * 40}, "has no revision fff"),
+        ({"revision": "v9"}, "pretrained.tiny.revision is v9, but acme/tiny has no such"),
+        ({"revision": "f" * 40}, "revision is f+, but acme/tiny has no such"),
     ],
 )
 def test_a_wrong_name_is_a_clear_error(server, settings, message):
@@ -88,9 +91,36 @@ def test_a_wrong_name_is_a_clear_error(server, settings, message):
     assert not FOLDER.exists()
 
 
+def test_a_recorded_commit_holds_though_the_branch_has_moved(server):
+    server.publish("acme/tiny", tokenizer_files("a", "b", "c"))
+    assert download_tokenizer("acme/tiny", "main", FOLDER, setting="x", commit=server.first) == server.first
+    assert folder_bytes(FOLDER) == FILES
+    server.log.clear()
+    download_tokenizer("acme/tiny", "main", FOLDER, setting="x", commit=server.first)
+    assert server.log == []
+
+
+def test_a_rate_limit_on_a_branch_is_waited_out(server, monkeypatch):
+    server.faults.append(Fault(429, "/revision/", headers={"RateLimit": '"api";r=0;t=199'}))
+    waits, wait = [], threading.Event.wait
+    monkeypatch.setattr(
+        threading.Event, "wait", lambda self, s=None: waits.append(s) if s == 200 else wait(self, s)
+    )
+    assert download() == FILES
+    assert waits == [200]
+
+
+@pytest.mark.parametrize("most_held", [1, 1 << 20])
+def test_a_model_gives_the_chosen_files_only(server, monkeypatch, most_held):
+    monkeypatch.setattr("corpusmill.hub.client._MOST_BYTES_HELD", most_held)
+    commit = server.publish("acme/big", {"a[1].safetensors": b"weights", "a1.safetensors": b"other"})
+    folder, found = download_model("acme/big", "main", lambda names: names[-1:], setting="x")
+    assert (folder_bytes(folder), found) == ({"a[1].safetensors": b"weights"}, commit)
+
+
 def test_a_hub_that_stays_down_is_a_clear_error(server):
     server.faults.append(Fault(503, times=float("inf")))
-    with pytest.raises(CorpusmillError, match=r"acme/tiny can't be downloaded .* Check the network"):
+    with pytest.raises(CorpusmillError, match=r"can't be reached .HTTP 503, 10 tries.. Check the network"):
         download()
 
 
@@ -98,5 +128,7 @@ def test_offline_a_cached_tokenizer_is_used_and_another_is_a_clear_error(server,
     download()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert download() == download(revision=server.first) == FILES
+    shutil.rmtree(server.home / "hub/models--acme--tiny/trees")  # as `from_pretrained` leaves the cache
+    assert download() == FILES
     with pytest.raises(CorpusmillError, match="HF_HUB_OFFLINE is set"):
         download(repo="acme/other")

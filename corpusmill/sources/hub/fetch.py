@@ -9,30 +9,39 @@ from typing import Any, BinaryIO, cast
 
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.hub import cache
+from corpusmill.hub.client import hub_client
+from corpusmill.hub.revisions import is_commit
 from corpusmill.sources.folders import include_filter
-from corpusmill.sources.hub import cache
-from corpusmill.sources.hub.client import hub_client
-from corpusmill.sources.hub.listing import Request, is_commit, list_files
+from corpusmill.sources.hub.cards import with_card_options
+from corpusmill.sources.hub.listing import Request, list_files
 from corpusmill.sources.hub.remote_files import Downloads, RemoteFile
 from corpusmill.sources.options import ReadOptions
 from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files
 
 
 def fetch(
-    request: Request, folder: Path, options: ReadOptions, *, include: Sequence[str] | None = None
+    request: Request,
+    folder: Path,
+    options: ReadOptions,
+    *,
+    include: Sequence[str] | None = None,
+    commit: str | None = None,
 ) -> dict[str, Any]:
-    """Write the dataset's snapshot to `folder`, and return its manifest."""
+    """Write the dataset's snapshot to `folder`, and return its manifest.
+
+    `commit` is what an earlier run found for the request's revision, which is then not resolved again.
+    """
     tally, setting = Tally(), options.setting
     with hub_client() as client:
-        listing = list_files(request, client, setting)
+        listing = list_files(replace(request, revision=commit or request.revision), client, setting)
         names = in_reading_order(sorted(filter(include_filter(include), listing.sizes)), options)
         if not names:
             raise CorpusmillError(
                 f"params.yaml: {setting} has no files to read among the {len(listing.sizes)} of its split, "
                 f"such as {next(iter(listing.sizes), 'none')}. Check its `split` and `include`."
             )
-        if options.separator is None and options.section_chars is None and options.format == "auto":
-            options = replace(options, separator=listing.separator)
+        options = with_card_options(options, listing.card_options)
         downloads = Downloads(
             client,
             listing,
@@ -43,6 +52,12 @@ def fetch(
         )
         files = (SourceFile(name, partial(_open, downloads, index)) for index, name in enumerate(names))
         about = asdict(request) | {"config": listing.config, "commit": listing.commit, "files": len(names)}
+        if listing.is_partial:
+            about["partial"] = True
+            warn(
+                f"{setting}: the Hub converted only the first 5 GB or so of the split {request.split}, so "
+                "this source is not all of it, nor a fair sample. For the rest, read the dataset's own files."
+            )
         manifest = snapshot_files(files, folder, options, about, tally)
     if not is_commit(request.revision):
         warn(f"{setting}.revision is {request.revision}, which can move. `corpusmill pin` fixes it.")

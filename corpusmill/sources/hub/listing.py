@@ -3,19 +3,24 @@
 import json
 import re
 import tempfile
+from collections.abc import Collection
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import HfApi, HfFileSystem, constants, errors
+from huggingface_hub import HfFileSystem, constants, errors
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.sources.hub import cache
-from corpusmill.sources.hub.client import HubClient, explain_gate, explained
+from corpusmill.hub import cache
+from corpusmill.hub.client import HubClient
+from corpusmill.hub.failures import explain_gate, explained
+from corpusmill.hub.revisions import is_commit, resolve_revision
+from corpusmill.sources.hub.cards import card_options
+from corpusmill.sources.hub.conversions import PARTIAL, converted_files
 
+_LISTING_VERSION = 2  # raise it when the same request would give another listing
 _READABLE = ("parquet", "json", "csv", "text", "arrow")  # the builders of `datasets`
-_SEPARATORS = {"line": "\n", "paragraph": "\n\n"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,27 +37,8 @@ class Listing:
     commit: str
     config: str
     sizes: dict[str, int]  # by path in the repository
-    separator: str | None  # how the dataset cuts its text files into rows
-
-
-def is_commit(revision: str) -> bool:
-    return re.fullmatch("[0-9a-f]{40}", revision) is not None
-
-
-def resolve_revision(repo: str, revision: str, *, repo_type: str, setting: str) -> tuple[str, str]:
-    """The repository's present name, and the commit that `revision` stands for now."""
-    with explained(setting, repo, revision):
-        try:
-            api = HfApi(endpoint=constants.ENDPOINT)
-            ask = api.dataset_info if repo_type == "dataset" else api.model_info
-            info = ask(repo, revision=revision, expand=["sha"], timeout=60)
-        except (json.JSONDecodeError, KeyError, TypeError):
-            info = None
-    if info is None or not is_commit(info.sha or ""):
-        raise CorpusmillError(
-            f"{setting}: the answer about {repo} is not the Hub's. Check HF_ENDPOINT and any proxy."
-        )
-    return info.id, str(info.sha)
+    card_options: dict[str, Any] = field(default_factory=dict)  # how its card says to read the files
+    is_partial: bool = False  # whether the files hold only the start of the split
 
 
 def list_files(request: Request, client: HubClient, setting: str) -> Listing:
@@ -73,7 +59,8 @@ def list_files(request: Request, client: HubClient, setting: str) -> Listing:
 
 
 def _listing_path(request: Request, commit: str) -> Path:
-    return cache.commit_folder(request.dataset, commit) / f"{cache.key(request.config, request.split)}.json"
+    name = cache.key(request.config, request.split, _LISTING_VERSION)
+    return cache.commit_folder(request.dataset, commit) / f"{name}.json"
 
 
 def _remembered(request: Request, commit: str) -> Listing | None:
@@ -83,29 +70,60 @@ def _remembered(request: Request, commit: str) -> Listing | None:
 
 
 def _list(request: Request, repo: str, commit: str, setting: str) -> Listing:
+    # `datasets` gets this same instance, which keeps its listings, so no request is repeated.
+    files, root = HfFileSystem(endpoint=constants.ENDPOINT, token=None), f"datasets/{repo}@{commit}/"
+    top = files.ls(root, detail=True)
+    if not any(entry["type"] == "file" and not entry["name"].startswith(f"{root}.") for entry in top):
+        sizes = {
+            path.removeprefix(root): file["size"] for path, file in files.find(root, detail=True).items()
+        }
+        if configs := converted_files(sizes):
+            config, split = _choose_converted(request, repo, configs, setting)
+            chosen = {path: sizes[path] for path in configs[config][split]}
+            return Listing(repo, commit, config, chosen, is_partial=split.startswith(PARTIAL))
     builder = _builder(request, repo, commit, setting)
-    splits = {str(split): files for split, files in builder.config.data_files.items()}
+    splits = {str(split): urls for split, urls in builder.config.data_files.items()}
     if request.split not in splits:
-        raise CorpusmillError(
-            f"params.yaml: {setting}.split is {request.split}, but {repo} has no such split. "
-            f"Use one of: {', '.join(splits)}."
-        )
+        raise _no_such_split(request, repo, splits, setting)
     if builder.name not in _READABLE:
         raise CorpusmillError(
             f"params.yaml: {setting} names {repo}, whose format is {builder.name}. "
             f"Use a dataset in one of these: {', '.join(_READABLE)}."
         )
-    prefix, urls = f"hf://datasets/{repo}@{commit}/", sorted(set(splits[request.split]))
+    prefix, urls = f"hf://{root}", sorted(set(splits[request.split]))
     if not all(url.startswith(prefix) and "::" not in url for url in urls):
         raise CorpusmillError(
             f"params.yaml: {setting} names {repo}, whose card points to files outside it, which no commit "
             "pins. Download them, and list them under sources.local."
         )
-    # `datasets` made this same instance, so its listings are known and no request is repeated.
-    files = HfFileSystem(endpoint=constants.ENDPOINT, token=None)
     sizes = {url.removeprefix(prefix): files.info(url)["size"] for url in urls}
-    separator = _SEPARATORS.get(getattr(builder.config, "sample_by", ""))
-    return Listing(repo, commit, builder.config.name, sizes, separator)
+    return Listing(repo, commit, builder.config.name, sizes, card_options(builder.config))
+
+
+def _choose_converted(
+    request: Request, repo: str, configs: dict[str, dict[str, list[str]]], setting: str
+) -> tuple[str, str]:
+    """The folders of the config and of the split."""
+    config = request.config or "default"
+    if config == "default" and len(configs) == 1:
+        (config,) = configs
+    elif request.config not in configs:
+        raise CorpusmillError(f"params.yaml: {_explain_configs(request, repo, ', '.join(configs), setting)}")
+    for split in (request.split, PARTIAL + request.split):
+        if split in configs[config]:
+            return config, split
+    raise _no_such_split(request, repo, [name.removeprefix(PARTIAL) for name in configs[config]], setting)
+
+
+def _no_such_split(request: Request, repo: str, splits: Collection[str], setting: str) -> CorpusmillError:
+    return CorpusmillError(
+        f"params.yaml: {setting}.split is {request.split}, but {repo} has no such split. "
+        f"Use one of: {', '.join(splits)}."
+    )
+
+
+def _explain_configs(request: Request, repo: str, names: str, setting: str) -> str:
+    return f"{setting}.config is {request.config or 'not set'}, but {repo} needs one of: {names}."
 
 
 def _builder(request: Request, repo: str, commit: str, setting: str) -> Any:
@@ -138,7 +156,6 @@ def _explain(error: Exception, request: Request, repo: str, setting: str) -> str
             "Try `revision: refs/convert/parquet`, the Hub's own conversion."
         )
     if configs := re.search(r"Available: \[(.*)\]|available configs: \[(.*)\]", message):
-        names = (configs[1] or configs[2]).replace("'", "")
-        return f"{setting}.config is {request.config or 'not set'}, but {repo} needs one of: {names}."
+        return _explain_configs(request, repo, (configs[1] or configs[2]).replace("'", ""), setting)
     detail = message.partition("\n")[0][:300] or type(error).__name__
     return f"{setting} names {repo}, which has no usable data files ({detail}). Check its page on the Hub."

@@ -11,12 +11,14 @@ from itertools import groupby
 from pathlib import Path
 
 from huggingface_hub import constants, hf_hub_url
-from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defined]
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.hub import cache
+from corpusmill.hub.client import HubClient
+from corpusmill.hub.failures import explained
+from corpusmill.hub.links import FileLink
 from corpusmill.sources.columnar import RowGroupBytes
-from corpusmill.sources.hub import cache
-from corpusmill.sources.hub.client import HubClient, explained
 from corpusmill.sources.hub.listing import Listing
 
 BLOCK = 256 << 10
@@ -41,6 +43,7 @@ class Downloads:
         self.client, self.listing, self.names = client, listing, names
         self.folder, self.setting, self.rows_wanted = folder, setting, rows_wanted
         self.pending: dict[tuple[str, int], Future[None]] = {}
+        self.links: dict[str, FileLink] = {}
         self.blocks_read = 0
 
     def size(self, index: int) -> int:
@@ -93,9 +96,9 @@ class Downloads:
     def _get(self, index: int, start: int, end: int) -> bytes:
         repo, commit, name = self.listing.repo, self.listing.commit, self.names[index]
         url = hf_hub_url(repo, name, repo_type="dataset", revision=commit, endpoint=constants.ENDPOINT)
-        wanted = {"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"}
+        link = self.links.setdefault(name, FileLink(self.client, url))
         with explained(self.setting, repo, commit):
-            response = self.client.get(url, headers=build_hf_headers(library_name="corpusmill") | wanted)
+            response = link.get({"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
             hf_raise_for_status(response)
         content: bytes = response.content
         if response.status_code == 200 and len(content) == self.size(index):

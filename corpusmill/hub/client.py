@@ -6,11 +6,11 @@ The Hub's libraries retry some routes and not others, and they swallow some fail
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from huggingface_hub import constants, errors, get_session, get_token, set_client_factory
+from huggingface_hub import constants, get_session, set_client_factory
 from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
 
 from corpusmill.core.errors import CorpusmillError, warn
@@ -21,7 +21,7 @@ _LONGEST_WAIT = 900  # a Hub that asks for more gets an error, not a silent hang
 _ATTEMPTS = 10
 _ATTEMPTS_UNREACHED = 3  # while the Hub has never answered, the likely cause is no network
 _TIMEOUT = 60
-_LOGIN = "set HF_TOKEN or run `hf auth login`"
+_MOST_BYTES_HELD = 64 << 20  # a larger body, such as a model's weights, streams, and its reader resumes it
 _TRANSIENT = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError, httpx.DecodingError)
 
 
@@ -33,13 +33,13 @@ class HubClient(httpx.Client):
         self.reached = False
 
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-        # Reading the body here lets a cut connection be retried. No request is for more than a few MB.
-        options["stream"] = False
+        if not is_on_hub(request.url):
+            request.headers.pop("Authorization", None)
         attempt = 0
         while True:
             attempt += 1
             try:
-                response = super().send(request, **options)
+                response = self._send_once(request, options)
             except _TRANSIENT as error:
                 self.reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
                 problem, asked = str(error) or type(error).__name__, None
@@ -61,9 +61,27 @@ class HubClient(httpx.Client):
             if self.finished.wait(wait):
                 raise self._give_up("is no longer needed.")
 
+    def _send_once(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:
+        response = super().send(request, **options)
+        length = response.headers.get("Content-Length", "")
+        if not (length.isdecimal() and int(length) > _MOST_BYTES_HELD):
+            with closing(response):
+                response.read()  # here, so that a cut connection is retried
+        if following := response.links.get("next"):
+            # A mirror often names huggingface.co for the next page. Only the query differs between pages.
+            url = request.url.copy_with(query=httpx.URL(following["url"]).query)
+            response.headers["Link"] = f'<{url}>; rel="next"'
+        return response
+
     def _give_up(self, what: str) -> CorpusmillError:
         self.failure = CorpusmillError(f"The Hub at {httpx.URL(constants.ENDPOINT).host} {what}")
         return self.failure
+
+
+def is_on_hub(url: httpx.URL) -> bool:
+    """Whether the address is HF_ENDPOINT's, the only one that may see the token."""
+    hub = httpx.URL(constants.ENDPOINT)
+    return (url.scheme, url.host, url.port) == (hub.scheme, hub.host, hub.port)
 
 
 def _asked_wait(headers: httpx.Headers) -> float | None:
@@ -80,54 +98,21 @@ def _asked_wait(headers: httpx.Headers) -> float | None:
 @contextmanager
 def hub_client() -> Iterator[HubClient]:
     """Make a `HubClient` the session of `huggingface_hub`, and so of `datasets`."""
-    options: dict[str, Any] = {
-        "event_hooks": get_session().event_hooks,
-        "follow_redirects": True,
-        "timeout": _TIMEOUT,
-    }
-    client = HubClient(**options)
+    try:
+        options: dict[str, Any] = {
+            "event_hooks": get_session().event_hooks,
+            "follow_redirects": True,
+            "timeout": _TIMEOUT,
+        }
+        client = HubClient(**options)
+    except (ValueError, httpx.InvalidURL):  # its words would quote the proxy's password
+        raise CorpusmillError(
+            "ALL_PROXY, HTTPS_PROXY or HTTP_PROXY names a proxy that can't be used. "
+            "Give an address that starts with http://, https://, socks5:// or socks5h://, or unset it."
+        ) from None
     set_client_factory(lambda: client)
     try:
         yield client
     finally:
         client.finished.set()
         set_client_factory(lambda: httpx.Client(**options))
-
-
-@contextmanager
-def explained(setting: str, repo: str, revision: str) -> Iterator[None]:
-    """Turn the libraries' errors about one repository into the user's terms."""
-    try:
-        yield
-    except (
-        httpx.HTTPError,
-        httpx.InvalidURL,
-        errors.OfflineModeIsEnabled,
-        errors.HFValidationError,
-    ) as error:
-        raise CorpusmillError(f"params.yaml: {_explain(error, setting, repo, revision)}") from None
-    except UnicodeEncodeError:
-        raise CorpusmillError("HF_TOKEN has characters that no token has. Copy it again.") from None
-
-
-def explain_gate(setting: str, repo: str) -> str:
-    return f"{setting} names {repo}, which is gated. Accept its terms on its Hub page, then {_LOGIN}."
-
-
-def _explain(error: Exception, setting: str, repo: str, revision: str) -> str:
-    if isinstance(error, errors.GatedRepoError):
-        return explain_gate(setting, repo)
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{setting}.revision is {revision}, but {repo} has no such branch, tag or commit. Fix it."
-    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
-        return f"{setting} names {repo}, which is not on the Hub. Check the name. If it is private, {_LOGIN}."
-    if isinstance(error, errors.OfflineModeIsEnabled):
-        return f"{setting} needs the Hub for {repo}, but HF_HUB_OFFLINE is set. Unset it."
-    if isinstance(error, errors.HfHubHTTPError):
-        status = error.response.status_code
-        if status in (401, 403):
-            fix = "Check that your token is valid and may read it" if get_token() else f"To sign in, {_LOGIN}"
-            return f"{setting}: the Hub refused access to {repo} (HTTP {status}). {fix}."
-        return f"{setting}: the Hub answered HTTP {status} for {repo}. Check its page, and run again."
-    # The error's own words are left out, since they can quote the token or a signed address.
-    return f"{setting}: the request failed ({type(error).__name__}). Check HF_ENDPOINT and HF_TOKEN."

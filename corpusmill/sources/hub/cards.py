@@ -1,0 +1,33 @@
+"""The reading options in a dataset's card, such as a CSV's column names, as our own."""
+
+from dataclasses import fields, replace
+from typing import Any
+
+from corpusmill.core.errors import warn
+from corpusmill.sources.options import ReadOptions
+
+_SEPARATORS = {"line": "\n", "paragraph": "\n\n"}
+# Those that decide which rows and cells a file has. The rest are about types and speed.
+_FOLLOWED = ("encoding",)
+_NOT_FOLLOWED = ("skiprows", "skipfooter", "nrows", "comment", "quotechar", "escapechar", "filters")
+
+
+def card_options(config: Any) -> dict[str, Any]:
+    """What a builder's config of `datasets` says about reading, as plain values."""
+    defaults = {field.name: field.default for field in fields(config)}
+    changed = [name for name, default in defaults.items() if getattr(config, name) != default]
+    options = {name: getattr(config, name) for name in changed if name in _FOLLOWED}
+    options |= {name: str(getattr(config, name)) for name in changed if name in _NOT_FOLLOWED}
+    return options | ({"sample_by": config.sample_by} if "sample_by" in defaults else {})
+
+
+def with_card_options(options: ReadOptions, card: dict[str, Any]) -> ReadOptions:
+    """A setting that the user gave wins over the card."""
+    if ignored := [f"{name}: {value}" for name, value in card.items() if name in _NOT_FOLLOWED]:
+        warn(
+            f"{options.setting}: its card has options that are not followed ({', '.join(ignored)}). "
+            "Check the documents with `corpusmill show`, or use `revision: refs/convert/parquet`."
+        )
+    if options.separator is None and options.section_chars is None and options.format == "auto":
+        options = replace(options, separator=_SEPARATORS.get(card.get("sample_by", "")))
+    return replace(options, encoding=options.encoding or card.get("encoding"))

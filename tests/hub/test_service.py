@@ -1,0 +1,164 @@
+"""Habits of the real service: its parquet conversions, mirrors, signed links, proxies and cards."""
+
+import math
+import socket
+import socketserver
+import struct
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.sources.hub import remote_files
+from corpusmill.sources.hub.fetch import fetch as fetch_dataset
+from corpusmill.sources.hub.listing import Request
+from corpusmill.sources.options import ReadOptions
+from tests.helpers import folder_bytes
+from tests.hub.repositories import noise, parquet, shards
+from tests.hub.standin import STORAGE, TOKEN, Fault
+from tests.sources.reading import column, jsonl
+
+TEXTS = noise(70)
+FILES = shards("data/train-{}.parquet", {"text": TEXTS}, 7)
+CONVERTED = "refs/convert/parquet"
+
+
+def conversion(*folders):
+    files = {f"{folder}/0000.parquet": parquet({"text": [folder]}) for folder in folders}
+    return files | {".gitattributes": b"*.parquet filter=lfs"}
+
+
+def test_a_conversion_is_read_by_config_and_split(hub, fetch):
+    files = conversion("de/train", "en/test", "en/train-part0", "en/train-part1")
+    commit = hub.publish("acme/web", files, ref=CONVERTED)
+    for revision in (CONVERTED, commit):
+        snapshot = fetch(revision=revision, config="en")
+        assert (column(snapshot), snapshot.manifest["config"]) == (["en/train-part0", "en/train-part1"], "en")
+    assert column(fetch(revision=commit, config="en", split="test")) == ["en/test"]
+    for settings, message in [
+        ({}, "config is not set, but acme/web needs one of: de, en"),
+        ({"config": "fr"}, "config is fr, but acme/web needs one of: de, en"),
+        ({"config": "de", "split": "test"}, "no such split. Use one of: train"),
+    ]:
+        with pytest.raises(CorpusmillError, match=message):
+            fetch(revision=commit, **settings)
+
+
+def test_a_partial_conversion_says_so_every_time(hub, fetch, capsys):
+    commit = hub.publish("acme/web", conversion("plain_text/partial-train"), ref=CONVERTED)
+    for _ in range(2):
+        snapshot = fetch(revision=commit)
+        assert (column(snapshot), snapshot.manifest["partial"]) == (["plain_text/partial-train"], True)
+        assert "only the first 5 GB" in capsys.readouterr().err
+
+
+def test_a_recorded_commit_gives_the_same_bytes_after_the_branch_has_moved(hub):
+    def run(folder, **options):
+        request = Request(dataset="acme/web", config=None, split="train", revision="main")
+        fetch_dataset(request, Path(folder), ReadOptions(setting="sources.hub.web"), **options)
+        return folder_bytes(Path(folder))
+
+    commit = hub.publish("acme/web", FILES)
+    first = run("first")
+    hub.publish("acme/web", {"train.parquet": parquet({"text": ["new"]})})
+    assert run("again", commit=commit) == first != run("moved")
+
+
+def test_later_pages_and_the_token_stay_on_the_mirror(hub, fetch, monkeypatch):
+    hub.publish("acme/web", FILES, access="private")
+    hub.pages_url = hub.storage_url
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert column(fetch()) == TEXTS
+    assert any("cursor=" in entry.route for entry in hub.log)
+    elsewhere = [entry for entry in hub.log if entry.host not in hub.url]
+    assert {(entry.route[:13], entry.authorization) for entry in elsewhere} == {("GET /storage/", None)}
+
+
+@pytest.fixture
+def long_file(hub, monkeypatch):
+    """The texts of a file that takes many requests."""
+    monkeypatch.setattr(remote_files, "_REQUEST_BLOCKS", 1)
+    monkeypatch.setattr(remote_files, "_MOST_BLOCKS_AHEAD", 2)
+    texts = noise(3000, size=1000)
+    hub.publish("acme/web", {"train.jsonl": jsonl({"text": text} for text in texts).encode()})
+    return texts
+
+
+def requests(hub, part):
+    return sum(entry.route.startswith("GET") and part in entry.route for entry in hub.log)
+
+
+def test_a_file_is_resolved_once(hub, fetch, long_file):
+    assert column(fetch()) == long_file
+    assert (requests(hub, "/train.jsonl"), requests(hub, "/storage/")) == (1, 12)
+
+
+def test_an_expired_link_is_resolved_again(hub, fetch, long_file):
+    hub.link_uses = 5
+    assert column(fetch()) == long_file
+    assert requests(hub, "/train.jsonl") == 3
+
+
+def test_storage_that_refuses_fresh_links_is_not_blamed_on_the_login(hub, fetch):
+    hub.publish("acme/web", FILES)
+    hub.faults.append(Fault(403, STORAGE, times=math.inf))
+    with pytest.raises(CorpusmillError, match=r"storage at 127.0.0.1 refused a fresh link .*HTTP 403"):
+        fetch()
+
+
+@pytest.mark.parametrize("status", [402, 403, 451])
+def test_a_refusal_quotes_the_hub(hub, fetch, status):
+    hub.publish("acme/web", FILES)
+    hub.faults.append(Fault(status, "/revision/", headers={"X-Error-Message": "Not in your region"}))
+    with pytest.raises(CorpusmillError, match=f"HTTP {status}: Not in your region"):
+        fetch()
+
+
+class Socks(socketserver.StreamRequestHandler):
+    """SOCKS 5 without a login, to loopback only."""
+
+    rbufsize = 0
+
+    def handle(self):
+        self.rfile.read(self.rfile.read(2)[1])
+        self.wfile.write(b"\5\0")
+        (port,) = struct.unpack(">8xH", self.rfile.read(10))
+        self.server.ports.add(port)
+        with socket.create_connection(("127.0.0.1", port)) as target:
+            self.wfile.write(b"\5\0\0\1" + bytes(6))
+            threading.Thread(target=self.relay, args=(target, self.connection), daemon=True).start()
+            self.relay(self.connection, target)
+
+    def relay(self, source, sink):
+        with suppress(OSError):
+            while data := source.recv(1 << 16):
+                sink.sendall(data)
+
+
+def use_proxy(monkeypatch, address):
+    for name in ("NO_PROXY", "HTTP_PROXY"):
+        monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv(name.lower(), raising=False)
+    monkeypatch.setenv("all_proxy", address)
+
+
+def test_a_socks_proxy_is_used(hub, fetch, monkeypatch):
+    hub.publish("acme/web", FILES)
+    with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Socks) as proxy:
+        proxy.ports, proxy.daemon_threads = set(), True
+        threading.Thread(target=proxy.serve_forever, args=[0.005], daemon=True).start()
+        use_proxy(monkeypatch, f"socks5://127.0.0.1:{proxy.server_address[1]}")
+        try:
+            assert column(fetch()) == TEXTS
+        finally:
+            proxy.shutdown()
+    assert {f"http://127.0.0.1:{port}" for port in proxy.ports} == {hub.url, hub.storage_url}
+
+
+def test_a_proxy_of_an_unknown_kind_is_a_clear_error(hub, fetch, monkeypatch):
+    use_proxy(monkeypatch, hub.url.replace("http://", "socks4://me:secret@"))
+    with pytest.raises(CorpusmillError, match=r"ALL_PROXY.*socks5://") as raised:
+        fetch()
+    assert "secret" not in str(raised.value)
