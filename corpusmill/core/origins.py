@@ -16,6 +16,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file, check_version, require
 
 FORMAT_VERSION = 1
+_AFTERWARDS = b"corpusmill.afterwards"
 MIXED_FROM = "source"  # the column in which a mix names the source of each document
 
 # One row for each window, example or document, in the artifact's order.
@@ -40,12 +41,19 @@ def origins_of(source: str, documents: pa.Table, tokens: ArrayLike) -> pa.Table:
 
 
 @contextmanager
-def origins_writer(path: Path, **about: Any) -> Iterator[Callable[[pa.Table], None]]:
-    """Yield a function that appends origins. `about` comes back from `read_origins`."""
+def origins_writer(
+    path: Path, *, afterwards: Callable[[], dict[str, Any]] | None = None, **about: Any
+) -> Iterator[Callable[[pa.Table], None]]:
+    """Yield a function that appends origins.
+
+    `about` comes back from `read_origins`, with what `afterwards` gives once they are all written.
+    """
     schema = ORIGINS.with_metadata({"corpusmill": json.dumps({"format_version": FORMAT_VERSION, **about})})
     options = {"compression": "zstd", "use_dictionary": ["source", "file"], "write_statistics": False}
     with atomic_file(path) as file, pq.ParquetWriter(file, schema, **options) as writer:
         yield lambda origins: writer.write_table(origins.combine_chunks())
+        if afterwards:
+            writer.add_key_value_metadata({_AFTERWARDS: json.dumps(afterwards())})
 
 
 def write_origins(path: Path, origins: pa.Table, **about: Any) -> None:
@@ -58,6 +66,7 @@ def open_origins(path: Path) -> Iterator[tuple[pq.ParquetFile, dict[str, Any]]]:
     try:
         with pq.ParquetFile(path) as file:
             about = json.loads(file.schema_arrow.metadata[b"corpusmill"])
+            about |= json.loads(file.metadata.metadata.get(_AFTERWARDS, b"{}"))
             check_version(path, about.get("format_version"), FORMAT_VERSION)
             yield file, about
     except (OSError, pa.ArrowException, KeyError, TypeError, ValueError) as error:

@@ -1,30 +1,36 @@
-"""Stream a whole source into a trainer's token files, in constant memory.
+"""Stream a whole source into a trainer's files, in constant memory.
 
-The validation part is the source's first documents. Their later copies are kept out of the train part.
+The validation part is the source's first documents, whose later copies are kept out of the train part.
+Without `validation_tokens` it is the project's held-out documents.
 """
 
-from collections.abc import Callable, Iterator
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from functools import partial
+from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from corpusmill.core.arrays import Ragged, digests
+from corpusmill.core.arrays import digests
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, write_json
-from corpusmill.core.origins import origins_of, origins_writer
-from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.corpora.shard_formats import Layout
+from corpusmill.core.held_out import NOTHING_HELD_OUT, REASONS, HeldOut, Screen, all_held_out
+from corpusmill.core.origins import ORIGINS, origins_writer
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.corpora.shard_documents import ChatEncoder, ShardEncoder
+from corpusmill.corpora.shard_folders import FORMAT_VERSION, MANIFEST
+from corpusmill.corpora.shard_formats import FORMATS, Layout
 from corpusmill.corpora.streams import Stream, nothing_encoded
 from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.tokens.unknown import count_unknown, warn_of_unknown
 
-FORMAT_VERSION = 1
-MANIFEST = "shards.json"
-_LLMC_BATCH_TOKENS = 1 << 19  # of one step in llm.c's GPT-2 runs
+__all__ = ["FORMAT_VERSION", "MANIFEST", "write_shards"]
 
 
 def write_shards(
@@ -37,91 +43,144 @@ def write_shards(
     validation_tokens: int,
     train_tokens: int | None,
     setting: str,
+    held_out: HeldOut = NOTHING_HELD_OUT,
+    chats: ChatEncoder | None = None,
+    template: str | None = None,
 ) -> dict[str, Any]:
-    """Write the files and return their manifest. `origins` lists the validation documents, then the rest."""
-    if tokenizer.vocab_size - 1 > np.iinfo(layout.dtype).max:
+    """Write the files and return their manifest. `origins` lists the validation documents, then the rest.
+
+    `chats` gives chats their roles, by the `template` that the manifest names.
+    """
+    format = FORMATS[layout.format]
+    if not format.holds(tokenizer.vocab_size):
         raise CorpusmillError(
             f"params.yaml: {setting}.format is {layout.format}, whose ids end at 65535, but {tokenizer.path} "
             f"has {tokenizer.vocab_size} entries. Use megatron, or a smaller tokenizer."
         )
-    tally, splits = Tally(), {}
-    pieces = source.map(partial(_encode, source.name, tokenizer, layout), setting)
+    encoder, tally, splits = ShardEncoder(tokenizer, format, chats), Tally(), {}
+    checksums: dict[str, str] = {}
     with (
-        closing(pieces),
+        closing(encoder.parts(source, held_out.screen_for(source), tally, setting)) as encoded,
         atomic_folder(folder) as unfinished,
-        origins_writer(origins, **tokenizer.as_metrics()) as append_origins,
+        origins_writer(origins, afterwards=lambda: {"sha256": checksums}, **tokenizer.as_metrics()) as append,
     ):
-
-        def write(split: str, parts: Iterator[Stream]) -> dict[str, Any]:
-            documents = tokens = 0
-            with layout.writer(unfinished, split) as append:
-                for part in parts:
-                    append(part.documents)
-                    append_origins(part.origins)
-                    documents, tokens = documents + len(part.documents), tokens + len(part.documents.ids)
-            tally.kept += documents
-            _warn_of_short_file(layout, split, tokens, setting)
-            files = sorted(file.name for file in unfinished.glob(f"{split}*.bin"))
-            return {"documents": documents, "tokens": tokens, "files": files}
-
+        writer = _Writer(unfinished, layout, tokenizer, append)
+        held = {
+            name: writer.held_out(snapshot, name, encoder) for name, snapshot in held_out.snapshots.items()
+        }
         validation, leftover = _Validation(), list[Stream]()
-        filled = _with_tokens(pieces, tally, tokenizer, setting)
+        parts = _at_least_one(encoded, lambda: _nothing_left(source, tokenizer, tally, setting))
         if validation_tokens:
-            first = _up_to(filled, validation_tokens, leftover.append, f"{setting}.validation_tokens")
-            splits["val"] = write("val", validation.remember(first, tally))
-        train = validation.keep_out(chain(leftover, filled), tally)
+            first = _up_to(parts, validation_tokens, leftover.append, f"{setting}.validation_tokens")
+            splits["val"] = writer.split("val", validation.remember(first, tally))
+            tally.kept += splits["val"]["documents"]
+        elif held_out:
+            each = (
+                encoder.parts(snapshot, Screen(), Tally(), setting)
+                for snapshot in held_out.snapshots.values()
+            )
+            unusable = nothing_encoded(f"{setting}.tokenizer", tokenizer)
+            splits["val"] = writer.split("val", _at_least_one(chain.from_iterable(each), lambda: unusable))
+        train = validation.keep_out(chain(leftover, parts), tally)
         if train_tokens is not None:
             unused = lambda rest: tally.drop("past_train_tokens", len(rest.documents))  # noqa: E731
             train = _up_to(train, train_tokens, unused, f"{setting}.train_tokens")
-        splits["train"] = write("train", train)
+        splits["train"] = writer.split("train", train)
+        tally.kept += splits["train"]["documents"]
         if splits["train"]["documents"] == 0:
             raise CorpusmillError(
                 f"params.yaml: {setting}.validation_tokens is {validation_tokens}, which leaves nothing to "
                 "train on. Lower it, or give it more text."
             )
+        format.write_extras(unfinished, tokenizer)
+        checksums |= _checksums(unfinished)
         manifest = {
             "format_version": FORMAT_VERSION,
             "format": layout.format,
-            "dtype": layout.dtype.name,
+            "dtype": format.dtype(tokenizer.vocab_size).name,
             "source": source.name,
             **tokenizer.as_metrics(),
             "delimiter_id": tokenizer.eos_id,
+            "template": template,
             **tally.as_metrics(),
+            "unknown_tokens": writer.unknown_tokens,
             "splits": splits,
+            **({"validation": "held_out"} if held_out and not validation_tokens else {}),
+            **({"held_out": held} if held_out else {}),
+            **held_out.as_metrics(),
+            "sha256": checksums,
         }
         write_json(unfinished / MANIFEST, manifest)
+    tokens = sum(split["tokens"] for split in splits.values())
+    warn_of_unknown(tokenizer, writer.unknown_tokens, tokens, f"{setting}.tokenizer")
+    for warning in format.warnings(layout, manifest, setting):
+        warn(warning)
     return manifest
 
 
-def _encode(source: str, tokenizer: Tokenizer, layout: Layout, piece: Piece) -> Stream:
-    table = piece.read(["text", "file", "line"])
-    encoded = tokenizer.encode(table["text"])
-    narrow = Ragged(encoded.ids.astype(layout.dtype, copy=False), encoded.offsets)
-    documents = narrow.delimited(tokenizer.eos_id, before=layout.delimiter_first)
-    return Stream(documents, origins_of(source, table, documents.lengths))
+@dataclass
+class _Writer:
+    """Each method writes some files, and returns their entry in the manifest."""
+
+    folder: Path
+    layout: Layout
+    tokenizer: Tokenizer
+    append_origins: Callable[[pa.Table], None]
+    unknown_tokens: int = 0  # in the splits
+
+    def split(self, name: str, parts: Iterable[Stream]) -> dict[str, Any]:
+        def recorded() -> Iterator[Stream]:
+            for part in parts:
+                self.append_origins(part.origins.select(ORIGINS.names))
+                self.unknown_tokens += count_unknown(self.tokenizer, part.documents.ids)
+                yield part
+
+        return self._write(name, recorded())
+
+    def held_out(self, documents: Snapshot, name: str, encoder: ShardEncoder) -> dict[str, Any]:
+        (self.folder / "held_out").mkdir(exist_ok=True)
+        tally = Tally()
+        entry = self._write(f"held_out/{name}", encoder.parts(documents, Screen(), tally, name))
+        return entry | {"dropped": tally.as_metrics()["dropped"]}
+
+    def _write(self, name: str, parts: Iterable[Stream]) -> dict[str, Any]:
+        counts = {"documents": 0, "tokens": 0}
+
+        def counted() -> Iterator[Stream]:
+            for part in parts:
+                for key, count in part.as_metrics().items():
+                    counts[key] += count
+                yield part
+
+        files = FORMATS[self.layout.format].write(self.layout, self.folder, name, counted())
+        return counts | files
 
 
-def _with_tokens(
-    parts: Iterator[Stream], tally: Tally, tokenizer: Tokenizer, setting: str
-) -> Iterator[Stream]:
-    found = 0
-    for part in parts:
-        filled = part.without_empty(tally)
-        tally.read += len(part.documents) - len(filled.documents)
-        found += len(filled.documents)
-        yield filled
-    if not found:
-        raise nothing_encoded(f"{setting}.tokenizer", tokenizer)
+def _checksums(folder: Path) -> dict[str, str]:
+    def sha256(name: str) -> str:
+        with (folder / name).open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+
+    names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
+    return dict(zip(names, thread_map(sha256, names), strict=True))
 
 
-def _warn_of_short_file(layout: Layout, split: str, tokens: int, setting: str) -> None:
-    """llm.c refuses to start if any file is shorter than a batch."""
-    whole_files, rest = divmod(tokens, layout.shard_tokens)
-    if layout.format == "llmc" and whole_files and 0 < rest <= _LLMC_BATCH_TOKENS < layout.shard_tokens:
-        warn(
-            f"{split}_{whole_files:06d}.bin holds only {rest} tokens, and llm.c needs a whole batch in every "
-            f"file. Change {setting}.shard_tokens or the split's budget, or leave that file out."
+def _at_least_one(parts: Iterator[Stream], otherwise: Callable[[], CorpusmillError]) -> Iterator[Stream]:
+    if (first := next(parts, None)) is None:
+        raise otherwise()
+    yield first
+    yield from parts
+
+
+def _nothing_left(source: Snapshot, tokenizer: Tokenizer, tally: Tally, setting: str) -> CorpusmillError:
+    if tally.dropped["no_tokens"]:
+        return nothing_encoded(f"{setting}.tokenizer", tokenizer)
+    if reasons := sorted((+tally.dropped).keys() - REASONS.values()):
+        return CorpusmillError(
+            f"params.yaml: {setting}.template can write none of the chats of {source.name} "
+            f"({', '.join(reasons)}). Choose another template."
         )
+    return all_held_out(source.name)
 
 
 def _up_to(

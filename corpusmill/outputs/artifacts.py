@@ -20,9 +20,9 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError, first_line
-from corpusmill.core.files import check_version, read_json, require
+from corpusmill.core.files import require
 from corpusmill.corpora import shards
-from corpusmill.corpora.shard_formats import LLMC_HEADER_BYTES
+from corpusmill.corpora.shard_folders import open_shards
 from corpusmill.outputs.stored import Stored, npz_array, pt_array
 from corpusmill.outputs.tracing import Origins
 from corpusmill.project import layout
@@ -193,11 +193,7 @@ def _chats(folder: Path) -> Contents:
 
 
 def _shards(folder: Path) -> Contents:
-    manifest = read_json(folder / shards.MANIFEST)
-    check_version(folder, manifest.get("format_version"), shards.FORMAT_VERSION)
-    dtype, is_llmc = np.dtype(manifest["dtype"]).newbyteorder("<"), manifest["format"] == "llmc"
-    splits = {}
-    for name, about in sorted(manifest["splits"].items()):
-        files = (Stored.rest(folder / file, dtype, LLMC_HEADER_BYTES * is_llmc) for file in about["files"])
-        splits[name] = Split(tuple(files), delimiter_first=is_llmc)
-    return Contents("shards", splits, manifest)
+    found = open_shards(folder)
+    first = found.format.delimiter_first
+    splits = {name: Split(ids.files, delimiter_first=first) for name, ids in found.splits.items()}
+    return Contents("shards", splits, found.manifest)

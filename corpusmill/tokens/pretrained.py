@@ -13,6 +13,7 @@ _CONFIGURATION = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/tool_use.jinja",
     "config.json",  # `AutoTokenizer` finds the tokenizer's class by it
 )
 
@@ -42,5 +43,6 @@ def download_tokenizer(
     cached, commit = download_model(repo, revision, choose, setting=setting, commit=commit)
     with atomic_folder(folder) as unfinished:
         for name in chosen:
+            (unfinished / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(cached / name, unfinished / name)
     return commit

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from corpusmill.audit.artifacts import open_artifact
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_origins
-from corpusmill.corpora import shard_formats
+from corpusmill.corpora.shard_formats import megatron
 from stages import shards
 from tests.helpers import make_snapshot, read_metrics, reference_encoder, write_params
 
@@ -61,7 +61,7 @@ def test_nanogpt(expected):
         tokens = np.memmap(FOLDER / f"{split}.bin", np.uint16, "r")
         assert tokens.tolist() == [token for ids in documents for token in [*ids, END]]
         assert read_metrics("shards_pretrain")["splits"][split]["tokens"] == len(tokens)
-    assert pickle.loads((FOLDER / "meta.pkl").read_bytes()) == {"vocab_size": 50257}
+    assert pickle.loads((FOLDER / "meta.pkl").read_bytes())["vocab_size"] == 50257
     manifest = json.loads((FOLDER / "shards.json").read_text())
     assert (manifest["read"], manifest["kept"], manifest["dropped"]) == (101, 100, {"copy_of_validation": 1})
     origins, _ = read_origins(Path("data/origins/shards/pretrain.parquet"))
@@ -82,7 +82,7 @@ def test_llmc(expected):
 
 
 def test_a_last_llmc_file_too_short_for_a_batch_gets_a_warning(workspace, capsys):
-    texts = [" cat" * 599_999, " dog" * 99, "end"]
+    texts = [" cat" * 599_999, " dog" * 99, " end" * 599_000]
     build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_000)
     assert capsys.readouterr().err == ""
     build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_001)
@@ -90,7 +90,7 @@ def test_a_last_llmc_file_too_short_for_a_batch_gets_a_warning(workspace, capsys
 
 
 def test_megatron(expected, monkeypatch):
-    monkeypatch.setattr(shard_formats, "_INDEX_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(megatron, "_INDEX_ROWS_AT_ONCE", 7)
     texts, splits = expected
     build(texts, format="megatron")
     for split, documents in splits.items():

@@ -43,7 +43,9 @@ def _nanogpt(subject: Subject) -> str:
     steps = list(pickletools.genops((subject.path / "meta.pkl").read_bytes()))
     values = [value for step, value, _ in steps if step.stack_after and value is not None]
     runs_code = any("GLOBAL" in step.name or step.name == "INST" for step, _, _ in steps)
-    expect(values == ["vocab_size", size] and not runs_code, f"meta.pkl is not just the vocab_size {size}.")
+    expect(
+        values[:2] == ["vocab_size", size] and not runs_code, f"meta.pkl is not just the vocab_size {size}."
+    )
     return f"meta.pkl has the vocab_size {size}"
 
 

@@ -8,7 +8,7 @@ from corpusmill.sources.options import ReadOptions
 
 _SEPARATORS = {"line": "\n", "paragraph": "\n\n"}
 # Those that decide which rows and cells a file has. The rest are about types and speed.
-_FOLLOWED = ("encoding",)
+_FOLLOWED = {"encoding": "encoding", "names": "header", "sep": "delimiter", "field": "rows_field"}
 _NOT_FOLLOWED = ("skiprows", "skipfooter", "nrows", "comment", "quotechar", "escapechar", "filters")
 
 
@@ -18,16 +18,20 @@ def card_options(config: Any) -> dict[str, Any]:
     changed = [name for name, default in defaults.items() if getattr(config, name) != default]
     options = {name: getattr(config, name) for name in changed if name in _FOLLOWED}
     options |= {name: str(getattr(config, name)) for name in changed if name in _NOT_FOLLOWED}
+    # A header that is there but is to be replaced, or is absent with no names given, or is further down.
+    if "header" in changed and config.header != (None if config.names else 0):
+        options["header"] = str(config.header)
     return options | ({"sample_by": config.sample_by} if "sample_by" in defaults else {})
 
 
 def with_card_options(options: ReadOptions, card: dict[str, Any]) -> ReadOptions:
     """A setting that the user gave wins over the card."""
-    if ignored := [f"{name}: {value}" for name, value in card.items() if name in _NOT_FOLLOWED]:
+    if ignored := [f"{name}: {value}" for name, value in card.items() if name in (*_NOT_FOLLOWED, "header")]:
         warn(
             f"{options.setting}: its card has options that are not followed ({', '.join(ignored)}). "
             "Check the documents with `corpusmill show`, or use `revision: refs/convert/parquet`."
         )
     if options.separator is None and options.section_chars is None and options.format == "auto":
         options = replace(options, separator=_SEPARATORS.get(card.get("sample_by", "")))
-    return replace(options, encoding=options.encoding or card.get("encoding"))
+    given = {ours: card[name] for name, ours in _FOLLOWED.items() if name in card}
+    return replace(options, **{name: value for name, value in given.items() if not getattr(options, name)})
