@@ -1,181 +1,234 @@
-"""Chat layouts, detected per row, as plain turns.
+"""A row in any chat layout, as plain turns and what they can't hold. `core/turns.py` describes both.
 
-Tool definitions become text in the system turn, as `tokens/chat_templates.py` writes them at inference:
-change both together.
+In the turns, tool definitions are text in the system turn, as `tokens/chat_templates.py` writes them at
+inference: change both together.
 """
 
-from collections.abc import Iterable
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from corpusmill.core.turns import Turn
-from corpusmill.sources.messages import (
-    MEDIA_FIELDS,
+import orjson
+
+from corpusmill.core.turns import Message, Turn
+from corpusmill.sources import chat_pairs, chat_tools, trees
+from corpusmill.sources.chat_layouts import LAYOUT_FIELDS, common_layout, named_layout
+from corpusmill.sources.chat_pairs import LEFT_OUT, conversation, is_messages
+from corpusmill.sources.chat_values import (
     UnusableChat,
     as_json,
+    as_list,
     first_filled,
     from_string,
     lowered,
-    role_name,
-    text_of,
-    turn_of,
+    whole_characters,
 )
+from corpusmill.sources.messages import MEDIA_FIELDS, Said, text_of
 
-_MESSAGE_FIELDS = ("messages", "conversations", "conversation")
-_PROMPT_FIELDS = ("instruction", "prompt", "question", "input")
-_CONTEXT_FIELDS = ("input", "context")
-_ANSWER_FIELDS = ("output", "response", "completion", "answer", "chosen")
+MAX_DEPTH = 200  # of tools, arguments and results
+
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _TOOL_FIELDS = ("tools", "functions")
 VERDICT_FIELDS = ("label", "kto_tag")
 
-CHAT_FIELDS = frozenset(
-    (*_MESSAGE_FIELDS, *_PROMPT_FIELDS, *_CONTEXT_FIELDS, *_ANSWER_FIELDS, "history")
-) | frozenset((*_SYSTEM_FIELDS, *_TOOL_FIELDS, *VERDICT_FIELDS, *MEDIA_FIELDS))
+CHAT_FIELDS = frozenset().union(
+    *(chat_pairs.MESSAGE_FIELDS, chat_pairs.PROMPT_FIELDS, chat_pairs.QUESTION_FIELDS),
+    *(chat_pairs.CONTEXT_FIELDS, chat_pairs.ANSWER_FIELDS, chat_pairs.REJECTED_FIELDS),
+    *(_SYSTEM_FIELDS, _TOOL_FIELDS, VERDICT_FIELDS, MEDIA_FIELDS, ("history", "chat_template_kwargs")),
+    *(*LAYOUT_FIELDS, {*trees.NODE_FIELDS, *trees.JUDGING_FIELDS} - {"text"}),
+) - {"contents"}
+
+
+class Chat(NamedTuple):
+    turns: list[Turn]
+    extra: str | None = None  # the `chat` column
+    notes: Mapping[str, int] = {}  # what to count
 
 
 def may_be_chat(fields: Iterable[str]) -> bool:
     """Whether a row or a table with these field names has a chat layout."""
     names = {field.lower() for field in fields}
-    has_pair = not names.isdisjoint(_PROMPT_FIELDS) and not names.isdisjoint(_ANSWER_FIELDS)
-    return has_pair or "chosen" in names or not names.isdisjoint(_MESSAGE_FIELDS)
+    if "chosen" in names or not names.isdisjoint(chat_pairs.MESSAGE_FIELDS):
+        return True
+    has_pair = not names.isdisjoint(chat_pairs.PROMPT_FIELDS) and not names.isdisjoint(
+        chat_pairs.ANSWER_FIELDS
+    )
+    return has_pair or {"message_tree_id", "prompt"} <= names or any(map(names.issuperset, LAYOUT_FIELDS))
 
 
 def parse_chat(row: object, *, null_filled: bool = False) -> list[Turn] | None:
-    """The turns of a row, or None if it has no chat layout.
+    """The turns of a row, or None if it has no chat layout."""
+    chat = read_chat(row, null_filled=null_filled)
+    return chat.turns if chat else None
 
-    `null_filled` is for columnar files, which give each tool call the keys of all the others, as nulls.
+
+def read_chat(
+    row: object,
+    *,
+    fields: Mapping[str, str | None] | None = None,
+    null_filled: bool = False,
+    keep_rejected: bool = False,
+) -> Chat | None:
+    """The chat in a row, or None if it has no chat layout.
+
+    `fields` is the setting `chat_fields`. `null_filled` is for columnar files, which give each tool call
+    the keys of all the others, as nulls. `keep_rejected` keeps labels, and the rows that they call bad.
     """
-    if _is_messages(row):
+    if is_messages(row):
         row = {"messages": row}
-    if not isinstance(row, dict) or not may_be_chat(row):
+    if not isinstance(row, dict):
         return None
     try:
-        return _row_turns(lowered(_without_nulls(row) if null_filled else row))
+        if fields:
+            row = named_layout({key: _without_nulls(row[key]) for key in row} if null_filled else row, fields)
+            return None if row is None else _row_chat(row, keep_rejected)
+        is_chat = may_be_chat(row)  # before the null fields go
+        row = lowered(_without_nulls(row) if null_filled else row)
+        if (root := trees.root_of(row)) is not None:
+            turns = trees.best_path(root)
+            return Chat(turns, None, {"other_branch": trees.size_of_tree(root) - len(turns)})
+        common = common_layout(row)
+        return _row_chat(common, keep_rejected) if is_chat or common is not row else None
     except RecursionError:
         raise UnusableChat("nested_too_deep") from None
 
 
-def _row_turns(row: dict[str, Any]) -> list[Turn] | None:
-    listed = first_filled(row, _MESSAGE_FIELDS)
-    if listed is None:
-        messages = _pair_messages(row)
-    elif isinstance(listed := from_string(listed), list):
-        chosen = _decoded_messages(first_filled(row, ["chosen"])) if len(row) > 1 else None
-        messages = _continued(listed, _as_messages(chosen, "assistant"))
-    elif isinstance(listed, str) and listed.lstrip().startswith("[{"):
-        raise UnusableChat("malformed_turn")
-    else:
-        return None
-    if not messages:
-        return None
-    if len(row) > 1:
-        _refuse_unusable(row)
-    turns = [turn_of(message) for message in messages]
-    return _with_system(turns, row) if len(row) > 1 else turns
-
-
-def is_rejected(row: dict[str, Any]) -> bool:
-    """Whether the row marks its answer as bad. A `label` of 0 may name a class, so it is no verdict."""
+def verdict_of(row: dict[str, Any]) -> bool | None:
+    """Whether the row marks its answer as good. Outside KTO's layout, a `label` of 0 may name a class."""
     row = lowered(row)
-    verdicts = [str(row.get(field)).lower() for field in VERDICT_FIELDS]
-    return "false" in verdicts or row.get("kto_tag") in (0, "0")
+    verdicts = []
+    for field in VERDICT_FIELDS:
+        value = str(row.get(field)).strip().lower()
+        if field == "kto_tag" or ("prompt" in row and "completion" in row):
+            value = {"0": "false", "1": "true"}.get(value.removesuffix(".0"), value)
+        verdicts.append(value)
+    return False if "false" in verdicts else True if "true" in verdicts else None
 
 
-def _refuse_unusable(row: dict[str, Any]) -> None:
-    if is_rejected(row):
+def _row_chat(row: dict[str, Any], keep_rejected: bool) -> Chat | None:
+    notes: Counter[str] = Counter()
+    if not (said := conversation(row, notes)):
+        return None
+    is_alone = len(CHAT_FIELDS.intersection(row)) == 1
+    if is_alone and not any(one.structured for one in said) and "<tools>" not in said[0].turn["content"]:
+        return Chat([one.turn for one in said], None, +notes if notes else {})  # most chats
+    verdict = verdict_of(row)
+    if verdict is False and not keep_rejected:
         raise UnusableChat("rejected_answer")
     if first_filled(row, MEDIA_FIELDS) is not None:
         raise UnusableChat("non_text_content")
+    record = _record(said, row, notes)
+    if keep_rejected and verdict is not None:
+        record = _labelled(record, row, verdict)
+    elif side := next((name for name in chat_pairs.REJECTED_FIELDS if first_filled(row, [name])), None):
+        record |= _pair_sides(row, side, record["turns"])
+    turns = record.pop("turns")
+    return Chat(turns, _as_cell(record) if record else None, +notes)
 
 
-def _pair_messages(row: dict[str, Any]) -> list[Any]:
-    """Alpaca, Dolly, prompt and completion, and the chosen side of a preference pair."""
-    field = next((name for name in _PROMPT_FIELDS if first_filled(row, [name]) is not None), None)
-    prompt, answer = row.get(field or ""), first_filled(row, _ANSWER_FIELDS)
-    prompt = _decoded_messages(prompt)
-    # Elsewhere, an answer that reads as a list of messages may be just what was asked for.
-    if _is_messages(prompt) or answer is row.get("chosen"):
-        answer = _decoded_messages(answer)
-    if isinstance(prompt, str):
-        prompt = _with_context(prompt, {name: value for name, value in row.items() if name != field})
-    asked, answered = _as_messages(prompt, "user"), _as_messages(answer, "assistant")
-    if _repeats_prompt(answered):
-        return _continued(asked, answered)
-    if answered and not asked:
-        raise UnusableChat("no_prompt")
-    history = from_string(first_filled(row, ["history"]) or [])
-    if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
-        raise UnusableChat("malformed_turn")
-    earlier = [
-        {"role": role, "content": text}
-        for pair in history
-        for role, text in zip(("user", "assistant"), pair, strict=True)
-    ]
-    return earlier + asked + answered
-
-
-def _with_context(prompt: str, others: dict[str, Any]) -> str:
-    parts = [prompt]
-    question = first_filled(others, ["question"])
-    if isinstance(question, str) and question.strip() not in prompt:  # a prompt is often made from it
-        parts.append(question)
-    for name in _CONTEXT_FIELDS:
-        if (part := first_filled(others, [name])) is None:
-            continue
-        if not isinstance(part, str):
-            raise UnusableChat("non_text_content")
-        parts.append(part)
-    return "\n\n".join(parts)
-
-
-def _repeats_prompt(answer: list[Any]) -> bool:
-    return len(answer) > 1 and turn_of(answer[0])["role"] in ("system", "user")
-
-
-def _continued(messages: list[Any], answer: list[Any]) -> list[Any]:
-    """Messages and their answer, once each: in preference data, either may hold the whole chat."""
-    if not answer or not messages:
-        return messages + answer
-    first, last = turn_of(messages[0]), turn_of(messages[-1])
-    if _repeats_prompt(answer):
-        lacks_system = first["role"] == "system" and turn_of(answer[0])["role"] != "system"
-        return [messages[0], *answer] if lacks_system else answer
-    return messages if last["role"] == "assistant" else messages + answer
-
-
-def _decoded_messages(value: Any) -> Any:
-    """In a CSV cell, messages are a string."""
-    decoded = from_string(value)
-    return decoded if _is_messages(decoded) else value
-
-
-def _is_messages(value: object) -> bool:
-    first = value[0] if isinstance(value, list) and value else None
-    return isinstance(first, dict) and bool(role_name(lowered(first)))
-
-
-def _as_messages(value: Any, role: str) -> list[Any]:
-    if value is None:
-        return []
-    if isinstance(value, list | dict):
-        return value if isinstance(value, list) else [value]
-    return [{"role": role, "content": value}]
-
-
-def _with_system(turns: list[Turn], row: dict[str, Any]) -> list[Turn]:
-    """Put the row's system prompt and its tool definitions in a first system turn."""
+def _record(said: list[Said], row: dict[str, Any], notes: Counter[str]) -> dict[str, Any]:
+    """`turns`, and the keys of the `chat` column that describe one chat."""
+    system = text_of(first_filled(row, _SYSTEM_FIELDS))
+    if said[0].turn["role"] == "system":
+        notes[LEFT_OUT] += system.strip() not in said[0].turn["content"]
+    elif system:
+        said = [Said({"role": "system", "content": system, "train": False}), *said]
+    turns, messages = [one.turn for one in said], [one.message for one in said]
     has_system = turns[0]["role"] == "system"
-    prompt = turns[0]["content"] if has_system else text_of(first_filled(row, _SYSTEM_FIELDS))
-    tools = from_string(first_filled(row, _TOOL_FIELDS) or [])
-    if tools:
-        lines = [
-            tool if isinstance(tool, str) else as_json(tool)
-            for tool in (tools if isinstance(tools, list) else [tools])
-        ]
-        prompt += ("\n\n" if prompt else "") + "\n".join(["<tools>", *lines, "</tools>"])
-    if not prompt:
-        return turns
-    return [{"role": "system", "content": prompt, "train": False}, *turns[has_system:]]
+    prompt = system = turns[0]["content"] if has_system else ""
+
+    arguments = from_string(first_filled(row, ["chat_template_kwargs"]) or {})
+    if not isinstance(arguments, dict):
+        raise UnusableChat("malformed_template_args")
+    tools = as_list(from_string(first_filled(row, _TOOL_FIELDS) or arguments.get("tools") or []))
+    listed = chat_tools.listed_tools(system) if "<tools>" in system else []
+    if tools and not listed:
+        prompt += ("\n\n" if prompt else "") + chat_tools.tools_text(tools)
+    if prompt := chat_tools.system_text(prompt, arguments):
+        turns = [{"role": "system", "content": prompt, "train": False}, *turns[has_system:]]
+
+    record: dict[str, Any] = {"turns": turns}
+    is_sharegpt = _is_sharegpt(row)
+    is_hermes = is_sharegpt and "<tools>" in system and bool(listed or tools)
+    if is_hermes:
+        try:
+            messages, tools = chat_tools.without_tags(messages), tools or listed
+        except UnusableChat as unusable:
+            return record | {"unstructured": unusable.reason}
+    if is_hermes or prompt != system or tools or any(one.structured for one in said):
+        record["messages"] = _with_tool_names(messages) if is_sharegpt or "chat" in row else messages
+    if tools:  # beside OpenAI's messages they reach the template as they are
+        record["tools"] = chat_tools.standard_tools(tools, wrap=is_sharegpt or "tools" not in row)
+    if arguments := {key: value for key, value in arguments.items() if key != "tools"}:
+        record["template_args"] = arguments
+    return record
+
+
+def _is_sharegpt(row: dict[str, Any]) -> bool:
+    listed = from_string(first_filled(row, chat_pairs.MESSAGE_FIELDS))
+    return isinstance(listed, list) and is_messages(listed) and "from" in lowered(listed[0])
+
+
+def _with_tool_names(messages: list[Message]) -> list[Message]:
+    """Where a layout doesn't say which call a result answers, it answers the next in order."""
+    named, waiting = [], []
+    for message in messages:
+        if message["role"] == "assistant":
+            waiting = [call["function"]["name"] for call in reversed(message.get("tool_calls", []))]
+        elif message["role"] == "tool" and waiting:
+            message = message | {"name": message.get("name", waiting.pop())}
+        named.append(message)
+    return named
+
+
+def _pair_sides(row: dict[str, Any], rejected_field: str, turns: list[Turn]) -> dict[str, Any]:
+    """Nothing if a side can't be read, since the chat itself can still be used."""
+    sides = {"rejected": rejected_field} | ({"chosen": "chosen"} if first_filled(row, ["chosen"]) else {})
+    records = {}
+    with suppress(UnusableChat):
+        for name, field in sides.items():
+            if not (said := conversation(row, Counter(), field)):
+                return {}
+            record = _record(said, row, Counter())
+            records[name] = {key: record[key] for key in record if key not in ("tools", "template_args")}
+        if "chosen" in records and _texts(records["chosen"]["turns"]) == _texts(turns):
+            del records["chosen"]
+        return records
+    return {}
+
+
+def _texts(turns: list[Turn]) -> list[str]:
+    return [turn["content"] for turn in turns]
+
+
+def _labelled(record: dict[str, Any], row: dict[str, Any], is_good: bool) -> dict[str, Any]:
+    """A bad answer leaves the turns, so that nothing but a KTO set can train on it."""
+    turns = record["turns"]
+    answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+    is_completion = first_filled(row, chat_pairs.MESSAGE_FIELDS) is None and "history" not in row
+    first = next((index for index in answers if turns[index]["train"]), None) if is_completion else None
+    judged = answers[-1:] if first is None else answers[answers.index(first) :]
+    record = record | {"label": is_good} | ({"completion": len(judged)} if len(judged) > 1 else {})
+    if is_good:
+        return record
+    if not judged or judged[0] == 0:
+        raise UnusableChat("no_prompt" if judged else "no_answer")
+    rejected = {key: record.pop(key) for key in ("turns", "messages", "unstructured") if key in record}
+    return record | {"turns": [turn | {"train": False} for turn in turns[: judged[0]]], "rejected": rejected}
+
+
+def _as_cell(record: dict[str, Any]) -> str:
+    with suppress(TypeError):  # huge numbers, half a surrogate pair, or deep nesting
+        cell = orjson.dumps(record, default=str).decode()
+        if cell.count("{") + cell.count("[") <= MAX_DEPTH:
+            return cell
+    level = [record]
+    for _ in range(MAX_DEPTH):
+        inner = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
+        if not (level := [item for item in inner if isinstance(item, dict | list)]):
+            return whole_characters(as_json(record))
+    raise UnusableChat("nested_too_deep")
 
 
 def _without_nulls(value: Any) -> Any:

@@ -1,18 +1,26 @@
-"""One message, in any provider's layout, as a plain turn.
+"""One message, in any provider's layout, read twice over: as a plain turn, and in OpenAI's form.
 
-Tool calls and reasoning become text inside the turn, so every later step handles turns of text alone.
-`tokens/chat_templates.py` writes the same text at inference: change both together.
+In a turn, calls and reasoning are text. `tokens/chat_templates.py` writes the same text at inference:
+change both together. A published template gets OpenAI's form, and writes them in its own way.
 """
 
-import ast
-import json
-from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
-from corpusmill.core.turns import Turn
+from corpusmill.core.turns import Message, Turn
+from corpusmill.sources.chat_values import (
+    UnusableChat,
+    as_json,
+    as_list,
+    first_filled,
+    from_string,
+    lowered,
+)
+
+__all__ = ["MEDIA_FIELDS", "Said", "UnusableChat", "read_message", "role_name", "standard_call", "text_of"]
 
 _WEIGHT_FIELDS = ("weight", "loss_weight", "train", "training")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
+_PASSED_ON = ("name", "tool_call_id", "tool_plan")  # fields that templates read
 
 _CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
@@ -22,22 +30,27 @@ _ROLES = {
     **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
 }
 
-
-class UnusableChat(Exception):
-    """A chat that turns of text can't represent. `reason` is the name under which it is counted."""
-
-    def __init__(self, reason: str) -> None:
-        super().__init__(reason)
-        self.reason = reason
+_Part = tuple[str, Any]  # text, reasoning, call or result, and its value
 
 
-def turn_of(message: Any) -> Turn:
-    if not isinstance(message, dict):
-        raise UnusableChat("malformed_turn")
-    if len(message) == 2:  # most turns of most chats
+class Said(NamedTuple):
+    turn: Turn
+    structured: Message | None = None  # None where the turn's role and text are all there is
+
+    @property
+    def message(self) -> Message:
+        return self.structured or {"role": self.turn["role"], "content": self.turn["content"]}
+
+
+def read_message(message: Any) -> list[Said]:
+    """Mostly one turn. The results of tools that a user's message carries become turns of their own."""
+    if isinstance(message, dict) and len(message) == 2:  # most turns of most chats
         role, text = message.get("role"), message.get("content")
         if role in ("user", "assistant", "system") and isinstance(text, str):
-            return {"role": role, "content": text, "train": role == "assistant"}
+            train = role == "assistant" and bool(text) and not text.isspace()
+            return [Said({"role": role, "content": text, "train": train})]
+    if not isinstance(message := from_string(message), dict):
+        raise UnusableChat("malformed_turn")
     message = lowered(message)
     name = role_name(message)
     if name not in _ROLES:
@@ -45,33 +58,79 @@ def turn_of(message: Any) -> Turn:
     if first_filled(message, MEDIA_FIELDS) is not None:
         raise UnusableChat("non_text_content")
     content = next((message[key] for key in ("content", "value", "text") if key in message), None)
+    content = content if content or "parts" not in message else message["parts"]
+    fields = {key: message[key] for key in _PASSED_ON if isinstance(message.get(key), str) and message[key]}
+    if _ROLES[name] == "assistant":
+        return [_answer(message, content, fields)]
     if _ROLES[name] == "tool" and _is_data(content):
-        content = as_json(content)
-    if _ROLES[name] != "assistant":
-        return {"role": _ROLES[name], "content": text_of(content), "train": False}
+        return [_result(fields | {"content": content})]
+    parts = _parts(content)
+    results = [value for kind, value in parts if kind == "result"]
+    others = [part for part in parts if part[0] != "result"]
+    said = [_result(fields | result if _ROLES[name] == "tool" else result) for result in results]
+    return said if results and not others else [*said, _said(_ROLES[name], others, fields)]
+
+
+def role_name(message: dict[str, Any]) -> str:
+    name = message.get("role") or message.get("from")
+    return name.strip().lower() if isinstance(name, str) else ""
+
+
+def text_of(content: Any) -> str:
+    if isinstance(content, dict) and "parts" in content:
+        content = content["parts"]
+    return _flat(_parts(content))
+
+
+def _answer(message: dict[str, Any], content: Any, fields: Message) -> Said:
     calls = first_filled(message, ("tool_calls", "function_call"))
-    if name in _CALL_ROLES:
+    if role_name(message) in _CALL_ROLES:
         content, calls = None, calls or content
-    text = text_of(content)
-    if reasoning := first_filled(message, ("reasoning_content", "reasoning", "thinking")):
-        text = _thought(text_of(reasoning)) + text
-    text = _with_calls(text, calls)
-    # A null answer is a missing one: training on it would teach the model to say nothing.
-    answered = bool(text) or content is not None
-    return {"role": "assistant", "content": text, "train": answered and _has_weight(message)}
+    reasoning = first_filled(message, ("reasoning_content", "reasoning", "thinking"))
+    thought = [("reasoning", text_of(reasoning))] if reasoning else []
+    said = _said("assistant", [*thought, *_parts(content), *_calls(calls)], fields)
+    # Training on an empty answer would teach the model to say nothing.
+    said.turn["train"] = bool(said.turn["content"].strip()) and _has_weight(message)
+    return said
+
+
+def _said(role: str, parts: list[_Part], fields: Message) -> Said:
+    turn: Turn = {"role": role, "content": _flat(parts), "train": False}
+    texts = [value for kind, value in parts if kind == "text"]
+    if len(parts) == len(texts) <= 1 and not fields:
+        return Said(turn)
+    message: Message = {"role": role, "content": turn["content"]}
+    if len(texts) > 1:  # templates differ in how they join them
+        message["content"] = [{"type": "text", "text": text} for text in texts]
+    if role != "assistant":
+        return Said(turn, (message if len(parts) == len(texts) else Said(turn).message) | fields)
+    if len(texts) <= 1:
+        message["content"] = "".join(texts)
+    if reasoning := "\n\n".join(value for kind, value in parts if kind == "reasoning"):
+        message["reasoning_content"] = reasoning
+    if calls := [standard_call(value) for kind, value in parts if kind == "call"]:
+        message["tool_calls"] = calls
+        if not texts:
+            del message["content"]
+    return Said(turn, message | fields)
+
+
+def _result(fields: Message) -> Said:
+    content = fields.pop("content", None)
+    if not _is_data(content):
+        return _said("tool", _parts(content), fields)
+    turn: Turn = {"role": "tool", "content": as_json(content), "train": False}
+    return Said(turn, {"role": "tool", "content": content} | fields)
 
 
 def _is_data(reply: Any) -> bool:
     """Whether a tool's reply is its own JSON, rather than text or content parts."""
     if not isinstance(reply, dict | list):
         return False
-    parts = reply if isinstance(reply, list) else [reply]
-    return not parts or not all(isinstance(part, dict) and "type" in part for part in parts)
-
-
-def role_name(message: dict[str, Any]) -> str:
-    name = message.get("role") or message.get("from")
-    return name.strip().lower() if isinstance(name, str) else ""
+    return reply == [] or not all(
+        isinstance(part, dict) and ("type" in part or _gemini(lowered(part), "response") is not None)
+        for part in as_list(reply)
+    )
 
 
 def _has_weight(message: dict[str, Any]) -> bool:
@@ -81,75 +140,75 @@ def _has_weight(message: dict[str, Any]) -> bool:
     return bool(weight) and message.get("masked") is not True
 
 
-def text_of(content: Any) -> str:
-    if content is None or isinstance(content, str):
-        return content or ""
-    if isinstance(content, int | float):
-        return as_json(content)
-    text = ""
-    for part in content if isinstance(content, list) else [content]:
-        fields = lowered(part) if isinstance(part, dict) else {"text": part}
-        kind = fields.get("type", "text")
-        value = next((fields[key] for key in ("text", "value", "content", "thinking") if key in fields), None)
-        if kind in ("tool_call", "tool_use"):
-            text = _with_calls(text, value or fields)
-        elif kind in ("reasoning", "thinking") and isinstance(value, str):
-            text += _thought(value)
-        elif kind in ("text", "input_text", "output_text") and isinstance(value, str):
-            text += value
-        else:
-            raise UnusableChat("non_text_content")
-    return text
+def _parts(content: Any) -> list[_Part]:
+    if content is None:
+        return []
+    if isinstance(content, str | int | float):
+        return [("text", content if isinstance(content, str) else as_json(content))]
+    return [read for part in as_list(content) for read in _part(part)]
 
 
-def _thought(text: str) -> str:
-    return f"<think>\n{text}\n</think>\n\n"
+def _part(part: Any) -> list[_Part]:
+    fields = lowered(part) if isinstance(part, dict) else {"text": part}
+    kind = "reasoning" if fields.get("thought") is True else fields.get("type", "text")
+    value = next((fields[key] for key in ("text", "value", "content", "thinking") if key in fields), None)
+    if kind in ("tool_call", "tool_use"):
+        return _calls(value or fields)
+    if call := _gemini(fields, "call"):
+        return _calls(call)
+    if kind == "tool_result":
+        return [("result", lowered({"content": value, "tool_call_id": fields.get("tool_use_id")}))]
+    if isinstance(reply := _gemini(fields, "response"), dict):
+        named = {"name": reply.get("name"), "tool_call_id": reply.get("id")}
+        return [("result", lowered({"content": as_json(reply.get("response")), **named}))]
+    if kind in ("reasoning", "thinking") and isinstance(value, str):
+        return [("reasoning", value)]
+    if kind in ("text", "input_text", "output_text") and isinstance(value, str):
+        return [("text", value)]
+    raise UnusableChat("non_text_content")
 
 
-def _with_calls(text: str, calls: Any) -> str:
-    if calls is None:
-        return text
-    calls = from_string(calls)
-    for call in calls if isinstance(calls, list) else [calls]:
-        function = call.get("function") or call if isinstance(call, dict) else None
-        if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-            raise UnusableChat("malformed_tool_call")
-        arguments = function.get("arguments") or function.get("input") or {}
-        # Arguments that came as a string stay as they are, because a Jinja template can't parse them.
-        arguments = arguments if isinstance(arguments, str) else as_json(arguments)
-        body = f'{{"name": {as_json(function["name"])}, "arguments": {arguments}}}'
-        text += ("\n" if text and not text.endswith("\n") else "") + f"<tool_call>\n{body}\n</tool_call>"
-    return text
+def _gemini(fields: dict[str, Any], what: str) -> Any:
+    return fields.get(f"function{what}", fields.get(f"function_{what}"))
 
 
-def as_json(value: Any) -> str:
-    """As the `tojson` filter of `transformers` writes it."""
-    return json.dumps(value, ensure_ascii=False, default=str)
+def _calls(calls: Any) -> list[_Part]:
+    return [] if calls is None else [("call", call) for call in as_list(from_string(calls))]
 
 
-def from_string(value: Any) -> Any:
-    """A list or an object that was saved in a string: as JSON, or as pandas writes it to CSV."""
-    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
-        return value
-    for parse in (json.loads, ast.literal_eval):
-        try:
-            # The round trip replaces the halves of surrogate pairs that escapes can spell.
-            return json.loads(
-                as_json(parse(value)).encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-            )
-        except (ValueError, SyntaxError, TypeError, MemoryError):
-            continue
-    return value
+def standard_call(call: Any) -> Message:
+    """In OpenAI's form. Arguments that came as a string stay one."""
+    function = call.get("function") or call if isinstance(call, dict) else None
+    if not isinstance(function, dict) or not isinstance(function.get("name"), str):
+        raise UnusableChat("malformed_tool_call")
+    arguments = next(
+        (function[key] for key in ("arguments", "input", "args", "parameters") if function.get(key)), {}
+    )
+    if function is not call:  # a template may print it whole, so its keys keep their order
+        return {key: value for key, value in call.items() if value is not None} | {
+            "function": function | {"arguments": arguments}
+        }
+    identity = {"id": call["id"]} if call.get("id") else {}
+    return identity | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def first_filled(fields: dict[str, Any], names: Iterable[str]) -> Any:
-    """The first of these fields that is not missing or empty."""
-    for name in names:
-        value = fields.get(name)
-        if value is not None and value != [] and not (isinstance(value, str) and not value.strip()):
-            return value
-    return None
+def _flat(parts: list[_Part]) -> str:
+    texts: list[str] = []
+    for kind, value in parts:
+        if kind == "result":
+            raise UnusableChat("malformed_turn")
+        if kind == "call":
+            gap = "\n" if texts and not texts[-1].endswith("\n") else ""
+            texts.append(gap + _call_text(standard_call(value)["function"]))
+        elif kind == "reasoning":
+            texts.append(f"<think>\n{value}\n</think>\n\n")
+        elif value:
+            texts.append(value)
+    return "".join(texts)
 
 
-def lowered(fields: dict[Any, Any]) -> dict[str, Any]:
-    return {str(key).lower(): value for key, value in fields.items() if value is not None}
+def _call_text(function: Message) -> str:
+    # Arguments that came as a string stay as they are, because a Jinja template can't parse them.
+    arguments = function["arguments"]
+    arguments = arguments if isinstance(arguments, str) else as_json(arguments)
+    return f'<tool_call>\n{{"name": {as_json(function["name"])}, "arguments": {arguments}}}\n</tool_call>'
