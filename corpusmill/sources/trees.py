@@ -73,23 +73,30 @@ def join_trees(tables: Iterable[pa.Table], tally: Tally) -> Generator[pa.Table, 
 
     A chat takes the file, line and columns of its first message.
     """
-    held = []
-    for table in tables:
-        waits = pc.starts_with(table[CHAT], _WAITING) if CHAT in table.column_names else None
-        if waits is not None and pc.any(waits).as_py():
-            held.append(table.filter(waits))
-            table = table.filter(pc.invert(waits.fill_null(False)))
-        if len(table):
-            yield table
-    if held:
+    held: list[pa.Table] = []
+    unsent = 0
+    try:
+        for table in tables:
+            waits = pc.starts_with(table[CHAT], _WAITING) if CHAT in table.column_names else None
+            if waits is not None and waits.combine_chunks().true_count:
+                held.append(table.filter(waits))
+                unsent += len(held[-1])
+                table = table.filter(pc.invert(waits.fill_null(False)))
+            if len(table):
+                yield table
+        if not held:
+            return
         messages = join_documents(held).combine_chunks()
-        held.clear()
         chats = _chats_of(messages, tally)
         for start in range(0, len(chats), _CHATS_A_TABLE):
             rows, turns = zip(*chats[start : start + _CHATS_A_TABLE], strict=True)
             table = with_chat(messages.take(to_arrow(np.array(rows))), [])
             table = table.set_column(0, "text", as_text_array([text_of_turns(chat) for chat in turns]))
+            unsent = len(chats) - start - len(rows)
             yield table.set_column(3, "turns", pa.array(turns, TURNS))
+    except GeneratorExit:
+        tally.drop("past_max_documents", unsent)
+        raise
 
 
 def _chats_of(messages: pa.Table, tally: Tally) -> list[tuple[int, list[Turn]]]:
