@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, field_validator
 
@@ -12,6 +12,9 @@ from corpusmill.project import layout
 from corpusmill.project.kinds.base import Entry, Kind, Product, Stage
 from corpusmill.project.kinds.tokenizer import trained_here
 from corpusmill.project.settings.base import OUR_TOKENIZER, Location, Name, Seed, Whole
+
+if TYPE_CHECKING:
+    from corpusmill.project.table import Params
 
 
 class SFTSettings(Kind):
@@ -78,3 +81,9 @@ class ChatSetSettings(SFTSettings):
     )
 
     kind: Literal["sft", "dpo", "kto"] = "sft"
+
+
+def feeds_kto(params: "Params", source: str | None) -> bool:
+    """Whether a KTO set reads the source's documents. Only then does it keep the answers marked as bad."""
+    names = (name for each in params.chat_sets.values() if each.kind == "kto" for name in each.sources)
+    return any(source in params.made_from(name) for name in names)
