@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, digests, offsets_of, text_buffers
 from corpusmill.core.ngrams import NGRAM, NgramIndex
-from corpusmill.core.words import Words, words_of
+from corpusmill.core.words import Words, ranks_within, words_of
 
-_BYTES_AT_ONCE = 1 << 19  # so that the intermediate arrays stay in the processor's cache
+_BYTES_AT_ONCE = 1 << 20  # so that the intermediate arrays stay in the processor's cache
 
 
 class Likeness(IntEnum):
@@ -88,7 +88,10 @@ class HeldTexts:
         found = []
         # A row at a time, since a prompt that thousands of texts share would multiply the pairs.
         for start, end in pairwise([*np.unique(rows, return_index=True)[1].tolist(), len(rows)]):
-            owners, counts = np.unique(self.owners.take(entries[start:end]).ids, return_counts=True)
+            firsts = self.owners.offsets[entries[start:end]]
+            lengths = self.owners.offsets[entries[start:end] + 1] - firsts
+            places = np.repeat(firsts, lengths) + ranks_within(lengths)
+            owners, counts = np.unique(self.owners.ids[places], return_counts=True)
             if (counts >= self.halves[owners]).any():
                 found.append(int(rows[start]))
         return found

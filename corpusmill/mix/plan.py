@@ -157,7 +157,7 @@ class _Deck:
 
     def deal(self, slack: float, *, unplaceable: float, limit: float) -> Ids:
         """Deal up to `owed`. A long document that would end over `slack` past it waits for the next deal."""
-        target = math.ceil(self.owed)
+        target, before = math.ceil(self.owed), self._dealt
         hands = [self._rest[:0]]
         while self._dealt < target:
             if len(self._rest) == 0:
@@ -165,15 +165,17 @@ class _Deck:
             whole = int(np.searchsorted(np.cumsum(self._sizes[self._rest]), target - self._dealt))
             hands.append(self._take(np.arange(whole)))
             if len(self._rest):
-                hands.append(self._take(self._fillers(target, slack, unplaceable, limit)))
+                size = self._sizes[self._rest[0]]
+                opens = self._dealt == before and unplaceable < size <= limit - before
+                hands.append(self._take(np.arange(1) if opens else self._fillers(target, slack)))
         return np.concatenate(hands)
 
-    def _fillers(self, target: int, slack: float, unplaceable: float, limit: float) -> Ids:
+    def _fillers(self, target: int, slack: float) -> Ids:
         """The places of the next documents that reach the target, or of the shortest if none fits."""
         ceiling = target + max(slack, 2 * self._typical)
         places, reached = [], self._dealt
         for place, size in enumerate(self._sizes[self._rest]):
-            if reached + size <= ceiling or unplaceable < size <= limit - reached:
+            if reached + size <= ceiling:
                 places.append(place)
                 reached += int(size)
                 if reached >= target:
