@@ -5,17 +5,19 @@ from pathlib import Path
 from corpusmill.core.origins import write_origins
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.corpora.token_files import read_windows, write_windows
-from corpusmill.corpora.windows import build_windows, count_rows_in
+from corpusmill.corpora.windows import build_windows, corpus_metrics
 from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.tokens.unknown import unknown_tokens
 
 
 def main() -> None:
     params = load_params()
     settings, corpus = present(params.windows, "windows"), present(params.corpus, "corpus")
-    test_split = Path(corpus.test_split)
+    test_split, held_out = Path(corpus.test_split), load_held_out(params)
     source = open_snapshot(layout.snapshot_path(settings.source))
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     test = read_windows(test_split, tokenizer, seq_len=settings.seq_len)
@@ -30,23 +32,16 @@ def main() -> None:
         setting="corpus.rows",
         test=test,
         max_test_overlap=settings.max_test_overlap,
+        held_out=held_out,
     )
     write_windows(layout.CORPUS, windows.tokens)
     write_origins(layout.origins_path(layout.CORPUS), windows.origins, **tokenizer.as_metrics())
-    counts = windows.tally.as_metrics()
     metrics = {
         **{key: source.manifest[key] for key in ("dataset", "seed", "shuffle_buffer")},
         **tokenizer.as_metrics(),
-        "documents_pulled": counts["read"],
-        "documents_too_short": windows.tally.dropped["too_short"],
-        "dropped_dup_of_test": windows.tally.dropped["dup_of_test"],
-        "dropped_near_test": windows.tally.dropped["near_test"],
-        "dropped_dup_internal": windows.tally.dropped["dup_internal"],
-        "sequences": len(windows.tokens),
-        "seq_len": settings.seq_len,
-        "read_positions": windows.tokens[:, 1:].size,
-        "overlap_with_test": count_rows_in(windows.tokens, test),
-        "overlap_with_old_train": count_rows_in(windows.tokens, train),
+        **held_out.as_metrics(),
+        **corpus_metrics(windows, test, train),
+        "unknown_tokens": unknown_tokens(tokenizer, [windows.tokens], "windows.tokenizer"),
         "test_split": layout.portable(test_split),
     }
     write_metrics(metrics, "corpus")

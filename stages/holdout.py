@@ -7,14 +7,17 @@ test split or the user's own.
 from pathlib import Path
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.held_out import NOTHING_HELD_OUT
 from corpusmill.core.origins import write_origins
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.corpora.token_files import read_windows, write_windows
 from corpusmill.corpora.windows import build_windows
 from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.tokens.unknown import unknown_tokens
 
 
 def main(split: str) -> None:
@@ -24,10 +27,12 @@ def main(split: str) -> None:
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     if split == "test":
         path, rows, test = layout.TEST_SPLIT, holdout.test_rows, None
+        held_out = NOTHING_HELD_OUT  # nothing trains on this split
     elif split == "train":
         path, rows = layout.TRAIN_SPLIT, holdout.train_rows
         test_split = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
         test = read_windows(test_split, tokenizer, seq_len=settings.seq_len)
+        held_out = load_held_out(params)
     else:
         raise CorpusmillError(f"There is no split {split!r}. Ask for test or train.")
     windows = build_windows(
@@ -38,10 +43,17 @@ def main(split: str) -> None:
         setting=f"holdout.{split}_rows",
         test=test,
         max_test_overlap=settings.max_test_overlap,
+        held_out=held_out,
     )
     write_windows(path, windows.tokens)
     write_origins(layout.origins_path(path), windows.origins, **tokenizer.as_metrics())
-    metrics = {"seq_len": settings.seq_len, **tokenizer.as_metrics(), **windows.tally.as_metrics()}
+    metrics = {
+        "seq_len": settings.seq_len,
+        **tokenizer.as_metrics(),
+        **held_out.as_metrics(),
+        **windows.tally.as_metrics(),
+        "unknown_tokens": unknown_tokens(tokenizer, [windows.tokens], "windows.tokenizer"),
+    }
     write_metrics(metrics, "holdout", split)
 
 

@@ -1,25 +1,33 @@
 """Add the project's own code and docs, or any other sources, to a base stream, and shuffle."""
 
 from pathlib import Path
+from typing import Any
 
 from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
 from corpusmill.core.errors import warn
+from corpusmill.core.held_out import HeldOut
 from corpusmill.core.origins import read_origins, write_origins
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.corpora import streams
 from corpusmill.corpora.token_files import read_stream, write_stream
 from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
+from corpusmill.tokens.unknown import unknown_tokens
 
 
-def read_base(path: Path, tokenizer: Tokenizer) -> streams.Stream:
+def read_base(path: Path, tokenizer: Tokenizer, held_out: HeldOut) -> tuple[streams.Stream, dict[str, Any]]:
+    """The base, and its metrics."""
     tokens = read_stream(path, tokenizer)
-    if path != layout.COMMUNICATION:
-        return streams.split_stream(tokens, tokenizer.eos_id, layout.portable(path))
-    origins, _ = read_origins(layout.origins_path(path))
-    return streams.Stream(Ragged(tokens, offsets_of(to_numpy(origins["tokens"]))), origins)
+    if path == layout.COMMUNICATION:
+        origins, _ = read_origins(layout.origins_path(path))
+        base = streams.Stream(Ragged(tokens, offsets_of(to_numpy(origins["tokens"]))), origins)
+        return base, base.as_metrics()
+    base = streams.split_stream(tokens, tokenizer.eos_id, layout.portable(path))
+    base, tally = streams.without_held_out(base, tokenizer, held_out)
+    return base, base.as_metrics() | (tally.as_metrics() if held_out else {})
 
 
 def main() -> None:
@@ -27,13 +35,12 @@ def main() -> None:
     settings = present(params.quality, "quality")
     sources = [open_snapshot(layout.snapshot_path(name)) for name, times in settings.sources.items() if times]
     tokenizer = load_tokenizer(settings.tokenizer, sample=[text for s in sources for text in s.sample()])
-    base = read_base(Path(settings.base), tokenizer)
-    parts, counts = [base], {}
-    for source in sources:
-        documents, tally = streams.headed_documents(source, tokenizer)
-        parts += documents * settings.sources[source.name]
-        counts[source.name] = streams.source_metrics(documents, tally, settings.sources[source.name])
-    stream = streams.Stream.join(parts)
+    held_out = load_held_out(params)
+    base, base_counts = read_base(Path(settings.base), tokenizer, held_out)
+    encoded = {
+        source.name: streams.headed_documents(source, tokenizer, held_out=held_out) for source in sources
+    }
+    stream, counts = streams.mix_streams(encoded, settings.sources, base=base)
     if settings.shuffle == "documents":
         stream = streams.shuffle_stream(stream, tokenizer.eos_id, settings.seed)
     tokens = stream.documents.ids
@@ -46,7 +53,15 @@ def main() -> None:
     # With `shuffle: tokens`, the origins describe the stream before `token_permutation`.
     about = {**tokenizer.as_metrics(), "shuffle": settings.shuffle, "seed": settings.seed}
     write_origins(layout.origins_path(layout.QUALITY), stream.origins, **about)
-    write_metrics({**about, **stream.as_metrics(), "base": base.as_metrics(), "sources": counts}, "quality")
+    metrics = {
+        **about,
+        **held_out.as_metrics(),
+        **stream.as_metrics(),
+        "unknown_tokens": unknown_tokens(tokenizer, [tokens], "quality.tokenizer"),
+        "base": base_counts,
+        "sources": counts,
+    }
+    write_metrics(metrics, "quality")
 
 
 if __name__ == "__main__":

@@ -32,7 +32,7 @@ ORIGINS = pa.schema(
 
 def origins_of(source: str, documents: pa.Table, tokens: ArrayLike) -> pa.Table:
     """Origins for a table with a snapshot's `file` and `line`. A mix's `source` column replaces `source`."""
-    if MIXED_FROM in documents.column_names:
+    if MIXED_FROM in documents.column_names and documents[MIXED_FROM].null_count == 0:
         names = documents[MIXED_FROM]
     else:
         names = pa.repeat(as_text_array([source])[0], len(documents))

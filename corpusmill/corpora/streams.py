@@ -1,6 +1,6 @@
 """Token streams: documents end to end, each followed by the end-of-text id."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,18 +8,21 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import ArrayLike
+from numpy.typing import ArrayLike, NDArray
 
 from corpusmill.core.arrays import Ids, Ragged, as_text_array, digests, text_buffers, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.order import permutation
+from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut, Screen, count_drops, is_dropped
+from corpusmill.core.order import permutation, weighted
 from corpusmill.core.origins import origins_of
+from corpusmill.core.parallel import ordered_map
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.tokens.tokenizer import Tokenizer
 
 BLOCK_TOKENS = 8192  # the unit of shuffling where a base has no end-of-text ids
+_DECODED_AT_ONCE = 500  # documents
 
 
 @dataclass(frozen=True)
@@ -45,23 +48,54 @@ class Stream:
         return {"documents": len(self.documents), "tokens": len(self.documents.ids)}
 
 
+# A source's documents, and what became of its rows.
+Encoded = tuple[list[Stream], Tally]
+
+
+def mix_streams(
+    sources: Mapping[str, Encoded], repeats: Mapping[str, int], *, base: Stream | None = None
+) -> tuple[Stream, dict[str, Any]]:
+    """`base`, then each source as often as `repeats` says; and the metrics of each source."""
+    joined = Stream.join(
+        [*([base] if base else []), *(part for parts, _ in sources.values() for part in parts)]
+    )
+    first = len(base.documents) if base else 0
+    rows: list[Ids] = [np.arange(first)]
+    for name, (_, tally) in sources.items():
+        rows.append(weighted(np.arange(first, first + tally.kept), repeats[name], 0, name))
+        first += tally.kept
+    metrics = {name: source_metrics(*source, repeats[name]) for name, source in sources.items()}
+    is_once = all(repeats[name] == 1 for name in sources)
+    return joined if is_once else joined.take(np.concatenate(rows)), metrics
+
+
 def distinct_documents(
-    source: Snapshot, tokenizer: Tokenizer, seen: set[bytes], *, min_chars: int, max_chars: int | None
-) -> tuple[list[Stream], Tally]:
-    """The source's documents, less the short, the empty and those already `seen`, which this adds to."""
+    source: Snapshot,
+    tokenizer: Tokenizer,
+    seen: set[bytes],
+    *,
+    min_chars: int,
+    max_chars: int | None,
+    held_out: HeldOut = NOTHING_HELD_OUT,
+) -> Encoded:
+    """The source's documents, less the held-out, the short, the empty and those in `seen`, which grows."""
     tally, parts = Tally(), []
-    encode = partial(_encode_cut, source.name, tokenizer, max_chars)
-    for stream, characters, hashes in source.map(encode, source.name):
+    encode = partial(
+        _encode_cut, source.name, tokenizer, max_chars, held_out.screen if max_chars else Screen()
+    )
+    for stream, characters, hashes, likeness in held_out.keep_out(source, tally).map(encode, source.name):
+        count_drops(likeness, tally)
         kept, is_empty = [], (stream.documents.lengths == 1).tolist()
-        for row, (length, digest) in enumerate(zip(characters.tolist(), hashes, strict=True)):
-            if length < min_chars:
+        lengths = characters.tolist()
+        for row in np.flatnonzero(~is_dropped(likeness)).tolist():
+            if lengths[row] < min_chars:
                 tally.drop("too_short")
             elif is_empty[row]:
                 tally.drop("no_tokens")
-            elif digest in seen:
+            elif hashes[row] in seen:
                 tally.drop("duplicate")
             else:
-                seen.add(digest)
+                seen.add(hashes[row])
                 kept.append(row)
         tally.read += len(hashes)
         tally.kept += len(kept)
@@ -70,12 +104,27 @@ def distinct_documents(
     return parts, tally
 
 
-def headed_documents(source: Snapshot, tokenizer: Tokenizer) -> tuple[list[Stream], Tally]:
-    """The source's documents. One that is a whole file starts with the file's name."""
-    tally, encode = Tally(read=len(source)), partial(_encode_headed, source.name, tokenizer)
+def headed_documents(
+    source: Snapshot, tokenizer: Tokenizer, *, held_out: HeldOut = NOTHING_HELD_OUT
+) -> Encoded:
+    """The source's documents, less the held-out. One that is a whole file starts with the file's name."""
+    tally, encode = Tally(), partial(_encode_headed, source.name, tokenizer)
+    source = held_out.keep_out(source, tally)
+    tally.read += len(source)
     parts = [part.without_empty(tally) for part in source.map(encode, source.name)]
     tally.kept = sum(len(part.documents) for part in parts)
     return parts, tally
+
+
+def require_documents(counts: Mapping[str, Any], tokenizer: Tokenizer, min_chars: int) -> None:
+    """Say why `communication` is empty, if it is. `counts` are the metrics of its sources."""
+    if any(source["kept"] for source in counts.values()):
+        return
+    if any("no_tokens" in source["dropped"] for source in counts.values()):
+        raise nothing_encoded("communication.tokenizer", tokenizer)
+    raise CorpusmillError(
+        f"params.yaml: communication.min_chars is {min_chars}, and every document is shorter. Lower it."
+    )
 
 
 def nothing_encoded(setting: str, tokenizer: Tokenizer) -> CorpusmillError:
@@ -94,6 +143,23 @@ def split_stream(tokens: Ids, eos_id: int, file: str) -> Stream:
     files = pa.repeat(as_text_array([file])[0], len(documents))
     places = pa.Table.from_arrays([files, to_arrow(np.arange(1, len(documents) + 1))], ["file", "line"])
     return Stream(documents, origins_of("base", places, documents.lengths))
+
+
+def without_held_out(stream: Stream, tokenizer: Tokenizer, held_out: HeldOut) -> tuple[Stream, Tally]:
+    """A user's own stream has no snapshot, so its documents are decoded to be compared."""
+    tally = Tally(read=len(stream.documents), kept=len(stream.documents))
+    if not held_out:
+        return stream, tally
+    parts = (
+        stream.documents.rows(start, start + _DECODED_AT_ONCE)
+        for start in range(0, tally.read, _DECODED_AT_ONCE)
+    )
+    likeness = np.concatenate(
+        list(ordered_map(partial(_decoded_likeness, tokenizer, held_out.screen), parts))
+    )
+    count_drops(likeness, tally)
+    tally.kept -= tally.dropped.total()
+    return stream.take(np.flatnonzero(~is_dropped(likeness))), tally
 
 
 def shuffle_stream(stream: Stream, eos_id: int, seed: int) -> Stream:
@@ -122,14 +188,24 @@ def _encoded(source: str, tokenizer: Tokenizer, table: pa.Table, texts: pa.Array
 
 
 def _encode_cut(
-    source: str, tokenizer: Tokenizer, max_chars: int | None, piece: Piece
-) -> tuple[Stream, Ids, list[bytes]]:
+    source: str, tokenizer: Tokenizer, max_chars: int | None, screen: Screen, piece: Piece
+) -> tuple[Stream, Ids, list[bytes], NDArray[np.uint8]]:
     table = piece.read(["text", "file", "line"])
     texts = as_text_array(table["text"])
     characters = to_numpy(pc.utf8_length(texts))
     if max_chars is not None:
         texts = pc.utf8_slice_codeunits(texts, 0, min(max_chars, int(characters.max())))
-    return _encoded(source, tokenizer, table, texts), characters, digests(*text_buffers(texts))
+    # What is left after a cut can be mostly held-out text though the document is not.
+    likeness = screen.of_texts(texts)
+    return _encoded(source, tokenizer, table, texts), characters, digests(*text_buffers(texts)), likeness
+
+
+def _decoded_likeness(tokenizer: Tokenizer, screen: Screen, documents: Ragged) -> NDArray[np.uint8]:
+    markers = set(tokenizer.markers.values())
+    texts = [
+        tokenizer.decode([token for token in ids if token not in markers]) for ids in documents.to_lists()
+    ]
+    return screen.of_texts(texts)
 
 
 def _encode_headed(source: str, tokenizer: Tokenizer, piece: Piece) -> Stream:

@@ -10,6 +10,16 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import as_text_array, digests, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.held_out import (
+    COMPARED,
+    NOTHING_HELD_OUT,
+    REASONS,
+    HeldOut,
+    Screen,
+    count_drops,
+    is_dropped,
+)
+from corpusmill.core.likeness import Likeness
 from corpusmill.core.ngrams import NGRAM, NgramIndex, token_ngrams
 from corpusmill.core.origins import origins_of
 from corpusmill.core.snapshots import Piece, Snapshot
@@ -23,7 +33,7 @@ Rows = NDArray[np.int32]
 class Windows:
     tokens: Rows
     origins: pa.Table
-    tally: Tally  # drops: too_short, dup_of_test, dup_internal, near_test
+    tally: Tally  # drops: too_short, dup_of_test, dup_internal, near_test, and those of `held_out`
 
 
 @dataclass(frozen=True)
@@ -35,6 +45,7 @@ class _Candidates:
     digests: list[bytes]
     shared_ngrams: NDArray[np.int64]
     origins: pa.Table
+    likeness: NDArray[np.uint8]  # of each document of the piece, to the held-out text
 
 
 def build_windows(
@@ -46,14 +57,15 @@ def build_windows(
     setting: str,
     test: Rows | None = None,
     max_test_overlap: float | None = None,
+    held_out: HeldOut = NOTHING_HELD_OUT,
 ) -> Windows:
-    """The first `rows` windows that are not in `test`, not near it, and not repeats."""
+    """The first `rows` windows that are not in `test`, not near it, not held out and not repeats."""
     index = NgramIndex.of(token_ngrams(test[:, 1:])) if test is not None and max_test_overlap else None
     in_test = set(row_digests(test)) if test is not None else set()
     ngrams = max(1, seq_len - NGRAM)
     seen: set[bytes] = set()
     tally, tokens, origins = Tally(), [], []
-    pieces = source.map(partial(_candidates, tokenizer, seq_len, index), setting)
+    pieces = source.map(partial(_candidates, tokenizer, seq_len, index, held_out.screen), setting)
     for piece, found in zip(source.pieces, pieces, strict=True):
         near = (found.shared_ngrams / ngrams >= (max_test_overlap or np.inf)).tolist()
         kept, pulled, judged = [], piece.documents, len(near)
@@ -72,7 +84,8 @@ def build_windows(
                     break
         tally.read += pulled
         tally.kept += len(kept)
-        tally.drop("too_short", pulled - judged)
+        count_drops(found.likeness[:pulled], tally)
+        tally.drop("too_short", pulled - judged - int(is_dropped(found.likeness[:pulled]).sum()))
         tokens.append(found.tokens[kept])
         origins.append(found.origins.take(to_arrow(np.array(kept, np.int64))))
         if tally.kept == rows:
@@ -88,6 +101,23 @@ def build_windows(
     return Windows(np.concatenate(tokens), origins_of(source.name, pa.concat_tables(origins), seq_len), tally)
 
 
+def corpus_metrics(windows: Windows, test: Rows, train: Rows) -> dict[str, int]:
+    """The corpus's counts under their released names. Both overlaps are counted on the finished array."""
+    counts, (sequences, seq_len) = windows.tally.as_metrics(), windows.tokens.shape
+    reasons = ["dup_of_test", "near_test", "dup_internal"]
+    reasons += [reason for reason in REASONS.values() if reason in counts["dropped"]]
+    return {
+        "documents_pulled": counts["read"],
+        "documents_too_short": windows.tally.dropped["too_short"],
+        **{f"dropped_{reason}": windows.tally.dropped[reason] for reason in reasons},
+        "sequences": sequences,
+        "seq_len": seq_len,
+        "read_positions": sequences * (seq_len - 1),
+        "overlap_with_test": count_rows_in(windows.tokens, test),
+        "overlap_with_old_train": count_rows_in(windows.tokens, train),
+    }
+
+
 def row_digests(rows: Rows) -> list[bytes]:
     return digests(rows.reshape(-1), np.arange(len(rows) + 1) * rows.shape[1])
 
@@ -100,11 +130,20 @@ def count_rows_in(rows: Rows, others: Rows) -> int:
     return sum(row.tobytes() in known for row in candidates)
 
 
-def _candidates(tokenizer: Tokenizer, seq_len: int, index: NgramIndex | None, piece: Piece) -> _Candidates:
-    table = piece.read(["text", "file", "line"])
+def _candidates(
+    tokenizer: Tokenizer, seq_len: int, index: NgramIndex | None, screen: Screen, piece: Piece
+) -> _Candidates:
+    table = piece.read([*(COMPARED if screen.held else ["text"]), "file", "line"])
     heads, documents = first_tokens(tokenizer, as_text_array(table["text"]), seq_len - 1)
+    likeness = screen.of_documents(table)
+    if screen.held:
+        # A window can be mostly held-out text though its document is not.
+        suspects = np.flatnonzero(likeness[documents] == Likeness.SOME)
+        likeness[documents[suspects]] = screen.of_texts([tokenizer.decode(heads[row]) for row in suspects])
+        passed = ~is_dropped(likeness[documents])
+        heads, documents = heads[passed], documents[passed]
     tokens = np.empty((len(heads), seq_len), np.int32)
     tokens[:, 0], tokens[:, 1:] = tokenizer.bos_id, heads
     shared = index.shared(heads) if index else np.zeros(len(heads), np.int64)
     origins = table.select(["file", "line"]).take(to_arrow(documents))
-    return _Candidates(tokens, documents, row_digests(tokens), shared, origins)
+    return _Candidates(tokens, documents, row_digests(tokens), shared, origins, likeness)

@@ -15,11 +15,12 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.order import permutation
+from corpusmill.core.order import random_numbers
 
 # How far the sources together may run past their quotas: as a part of a phase, and of a tenth of the mix.
 _PHASE_SLACK = Fraction(4, 1000)
 _TENTH_SLACK = Fraction(2, 100)
+_NEIGHBOURHOOD = 1 << 18  # tokens or bytes, within which a later pass has a new order
 TYPICAL_OF = 100  # a source's typical size is the median of this many documents from the top
 
 
@@ -36,7 +37,7 @@ class Plan:
     """Document `i` of the mix is row `rows[i]` of the source `names[sources[i]]`."""
 
     names: list[str]
-    sources: NDArray[np.int16]
+    sources: NDArray[np.int32]
     rows: Ids
     phase_ends: list[int]  # the count of documents up to the end of each phase
 
@@ -105,7 +106,7 @@ def plan_mix(
             # The middle of a document goes where its source is due to have reached it.
             times.append((np.cumsum(lengths) - lengths / 2) / float(share))
         order = np.argsort(np.concatenate(times), kind="stable")
-        numbers = np.array([list(shares).index(name) for name in phase.shares], np.int16)
+        numbers = np.array([list(shares).index(name) for name in phase.shares], np.int32)
         sources.append(np.repeat(numbers, [len(part) for part in dealt])[order])
         rows.append(np.concatenate(dealt)[order])
         start += phase.length
@@ -113,9 +114,9 @@ def plan_mix(
     return Plan(list(shares), np.concatenate(sources), np.concatenate(rows), ends)
 
 
-def deck_purpose(source: str, passes_done: int = 0) -> str:
-    """The name of the random numbers by which a source's documents are ordered."""
-    return f"mix/{source}/{passes_done}"
+def deck_keys(seed: int, source: str, count: int, *, start: int = 0) -> NDArray[np.uint64]:
+    """A random number for each document of a source. The lowest is dealt first."""
+    return random_numbers(seed, f"mix/{source}", count, start=start)
 
 
 def _exact(number: float) -> Fraction:
@@ -138,10 +139,9 @@ def _deal_phase(deck: "_Deck", share: Fraction, phase: Phase, start: Fraction, t
     for before, mark in pairwise(marks):
         quota = total * (mark - before) * share
         deck.owed += quota
-        # A document that no tenth has room for need not wait, if the phase has room for it.
-        soon = float(quota + tenth_slack) if mark < end else math.inf
+        room = float(quota + tenth_slack) if mark < end else math.inf
         slack = min(tenth_slack, limit - deck.owed + phase_slack)
-        hands.append(deck.deal(float(slack), unplaceable=soon, limit=float(limit + phase_slack)))
+        hands.append(deck.deal(float(slack), room=room, limit=float(limit + phase_slack)))
     return np.concatenate(hands)
 
 
@@ -155,8 +155,11 @@ class _Deck:
         self._rest = self._shuffled()
         self._typical = float(np.median(sizes[self._rest[:TYPICAL_OF]]))
 
-    def deal(self, slack: float, *, unplaceable: float, limit: float) -> Ids:
-        """Deal up to `owed`. A long document that would end over `slack` past it waits for the next deal."""
+    def deal(self, slack: float, *, room: float, limit: float) -> Ids:
+        """Deal up to `owed`. A long document that would end over `slack` past it waits for the next deal.
+
+        One that is longer than `room` fits in no deal, so it opens the next, if it ends within `limit`.
+        """
         target, before = math.ceil(self.owed), self._dealt
         hands = [self._rest[:0]]
         while self._dealt < target:
@@ -166,7 +169,7 @@ class _Deck:
             hands.append(self._take(np.arange(whole)))
             if len(self._rest):
                 size = self._sizes[self._rest[0]]
-                opens = self._dealt == before and unplaceable < size <= limit - before
+                opens = self._dealt == before and room < size <= limit - before
                 hands.append(self._take(np.arange(1) if opens else self._fillers(target, slack)))
         return np.concatenate(hands)
 
@@ -188,9 +191,14 @@ class _Deck:
         return hand
 
     def _shuffled(self) -> Ids:
-        order = permutation(len(self._sizes), self._seed, deck_purpose(self._source, self._passes))
+        order = np.argsort(deck_keys(self._seed, self._source, len(self._sizes)), kind="stable")
+        order = order[self._sizes[order] > 0]
+        if self._passes:
+            # Only neighbours swap: a document's repeats stay a pass apart, and the text is read in order.
+            keys = random_numbers(self._seed, f"mix/{self._source}/{self._passes}", len(order))
+            order = order[np.lexsort((keys, np.cumsum(self._sizes[order]) // _NEIGHBOURHOOD))]
         self._passes += 1
-        return order[self._sizes[order] > 0]
+        return order
 
 
 def _budget_missed(

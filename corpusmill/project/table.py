@@ -11,7 +11,7 @@ from corpusmill.project.kinds.chats import ChatSetSettings, SFTSettings
 from corpusmill.project.kinds.compare import CompareSettings
 from corpusmill.project.kinds.curated import CuratedSource
 from corpusmill.project.kinds.custom import CustomSource
-from corpusmill.project.kinds.held_out import HeldOut
+from corpusmill.project.kinds.held_out import HeldOutSettings
 from corpusmill.project.kinds.inputs import HubSource, LocalSource
 from corpusmill.project.kinds.mixed import MixedSource
 from corpusmill.project.kinds.pretrained import PretrainedSettings
@@ -61,7 +61,9 @@ class Params(Section):
             for name, value in parent:
                 key, annotation = prefix + name, type(parent).model_fields[name].annotation
                 if key == "held_out":
-                    yield from [(key, HeldOut, [Entry(key, None, HeldOut(), self)])] * bool(value)
+                    yield from [(key, HeldOutSettings, [Entry(key, None, HeldOutSettings(), self)])] * bool(
+                        value
+                    )
                 elif isinstance(value, Kind):
                     yield key, type(value), [Entry(key, None, value, self)]
                 elif get_origin(annotation) is dict and name in parent.model_fields_set:

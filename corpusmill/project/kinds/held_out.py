@@ -1,11 +1,17 @@
 """`held_out`: documents that nothing in the project trains on."""
 
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
+from corpusmill.project import layout
 from corpusmill.project.kinds.base import Entry, Input, Kind, Product, Stage
 
+if TYPE_CHECKING:
+    from corpusmill.core.held_out import HeldOut
+    from corpusmill.project.table import Params
 
-class HeldOut(Kind):
+
+class HeldOutSettings(Kind):
     """The section is a plain mapping, `params.held_out`, so this has no settings of its own."""
 
     STAGES = (Stage(name="held_out", outs=("data/held_out",)),)
@@ -23,3 +29,10 @@ class HeldOut(Kind):
                         f"held_out.{name} can't be held out, since {made.key} leaves held-out text out. "
                         "Name the sources that it is made from."
                     )
+
+
+def load_held_out(params: "Params") -> "HeldOut":
+    """What the stage `held_out` set aside. It is empty if params.yaml has no such section."""
+    from corpusmill.core.held_out import open_held_out
+
+    return open_held_out(layout.HELD_OUT, list(params.held_out))

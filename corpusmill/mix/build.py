@@ -1,0 +1,202 @@
+"""Write a mix: survey its sources, plan it from their sizes, and copy the documents in that order."""
+
+import shutil
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fractions import Fraction
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow
+from corpusmill.core.counts import Tally
+from corpusmill.core.documents import join_documents
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import atomic_file
+from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut, Screen
+from corpusmill.core.origins import MIXED_FROM
+from corpusmill.core.snapshots import PIECE_BYTES, Snapshot, write_snapshot
+from corpusmill.curate.copies import Fingerprints, find_copies
+from corpusmill.curate.dropped import DROPPED, dropped_line
+from corpusmill.mix.metrics import mix_metrics, source_tally
+from corpusmill.mix.plan import Phase, Plan, largest_budget, overall_shares, plan_mix
+from corpusmill.mix.spill import Spill
+from corpusmill.mix.survey import KEPT, VERDICTS, Survey
+from corpusmill.tokens.tokenizer import load_tokenizer
+
+_JACCARD = 0.8  # as in a curated source
+_SAMPLE_CHARACTERS = 5000  # of each text from which a source's size is guessed
+_ROW_BYTES = 100  # what a document takes in memory beside its text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mix:
+    """The settings of a mix. docs/mixing.md explains each."""
+
+    phases: list[Phase]
+    tokenizer: Path | None = None
+    budget: int | None = None  # in tokens, or in bytes if there is no tokenizer
+    max_repeats: float = 4
+    dedup: str | None = "exact"
+    seed: int = 42
+    compress: bool = False
+
+    @property
+    def unit(self) -> str:
+        return "tokens" if self.tokenizer else "bytes"
+
+
+def write_mix(
+    folder: Path,
+    sources: Mapping[str, Snapshot],
+    mix: Mix,
+    *,
+    held_out: HeldOut = NOTHING_HELD_OUT,
+    setting: str,
+) -> dict[str, Any]:
+    """Write the snapshot and its list of dropped documents, and return the manifest."""
+    shares = overall_shares(mix.phases)
+    samples = {name: _sample(sources[name]) for name in shares}
+    texts = [text for sample in samples.values() for text in sample[:: len(shares)]]
+    tokenizer = load_tokenizer(mix.tokenizer, sample=texts) if mix.tokenizer else None
+    with _scratch(folder) as scratch:
+        surveys = {
+            name: Survey(name, sources[name], scratch / name, share, seed=mix.seed, tokenizer=tokenizer)
+            for name, share in shares.items()
+        }
+        _survey(surveys, {name: surveys[name].guess_total(samples[name]) for name in shares}, mix, held_out)
+        for survey in surveys.values():
+            _require_documents(survey, setting)
+        plan = plan_mix(
+            {name: survey.sizes for name, survey in surveys.items()},
+            mix.phases,
+            mix.budget,
+            max_repeats=mix.max_repeats,
+            seed=mix.seed,
+            setting=setting,
+            unit=mix.unit,
+        )
+        about = {
+            "dataset": " + ".join(shares),
+            "seed": mix.seed,
+            "shuffle_buffer": None,
+            "unit": mix.unit,
+            "budget": mix.budget,
+            **(tokenizer.as_metrics() if tokenizer else {}),
+            **held_out.as_metrics(),
+            **mix_metrics(surveys, plan, mix.phases, mix.unit),
+        }
+        tally = Tally()
+        for name, survey in surveys.items():
+            tally.add(source_tally(survey, plan))
+            tally.note("repeats", about["sources"][name]["documents"] - about["sources"][name]["kept"])
+        tally.read += tally.noted["repeats"]
+        tables = _documents(surveys, plan)
+        manifest = write_snapshot(
+            folder, tables, tally=tally, about=about, setting=setting, compressed=mix.compress
+        )
+    with atomic_file(folder / DROPPED) as file:
+        for survey in surveys.values():
+            file.writelines(_dropped_lines(survey))
+    return manifest
+
+
+def _sample(source: Snapshot) -> list[str]:
+    """From the start, the middle and the end, since a source may be sorted."""
+    starts = {source.pieces[index].first for index in (0, len(source.pieces) // 2, -1)}
+    return [text[:_SAMPLE_CHARACTERS] for start in sorted(starts) for text in source.sample(start=start)]
+
+
+@contextmanager
+def _scratch(folder: Path) -> Iterator[Path]:
+    """A fixed name, so that the next run clears what a killed one left. Git and DVC ignore it."""
+    scratch = folder.with_name(f".{folder.name}.spill.unfinished")
+    shutil.rmtree(scratch, ignore_errors=True)
+    try:
+        yield scratch
+    finally:
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _survey(surveys: Mapping[str, Survey], guesses: Mapping[str, int], mix: Mix, held_out: HeldOut) -> None:
+    """Judge every document, and count each source until its quota is covered."""
+    # The first copy is the one that stays. A small source is often the best part of a large one.
+    ordered = sorted(surveys.values(), key=lambda survey: (survey.source.manifest["text_bytes"], survey.name))
+    firsts, quotas = offsets_of([len(survey.source) for survey in ordered]), _quotas(guesses, mix)
+
+    def measured() -> Iterator[tuple[Ids, Fingerprints]]:
+        for first, survey in zip(firsts, ordered, strict=False):
+            depth = survey.depth_for(quotas[survey.name], guesses[survey.name])
+            for rows, prints in survey.read(depth, held_out.screen_for(survey.source), mix.dedup):
+                yield first + rows, prints
+
+    copies = find_copies(measured(), int(firsts[-1]), _JACCARD)
+    for survey, (first, end) in zip(ordered, pairwise(firsts), strict=True):
+        own = (first <= copies.rows) & (copies.rows < end)
+        survey.drop(copies.rows[own & (copies.similarity > 0)] - first, "near_duplicate")
+        survey.drop(copies.rows[own] - first, "exact_duplicate")
+    while True:
+        totals = {name: survey.estimated_total() for name, survey in surveys.items()}
+        quotas = _quotas(totals, mix)
+        if not (short := [survey for survey in ordered if not survey.covers(quotas[survey.name])]):
+            return
+        for survey in short:
+            list(survey.read(survey.depth_for(quotas[survey.name], totals[survey.name]), Screen(), None))
+
+
+def _quotas(totals: Mapping[str, int], mix: Mix) -> dict[str, Fraction]:
+    budget = largest_budget(totals, mix.phases) if mix.budget is None else mix.budget
+    return {name: budget * share for name, share in overall_shares(mix.phases).items()}
+
+
+def _require_documents(survey: Survey, setting: str) -> None:
+    if not survey.sizes.any():
+        counts = np.bincount(survey.verdicts).tolist()
+        dropped = ", ".join(
+            f"{count} {reason}" for reason, count in zip(VERDICTS, counts, strict=False) if count
+        )
+        raise CorpusmillError(
+            f"params.yaml: {setting} has nothing left to take from {survey.name} (dropped: {dropped}). "
+            "Remove it from the mix, or change what drops them: held_out, or the mix's dedup or tokenizer."
+        )
+
+
+def _documents(surveys: Mapping[str, Survey], plan: Plan) -> Iterator[pa.Table]:
+    """The mix, about a piece at a time."""
+    weights = np.empty(len(plan.rows), np.int64)
+    for number, name in enumerate(plan.names):
+        weights[plan.sources == number] = surveys[name].text_bytes[plan.rows_of(name)] + _ROW_BYTES
+    ends = np.cumsum(weights, out=weights)
+    cuts = np.unique([0, *np.searchsorted(ends, np.arange(0, ends[-1], PIECE_BYTES)), len(ends)])
+    del weights, ends
+    spills, names = [surveys[name].spill for name in plan.names], as_text_array(plan.names)
+    for start, end in pairwise(cuts.tolist()):
+        sources = plan.sources[start:end]
+        table = _gather(spills, sources, plan.rows[start:end])
+        yield table.append_column(MIXED_FROM, names.take(to_arrow(sources)))
+
+
+def _gather(spills: list[Spill], sources: Ids, rows: Ids) -> pa.Table:
+    tables, places = [], []
+    for number in np.unique(sources).tolist():
+        own = np.flatnonzero(sources == number)
+        parts, order = spills[number].take(rows[own])
+        tables += parts
+        places.append(own[order])
+    return join_documents(tables).take(to_arrow(np.argsort(np.concatenate(places))))
+
+
+def _dropped_lines(survey: Survey) -> Iterator[bytes]:
+    for piece in survey.source.pieces:
+        verdicts = survey.verdicts[piece.first : piece.first + piece.documents]
+        if len(rows := np.flatnonzero(verdicts != KEPT)):
+            origins = piece.read(["file", "line"]).take(to_arrow(rows)).to_pylist()
+            for row, origin in zip(rows.tolist(), origins, strict=True):
+                reason = VERDICTS[verdicts[row]]
+                yield dropped_line(
+                    origin["file"], origin["line"], reason, piece.first + row, {"source": survey.name}
+                )

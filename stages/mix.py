@@ -1,0 +1,40 @@
+"""Mix sources by their shares of tokens."""
+
+from pathlib import Path
+
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.mix.build import Mix, write_mix
+from corpusmill.mix.plan import overall_shares, phases_of
+from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import entry, publish_source, run_stage
+
+
+def main(name: str) -> None:
+    params = load_params()
+    settings = entry(params.sources.mixed, "sources.mixed", name)
+    anneal = settings.anneal
+    mix = Mix(
+        phases=phases_of(settings.sources, anneal.share, anneal.sources)
+        if anneal
+        else phases_of(settings.sources),
+        tokenizer=Path(settings.tokenizer) if settings.tokenizer else None,
+        budget=settings.tokens or settings.bytes,
+        max_repeats=settings.max_repeats,
+        dedup=settings.dedup,
+        seed=settings.seed,
+        compress=settings.compress,
+    )
+    manifest = write_mix(
+        layout.snapshot_path(name),
+        {source: open_snapshot(layout.snapshot_path(source)) for source in overall_shares(mix.phases)},
+        mix,
+        held_out=load_held_out(params),
+        setting=f"sources.mixed.{name}",
+    )
+    publish_source(manifest, "mix", name)
+
+
+if __name__ == "__main__":
+    run_stage(main)
