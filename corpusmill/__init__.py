@@ -1,1 +1,21 @@
-"""corpusmill: reproducible training data for small language models."""
+"""corpusmill: reproducible training data for small language models. docs/api.md describes these names."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from corpusmill.api import CorpusmillError, Document, Project, Tokenizer, Verification, read
+
+__all__ = ["CorpusmillError", "Document", "Project", "Tokenizer", "Verification", "read"]
+
+
+def __getattr__(name: str) -> Any:
+    """Every stage imports this package, so the API is imported only when it is asked for."""
+    if name not in __all__:
+        raise AttributeError(f"module 'corpusmill' has no attribute {name!r}")
+    from importlib import import_module
+
+    return getattr(import_module("corpusmill.api"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,4 +1,4 @@
-"""`python -m corpusmill`, which runs the copy of the package in the current project."""
+"""`python -m corpusmill`, the same as the `corpusmill` command."""
 
 from corpusmill.cli import main
 

@@ -9,6 +9,7 @@ from corpusmill.core.errors import CorpusmillError, run_for_user
 COMMANDS = {
     "init": "make a new project",
     "sync": "write the stages of dvc.yaml from the sections of params.yaml",
+    "upgrade": "move a project to the installed corpusmill",
     "pin": "replace each moving revision in params.yaml by its commit",
     "verify": "audit the artifacts from their content",
     "show": "print decoded rows and where they came from, or find a text",

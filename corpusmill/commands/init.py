@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from corpusmill.core.errors import CorpusmillError, printable, warn
-from corpusmill.template import File, project_files, recipe_names
+from corpusmill.project.starter import project_files, recipe_names
 
 # A build replaces these, so a user's files must not be there either.
 _WRITTEN_LATER = ("data", "dvc.lock", "metrics")
@@ -31,13 +31,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     recipes = ", ".join(recipe_names()).replace("%", "%%")
     parser.add_argument(
-        "--recipe", metavar="NAME", default="demo", help=f"the first params.yaml: {recipes} (default: demo)"
+        "--recipe",
+        metavar="NAME",
+        help=f"the first params.yaml: {recipes} (default: demo; with --data, pretrain)",
+    )
+    parser.add_argument(
+        "--data", metavar="X", help="a file, a folder or a Hub dataset for the recipe to read"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = Path(os.path.realpath(arguments.folder))
-    files = project_files(arguments.recipe)
+    recipe = arguments.recipe or ("demo" if arguments.data is None else "pretrain")
+    files = project_files(recipe, arguments.data, folder)
     names = sorted({name.partition("/")[0] for name in files})
     if shutil.which("git") is None:
         raise CorpusmillError(
@@ -48,7 +54,7 @@ def run(arguments: argparse.Namespace) -> None:
     if is_repository and (status := _git(folder, "rev-parse", "--resolve-git-dir", ".git")).returncode:
         raise CorpusmillError(f"{folder / '.git'}: {status.stderr.strip()}\nMend it, or name another folder.")
     _write(folder, files)
-    print(printable(f"Made a project in {folder} from the {arguments.recipe} recipe."))
+    print(printable(f"Made a project in {folder} from the {recipe} recipe."))
     try:
         _put_in_git(folder, names, is_repository=is_repository)
     except subprocess.CalledProcessError as error:
@@ -57,7 +63,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _refuse_if_taken(folder: Path, names: list[str]) -> None:
-    """Whole folders count: a user's file in docs/ would join the corpus, and DVC deletes files in data/."""
+    """Whole folders count: a user's file in stages/ would join the corpus, and DVC deletes files in data/."""
     if os.path.lexists(folder) and not folder.is_dir():
         raise CorpusmillError(f"{folder} exists, and is not a folder. Name another.")
     if taken := [name for name in names if not _is_free(folder / name)]:
@@ -71,17 +77,17 @@ def _is_free(path: Path) -> bool:
     return not path.is_symlink() and (not path.exists() or (path.is_dir() and not any(path.iterdir())))
 
 
-def _write(folder: Path, files: dict[str, File]) -> None:
+def _write(folder: Path, files: dict[str, bytes]) -> None:
     """All of the files or none, so that a full disk leaves nothing in the way of a second try."""
     with ExitStack() as undo:
-        for name, file in files.items():
+        for name, content in files.items():
             path = folder / name
             for parent in reversed([parent for parent in path.parents if not parent.exists()]):
                 parent.mkdir()
                 undo.callback(parent.rmdir)
-            path.touch(0o777 if file.executable else 0o666, exist_ok=False)
+            path.touch(exist_ok=False)
             undo.callback(path.unlink)
-            path.write_bytes(file.content)
+            path.write_bytes(content)
         undo.pop_all()
 
 

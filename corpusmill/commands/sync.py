@@ -4,7 +4,9 @@ import argparse
 import shutil
 
 from corpusmill.core.errors import printable
-from corpusmill.project.built import leftovers, read_lock, write_lock
+from corpusmill.core.files import write_bytes
+from corpusmill.project import layout
+from corpusmill.project.built import leftovers, lock_bytes, read_lock
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.sync import sync
 
@@ -27,5 +29,6 @@ def run(arguments: argparse.Namespace) -> None:
     for path in paths:
         shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
     if stages:
-        write_lock({name: stage for name, stage in read_lock().items() if name not in stages})
+        kept = {name: stage for name, stage in read_lock().items() if name not in stages}
+        write_bytes(layout.LOCK, lock_bytes(kept))
     print(f"Removed what no stage makes any more:{listing}" if paths else "There is nothing to remove.")

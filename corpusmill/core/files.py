@@ -1,5 +1,6 @@
 """Atomic writers: a reader sees the old output or the whole new one, never a part."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,39 +9,70 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from corpusmill.core import janitor
 from corpusmill.core.errors import CorpusmillError
 
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+_LEAST_ROOM = 1 << 16
 
-def _unfinished(path: Path) -> Path:
-    """A fixed name, so that the next run clears what a killed one left. Git and DVC ignore it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    return path.with_name(f".{path.name}.unfinished")
+
+@contextmanager
+def unfinished(path: Path) -> Iterator[Path]:
+    """A free name beside `path`, whose file or folder goes when the block ends or the stage is killed.
+
+    The name is fixed, so that the next run clears what a power cut left. Git and DVC ignore it.
+    """
+    temporary = path.with_name(f".{path.name}.unfinished")
+    _remove(temporary)
+    with janitor.watching(temporary):
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            yield temporary
+        except Exception as error:
+            if _is_out_of_room(error, path):
+                # Such as a download cache on another disk.
+                other = getattr(error, "filename", None)
+                full = other if other and not Path(other).is_relative_to(temporary) else path.as_posix()
+                raise CorpusmillError(
+                    f"{full} can't be written: no space left on its disk. Free some, and run this again."
+                ) from None
+            raise
+        finally:
+            _remove(temporary)
+
+
+def _is_out_of_room(error: BaseException, path: Path) -> bool:
+    """NumPy, Arrow, torch and `tokenizers` each report it in a way of their own, so look at the disk too."""
+    if isinstance(error, CorpusmillError):
+        return False
+    if any(os.strerror(code) in f"{error} {error.__context__}" for code in _NO_ROOM):
+        return True
+    return path.parent.is_dir() and shutil.disk_usage(path.parent).free < _LEAST_ROOM
+
+
+def _remove(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path)
+    elif os.path.lexists(path):
+        path.unlink()
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    temporary = _unfinished(path)
-    try:
+    with unfinished(path) as temporary:
         with temporary.open("wb") as file:
             yield file
         os.replace(temporary, path)
-    finally:
-        temporary.unlink(missing_ok=True)
 
 
 @contextmanager
 def atomic_folder(path: Path) -> Iterator[Path]:
     """Yield an empty folder that replaces `path` when the block ends without an error."""
-    temporary = _unfinished(path)
-    shutil.rmtree(temporary, ignore_errors=True)
-    temporary.mkdir()
-    try:
+    with unfinished(path) as temporary:
+        temporary.mkdir()
         yield temporary
-        if path.exists():
-            shutil.rmtree(path)
+        _remove(path)
         os.replace(temporary, path)
-    finally:
-        shutil.rmtree(temporary, ignore_errors=True)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

@@ -6,6 +6,8 @@ stay with the caller, so the bytes of an output don't depend on where its pieces
 
 import multiprocessing
 import os
+import signal
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
@@ -50,10 +52,22 @@ def ordered_map(
     first = list(islice(pieces, _PIECES_WORTH_PROCESSES if holds_gil else 0))
     if len(first) == _PIECES_WORTH_PROCESSES and worker_count() > 1:
         # Not fork: it would copy locks held by the threads of Arrow and the tokenizers.
-        pool = ProcessPoolExecutor(worker_count(), mp_context=multiprocessing.get_context("spawn"))
+        pool = ProcessPoolExecutor(worker_count(), multiprocessing.get_context("spawn"), _follow_parent)
         yield from _pool_map(pool, function, chain(first, pieces))
     else:
         yield from thread_map(function, chain(first, pieces))
+
+
+def _follow_parent() -> None:
+    """In a worker: leave Ctrl-C to the stage, and end with it, also if it is killed."""
+
+    def wait() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+            os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    threading.Thread(target=wait, daemon=True).start()
 
 
 def thread_map(function: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Generator[Result, None, None]:

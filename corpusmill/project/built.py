@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from io import BytesIO
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +10,6 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from corpusmill.core.errors import CorpusmillError, first_line
-from corpusmill.core.files import atomic_file
 from corpusmill.project import layout, revisions
 from corpusmill.project.pipeline import is_our_stage, read_pipeline, script_of, stages_in
 
@@ -45,9 +45,10 @@ def read_lock() -> dict[str, Any]:
         ) from None
 
 
-def write_lock(stages: dict[str, Any]) -> None:
-    with atomic_file(layout.LOCK) as file:
-        YAML().dump({"schema": "2.0", "stages": stages}, file)
+def lock_bytes(stages: dict[str, Any]) -> bytes:
+    content = BytesIO()
+    YAML().dump({"schema": "2.0", "stages": stages}, content)
+    return content.getvalue()
 
 
 def leftovers() -> tuple[list[str], list[Path]]:

@@ -12,12 +12,16 @@ from corpusmill.core.files import read_json, write_json
 FILE = Path("commits.json")
 
 
+def key_of(repo: str, revision: str, repo_type: str) -> str:
+    return f"{repo_type}s/{repo}@{revision}"
+
+
 def recorded_commit(repo: str, revision: str, *, repo_type: str) -> str | None:
-    return _read().get(f"{repo_type}s/{repo}@{revision}")
+    return _read().get(key_of(repo, revision, repo_type))
 
 
 def record_commit(repo: str, revision: str, commit: str, *, repo_type: str) -> None:
-    commits, key = _read(), f"{repo_type}s/{repo}@{revision}"
+    commits, key = _read(), key_of(repo, revision, repo_type)
     if revision != commit and commits.get(key) != commit:
         write_json(FILE, dict(sorted((commits | {key: commit}).items())))
 

@@ -174,6 +174,11 @@ def _updated(block: str, item: Item, wanted: Mapping[str, Any], indent: str) -> 
     return replace(item, above=above, text=_render(block, item.name, value, indent))
 
 
+def without_users_keys(stanza: dict[str, Any]) -> dict[str, Any]:
+    body = {key: value for key, value in body_of(stanza).items() if key not in _USERS_KEYS}
+    return stanza | {"do": body} if "do" in stanza else body
+
+
 def _with_users_keys(ours: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
     kept = {key: value for key, value in body_of(found).items() if key in _USERS_KEYS}
     return ours | ({"do": ours["do"] | kept} if "do" in ours else kept)

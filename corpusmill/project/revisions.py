@@ -4,7 +4,7 @@ DVC can't see into an installed library. So a project records the revisions that
 list them as params, and a stage refuses to run on a library that has another.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from corpusmill.core.errors import CorpusmillError, first_line
-from corpusmill.core.files import check_version, write_bytes
+from corpusmill.core.files import check_version
 
 FORMAT_VERSION = 1
 RECORD = Path("revisions.yaml")
@@ -54,15 +54,12 @@ def read_record() -> tuple[dict[str, int], dict[str, str]]:
         ) from None
 
 
-def write_record(revisions: dict[str, int], scripts: dict[str, str]) -> None:
-    lines = [
-        f"format_version: {FORMAT_VERSION}",
-        *(f"{stage}: {number}" for stage, number in revisions.items()),
-    ]
+def record_bytes(stages: Collection[str], scripts: Mapping[str, str]) -> bytes:
+    """The record of a project that has these stages, at the installed revisions."""
+    lines = [f"format_version: {FORMAT_VERSION}"]
+    lines += [f"{stage}: {number}" for stage, number in installed().items() if stage in stages]
     lines += ["scripts:", *(f'  {name}: "{digest}"' for name, digest in sorted(scripts.items()))]
-    content = (_HEADING + "\n".join(lines) + "\n").encode()
-    if not RECORD.is_file() or RECORD.read_bytes() != content:
-        write_bytes(RECORD, content)
+    return (_HEADING + "\n".join(lines) + "\n").encode()
 
 
 def refuse_other_behaviour(stages: Iterable[str]) -> None:

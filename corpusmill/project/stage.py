@@ -3,16 +3,19 @@
 import gc
 import inspect
 import os
+import re
 import signal
 import sys
+import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
+from corpusmill.core import janitor
 from corpusmill.core.errors import CorpusmillError, run_for_user
-from corpusmill.core.files import write_json
+from corpusmill.core.files import unfinished, write_json
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import layout, revisions
 
@@ -25,14 +28,7 @@ def run_stage(main: Callable[..., None]) -> None:
     """Call `main` with the command line's arguments, which dvc.yaml supplies."""
 
     def start() -> None:
-        # What follows the names is for DVC, which sees the order of a mapping only in a command.
-        names = list(takewhile(lambda word: not word.startswith("--"), sys.argv[1:]))
-        signature, script = inspect.signature(main), Path(sys.argv[0]).stem
-        try:
-            signature.bind(*(sys.argv[1:] if sys.argv[-1] == "--help" else names))
-        except TypeError:
-            arguments = " ".join(signature.parameters).upper() or "no arguments"
-            raise CorpusmillError(f"This stage takes {arguments}. `dvc repro` runs it for you.") from None
+        names, script = _arguments(inspect.signature(main)), Path(sys.argv[0]).stem
         revisions.refuse_other_behaviour([script])
         _limit_library_threads(worker_count())
         # As an exit, so that unfinished files are removed and workers are ended.
@@ -40,10 +36,27 @@ def run_stage(main: Callable[..., None]) -> None:
         # Stages make few cycles, and the default pace spends more on a parsed vocabulary than parsing did.
         gc.freeze()
         gc.set_threshold(200_000)
-        with _only_run("@".join([script, *names])):
+        if not layout.PARAMS.exists():  # `main` says so, and a stray folder gets no files
+            main(*names)
+            return
+        stage = re.sub(r"[^\w@.-]", "_", "@".join([script, *names]))[:200]
+        # Temporary files go beside the outputs, where there is room for data and the janitor clears them.
+        with _only_run(stage), janitor.on_duty(), unfinished(layout.DATA / f"{stage}.scratch") as scratch:
+            scratch.mkdir()
+            tempfile.tempdir = str(scratch.absolute())
             main(*names)
 
     run_for_user(start)
+
+
+def _arguments(signature: inspect.Signature) -> list[str]:
+    """Options after the names are for DVC, which sees some things, such as a mapping's order, only there."""
+    for arguments in (sys.argv[1:], list(takewhile(lambda word: not word.startswith("--"), sys.argv[1:]))):
+        with suppress(TypeError):
+            signature.bind(*arguments)
+            return arguments
+    expected = " ".join(signature.parameters).upper() or "no arguments"
+    raise CorpusmillError(f"This stage takes {expected}. `dvc repro` runs it for you.")
 
 
 @contextmanager
@@ -51,12 +64,9 @@ def _only_run(stage: str) -> Iterator[None]:
     """Two runs of a stage would write into each other's unfinished files."""
     from zc.lockfile import LockError, LockFile
 
-    if not layout.PARAMS.exists():  # `main` says so, and a stray folder gets no lock
-        yield
-        return
     _LOCKS.mkdir(parents=True, exist_ok=True)
     try:
-        lock = LockFile(_LOCKS / stage.replace("/", "_"))
+        lock = LockFile(_LOCKS / stage)
     except LockError:
         raise CorpusmillError(
             f"{stage} is already running in this project. Wait for it, or end it."

@@ -1,5 +1,6 @@
 """Bring dvc.yaml, the stage scripts and the revisions in line with params.yaml."""
 
+from pathlib import Path
 from typing import Any
 
 from corpusmill.core.errors import CorpusmillError
@@ -9,6 +10,9 @@ from corpusmill.project.pipeline import body_of, read_pipeline, stages_in, stale
 from corpusmill.project.scripts import fingerprint, is_edited, our_scripts, script_path
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.table import Params
+
+_GITIGNORE = Path(".gitignore")
+_IGNORED = b"/data/*\n!/data/checked\n!/data/*.dvc\n/.venv*/\n/dvc_plots/\n.*.unfinished\n__pycache__/\n"
 
 
 def is_copy_of_library(text: str) -> bool:
@@ -27,6 +31,8 @@ def sync(params: Params) -> list[str]:
     edited = synced(text, wanted)
     if not revisions.holds_library():
         _write_scripts(wanted["stages"])
+    if not _GITIGNORE.exists():  # `ingest` depends on it
+        write_bytes(_GITIGNORE, _IGNORED)
     if edited != text or not layout.PIPELINE.exists():
         write_bytes(layout.PIPELINE.resolve(), edited.encode())
     return stale_stages(text, wanted["stages"])
@@ -59,5 +65,6 @@ def _write_scripts(stages: dict[str, Any]) -> None:
         if not is_edited(script_path(name), written[name]):
             script_path(name).unlink(missing_ok=True)
             del written[name]
-    numbers = {stage: number for stage, number in revisions.installed().items() if stage in stages}
-    revisions.write_record(numbers, written)
+    record = revisions.record_bytes(stages, written)
+    if not revisions.RECORD.is_file() or revisions.RECORD.read_bytes() != record:
+        write_bytes(revisions.RECORD, record)

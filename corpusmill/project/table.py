@@ -4,7 +4,7 @@ Every section is optional. A mapping of names is a stage for each of its entries
 """
 
 from collections.abc import Iterator
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from corpusmill.project.kinds.base import Entry, Input, Kind, Output
 from corpusmill.project.kinds.chats import ChatSetSettings, SFTSettings
@@ -39,7 +39,7 @@ class Sources(Section):
 
 class Params(Section):
     sources: Sources = Sources.model_construct()
-    held_out: dict[Name, Count | None] = {}
+    held_out: dict[Name, Count | Literal["auto"] | None] = {}
     pretrained: dict[Name, PretrainedSettings] = {}
     tokenizer: TokenizerSettings | None = None
     vocab_bundle: VocabBundleSettings | None = None

@@ -1,0 +1,131 @@
+"""The Python API, which `corpusmill` exports."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import chdir
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from pydantic import ValidationError
+
+from corpusmill.core.document import Document as Document
+from corpusmill.core.document import each_document
+from corpusmill.core.errors import CorpusmillError as CorpusmillError
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project import layout
+from corpusmill.project.kinds.inputs import LocalSource
+from corpusmill.project.settings.messages import explain, suggestion
+from corpusmill.project.settings.params import load_params, refuse
+
+if TYPE_CHECKING:
+    from corpusmill.audit.verify.run import Result
+
+_READ = "corpusmill.read"
+
+
+def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document]:
+    """The documents of a file or folder, as a local source with these settings would hold them."""
+    from corpusmill.sources.local import read_path
+    from corpusmill.sources.options import read_options
+
+    try:
+        # A project's rules for paths are DVC's, which plays no part here.
+        settings = LocalSource.model_validate({**source_settings, "path": "any"})
+    except ValidationError as error:
+        refuse([explain(detail, LocalSource) for detail in error.errors()], _READ)
+    options = read_options(_READ, settings.model_dump())
+    tables = read_path(
+        Path(path).expanduser(), options, include=settings.include, gitignore=settings.gitignore
+    )
+
+    def documents() -> Iterator[Document]:
+        try:
+            for table in tables:
+                yield from each_document(table)
+        except CorpusmillError as error:
+            raise CorpusmillError(str(error).removeprefix("params.yaml: ")) from None
+
+    return documents()
+
+
+class Tokenizer:
+    """Gives the ids that the pipeline gives: a typed marker stays text, and no BOS or EOS is added."""
+
+    def __init__(self, path: str | PathLike[str]) -> None:
+        from corpusmill.tokens.tokenizer import load_tokenizer
+
+        self._tokenizer = load_tokenizer(Path(path))
+
+    @property
+    def vocab_size(self) -> int:
+        return self._tokenizer.vocab_size
+
+    @property
+    def bos_id(self) -> int:
+        return self._tokenizer.bos_id
+
+    @property
+    def eos_id(self) -> int:
+        return self._tokenizer.eos_id
+
+    def encode(self, text: str) -> list[int]:
+        return self.encode_batch([text])[0]
+
+    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+            raise TypeError("`encode` takes one text, and `encode_batch` a list of them.")
+        return self._tokenizer.encode(texts).to_lists()
+
+    def decode(self, ids: Sequence[int]) -> str:
+        return self._tokenizer.decode([int(token) for token in ids])
+
+
+@dataclass(frozen=True)
+class Verification:
+    """What `corpusmill verify` found. It is true if that command would succeed."""
+
+    checks: "list[Result]"
+
+    @property
+    def failures(self) -> "list[Result]":
+        return [check for check in self.checks if check.status == "failed"]
+
+    @property
+    def ok(self) -> bool:
+        return not self.failures and any(check.status == "passed" for check in self.checks)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+
+class Project:
+    """A folder with a params.yaml. Each call reads the files as they are then."""
+
+    def __init__(self, root: str | PathLike[str] = ".") -> None:
+        self.root = Path(root).expanduser().resolve()
+        load_params(self.root / layout.PARAMS)
+
+    @property
+    def user(self) -> Any:
+        """The `user` section of params.yaml."""
+        return load_params(self.root / layout.PARAMS).user
+
+    def documents(self, name: str) -> Iterator[Document]:
+        """The documents of a source of any kind, in order, a few MB at a time."""
+        names = load_params(self.root / layout.PARAMS).sources.names()
+        if name not in names:
+            raise CorpusmillError(f"params.yaml has no source {name!r}. {suggestion(name, names)}")
+        snapshot = open_snapshot(self.root / layout.snapshot_path(name))
+        return (document for piece in snapshot.pieces for document in each_document(piece.read()))
+
+    def tokenizer(self, path: str | PathLike[str] = layout.TOKENIZER) -> Tokenizer:
+        """Any that a `tokenizer` setting takes, by its path from the root."""
+        return Tokenizer(self.root / path)
+
+    def verify(self, *names: str) -> Verification:
+        """Check the named outputs, or all that are here. It changes the working directory while it runs."""
+        from corpusmill.audit.verify.run import verify
+
+        with chdir(self.root):
+            return Verification(list(verify(load_params(), names)))

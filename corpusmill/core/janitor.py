@@ -1,0 +1,67 @@
+"""A small process that outlives a killed stage, to remove its unfinished files and end its workers.
+
+The stage tells it through a pipe what to watch and what to forget. The pipe closes however the stage ends.
+"""
+
+import json
+import os
+import shutil
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+_pipes: list[int] = []  # to the janitor, while there is one
+
+
+@contextmanager
+def on_duty() -> Iterator[None]:
+    import subprocess
+
+    # In a session of its own, so that a signal to the stage's whole group spares it.
+    command, quiet = [sys.executable, "-I", "-S", __file__], subprocess.DEVNULL
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+    ) as janitor:
+        assert janitor.stdin
+        _pipes.append(janitor.stdin.fileno())
+        try:
+            yield
+        finally:
+            _pipes.pop()
+
+
+@contextmanager
+def watching(thing: "os.PathLike[str] | int") -> Iterator[None]:
+    """If this process dies inside the block, the path is removed, or the process with that id is ended."""
+    name = thing if isinstance(thing, int) else os.path.abspath(thing)  # noqa: PTH100
+    _tell(name, is_watched=True)
+    try:
+        yield
+    finally:
+        _tell(name, is_watched=False)
+
+
+def _tell(name: str | int, *, is_watched: bool) -> None:
+    for pipe in _pipes[-1:]:
+        with suppress(OSError):  # the build matters more than a janitor that has been killed
+            os.write(pipe, json.dumps([name, is_watched]).encode() + b"\n")
+
+
+def _sweep() -> None:
+    watched = [name for name, is_watched in dict(map(json.loads, sys.stdin)).items() if is_watched]
+    for name in sorted(watched, key=lambda name: isinstance(name, str)):
+        with suppress(OSError):
+            if isinstance(name, int):
+                os.kill(name, signal.SIGTERM)
+            elif os.path.isdir(name):  # noqa: PTH112
+                # Out of the way first, since the stage's next run takes the same name.
+                aside = f"{name}.{os.getpid()}.unfinished"
+                os.replace(name, aside)
+                shutil.rmtree(aside)
+            else:
+                os.remove(name)  # noqa: PTH107
+
+
+if __name__ == "__main__":
+    _sweep()

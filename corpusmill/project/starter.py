@@ -1,0 +1,164 @@
+"""The files of a small project, which runs on the installed library."""
+
+import json
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from contextlib import chdir
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.project import layout
+from corpusmill.project.editing import REMOVED, with_changes
+from corpusmill.project.kinds.inputs import LocalSource
+from corpusmill.project.scripts import template_root
+from corpusmill.project.settings.base import HUB_REPO
+from corpusmill.project.settings.params import parse_params
+from corpusmill.project.sync import sync
+
+FILES = {
+    ".dvc/.gitignore": "/config.local\n/tmp\n/cache\n",
+    ".dvc/config": "[core]\n    analytics = false\n    check_update = false\n",
+    ".dvcignore": "__pycache__\n.*.unfinished\n.DS_Store\n",
+    ".gitattributes": "# DVC hashes the scripts, so keep them the same on every system.\n* text=auto eol=lf\n",
+    "Makefile": ".PHONY: repro\nrepro:\n\tcorpusmill sync\n\tdvc repro\n",
+    "README.md": """\
+# Training data
+
+Training data, made with corpusmill. `params.yaml` says what to build, and DVC builds it into `data/`.
+
+```sh
+pip install -r requirements.txt   # the versions that give the same bytes
+dvc repro                         # build what is out of date
+corpusmill verify                 # audit the result
+corpusmill show                   # list what you can look into
+```
+
+`data/report.html` describes the build on one page, and `metrics/` counts every dropped row.
+
+| To | Do |
+|---|---|
+| change a setting | edit `params.yaml`, and run `dvc repro` |
+| add or remove a section | run `corpusmill sync` first; `make` does both |
+| see what a change did | `dvc params diff`, and `corpusmill diff HEAD` |
+| add a stage of your own | write it into `dvc.yaml`, with its settings under `user:` |
+| take a newer corpusmill | install it, and run `corpusmill upgrade` |
+
+Commit everything that git does not ignore. `dvc push` stores the data, once you have added a remote.
+""",
+}
+REQUIREMENTS = Path("requirements.txt")
+
+_DATA_SUFFIX = re.compile(
+    r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip)$", re.I
+)
+_HUB_PREFIX = re.compile(r"^(hf://|https://huggingface\.co/)datasets/")
+
+
+def recipe_names() -> list[str]:
+    return sorted(recipe.stem for recipe in (template_root() / "recipes").glob("*.yaml"))
+
+
+def project_files(recipe: str, data: str | None, root: Path) -> dict[str, bytes]:
+    """Each file by its path from `root`, where the project will be."""
+    if missing := [
+        name for name in ("stages", "recipes", REQUIREMENTS.name) if not (template_root() / name).exists()
+    ]:
+        raise CorpusmillError(
+            f"{template_root()} lacks {', '.join(missing)}, which a new project needs. "
+            "Restore what is missing, or install corpusmill again."
+        )
+    if recipe not in recipe_names():
+        raise CorpusmillError(f"There is no recipe {recipe!r}. Choose one of: {', '.join(recipe_names())}.")
+    content = (template_root() / "recipes" / f"{recipe}.yaml").read_bytes()
+    content = with_changes(
+        content, without_sources(content, lambda source: source.path in ("corpusmill", "docs"))
+    )
+    if data is not None:
+        content = with_changes(content, _reading(content, recipe, data, root))
+    files = {name: text.encode() for name, text in FILES.items()}
+    files |= {layout.PARAMS.name: content, REQUIREMENTS.name: requirements().encode()}
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        sync(parse_params(content))
+        return {path.as_posix(): path.read_bytes() for path in Path().rglob("*") if path.is_file()} | files
+
+
+def without_sources(content: bytes, is_gone: Callable[[LocalSource], bool]) -> dict[str, Any]:
+    """The changes to params.yaml for a project that lacks some of our own folders, such as the package's."""
+    params = parse_params(content)
+    changes: dict[str, Any] = {}
+    gone = [name for name, source in params.sources.local.items() if is_gone(source)]
+    others = params.quality and set(params.quality.sources) - set(gone)
+    for name in gone:
+        users = {each.key for each in params.inputs() if (each.role, each.value) == ("source", name)}
+        is_reference = any(name in curated.decontaminate for curated in params.sources.curated.values())
+        if not is_reference and users <= ({f"quality.sources.{name}"} if others else set()):
+            changes |= dict.fromkeys([*users, f"sources.local.{name}"], REMOVED)
+        else:  # what is left of the project's code
+            changes[f"sources.local.{name}"] = {"path": layout.STAGES.name, "include": ["**/*.py"]}
+    return changes
+
+
+def _reading(content: bytes, recipe: str, data: str, root: Path) -> dict[str, Any]:
+    """The changes that point a recipe's first source at the user's data."""
+    params, path = parse_params(content), Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
+    if params.sources.hub or params.quality:
+        raise CorpusmillError(
+            f"The {recipe} recipe names its own data. With --data, choose pretrain, chat or crawl."
+        )
+    name, source = next(iter(params.sources.local.items()))
+    if data and path.exists():
+        real = path.parent.resolve() / path.name
+        if root.is_relative_to(path.resolve()):
+            raise CorpusmillError(f"{data} would hold the project itself. Put the project beside your data.")
+        return {
+            f"sources.local.{name}.path": (
+                real.relative_to(root) if real.is_relative_to(root) else path
+            ).as_posix()
+        }
+    dataset = _HUB_PREFIX.sub("", data).rstrip("/")
+    is_path = dataset == data and ("/" not in data or _DATA_SUFFIX.search(data) or path.parent.exists())
+    if is_path or not HUB_REPO.fullmatch(dataset):
+        raise CorpusmillError(
+            f"--data is {data}, which does not exist. Name a file or a folder, or a Hub dataset as "
+            "OWNER/NAME or hf://datasets/OWNER/NAME."
+        )
+    settings = {"dataset": dataset, **source.model_dump(exclude={"path"}, exclude_unset=True)}
+    if len(params.sources.local) == 1:
+        return {"sources.hub": {name: settings}, "sources.local": REMOVED}
+    return {"sources.hub": {name: settings}, f"sources.local.{name}": REMOVED}
+
+
+def requirements(current: str = "") -> str:
+    """Where this corpusmill came from and the versions that it was tested with, then the user's own lines."""
+    tested = (template_root() / REQUIREMENTS).read_text("utf-8").splitlines()
+    ours = [_origin(), *(line for line in tested if _package(line))]
+    names = {"corpusmill", *map(_package, ours)}
+    theirs = [
+        line for line in current.splitlines() if _package(line) not in names and not _is_our_comment(line)
+    ]
+    return "\n".join(["# The tested versions. `corpusmill upgrade` renews them.", *ours, *theirs]) + "\n"
+
+
+def _package(line: str) -> str:
+    """The name that a requirement starts with, as pip compares names. A comment has none."""
+    found = re.match(r"[A-Za-z0-9][\w.-]*", line)
+    return re.sub(r"[-_.]+", "-", found[0]).lower() if found else ""
+
+
+def _is_our_comment(line: str) -> bool:
+    return line.startswith(("# The tested versions.", "# Install corpusmill"))
+
+
+def _origin() -> str:
+    """Never a bare name, which pip would look up on PyPI."""
+    installed = next(iter(metadata.distributions(name="corpusmill")), None)
+    record = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
+    if vcs := record.get("vcs_info"):
+        return f"corpusmill @ {vcs['vcs']}+{record['url']}@{vcs['commit_id']}"
+    if "url" in record:
+        return f"corpusmill @ {record['url']}"
+    return "# Install corpusmill from its wheel or git URL. It is not on PyPI."

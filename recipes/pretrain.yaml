@@ -1,0 +1,20 @@
+# Your text as a tokenizer and shards for nanoGPT. Every budget here fits any amount of text.
+
+sources:
+  local:
+    text:
+      path: data/demo/speeches.jsonl
+      shuffle: {seed: 42, buffer: 30000}
+
+# The validation part. Nothing trains on these documents or their near copies.
+held_out: {text: auto}              # a twentieth of the documents, up to 200; or a number
+
+tokenizer:
+  source: text
+  vocab_size: auto                  # 8192, or what the text can fill; or a number
+
+shards:
+  pretrain:
+    source: text
+    tokenizer: data/tokenizer
+    format: nanogpt                 # or llmc, megatron, nanochat
