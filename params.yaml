@@ -1,8 +1,9 @@
-# The demo recipe: it downloads no dataset. docs/settings.md explains every setting.
+# The demo recipe: it downloads no dataset.
+# corpusmill's docs/settings.md explains every setting. Any section may be left out.
 # Every budget is a promise: a source that runs out first is an error. null takes all.
 
 sources:
-  # Hugging Face datasets. recipes/full.yaml has examples.
+  # Hugging Face datasets. The `full` recipe has examples.
   hub: {}
   # Files or folders. To use your own data, change a path.
   local:
@@ -77,5 +78,5 @@ sft:
 shards:
   pretrain: {source: speeches, tokenizer: data/tokenizer, format: nanogpt, validation_tokens: 100000}
 
-# Tiny training runs that score an artifact. None runs by default; see docs/probe.md.
+# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/probe.md.
 probe: {}

@@ -1,4 +1,5 @@
-# The full recipe: it reads four datasets from the Hugging Face Hub. docs/settings.md explains every setting.
+# The full recipe: it reads four datasets from the Hugging Face Hub.
+# corpusmill's docs/settings.md explains every setting. Any section may be left out.
 # Every budget is a promise: a source that runs out first is an error. null takes all.
 
 sources:
@@ -100,5 +101,5 @@ sft:
 shards:
   pretrain: {source: fineweb_edu, tokenizer: data/tokenizer, format: nanogpt, validation_tokens: 100000}
 
-# Tiny training runs that score an artifact. None runs by default; see docs/probe.md.
+# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/probe.md.
 probe: {}

@@ -23,7 +23,7 @@ FILES = {
     ".dvc/.gitignore": "/config.local\n/tmp\n/cache\n",
     ".dvc/config": "[core]\n    analytics = false\n    check_update = false\n",
     ".dvcignore": "__pycache__\n.*.unfinished\n.DS_Store\n",
-    ".gitattributes": "# DVC hashes the scripts, so keep them the same on every system.\n* text=auto eol=lf\n",
+    ".gitattributes": "# DVC hashes the scripts, so they must not vary by system.\n* text=auto eol=lf\n",
     "Makefile": ".PHONY: repro\nrepro:\n\tcorpusmill sync\n\tdvc repro\n",
     "README.md": """\
 # Training data

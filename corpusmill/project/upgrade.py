@@ -65,7 +65,8 @@ def plan_upgrade() -> Upgrade:
     blocks, (recorded, written) = pipeline(load_params()), revisions.read_record()
     if any(number > revisions.installed().get(stage, 0) for stage, number in recorded.items()):
         raise CorpusmillError(
-            "This project is from a newer corpusmill than the installed one. Run `pip install -r requirements.txt`."
+            "This project is from a newer corpusmill than the installed one. "
+            "Run `pip install -r requirements.txt`."
         )
     scripts = our_scripts(blocks["stages"])
     renewed = {
@@ -87,7 +88,7 @@ def plan_upgrade() -> Upgrade:
 def renew(
     upgrade: Upgrade, text: str, stages: dict[str, Any], scripts: dict[str, bytes], written: dict[str, str]
 ) -> None:
-    """Add what every upgrade writes. A revision speaks for our scripts, so a new text of one reruns nothing."""
+    """Add what every upgrade writes. Its revision speaks for a script, so a new text reruns nothing."""
     for name, content in scripts.items():
         upgrade.write(script_path(name), content)
         for run in upgrade.lock.values():
@@ -112,7 +113,7 @@ def refuse_edits(edited: list[str]) -> None:
         listing = "".join(f"\n  {name}" for name in sorted(edited))
         raise CorpusmillError(
             f"You have changed these, which the upgrade would replace or remove:{listing}\n"
-            "Nothing was changed. Keep your version elsewhere, restore or delete each one, and run this again."
+            "Nothing was changed. Keep your version elsewhere, restore or delete each, and run this again."
         )
 
 
