@@ -7,8 +7,10 @@ from functools import cached_property
 
 import numpy as np
 
-from corpusmill.audit.artifacts import BATCH_TOKENS, Split
+from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.parallel import thread_map
+from corpusmill.outputs.artifacts import BATCH_TOKENS, Split
 from corpusmill.tokens.tokenizer import Tokenizer
 
 
@@ -25,13 +27,13 @@ class Usage:
 
 
 def measure_usage(splits: Iterable[Split], tokenizer: Tokenizer) -> Usage:
-    counts = np.zeros(tokenizer.vocab_size, np.int64)
-    for split in splits:
-        for start in range(0, len(split), BATCH_TOKENS):
-            ids = split.read(start, start + BATCH_TOKENS)
-            if ids.min() < 0 or ids.max() >= len(counts):
-                raise CorpusmillError("it has ids outside its tokenizer. `corpusmill verify` says where.")
-            counts += np.bincount(ids, minlength=len(counts))
+    def count(ids: Ids) -> Ids:
+        if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
+            raise CorpusmillError("it has ids outside its tokenizer. `corpusmill verify` says where.")
+        return np.bincount(ids, minlength=tokenizer.vocab_size)
+
+    batches = (each.read(at, at + BATCH_TOKENS) for each in splits for at in range(0, len(each), BATCH_TOKENS))
+    counts = sum(thread_map(count, batches), np.zeros(tokenizer.vocab_size, np.int64))
     vocabulary, markers = tokenizer.vocabulary(), set(tokenizer.markers.values())
     pieces: Counter[bytes] = Counter()
     for token in np.flatnonzero(counts).tolist():

@@ -1,5 +1,7 @@
 """Numbers shaped for the page's charts. Coordinates are rounded, so that the bytes never vary."""
 
+import csv
+import io
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -58,8 +60,10 @@ def _decades(count: int) -> list[tuple[float, str]]:
 
 def coverage_csv(ranked: dict[str, list[int]]) -> str:
     """For DVC's plots: the share of each artifact's tokens that its 2^k most frequent entries make up."""
-    lines = [",".join(["log2_entries", *ranked])]
-    for power in range((max(map(len, ranked.values())) - 1).bit_length() + 1):
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(["log2_entries", *ranked])
+    for power in range((max(map(len, ranked.values())) - 1).bit_length() + 1 if ranked else 0):
         shares = (f"{sum(counts[: 1 << power]) / sum(counts):.4f}" for counts in ranked.values())
-        lines.append(",".join([str(power), *shares]))
-    return "\n".join(lines) + "\n"
+        writer.writerow([power, *shares])
+    return text.getvalue()

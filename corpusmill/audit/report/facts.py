@@ -1,47 +1,26 @@
-"""Read a built project into what the page shows. Each path read here is a dep of `report` in dvc.yaml."""
+"""Read a built project into what the page shows.
 
-import hashlib
-from dataclasses import dataclass, field
+It reads only what the stage depends on. A source's stamp changes exactly when its snapshot does, and the
+origins of shards hold the hashes of their files and their tokenizer, so those deps stand in for them.
+"""
+
+from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import Any, get_args
 
-import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
-
-from corpusmill.audit.artifacts import Artifact, list_artifacts, open_artifact
 from corpusmill.audit.report import samples
-from corpusmill.audit.report.overlap import windows_by_overlap
-from corpusmill.audit.usage import Usage, measure_usage
-from corpusmill.core.arrays import Ids, doubling_counts, to_numpy
+from corpusmill.audit.report.artifacts import ArtifactFacts, describe
+from corpusmill.audit.report.overlap import Overlap, measure_overlaps
 from corpusmill.core.files import read_json
-from corpusmill.core.origins import read_origins
-from corpusmill.core.parallel import thread_map
+from corpusmill.core.held_out import HeldOut, open_held_out
 from corpusmill.core.progress import progress
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora.overlap import NGRAM
-from corpusmill.corpora.token_files import read_windows
+from corpusmill.core.snapshots import Snapshot, open_snapshot
+from corpusmill.outputs.artifacts import Kind
 from corpusmill.project import layout
+from corpusmill.project.kinds.base import Output
 from corpusmill.project.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
-
-_SAMPLES = {"corpus": 2, "communication": 1, "quality": 1, "sft": 4}  # the artifacts that are measured
-
-
-@dataclass
-class ArtifactFacts:
-    """Of the train split, for chat data."""
-
-    artifact: Artifact
-    rows: int
-    tokens: int
-    lengths: list[int]  # see `doubling_counts`
-    source_tokens: dict[str, int]
-    metrics: dict[str, Any]
-    hashes: dict[str, str] = field(default_factory=dict)  # of its files, by path
-    usage: Usage | None = None
-    test_overlap: dict[str, int] | None = None
-    drawn: list[samples.Sample] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -55,9 +34,13 @@ class TokenizerFacts:
 @dataclass(frozen=True)
 class Facts:
     params: Params
-    sources: dict[str, dict[str, Any]]  # their manifests
+    outputs: dict[str, Output]  # all that the report covers
+    sources: dict[str, Snapshot]  # the largest first
+    held_out: HeldOut
     artifacts: dict[str, ArtifactFacts]
+    metrics: dict[str, dict[str, Any]]  # of every output; a source's are its manifest
     tokenizers: list[TokenizerFacts]
+    overlaps: dict[str, dict[str, Overlap]]  # by the text that a model is scored on, then by artifact
 
     def as_metrics(self) -> dict[str, Any]:
         return {
@@ -71,74 +54,72 @@ class Facts:
 
 
 def gather(params: Params) -> Facts:
-    # Nothing follows the order of the keys in params.yaml, as DVC doesn't see that change.
-    artifacts = sorted(list_artifacts(params), key=lambda each: each.name if each.kind == "shards" else "")
-    in_use = [artifact.tokenizer for artifact in artifacts if artifact.kind != "shards"]
-    paths = dict.fromkeys([layout.TOKENIZER, layout.pretrained_path("gpt2"), *in_use])
-    tokenizers = {path: load_tokenizer(path, fast=False) for path in paths}
-    windows = tokenizers[Path(params.windows.tokenizer)]
-    test = read_windows(Path(params.corpus.test_split), windows, seq_len=params.windows.seq_len)
-
-    def describe(artifact: Artifact) -> ArtifactFacts:
-        tokenizer = tokenizers.get(artifact.tokenizer)
-        comparable = tokenizer and tokenizer.sha256 == windows.sha256 and test.shape[1] > NGRAM
-        return _describe(artifact, tokenizer, test if comparable else None)
-
-    described = {}
-    with progress("report", total=len(artifacts), unit="artifact") as bar:
-        for facts in thread_map(describe, artifacts):
-            described[facts.artifact.name] = facts
-            bar.update()
-    cards = {
-        name: read_json(layout.cards_path("sources") / f"{name}.json") for name in params.sources.names()
-    }
-    sources = dict(sorted(cards.items(), key=lambda card: (-card[1]["text_bytes"], card[0])))
-    return Facts(params, sources, described, _compare(tokenizers, list(sources), params.tokenizer.source))
-
-
-def _describe(artifact: Artifact, tokenizer: Tokenizer | None, test: Ids | None) -> ArtifactFacts:
-    is_chat = artifact.kind == "sft"
-    origins, about = read_origins(
-        artifact.path / "train" / "origins.parquet" if is_chat else layout.origins_path(artifact.path)
+    outputs = _covered(params)
+    tokenizers = {path: load_tokenizer(path, fast=False) for path in _tokenizer_paths(params, outputs)}
+    snapshots = [open_snapshot(output.path) for output in outputs if output.reader == "snapshot"]
+    snapshots.sort(key=lambda snapshot: (-snapshot.manifest["text_bytes"], snapshot.name))
+    sources = {snapshot.name: snapshot for snapshot in snapshots}
+    held_out = open_held_out(layout.HELD_OUT, list(params.held_out))
+    artifacts = _describe_artifacts(params, outputs, tokenizers)
+    known = {name: facts.metrics for name, facts in artifacts.items()}
+    known |= {f"raw/{name}": snapshot.manifest for name, snapshot in sources.items()}
+    return Facts(
+        params,
+        {output.name: output for output in outputs},
+        sources,
+        held_out,
+        artifacts,
+        {each.name: known.get(each.name) or read_json(each.metrics) for each in outputs},
+        _compare(tokenizers, sources, params.tokenizer.source if params.tokenizer else None),
+        measure_overlaps(params, held_out, artifacts),
     )
-    lengths = to_numpy(origins["tokens"])
-    counts = len(lengths), int(lengths.sum()), doubling_counts(lengths).tolist(), _tokens_by_source(origins)
-    # dvc.yaml can't list every set of shards as a dep, so their origins have to speak for them.
-    if artifact.kind == "shards":
-        return ArtifactFacts(artifact, *counts, about)
-    facts = ArtifactFacts(artifact, *counts, read_json(artifact.metrics))
-    files = [artifact.path]
-    if is_chat:
-        files = [
-            artifact.path / part / name
-            for part in ("train", "validation")
-            for name in ("tokens.npy", "mask.npy")
-        ]
-    for path in files:
-        with path.open("rb") as file:
-            facts.hashes[path.as_posix()] = hashlib.file_digest(file, "sha256").hexdigest()
-    if tokenizer and artifact.name in _SAMPLES:
-        contents = open_artifact(artifact.path)
-        train = contents.splits["train"]
-        facts.usage = measure_usage([train], tokenizer)
-        facts.drawn = samples.draw_samples(artifact.name, train, origins, tokenizer, _SAMPLES[artifact.name])
-        facts.test_overlap = None if test is None else windows_by_overlap(test, contents)
-    return facts
 
 
-def _tokens_by_source(origins: pa.Table) -> dict[str, int]:
-    sources = pc.dictionary_encode(origins["source"].combine_chunks())
-    totals = np.bincount(to_numpy(sources.indices), to_numpy(origins["tokens"])).astype(np.int64).tolist()
-    return dict(sorted(zip(sources.dictionary.to_pylist(), totals, strict=True), key=lambda pair: -pair[1]))
+def _covered(params: Params) -> list[Output]:
+    """Named entries are sorted, as DVC doesn't see a change in the order of keys."""
+
+    def is_covered(output: Output) -> bool:
+        product = output.entry.settings.PRODUCT
+        return output.reader in ("snapshot", "shards") or bool(product and product.reported == "files")
+
+    sections = groupby(filter(is_covered, params.outputs()), key=lambda output: output.entry.section)
+    return [each for _, section in sections for each in sorted(section, key=lambda each: each.entry.key)]
 
 
-def _compare(tokenizers: dict[Path, Tokenizer], sources: list[str], shown: str) -> list[TokenizerFacts]:
-    # A source's card changes exactly when its snapshot does, so the cards stand in for these as deps.
-    texts = {name: samples.late_texts(open_snapshot(layout.snapshot_path(name))) for name in sources}
+def _tokenizer_paths(params: Params, outputs: list[Output]) -> list[Path]:
+    """The project's own, any that its metrics are compared with, and those of the artifacts."""
+    made = {output.path for output in params.outputs() if output.reader == "tokenizer"}
+    paths = []
+    for output in outputs:
+        if output.reader == "tokenizer":
+            paths += [output.path, *(each.path for each in output.entry.inputs() if each.path in made)]
+        elif output.reader in get_args(Kind) and output.tokenizer:
+            paths.append(output.tokenizer)
+    return list(dict.fromkeys(paths))
+
+
+def _describe_artifacts(
+    params: Params, outputs: list[Output], tokenizers: dict[Path, Tokenizer]
+) -> dict[str, ArtifactFacts]:
+    artifacts, wanted = {}, [output for output in outputs if output.reader in get_args(Kind)]
+    with progress("report", total=len(wanted), unit="artifact") as bar:
+        for output in wanted:
+            assert output.tokenizer
+            # The corpus speaks for the two small splits that are cut from the same source.
+            in_full = not (output.entry.section == "holdout" and params.corpus)
+            artifacts[output.name] = describe(output, tokenizers[output.tokenizer], in_full=in_full)
+            bar.update()
+    return artifacts
+
+
+def _compare(
+    tokenizers: dict[Path, Tokenizer], sources: dict[str, Snapshot], shown: str | None
+) -> list[TokenizerFacts]:
+    texts = {name: samples.late_texts(snapshot) for name, snapshot in sources.items() if tokenizers}
     distinct: dict[str, TokenizerFacts] = {}
     for path, tokenizer in tokenizers.items():
         if tokenizer.sha256 not in distinct:
             rates = {name: samples.compression(tokenizer, sample) for name, sample in texts.items()}
-            example = samples.split_text(tokenizer, texts[shown][0])
+            example = samples.split_text(tokenizer, texts[shown or next(iter(texts))][0])
             distinct[tokenizer.sha256] = TokenizerFacts(layout.portable(path), tokenizer, rates, example)
     return list(distinct.values())

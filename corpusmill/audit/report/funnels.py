@@ -1,54 +1,72 @@
-"""Follow each source from the rows read to those that each artifact kept."""
+"""Follow each source from the rows read to those that each reader of it kept."""
 
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from corpusmill.audit.report.facts import Facts
+from corpusmill.core.held_out import REASONS
+from corpusmill.project.kinds.base import Output
+
+Metrics = Mapping[str, Any]
 
 
 @dataclass(frozen=True)
 class Step:
     name: str
-    read: int | None  # None where only the outcome is known
+    read: int
     kept: int
     dropped: Mapping[str, int]
 
 
 def funnel(facts: Facts, source: str) -> list[Step]:
     """The snapshot, then each reader of it."""
-    return [_step("snapshot", facts.sources[source]), *_readers(facts, source)]
+    return [_step("snapshot", facts.sources[source].manifest), *_readers(facts, source)]
+
+
+def held_out_drops(facts: Facts) -> dict[str, list[int]]:
+    """For each output that keeps held-out text out, its drops under each of the rule's reasons."""
+    drops = {}
+    for name, output in facts.outputs.items():
+        if output.reader != "metrics" and output.entry.settings.STAGES[-1].trains:
+            dropped = _dropped(facts.metrics[name])
+            drops[name] = [dropped.get(reason, 0) for reason in REASONS.values()]
+    return drops
 
 
 def _readers(facts: Facts, source: str) -> Iterator[Step]:
-    for name, manifest in facts.sources.items():
-        if manifest.get("source") == source:
-            yield _step(f"curated as {name}", manifest)
-    for name, described in facts.artifacts.items():
-        metrics = described.metrics
-        if source not in described.source_tokens and source not in metrics.get("sources", {}):
-            continue
-        if name == "corpus":
-            dropped = {
-                key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")
-            }
-            dropped["too_short"] = metrics["documents_too_short"]
-            yield Step(name, metrics["documents_pulled"], metrics["sequences"], dropped)
-        elif described.artifact.kind == "shards":
-            yield Step(name, None, described.rows, {})
-        elif described.artifact.kind == "windows":
-            yield _step(name, metrics)
-        elif described.artifact.kind == "sft":
-            yield _weighted_step(name, metrics["sources"][source])
-        elif source in metrics["sources"]:  # and not just in the base of `quality`
-            yield _step(name, metrics["sources"][source])
+    for name, output in facts.outputs.items():
+        metrics, label = facts.metrics[name], _label(output)
+        if isinstance(tally := metrics.get("sources", {}).get(source), dict):
+            if "read" in tally:
+                yield _weighted_step(label, tally) if output.reader == "sft" else _step(label, tally)
+        elif any(each.key.endswith(".source") and each.value == source for each in output.entry.inputs()):
+            if "documents_pulled" in metrics:
+                yield Step(label, metrics["documents_pulled"], metrics["sequences"], _dropped(metrics))
+            elif "read" in metrics and output.reader != "tokenizer":
+                yield _step(label, metrics)
 
 
-def _weighted_step(name: str, tally: Mapping[str, Any]) -> Step:
+def _label(output: Output) -> str:
+    if output.reader != "snapshot":
+        return output.name
+    return f"{output.entry.section.removeprefix('sources.')} as {output.entry.name}"
+
+
+def _dropped(metrics: Metrics) -> Mapping[str, int]:
+    if "documents_pulled" in metrics:  # the corpus has names of its own
+        dropped = {key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")}
+        return dropped | {"too_short": metrics["documents_too_short"]}
+    tallies = [metrics] if "dropped" in metrics else metrics.get("sources", {}).values()
+    return sum((Counter(tally.get("dropped", {})) for tally in tallies), Counter[str]())
+
+
+def _weighted_step(name: str, tally: Metrics) -> Step:
     """The tally counts usable chats, of which a weight under 1 takes only some."""
     taken = min(tally["kept"], tally["train"]["examples"] + tally["validation"]["examples"])
     return Step(name, tally["read"], taken, {**tally["dropped"], "left_out_by_weight": tally["kept"] - taken})
 
 
-def _step(name: str, tally: Mapping[str, Any]) -> Step:
+def _step(name: str, tally: Metrics) -> Step:
     return Step(name, tally["read"], tally["kept"], tally["dropped"])

@@ -1,41 +1,118 @@
-"""How much of each test window an artifact holds, by the 13-token n-grams that the corpus filter uses."""
+"""How much of the text that a model is scored on each artifact trains on, by 13-token n-grams."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from functools import partial
+from pathlib import Path
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
-from corpusmill.audit.artifacts import BATCH_TOKENS, Contents
-from corpusmill.core.arrays import Ids
-from corpusmill.corpora.overlap import NGRAM, NgramIndex, ngram_hashes
+from corpusmill.audit.report.artifacts import ArtifactFacts
+from corpusmill.core.arrays import Ids, Ragged, offsets_of
+from corpusmill.core.held_out import HeldOut
+from corpusmill.core.ngrams import NGRAM, NgramIndex, token_ngrams
+from corpusmill.core.parallel import thread_map
+from corpusmill.corpora.token_files import read_windows
+from corpusmill.outputs.artifacts import BATCH_TOKENS, Contents
+from corpusmill.project import layout
+from corpusmill.project.settings.params import Params
+from corpusmill.tokens.tokenizer import Tokenizer
 
-_STRETCH = 128  # n-grams in each row that a stream is cut into
+Overlap = dict[str, int] | str  # the texts in each of `SHARES`, or why they were not counted
 
-
-def windows_by_overlap(test: Ids, contents: Contents) -> dict[str, int]:
-    """Count the test windows by how many of their n-grams the artifact holds."""
-    index = NgramIndex.of(test[:, 1:])
-    found = np.zeros(len(index.hashes), bool)
-    for rows in _rows(contents):
-        hashes = ngram_hashes(rows[index.shared(rows) > 0]).reshape(-1)
-        places = np.minimum(np.searchsorted(index.hashes, hashes), len(found) - 1)
-        found[places[index.hashes[places] == hashes]] = True
-    each = found[np.searchsorted(index.hashes, ngram_hashes(test[:, 1:]))]
-    shared, ngrams = each.sum(axis=1), each.shape[1]
-    classes = (shared > 0).astype(int) + (2 * shared >= ngrams) + (shared == ngrams)
-    names = ("none", "under_half", "half_or_more", "all")
-    return dict(zip(names, np.bincount(classes, minlength=4).tolist(), strict=True))
+SHARES = ("none", "under_half", "half_or_more", "all")
+TEST_SPLIT = "the test split"
+# Only the first texts of a large set are searched for, as the index takes about 60 bytes a token.
+_VALIDATION_TOKENS = 1_000_000
+_HELD_OUT_CHARACTERS = 2_000_000
+_TOKENS_AT_ONCE = 1 << 15  # so that the hashes stay in the processor's cache
 
 
-def _rows(contents: Contents) -> Iterator[Ids]:
-    """Rows that hold every n-gram of the train split between them."""
+def measure_overlaps(
+    params: Params, held_out: HeldOut, artifacts: Mapping[str, ArtifactFacts]
+) -> dict[str, dict[str, Overlap]]:
+    """By the scored text, then by artifact."""
+    scored = dict(_scored_ids(params, artifacts))
+    held_texts, held_ids = _held_texts(held_out), dict[str, Ragged]()
+    overlaps: dict[str, dict[str, Overlap]] = {}
+    for name, facts in artifacts.items():
+        if not facts.usage or facts.output.path == layout.TEST_SPLIT:
+            continue
+        sha256 = facts.tokenizer.sha256
+        wanted = {label: ids for label, (tokenizer, ids) in scored.items() if tokenizer.sha256 == sha256}
+        if held_texts:
+            if sha256 not in held_ids:
+                held_ids[sha256] = facts.tokenizer.encode(held_texts)
+            wanted["held_out"] = held_ids[sha256]
+        counted = count_by_overlap(wanted, facts.contents)
+        for label in [*scored, *["held_out"] * bool(held_texts)]:
+            overlaps.setdefault(label, {})[name] = counted.get(label, "it has another tokenizer")
+    return overlaps
+
+
+def _scored_ids(
+    params: Params, artifacts: Mapping[str, ArtifactFacts]
+) -> Iterator[tuple[str, tuple[Tokenizer, Ragged]]]:
+    if windows := next((facts for facts in artifacts.values() if facts.contents.seq_len), None):
+        assert params.windows
+        path = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
+        test = read_windows(path, windows.tokenizer, seq_len=params.windows.seq_len)[:, 1:]
+        yield TEST_SPLIT, (windows.tokenizer, Ragged(test.ravel(), np.arange(len(test) + 1) * test.shape[1]))
+    for name, facts in artifacts.items():
+        if "val" in facts.contents.splits and facts.metrics.get("validation") != "held_out":
+            split = facts.contents.splits["val"].cut_by_origins()
+            first = next(split.batches(tokens=_VALIDATION_TOKENS)).ids[: 2 * _VALIDATION_TOKENS]
+            assert split.offsets is not None
+            offsets = np.append(split.offsets[split.offsets < len(first)], len(first))
+            yield f"the validation part of {name}", (facts.tokenizer, Ragged(first, offsets))
+
+
+def _held_texts(held_out: HeldOut) -> list[str]:
+    """The first documents of each source."""
+    texts = []
+    for snapshot in held_out.snapshots.values():
+        room = _HELD_OUT_CHARACTERS // len(held_out.snapshots)
+        for text in snapshot.pieces[0].texts():
+            texts.append(text.as_py()[:_HELD_OUT_CHARACTERS])
+            if (room := room - len(texts[-1])) <= 0:
+                break
+    return texts
+
+
+def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str, Overlap]:
+    """Count each set's texts by how many of their n-grams the train split holds, in one pass over it."""
+    ngrams = {label: _ngrams_by_text(texts) for label, texts in sets.items()}
+    index = NgramIndex.of(np.concatenate([np.zeros(0, np.uint64), *(each.ids for each in ngrams.values())]))
+    found = np.zeros(len(index), bool)
+    for entries in thread_map(partial(_entries_in, index), _batches(contents) if len(index) else ()):
+        found[entries] = True
+    counted: dict[str, Overlap] = {}
+    for label, each in ngrams.items():
+        shared = np.diff(offsets_of(found[index.find(each.ids)[1]])[each.offsets])
+        shares = (shared > 0).astype(int) + (2 * shared >= each.lengths) + (shared == each.lengths)
+        counts = dict(zip(SHARES, np.bincount(shares, minlength=len(SHARES)).tolist(), strict=True))
+        counted[label] = counts if len(each) else "the texts are too short"
+    return counted
+
+
+def _ngrams_by_text(texts: Ragged) -> Ragged:
+    """The hashes of each text that has an n-gram."""
+    hashes = token_ngrams(texts.ids)
+    ends = np.repeat(texts.offsets[1:], texts.lengths)[: len(hashes)]
+    within = np.arange(len(hashes)) + NGRAM <= ends
+    return Ragged(hashes[within], offsets_of(texts.lengths[texts.lengths >= NGRAM] - NGRAM + 1))
+
+
+def _batches(contents: Contents) -> Iterator[Ids]:
+    """Rows of windows, or stretches of a stream, that hold every n-gram of the train split between them."""
     split = contents.splits["train"]
     if contents.seq_len:
-        yield from (batch.ids.reshape(-1, contents.seq_len)[:, 1:] for batch in split.batches())
-        return
-    width = _STRETCH + NGRAM - 1
-    for start in range(0, len(split), BATCH_TOKENS):
-        ids = split.read(start, start + BATCH_TOKENS + NGRAM - 1)
-        if len(ids) >= width:
-            yield sliding_window_view(ids, width)[::_STRETCH]
-        yield ids[None, -width:]
+        return (batch.ids.reshape(-1, contents.seq_len)[:, 1:] for batch in split.batches())
+    return (split.read(start, start + BATCH_TOKENS + NGRAM - 1) for start in range(0, len(split), BATCH_TOKENS))
+
+
+def _entries_in(index: NgramIndex, ids: Ids) -> Ids:
+    if ids.ndim == 2:
+        parts = np.array_split(ids, -(-ids.size // _TOKENS_AT_ONCE))
+    else:
+        parts = [ids[start : start + _TOKENS_AT_ONCE + NGRAM - 1] for start in range(0, len(ids), _TOKENS_AT_ONCE)]
+    return np.concatenate([index.find(token_ngrams(part))[1] for part in parts])

@@ -5,13 +5,28 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+from markupsafe import Markup
 
 from corpusmill.audit.report import charts
 from corpusmill.audit.report.facts import Facts
-from corpusmill.audit.report.funnels import funnel
+from corpusmill.audit.report.funnels import funnel, held_out_drops
 from corpusmill.audit.usage import piece_label
 from corpusmill.core.errors import printable
-from corpusmill.project import layout
+
+# Each has a template of its name, which gives nothing if the project has nothing for it.
+_SECTIONS = {
+    "artifacts": "Artifacts",
+    "sources": "Sources",
+    "mixes": "Mixes",
+    "held_out": "Held out",
+    "lengths": "Lengths",
+    "frequencies": "Token frequencies",
+    "tokenizers": "Tokenizers",
+    "overlap": "Overlap",
+    "chats": "Chats",
+    "samples": "Samples",
+    "cite": "Citing",
+}
 
 
 def render(facts: Facts) -> str:
@@ -27,14 +42,20 @@ def render(facts: Facts) -> str:
         "percent": "{:.1%}".format,
         "size": _size,
         "doubling_bars": charts.doubling_bars,
+        "rank_plot": charts.rank_plot,
         "piece_label": piece_label,
-        "portable": lambda path: layout.portable(Path(path)),
     }
     environment.filters.update(filters)
-    page = environment.get_template("page.html").render(
-        vars(facts), funnel=partial(funnel, facts), plot=charts.rank_plot(facts.ranked())
-    )
-    return printable(page) + "\n"
+    environment.globals |= vars(facts) | {
+        "measured": [artifact for artifact in facts.artifacts.values() if artifact.usage],
+        "ranked": facts.ranked(),
+        "funnel": partial(funnel, facts),
+        "held_out_drops": held_out_drops(facts),
+    }
+    environment.globals["parts"] = environment.get_template("parts.html").module
+    bodies = {name: environment.get_template(f"{name}.html").render().strip() for name in _SECTIONS}
+    sections = [(name, _SECTIONS[name], Markup(body)) for name, body in bodies.items() if body]
+    return printable(environment.get_template("page.html").render(sections=sections)) + "\n"
 
 
 def _size(count: int) -> str:

@@ -2,19 +2,19 @@
 
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
-from corpusmill.audit.artifacts import Split
 from corpusmill.audit.usage import piece_label
-from corpusmill.core.arrays import offsets_of, to_numpy
 from corpusmill.core.order import random_numbers
 from corpusmill.core.snapshots import Snapshot
+from corpusmill.outputs.artifacts import Contents, Split
+from corpusmill.outputs.tracing import Origin
+from corpusmill.project.kinds.base import Output
 from corpusmill.tokens.bpe import bytes_per_token
 from corpusmill.tokens.tokenizer import Tokenizer
 
+_ROWS = {"windows": 2, "stream": 1, "sft": 4, "shards": 2}
 _MOST_RUNS = 8
 _RUN_TOKENS = 100  # the middle of a longer run is left out
 _COMPARED_DOCUMENTS = 64
@@ -23,28 +23,34 @@ _SPLIT_CHARACTERS = 110
 
 
 @dataclass(frozen=True)
-class Sample:
-    origin: dict[str, Any]
+class DecodedRow:
+    origin: Origin
     runs: list[tuple[str, bool]]  # text, and whether it is a target
 
 
-def draw_samples(
-    name: str, split: Split, origins: pa.Table, tokenizer: Tokenizer, count: int
-) -> list[Sample]:
-    offsets = offsets_of(to_numpy(origins["tokens"]))
-    samples = []
-    for row in sorted({draw % len(origins) for draw in random_numbers(0, f"report/{name}", count).tolist()}):
-        start, stop = offsets[row : row + 2].tolist()
-        mask = np.zeros(stop - start, np.uint8) if split.mask is None else split.mask[start:stop]
-        bounds = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(mask)]
-        runs = [
-            (_decoded(split, start + first, start + last, tokenizer), bool(mask[first]))
-            for first, last in pairwise(bounds[: _MOST_RUNS + 1])
-        ]
-        if len(bounds) > _MOST_RUNS + 1:
-            runs.append((" […]", False))
-        samples.append(Sample(origins.slice(row, 1).to_pylist()[0], runs))
-    return samples
+def draw_rows(output: Output, contents: Contents, split: Split, tokenizer: Tokenizer) -> list[DecodedRow]:
+    """`split` has offsets and origins."""
+    assert split.offsets is not None and split.origins
+    draws = random_numbers(0, f"report/{output.name}", _ROWS[contents.kind]).tolist()
+    rows = sorted({draw % (len(split.offsets) - 1) for draw in draws})
+    bounds = [split.offsets[row : row + 2].tolist() for row in rows]
+    origins = split.origins.at([start for start, _ in bounds])
+    return [
+        DecodedRow(origin, _runs(split, start, stop, tokenizer))
+        for origin, (start, stop) in zip(origins, bounds, strict=True)
+    ]
+
+
+def _runs(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+    if split.mask is None:
+        return [(_decoded(split, start, stop, tokenizer), False)]
+    mask = split.mask[start:stop]
+    bounds = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(mask)]
+    runs = [
+        (_decoded(split, start + first, start + last, tokenizer), bool(mask[first]))
+        for first, last in pairwise(bounds[: _MOST_RUNS + 1])
+    ]
+    return runs + [(" […]", False)] * (len(bounds) > _MOST_RUNS + 1)
 
 
 def _decoded(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> str:
