@@ -10,11 +10,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, as_text_array
+from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow
 from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import warn
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.core.turns import text_of_turns
+from corpusmill.core.turns import has_role, prompts_of, turn_offsets
 from corpusmill.core.words import words_of
 from corpusmill.curate.dropped import Matches, find_matches
 from corpusmill.curate.duplicates import (
@@ -26,7 +26,8 @@ from corpusmill.curate.duplicates import (
     signatures_of,
 )
 from corpusmill.curate.operators import spell_operators
-from corpusmill.curate.rule import Batch, Failure, Findings, Flags, Rule
+from corpusmill.curate.parts import joined_lines
+from corpusmill.curate.rule import Batch, Failure, Findings, Flags, Rule, as_booleans
 from corpusmill.curate.step import Decision
 
 _SUSPICIOUS_COPIES = 10  # of one document, if they are also a tenth of all
@@ -48,15 +49,22 @@ class Copies:
 
 
 def fingerprints(table: pa.Table, *, near: bool, shingle_words: int, by_prompt: bool = False) -> Fingerprints:
-    texts = as_text_array(table["text"])
-    identities = texts
-    if CHAT in table.column_names:
+    texts, turns = as_text_array(table["text"]), table["turns"].combine_chunks()
+    identities = compared = pc.coalesce(prompts_of(turns), texts) if by_prompt else texts
+    if CHAT in table.column_names and not by_prompt:
         nothing = as_text_array([""])[0]
         identities = pc.binary_join_element_wise(texts, table[CHAT], nothing, null_handling="skip")
     if not near:
         return Fingerprints(digests_of(identities))
-    bodies = _without_system_turns(texts, table["turns"])
-    whole = None if bodies is texts else _signatures(texts, shingle_words)[0]
+    is_system = has_role(turns.flatten(), "system")
+    if not is_system.any():
+        return Fingerprints(digests_of(identities), *_signatures(compared, shingle_words))
+    others = _chosen_turns(turns, ~is_system)
+    if by_prompt:
+        bodies = pc.coalesce(prompts_of(others), texts)
+    else:  # a row with a text beside its chat is compared by that text
+        bodies = pc.if_else(pc.equal(texts, _joined(turns)), _joined(others), texts)
+    whole, _ = _signatures(compared, shingle_words)
     return Fingerprints(digests_of(identities), *_signatures(bodies, shingle_words), whole)
 
 
@@ -108,17 +116,14 @@ def _signatures(texts: pa.Array, shingle_words: int) -> tuple[Signatures, Flags]
     return signatures_of(shingles), shingles.counts > 0
 
 
-def _without_system_turns(texts: pa.Array, turns: pa.ChunkedArray) -> pa.Array:
-    if "system" not in pc.unique(pc.struct_field(pc.list_flatten(turns), "role")).to_pylist():
-        return texts
-    return as_text_array(
-        [
-            text_of_turns([turn for turn in chat if turn["role"] != "system"])
-            if chat and text == text_of_turns(chat)
-            else text
-            for text, chat in zip(texts.to_pylist(), turns.to_pylist(), strict=True)
-        ]
-    )
+def _chosen_turns(chats: pa.ListArray, chosen: Flags) -> pa.ListArray:
+    offsets = to_arrow(offsets_of(chosen)[turn_offsets(chats)].astype(np.int32))
+    turns = chats.flatten().filter(as_booleans(chosen))
+    return pa.ListArray.from_arrays(offsets, turns, chats.type, mask=chats.is_null())
+
+
+def _joined(chats: pa.ListArray) -> pa.Array:
+    return joined_lines(chats.flatten().field("content"), np.diff(turn_offsets(chats)))
 
 
 def _drop_copies(copies: Copies, matches: Matches, batch: Batch) -> Findings:

@@ -4,16 +4,13 @@ The patterns run in Arrow's RE2, in linear time on any text. None spans a line b
 stays the join of its turns.
 """
 
-import json
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import as_text_array, to_numpy
 from corpusmill.core.documents import CHAT, chat_values, with_chat
+from corpusmill.core.turns import map_chat_texts
 from corpusmill.curate.rule import Batch, Change, Findings, Note, flags_of, with_field
 
 # Web pages spell each of these in many ways: other characters, entities, and escapes of URLs and JSON.
@@ -89,7 +86,7 @@ def mask(kind: str, batch: Batch) -> Findings:
     table = with_field(with_field(batch.table, "text", texts), "turns", turns)
     if CHAT in table.column_names:
         old_chats = chat_values(table)
-        chats = _mask_json(old_chats, kind)
+        chats = _mask_cells(old_chats, kind)
         changed |= np.array([old != new for old, new in zip(old_chats, chats, strict=True)])
         table = with_chat(table, chats)
     if changed.any():
@@ -118,20 +115,10 @@ def _mask_turns(turns: pa.ListArray, kind: str) -> pa.ListArray:
     return pa.ListArray.from_arrays(turns.offsets, values, turns.type, mask=turns.is_null())
 
 
-def _mask_json(chats: list[str | None], kind: str) -> list[str | None]:
-    """Mask the strings in each value, since a pattern could break the JSON around them."""
-    values, strings = [chat and json.loads(chat) for chat in chats], dict[str, str]()
-    _map_strings(values, lambda string: strings.setdefault(string, string))
-    masked = dict(zip(strings, mask_texts(as_text_array(list(strings)), kind).to_pylist(), strict=True))
-    return [
-        chat if new == old else json.dumps(new, ensure_ascii=False)
-        for chat, old, new in zip(chats, values, _map_strings(values, masked.__getitem__), strict=True)
-    ]
-
-
-def _map_strings(value: Any, function: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {function(key): _map_strings(item, function) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, function) for item in value]
-    return function(value) if isinstance(value, str) else value
+def _mask_cells(cells: list[str | None], kind: str) -> list[str | None]:
+    """Mask each text of the `chat` column by itself, since a pattern could break the JSON around it."""
+    texts: dict[str, str] = {}
+    for cell in filter(None, cells):
+        map_chat_texts(cell, lambda text: texts.setdefault(text, text))
+    masked = dict(zip(texts, mask_texts(as_text_array(list(texts)), kind).to_pylist(), strict=True))
+    return [cell and map_chat_texts(cell, masked.__getitem__) for cell in cells]

@@ -35,6 +35,7 @@ def spell_operators(texts: pa.Array) -> pa.Array:
     starts, ends = places[np.diff(places, prepend=-2) > 1], places[np.diff(places, append=len(data)) > 1] + 1
     spaced = data[starts - 1] == _SPACE
     between = _IS_OPERAND[data[starts - 1 - spaced]] & _IS_OPERAND[data[ends + spaced]]
+    between &= spaced == (data[ends] == _SPACE)
     # The sign of a number, as in `x = -1`.
     minus = marks[first == ord("-")]
     signs = minus[np.isin(data[minus - 1], list(b" (=[")) & (data[minus + 1] - np.uint8(ord("0")) < 10)]

@@ -27,12 +27,19 @@ from corpusmill.curate.rule import Rule
 from corpusmill.curate.step import run_step
 from corpusmill.curate.urls import url_blocking
 
+# How reasons start, in the order in which they apply.
+_REASONS = (
+    *("blocked_url", "language", "where_", "only_recurring_lines", "too_short", "too_long", "gopher_"),
+    *("c4_", "fineweb_", "contaminated", "exact_duplicate", "near_duplicate"),
+)
+
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
     """What to remove. docs/curate.md explains each."""
 
     dedup: str | None = None
+    dedup_by: str = "text"
     jaccard: float = 0.8
     shingle_words: int = 5
     decontaminate_words: int = 13
@@ -63,10 +70,20 @@ def curate(
     if references:
         chosen.append(decontamination(references, rules.decontaminate_words, tally, setting))
         about["decontaminated_against"] = {each.name: each.manifest["sha256"] for each in references}
-    if rules.dedup:
-        options = {"near": rules.dedup == "near", "shingle_words": rules.shingle_words}
+    if (by_prompt := rules.dedup_by == "prompt") or rules.dedup:
+        options = {
+            "near": rules.dedup == "near",
+            "shingle_words": rules.shingle_words,
+            "by_prompt": by_prompt,
+        }
         decision = deduplication(source, rules.jaccard, setting, **options)
     return run_step(folder, source, chosen, setting=setting, decision=decision, about=about, tally=tally)
+
+
+def reason_order(reason: str) -> tuple[int, str]:
+    """Sorts reasons as a funnel. Those of other steps come last."""
+    places = (place for place, start in enumerate(_REASONS) if reason.startswith(start))
+    return next(places, len(_REASONS)), reason
 
 
 def _on_columns(rules: Rules, source: Snapshot, setting: str) -> Iterator[Rule]:

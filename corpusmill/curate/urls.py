@@ -24,12 +24,9 @@ _ENTRY = re.compile(
 )
 
 
-def url_blocking(domains: Sequence[str] | str | Path, setting: str) -> Rule:
+def url_blocking(domains: Sequence[str] | str, setting: str) -> Rule:
     """`domains` is a list, or the path of a file with one a line."""
-    if isinstance(domains, str | Path):
-        names = _read_domains(Path(domains))
-    else:
-        names = (blocked_domain(entry, f"params.yaml: {setting}") for entry in domains)
+    names = _read_domains(Path(domains)) if isinstance(domains, str) else map(blocked_domain, domains)
     # Public lists have millions of names, and their hashes take a tenth of the memory.
     blocked = np.sort(_hashes(names))
     if not len(blocked):
@@ -37,24 +34,28 @@ def url_blocking(domains: Sequence[str] | str | Path, setting: str) -> Rule:
     return partial(_blocked_urls, blocked)
 
 
-def blocked_domain(entry: str, place: str) -> str:
+def blocked_domain(entry: str) -> str:
     if not (match := _ENTRY.fullmatch(entry.strip())):
-        raise CorpusmillError(
-            f"{place}: {entry[:QUOTED_CHARS]!r} is not a domain. Give one such as example.com, with no path."
+        raise ValueError(
+            f"{entry[:QUOTED_CHARS]!r} is not a domain. Give one such as example.com, with no path."
         )
     return _canonical(match[1])
 
 
 def _read_domains(path: Path) -> Iterator[str]:
+    number = 0
     try:
         with require(path).open(encoding="utf-8-sig") as file:
-            for number, line in enumerate(file, 1):
+            for line in file:
+                number += 1
                 if (entry := line.partition("#")[0].strip()) and not entry.startswith("!"):
-                    yield blocked_domain(entry, f"{path.as_posix()}, line {number}")
+                    yield blocked_domain(entry)
     except UnicodeDecodeError:
         raise CorpusmillError(
             f"{path.as_posix()} is not UTF-8 text. Unpack it if it is compressed, and save it as UTF-8."
         ) from None
+    except ValueError as error:
+        raise CorpusmillError(f"{path.as_posix()}, line {number}: {error}") from None
 
 
 def _blocked_urls(blocked: Hashes, batch: Batch) -> Findings:

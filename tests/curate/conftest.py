@@ -1,30 +1,48 @@
 import json
+import pickle
 from pathlib import Path
 from types import SimpleNamespace
 
-import pyarrow.parquet as pq
 import pytest
 
+from corpusmill.core.counts import Tally
+from corpusmill.core.documents import documents, join_documents, with_chat, with_column
+from corpusmill.core.snapshots import open_snapshot, write_snapshot
+from corpusmill.curate.dropped import read_dropped
 from corpusmill.project import layout
 from stages import curate as stage
-from tests.helpers import make_snapshot, write_params
+from stages import score, select
+from tests.helpers import read_metrics, write_params
 
 
 @pytest.fixture
-def curate(tmp_path, monkeypatch):
-    """Run the stage on some texts, with `questions` as the source `chats`."""
+def source(tmp_path, monkeypatch):
+    """Write a source in a new current folder. Document `i` comes from line `i + 1` of input.jsonl."""
     monkeypatch.chdir(tmp_path)
 
-    def run(texts, *, turns=None, questions=None, **settings):
-        make_snapshot(layout.snapshot_path("speeches"), texts, turns)
-        if questions:
-            make_snapshot(layout.snapshot_path("chats"), questions)
-            settings = {"decontaminate": "chats"} | settings
-        write_params(Path(), {"sources.curated.clean": {"source": "speeches", **settings}})
-        stage.main("clean")
-        folder = layout.snapshot_path("clean")
-        table = pq.read_table(folder)
-        dropped = [json.loads(line) for line in (folder / "_dropped.jsonl").read_text().splitlines()]
+    def write(name, texts, *, turns=None, chats=None, **columns):
+        table = documents(texts, "input.jsonl", range(1, len(texts) + 1), turns)
+        for column, values in columns.items():
+            table = with_column(table, column, values)
+        if chats:
+            table = with_chat(table, [chat and json.dumps(chat) for chat in chats])
+        about = {"dataset": "input.jsonl", "seed": None, "shuffle_buffer": None}
+        write_snapshot(
+            layout.snapshot_path(name), [table], tally=Tally(read=len(texts)), about=about, setting=name
+        )
+        return open_snapshot(layout.snapshot_path(name))
+
+    return write
+
+
+@pytest.fixture
+def made():
+    """What a step wrote."""
+
+    def read(stage, name):
+        folder = layout.snapshot_path(name)
+        table = join_documents([piece.read() for piece in open_snapshot(folder).pieces])
+        dropped = list(read_dropped(folder))
         return SimpleNamespace(
             folder=folder,
             table=table,
@@ -32,7 +50,67 @@ def curate(tmp_path, monkeypatch):
             dropped=dropped,
             reasons={entry["line"]: entry["reason"] for entry in dropped},
             matches={entry["line"]: entry["matched"]["line"] for entry in dropped if "matched" in entry},
-            metrics=json.loads(layout.metrics_path("curate", "clean").read_text()),
+            found={entry["line"]: entry["found"] for entry in dropped if "found" in entry},
+            metrics=read_metrics(f"{stage}_{name}"),
         )
 
+    return read
+
+
+@pytest.fixture
+def curate(source, made):
+    """Run the stage on some texts, with `questions` as the source `chats`."""
+
+    def run(texts, *, turns=None, chats=None, columns=None, questions=None, **settings):
+        source("speeches", texts, turns=turns, chats=chats, **(columns or {}))
+        if questions:
+            source("chats", questions)
+            settings = {"decontaminate": "chats"} | settings
+        write_params(Path(), {"sources.curated.clean": {"source": "speeches", **settings}})
+        stage.main("clean")
+        return made("curate", "clean")
+
     return run
+
+
+@pytest.fixture
+def settle(source):
+    """Write the settings of `best`, which is selected from `pool`."""
+
+    def write(**settings):
+        local = {name: {"path": "input.jsonl"} for name in ("pool", "good")}
+        sources = {"local": local, "selected": {"best": {"source": "pool", **settings}}}
+        Path("params.yaml").write_text(json.dumps({"sources": sources}))
+
+    return write
+
+
+@pytest.fixture
+def selected(settle, made):
+    def run(**settings):
+        settle(**settings)
+        score.main("best")
+        select.main("best")
+        return made("select", "best")
+
+    return run
+
+
+@pytest.fixture
+def each_way(monkeypatch):
+    """Loop over this to work with one worker, with three, and through pickles, as on a cluster."""
+
+    def pickling_map(function, pieces, **_):
+        for piece in pieces:
+            shipped, argument = pickle.loads(pickle.dumps((function, piece)))
+            yield pickle.loads(pickle.dumps(shipped(argument)))
+
+    def ways():
+        for workers in "13":
+            monkeypatch.setenv("CORPUSMILL_WORKERS", workers)
+            yield
+        for module in ("core.snapshots", "curate.examples"):
+            monkeypatch.setattr(f"corpusmill.{module}.ordered_map", pickling_map)
+        yield
+
+    return ways()

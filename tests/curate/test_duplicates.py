@@ -1,4 +1,5 @@
 import random
+import unicodedata
 
 import numpy as np
 import pytest
@@ -82,3 +83,73 @@ def test_one_crowded_bucket_does_not_take_quadratic_work():
     signatures[:, :8] = 0
     assert list(duplicates.near_copies(signatures.view(Counting), np.arange(2000), 0.8)) == []
     assert 0 < Counting.compared <= 2000 * 32
+
+
+@pytest.mark.parametrize("spacing", ["{}", " {} "])
+def test_texts_that_differ_in_their_operators_are_no_copies(curate, spacing):
+    code = "def mix(left, right, gain):\n    both = left{0}right\n    return both{0}gain\n"
+    operators = [*"+-*/%<>&|^×÷≤≥", "**", "//", "<=", "==", "!=", "<<"]
+    texts = [code.format(spacing.format(operator)) for operator in operators]
+    respaced = code.format("+" if spacing != "{}" else " + ")
+    assert curate([*texts, respaced], dedup="near").matches == {len(texts) + 1: 1}
+
+
+def test_markup_and_dashes_are_no_operators(curate):
+    words = numbered(0, 12).split()
+    marked = "> **{}** {} - {} *{}* {}-{}\n* {} {}!\n====\n{} – {} ~~{}~~ {}".format(*words)
+    assert curate([" ".join(words), marked], dedup="near", jaccard=1).matches == {2: 1}
+
+
+@pytest.mark.parametrize(
+    "pointed", ["كَتَبَ الطَّالِبُ دَرْسَهُ ثُمَّ خَرَجَ إِلَى الحَدِيـــقَةِ", "הַיֶּלֶד הָלַךְ לְבֵית הַסֵּפֶר בַּבֹּקֶר עִם אָחִיו"]
+)
+def test_optional_vowel_marks_make_no_other_text(curate, pointed):
+    plain = "".join(letter for letter in pointed if unicodedata.category(letter) not in ("Mn", "Lm"))
+    assert curate([pointed, plain], dedup="near").reasons == {2: "near_duplicate"}
+
+
+def chats(*conversations):
+    roles = ("system", "user", "assistant")
+    turns = [
+        [
+            {"role": role, "content": text, "train": role == "assistant"}
+            for role, text in zip(roles, each, strict=True)
+        ]
+        for each in conversations
+    ]
+    return {"texts": ["\n".join(each) for each in conversations], "turns": turns}
+
+
+def test_chats_are_copies_only_if_alike_both_with_and_without_their_system_turn(curate):
+    different = [(numbered(0, 600), f"Where is crate {n}?", f"It is on shelf {7 * n}.") for n in range(40)]
+    system, question, answer = different[-1]
+    more = [(system, question.upper(), answer), (numbered(600, 1200), question, answer)]
+    assert curate(**chats(*different, *more), dedup="near").matches == {41: 40}
+
+
+def test_many_copies_of_one_text_get_a_warning(curate, capsys):
+    curate([f"{numbered(0, 600)} question {n}" for n in range(12)], dedup="near")
+    assert "11 of 12 documents are near copies of one (input.jsonl, line 1)" in capsys.readouterr().err
+
+
+def test_rows_that_differ_beside_their_turns_are_no_exact_copies(curate):
+    cells = [{"label": True}, {"label": False}, None, {"label": True}]
+    assert curate(**chats(*[("s", "q", "a")] * 4), chats=cells, dedup="exact").matches == {4: 1}
+
+
+def test_by_prompt_keeps_the_first_answer_to_each_question(curate):
+    system, question = numbered(0, 600), "Which of the two roads leads to the harbour?"
+    asked = [
+        (system, question, "The left."),
+        (system, question, "The right."),
+        (system, question.lower(), "Both."),
+    ]
+    asked += [
+        (system, "Which of these five trains goes north?", "The left."),
+        ("Be brief.", question, "The left."),
+    ]
+    rows = chats(*asked)
+    rows = {"texts": [*rows["texts"], "A page.", "Another page."], "turns": [*rows["turns"], None, None]}
+    assert curate(**rows, dedup="exact").matches == {}
+    assert curate(**rows, dedup_by="prompt").matches == {2: 1}
+    assert curate(**rows, dedup="near", dedup_by="prompt").matches == {2: 1, 3: 1}

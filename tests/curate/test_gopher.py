@@ -1,6 +1,7 @@
 import re
 from collections import Counter
 
+import pyarrow.compute as pc
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -40,6 +41,14 @@ QUALITY = [
 @pytest.mark.parametrize(("rule", "passing", "failing"), QUALITY, ids=[case[0] for case in QUALITY])
 def test_each_quality_rule_at_its_threshold(rule, passing, failing):
     assert failed([passing, failing], quality=True) == [set(), {rule}]
+
+
+def test_a_huge_text_is_dropped_for_its_word_count_without_being_split(curate, monkeypatch):
+    sizes, split = [], pc.utf8_split_whitespace
+    monkeypatch.setattr(pc, "utf8_split_whitespace", lambda texts: sizes.append(len(texts)) or split(texts))
+    texts = [plain(100_001, "wordswords"), "- " * 600_000, plain(100_000, "wordswords")]
+    assert curate(texts, gopher_quality=True).found == {1: "100001 words", 2: "0 words"}
+    assert sizes == [1]
 
 
 def naive_repetition(text):

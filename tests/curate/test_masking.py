@@ -1,13 +1,22 @@
+import json
+
 import pytest
 
 from corpusmill.core.arrays import as_text_array
+from corpusmill.core.documents import chat_values, column_values
 from corpusmill.curate.masking import mask_texts
 
 EMAILS = ["ann@example.com", "a.o'neil+news@mail.example.co.uk", "josé@exämple.org"]
+EMAILS += [
+    f"bo{at}example.net" for at in ("%40", "&#64;", "&#x40;", "＠", " [at] ", "(AT)", "\\@", "@\u200b")
+]
+EMAILS += ["bo [at] example [dot] net", "li@163.com", "kim@example.zip", "gitte@example.dk"]
 PHONES = [
     *("(212) 555-0100", "212-555-0100", "212.555.0100", "1-800-555-0100", "+1 212 555 0100", "+12125550100"),
     *("+44 (0)20 7946 0958", "020 7946 0958", "07700 900123", "(02) 5550 1234"),
     *("01 99 00 12 34", "+33.1.99.00.12.34"),
+    *("312\u2011555\u20110177", "312–555–0177", "(312)\xa0555-0177", "(312)&nbsp;555&#8209;0177"),
+    *("+44\u202f20\u202f7946\u202f0958", "%2B1%20312%20555%200177", "０９０－５５５０－１２３４"),
 ]
 FRAMES = ["{}", "Try {}.", "<{}>, or", "'{}'", "联系{}谢谢", "to:{} {}\n{},{}", r'{{"body": "Hi\n{}"}}']
 
@@ -32,10 +41,35 @@ def test_only_the_address_or_number_is_replaced(secret):
         "ISBN 978-0-306-40615-7, 192.168.100.200, v1.212.555.0100",
         "id 2125550100, part 212-555-0100-7, sum 5+123456789, sizes 200 300 1000",
         "CA 93241-1413, MA 02139-4307",
+        "icon@3x.webp, url(hero%402x.JPG), getty@tty1.service and vue@3.4.1-beta.one or x@self.weight",
+        "git@example.org:me/app.git, ssh://deploy@example.org/srv, scp a pi@example.org:~/b me@a.org:/c",
+        "Reader/312.400.5521, version 312.400.5521, tool==312.400.5521, part 312\u2011555\u20110177\u20112",
     ],
 )
 def test_look_alikes_are_left(text):
     assert masked(text) == text
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Tel/312.555.0177 or 312-555-0177/312-555-0178", "Tel/[PHONE] or [PHONE]/[PHONE]"),
+        ("logo@2x.png by bo@example.net:hunter2", "logo@2x.png by [EMAIL]:hunter2"),
+        ("bo@example.net: see a/b", "[EMAIL]: see a/b"),
+    ],
+)
+def test_a_look_alike_shields_nothing_else(text, expected):
+    assert masked(text) == expected
+
+
+def test_masks_reach_the_chat_column_and_leave_the_users_columns(curate):
+    call = {"arguments": json.dumps({"to": "é\nbo@example.net", "tel": "312-555-0177"}, ensure_ascii=False)}
+    cells, urls = [{"rejected": [call], "label": True}, None], ["mailto:bo@example.net", None]
+    result = curate(["a", "b"], chats=cells, columns={"url": urls}, mask_emails=True, mask_phones=True)
+    cell, absent = chat_values(result.table)
+    assert json.loads(json.loads(cell)["rejected"][0]["arguments"]) == {"to": "é\n[EMAIL]", "tel": "[PHONE]"}
+    assert (absent, column_values(result.table, "url")) == (None, urls)
+    assert result.metrics["noted"] == {"documents_with_masked_emails": 1, "documents_with_masked_phones": 1}
 
 
 def test_one_huge_word_is_handled():

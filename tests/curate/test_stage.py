@@ -1,11 +1,9 @@
 import json
-import pickle
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from corpusmill.core import snapshots
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
@@ -49,20 +47,14 @@ def test_each_document_is_kept_with_its_origin_or_listed(curate, messy, small_pi
     assert (result.metrics["read"], result.metrics["kept"]) == (len(messy), len(lines))
 
 
-def test_same_bytes_at_any_worker_count_and_through_pickling(curate, messy, small_pieces, monkeypatch):
-    def build(workers):
-        monkeypatch.setenv("CORPUSMILL_WORKERS", workers)
-        return folder_bytes(curate(messy, questions=[messy[7]], **EVERYTHING).folder)
-
-    def pickling_map(function, pieces, **_):
-        for piece in pieces:
-            shipped, argument = pickle.loads(pickle.dumps((function, piece)))
-            yield pickle.loads(pickle.dumps(shipped(argument)))
-
-    first = build("1")
-    assert build("3") == first
-    monkeypatch.setattr(snapshots, "ordered_map", pickling_map)
-    assert build("1") == first
+def test_same_bytes_at_any_worker_count_and_through_pickling(curate, messy, small_pieces, each_way):
+    urls = [f"https://site{number % 9}.example" for number in range(len(messy))]
+    more = {"language": "en", "block_urls": ["site4.example"], "where": {"url": {"not": urls[5]}}}
+    more |= {"dedup_lines": 2, "c4": True, "fineweb_quality": True, "columns": {"url": urls}}
+    builds = [
+        folder_bytes(curate(messy, questions=[messy[7]], **EVERYTHING, **more).folder) for _ in each_way
+    ]
+    assert builds[0] == builds[1] == builds[2]
 
 
 def test_length_counts_characters_and_includes_both_bounds(curate):
@@ -116,6 +108,10 @@ def test_the_references_card_follows_the_named_sources_alone(tmp_path, monkeypat
         ({"a": {"source": "b", "decontaminate": "docs"}, "b": {"source": "docs"}}, "would match itself"),
         ({"a": {"source": "docs", "min_chars": 9, "max_chars": 8}}, "max_chars is 8, but min_chars is 9"),
         ({"a": {"source": "docs", "jaccard": 80}}, "a.jaccard is 80. Set it to 1 or less"),
+        ({"a": {"source": "docs", "language": ["english"]}}, "named by its ISO 639 code"),
+        ({"a": {"source": "docs", "block_urls": ["a.example/ads"]}}, "'a.example/ads' is not a domain"),
+        ({"a": {"source": "docs", "dedup_lines": 1}}, "dedup_lines is 1, but it is true, false, or"),
+        ({"a": {"source": "docs", "c4": "yes"}}, "or `fineweb`"),
     ],
 )
 def test_bad_settings_are_refused(tmp_path, curated, message):

@@ -3,18 +3,33 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, ValidationInfo, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
+from corpusmill.core.where import checked_condition
 from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Entry, Input, Kind, Stage
-from corpusmill.project.settings.base import Count, Name
+from corpusmill.project.settings.base import Count, Location, Name
 
 
 def _as_list(value: Any) -> Any:
     return [] if value is None else [value] if isinstance(value, str) else value
 
 
+def _language(code: str) -> str:
+    from corpusmill.curate.language import known_languages
+
+    if code not in (known := known_languages()):
+        raise ValueError(
+            f"a language is named by its ISO 639 code, such as en. Choose from: {', '.join(known)}."
+        )
+    return code
+
+
 _REFERENCES = "data/cards/references/{name}.json"
 Words = Annotated[Count, Field(le=64)]
+Where = Annotated[dict[str, Annotated[Any, AfterValidator(checked_condition)]], Field(min_length=1)]
+Languages = Annotated[
+    list[Annotated[str, AfterValidator(_language)]], BeforeValidator(_as_list), Field(min_length=1)
+]
 
 
 class CuratedSource(Kind):
@@ -26,6 +41,7 @@ class CuratedSource(Kind):
 
     source: Name
     dedup: Literal["exact", "near"] | None = None
+    dedup_by: Literal["text", "prompt"] = "text"
     # Lower than this, a band of the signature is too short to tell documents apart.
     jaccard: Annotated[float, Field(ge=0.5, le=1)] = 0.8
     shingle_words: Words = 5
@@ -37,6 +53,41 @@ class CuratedSource(Kind):
     gopher_repetition: bool = False
     mask_emails: bool = False
     mask_phones: bool = False
+    where: Where | None = None
+    block_urls: list[str] | Location | None = None
+    language: Languages | None = None
+    dedup_lines: bool | int = False
+    c4: bool | Literal["fineweb"] = False
+    fineweb_quality: bool = False
+
+    # These three check first, since pydantic would give a message for each type of a union.
+    @field_validator("block_urls", mode="before")
+    @classmethod
+    def _domains_or_file(cls, value: Any) -> Any:
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            from corpusmill.curate.urls import blocked_domain
+
+            for entry in value:
+                blocked_domain(entry)
+        elif value is not None and not isinstance(value, str):
+            raise ValueError("that is neither a list of domains nor the path of a file. Give it one of them.")
+        return value
+
+    @field_validator("dedup_lines", mode="before")
+    @classmethod
+    def _switch_or_count(cls, value: Any) -> Any:
+        if not isinstance(value, bool) and not (
+            isinstance(value, int | float) and value >= 2 and value % 1 == 0
+        ):
+            raise ValueError("it is true, false, or the number of documents that a line must be in, from 2.")
+        return value if isinstance(value, bool) else int(value)
+
+    @field_validator("c4", mode="before")
+    @classmethod
+    def _switch_or_variant(cls, value: Any) -> Any:
+        if not isinstance(value, bool) and value != "fineweb":
+            raise ValueError("it is true, false, or `fineweb`, which keeps lines without final punctuation.")
+        return value
 
     @field_validator("max_chars")
     @classmethod
@@ -48,6 +99,8 @@ class CuratedSource(Kind):
     def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
         yield from super().inputs(entry, stage)
         if stage.name == "curate":
+            if isinstance(self.block_urls, str):
+                yield from self.named_by(entry.key, "block_urls", "file")
             # References from outside come through `curate_references`, so that a new one needs no sync.
             outside = {*entry.params.sources.hub, *entry.params.sources.local}
             references = self.named_by(entry.key, "decontaminate", "source")

@@ -1,0 +1,153 @@
+"""The fast model of the learned filter: ridge regression on a text's hashed words and word pairs.
+
+Training uses only sums and products in a fixed order, with no BLAS and no `exp`, and scoring sums integers.
+So a score has the same bits on every machine.
+"""
+
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from corpusmill.core.arrays import Ids, Ragged, offsets_of, text_buffers, to_numpy
+from corpusmill.core.ngrams import MULTIPLIER
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.words import words_of
+
+Scores = NDArray[np.float64]
+
+FOLDS = 5
+
+_READ_CHARS = 20_000
+_BUCKET_BITS = 20
+_TEXTS_AT_ONCE = 1 << (32 - _BUCKET_BITS)  # so that a text's number and a bucket fit 32 bits
+_BYTES_AT_ONCE = 1 << 19  # so that the arrays stay in the processor's cache
+_RIDGE = 0.1
+_FEWEST_STEPS, _EXAMPLES_A_STEP = 6, 2000
+_LARGEST_WEIGHT = 2**30
+
+
+@dataclass(frozen=True)
+class LinearModel:
+    weights: NDArray[np.int32]  # for each bucket
+    bias: float
+    unit: float  # of a weight
+
+    def sums(self, texts: pa.Array) -> tuple[Ids, Ids]:
+        """For each text, the sum of its features' weights, and their number."""
+        parts = [(_sums(self.weights.take(rows.ids), rows.offsets), rows.lengths) for rows in _batches(texts)]
+        return np.concatenate([sums for sums, _ in parts]), np.concatenate([counts for _, counts in parts])
+
+    def scores(self, sums: Ids, counts: Ids) -> Scores:
+        scores: Scores = self.bias + sums * self.unit / np.sqrt(np.maximum(counts, 1))
+        return scores
+
+
+def features_of(texts: pa.Array) -> Ragged:
+    """The distinct buckets of each text."""
+    return Ragged.concatenate(_batches(texts))
+
+
+def train(features: Ragged, targets: Scores, weights: Scores, folds: Ids) -> tuple[LinearModel, Scores]:
+    """The mean of one model a fold, and each example's score from the model that did not see it."""
+    matrix = _Matrix.of(features)
+    fitted = list(
+        thread_map(partial(_fit, matrix, targets), (weights * (folds != fold) for fold in range(FOLDS)))
+    )
+    unseen = np.zeros(len(targets))
+    for fold, (solution, bias) in enumerate(fitted):
+        unseen[folds == fold] = bias + matrix.times(solution)[folds == fold]
+    solution, bias = (np.sum(parts, axis=0) / FOLDS for parts in zip(*fitted, strict=True))
+    unit = float(np.abs(solution).max(initial=0)) / _LARGEST_WEIGHT or 1.0
+    stored = np.zeros(1 << _BUCKET_BITS, np.int32)
+    stored[matrix.buckets] = np.rint(solution / unit)
+    return LinearModel(stored, float(bias), unit), unseen
+
+
+def heads_of(texts: pa.Array) -> pa.Array:
+    """What a model reads of each text."""
+    if to_numpy(pc.binary_length(texts)).max(initial=0) <= _READ_CHARS:
+        return texts
+    return pc.utf8_slice_codeunits(texts, 0, _READ_CHARS)
+
+
+def _batches(texts: pa.Array) -> list[Ragged]:
+    texts = heads_of(texts)
+    batch = text_buffers(texts)[1][:-1] // _BYTES_AT_ONCE + np.arange(len(texts)) // _TEXTS_AT_ONCE
+    bounds = [0, *(np.flatnonzero(np.diff(batch)) + 1).tolist(), len(texts)]
+    return [_features(texts.slice(start, stop - start)) for start, stop in pairwise(bounds)]
+
+
+def _features(texts: pa.Array) -> Ragged:
+    words = words_of(texts)
+    text = np.repeat(np.arange(len(texts), dtype=np.uint32) << _BUCKET_BITS, words.counts)
+    singles = (words.hashes >> np.uint64(64 - _BUCKET_BITS)).astype(np.uint32) | text
+    paired = words.hashes[:-1] * MULTIPLIER + words.hashes[1:]
+    pairs = (paired >> np.uint64(64 - _BUCKET_BITS)).astype(np.uint32) | text[1:]
+    keys = np.concatenate([singles, np.where(text[1:] == text[:-1], pairs, singles[1:])])
+    keys.sort()
+    keys = np.concatenate([keys[:1], keys[1:][keys[1:] != keys[:-1]]])
+    starts = np.searchsorted(keys, np.arange(len(texts), dtype=np.uint32) << _BUCKET_BITS)
+    return Ragged(keys & np.uint32((1 << _BUCKET_BITS) - 1), np.append(starts, len(keys)))
+
+
+def _sums(values: NDArray[np.number], offsets: Ids) -> NDArray[np.number]:
+    sums = np.zeros(len(offsets) - 1, np.int64 if values.dtype.kind == "i" else np.float64)
+    filled = np.flatnonzero(offsets[1:] > offsets[:-1])
+    sums[filled] = np.add.reduceat(values, offsets[filled], dtype=sums.dtype)
+    return sums
+
+
+@dataclass(frozen=True)
+class _Matrix:
+    """The examples' features, scaled to length 1, by row and by column."""
+
+    buckets: Ids  # of the columns: those that several examples have, as the others teach little
+    rows: Ragged
+    columns: Ragged
+    scales: Scores
+
+    @classmethod
+    def of(cls, features: Ragged) -> "_Matrix":
+        uses = np.bincount(features.ids, minlength=1 << _BUCKET_BITS)
+        shared = (uses > 1).take(features.ids)
+        column = (np.cumsum(uses > 1) - 1).take(features.ids[shared])
+        rows = Ragged(column, offsets_of(_sums(shared.view(np.int8), features.offsets)))
+        by_column = column << 32 | np.repeat(np.arange(len(rows)), rows.lengths)
+        by_column.sort()
+        by_column &= 0xFFFFFFFF
+        columns = Ragged(by_column, offsets_of(uses[uses > 1]))
+        return cls(np.flatnonzero(uses > 1), rows, columns, 1 / np.sqrt(np.maximum(features.lengths, 1)))
+
+    def times(self, vector: Scores) -> Scores:
+        return self.scales * _sums(vector.take(self.rows.ids, mode="wrap"), self.rows.offsets)
+
+    def transposed_times(self, vector: Scores) -> Scores:
+        return _sums((vector * self.scales).take(self.columns.ids, mode="wrap"), self.columns.offsets)
+
+
+def _fit(matrix: _Matrix, targets: Scores, weights: Scores) -> tuple[Scores, float]:
+    """Weighted least squares by conjugate gradients, with a bias that is not penalized."""
+
+    def mean(values: Scores) -> float:
+        return float((weights * values).sum() / weights.sum())
+
+    def gradient(values: Scores) -> Scores:
+        return matrix.transposed_times(weights * (values - mean(values)))
+
+    residual = direction = gradient(targets)
+    solution, size = np.zeros(len(residual)), (residual * residual).sum()
+    first_size = size
+    for _ in range(_FEWEST_STEPS + len(targets) // _EXAMPLES_A_STEP):
+        if size <= 1e-20 * first_size:
+            break
+        change = gradient(matrix.times(direction)) + _RIDGE * direction
+        step = size / (direction * change).sum()
+        solution, residual = solution + step * direction, residual - step * change
+        size, last_size = (residual * residual).sum(), size
+        direction = residual + size / last_size * direction
+    return solution, mean(targets - matrix.times(solution))

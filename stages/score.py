@@ -1,0 +1,29 @@
+"""Score each document of a source, with a filter learned here or with a published classifier."""
+
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.curate.scoring import score_like, score_with_model
+from corpusmill.curate.selection import write_scores
+from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
+from corpusmill.project.kinds.selected import fetch_model, scores_path
+from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import entry, run_stage, write_metrics
+
+
+def main(name: str) -> None:
+    params, key = load_params(), f"sources.selected.{name}"
+    settings = entry(params.sources.selected, "sources.selected", name)
+    source = open_snapshot(layout.snapshot_path(settings.source))
+    held_out = load_held_out(params)
+    options = {"held_out": held_out, "setting": key, **settings.model_dump(include={"label", "seed"})}
+    if settings.like:
+        about = {"like": settings.like}
+        scores, metrics = score_like(source, open_snapshot(layout.snapshot_path(settings.like)), **options)
+    else:
+        folder, about = fetch_model(settings, key)
+        scores, metrics = score_with_model(source, folder, distill=settings.distill, **options)
+    write_metrics(write_scores(scores_path(name), source, scores, about | metrics), "score", name)
+
+
+if __name__ == "__main__":
+    run_stage(main)
