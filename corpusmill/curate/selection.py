@@ -31,9 +31,12 @@ def write_scores(folder: Path, source: Snapshot, scores: Scores, scorer: Mapping
     return {**about, **scorer}
 
 
-def read_scores(folder: Path) -> Scores:
-    """One for each document of the source, in its order."""
-    check_version(folder, read_json(folder / ABOUT).get("format_version"), FORMAT_VERSION)
+def read_scores(folder: Path, source: Snapshot | None = None) -> Scores:
+    """One for each document of the source, in its order. With `source`, those of another are refused."""
+    about = read_json(folder / ABOUT)
+    check_version(folder, about.get("format_version"), FORMAT_VERSION)
+    if source is not None and about["source_sha256"] != source.manifest["sha256"]:
+        raise CorpusmillError(f"{folder.as_posix()} is older than {source.name}. Run `dvc repro`.")
     try:
         scores: Scores = np.load(require(folder / VALUES), allow_pickle=False)
     except (ValueError, EOFError):
@@ -61,9 +64,7 @@ def select(
     setting: str,
 ) -> dict[str, Any]:
     """Write the selected snapshot and its list of dropped documents, and return the manifest."""
-    scores, about = read_scores(scores_folder), read_json(scores_folder / ABOUT)
-    if about["source_sha256"] != source.manifest["sha256"] or len(scores) != len(source):
-        raise CorpusmillError(f"{scores_folder.as_posix()} is older than {source.name}. Run `dvc repro`.")
+    scores, about = read_scores(scores_folder, source), read_json(scores_folder / ABOUT)
     flags = selected_flags(scores, keep=keep, min_score=min_score)
     if not flags.any():
         raise CorpusmillError(

@@ -161,3 +161,11 @@ def test_what_cannot_be_learned_is_refused(source, selected, stars, settings, me
     source("good", pages(20, 8, "good"), stars=stars)
     with pytest.raises(CorpusmillError, match=message):
         selected(**{"like": "good", **settings})
+
+
+def test_the_scores_of_an_earlier_source_are_refused(source, selected):
+    source("pool", POOL[:20])
+    source("good", pages(20, 8, "good"))
+    selected(like="good", keep=0.5)
+    with pytest.raises(CorpusmillError, match="older than pool"):
+        read_scores(Path("data/scores/best"), source("pool", POOL[20:40]))
