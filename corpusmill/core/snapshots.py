@@ -118,23 +118,29 @@ def write_snapshot(
     about: dict[str, Any],
     setting: str,
     max_documents: int | None = None,
+    check: Callable[[], None] | None = None,
+    compressed: bool = True,
 ) -> dict[str, Any]:
     """Write tables of `DOCUMENTS`, and return the manifest.
 
     Whatever makes `tables` counts `tally.read` and its drops; this counts the kept. `about` describes
-    the source (at least `dataset`), and `setting` is its dotted key, for errors.
+    the source (at least `dataset`), and `setting` is its dotted key, for errors. `check` runs once all
+    is read, and may refuse the snapshot.
     """
     digest, pieces, text_bytes = hashlib.sha256(), [], 0
+    codec = "zstd" if compressed else "none"
     histogram, columns = np.zeros(64, np.int64), set[str]()
     with atomic_folder(folder) as unfinished, progress(folder.name, total=max_documents) as bar:
         numbered = enumerate(_cut_pieces(within_budget(tables, max_documents, tally)))
-        for file_digest, lengths, names in thread_map(partial(_write_piece, unfinished), numbered):
+        for file_digest, lengths, names in thread_map(partial(_write_piece, unfinished, codec), numbered):
             digest.update(file_digest)
             columns.update(names)
             pieces.append(len(lengths))
             text_bytes += int(lengths.sum())
             histogram += doubling_counts(lengths, len(histogram))
             bar.update(len(lengths))
+        if check:
+            check()
         tally.kept = sum(pieces)
         if max_documents is not None and tally.kept < max_documents:
             raise budget_missed(f"{setting}.max_documents", max_documents, tally.kept, "documents")
@@ -196,7 +202,7 @@ def _text_lengths(table: pa.Table) -> Ids:
     return to_numpy(pc.binary_length(table["text"]))
 
 
-def _write_piece(folder: Path, numbered: tuple[int, pa.Table]) -> tuple[bytes, Ids, list[str]]:
+def _write_piece(folder: Path, codec: str, numbered: tuple[int, pa.Table]) -> tuple[bytes, Ids, list[str]]:
     index, table = numbered
     names = column_names(table)
     # Which empty columns a table has depends on its neighbours, and the bytes must not.
@@ -205,7 +211,7 @@ def _write_piece(folder: Path, numbered: tuple[int, pa.Table]) -> tuple[bytes, I
     sink = pa.BufferOutputStream()
     # One chunk a column, since parquet's page bounds follow the chunks.
     pq.write_table(
-        table.combine_chunks(), sink, compression="zstd", use_dictionary=["file"], write_statistics=False
+        table.combine_chunks(), sink, compression=codec, use_dictionary=["file"], write_statistics=False
     )
     content = sink.getvalue()
     (folder / _piece_name(index)).write_bytes(content)

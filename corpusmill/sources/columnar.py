@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
-from typing import Any, BinaryIO, NamedTuple
+from itertools import chain, islice, product
+from typing import BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,13 +11,20 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from corpusmill.core.arrays import to_arrow, to_numpy
-from corpusmill.core.counts import Tally
-from corpusmill.core.documents import documents
-from corpusmill.sources.chats import CHAT_FIELDS, VERDICT_FIELDS
+from corpusmill.sources.chats import VERDICT_FIELDS
+from corpusmill.sources.columns import fields_of_columns
+from corpusmill.sources.decoding import OpenFile, size_of
 from corpusmill.sources.fields import RENDERED_START, fields_needed, fields_to_read
-from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable, check_expansion
-from corpusmill.sources.rows import Batch, BatchBuilder
-from corpusmill.sources.streams import damaged, size_of
+from corpusmill.sources.options import (
+    BLOCK_BYTES,
+    MAX_DOCUMENT_BYTES,
+    ReadOptions,
+    Unreadable,
+    check_expansion,
+    damaged,
+)
+from corpusmill.sources.pages import decoded_page
+from corpusmill.sources.rows import BlockEnd, NullFilled, Rows, Texts
 
 _MAX_BATCH_ROWS = 8192
 _MAX_REPEATED_BYTES = 64 << 20  # what a batch may grow to if each row is its dictionary's longest value
@@ -25,7 +32,14 @@ _MAX_REPEATED_BYTES = 64 << 20  # what a batch may grow to if each row is its di
 _DICTIONARY_HEADER = re.compile(
     rb"\x15\x04(?:\x15[\x80-\xff]*[\0-\x7f]){2,3}[\x3c\x4c]\x15([\x80-\xff]*[\0-\x7f])"
 )
-_TEXT_TYPES = {pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary()}
+_TEXT_TYPES = {
+    pa.string(),
+    pa.large_string(),
+    pa.string_view(),
+    pa.binary(),
+    pa.large_binary(),
+    pa.binary_view(),
+}
 
 
 class RowGroupBytes(NamedTuple):
@@ -36,25 +50,30 @@ class RowGroupBytes(NamedTuple):
     unpacked: int
 
 
-def parquet_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Batch]:
+def parquet_rows(source: OpenFile) -> Rows:
+    file, size = source.file, size_of(source.file)
     try:
-        yield from _batches(_row_groups(file, options), size_of(file), name, options)
+        # With a buffer, a column comes page by page, so a huge row group takes little memory.
+        parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
+        fields = tuple(parquet.schema_arrow.names)
+        yield from _rows(
+            _row_groups(file, parquet, _columns(fields, source.options), size), fields, size, source.options
+        )
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise damaged("parquet", error) from None
 
 
-def arrow_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Batch]:
+def arrow_rows(source: OpenFile) -> Rows:
     """Arrow's file format (Feather), or the stream format that `save_to_disk` writes."""
-    size = size_of(file)
+    file, options, size = source.file, source.options, size_of(source.file)
     has_footer = file.read(6) == b"ARROW1"
     file.seek(0)
     try:
         serial = pa.ipc.IpcReadOptions(use_threads=False)
         reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(file, options=serial)
         stored = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
-        yield from _batches(
-            _slices(stored, fields_needed(tuple(reader.schema.names), options)), size, name, options
-        )
+        fields = tuple(reader.schema.names)
+        yield from _rows(_slices(stored, _columns(fields, options)), fields, size, options)
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         raise damaged("Arrow", error) from None
     # Arrow takes a stream that stops between two batches for a whole one.
@@ -63,15 +82,17 @@ def arrow_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[B
         raise damaged("Arrow", "it has no end marker")
 
 
-def _row_groups(file: BinaryIO, options: ReadOptions) -> Iterator[pa.RecordBatch]:
-    size = size_of(file)
-    # With a buffer, a column comes page by page, so a huge row group takes little memory.
-    parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
-    columns = fields_needed(tuple(parquet.schema_arrow.names), options)
+def _columns(fields: tuple[str, ...], options: ReadOptions) -> list[str]:
+    return list(dict.fromkeys(fields_needed(fields, options) + fields_of_columns(fields, options)))
+
+
+def _row_groups(
+    file: BinaryIO, parquet: pq.ParquetFile, columns: list[str], size: int
+) -> Iterator[pa.RecordBatch]:
     leaves = [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
     groups = [_bytes_of(parquet.metadata.row_group(index), leaves) for index in range(parquet.num_row_groups)]
     check_expansion(sum(group.unpacked for group in groups), size)
-    # Read this way, the first row brings the whole dictionary and repeats nothing.
+    # Open it again with dictionaries undecoded, to find the longest value cheaply.
     encoded = pq.ParquetFile(
         file, metadata=parquet.metadata, read_dictionary=leaves, pre_buffer=False, buffer_size=1 << 20
     )
@@ -141,19 +162,26 @@ def _without_dictionaries(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         yield pa.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
-def _batches(stored: Iterable[pa.RecordBatch], size: int, name: str, options: ReadOptions) -> Iterator[Batch]:
+def _rows(stored: Iterable[pa.RecordBatch], fields: tuple[str, ...], size: int, options: ReadOptions) -> Rows:
     first, unpacked = 1, 0
     for batch in chain.from_iterable(map(_without_dictionaries, stored)):
         unpacked += batch.nbytes  # a dictionary can stand for far more than its size
         check_expansion(unpacked, size)
-        yield plain_text_batch(batch, first, name, options) or _row_by_row(batch, first, name, options)
+        texts = plain_texts(batch, first, options)
+        yield from enumerate([texts] if texts else _python_rows(batch, options), first)
+        yield first, BlockEnd(fields)
         first += len(batch)
 
 
-def plain_text_batch(batch: pa.RecordBatch, first: int, name: str, options: ReadOptions) -> Batch | None:
+def plain_texts(batch: pa.RecordBatch, first: int, options: ReadOptions) -> Texts | None:
     """The batch, if its best column alone decides every row."""
     names, chat_like = fields_to_read(tuple(batch.schema.names), options)
-    if chat_like or len(set(names)) < len(names) or batch.schema.field(names[0]).type not in _TEXT_TYPES:
+    if (
+        chat_like
+        or options.html
+        or len(set(names)) < len(names)
+        or batch.schema.field(names[0]).type not in _TEXT_TYPES
+    ):
         return None
     if len(options.text_field or "") > len(names[0]):  # it names a field inside this one
         return None
@@ -162,42 +190,31 @@ def plain_text_batch(batch: pa.RecordBatch, first: int, name: str, options: Read
         texts.validate(full=True)
     except pa.ArrowInvalid:
         return None
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) > MAX_DOCUMENT_BYTES:
+        return None
     has_verdict = any(name.lower() in VERDICT_FIELDS for name in batch.schema.names)
     if has_verdict and pc.match_substring_regex(texts, RENDERED_START).true_count:
         return None
     filled = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.binary_length(texts).cast(pa.bool_()))
     rows = to_numpy(pc.indices_nonzero(filled)).astype(np.int64)
-    tally = Tally(read=len(batch))
     if len(rows) < len(batch):
         if len(names) > 1:
             return None
         texts = texts.take(to_arrow(rows))
-        tally.drop("blank", len(batch) - len(rows))
-    return Batch(documents(texts, name, rows + first), tally)
+    beside = fields_of_columns(batch.schema.names, options)
+    fields = batch.select(beside).to_pylist() if beside else []
+    return Texts(texts, rows + first, len(batch) - len(rows), fields and [fields[row] for row in rows])
 
 
-def _row_by_row(batch: pa.RecordBatch, first: int, name: str, options: ReadOptions) -> Batch:
-    builder = BatchBuilder(name, options, columnar=True)
+def _python_rows(batch: pa.RecordBatch, options: ReadOptions) -> list[object]:
+    names, _ = fields_to_read(tuple(batch.schema.names), options)
     try:
-        rows: list[object] = list(_python_rows(batch))
-    except UnicodeDecodeError:
-        rows = [_checked_row(batch.slice(index, 1)) for index in range(len(batch))]
-    for line, row in enumerate(rows, first):
-        builder.add(row, line)
-    return builder.finish()
-
-
-def _python_rows(batch: pa.RecordBatch) -> list[dict[str, Any]]:
-    rows: list[dict[str, Any]] = batch.to_pylist()
-    for column in batch.schema:
-        if column.type in (pa.binary(), pa.large_binary()) and column.name.lower() not in CHAT_FIELDS:
-            for row in rows:
-                row[column.name] = (row[column.name] and row[column.name].decode()) or None
-    return rows
-
-
-def _checked_row(batch: pa.RecordBatch) -> object:
-    try:
-        return _python_rows(batch)[0]
+        rows = list(map(NullFilled, batch.to_pylist()))
+        for name, row in product(names, rows):
+            if isinstance(value := row[name], bytes):
+                row[name] = decoded_page(value, options.encoding) if options.html else value.decode()
     except UnicodeDecodeError as error:
-        return Unreadable(f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Fix the row.")
+        if len(batch) == 1:
+            return [Unreadable(f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Fix the row.")]
+        return [_python_rows(batch.slice(index, 1), options)[0] for index in range(len(batch))]
+    return list(rows)

@@ -5,77 +5,152 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
-from itertools import chain, islice, takewhile
+from itertools import islice, takewhile
+from typing import NamedTuple
 
+from corpusmill.core.documents import WHOLE_FILE
+from corpusmill.sources.decoding import OpenFile
 from corpusmill.sources.fields import fields_to_read, no_text_field
 from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
+from corpusmill.sources.rows import Event, Rows
 
 _DELIMITERS = ",\t;|"
 _ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
 _HEADER_SEARCH = 50  # lines
 _SAMPLE_CHARS = 1 << 16
 _COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # not a date, nor the words after a title's comma
+_VALUE = re.compile(r"[-+]?\d.*|\S+ \S+ .*", re.DOTALL)  # a number, a date or a sentence
+_LONE_BACKSLASH = re.compile(r'(\\[\\"])|\\')
 
 
-@dataclass(frozen=True)
-class _Header:
-    line: int
+class _Header(NamedTuple):
+    line: int  # 0 if the file has none
     delimiter: str
     names: list[str]
+    padded: bool = False  # `id, text`: the space after each delimiter is not part of the cell
+
+    def fits(self, cells: list[str]) -> bool:
+        return len(cells) >= len(self.names) and not any(cell.strip() for cell in cells[len(self.names) :])
+
+    def fits_unquoted(self, line: str) -> bool:
+        return line.isspace() or self.fits(line.split(self.delimiter))
 
 
 def looks_like_table(head: str, options: ReadOptions) -> bool:
     """Whether text starts with a header of several columns, and rows that fit it."""
     lines = head[:_SAMPLE_CHARS].splitlines(keepends=True)
-    header = _find_header(lines[:1], options)
-    if header is None or len(header.names) < 2 or _is_padded(lines[0], header.delimiter):  # as prose is
+    header = _find_header(lines[:1], options) if lines and set(lines[0]) & set(_DELIMITERS) else None
+    # A space after every comma suggests a sentence, not a header.
+    if header is None or len(header.names) < 2 or header.padded:
         return False
     rows = [row for row in islice(_lenient_rows(lines, header.delimiter), 1, 6) if row]
     return bool(rows) and all(len(row) == len(header.names) for row in rows[: max(1, len(rows) - 1)])
 
 
-def csv_rows(parts: Iterator[str], options: ReadOptions) -> Iterator[tuple[int, object]]:
+def csv_rows(source: OpenFile) -> Rows:
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
-    lines = _lines(parts)
-    top = list(islice(lines, 20 * _HEADER_SEARCH))
-    header = _find_header(top[:_HEADER_SEARCH], options)
-    if header is None:
-        candidates = (_cells(line, delimiter) for line in top[:3] for delimiter in _DELIMITERS)
-        widest: list[str] = max(candidates, key=len, default=[])
-        raise no_text_field(widest, options, 1)
-    body = top[header.line :]
+    options, top = source.options, list(islice(_lines(source.parts()), 2 * _HEADER_SEARCH))
+    header = _header(top, options)
+    for line, title in enumerate(top[: max(0, header.line - 1)], 1):
+        if title.strip(f" \n{_DELIMITERS}"):
+            yield line, Event("note", "skipped_title_row")
+    quoting, in_doubt = options.quoting, False
+    if quoting == "auto" and header.delimiter == "\t":
+        quoting, in_doubt = _tsv_quoting(source, header, top)
+    # Stray quotation marks join rows silently, and only where each line would also pass for a row.
+    all_fit, joined = quoting == "auto" and (len(header.names) > 1 or source.suffix == ".tsv"), False
+    for line, raw, cells in _records(source, header, quoting):
+        all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
+        if isinstance(cells, csv.Error):
+            yield line, _bad_row(f"not valid CSV ({cells})", raw, options)
+        elif header.names == _trimmed(cells):  # it comes again where files were joined
+            yield line, Event("note", "skipped_repeated_header")
+        elif header.fits(cells) and any(cell.strip() for cell in cells):
+            # Of two columns with one name, the first counts.
+            yield line, dict(zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True))
+        elif any(cell.strip() for cell in cells):
+            problem = f"the header has {len(header.names)} cells, but this row has {len(cells)}"
+            yield line, _bad_row(problem, raw, options)
+    if in_doubt or (all_fit and joined):
+        yield WHOLE_FILE, Event("doubt", "quotation_marks")
+
+
+def _bad_row(problem: str, raw: list[str], options: ReadOptions) -> Unreadable:
+    key = f"{options.setting}.quoting"
+    if any('\\"' in line for line in raw) and options.quoting != "backslash":
+        return Unreadable(f"{problem}. If backslashes escape the quotation marks, set {key} to backslash.")
+    return Unreadable(
+        f"{problem}. A cell with a delimiter or a line break in it needs quotation marks around it. "
+        f"If the file's quotation marks are only text, set {key} to none."
+    )
+
+
+def _records(
+    source: OpenFile, header: _Header, quoting: str
+) -> Iterator[tuple[int, list[str], list[str] | csv.Error]]:
+    """Each row under the header: its first line's number, its lines, and its cells."""
+    raw: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for text in islice(_lines(source.parts()), header.line, None):
+            raw.append(text)
+            # Spark leaves the backslashes of an unquoted C:\path as they are.
+            yield (
+                _LONE_BACKSLASH.sub(lambda found: found[1] or r"\\", text) if quoting == "backslash" else text
+            )
+
     reader = csv.reader(
-        chain(body, lines),
+        lines(),
         delimiter=header.delimiter,
-        quoting=csv.QUOTE_MINIMAL if _is_quoted(body, header) else csv.QUOTE_NONE,
-        skipinitialspace=_is_padded(top[header.line - 1], header.delimiter),
+        quoting=csv.QUOTE_NONE if quoting == "none" else csv.QUOTE_MINIMAL,
+        escapechar="\\" if quoting == "backslash" else None,
+        skipinitialspace=header.padded,
         strict=True,
     )
     while True:
-        line = header.line + reader.line_num + 1
+        line, raw = header.line + reader.line_num + 1, []
         try:
-            cells = next(reader)
+            yield line, raw, next(reader)
         except StopIteration:
             return
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(line) from None
-            yield line, Unreadable(f"not valid CSV ({error}). Check the row's quotation marks.")
-            continue
-        # A header comes again where files were joined.
-        if any(cell.strip() for cell in cells) and _trimmed(cells) != header.names:
-            yield line, _row(cells, header.names)
+            yield line, raw, error
 
 
-def _row(cells: list[str], names: list[str]) -> object:
-    if len(cells) < len(names) or any(cell.strip() for cell in cells[len(names) :]):
-        return Unreadable(
-            f"the header has {len(names)} cells, but this row has {len(cells)}. Fix the row: "
-            "a cell with a separator or a line break in it needs quotation marks."
+def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> tuple[str, bool]:
+    """Many TSV files have no quoting. The reading with fewer bad rows wins; also say if that is in doubt."""
+    misfits, opens_quote = 0, False
+    with suppress(Unreadable):  # it is raised again when the rows get that far
+        for text in islice(_lines(source.parts()), header.line, None):
+            misfits += not header.fits_unquoted(text)
+            opens_quote = (
+                opens_quote or text.startswith('"') or '\t"' in text or (header.padded and '"' in text)
+            )
+    if not opens_quote:
+        return "none", False
+    faults, joined_at, proved = 0, None, header.line > 0 and '"' in top[header.line - 1]
+    with suppress(Unreadable):
+        for line, raw, cells in _records(source, header, "double"):
+            if isinstance(cells, csv.Error) or (raw[0].strip() and not header.fits(cells)):
+                faults += 1
+            elif not proved:  # only a writer that quotes doubles the marks inside a cell
+                proved = any(
+                    '"' in cell and '"{}"'.format(cell.replace('"', '""')) in "".join(raw) for cell in cells
+                )
+                joined_at = joined_at or (line if len(raw) > 1 else None)
+        if faults < misfits or (faults == misfits and proved):
+            return "double", False
+        if faults == misfits and not joined_at:
+            return "double", True
+    if faults == misfits and joined_at:
+        raise Unreadable(
+            "a quotation mark here may open a cell of several lines, or be part of the text. Set "
+            f"{source.options.setting}.quoting to double for the first, or to none for the second.",
+            joined_at,
         )
-    # Of two columns with one name, the first counts.
-    return dict(zip(reversed(names), reversed(cells[: len(names)]), strict=True))
+    return "none" if faults or not misfits else "double", False
 
 
 def _lines(parts: Iterable[str]) -> Iterator[str]:
@@ -92,17 +167,54 @@ def _lines(parts: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
+def _header(top: list[str], options: ReadOptions) -> _Header:
+    marks = options.delimiter or _DELIMITERS
+    if names := list(options.header or ()):
+        first = [line for line in top if line.strip()]
+        fitting = (mark for mark in marks if len(next(_lenient_rows(first, mark), [])) == len(names))
+        return _Header(0, options.delimiter or (next(fitting, ",") if names[1:] else _ONE_COLUMN), names)
+    header = _find_header(top[:_HEADER_SEARCH], options)
+    if header and (options.text_field or not _is_row(header, top, options)):
+        return header
+    widest: list[str] = max((_cells(line, mark) for line in top[:3] for mark in marks), key=len, default=[])
+    problem = (
+        "no header was found, only a row that looks like one" if header else no_text_field(widest, options)
+    )
+    raise Unreadable(
+        f"{str(problem).removesuffix('.')}. If the file has no header, name its columns in "
+        f"{options.setting}.header, as in [id, text]." + " If it has, set `text_field`." * bool(header),
+        max(header.line, 1) if header else 1,
+    )
+
+
+def _is_row(header: _Header, top: list[str], options: ReadOptions) -> bool:
+    """`1,text,Once` is a row: a value stands beside `text`, or it recurs, in a column of single words."""
+    names, _ = fields_to_read(tuple(header.names), options)
+    if not names or len(header.names) < 2:
+        return False
+    place = header.names.index(names[0])
+    rows = [
+        row for row in _lenient_rows(top[header.line :], header.delimiter) if _trimmed(row) != header.names
+    ]
+    below = [row[place].strip() for row in rows if len(row) > place]
+    is_value = names[0] in below or any(map(_VALUE.fullmatch, header.names))
+    return is_value and all(re.fullmatch(r"[\w/-]{0,20}", cell, re.ASCII) for cell in below)
+
+
 def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:
     """The first line that names a text field or a chat's fields. Whatever is above it is a title."""
     found = []
     for number, line in enumerate(lines, 1):
-        delimiter = max(_DELIMITERS, key=lambda mark: len(_cells(line, mark, trim=False)))
+        delimiter = options.delimiter or max(
+            _DELIMITERS, key=lambda mark: len(_cells(line, mark, trim=False))
+        )
         names = _cells(line, delimiter)
         if any(fields_to_read(tuple(names), options)):
             if options.text_field is None and _is_under_header(lines[: number - 1], len(names)):
                 break
-            alone = len(_cells(line, delimiter, trim=False)) == 1
-            found.append(_Header(number, _ONE_COLUMN if alone else delimiter, names))
+            alone = not options.delimiter and len(_cells(line, delimiter, trim=False)) == 1
+            padded = line.count(delimiter) == line.count(delimiter + " ") > 0
+            found.append(_Header(number, _ONE_COLUMN if alone else delimiter, names, padded))
             if len(names) > 1:
                 break
         elif found and line.strip(f" \n{_DELIMITERS}"):
@@ -140,22 +252,3 @@ def _trimmed(cells: list[str]) -> list[str]:
 def _lenient_rows(lines: list[str], delimiter: str, *, skip_spaces: bool = True) -> Iterator[list[str]]:
     with suppress(csv.Error):
         yield from csv.reader(lines, delimiter=delimiter, skipinitialspace=skip_spaces)
-
-
-def _is_padded(header_line: str, delimiter: str) -> bool:
-    """`id, text`: the space after each delimiter is not part of the cell."""
-    return header_line.count(delimiter) == header_line.count(delimiter + " ") > 0
-
-
-def _is_quoted(lines: list[str], header: _Header) -> bool:
-    """Many TSV files are written with no quoting at all, and their cells may start with a quotation mark."""
-    if header.delimiter != "\t" or any(
-        line.count("\t") + 1 != len(header.names) for line in lines if line.strip()
-    ):
-        return True
-    try:
-        return all(
-            len(row) in (0, len(header.names)) for row in csv.reader(lines, delimiter="\t", strict=True)
-        )
-    except csv.Error:
-        return False

@@ -1,11 +1,12 @@
 """List the files of a folder that count as data.
 
 Only .gitignore files decide what is ignored. Git itself is never asked, so neither the user's global
-configuration nor the presence of a repository changes a corpus.
+configuration nor the presence of a repository changes a corpus. In a DVC project, nothing is read that DVC
+does not watch, since an edit to it would leave a stale snapshot.
 """
 
-import json
 import os
+import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,12 +14,16 @@ from pathlib import Path
 from pathspec import GitIgnoreSpec, PathSpec
 
 from corpusmill.core.counts import Tally
-from corpusmill.core.errors import CorpusmillError, printable, warn
+from corpusmill.core.errors import CorpusmillError, printable
+from corpusmill.sources.dataset_folders import saved_dataset_files
 
-_CLUTTER = {"__pycache__", "__macosx", "thumbs.db", "desktop.ini", "_success", "_snapshot.json"}
+_CLUTTER = re.compile(
+    r"(?is)\..*|~\$.*|.*\.dvc|__pycache__|__macosx|thumbs\.db|desktop\.ini|_snapshot\.json"
+    r"|_success|_(common_|spark_)?metadata|_temporary|_(started|committed)_\d+"  # of Spark, Dask and Hadoop
+)
 
-# Each .gitignore's rules, outermost first, with the folder that they are relative to.
-Ignores = tuple[tuple[Path, GitIgnoreSpec], ...]
+# Each ignore file's rules, outermost first, with the folder that they are relative to.
+Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
 
 
 def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
@@ -31,93 +36,126 @@ def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
 
 
 @dataclass(frozen=True)
-class _Walk:
-    top: Path
+class Folder:
+    """A source's folder, and the settings that choose its files."""
+
+    top: Path  # absolute
     label: str
+    root: Path
     include: Sequence[str] | None
-    included: Callable[[str], bool]
     gitignore: bool
+    in_dvc: bool
+
+
+def list_folder(folder: Folder, tally: Tally) -> list[str]:
+    """The sorted paths from the folder's top. What is skipped is noted, under its label."""
+    top, root = folder.top, folder.root
+    git = _inherited_ignores(top, root, ".gitignore") if folder.gitignore else ()
+    dvc = _inherited_ignores(top, root, ".dvcignore") if folder.in_dvc else ()
+    try:
+        return sorted(
+            _Walk(folder, include_filter(folder.include), tally).files("", git, dvc, (top.resolve(),))
+        )
+    except OSError as error:
+        raise CorpusmillError(
+            printable(f"{error.filename or folder.label} can't be read ({error.strerror}). Fix or remove it.")
+        ) from None
+
+
+@dataclass(frozen=True)
+class _Walk:
+    """Paths are strings from the top, since `Path` would cost more than reading a small file."""
+
+    folder: Folder
+    included: Callable[[str], bool]
     tally: Tally
 
-    def files(self, folder: Path, ignores: Ignores, parents: tuple[Path, ...]) -> Iterator[str]:
-        if self.gitignore:
-            ignores += _ignores_in(folder)
-        entries = sorted(folder.iterdir())
-        saved = _saved_dataset_files(folder, self._name(folder))
-        for path in entries:
-            is_folder = path.is_dir()
-            if not is_folder and not self.included(self._relative(path)):
+    def files(self, start: str, git: Ignores, dvc: Ignores, parents: tuple[Path, ...]) -> Iterator[str]:
+        here = self.folder.top / start
+        git += _ignores_in(here / ".gitignore") if self.folder.gitignore else ()
+        dvc += _ignores_in(here / ".dvcignore") if self.folder.in_dvc else ()
+        saved, prefix = saved_dataset_files(here, self._name(start)), f"{here.as_posix()}/"
+        entries = {entry.name: entry for entry in os.scandir(here)}
+        for name, entry in sorted(entries.items()):
+            path, is_folder = start + name, os.path.isdir(entry)  # noqa: PTH112
+            whole = prefix + name + "/" * is_folder
+            is_added = f"{name}.dvc" in entries  # `dvc add` has git ignore a file exactly because it is data
+            if not is_folder and not self.included(path):
                 continue
-            if saved is not None and not is_folder and path.name not in saved:
+            if saved is not None and not is_folder and name not in saved:
                 self._skip(path, "dataset_metadata")
-            elif path.name.startswith((".", "~$")) or path.name.lower() in _CLUTTER or path.suffix == ".dvc":
+            elif _CLUTTER.fullmatch(name):
                 self._skip(path, "hidden")
-            elif _is_ignored(path, is_folder, ignores) and not _is_in_dvc(path):
+            elif not is_added and self._is_gitignored(whole, git):
                 self._skip(path, "ignored")
-            elif is_folder and (real := path.resolve()) not in parents:
-                yield from self.files(path, () if _is_in_dvc(path) else ignores, (*parents, real))
-            elif path.is_file() or not path.exists():  # a broken link is lost data, which reading reports
-                yield self._relative(path)
+            elif _verdict(whole, dvc)[1] or (
+                is_folder and self.folder.in_dvc and Path(whole, ".dvc").is_dir()
+            ):
+                self._skip(path, "dvcignored")
+            elif is_folder and (real := Path(whole).resolve()) not in parents:
+                inside = self.files(f"{path}/", () if is_added else git, dvc, (*parents, real))
+                unwatched = self.folder.in_dvc and entry.is_symlink() and not real.is_relative_to(parents[0])
+                if unwatched and any(inside):
+                    raise CorpusmillError(
+                        f"{self._name(path)} is a link to a folder, where DVC does not see changes. "
+                        "Copy its files in, or make it a source of its own and leave it out here, with "
+                        f'`include: ["!/{printable(path)}/"]`.'
+                    )
+                yield from inside
+            elif os.path.isfile(entry) or not os.path.exists(entry):  # noqa: PTH110, PTH113
+                yield path  # a broken link is lost data, which reading reports
             else:
                 self._skip(path, "special")
 
-    def _skip(self, path: Path, reason: str) -> None:
+    def _is_gitignored(self, whole: str, git: Ignores) -> bool:
+        folder, is_ignored = _verdict(whole, git)
+        if (
+            folder
+            and self.folder.in_dvc
+            and self.folder.root in Path(folder).parents
+            and Path(folder) in self.folder.top.parents
+        ):
+            rules = Path(folder, ".gitignore").relative_to(self.folder.root).as_posix()
+            raise CorpusmillError(
+                f"{rules} decides on a file of {self.folder.label}, and DVC does not watch it. Move the "
+                "rule to that folder's own .gitignore or to the project's, or set `gitignore: false`."
+            )
+        return is_ignored
+
+    def _skip(self, path: str, reason: str) -> None:
         # A __pycache__ that comes and goes must not change the counts of a source of *.py files.
-        if self.include and path.is_dir():
-            inside = (Path(root, name) for root, _, names in os.walk(path) for name in names)
-            if not any(self.included(self._relative(file)) for file in inside):
+        if self.folder.include and (top := self.folder.top).joinpath(path).is_dir():
+            inside = (Path(root, name) for root, _, names in os.walk(top / path) for name in names)
+            if not any(self.included(file.relative_to(top).as_posix()) for file in inside):
                 return
         self.tally.note(f"skipped_{reason}")
         self.tally.name(f"skipped_{reason}", self._name(path))
 
-    def _relative(self, path: Path) -> str:
-        return path.relative_to(self.top).as_posix()
-
-    def _name(self, path: Path) -> str:
-        return printable((self.label / path.relative_to(self.top)).as_posix())
+    def _name(self, path: str) -> str:
+        return printable(Path(self.folder.label, path).as_posix())
 
 
-def list_folder(
-    top: Path, label: str, *, root: Path, include: Sequence[str] | None, gitignore: bool, tally: Tally
-) -> list[str]:
-    """The sorted paths from `top`, which is absolute. What is skipped is noted, under `label`."""
-    walk = _Walk(top, label, include, include_filter(include), gitignore, tally)
-    try:
-        files = sorted(walk.files(top, _inherited_ignores(top, root) if gitignore else (), (top.resolve(),)))
-    except OSError as error:
-        raise CorpusmillError(
-            printable(f"{error.filename or label} can't be read ({error.strerror}). Fix or remove it.")
-        ) from None
-    folders = {(top / file).parent for file in files if file.endswith(".arrow")}
-    splits = sorted(folder.name for folder in folders if (folder.parent / "dataset_dict.json").is_file())
-    if len(set(splits)) > 1:
-        names = printable(", ".join(splits))
-        warn(f"{label}: the splits {names} are read as one. To keep them apart, name a split's subfolder.")
-    return files
-
-
-def _inherited_ignores(top: Path, root: Path) -> Ignores:
+def _inherited_ignores(top: Path, root: Path, name: str) -> Ignores:
     """The project's rules above `top`. They don't apply if they ignore `top`: the user asked for it."""
     ignores: Ignores = ()
     if top.is_relative_to(root):
         folder = root
         for part in top.relative_to(root).parts:
-            ignores += _ignores_in(folder)
+            ignores += _ignores_in(folder / name)
             folder /= part
-            if _is_ignored(folder, True, ignores):
+            if name == ".gitignore" and _verdict(f"{folder.as_posix()}/", ignores)[1]:
                 return ()
-    # `/data/*` ignores the folder `data` in all but name.
-    return () if _is_ignored(top / "any file", False, ignores) else ignores
+    # A rule like `/data/*` would hide every file the user asked for, so drop the outer rules.
+    return () if name == ".gitignore" and _verdict(f"{top.as_posix()}/any file", ignores)[1] else ignores
 
 
-def _ignores_in(folder: Path) -> Ignores:
-    file = folder / ".gitignore"
+def _ignores_in(file: Path) -> Ignores:
     if not file.is_file():
         return ()
     content = file.read_bytes()
     encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     lines = content.decode(encoding, "replace").splitlines()
-    return ((folder, GitIgnoreSpec.from_lines(filter(_is_pattern, lines))),)
+    return ((f"{file.parent.as_posix()}/", GitIgnoreSpec.from_lines(filter(_is_pattern, lines))),)
 
 
 def _is_pattern(line: str) -> bool:
@@ -129,34 +167,9 @@ def _is_pattern(line: str) -> bool:
     return True
 
 
-def _is_ignored(path: Path, is_folder: bool, ignores: Ignores) -> bool:
+def _verdict(path: str, ignores: Ignores) -> tuple[str | None, bool]:
+    """The folder whose rules decide, and whether they ignore the path. A folder's ends in a slash."""
     for folder, spec in reversed(ignores):
-        verdict = spec.check_file(path.relative_to(folder).as_posix() + "/" * is_folder).include
-        if verdict is not None:
-            return verdict
-    return False
-
-
-def _is_in_dvc(path: Path) -> bool:
-    """`dvc add` has git ignore a file exactly because it is data."""
-    return path.with_name(f"{path.name}.dvc").is_file()
-
-
-def _saved_dataset_files(folder: Path, name: str) -> set[str] | None:
-    """The data files of a `save_to_disk` folder, which may also hold caches of the same rows."""
-    is_dict = (folder / "dataset_dict.json").is_file()
-    if not is_dict and not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
-        return None
-    index = "dataset_dict.json" if is_dict else "state.json"
-    try:
-        state = json.loads((folder / index).read_bytes())
-        if is_dict:
-            files = {f"{split}/state.json" for split in state["splits"]}
-        else:
-            files = {entry["filename"] for entry in state["_data_files"]}
-        missing = sorted(file for file in files if not (folder / file).is_file())
-    except (ValueError, KeyError, TypeError, RecursionError):
-        raise CorpusmillError(f"{name}/{index} lists no data files. Save the dataset again.") from None
-    if missing:
-        raise CorpusmillError(f"{name}/{missing[0]} is missing, though {index} lists it. Copy it again.")
-    return files
+        if (verdict := spec.check_file(path.removeprefix(folder)).include) is not None:
+            return folder, verdict
+    return None, False

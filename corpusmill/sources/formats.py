@@ -1,120 +1,140 @@
-"""Tell a file's format from its first bytes and its name, and hand it to its reader."""
+"""The table of formats. A setting decides a file's format, else its first bytes, else its name."""
 
-import codecs
 import re
 import tempfile
-from collections.abc import Iterator
-from pathlib import PurePosixPath
-from typing import BinaryIO
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
 
-from corpusmill.core.counts import Tally
-from corpusmill.core.documents import documents
-from corpusmill.sources import streams
-from corpusmill.sources.columnar import arrow_batches, parquet_batches
+from corpusmill.core.documents import WHOLE_FILE
+from corpusmill.sources.columnar import arrow_rows, parquet_rows
+from corpusmill.sources.crawls import html_rows, warc_rows
 from corpusmill.sources.csv_files import csv_rows, looks_like_table
-from corpusmill.sources.json_files import json_batches
-from corpusmill.sources.options import ReadOptions, Unreadable
-from corpusmill.sources.rows import Batch, batches_of, left_out
-from corpusmill.sources.text_files import pdf_batches, text_batches
+from corpusmill.sources.decoding import OpenFile, encoding_of, unpacked_blocks, unpacker_for
+from corpusmill.sources.json_files import json_rows
+from corpusmill.sources.options import ReadOptions, Unreadable, damaged
+from corpusmill.sources.pdf_files import pdf_rows
+from corpusmill.sources.rows import Event, Rows
+from corpusmill.sources.text_files import text_rows
+
+
+class Format(NamedTuple):
+    suffixes: str
+    read: Callable[[OpenFile], Rows]
+    first_bytes: bytes | None = None  # a pattern, for the formats that are not text
+    seeks: bool = False
+
+
+FORMATS = {
+    "parquet": Format(".parquet .pq", parquet_rows, rb"PAR1[\x00-\x1f]", seeks=True),
+    "Arrow": Format(".arrow .feather", arrow_rows, rb"ARROW1\0\0|\xff\xff\xff\xff...\0", seeks=True),
+    "PDF": Format(".pdf", pdf_rows, rb"\s*%PDF-\d", seeks=True),
+    "WARC": Format(".warc .wet", warc_rows, rb"WARC/\d\.\d+\r?\n"),
+    "json": Format(".json .jsonl .ndjson .jsonlines .jl", json_rows),
+    "csv": Format(".csv .tsv .tab", csv_rows),
+    "html": Format(".html .htm .xhtml", html_rows),
+    "text": Format("", text_rows),
+}
 
 _HEAD_BYTES = 1 << 16
-_BINARY_READERS = {
-    rb"PAR1[\x00-\x1f]": parquet_batches,
-    rb"ARROW1\0\0|\xff\xff\xff\xff...\0": arrow_batches,
-    rb"\s*%PDF-\d": pdf_batches,
+_NAMED = {suffix: kind for kind, entry in FORMATS.items() for suffix in entry.suffixes.split()}
+_FIRST_BYTES = {
+    kind: re.compile(entry.first_bytes, re.DOTALL) for kind, entry in FORMATS.items() if entry.first_bytes
 }
-_SUFFIXES = {
-    **dict.fromkeys([".json", ".jsonl", ".ndjson", ".jsonlines", ".jl"], "json"),
-    **dict.fromkeys([".csv", ".tsv", ".tab"], "csv"),
-    **dict.fromkeys([".parquet", ".pq"], "parquet"),
-    **dict.fromkeys([".arrow", ".feather"], "Arrow"),
-    ".pdf": "PDF",
-}
+# What may follow the suffix that names the format: compression, a shard's number, a backup's mark.
+_TAIL = r"[-_.](?:gz|gzip|zstd?|bz2|xz|bak|of|\d++|(?:part|shard|chunk)\d*+)(?![a-z0-9])|[-_][a-z]{2}|~"
+_SUFFIX = re.compile(rf"(\.[a-z][a-z0-9]*+)(?:{_TAIL})*+/")
 # Names that say nothing of what is inside. Under any other, such as .py or .md, text is just text.
-_NEUTRAL_SUFFIX = re.compile(r"(\.(txt|text|dat|data|bin|out|bak|[\d_-]+))?")
+_NEUTRAL_SUFFIXES = {"", ".txt", ".text", ".dat", ".data", ".bin", ".out", ".bak"}
+_PACKED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
+_HTML_START = re.compile(
+    r"\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,5}+<(!doctype html|html|head|body)\b", re.I | re.S
+)
+# XML, RTF, a mailbox, a saved web page, subtitles, a database dump, an old crawl, a wiki's extracts.
+_MARKUP_START = re.compile(
+    r"\s*(<\?xml|<!DOCTYPE|<(doc|DOC|mediawiki|rss|feed)\b|\{\\rtf|From \S+ +\w{3} \w{3} |MIME-Version:"
+    r"|Received:|Return-Path:|From: <Saved|WEBVTT|\d+\r?\n\d\d:\d\d:\d\d,\d+ -->|--\s+(My|Postgre)SQL"
+    r"|filedesc://|%!PS)"
+)
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 _IMAGE_START = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"PK\x03\x04")
 
 
-def file_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Batch]:
+def suffix_of(name: str) -> str:
+    """notes.JSONL.gz -> .jsonl, and so does notes.jsonl-00001-of-00008"""
+    found = _SUFFIX.search(name.lower().rpartition("/")[2] + "/", 1)
+    return found[1] if found and found[1] not in _PACKED_SUFFIXES else ""
+
+
+def holds_rows(name: str) -> bool:
+    """Whether the name is that of a table or a file of rows."""
+    return _NAMED.get(suffix_of(name)) in ("parquet", "Arrow", "json", "csv")
+
+
+def file_rows(file: BinaryIO, name: str, options: ReadOptions) -> Rows:
     """Read a seekable file of any format."""
-    start = file.read(16)
+    start, suffix = file.read(16), suffix_of(name)
     # A Hub file is fetched as it is read, so a plain parquet file is known by its first bytes alone.
-    head = start if start.startswith(b"PAR1\x15") else next(streams.unpacked_blocks(file), b"")[:_HEAD_BYTES]
-    suffix = _suffix(name)
-    reader = next((read for magic, read in _BINARY_READERS.items() if re.match(magic, head, re.DOTALL)), None)
-    if reader and streams.unpacker_for(start):
-        with tempfile.TemporaryFile() as unpacked:  # these formats are read by seeking
-            unpacked.writelines(streams.unpacked_blocks(file))
-            yield from reader(unpacked, name, options)
-    elif reader:
-        yield from reader(file, name, options)
-    elif _LFS_POINTER.match(head):
+    head = start if start.startswith(b"PAR1\x15") else next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
+    kind = next((kind for kind, pattern in _FIRST_BYTES.items() if pattern.match(head)), None)
+    if kind is None or (kind == "WARC" and options.format != "auto"):
+        yield from _textual_rows(file, suffix, head, options)
+    elif FORMATS[kind].seeks and unpacker_for(start):
+        with tempfile.TemporaryFile() as unpacked:
+            unpacked.writelines(unpacked_blocks(file))
+            yield from FORMATS[kind].read(OpenFile(unpacked, suffix, options))
+    else:
+        yield from FORMATS[kind].read(OpenFile(file, suffix, options))
+
+
+def _textual_rows(file: BinaryIO, suffix: str, head: bytes, options: ReadOptions) -> Rows:
+    if _LFS_POINTER.match(head):
         raise Unreadable("this is a Git LFS pointer, not the data. Get the data with `git lfs pull`.")
-    elif not head:
-        yield left_out(name, "empty_file")
-    elif suffix == ".svg" or _is_binary(head):
-        yield _skip_binary(name, suffix, head)
-    else:
-        yield from _textual_batches(file, name, suffix, head, options)
-
-
-def _suffix(name: str) -> str:
-    """notes.JSONL.gz -> .jsonl"""
-    path = PurePosixPath(name.lower())
-    return path.with_suffix("").suffix if path.suffix in streams.COMPRESSED_SUFFIXES else path.suffix
-
-
-def _is_binary(head: bytes) -> bool:
-    if streams.wide_encoding(head):
-        return False
-    sample = head[:8192]
-    controls = len(sample) - len(sample.translate(None, _CONTROLS))
-    return sample.startswith(_IMAGE_START) or controls > max(2, len(sample) // 100)
-
-
-def _skip_binary(name: str, suffix: str, head: bytes) -> Batch:
-    if suffix in _SUFFIXES or streams.unpacker_for(head):
-        raise Unreadable(
-            "its name promises data, but its content is in no format that can be read. "
-            "It may be damaged, or an archive: copy it again, or unpack it."
-        )
-    tally = Tally()
-    tally.note("skipped_binary")
-    tally.name("skipped_binary", name)
-    return Batch(documents([], name, []), tally)
-
-
-def _textual_batches(
-    file: BinaryIO, name: str, suffix: str, head: bytes, options: ReadOptions
-) -> Iterator[Batch]:
-    def read() -> Iterator[str]:
-        return streams.decoded(streams.text_blocks(file, options), options)
-
-    sample = codecs.decode(head, streams.wide_encoding(head) or "utf-8", "replace").lstrip("\ufeff")
-    kind = _textual_format(sample, suffix, options) if options.format == "auto" else options.format
+    encoding, in_doubt = encoding_of(file, head, options)
+    sample = head.decode(encoding, "replace").lstrip("\ufeff")
     if not sample.strip() and len(head) < _HEAD_BYTES:
-        yield left_out(name, "empty_file")
-    elif kind == "json":
-        yield from json_batches(streams.text_blocks(file, options), name, options)
-    elif kind == "csv":
-        yield from batches_of(csv_rows(read(), options), name, options)
-    elif kind == "text":
-        yield from text_batches(read, name, options)
+        yield WHOLE_FILE, Event("drop", "empty_file")
+    elif (suffix == ".svg" and options.format == "auto") or _is_binary(head, sample, encoding):
+        if _NAMED.get(suffix, "html") != "html" or unpacker_for(head):
+            raise Unreadable(
+                "its name promises data, but its content is in no format that can be read. "
+                "It may be damaged, or an archive: copy it again, or unpack it."
+            )
+        yield WHOLE_FILE, Event("note", "skipped_binary")
     else:
-        raise streams.damaged(kind, "it holds text, perhaps an error page")
+        kind, doubt = _textual_format(sample, suffix, options)
+        if FORMATS[kind].first_bytes:
+            raise damaged(kind, "it holds text, perhaps an error page")
+        for reason in filter(None, [doubt, in_doubt and "two_encodings"]):
+            yield WHOLE_FILE, Event("doubt", reason)
+        yield from FORMATS[kind].read(OpenFile(file, suffix, options, encoding))
 
 
-def _textual_format(sample: str, suffix: str, options: ReadOptions) -> str:
-    named = _SUFFIXES.get(suffix)
-    if named is None and (
-        not _NEUTRAL_SUFFIX.fullmatch(suffix) or options.separator or options.section_chars
-    ):
-        return "text"
-    if _JSON_START.match(sample):
-        return "json"
-    if named != "csv" and looks_like_table(sample, options):
-        return "csv"
-    return named or "text"
+def _is_binary(head: bytes, sample: str, encoding: str) -> bool:
+    start = head[:8192] if encoding == "utf-8" else sample[:8192].encode(errors="replace")
+    controls = len(start) - len(start.translate(None, _CONTROLS))
+    return head.startswith(_IMAGE_START) or controls > max(2, len(start) // 100)
+
+
+def _textual_format(sample: str, suffix: str, options: ReadOptions) -> tuple[str, str | None]:
+    """The format, and what else a file that is taken for prose may be."""
+    named, neutral = _NAMED.get(suffix), suffix in _NEUTRAL_SUFFIXES
+    if options.format not in ("auto", "text") or (options.format == "text" and not options.html):
+        return options.format, None
+    if named == "html" or (named is None and _HTML_START.match(sample)):
+        return ("html", None) if options.html else ("text", "raw_html")
+    if options.format == "text":
+        return "text", None
+    if named or (neutral and not options.separator and not options.section_chars):
+        if _JSON_START.match(sample):
+            return "json", None
+        if named != "csv" and (
+            (neutral and (options.delimiter or options.header)) or looks_like_table(sample, options)
+        ):
+            return "csv", None
+    if named:
+        return named, None
+    return "text", "raw_json" if _JSON_START.match(sample) else "raw_markup" if _MARKUP_START.match(
+        sample
+    ) else None

@@ -12,23 +12,26 @@ import pyarrow as pa
 import pyarrow.json
 
 from corpusmill.core.arrays import texts_from
-from corpusmill.sources.columnar import plain_text_batch
+from corpusmill.sources.columnar import plain_texts
 from corpusmill.sources.fields import fields_to_read
 from corpusmill.sources.options import ReadOptions
-from corpusmill.sources.rows import Batch
+from corpusmill.sources.rows import Texts
 
+_LEAST_BYTES = 1 << 14  # below this, starting Arrow costs more than it saves
 _SAMPLE_ROWS = 8
 _MAX_DEPTH = 8
 _MAX_FIELDS = 256
 _SCALARS = {bool: pa.bool_(), int: pa.float64(), float: pa.float64()}
 
 
-def uniform_batch(block: bytes, first_line: int, name: str, options: ReadOptions) -> Batch | None:
+def uniform_texts(block: bytes, first_line: int, options: ReadOptions) -> Texts | None:
     """`block` is whole lines, each with its newline."""
+    if len(block) < _LEAST_BYTES or options.columns or options.where or options.html:
+        return None
     data = np.frombuffer(block, np.uint8)
     ends = np.flatnonzero(data == ord("\n"))
     starts = np.concatenate([[0], ends[:-1] + 1])
-    # Arrow lets a row span lines. No JSON value holds `}` then `{`, so here none does.
+    # Each line must start with `{` and end with `}`, so Arrow can't join two lines into a row.
     if (data[starts] != ord("{")).any() or (data[ends - 1] != ord("}")).any():
         return None
     try:
@@ -48,7 +51,7 @@ def uniform_batch(block: bytes, first_line: int, name: str, options: ReadOptions
     # To Arrow a missing field is a null one, but only the first is a bad row.
     if len(table) != len(ends) or table[names[0]].null_count:
         return None
-    return plain_text_batch(table.combine_chunks().to_batches()[0], first_line, name, options)
+    return plain_texts(table.combine_chunks().to_batches()[0], first_line, options)
 
 
 def _type_of(values: list[object], depth: int) -> pa.DataType:

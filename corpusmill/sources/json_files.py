@@ -9,35 +9,35 @@ import io
 import json
 import re
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 import orjson
 
-from corpusmill.sources.chats import may_be_chat, parse_chat
-from corpusmill.sources.fields import fields_to_read
-from corpusmill.sources.json_blocks import uniform_batch
-from corpusmill.sources.messages import UnusableChat
+from corpusmill.sources.decoding import OpenFile, decoded, not_utf8
+from corpusmill.sources.fields import starts_chat
+from corpusmill.sources.json_blocks import uniform_texts
+from corpusmill.sources.json_tables import table_rows, wrapper_field
 from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import TOO_DEEP, Batch, BatchBuilder, batches_of
-from corpusmill.sources.streams import decoded, not_utf8
+from corpusmill.sources.rows import TOO_DEEP, Rows
 
-Rows = Iterator[tuple[int, object]]
-
+_MOST_MESSAGES = 100_000
 _ROUNDING_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits
 _EXACT_DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
 _FIRST_LINES = re.compile(rb"\s*([^\n]*)\s*([^\n]*)")
 
 
-def json_batches(blocks: Iterator[bytes], name: str, options: ReadOptions) -> Iterator[Batch]:
+def json_rows(source: OpenFile) -> Rows:
+    blocks, options = source.blocks(), source.options
     head = next(blocks, b"")
     first, second = _FIRST_LINES.match(head).groups()  # type: ignore[union-attr]
     blocks = chain([head], blocks)
-    if _is_lines(head, first.rstrip(), second, options):
-        return _line_batches(blocks, name, options)
-    rows = _value_rows(_Scanner(decoded(blocks, options)), options, on_one_line=not second)
-    return batches_of(rows, name, options)
+    if not options.rows_field and _is_lines(head, first.rstrip(), second, options):
+        return _line_rows(blocks, options)
+    rows = _top_level(_Scanner(decoded(blocks, options)), source)
+    # Where all rows share a line, a row's number stands for its line.
+    return rows if second else enumerate((row for _, row in rows), 1)
 
 
 def _is_lines(head: bytes, first: bytes, second: bytes, options: ReadOptions) -> bool:
@@ -46,7 +46,7 @@ def _is_lines(head: bytes, first: bytes, second: bytes, options: ReadOptions) ->
         return True
     row = _parse_line(first, options)
     if not isinstance(row, Unreadable):
-        return bool(second) or (isinstance(row, list) and _is_chat(row))
+        return bool(second)
     if first.startswith(b"{"):
         return first != b"{" and not _starts_with_value(head)
     continues = first.endswith((b"[", b"{", b",", b":"))
@@ -70,40 +70,29 @@ def _may_go_on(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
 
 
-def _is_chat(row: list[Any]) -> bool:
-    try:
-        return parse_chat(row) is not None
-    except (UnusableChat, RecursionError):
-        return True
-
-
-def _line_batches(blocks: Iterable[bytes], name: str, options: ReadOptions) -> Iterator[Batch]:
+def _line_rows(blocks: Iterable[bytes], options: ReadOptions) -> Rows:
     first, rest = 1, b""
     for block in chain(blocks, [b"\n"]):
         if end := block.rfind(b"\n") + 1:
             lines, rest = rest + memoryview(block)[:end], b""
-            if batch := uniform_batch(lines, first, name, options):
-                first += batch.tally.read
+            if texts := uniform_texts(lines, first, options):
+                yield first, texts
+                first += len(texts.lines) + texts.blank
             else:
-                batch = _line_by_line(lines, first, name, options)
+                yield from _line_by_line(lines, first, options)
                 first += lines.count(b"\n")
-            yield batch
         rest += block[end:]
         if len(rest) > MAX_DOCUMENT_BYTES:
             raise too_large(first)
 
 
-def _line_by_line(lines: bytes, first: int, name: str, options: ReadOptions) -> Batch:
-    builder = BatchBuilder(name, options)
+def _line_by_line(lines: bytes, first: int, options: ReadOptions) -> Rows:
     for number, line in enumerate(io.BytesIO(lines), first):
         try:
-            row = orjson.loads(line)
+            yield number, orjson.loads(line)
         except orjson.JSONDecodeError:
-            if not (stripped := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\n\x1a")):
-                continue
-            row = _parse_line(stripped, options)
-        builder.add(row, number)
-    return builder.finish()
+            if stripped := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\n\x1a"):
+                yield number, _parse_line(stripped, options)
 
 
 def _parse_line(line: bytes, options: ReadOptions) -> object:
@@ -138,8 +127,8 @@ def _invalid(error: json.JSONDecodeError, line: int | None = None) -> Unreadable
 class _Scanner:
     """Takes JSON values one at a time from text that arrives in parts."""
 
-    def __init__(self, parts: Iterator[str]) -> None:
-        self.parts, self.text, self.position, self.line = parts, "", 0, 1
+    def __init__(self, parts: Iterator[str], line: int = 1) -> None:
+        self.parts, self.text, self.position, self.line = parts, "", 0, line
         self.value_start = 0
 
     def peek(self) -> str:
@@ -190,27 +179,38 @@ class _Scanner:
         return added > 0
 
 
-def _value_rows(scanner: _Scanner, options: ReadOptions, *, on_one_line: bool) -> Rows:
-    """Where all rows share a line, a row's number stands for its line."""
-    for number, (line, row) in enumerate(_top_level(scanner, options), 1):
-        yield number if on_one_line else line, row
-
-
-def _top_level(scanner: _Scanner, options: ReadOptions) -> Rows:
+def _top_level(scanner: _Scanner, source: OpenFile) -> Rows:
+    options, is_first = source.options, True
     while scanner.peek():
-        if scanner.take("["):
-            yield from _array_items(scanner)
-            continue
-        line, row = scanner.line, scanner.value()
-        text, start, end = scanner.text, scanner.value_start, scanner.position
-        if not isinstance(row, dict) or scanner.peek():
-            yield line, row
-        elif rows := _pandas_rows(row):
-            yield from enumerate(rows, 1)
-        elif (field := _wrapper_field(row, options)) is not None:
-            yield from _items_under(field, text[start:end], line)
+        line = scanner.line
+        if options.rows_field:
+            yield from _items_under(scanner, options.rows_field.split("."), options)
+        elif scanner.take("["):
+            yield from _rows_or_chat(_array_items(scanner), line, options)
         else:
-            yield line, row
+            row = scanner.value()
+            text = scanner.text[scanner.value_start : scanner.position]
+            if not isinstance(row, dict) or not is_first or scanner.peek():
+                yield line, row
+            elif rows := table_rows(row, source):
+                yield from enumerate(rows, 1)
+            elif (field := wrapper_field(row, source)) is not None:  # scanned again, for each row's line
+                yield from _items_under(_Scanner(iter([text]), line), [field], options)
+            else:
+                yield line, row
+        is_first = False
+
+
+def _rows_or_chat(items: Rows, line: int, options: ReadOptions) -> Rows:
+    first = list(islice(items, 1))
+    if not first or not starts_chat(first[0][1], options):
+        yield from chain(first, items)
+        return
+    messages = [item for _, item in chain(first, islice(items, _MOST_MESSAGES))]
+    if len(messages) > _MOST_MESSAGES:
+        fix = f"If each is a document, set {options.setting}.text_field."
+        raise Unreadable(f"this chat has more than the limit of {_MOST_MESSAGES:,} messages. {fix}", line)
+    yield line, messages
 
 
 def _array_items(scanner: _Scanner) -> Rows:
@@ -222,46 +222,29 @@ def _array_items(scanner: _Scanner) -> Rows:
             raise Unreadable("not valid JSON (expecting ',' delimiter). Fix the line.", scanner.line)
 
 
-def _wrapper_field(row: dict[str, Any], options: ReadOptions) -> str | None:
-    """Where `{"version": 1, "data": [{...}, {...}]}` keeps its rows."""
-    lists = [
-        key for key, value in row.items() if value and isinstance(value, list) and isinstance(value[0], dict)
-    ]
-    if len(lists) != 1 or may_be_chat(row) or _is_chat(row[lists[0]]):
-        return None
-    others = [key for key in row if key != lists[0]]
-    # Beside rows with text, an API's `"message": "ok"` is no document.
-    if options.text_field is None and any(fields_to_read(tuple(row[lists[0]][0]), options)):
-        others = [key for key in others if key.lower() != "message"]
-    return None if any(fields_to_read(tuple(others), options)) else lists[0]
-
-
-def _items_under(field: str, text: str, line: int) -> Rows:
-    """Scan a valid object again, for the line of each row."""
-    scanner = _Scanner(iter([text]))
-    scanner.line = line
-    while scanner.take("{") or scanner.take(","):
-        scanner.peek()
-        key = scanner.value()
-        scanner.take(":")
-        if key == field and scanner.take("["):
-            yield from _array_items(scanner)
-        else:
-            scanner.peek()
-            scanner.value()
-
-
-def _pandas_rows(table: dict[str, Any]) -> list[Any]:
-    """The rows of `DataFrame.to_json` with the orient `columns` (its default), `index` or `split`."""
-    names, data = table.get("columns"), table.get("data")
-    if isinstance(names, list) and isinstance(data, list):
-        fits = all(isinstance(cells, list) and len(cells) == len(names) for cells in data)
-        return [dict(zip(map(str, names), cells, strict=True)) for cells in data] if fits else []
-    if not all(isinstance(value, dict) for value in table.values()):
-        return []
-    if all(map(str.isdecimal, table)):
-        return list(table.values())
-    index = dict.fromkeys(key for cells in table.values() for key in cells)
-    if not all(map(str.isdecimal, index)):
-        return []
-    return [{name: cells.get(key) for name, cells in table.items()} for key in index]
+def _items_under(scanner: _Scanner, path: list[str], options: ReadOptions) -> Rows:
+    """The rows of the list at `path` in the next value, as a stream."""
+    line, keys = scanner.line, []
+    if not path and scanner.take("["):
+        yield from _array_items(scanner)
+        return
+    if path and scanner.take("{"):
+        while not scanner.take("}"):
+            if not isinstance(key := scanner.value(), str) or not scanner.take(":") or not scanner.peek():
+                raise Unreadable(
+                    "not valid JSON (expecting a key and its value). Fix the line.", scanner.line
+                )
+            keys.append(key)
+            if key == path[0]:
+                yield from _items_under(scanner, path[1:], options)
+            else:
+                scanner.value()
+            if not scanner.take(",") and scanner.peek() != "}":
+                raise Unreadable("not valid JSON (expecting ',' or '}'). Fix the line.", scanner.line)
+    if not path or path[0] not in keys:
+        found = ", ".join(key[:40] for key in keys[:30]) or "none"
+        raise Unreadable(
+            f"no list of rows under {options.rows_field!r} (keys found: {found}). "
+            f"Check `split` and `rows_field` in {options.setting}.",
+            line,
+        )

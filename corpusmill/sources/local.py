@@ -2,16 +2,19 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 import pyarrow as pa
 
 from corpusmill.core.counts import Tally
-from corpusmill.core.errors import CorpusmillError, printable
+from corpusmill.core.errors import CorpusmillError, printable, warn
 from corpusmill.core.snapshots import within_budget
-from corpusmill.sources.folders import list_folder
+from corpusmill.sources.dataset_folders import canonical_split, card_files, splits_of
+from corpusmill.sources.folders import Folder, list_folder
+from corpusmill.sources.formats import suffix_of
 from corpusmill.sources.options import ReadOptions
 from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files, source_tables
 
@@ -30,47 +33,101 @@ def ingest(
             f"params.yaml: {options.setting}.path is {path.as_posix()}, which holds this source's own "
             "snapshot. Name a folder with only your data in it."
         )
-    tally = Tally()
-    label, files = _files(path, options, include, gitignore, tally)
-    return snapshot_files(files, folder, options, {"dataset": label, "files": len(files)}, tally)
+    source, tally = _source(path, include, gitignore, in_dvc=Path(".dvc").is_dir()), Tally()
+    before = _versions(source, tally)
+
+    def refuse_changes() -> None:
+        """DVC hashes the files after the stage, and would file the old rows under the new files."""
+        if changed := before.items() ^ _versions(source, Tally()).items():
+            raise CorpusmillError(
+                f"{_name(source, min(name for name, _ in changed))} changed while it was being read. "
+                "Let whatever writes it finish, and run again."
+            )
+
+    files, options = _files(source, list(before), options, tally)
+    about = {"dataset": source.label, "files": len(files)}
+    return snapshot_files(files, folder, options, about, tally, check=refuse_changes)
 
 
 def read_path(
     path: Path, options: ReadOptions, *, include: Sequence[str] | None = None, gitignore: bool = True
 ) -> Iterator[pa.Table]:
     """The documents that `ingest` would write, as tables, with nothing written."""
-    tally = Tally()
-    _, files = _files(path, options, include, gitignore, tally)
-    with source_tables(files, options, tally) as tables:
+    source, tally = _source(path, include, gitignore, in_dvc=False), Tally()
+    files, options = _files(source, list(_versions(source, tally)), options, tally)
+    # A worker process would import the caller's script again.
+    with source_tables(files, options, tally, processes=False) as tables:
         yield from within_budget(tables, options.max_documents, tally)
 
 
-def _files(
-    path: Path, options: ReadOptions, include: Sequence[str] | None, gitignore: bool, tally: Tally
-) -> tuple[str, list[SourceFile]]:
-    """What outputs call the source, and its files in reading order."""
+def _source(path: Path, include: Sequence[str] | None, gitignore: bool, *, in_dvc: bool) -> Folder:
     # Not resolved: a link into DVC's cache has a hash for a name.
     root, top = Path.cwd(), Path(os.path.abspath(path))  # noqa: PTH100
-    label = _label(path, top, root)
-    if top.is_file():
-        files = [SourceFile(label, partial(_open, top))]
-    elif top.is_dir():
-        names = list_folder(top, label, root=root, include=include, gitignore=gitignore, tally=tally)
-        files = [SourceFile(printable(f"{label}/{name}"), partial(_open, top / name)) for name in names]
-    else:
+    return Folder(top, _label(path, top, root), root, include, gitignore, in_dvc)
+
+
+def _versions(source: Folder, tally: Tally) -> dict[str, tuple[int, ...]]:
+    """Each file, with what any write to it changes. A source that is one file lists it as ""."""
+    versions: dict[str, tuple[int, ...]] = {}
+    for name in list_folder(source, tally) if source.top.is_dir() else [""] * source.top.is_file():
+        try:
+            status = os.stat(_path(source, name))  # noqa: PTH116
+            versions[name] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+        except OSError:  # reading it gives the message
+            versions[name] = ()
+    return versions
+
+
+def _files(
+    source: Folder, names: list[str], options: ReadOptions, tally: Tally
+) -> tuple[list[SourceFile], ReadOptions]:
+    """The files to read, in reading order, and how to read them."""
+    if not source.top.is_dir() and not names:
         raise CorpusmillError(
-            f"params.yaml: {options.setting}.path is {path.as_posix()}, but there is no such file or folder. "
+            f"params.yaml: {options.setting}.path is {source.label}, but there is no such file or folder. "
             "Check the path, or get it with `dvc pull`."
         )
-    if not files:
-        skipped = ", ".join(
-            f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(tally.noted.items())
-        )
+    skipped = dict.fromkeys(
+        [] if source.include else card_files(source.top, names), "skipped_dataset_metadata"
+    )
+    data = [name for name in names if name not in skipped]
+    splits = splits_of(source.top, [name or source.top.name for name in data], options.split)
+    found = ", ".join(sorted(set(splits.values())))
+    if options.split is None:
+        if len(set(splits.values())) > 1:
+            warn(f"{source.label}: the splits {found} are read as one. Choose one with `split`.")
+    elif (split := canonical_split(options.split)) in splits.values():
+        skipped |= {name: "skipped_other_split" for name in data if name and splits.get(name) != split}
+    elif not options.rows_field and all(suffix_of(name or source.label) == ".json" for name in data):
+        options = replace(options, rows_field=options.split)
+    else:
         raise CorpusmillError(
-            f"params.yaml: {options.setting} has no files to read in {label} ({skipped or 'none found'}). "
-            "Check its `path`, `include` and `gitignore`."
+            f"params.yaml: {options.setting}.split is {options.split}, but no file's name or folder says so "
+            f"(splits found: {found or 'none'}). If a column holds the split, use `where`."
         )
-    return label, in_reading_order(files, options)
+    for name, reason in sorted(skipped.items()):
+        tally.note(reason)
+        tally.name(reason, _name(source, name))
+    files = [
+        SourceFile(_name(source, name), partial(open, _path(source, name), "rb"))
+        for name in names
+        if name not in skipped
+    ]
+    if not files:
+        counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(tally.noted.items()))
+        raise CorpusmillError(
+            f"params.yaml: {options.setting} has no files to read in {source.label} "
+            f"({counts or 'none found'}). Check its `path`, `include` and `gitignore`."
+        )
+    return in_reading_order(files, options), options
+
+
+def _path(source: Folder, name: str) -> str:
+    return f"{source.top}/{name}" if name else str(source.top)
+
+
+def _name(source: Folder, name: str) -> str:
+    return printable(f"{source.label}/{name}") if name else source.label
 
 
 def _label(path: Path, top: Path, root: Path) -> str:
@@ -79,7 +136,3 @@ def _label(path: Path, top: Path, root: Path) -> str:
         if inside.is_relative_to(root):
             return printable(inside.relative_to(root).as_posix())
     return printable(top.name if path.is_absolute() else Path(os.path.normpath(path)).as_posix())
-
-
-def _open(path: Path) -> BinaryIO:
-    return path.open("rb")

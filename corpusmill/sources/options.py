@@ -17,6 +17,7 @@ class ReadOptions:
     format: str = "auto"
     text_field: str | None = None
     encoding: str | None = None
+    lone_file: bool = False  # no setting: whether the source is one file
     delimiter: str | None = None
     quoting: str = "auto"
     header: Sequence[str] | None = None  # the names of a CSV's columns, if it has no header
@@ -61,6 +62,11 @@ def too_large(line: int | None = None, fix: str = "Cut it up or remove it.") -> 
     return Unreadable(
         f"larger than the limit of {MAX_DOCUMENT_BYTES >> 20} MiB for one document. {fix}", line
     )
+
+
+def damaged(kind: str, error: object) -> Unreadable:
+    detail = str(error).strip().partition("\n")[0][:200]
+    return Unreadable(f"this {kind} file is cut off or damaged ({detail}). Copy or download it again.")
 
 
 def check_expansion(unpacked: int, packed: int) -> None:

@@ -2,35 +2,31 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import chain, islice
+from math import inf
 from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
-from corpusmill.core.arrays import text_buffers, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
-from corpusmill.core.documents import WHOLE_FILE, shuffle_documents
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.documents import shuffle_documents
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.order import permutation
-from corpusmill.core.parallel import thread_map
+from corpusmill.core.parallel import ordered_map, thread_map
 from corpusmill.core.snapshots import write_snapshot
-from corpusmill.sources.formats import file_batches
-from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import Batch
-from corpusmill.sources.secrets import rows_with_secrets
+from corpusmill.core.where import require_columns
+from corpusmill.sources.formats import file_rows
+from corpusmill.sources.omissions import warn_of_omissions
+from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
+from corpusmill.sources.rows import Batch, BatchBuilder, BlockEnd, place
+from corpusmill.sources.sifting import sifted
 
 Item = TypeVar("Item")
 
-_WARNINGS = {
-    "secret": "left out, for a private key or an access token (`secrets: keep` keeps them)",
-    "bad_row": "left out as bad rows",
-    "pdf_without_text": "left out, as PDFs without text (a scan needs OCR first)",
-    "skipped_binary": "skipped, as not text",
-    "skipped_ignored": "skipped, as .gitignore lists them (`gitignore: false` reads them)",
-}
-_ROUTINE = ("blank", "empty_file", "past_max_documents")
+_ROWS_TO_FIND_A_COLUMN = 100_000
 
 
 @dataclass(frozen=True)
@@ -47,119 +43,107 @@ def in_reading_order(files: Sequence[Item], options: ReadOptions) -> list[Item]:
 
 
 def snapshot_files(
-    files: Iterable[SourceFile], folder: Path, options: ReadOptions, about: dict[str, Any], tally: Tally
+    files: Iterable[SourceFile],
+    folder: Path,
+    options: ReadOptions,
+    about: dict[str, Any],
+    tally: Tally,
+    *,
+    check: Callable[[], None] | None = None,
 ) -> dict[str, Any]:
-    """Write the snapshot of these files, and return its manifest."""
+    """Write the snapshot of these files, and return its manifest. `check` may still refuse it, at the end."""
     about = about | {"seed": options.seed, "shuffle_buffer": options.shuffle_buffer}
+    setting, budget = options.setting, options.max_documents
     with source_tables(files, options, tally) as tables:
         return write_snapshot(
-            folder,
-            tables,
-            tally=tally,
-            about=about,
-            setting=options.setting,
-            max_documents=options.max_documents,
+            folder, tables, tally=tally, about=about, setting=setting, max_documents=budget, check=check
         )
 
 
 @contextmanager
 def source_tables(
-    files: Iterable[SourceFile], options: ReadOptions, tally: Tally
+    files: Iterable[SourceFile], options: ReadOptions, tally: Tally, *, processes: bool = True
 ) -> Iterator[Iterable[pa.Table]]:
     """The documents in their final order. Leaving the block stops the reading, and warns of omissions."""
+    files, doubts = iter(files), Tally()
+    first = list(islice(files, 2))
+    options = replace(options, lone_file=len(first) == 1)
+    batches = _sifted_batches(_batches(chain(first, files), options), options, processes)
     try:
-        with closing(read_documents(files, options, tally)) as tables:
-            if options.seed is None or not options.shuffle_buffer:
-                yield tables
-            else:
+        with closing(batches):
+            tables = _counted(batches, options, tally, doubts)
+            if options.seed is not None and options.shuffle_buffer:
                 buffer, wanted = options.shuffle_buffer, options.max_documents
-                yield shuffle_documents(tables, seed=options.seed, buffer=buffer, wanted=wanted, tally=tally)
+                tables = shuffle_documents(
+                    tables, seed=options.seed, buffer=buffer, wanted=wanted, tally=tally
+                )
+            yield tables
     finally:
-        _warn_of_omissions(tally, options)
+        warn_of_omissions(tally, doubts, options.setting)
 
 
-def read_documents(
-    files: Iterable[SourceFile], options: ReadOptions, tally: Tally
-) -> Generator[pa.Table, None, None]:
-    read = _batches(files, options)
-    batches = thread_map(_without_secrets, read) if options.drop_secrets else read
-    with closing(read), closing(batches):
-        for name, batch in batches:
-            if isinstance(batch, Unreadable):
-                raise CorpusmillError(f"{_place(name, batch.line)}: {batch}")
-            yield from _accept(name, batch, options, tally)
-
-
-def _batches(
-    files: Iterable[SourceFile], options: ReadOptions
-) -> Generator[tuple[str, Batch | Unreadable], None, None]:
-    """A fault travels as a value. Reading runs ahead, and the budget may end before the fault."""
+def _batches(files: Iterable[SourceFile], options: ReadOptions) -> Generator[Batch, None, None]:
+    """A fault travels in the last batch. Reading runs ahead, and the budget may end before the fault."""
+    builder, wanted = BatchBuilder(options), (options.max_documents or inf) + (options.shuffle_buffer or 0)
     for source in files:
         try:
             with source.open() as file:
-                for batch in file_batches(file, source.name, options):
-                    yield source.name, batch
+                for line, row in file_rows(file, source.name, options):
+                    builder.add(source.name, line, row)
+                    if builder.size >= BLOCK_BYTES or (options.max_documents and isinstance(row, BlockEnd)):
+                        wanted -= builder.documents
+                        yield builder.finish()
         except Unreadable as fault:
-            yield source.name, fault
+            yield builder.finish(f"{place(source.name, fault.line)}: {fault}")
             return
         except OSError as error:
-            yield source.name, Unreadable(f"can't be read ({error.strerror or error}). Fix or remove it.")
+            yield builder.finish(
+                f"{source.name}: can't be read ({error.strerror or error}). Fix or remove it."
+            )
             return
+        if builder.documents >= max(1, wanted):  # the next file may not be needed
+            wanted -= builder.documents
+            yield builder.finish()
+    yield builder.finish()
 
 
-def _without_secrets(named: tuple[str, Batch | Unreadable]) -> tuple[str, Batch | Unreadable]:
-    name, batch = named
-    if isinstance(batch, Batch) and (rows := rows_with_secrets(batch.table)):
-        batch.tally.drop("secret", len(rows))
-        for line in to_numpy(batch.table["line"])[rows].tolist():
-            batch.tally.name("secret", _place(name, line))
-        batch.table = _without_rows(batch.table, rows)
-    return named
+def _sifted_batches(
+    batches: Generator[Batch, None, None], options: ReadOptions, processes: bool
+) -> Generator[Batch, None, None]:
+    """Plain text stays in this process. From the first page on, extraction is worth sending out."""
+    sift, with_pages = partial(sifted, options), []
+
+    def plain() -> Iterator[Batch]:
+        for batch in batches:
+            if batch.pages:
+                with_pages.append(batch)
+                return
+            yield batch
+
+    with closing(batches):
+        yield from thread_map(sift, plain()) if options.drop_secrets else map(sift, plain())
+        if with_pages:
+            yield from ordered_map(sift, chain(with_pages, batches), holds_gil=processes)
 
 
-def _accept(name: str, batch: Batch, options: ReadOptions, tally: Tally) -> Iterator[pa.Table]:
-    table, faults = batch.table, batch.bad_rows
-    lines = to_numpy(table["line"])
-    allowed = options.max_bad_rows - tally.dropped["bad_row"]
-    sizes = np.diff(text_buffers(table["text"])[1])
-    fatal = [too_large(int(line)) for line in lines[sizes > MAX_DOCUMENT_BYTES]]
-    fatal += [Unreadable(f"{fault} {_allowance(options)}", fault.line) for fault in faults[allowed:][:1]]
-    first = min(fatal, key=lambda fault: fault.line or 0, default=None)
-    tally.add(batch.tally)
-    for fault in faults[:allowed]:
-        tally.drop("bad_row")
-        tally.name("bad_row", f"{_place(name, fault.line)}: {str(fault).partition('. ')[0]}")
-    if first:
-        table = table.slice(0, int(np.searchsorted(lines, first.line or 0)))
-        # The budget may end before the fault, and then it is none.
-        tally.drop("past_max_documents", len(lines) - len(table) + len(faults[allowed:]))
-    if len(table):
-        yield table
-    if first:
-        raise CorpusmillError(f"{_place(name, first.line)}: {first}")
+def _counted(
+    batches: Iterable[Batch], options: ReadOptions, tally: Tally, doubts: Tally
+) -> Generator[pa.Table, None, None]:
+    """A column that no row has had by the end, by the budget's end or after many rows is an error."""
+    fields: set[str] = set()
 
+    def require_named_columns() -> None:
+        for key in ("columns", "where"):
+            require_columns(getattr(options, key) or (), fields, f"{options.setting}.{key}")
 
-def _allowance(options: ReadOptions) -> str:
-    key = f"{options.setting}.max_bad_rows"
-    if options.max_bad_rows:
-        return f"That is more bad rows than the {options.max_bad_rows} that {key} allows."
-    return f"To skip such rows, set {key}."
-
-
-def _without_rows(table: pa.Table, rows: list[int]) -> pa.Table:
-    return table.take(to_arrow(np.delete(np.arange(len(table)), rows)))
-
-
-def _place(name: str, line: int | None) -> str:
-    return name if line in (None, WHOLE_FILE) else f"{name}, line {line}"
-
-
-def _warn_of_omissions(tally: Tally, options: ReadOptions) -> None:
-    for kind, what in _WARNINGS.items():
-        if count := tally.dropped[kind] + tally.noted[kind]:
-            names = "; ".join(tally.listed[kind][:5]) + ("; ..." if count > 5 else "")
-            warn(f"{options.setting}: {count} {what}: {names}")
-    chats = {kind: count for kind, count in (+tally.dropped).items() if kind not in (*_WARNINGS, *_ROUTINE)}
-    if chats:
-        reasons = ", ".join(f"{count} {kind}" for kind, count in sorted(chats.items()))
-        warn(f"{options.setting}: chats left out: {reasons}. docs/chat.md explains each reason.")
+    for batch in batches:
+        tally.add(batch.tally)
+        doubts.add(batch.doubts)
+        fields |= batch.fields
+        kept = tally.read - tally.dropped.total()
+        if tally.read >= _ROWS_TO_FIND_A_COLUMN or kept >= (options.max_documents or inf):
+            require_named_columns()
+        yield from filter(len, batch.tables)
+        if batch.fault:
+            raise CorpusmillError(batch.fault)
+    require_named_columns()

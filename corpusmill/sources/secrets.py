@@ -1,5 +1,6 @@
 """Recognise private keys and access tokens by their published shapes. A model can recite what it saw."""
 
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -7,9 +8,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import as_text_array, to_numpy
+from corpusmill.core.documents import CHAT
 
 # What may stand between a key's lines: its headers, and the quotes and escapes of source code.
-_BETWEEN = r"""(?:\W|\\[nr]|b["']|(?:Proc-Type|DEK-Info|Version|Comment|Charset):[^\n\\]*)*"""
+_BETWEEN = r"""(?:\\[nr]|b["']|(?:Proc-Type|DEK-Info|Version|Comment|Charset):[^\n\\]*|\W)*"""
 _SHAPES = (
     # A key's first line alone is only talk about keys, so some of its body must follow.
     r"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----"
@@ -31,12 +33,19 @@ _SHAPES = (
     r"\bpypi-AgE[\w-]{50}",
 )
 _SECRET = "|".join(_SHAPES)
-_OVERLAP = 1000  # characters, enough for a key's headers and the start of its body
+# A secret to its last character. It never backtracks through a key, which could take exponential time.
+_WHOLE_SECRET = re.compile(
+    rf"-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----(?:{_BETWEEN}+[A-Za-z0-9+/=]{{16,}}+)++"
+    r"(?:(?s:.{0,40}?)-----END [A-Z0-9 ]*-----)?|PuTTY-User-Key-File-(?s:.{0,16000}?)Private-MAC: \w+|"
+    + rf"(?:{'|'.join(_SHAPES[1:])})[\w+/-]*",
+    re.ASCII,
+)
+_OVERLAP = 1 << 15  # characters, more than the longest key
 
 
 def rows_with_secrets(table: pa.Table) -> list[int]:
-    """The documents with a secret in their text or in one of their turns."""
-    rows = _matches(table["text"])
+    """The documents with a secret in their text, their chat or one of their turns."""
+    rows = [row for name in ("text", CHAT) if name in table.column_names for row in _matches(table[name])]
     if table["turns"].null_count < len(table):
         turns = table["turns"].combine_chunks()
         in_turns = _matches(turns.flatten().field("content"))
@@ -44,14 +53,18 @@ def rows_with_secrets(table: pa.Table) -> list[int]:
     return sorted(set(rows))
 
 
-def holds_secret(parts: Iterable[str]) -> bool:
-    tail = ""
+def secret_spans(parts: Iterable[str]) -> list[tuple[int, int]]:
+    """Where each secret in a text starts and ends."""
+    ends: dict[int, int] = {}
+    tail, offset = "", 0
     for part in parts:
         text = tail + part.encode(errors="replace").decode()  # a PDF's text can hold lone surrogates
-        if _matches(as_text_array([text])):
-            return True
+        # Arrow is far faster than Python on long text, but takes milliseconds to start.
+        if len(text) < 1000 or _matches(as_text_array([text])):
+            ends |= {offset + found.start(): offset + found.end() for found in _WHOLE_SECRET.finditer(text)}
         tail = text[-_OVERLAP:]
-    return False
+        offset += len(text) - len(tail)
+    return sorted(ends.items(), key=lambda span: span[1])
 
 
 def _matches(texts: "pa.Array | pa.ChunkedArray") -> list[int]:

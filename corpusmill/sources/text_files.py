@@ -1,32 +1,47 @@
-"""Prose, source code and PDF: one document a file, unless a separator or a section length cuts it up."""
+"""Prose and source code: one document a file, unless a separator or a section length cuts it up."""
 
-import logging
 import re
-import unicodedata
+from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable, Iterator
-from typing import BinaryIO
 
 from corpusmill.core.documents import WHOLE_FILE
-from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import Batch, batches_of, left_out
-from corpusmill.sources.secrets import holds_secret
-from corpusmill.sources.streams import damaged, size_of
+from corpusmill.sources.decoding import OpenFile
+from corpusmill.sources.options import MAX_DOCUMENT_BYTES, ReadOptions, too_large
+from corpusmill.sources.rows import Event, Rows
+from corpusmill.sources.secrets import secret_spans
 
-_BREAKS = ("\n\n", "\n", ". ", "。", " ")  # where a section may end, best first
-# A PDF holds the typesetter's one glyph for "fi", where the author wrote two letters.
-_LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
+# Where a section may end, best first. Each pattern runs to the last such place.
+_SENTENCE_END = "[.!?\u037e…][\"'”’»)]*\\s|[।॥۔؟։።፧။។៕།᠃。｡！？．][”’」』）]?"
+_BREAKS = [re.compile(f"(?s).*(?:{mark})") for mark in ("\n\n", "\n", r"\. ", "。", _SENTENCE_END, " ")]
 _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
+_END_MARKERS = (
+    "<|endoftext|>",
+    "<|end_of_text|>",
+    "<|eot_id|>",
+    "<|im_end|>",
+    "</s>",
+    "<eos>",
+    "<EOS>",
+    "[EOS]",
+)
 
 
-def text_batches(read: Callable[[], Iterable[str]], name: str, options: ReadOptions) -> Iterator[Batch]:
+def text_rows(source: OpenFile) -> Rows:
+    """Under a name such as .py or .md, a marker is probably only mentioned."""
+    watching = source.options.separator is None and source.suffix in ("", ".txt", ".text")
+    for line, row in prose_rows(source.parts, source.options):
+        if watching and isinstance(row, str) and any(marker in row for marker in _END_MARKERS):
+            watching = False
+            yield WHOLE_FILE, Event("doubt", "end_markers")
+        yield line, row
+
+
+def prose_rows(read: Callable[[], Iterable[str]], options: ReadOptions) -> Rows:
     """`read` gives the text in parts, from its start each time."""
     if options.separator is None and options.section_chars is None:
-        yield from batches_of([(WHOLE_FILE, _whole(read(), options))], name, options)
-    elif options.drop_secrets and holds_secret(read()):
-        # Checked first, since a cut could leave a key's body in a section without its first line.
-        yield left_out(name, "secret")
-    else:
-        yield from batches_of(_sections(read(), options), name, options)
+        return iter([(WHOLE_FILE, _whole(read(), options))])
+    # Found first, since a cut could leave a key's body in a section without its first line.
+    return _sections(read(), secret_spans(read()) if options.drop_secrets else [], options)
 
 
 def _whole(parts: Iterable[str], options: ReadOptions) -> str:
@@ -40,15 +55,18 @@ def _whole(parts: Iterable[str], options: ReadOptions) -> str:
     return "".join(held)
 
 
-def _sections(parts: Iterable[str], options: ReadOptions) -> Iterator[tuple[int, str]]:
+def _sections(parts: Iterable[str], secrets: list[tuple[int, int]], options: ReadOptions) -> Rows:
     """Each section, less the blank lines around it, with the line where it starts."""
-    line = 1
+    line, offset = 1, 0
     for section, separator in _cut(parts, options):
         if len(section) > MAX_DOCUMENT_BYTES:
             raise too_large(line, f"Check {options.setting}.separator, or set section_chars beside it.")
         start = _BLANK_LINES.match(section).end()  # type: ignore[union-attr]
         if text := section[start:].rstrip():
-            yield line + section.count("\n", 0, start), text
+            after = bisect_right(secrets, offset, key=lambda span: span[1])
+            is_secret = after < len(secrets) and secrets[after][0] < offset + len(section)
+            yield line + section.count("\n", 0, start), Event("drop", "secret") if is_secret else text
+        offset += len(section) + len(separator)
         line += section.count("\n") + separator.count("\n")
 
 
@@ -71,39 +89,8 @@ def _leading_sections(text: str, length: int | None, margin: int) -> Generator[t
     """Cut sections off while more than `length + margin` characters remain, and return those."""
     start = 0
     while length and len(text) - start > length + margin:
-        ends = ((text.rfind(mark, start + length // 2, start + length), mark) for mark in _BREAKS)
-        end = next((found + len(mark) for found, mark in ends if found >= 0), start + length)
+        ends = (mark.match(text, start + length // 2, start + length) for mark in _BREAKS)
+        end = next((found.end() for found in ends if found), start + length)
         yield text[start:end], ""
         start = end
     return text[start:]
-
-
-def pdf_batches(file: BinaryIO, name: str, options: ReadOptions) -> Iterator[Batch]:
-    pages = _pdf_pages(file)
-    if any(pages):
-        text = "\n\n".join(filter(None, pages)) + "\n"
-        yield from text_batches(lambda: [text], name, options)
-    else:
-        yield left_out(name, "pdf_without_text")
-
-
-def _pdf_pages(file: BinaryIO) -> list[str]:
-    import pypdf
-
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # it reports each harmless quirk
-    file.seek(max(0, size_of(file) - 4096))
-    if b"%%EOF" not in file.read():
-        raise damaged("PDF", "it has no end marker")
-    pages, size = [], 0
-    try:
-        for page in pypdf.PdfReader(file).pages:
-            pages.append(re.sub(r"\r\n?", "\n", page.extract_text().translate(_LIGATURES)).strip())
-            if (size := size + len(pages[-1])) > MAX_DOCUMENT_BYTES:
-                break
-    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
-        raise Unreadable("this PDF is encrypted. Save a copy without a password.") from None
-    except Exception as error:  # a damaged file can make pypdf raise nearly anything
-        raise damaged("PDF", error) from None
-    if size > MAX_DOCUMENT_BYTES:
-        raise too_large()
-    return pages

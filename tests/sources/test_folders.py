@@ -125,7 +125,7 @@ def test_a_folder_that_may_not_be_listed_is_an_error(monkeypatch):
         raise PermissionError(13, "Permission denied", str(folder))
 
     write({"p/a.txt": "a"})
-    monkeypatch.setattr(Path, "iterdir", refuse)  # root may list any real folder
+    monkeypatch.setattr(os, "scandir", refuse)  # root may list any real folder
     with pytest.raises(CorpusmillError, match=r"p can't be read \(Permission denied\)"):
         snapshot_of("p")
 

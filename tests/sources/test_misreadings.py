@@ -93,8 +93,8 @@ def test_a_damaged_later_stream_is_an_error(kind):
 
 @pytest.mark.parametrize("kind", ["gz", "bz2", "xz"])
 def test_streams_may_be_padded_and_span_blocks(kind, monkeypatch):
-    monkeypatch.setattr("corpusmill.sources.streams.BLOCK_BYTES", 1000)
-    monkeypatch.setattr("corpusmill.sources.streams._PACKED_BYTES", 7)
+    monkeypatch.setattr("corpusmill.sources.decoding.BLOCK_BYTES", 1000)
+    monkeypatch.setattr("corpusmill.sources.decoding._PACKED_BYTES", 7)
     parts = [random.Random(size).randbytes(size).hex() for size in (500, 0, 1, 1700)]
     content = b"".join(PACKERS[kind](part.encode()) + bytes(16) for part in parts)
     assert texts_of("a.txt", content) == ["".join(parts)]

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from pyarrow import feather
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.sources.json_blocks import uniform_batch
+from corpusmill.sources.json_blocks import uniform_texts
 from corpusmill.sources.options import ReadOptions
 from tests.sources.reading import column, jsonl, snapshot_of, texts_of
 
@@ -117,7 +117,7 @@ def test_gives_the_clean_files_documents(name):
 @pytest.mark.parametrize("size", [37, 64])
 def test_rows_may_span_blocks(name, size, monkeypatch):
     whole = snapshot_of(name, SAVED[name]).manifest
-    for module in ("streams", "rows"):
+    for module in ("decoding", "reading"):
         monkeypatch.setattr(f"corpusmill.sources.{module}.BLOCK_BYTES", size)
     assert snapshot_of(name).manifest == whole
 
@@ -151,16 +151,17 @@ ODD_LINES = [
 
 @pytest.mark.parametrize("odd", ODD_LINES)
 def test_the_fast_path_decides_nothing_differently(odd, monkeypatch):
+    monkeypatch.setattr("corpusmill.sources.json_blocks._LEAST_BYTES", 0)
     usual = [b'{"text": "usual", "id": 0}'] * 10
     contents = [b"\n".join([*usual[:count], odd, *usual, b""]) for count in (1, 10)]
     fast = [snapshot_of("a.jsonl", content, max_bad_rows=9).manifest for content in contents]
-    monkeypatch.setattr("corpusmill.sources.json_files.uniform_batch", lambda *_: None)
+    monkeypatch.setattr("corpusmill.sources.json_files.uniform_texts", lambda *_: None)
     assert [snapshot_of("a.jsonl", content, max_bad_rows=9).manifest for content in contents] == fast
 
 
 def test_ordinary_rows_take_the_fast_path():
     block = jsonl(row | {"meta": {"tags": ["a"], "score": 0.5}} for row in ROWS).encode()
-    assert uniform_batch(block, 1, "a", ReadOptions(setting="mine")).table["text"].to_pylist() == TEXTS
+    assert uniform_texts(block * 100, 1, ReadOptions(setting="mine")).texts.to_pylist() == TEXTS * 100
 
 
 def test_origins_are_lines_in_text_and_rows_in_tables():

@@ -49,7 +49,7 @@ def test_of_rows_only_the_one_with_the_secret_goes():
 
 
 def test_cutting_a_file_into_sections_lets_no_part_of_a_key_through(monkeypatch):
-    monkeypatch.setattr("corpusmill.sources.streams.BLOCK_BYTES", 50)
+    monkeypatch.setattr("corpusmill.sources.decoding.BLOCK_BYTES", 50)
     write({"p/a.txt": f"Notes\n\n{KEY}", "p/b.txt": "fine"})
     assert texts_of("p", section_chars=40) == ["fine"]
 

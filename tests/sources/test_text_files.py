@@ -85,7 +85,7 @@ def test_sections_lose_nothing_and_ignore_block_bounds(text, separator, length):
     sections = texts_of("a.md", text, **settings)
     assert max(map(len, sections)) <= length
     assert "".join("".join(sections).split()) == "".join(text.replace(separator or "\0", "").split())
-    with mock.patch("corpusmill.sources.streams.BLOCK_BYTES", 7):
+    with mock.patch("corpusmill.sources.decoding.BLOCK_BYTES", 7):
         assert texts_of("a.md", **settings) == sections
 
 

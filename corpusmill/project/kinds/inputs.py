@@ -1,9 +1,10 @@
 """`sources.hub` and `sources.local`: text that comes from outside the project."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
+from corpusmill.core.where import checked_condition
 from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Kind, Stage
 from corpusmill.project.settings.base import HUB_REPO, Amount, Count, Location, Section, Seed, Whole
 
@@ -36,7 +37,21 @@ def _dataset(value: str) -> str:
     return value
 
 
+def _delimiter(value: str) -> str:
+    if len(value := value.replace("\\t", "\t")) != 1 or value in '"\\\r\n':
+        raise ValueError('a delimiter is one character, such as ";" or "\\t". Fix or remove it.')
+    return value
+
+
 Text = Annotated[str, AfterValidator(_filled)]
+Names = Annotated[list[Text], Field(min_length=1)]
+Where = Annotated[dict[Text, Annotated[Any, AfterValidator(checked_condition)]], Field(min_length=1)]
+
+
+class ChatFields(Section):
+    user: Text
+    assistant: Text
+    system: Text | None = None
 
 
 class Shuffle(Section):
@@ -52,7 +67,15 @@ class ReadSettings(Kind):
     max_documents: Count | None = None
     shuffle: Shuffle | None = None
     max_bad_rows: Amount = 0
-    format: Literal["auto", "text", "json", "csv"] = "auto"
+    chat_fields: ChatFields | None = None
+    columns: Names | None = None
+    where: Where | None = None
+    html: Literal["main_text", "careful"] | None = None
+    format: Literal["auto", "text", "json", "csv", "html"] = "auto"
+    rows_field: Text | None = None
+    header: Names | None = None
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    quoting: Literal["auto", "double", "backslash", "none"] = "auto"
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     separator: Text | None = None
     section_chars: Annotated[Whole, Field(ge=16)] | None = None
@@ -64,6 +87,7 @@ class LocalSource(ReadSettings):
 
     path: Location
     gitignore: bool = True
+    split: Text | None = None
 
 
 class HubSource(ReadSettings):

@@ -6,43 +6,56 @@ import gzip
 import io
 import lzma
 import re
+import sys
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import chain
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
-import pyarrow as pa
+from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable, check_expansion, damaged
 
-from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable, check_expansion
+if sys.version_info >= (3, 14):
+    from compression import zstd
+else:
+    from backports import zstd
 
-COMPRESSED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
 _PACKED_BYTES = 1 << 16  # compressed input read at a time
 
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 _MARKS = {
+    codecs.BOM_UTF8: "utf-8",
     codecs.BOM_UTF32_LE: "utf-32",
     codecs.BOM_UTF32_BE: "utf-32",
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_UNPACKERS: dict[bytes, Callable[[Any], Iterator[bytes]]] = {
-    rb"\x1f\x8b\x08": lambda file: _blocks_of(gzip.open(file)),  # noqa: SIM115
+_LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` needs
+_UNPACKERS: dict[bytes, Callable[[BinaryIO], Iterator[bytes]]] = {
+    rb"\x1f\x8b\x08": lambda file: iter(
+        partial(gzip.GzipFile(fileobj=file, mode="rb").read, BLOCK_BYTES), b""
+    ),
     rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": lambda file: _joined_streams(file, bz2.BZ2Decompressor),
     rb"\xfd7zXZ\x00": lambda file: _joined_streams(file, lzma.LZMADecompressor),
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: _blocks_of(
-        pa.CompressedInputStream(file, "zstd")
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: _joined_streams(
+        file, partial(zstd.ZstdDecompressor, options=_LONG_WINDOW)
     ),
 }
 
 
-class _Lent(io.RawIOBase):
-    """Arrow closes the file under a stream that it drops, and we may need to read that file again."""
+class OpenFile(NamedTuple):
+    """What a format's reader is given. Each call reads from the start."""
 
-    def __init__(self, file: BinaryIO) -> None:
-        self.read = file.read  # type: ignore[method-assign]
+    file: BinaryIO
+    suffix: str
+    options: ReadOptions
+    encoding: str = "utf-8"
 
-    def readable(self) -> bool:
-        return True
+    def blocks(self) -> Iterator[bytes]:
+        return _text_blocks(self.file, self.encoding, self.options)
+
+    def parts(self) -> Iterator[str]:
+        return decoded(self.blocks(), self.options)
 
 
 def size_of(file: BinaryIO) -> int:
@@ -51,7 +64,7 @@ def size_of(file: BinaryIO) -> int:
     return size
 
 
-def unpacker_for(head: bytes) -> Callable[[Any], Iterator[bytes]] | None:
+def unpacker_for(head: bytes) -> Callable[[BinaryIO], Iterator[bytes]] | None:
     return next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None)
 
 
@@ -65,17 +78,12 @@ def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
         return
     unpacked = 0
     try:
-        for block in unpack(_Lent(file)):
+        for block in unpack(file):
             unpacked += len(block)
             check_expansion(unpacked, size)
             yield block
-    except (EOFError, OSError, zlib.error, lzma.LZMAError) as error:
+    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise damaged("compressed", error) from None
-
-
-def _blocks_of(stream: Any) -> Iterator[bytes]:
-    with stream:
-        yield from iter(lambda: stream.read(BLOCK_BYTES), b"")
 
 
 def _joined_streams(file: BinaryIO, new_unpacker: Callable[[], Any]) -> Iterator[bytes]:
@@ -98,66 +106,58 @@ def _joined_streams(file: BinaryIO, new_unpacker: Callable[[], Any]) -> Iterator
         yield bytes(block)
 
 
-def damaged(kind: str, error: object) -> Unreadable:
-    detail = str(error).strip().partition("\n")[0][:200]
-    return Unreadable(f"this {kind} file is cut off or damaged ({detail}). Copy or download it again.")
+def encoding_of(file: BinaryIO, head: bytes, options: ReadOptions) -> tuple[str, bool]:
+    """The file's encoding, and whether it could as well be read in another.
+
+    A byte order mark decides, then the setting. A source of several files may mix UTF-8 with the stated
+    encoding, so there a file with valid UTF-8 letters is UTF-8.
+    """
+    marked = next((encoding for mark, encoding in _MARKS.items() if head.startswith(mark)), None)
+    if marked or not (stated := options.encoding):
+        return marked or _unmarked_utf16(head) or "utf-8", False
+    if not _decodes(file, "utf-8") or _decodes(file, "ascii"):
+        return (None if options.lone_file else _unmarked_utf16(head)) or stated, False
+    if codecs.lookup(stated).name.startswith("utf-8") or not _decodes(file, stated):
+        return "utf-8", False
+    return stated if options.lone_file else "utf-8", True
 
 
-def wide_encoding(head: bytes) -> str | None:
-    """UTF-16 or UTF-32 by its mark, or UTF-16 by the zero byte beside each Latin letter."""
-    for mark, encoding in _MARKS.items():
-        if head.startswith(mark):
-            return encoding
+def _unmarked_utf16(head: bytes) -> str | None:
+    """Known by the zero byte beside each Latin letter."""
     even, odd = head[0:2000:2], head[1:2000:2]
     for encoding, high, low in (("utf-16-le", odd, even), ("utf-16-be", even, odd)):
-        if high.count(0) > 0.6 * len(high) > 0 and not re.search(rb"[\x00-\x08]", _beside_zeros(high, low)):
+        if high.count(0) > 0.6 * len(high) > 0 and all(
+            zero or byte > 8 for zero, byte in zip(high, low, strict=False)
+        ):
             return encoding
     return None
 
 
-def _beside_zeros(high: bytes, low: bytes) -> bytes:
-    return bytes(byte for other, byte in zip(high, low, strict=False) if other == 0)
-
-
-def text_blocks(file: BinaryIO, options: ReadOptions) -> Iterator[bytes]:
-    """The content as UTF-8 with LF and no mark. Bytes that are not UTF-8 pass, for the reader to refuse."""
-    fallback = options.encoding if options.encoding and not _is_utf8(unpacked_blocks(file)) else None
-    blocks = unpacked_blocks(file)
-    first = next(blocks, b"")
-    if encoding := wide_encoding(first) or fallback:
-        blocks = _recoded(chain([first], blocks), encoding, options)
-        first = next(blocks, b"")
-    while first.startswith(codecs.BOM_UTF8):
-        first = first[3:]
-    return _with_lf(chain([first], blocks))
-
-
-def _is_utf8(blocks: Iterable[bytes]) -> bool:
+def _decodes(file: BinaryIO, encoding: str) -> bool:
     try:
-        for _ in codecs.iterdecode(blocks, "utf-8"):
-            pass
-    except UnicodeDecodeError:
+        return all(codecs.iterdecode(unpacked_blocks(file), encoding))  # it yields no empty text
+    except UnicodeError:
         return False
-    return True
 
 
-def _recoded(blocks: Iterable[bytes], encoding: str, options: ReadOptions) -> Iterator[bytes]:
+def _text_blocks(file: BinaryIO, encoding: str, options: ReadOptions) -> Iterator[bytes]:
+    """The content as UTF-8 with LF and no mark. Bytes that are not UTF-8 pass, for the reader to refuse."""
+    blocks = unpacked_blocks(file)
+    if encoding != "utf-8":
+        blocks = map(str.encode, codecs.iterdecode(blocks, encoding))
     try:
-        for text in codecs.iterdecode(blocks, encoding):
-            yield text.encode()
+        first, after_cr = next(blocks, b""), False
+        while first.startswith(codecs.BOM_UTF8):
+            first = first[3:]
+        for block in chain([first], blocks):
+            rest = block.removeprefix(b"\n") if after_cr else block
+            after_cr = block.endswith(b"\r")
+            yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
     except UnicodeError as error:
         raise Unreadable(
             f"not valid {encoding} ({getattr(error, 'reason', error)}). "
             f"Save it as UTF-8, or set {options.setting}.encoding to the encoding that it has."
         ) from None
-
-
-def _with_lf(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    after_cr = False
-    for block in blocks:
-        rest = block.removeprefix(b"\n") if after_cr else block
-        after_cr = block.endswith(b"\r")
-        yield rest.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in rest else rest
 
 
 def decoded(blocks: Iterable[bytes], options: ReadOptions) -> Iterator[str]:

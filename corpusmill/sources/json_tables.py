@@ -1,0 +1,64 @@
+"""A JSON file that is one object: a single row, a table by its columns, or a wrapper around the rows."""
+
+from typing import Any
+
+from corpusmill.sources.decoding import OpenFile
+from corpusmill.sources.fields import fields_to_read, starts_chat
+from corpusmill.sources.options import Unreadable
+
+# Under these names, an object that would be a row among others is a row when alone, too.
+_LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
+
+
+def table_rows(table: dict[str, Any], source: OpenFile) -> list[Any]:
+    """The rows of `Dataset.to_dict`, or of pandas' `to_json` by `columns`, `index` or `split`."""
+    names, data, values = table.get("columns"), table.get("data"), table.values()
+    if isinstance(names, list) and isinstance(data, list):
+        fits = all(isinstance(cells, list) and len(cells) == len(names) for cells in data)
+        return [dict(zip(map(str, names), cells, strict=True)) for cells in data] if fits else []
+    if all(isinstance(value, list) for value in values) and len(set(map(len, values))) == 1:
+        texts, chat_like = fields_to_read(tuple(table), source.options)
+        is_row = source.suffix in _LINES_SUFFIXES or any(
+            key in texts or starts_chat(table[key][0], source.options) for key in _lists_of_objects(table)
+        )
+        if (texts or chat_like) and not is_row:
+            return [dict(zip(table, cells, strict=True)) for cells in zip(*values, strict=True)]
+    if not all(isinstance(value, dict) for value in values):
+        return []
+    if all(map(str.isdecimal, table)):
+        return list(values)
+    index = dict.fromkeys(key for cells in values for key in cells)
+    if not all(map(str.isdecimal, index)):
+        return []
+    return [{name: cells.get(key) for name, cells in table.items()} for key in index]
+
+
+def wrapper_field(row: dict[str, Any], source: OpenFile) -> str | None:
+    """Where `{"version": 1, "data": [{...}, {...}]}` keeps its rows."""
+    options, lists = source.options, _lists_of_objects(row)
+    if not lists or fields_to_read(tuple(row), options)[1]:
+        return None
+    if options.text_field in lists or any(starts_chat(row[key][0], options) for key in lists):
+        return None
+    others = [key for key in row if key not in lists]
+    # Beside rows with text, an API's `"message": "ok"` is no document.
+    if (
+        not options.text_field
+        and source.suffix not in _LINES_SUFFIXES
+        and any(fields_to_read(tuple(row[lists[0]][0]), options))
+    ):
+        others = [key for key in others if key.lower() != "message"]
+    if any(fields_to_read(tuple(others), options)):
+        return None
+    if len(lists) > 1:
+        raise Unreadable(
+            f"it holds several lists of rows ({', '.join(key[:40] for key in lists[:30])}), such as splits. "
+            f"Set {options.setting}.rows_field to the one to read."
+        )
+    return lists[0]
+
+
+def _lists_of_objects(row: dict[str, Any]) -> list[str]:
+    return [
+        key for key, value in row.items() if value and isinstance(value, list) and isinstance(value[0], dict)
+    ]

@@ -1,0 +1,35 @@
+"""Warn of what a source left out, and of the files that could be read in another way."""
+
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import warn
+from corpusmill.sources.rows import UNLISTED
+
+_WARNINGS = {
+    "secret": "left out, for a private key or an access token (`secrets: keep` keeps them)",
+    "bad_row": "left out as bad rows",
+    "pdf_without_text": "left out, as PDFs without text that can be read (they need OCR, as a scan does)",
+    "pdf_with_unread_pages": "read only in part, as PDFs with pages without text (a scan needs OCR first)",
+    "page_too_large": "left out, as pages past the limit of size",
+    "page_too_deep": "left out, as pages past the limit of nesting",
+    "undecodable_page": "left out, as responses that can't be unpacked",
+    "skipped_binary": "skipped, as not text",
+    "skipped_ignored": "skipped, as .gitignore lists them (`gitignore: false` reads them)",
+    "skipped_dvcignored": "skipped, as DVC does not watch what .dvcignore lists, nor another DVC project",
+    "raw_html": "read with their markup (`html: main_text` takes a page's text; `format: text` keeps all)",
+    "raw_json": "read as prose, but look like JSON (set `format` to json or to text)",
+    "raw_markup": "read as prose, but are XML, RTF, mail or the like (convert them, or set `format: text`)",
+    "end_markers": "hold end-of-text markers, such as <|endoftext|> (set `separator` to cut them there)",
+    "quotation_marks": "read as quoted, but quotation marks may be text (set `quoting: double` or `none`)",
+    "two_encodings": "valid in UTF-8 as well as in `encoding`, which wins only in a source of one file",
+}
+_ROUTINE = ("blank", "empty_file", "past_max_documents", "joined_into_chat", "other_branch", *UNLISTED)
+
+
+def warn_of_omissions(tally: Tally, doubts: Tally, setting: str) -> None:
+    counts, listed = tally.dropped + tally.noted + doubts.noted, tally.listed | doubts.listed
+    for kind, what in _WARNINGS.items():
+        if count := counts[kind]:
+            warn(f"{setting}: {count} {what}: {'; '.join(listed[kind][:5])}{'; ...' * (count > 5)}")
+    others = sorted(kind for kind in +tally.dropped if kind not in (*_WARNINGS, *_ROUTINE))
+    if chats := [f"{tally.dropped[kind]} {kind}" for kind in others if not kind.startswith("where_")]:
+        warn(f"{setting}: chats left out: {', '.join(chats)}. docs/chat.md explains each reason.")

@@ -1,0 +1,78 @@
+"""From a page's bytes to its text, within limits that keep a hostile page cheap."""
+
+import re
+from contextlib import suppress
+from dataclasses import dataclass
+
+from corpusmill.sources.options import ReadOptions
+
+MAX_PAGE_BYTES = 16 << 20
+PAGE_TYPES = ("text/html", "application/xhtml")
+
+_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
+_TAG_FIRST = re.compile(rb"(\xef\xbb\xbf)?\s*<")
+
+
+@dataclass(frozen=True)
+class Page:
+    body: bytes | str
+    is_response: bool = False  # the body is an HTTP response, with its headers
+    media_type: str = ""
+
+
+class UnusablePage(Exception):
+    """Its message is the reason under which the page is counted."""
+
+
+def page_text(page: Page, options: ReadOptions) -> str:
+    from corpusmill.sources.main_text import careful_text, main_text
+
+    body, media_type = page.body, page.media_type
+    if page.is_response and isinstance(body, bytes):
+        body, media_type = _payload(body)
+    if len(body) > MAX_PAGE_BYTES:
+        raise UnusablePage("page_too_large")
+    if isinstance(body, bytes):
+        declared = _CHARSET.search(media_type)
+        body = decoded_page(body, options.encoding or (declared[1] if declared else None))
+    text = (careful_text if options.html == "careful" else main_text)(body)
+    if not text.strip():
+        raise UnusablePage("no_main_text")
+    return text
+
+
+def decoded_page(body: bytes, encoding: str | None) -> str:
+    """Valid UTF-8 is UTF-8, as servers often declare a default. Then `encoding`, then the page's own."""
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding, map_encoding_to_html5
+
+    if b"\x1b" not in body and b"\0" not in body[:200]:  # ISO-2022 and UTF-16 can pass for UTF-8
+        with suppress(UnicodeDecodeError):
+            return body.decode("utf-8-sig")
+    known = map_encoding_to_html5(encoding, False) if encoding else None
+    return bytes_to_str(body, known or detect_encoding(body, from_html_meta=True) or "utf-8", "replace", ())
+
+
+def _payload(response: bytes) -> tuple[bytes, str]:
+    """The body of a page's HTTP response, unchunked and unpacked, and its media type."""
+    from fastwarc.warc import WarcRecord
+
+    # Some crawlers store the plain body under the headers of the packed one.
+    for decoding in ("all", "content", "transfer", "none"):
+        record = WarcRecord()
+        record.set_bytes_content(response)
+        record.is_http = True
+        try:
+            record.parse_http(decoding, quirks_mode=True)
+            media_type = (record.http_headers.get("Content-Type") or "").lower()
+            if record.http_headers.status_code != 200:
+                raise UnusablePage("http_error")
+            if media_type and not media_type.startswith(PAGE_TYPES):
+                raise UnusablePage("not_a_page")
+            body = record.reader.read(MAX_PAGE_BYTES + 1)
+        except (OSError, ValueError):
+            continue
+        if _TAG_FIRST.match(body) or (decoding == "all" and media_type):
+            return body, media_type
+        if decoding == "all":
+            raise UnusablePage("not_a_page")
+    raise UnusablePage("undecodable_page")
