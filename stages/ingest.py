@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from corpusmill.project import layout
+from corpusmill.project.kinds.chats import feeds_kto
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import entry, publish_source, run_stage
 from corpusmill.sources.local import ingest
@@ -10,11 +11,13 @@ from corpusmill.sources.options import read_options
 
 
 def main(name: str) -> None:
-    source = entry(load_params().sources.local, "sources.local", name)
+    params = load_params()
+    source = entry(params.sources.local, "sources.local", name)
+    settings = source.model_dump() | {"keep_rejected": feeds_kto(params, name)}
     manifest = ingest(
         Path(source.path),
         layout.snapshot_path(name),
-        read_options(f"sources.local.{name}", source.model_dump()),
+        read_options(f"sources.local.{name}", settings),
         include=source.include,
         gitignore=source.gitignore,
     )

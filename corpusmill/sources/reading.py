@@ -23,6 +23,7 @@ from corpusmill.sources.omissions import warn_of_omissions
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
 from corpusmill.sources.rows import Batch, BatchBuilder, BlockEnd, place
 from corpusmill.sources.sifting import sifted
+from corpusmill.sources.trees import join_trees
 
 Item = TypeVar("Item")
 
@@ -71,7 +72,7 @@ def source_tables(
     batches = _sifted_batches(_batches(chain(first, files), options), options, processes)
     try:
         with closing(batches):
-            tables = _counted(batches, options, tally, doubts)
+            tables = join_trees(_counted(batches, options, tally, doubts), tally)
             if options.seed is not None and options.shuffle_buffer:
                 buffer, wanted = options.shuffle_buffer, options.max_documents
                 tables = shuffle_documents(

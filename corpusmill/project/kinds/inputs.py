@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, Field
 
 from corpusmill.core.where import checked_condition
-from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Kind, Stage
+from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Entry, Kind, Stage
+from corpusmill.project.kinds.chats import feeds_kto
 from corpusmill.project.settings.base import HUB_REPO, Amount, Count, Location, Section, Seed, Whole
 
 _OUTS = (*SOURCE_OUTS, "data/cards/inputs/{name}.json")
@@ -80,6 +81,9 @@ class ReadSettings(Kind):
     separator: Text | None = None
     section_chars: Annotated[Whole, Field(ge=16)] | None = None
     secrets: Literal["drop", "keep"] = "drop"
+
+    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
+        return ["keep-rejected"] if feeds_kto(entry.params, entry.name) else []
 
 
 class LocalSource(ReadSettings):
