@@ -1,4 +1,7 @@
-"""torch datasets over data/sft. They are memory-mapped, so they open at once and workers share the pages."""
+"""torch datasets over chat data, shards and streams.
+
+They are memory-mapped, so they open at once and workers share the pages.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +15,55 @@ from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
 from corpusmill.core.arrays import Ids
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.corpora.shard_folders import open_shards
+from corpusmill.corpora.stored import Joined
+from corpusmill.outputs.artifacts import open_artifact
 from corpusmill.sft.store import open_split
 
-__all__ = ["IGNORED", "PackedCollator", "PackedSFTDataset", "SFTDataset"]
+__all__ = ["IGNORED", "PackedCollator", "PackedSFTDataset", "SFTDataset", "TokenDataset"]
 
 IGNORED = -100  # the label that torch's cross-entropy skips
+
+
+class TokenDataset(Dataset[dict[str, Tensor]]):
+    """Shards of any format, or a .pt stream, cut into blocks: `{input_ids, labels}`, int64, `block_size` long.
+
+    Labels are unshifted, as `transformers` wants them. Blocks don't overlap, and a last short one is left
+    out. `split` is `train`, or for shards `val` (or `validation`) or `held_out/NAME`.
+    """
+
+    def __init__(self, path: Path | str, block_size: int, split: str = "train") -> None:
+        splits = _token_splits(Path(path))
+        if (ids := splits.get("val" if split == "validation" else split)) is None:
+            raise CorpusmillError(f"{path} has no split {split!r}. It has: {', '.join(splits)}.")
+        if not 0 < block_size <= len(ids):
+            raise CorpusmillError(
+                f"block_size is {block_size}, but must be from 1 to {len(ids)}, the tokens in the split "
+                f"{split!r} of {path}."
+            )
+        self._ids, self.block_size = ids, block_size
+
+    def __len__(self) -> int:
+        return len(self._ids) // self.block_size
+
+    def __getitem__(self, index: int) -> dict[str, Tensor]:
+        start = range(len(self))[index] * self.block_size
+        ids = torch.from_numpy(self._ids.read(start, start + self.block_size).astype(np.int64))
+        return {"input_ids": ids, "labels": ids.clone()}
+
+
+def _token_splits(path: Path) -> dict[str, Joined]:
+    contents = open_artifact(path)
+    if contents.kind not in ("shards", "stream"):
+        instead = "SFTDataset" if contents.kind == "sft" else "np.load"
+        raise CorpusmillError(
+            f"{path} is neither a folder of shards nor a .pt stream. Open it with {instead}."
+        )
+    splits = {name: Joined(split.files) for name, split in contents.splits.items()}
+    if contents.kind == "shards":
+        splits |= {f"held_out/{name}": ids for name, ids in open_shards(path).held_out.items()}
+    return splits
 
 
 class SFTDataset(Dataset[tuple[Tensor, Tensor, Tensor]]):

@@ -1,6 +1,7 @@
 """Snapshot a Hugging Face dataset, downloading only as much of it as the budget needs."""
 
 from corpusmill.project import layout
+from corpusmill.project.commits import record_commit, recorded_commit
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import entry, publish_source, run_stage
 from corpusmill.sources.hub.fetch import fetch
@@ -14,7 +15,10 @@ def main(name: str) -> None:
         dataset=source.dataset, config=source.config, split=source.split, revision=source.revision
     )
     options = read_options(f"sources.hub.{name}", source.model_dump())
-    publish_source(fetch(request, layout.snapshot_path(name), options, include=source.include), "fetch", name)
+    known = recorded_commit(source.dataset, source.revision, repo_type="dataset")
+    manifest = fetch(request, layout.snapshot_path(name), options, include=source.include, commit=known)
+    record_commit(source.dataset, source.revision, manifest["commit"], repo_type="dataset")
+    publish_source(manifest, "fetch", name)
 
 
 if __name__ == "__main__":

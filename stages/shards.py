@@ -1,9 +1,10 @@
-"""Write a source as the token files of nanoGPT, llm.c or Megatron."""
+"""Write a source as the token files of nanoGPT, llm.c or Megatron, or as nanochat's text files."""
 
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.corpora.shard_formats import Layout
 from corpusmill.corpora.shards import write_shards
 from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import entry, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
@@ -19,10 +20,11 @@ def main(name: str) -> None:
         tokenizer,
         folder,
         layout.origins_path(folder),
-        layout=Layout(settings.format, tokenizer.vocab_size, settings.shard_tokens),
+        layout=Layout(settings.format, tokenizer.vocab_size, settings.shard_tokens, settings.prefix),
         validation_tokens=settings.validation_tokens,
         train_tokens=settings.train_tokens,
         setting=f"shards.{name}",
+        held_out=load_held_out(params),
     )
     write_metrics(manifest, "shards", name)
 

@@ -1,10 +1,12 @@
-"""Train the byte-level BPE, and compare it with GPT-2's."""
+"""Train the byte-level BPE, and compare it with GPT-2's if the project has that."""
 
 from functools import cache
 
+from corpusmill.core.counts import Tally
 from corpusmill.core.errors import budget_missed
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.bpe import bytes_per_token, train_tokenizer
@@ -13,23 +15,30 @@ from corpusmill.tokens.tokenizer import load_tokenizer
 
 def main() -> None:
     params = load_params()
-    settings = present(params.tokenizer, "tokenizer")
+    settings, held_out, drops = present(params.tokenizer, "tokenizer"), load_held_out(params), Tally()
     source = open_snapshot(layout.snapshot_path(settings.source))
-    training = source.head(settings.documents)
+    training = held_out.keep_out(source, drops, head=settings.documents)
     if settings.documents is not None and len(training) < settings.documents:
         raise budget_missed("tokenizer.documents", settings.documents, len(training), "documents")
-    held_out = len(training) < len(source)
-    sample = source.sample(128, start=len(training) if held_out else 0)
+    read = len(training) + drops.read
+    has_unseen = read < len(source)
+    sample = source.sample(128, start=read) if has_unseen else training.sample(128)
 
     @cache
-    def measure_gpt2() -> float:
-        return bytes_per_token(load_tokenizer(layout.pretrained_path("gpt2")), sample)
+    def measure_gpt2() -> dict[str, float]:
+        if "gpt2" not in params.pretrained:
+            return {}
+        return {
+            "gpt2_bytes_per_token": bytes_per_token(load_tokenizer(layout.pretrained_path("gpt2")), sample)
+        }
 
     tokenizer, counts = train_tokenizer(
         training,
         layout.TOKENIZER,
-        vocab_size=settings.vocab_size,
+        vocab_size=settings.most_entries,
+        may_be_smaller=settings.vocab_size == "auto",
         special_tokens=settings.special_tokens,
+        split=settings.split,
         meanwhile=measure_gpt2,
     )
     metrics = {
@@ -38,11 +47,13 @@ def main() -> None:
         "documents": len(training),
         "training_tokens": int(counts.sum()),
         "unused_tokens": int((counts[len(settings.special_tokens) :] == 0).sum()),
-        "measured_on": "held_out_text" if held_out else "training_text",
+        "measured_on": "held_out_text" if has_unseen else "training_text",
         "measured_documents": len(sample),
         "bytes_per_token": bytes_per_token(tokenizer, sample),
-        "gpt2_bytes_per_token": measure_gpt2(),
+        **measure_gpt2(),
     }
+    if held_out:
+        metrics |= {"dropped": drops.as_metrics()["dropped"], **held_out.as_metrics()}
     write_metrics(metrics, "tokenizer")
 
 

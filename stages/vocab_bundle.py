@@ -6,15 +6,19 @@ from corpusmill.ascii.bundle import write_bundle
 from corpusmill.ascii.passes import learn_vocabulary, read_tokens, read_words
 from corpusmill.ascii.statistics import pair_statistics, token_statistics
 from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
+from corpusmill.core.counts import Tally
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 
 
 def main() -> None:
-    settings = present(load_params().vocab_bundle, "vocab_bundle")
-    snapshot = open_snapshot(layout.snapshot_path(settings.source))
+    params = load_params()
+    settings, held_out, drops = present(params.vocab_bundle, "vocab_bundle"), load_held_out(params), Tally()
+    source = open_snapshot(layout.snapshot_path(settings.source))
+    snapshot = held_out.keep_out(source, drops, head=settings.max_examples)
     words, learning = read_words(
         snapshot, characters=settings.bpe_train_chars, max_examples=settings.max_examples
     )
@@ -48,6 +52,8 @@ def main() -> None:
         "learning": learning.as_metrics(),
         "statistics": counting.as_metrics(),
     }
+    if held_out:
+        metrics |= {"dropped": drops.as_metrics()["dropped"], **held_out.as_metrics()}
     write_metrics(metrics, "vocab_bundle")
 
 

@@ -1,8 +1,6 @@
 """Encode folded text with gigatoken, or with `tokenizers` if the two disagree on a sample."""
 
-import threading
 from collections.abc import Callable, Sequence
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -14,6 +12,7 @@ from corpusmill.ascii.folding import BOUNDARY, Bytes, fold_batch
 from corpusmill.ascii.vocabulary import SPECIAL_TOKENS, Vocabulary
 from corpusmill.core.arrays import Ids, Ragged, Texts
 from corpusmill.core.byte_level import byte_characters
+from corpusmill.core.engines import borrowed_engine
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.fallback import checked_engine
 
@@ -21,8 +20,6 @@ from corpusmill.core.fallback import checked_engine
 _APOSTROPHE, _STAND_IN = "'", "&"
 _SAMPLE_BYTES = 4000
 _REFERENCE_BYTES = 1 << 18  # a call: `tokenizers` keeps about 100 bytes for each token
-
-_per_thread = threading.local()
 
 
 def encode(vocabulary: Vocabulary, texts: Texts) -> Ragged:
@@ -34,10 +31,8 @@ def encode(vocabulary: Vocabulary, texts: Texts) -> Ragged:
 
 def encode_folded(vocabulary: Vocabulary, folded: Bytes) -> Ids:
     """The ids of a folded batch, in which each `BOUNDARY` stays as it is."""
-    if not hasattr(_per_thread, "encoder_of"):  # gigatoken keeps a cache in each encoder
-        _per_thread.encoder_of = lru_cache(maxsize=4)(_Encoder)
-    encoder: _Encoder = _per_thread.encoder_of(vocabulary)
-    return encoder.encode(folded.tobytes())
+    with borrowed_engine(vocabulary, lambda: _Encoder(vocabulary)) as encoder:
+        return encoder.encode(folded.tobytes())
 
 
 def decode(vocabulary: Vocabulary, ids: Ids | Sequence[int]) -> str:

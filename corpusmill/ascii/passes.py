@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
+import pyarrow.compute as pc
 
 from corpusmill.ascii.encoding import encode_folded
 from corpusmill.ascii.folding import BOUNDARY, fold_batch
@@ -14,9 +15,10 @@ from corpusmill.ascii.merges import learn_merges
 from corpusmill.ascii.statistics import Counts, TokenCounts, count_tokens, count_tokens_of_words
 from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary
 from corpusmill.ascii.words import WordCounts, count_words, sum_word_counts
-from corpusmill.core.arrays import Ids, text_buffers
+from corpusmill.core.arrays import Ids, text_buffers, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
+from corpusmill.core.long_words import MAX_WORD_CHARACTERS, warn_of_cut_words
 from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Piece, Snapshot
 
@@ -66,13 +68,21 @@ def read_words(
 def learn_vocabulary(words: WordCounts, *, size: int) -> Vocabulary:
     merges = []
     with progress("merges", total=size - MIN_SIZE, unit="merge") as bar:
-        for merge in learn_merges(words, size - MIN_SIZE):
+        for merge in learn_merges(_cut_short(words), size - MIN_SIZE):
             merges.append(merge)
             bar.update()
     vocabulary = Vocabulary(tuple(merges))
     if len(vocabulary) < size:
         raise budget_missed("vocab_bundle.vocab_size", size, len(vocabulary), "entries")
     return vocabulary
+
+
+def _cut_short(words: WordCounts) -> WordCounts:
+    is_long = to_numpy(pc.binary_length(words.words)) > MAX_WORD_CHARACTERS
+    warn_of_cut_words("vocab_bundle", int(words.counts[is_long].sum()))
+    if not is_long.any():
+        return words
+    return replace(words, words=pc.utf8_slice_codeunits(words.words, 0, MAX_WORD_CHARACTERS))
 
 
 def read_tokens(

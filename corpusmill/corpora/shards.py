@@ -69,18 +69,19 @@ def write_shards(
             name: writer.held_out(snapshot, name, encoder) for name, snapshot in held_out.snapshots.items()
         }
         validation, leftover = _Validation(), list[Stream]()
-        parts = _at_least_one(encoded, lambda: _nothing_left(source, tokenizer, tally, setting))
+        if (start := next(encoded, None)) is None:
+            raise _nothing_left(source, tokenizer, tally, setting)
+        parts = chain([start], encoded)
         if validation_tokens:
             first = _up_to(parts, validation_tokens, leftover.append, f"{setting}.validation_tokens")
             splits["val"] = writer.split("val", validation.remember(first, tally))
             tally.kept += splits["val"]["documents"]
-        elif held_out:
+        elif any(entry["documents"] for entry in held.values()):
             each = (
                 encoder.parts(snapshot, Screen(), Tally(), setting)
                 for snapshot in held_out.snapshots.values()
             )
-            unusable = nothing_encoded(f"{setting}.tokenizer", tokenizer)
-            splits["val"] = writer.split("val", _at_least_one(chain.from_iterable(each), lambda: unusable))
+            splits["val"] = writer.split("val", chain.from_iterable(each))
         train = validation.keep_out(chain(leftover, parts), tally)
         if train_tokens is not None:
             unused = lambda rest: tally.drop("past_train_tokens", len(rest.documents))  # noqa: E731
@@ -105,7 +106,7 @@ def write_shards(
             **tally.as_metrics(),
             "unknown_tokens": writer.unknown_tokens,
             "splits": splits,
-            **({"validation": "held_out"} if held_out and not validation_tokens else {}),
+            **({"validation": "held_out"} if "val" in splits and not validation_tokens else {}),
             **({"held_out": held} if held_out else {}),
             **held_out.as_metrics(),
             "sha256": checksums,
@@ -163,13 +164,6 @@ def _checksums(folder: Path) -> dict[str, str]:
 
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     return dict(zip(names, thread_map(sha256, names), strict=True))
-
-
-def _at_least_one(parts: Iterator[Stream], otherwise: Callable[[], CorpusmillError]) -> Iterator[Stream]:
-    if (first := next(parts, None)) is None:
-        raise otherwise()
-    yield first
-    yield from parts
 
 
 def _nothing_left(source: Snapshot, tokenizer: Tokenizer, tally: Tally, setting: str) -> CorpusmillError:

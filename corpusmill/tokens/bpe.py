@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 from tokenizers import Tokenizer as HuggingFaceTokenizer
-from tokenizers import decoders, models, pre_tokenizers, processors
+from tokenizers import decoders, models, processors
 
 from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import budget_missed
@@ -16,6 +16,7 @@ from corpusmill.core.markers import USUAL_NAMES
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.tokens.chat_templates import chat_template_for
 from corpusmill.tokens.merges import Merge, learn_merges
+from corpusmill.tokens.splits import pre_tokenizer
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _UNKNOWN = "<|unk|>"
@@ -28,15 +29,18 @@ def train_tokenizer(
     vocab_size: int,
     special_tokens: list[str],
     meanwhile: Callable[[], object] = lambda: None,
+    split: str = "gpt2",
+    may_be_smaller: bool = False,
 ) -> tuple[Tokenizer, NDArray[np.int64]]:
     """Train, and save to `folder`. Return the tokenizer and each token's count in the text.
 
-    `meanwhile` is other work, to do while the trainer runs.
+    `meanwhile` is other work, which is done beside the trainer if that leaves a core idle.
+    With `may_be_smaller`, a text that can't fill `vocab_size` gives as many entries as it can.
     """
     fixed = len(special_tokens) + 256
-    merges = learn_merges(text, vocab_size - fixed, meanwhile)
+    merges = learn_merges(text, vocab_size - fixed, meanwhile, split=split)
     with atomic_folder(folder) as unfinished:
-        _save(unfinished, merges, special_tokens)
+        _save(unfinished, merges, special_tokens, split)
         tokenizer = load_tokenizer(unfinished, sample=text.sample())
         counts = np.zeros(tokenizer.vocab_size, np.int64)
         for piece_counts in text.map(partial(_count_tokens, tokenizer), "counting tokens"):
@@ -44,8 +48,11 @@ def train_tokenizer(
         # Merges past the last one in use joined pairs that the text doesn't have.
         reached = max(fixed, int(np.flatnonzero(counts)[-1]) + 1)
         if reached < vocab_size:
-            raise budget_missed("tokenizer.vocab_size", vocab_size, reached, "entries")
-    return tokenizer, counts
+            if not may_be_smaller:
+                raise budget_missed("tokenizer.vocab_size", vocab_size, reached, "entries")
+            _save(unfinished, merges[: reached - fixed], special_tokens, split)
+            tokenizer = load_tokenizer(unfinished, sample=text.sample())
+    return tokenizer, counts[:reached]
 
 
 def bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float:
@@ -56,7 +63,7 @@ def _count_tokens(tokenizer: Tokenizer, piece: Piece) -> NDArray[np.int64]:
     return np.bincount(tokenizer.encode(piece.texts()).ids, minlength=tokenizer.vocab_size)
 
 
-def _save(folder: Path, merges: list[Merge], special_tokens: list[str]) -> None:
+def _save(folder: Path, merges: list[Merge], special_tokens: list[str], split: str) -> None:
     characters = byte_characters()
     pairs = [
         (a.decode("latin-1").translate(characters), b.decode("latin-1").translate(characters))
@@ -65,7 +72,7 @@ def _save(folder: Path, merges: list[Merge], special_tokens: list[str]) -> None:
     entries = dict.fromkeys([*special_tokens, *sorted(characters), *(left + right for left, right in pairs)])
     vocab = {entry: token for token, entry in enumerate(entries)}
     tokenizer = HuggingFaceTokenizer(models.BPE(vocab, pairs, unk_token=_UNKNOWN))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizer(split)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
     tokenizer.add_special_tokens(special_tokens)

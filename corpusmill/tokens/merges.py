@@ -1,4 +1,7 @@
-"""Learn byte-level BPE merges with gigatoken, checked against `tokenizers`, which is also the fallback."""
+"""Learn byte-level BPE merges with gigatoken, checked against `tokenizers`, which is also the fallback.
+
+gigatoken's trainer knows GPT-2's word pattern only, so the other splits are left to `tokenizers`.
+"""
 
 import json
 import os
@@ -7,17 +10,24 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL
 
+import pyarrow as pa
 import pyarrow.parquet as pq
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, trainers
 
+from corpusmill.core import janitor
 from corpusmill.core.arrays import Ragged, Texts, text_buffers
 from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import warn
+from corpusmill.core.long_words import warn_of_cut_words
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.tokens.splits import pre_tokenizer
+from corpusmill.tokens.training_text import TrainingText, training_text
 
 Merge = tuple[bytes, bytes]
 Finish = Callable[[], list[Merge]]  # waits for a running trainer
@@ -26,39 +36,79 @@ IN_MEMORY_PIECES = 16  # gigatoken trains faster from memory; more text than thi
 _SEPARATOR = 0xFF  # never part of UTF-8
 _SAMPLE_CHARACTERS = 1000
 _SAMPLE_MERGES = 150
+_MANY_MARKS = 0.02  # of the characters; Hindi has about 0.3
 # Merging reads memory at random, which huge pages make faster. Other C libraries ignore this.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
-def learn_merges(text: Snapshot, count: int, meanwhile: Callable[[], object] = lambda: None) -> list[Merge]:
-    """Up to `count` merges, as `BpeTrainer` learns them over GPT-2's word pattern.
+def learn_merges(
+    text: Snapshot, count: int, meanwhile: Callable[[], object] = lambda: None, *, split: str = "gpt2"
+) -> list[Merge]:
+    """Up to `count` merges, as `BpeTrainer` learns them over the words of `split`.
 
     Once no pair is left, gigatoken goes on with pairs that never occur. So the real merges end with
     the last one that encoding the text uses. Merging leaves cores idle, so `meanwhile` is called beside it.
     """
+    reading = _Reading(text, split)
+    merges = _fast_merges(reading, count, meanwhile) if split == "gpt2" else None
+    if merges is None:
+        reading = _Reading(text, split)
+        documents = (document for _, read in reading for document in read.texts.to_pylist())
+        merges = _reference_merges(documents, count, split)
+    warn_of_cut_words("tokenizer", reading.cut_words)
+    if split != "o200k" and (share := reading.marked_documents / len(text)) > _MANY_MARKS:
+        warn(
+            f"params.yaml: tokenizer.split is {split}, which never joins a letter to a vowel sign or another "
+            f"combining mark, and those are about {share:.0%} of this text. Set tokenizer.split to o200k."
+        )
+    return merges
+
+
+@dataclass
+class _Reading:
+    """One pass over the text, and what it has found so far."""
+
+    text: Snapshot
+    split: str
+    cut_words: int = field(default=0, init=False)
+    marked_documents: float = field(default=0, init=False)  # documents, times their share of marks
+    has_disputed: bool = field(default=False, init=False)
+
+    def __iter__(self) -> Iterator[tuple[Piece, TrainingText]]:
+        pieces = self.text.pieces
+        for piece, read in zip(pieces, thread_map(partial(training_text, self.split), pieces), strict=True):
+            self.cut_words += read.cut_words
+            self.marked_documents += read.mark_share * piece.documents
+            self.has_disputed |= read.has_disputed
+            yield piece, read
+
+
+def _fast_merges(reading: _Reading, count: int, meanwhile: Callable[[], object]) -> list[Merge] | None:
     try:
-        with _start_training_on(text, count) as finish:
-            meanwhile()
-            if _trainers_agree_on_sample(text):
-                return finish()
-        reason = "its merges differ from those of `tokenizers` on a sample"
+        with _start_training_on(reading, count) as finish:
+            if reading.has_disputed:
+                reason = "the text has letters that are new in Unicode 17, which it splits in another way"
+            else:
+                meanwhile()
+                if _trainers_agree_on_sample(reading.text):
+                    return finish()
+                reason = "its merges differ from those of `tokenizers` on a sample"
     except subprocess.CalledProcessError as error:
         reason = f"its trainer ended with status {error.returncode}"
     warn(f"gigatoken can't be used ({reason}). Training with `tokenizers`, which is slower.")
-    documents = (document for piece in text.pieces for document in piece.texts().to_pylist())
-    return _reference_merges(documents, count)
+    return None
 
 
 def _trainers_agree_on_sample(text: Snapshot) -> bool:
     sample = [document[:_SAMPLE_CHARACTERS] for document in text.sample(24)]
     with _start_training(_SAMPLE_MERGES, batches=[sample]) as finish:
-        expected = _reference_merges(sample, _SAMPLE_MERGES)
+        expected = _reference_merges(sample, _SAMPLE_MERGES, "gpt2")
         return finish()[: len(expected)] == expected
 
 
-def _reference_merges(texts: Iterable[str], count: int) -> list[Merge]:
+def _reference_merges(texts: Iterable[str], count: int, split: str) -> list[Merge]:
     tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.pre_tokenizer = pre_tokenizer(split)
     trainer = trainers.BpeTrainer(
         vocab_size=256 + count, initial_alphabet=byte_characters(), show_progress=False
     )
@@ -71,16 +121,21 @@ def _reference_merges(texts: Iterable[str], count: int) -> list[Merge]:
 
 
 @contextmanager
-def _start_training_on(text: Snapshot, count: int) -> Iterator[Finish]:
-    if len(text.pieces) <= IN_MEMORY_PIECES:
-        with _start_training(count, batches=thread_map(Piece.texts, text.pieces)) as finish:
+def _start_training_on(reading: _Reading, count: int) -> Iterator[Finish]:
+    if len(reading.text.pieces) <= IN_MEMORY_PIECES:
+        with _start_training(count, batches=(read.texts for _, read in reading)) as finish:
             yield finish
         return
     with tempfile.TemporaryDirectory() as scratch:
-        # The last piece may be cut short, so it gets a file of its own.
-        last = Path(scratch) / "last.parquet"
-        pq.write_table(text.pieces[-1].read(["text"]), last, compression="none", use_dictionary=False)
-        with _start_training(count, files=[*(piece.path for piece in text.pieces[:-1]), last]) as finish:
+        files = []
+        for piece, read in reading:
+            if not read.cut_words and pq.read_metadata(piece.path).num_rows == piece.documents:
+                files.append(piece.path)
+            else:  # its file holds more than is to be read
+                files.append(Path(scratch) / piece.path.name)
+                table = pa.Table.from_arrays([read.texts], ["text"])
+                pq.write_table(table, files[-1], compression="zstd", use_dictionary=False)
+        with _start_training(count, files=files) as finish:
             yield finish
 
 
@@ -97,7 +152,10 @@ def _start_training(
         script = Path(__file__).with_name("train_process.py")
         command: list[str | Path] = [sys.executable, "-P", script, output, str(count), *(files or [text])]
         environment = _HUGE_PAGES | dict(os.environ)
-        with subprocess.Popen(command, env=environment, stdout=DEVNULL, stderr=DEVNULL) as trainer:
+        with (
+            subprocess.Popen(command, env=environment, stdout=DEVNULL, stderr=DEVNULL) as trainer,
+            janitor.watching(trainer.pid),
+        ):
             try:
                 yield lambda: _wait_for_merges(trainer, output)
             finally:

@@ -6,9 +6,9 @@ from pathlib import Path
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder
 from corpusmill.hub.models import download_model
+from corpusmill.tokens.tokenizer import TWO_PARTS
 
 _DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
-_TWO_PART_DEFINITION = ("vocab.json", "merges.txt")
 _CONFIGURATION = (
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -30,8 +30,8 @@ def download_tokenizer(
     def choose(names: list[str]) -> list[str]:
         if any(name in names for name in _DEFINITIONS):
             wanted = [*_DEFINITIONS, *_CONFIGURATION]
-        elif all(name in names for name in _TWO_PART_DEFINITION):
-            wanted = [*_TWO_PART_DEFINITION, "added_tokens.json", *_CONFIGURATION]
+        elif all(name in names for name in TWO_PARTS):
+            wanted = [*TWO_PARTS, "added_tokens.json", *_CONFIGURATION]
         else:
             raise CorpusmillError(
                 f"params.yaml: {setting}: {repo} has no tokenizer.json, no SentencePiece model, and no "

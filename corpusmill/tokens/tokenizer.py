@@ -13,15 +13,18 @@ from typing import Any, Literal, Protocol
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array
+from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, to_arrow
+from corpusmill.core.engines import borrowed_engine
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.fallback import checked_engine
 from corpusmill.core.files import read_json, require
 from corpusmill.core.markers import USUAL_NAMES
+from corpusmill.tokens.disputed import DISPUTED, rows_with
 
 Kind = Literal["huggingface", "bundle", "sentencepiece"]
 
 MAX_FILE_BYTES = 256 << 20
+TWO_PARTS = ("vocab.json", "merges.txt")
 
 _AWKWARD_TEXTS = (
     "",
@@ -32,11 +35,7 @@ _AWKWARD_TEXTS = (
 _SAMPLE_CHARACTERS = 1000  # of each sampled text: the reference engine is slow
 
 
-class Engine(Protocol):
-    def encode(self, texts: pa.Array) -> Ragged: ...
-
-
-class Vocabulary(Engine, Protocol):
+class Vocabulary(Protocol):
     """The reference engine of a kind of tokenizer."""
 
     size: int
@@ -45,14 +44,14 @@ class Vocabulary(Engine, Protocol):
     unknown_id: int | None
     cuts_at_spaces: bool
 
+    def encode(self, texts: pa.Array) -> Ragged: ...
+
     def decode(self, ids: list[int]) -> str: ...
 
     def piece(self, token: int) -> bytes: ...
 
 
 _vocabularies: dict[str, Vocabulary] = {}
-# A gigatoken engine serves one thread at a time, and grows faster as its cache fills.
-_idle_fast_engines: dict[str, list[Engine]] = {}
 
 
 @dataclass(frozen=True)
@@ -71,18 +70,20 @@ class Tokenizer:
 
     def encode(self, texts: Texts) -> Ragged:
         """int32 ids of each text, with no BOS or EOS. A marker typed in a text stays ordinary text."""
+        array = as_text_array(texts)
         if not self.fast:
-            return self.vocabulary().encode(as_text_array(texts))
+            return self.vocabulary().encode(array)
         from corpusmill.tokens.huggingface import FastEngine
 
-        idle = _idle_fast_engines.setdefault(self.sha256, [])
-        try:
-            engine = idle.pop()
-        except IndexError:
-            engine = FastEngine(self.definition)
-        rows = engine.encode(as_text_array(texts))
-        idle.append(engine)
-        return rows
+        with borrowed_engine(self.sha256, lambda: FastEngine(self.definition)) as engine:
+            rows = engine.encode(array)
+        if len(disputed := rows_with(DISPUTED, array)) == 0:
+            return rows
+        order = np.arange(len(rows))
+        order[disputed] = len(rows) + np.arange(len(disputed))
+        return Ragged.concatenate([rows, self.vocabulary().encode(array.take(to_arrow(disputed)))]).take(
+            order
+        )
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
         """The text of the ids, markers included."""
@@ -137,8 +138,18 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
     """Open a tokenizer, on gigatoken if that agrees with `tokenizers` on `sample` and on awkward texts."""
     path = Path(path)
     file, kind = _find_definition(require(path))
-    definition = file.read_bytes()
     config = _read_config(path) if path.is_dir() else {}
+    if (
+        kind == "huggingface"
+        and file.name in TWO_PARTS
+        and all(file.with_name(n).is_file() for n in TWO_PARTS)
+    ):
+        from corpusmill.tokens.vocab_and_merges import joined_definition
+
+        config = _read_config(file.parent)
+        definition = joined_definition(file.parent, config)
+    else:
+        definition = file.read_bytes()
     tokenizer = Tokenizer(path.as_posix(), kind, hashlib.sha256(definition).hexdigest(), definition, config)
     try:
         vocabulary = tokenizer.vocabulary()
@@ -160,7 +171,7 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
 def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
     return CorpusmillError(
         f"{path.as_posix()} is not a tokenizer ({reason}). Name a Hugging Face folder or its tokenizer.json, "
-        "a vocab bundle, or a SentencePiece .model file."
+        "a folder with vocab.json and merges.txt, a vocab bundle, or a SentencePiece .model file."
     )
 
 
@@ -171,6 +182,8 @@ def _find_definition(path: Path) -> tuple[Path, Kind]:
         return folder / "vocab.json", "bundle"
     if path.is_dir():
         files = [file for file in (path / "tokenizer.json", *sorted(path.glob("*.model"))) if file.is_file()]
+        if not files and all((path / name).is_file() for name in TWO_PARTS):
+            files = [path / "vocab.json"]
         if not files:
             raise _not_a_tokenizer(path, "it holds no tokenizer.json and no .model file")
         path = files[0]

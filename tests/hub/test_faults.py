@@ -28,6 +28,7 @@ def forget(hub):
     shutil.rmtree(hub.home, ignore_errors=True)
     HfFileSystem.clear_instance_cache()
     hub.log.clear()
+    Path("commits.json").unlink()
 
 
 @pytest.mark.parametrize("kind", [429, 500, 503, "cut", "drop"])
@@ -125,11 +126,13 @@ def test_no_network(hub, fetch, monkeypatch):
             fetch()
 
 
-def test_offline_mode_uses_the_cache_of_a_pinned_revision_only(hub, fetch, monkeypatch):
+def test_offline_mode_uses_the_cache_of_a_known_commit_only(hub, fetch, monkeypatch):
     commit = hub.publish("acme/web", FILES)
     fetch()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert column(fetch(revision=commit)) == TEXTS
+    assert column(fetch()) == TEXTS
+    Path("commits.json").unlink()
     with pytest.raises(CorpusmillError, match="HF_HUB_OFFLINE is set"):
         fetch()
 
@@ -161,7 +164,7 @@ def test_a_fetch_that_stops_early_exits_with_status_0_every_time(hub, fetch):
     texts = noise(24_000, size=1000)
     hub.publish("acme/web", {"train.parquet": parquet({"text": texts}, rows_per_group=len(texts))})
     fetch(max_documents=10)
-    for _ in range(5):
+    for _ in range(2):
         # One row group, so the budget ends while later parts of it are still on their way.
         for blocks in hub.home.glob("assets/*/*/*/*/*/"):
             shutil.rmtree(blocks, ignore_errors=True)

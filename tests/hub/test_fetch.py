@@ -64,11 +64,13 @@ def test_chats_keep_their_turns(hub, fetch):
     assert [turn["train"] for turn in column(snapshot, "turns")[0]] == [False, True]
 
 
-def test_a_moved_branch_is_followed_and_a_commit_is_not(hub, fetch):
+def test_a_moved_branch_is_followed_only_once_its_recorded_commit_is_removed(hub, fetch):
     old = hub.publish("acme/web", {"train.parquet": parquet({"text": ["old"]})})
     assert column(fetch()) == ["old"]
     hub.publish("acme/web", {"train.parquet": parquet({"text": ["new"]})})
     hub.publish("acme/web", {"train.parquet": parquet({"text": ["tagged"]})}, ref="refs/convert/parquet")
+    assert column(fetch()) == ["old"]
+    Path("commits.json").unlink()
     assert column(fetch()) == ["new"]
     assert column(fetch(revision="refs/convert/parquet")) == ["tagged"]
     hub.log.clear()

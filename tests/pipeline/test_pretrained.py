@@ -1,6 +1,7 @@
 """The `pretrained` stage, through the real client against a loopback Hub."""
 
 import hashlib
+import json
 import shutil
 import threading
 from pathlib import Path
@@ -8,10 +9,10 @@ from pathlib import Path
 import pytest
 from huggingface_hub import constants
 from tokenizers import Tokenizer, models
+from tokenizers.pre_tokenizers import ByteLevel
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.hub.models import download_model
-from corpusmill.tokens.pretrained import download_tokenizer
 from stages import pretrained
 from tests.helpers import folder_bytes, read_metrics, write_params
 from tests.hub.conftest import hub  # noqa: F401
@@ -35,6 +36,7 @@ def server(hub):  # noqa: F811
 
 
 def download(**settings):
+    Path("commits.json").unlink(missing_ok=True)
     write_params(Path(), {"pretrained.tiny": {"repo": "acme/tiny"} | settings})
     pretrained.main("tiny")
     return folder_bytes(FOLDER)
@@ -92,12 +94,20 @@ def test_a_wrong_name_is_a_clear_error(server, settings, message):
 
 
 def test_a_recorded_commit_holds_though_the_branch_has_moved(server):
+    download()
     server.publish("acme/tiny", tokenizer_files("a", "b", "c"))
-    assert download_tokenizer("acme/tiny", "main", FOLDER, setting="x", commit=server.first) == server.first
-    assert folder_bytes(FOLDER) == FILES
     server.log.clear()
-    download_tokenizer("acme/tiny", "main", FOLDER, setting="x", commit=server.first)
-    assert server.log == []
+    pretrained.main("tiny")
+    assert (folder_bytes(FOLDER), server.log) == (FILES, [])
+
+
+def test_vocab_and_merges_are_fetched_only_where_there_is_nothing_else(server):
+    vocab = {character: token for token, character in enumerate([*ByteLevel.alphabet(), "ab"])}
+    parts = {"vocab.json": json.dumps(vocab).encode(), "merges.txt": b"a b\n"}
+    server.publish("acme/both", FILES | parts)
+    server.publish("acme/parts", parts)
+    assert (download(repo="acme/both"), download(repo="acme/parts")) == (FILES, parts)
+    assert read_metrics("pretrained_tiny")["vocab_size"] == 257
 
 
 def test_a_rate_limit_on_a_branch_is_waited_out(server, monkeypatch):

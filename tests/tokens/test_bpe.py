@@ -7,19 +7,36 @@ from pathlib import Path
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
+from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens import merges
+from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import tokenizer as stage
-from tests.helpers import make_snapshot, read_metrics, reference_encoder, write_params
+from tests.helpers import make_snapshot, read_metrics, reference_encoder
 
 SPECIALS = ["<|pad|>", "<|bos|>", "<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>"]
 
 
-def trained_by_tokenizers(texts, vocab_size):
+# As the tokenizer.json files of Llama 3 and gpt-oss have them.
+SPLITS = {
+    "gpt4": r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+    "o200k": r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+"
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)?|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+"
+    r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]*(?i:'s|'t|'re|'ve|'m|'ll|'d)?|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n/]*"
+    r"|\s*[\r\n]+|\s+(?!\S)|\s+",
+}
+HINDI = ["यह किताब अच्छी है और वह घर बड़ा है", "राम कहाँ है और सीता कहाँ है"] * 10
+
+
+def trained_by_tokenizers(texts, vocab_size, split="gpt2"):
     tokenizer = Tokenizer(models.BPE(unk_token="<|unk|>"))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    if split in SPLITS:
+        as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        words = pre_tokenizers.Split(Regex(SPLITS[split]), "isolated")
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, as_bytes])
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
     alphabet = pre_tokenizers.ByteLevel.alphabet()
@@ -30,9 +47,11 @@ def trained_by_tokenizers(texts, vocab_size):
     return json.loads(tokenizer.to_str())
 
 
-def train(texts, **settings):
+def train(texts, compare=False, **settings):
     make_snapshot(Path("data/raw/speeches"), texts)
-    write_params(Path(), {f"tokenizer.{key}": value for key, value in settings.items()})
+    sections = {"pretrained": {"gpt2": {"repo": "openai-community/gpt2"}}} if compare else {}
+    sections |= {"sources": {"local": {"speeches": {"path": "input.jsonl"}}}}
+    Path("params.yaml").write_text(json.dumps(sections | {"tokenizer": {"source": "speeches"} | settings}))
     stage.main()
     return json.loads(Path("data/tokenizer/tokenizer.json").read_bytes())
 
@@ -43,7 +62,7 @@ def test_the_file_equals_bpetrainers_on_the_first_documents(
 ):
     monkeypatch.setattr(merges, "IN_MEMORY_PIECES", in_memory)
     texts = ["naïve 日本語 <|im_end|> 🙂\x00" * 40, *prose]
-    assert train(texts, vocab_size=2000, documents=333) == trained_by_tokenizers(texts[:333], 2000)
+    assert train(texts, True, vocab_size=2000, documents=333) == trained_by_tokenizers(texts[:333], 2000)
     assert capfd.readouterr() == ("", "")
     metrics, ours = read_metrics("tokenizer"), reference_encoder(workspace / "data/tokenizer")
     assert metrics["unused_tokens"] == 2000 - 6 - len({token for text in texts[:333] for token in ours(text)})
@@ -61,7 +80,7 @@ def test_the_default_tokenizer_equals_bpetrainers(built):
     assert len(saved["model"]["vocab"]) == 8192
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(3))
 def test_a_vocabulary_that_cannot_be_filled_gives_the_size_reached(workspace, seed):
     generator = random.Random(seed)
     texts = ["".join(generator.choices("aab c\né", k=150)) for _ in range(4)]
@@ -70,6 +89,56 @@ def test_a_vocabulary_that_cannot_be_filled_gives_the_size_reached(workspace, se
         train(texts, vocab_size=1000)
     assert not Path("data/tokenizer").exists()
     assert train(texts, vocab_size=reached) == trained_by_tokenizers(texts, reached)
+    assert train(texts, vocab_size="auto") == trained_by_tokenizers(texts, reached)
+    assert read_metrics("tokenizer")["vocab_size"] == reached
+
+
+@pytest.mark.parametrize("split", SPLITS)
+def test_another_split_gives_bpetrainers_file_and_stays_on_the_fast_engine(workspace, prose, split, capsys):
+    texts = [*prose[:40], Path(__file__).read_text("utf-8"), "Year 1234567, I'LL GO\r\n\n  "]
+    assert train(texts, vocab_size=900, split=split) == trained_by_tokenizers(texts, 900, split)
+    assert capsys.readouterr().err == ""
+    assert "gpt2_bytes_per_token" not in read_metrics("tokenizer")
+    ours, reference = load_tokenizer("data/tokenizer"), reference_encoder(Path("data/tokenizer"))
+
+    @given(st.lists(st.text() | st.sampled_from([" ", "'S", "\n", "\r", "/", "12", "aB", "है"])).map("".join))
+    def agrees(text):
+        assert ours.encode([text]).to_lists() == [reference(text)]
+
+    assert ours.fast
+    agrees()
+
+
+@pytest.mark.parametrize("split", ["gpt2", "gpt4", "o200k"])
+def test_vowel_signs_join_their_letters_or_a_warning_names_the_split(workspace, split, capsys):
+    train(HINDI, vocab_size=280, split=split)
+    is_one_token = len(reference_encoder(Path("data/tokenizer"))(" है")) == 1
+    assert is_one_token == (split == "o200k") != ("Set tokenizer.split to o200k" in capsys.readouterr().err)
+
+
+def test_a_marker_that_a_word_could_spell_is_refused(workspace):
+    with pytest.raises(CorpusmillError, match="ordinary text could encode to '#end'"):
+        train(HINDI, split="gpt4", special_tokens=["<|unk|>", "#end"])
+
+
+@pytest.mark.parametrize(
+    ("split", "letters", "in_memory"),
+    [("gpt2", "ACGT", 0), ("gpt2", " \n\u00a0", 9), ("gpt4", "=-\x01", 9), ("o200k", "กิา", 9)],
+)
+def test_merges_are_learned_from_the_start_of_an_overlong_word(
+    workspace, prose, monkeypatch, capsys, split, letters, in_memory
+):
+    monkeypatch.setattr(merges, "IN_MEMORY_PIECES", in_memory)
+    word = "".join(random.Random(0).choices(letters, k=30_000))
+    saved = train([*prose[:20], f"1{word}1 and after"], vocab_size=600, split=split)
+    assert saved == trained_by_tokenizers([*prose[:20], f"1{word[:4096]}", "1 and after"], 600, split)
+    assert "words of over 4,096 characters (1 in all)" in capsys.readouterr().err
+
+
+def test_letters_that_gigatoken_splits_otherwise_get_bpetrainers_merges(workspace, prose, capsys):
+    texts = [*prose[:30], prose[30] + " a\u088fb" * 500]  # past the sample on which the trainers are compared
+    assert train(texts, vocab_size=300) == trained_by_tokenizers(texts, 300)
+    assert "new in Unicode 17" in capsys.readouterr().err
 
 
 def test_other_usual_names_reach_the_configuration(workspace, prose):

@@ -1,17 +1,23 @@
 import hashlib
 import json
 import pickle
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import sentencepiece
 import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corpusmill.core import engines
 from corpusmill.core.arrays import Ragged
+from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens.huggingface import FastEngine
+from corpusmill.tokens.splits import pre_tokenizer
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.tokens.unknown import unknown_tokens
 from tests.helpers import download_tokenizer, reference_encoder
 
 
@@ -48,6 +54,88 @@ def test_a_fast_engine_that_disagrees_on_the_sample_is_dropped(gpt2, monkeypatch
     tokenizer = load_tokenizer(gpt2, sample=["zebra"])
     assert tokenizer.encode(["zebra"]).to_lists() == [reference_encoder(gpt2)("zebra")]
     assert "gigatoken can't be used" in capsys.readouterr().err
+
+
+def test_every_code_point_gets_the_reference_ids(tmp_path):
+    """The merges join a character to its neighbours, so each end of a word shows in the ids."""
+    spelled = byte_characters()
+    pairs = [(near, spelled[byte]) for near in "aA1" for byte in range(0xC2, 0xF5)]
+    pairs += [(spelled[byte], near) for near in "A!" for byte in range(0x80, 0xC0)]
+    vocab = {entry: token for token, entry in enumerate([*spelled, *map("".join, pairs)])}
+    definition = tokenizers.Tokenizer(tokenizers.models.BPE(vocab, pairs))
+    definition.pre_tokenizer, definition.normalizer = pre_tokenizer("o200k"), tokenizers.normalizers.NFC()
+    definition.save(str(tmp_path / "tokenizer.json"))
+    # The other planes are empty or private, but for the tags at E0000.
+    codes = [*range(0xD800), *range(0xE000, 0x34000), *range(0xE0000, 0xE0200)]
+    texts = [f"a{character}A1{character}!\u0301{character}\u0323" for character in map(chr, codes)]
+    fast, reference = load_tokenizer(tmp_path), load_tokenizer(tmp_path, fast=False)
+    ours, theirs = fast.encode(texts), reference.encode(texts)
+    assert fast.fast
+    assert (ours.offsets == theirs.offsets).all() and (ours.ids == theirs.ids).all()
+
+
+def test_new_letters_get_the_reference_ids_among_other_texts(pair):
+    ours, reference = pair
+    texts = ["\u088f's", "plain", "", "日本 \U000323b0's", "end"]
+    assert ours.encode(texts).to_lists() == [reference(text) for text in texts]
+
+
+def test_an_engine_is_kept_until_memory_has_grown(monkeypatch):
+    memory = SimpleNamespace(rss=0)
+    monkeypatch.setattr(psutil.Process, "memory_info", lambda self: memory)
+    monkeypatch.setattr(engines, "_pool", engines._Pool())
+
+    def engine_at(megabytes):
+        memory.rss = megabytes << 20
+        with engines.borrowed_engine("key", object) as engine:
+            return engine
+
+    first = engine_at(500)
+    assert engine_at(600) is first
+    assert (second := engine_at(800)) is not first
+    assert engine_at(550) is second
+    assert engine_at(800) is not second
+
+
+def test_unknown_tokens_are_counted_and_many_get_a_warning(pair, prose, capsys):
+    folder = download_tokenizer("google-t5/t5-small")
+    for tokenizer in (load_tokenizer(folder, fast=False), load_tokenizer(folder / "spiece.model")):
+        assert unknown_tokens(tokenizer, [tokenizer.encode([prose[0], "है"]).ids], "a.tokenizer") == 1
+        assert "warning" not in capsys.readouterr().err
+        assert unknown_tokens(tokenizer, [tokenizer.encode(["घर है"]).ids] * 2, "a.tokenizer") == 4
+        assert "50.0% of the tokens (4 of 8)" in capsys.readouterr().err
+    assert unknown_tokens(pair[0], [pair[0].encode(["घर है"]).delimited(50256).ids], "a.tokenizer") == 0
+
+
+@pytest.fixture
+def two_parts(gpt2, tmp_path):
+    tokenizers.Tokenizer.from_file(str(gpt2 / "tokenizer.json")).model.save(str(tmp_path))
+    return tmp_path
+
+
+def test_vocab_and_merges_give_the_ids_of_the_whole_file(pair, two_parts, prose):
+    merges = two_parts / "merges.txt"
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n"))
+    (two_parts / "added_tokens.json").write_text('{"<|b|>": 50258, "<|a|>": 50257}')
+    (two_parts / "special_tokens_map.json").write_text('{"additional_special_tokens": ["<|b|>", "<|a|>"]}')
+    tokenizer, texts = load_tokenizer(two_parts), [*prose[:9], "## é <|endoftext|><|a|>"]
+    assert tokenizer.markers == {"<|endoftext|>": 50256, "<|a|>": 50257, "<|b|>": 50258}
+    assert (tokenizer.fast, tokenizer.eos_id) == (True, 50256)
+    assert tokenizer.encode(texts).to_lists() == pair[0].encode(texts).to_lists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "reason"),
+    [
+        ("tokenizer_config.json", '{"tokenizer_class": "Qwen2Tokenizer"}', "does not split text as GPT-2"),
+        ("vocab.json", '{"a</w>": 0}', "not those of a byte-level BPE"),
+        ("merges.txt", "no-such pieces\n", "out of vocabulary"),
+    ],
+)
+def test_vocab_and_merges_of_another_kind_are_refused(two_parts, name, content, reason):
+    (two_parts / name).write_text(content)
+    with pytest.raises(CorpusmillError, match=reason):
+        load_tokenizer(two_parts)
 
 
 def test_saved_truncation_and_padding_are_ignored(gpt2, tmp_path, prose):

@@ -9,7 +9,7 @@ import numpy as np
 
 from corpusmill.corpora.stored import Joined, Stored
 
-if TYPE_CHECKING:  # the check of params.yaml reads these records, and needs neither
+if TYPE_CHECKING:  # a reader of shards needs neither
     from corpusmill.corpora.streams import Stream
     from corpusmill.tokens.tokenizer import Tokenizer
 

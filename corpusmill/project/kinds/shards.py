@@ -9,7 +9,8 @@ from corpusmill.project.kinds.base import Entry, Kind, Product, Stage
 from corpusmill.project.kinds.tokenizer import lacks_end_token, trained_here
 from corpusmill.project.settings.base import OUR_TOKENIZER, Amount, Count, Location, Name
 
-_UINT16_IDS = 1 << 16
+# As corpora/shard_formats says, which is too slow to import for a check of params.yaml.
+_UINT16_FORMATS, _UINT16_IDS = ("nanogpt", "llmc"), 1 << 16
 
 
 class ShardSettings(Kind):
@@ -30,16 +31,27 @@ class ShardSettings(Kind):
 
     source: Name
     tokenizer: Location = OUR_TOKENIZER
-    format: Literal["nanogpt", "llmc", "megatron"] = "nanogpt"
+    format: Literal["nanogpt", "llmc", "megatron", "nanochat"] = "nanogpt"
     validation_tokens: Amount = 0
     train_tokens: Count | None = None
     shard_tokens: Annotated[Count, Field(lt=2**31)] = 10**8
+    prefix: Name | None = None
+    template: Literal["chatml", "tags", "tokenizer"] | None = None
 
     def problems(self, entry: Entry) -> Iterator[str]:
         yield from lacks_end_token(entry, self.tokenizer)
-        trained = trained_here(entry, self.tokenizer)
-        if trained and self.format != "megatron" and trained.vocab_size > _UINT16_IDS:
+        key, trained = entry.key, trained_here(entry, self.tokenizer)
+        if trained and self.format in _UINT16_FORMATS and trained.most_entries > _UINT16_IDS:
             yield (
-                f"{entry.key}.format is {self.format}, whose ids end at 65535, but tokenizer.vocab_size "
+                f"{key}.format is {self.format}, whose ids end at 65535, but tokenizer.vocab_size "
                 f"is {trained.vocab_size}. Use megatron, or a smaller tokenizer."
+            )
+        if self.prefix and self.format != "llmc":
+            yield f"{key}.prefix is for the file names of llmc, but the format is {self.format}. Remove it."
+        if self.format == "nanochat" and self.template:
+            yield f"{key}.template needs token ids for its markers, but nanochat reads text. Remove it."
+        if self.format == "nanochat" and not (self.validation_tokens or entry.params.held_out):
+            yield (
+                f"{key}.format is nanochat, which validates on the last file. "
+                f"Set {key}.validation_tokens, or add a `held_out` section."
             )

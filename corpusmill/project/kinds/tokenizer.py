@@ -3,14 +3,17 @@
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
-from pydantic import Field, ValidationInfo, field_validator
+from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
 
 from corpusmill.core.markers import USUAL_NAMES
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Entry, Input, Kind, Product, Stage
 from corpusmill.project.settings.base import Count, Name, Whole
+
+_USUAL_SIZE = 8192
+_SIZE: TypeAdapter[int] = TypeAdapter(Annotated[Whole, Field(le=2**20)])
 
 
 class TokenizerSettings(Kind):
@@ -23,30 +26,41 @@ class TokenizerSettings(Kind):
     )
 
     source: Name
+    split: Literal["gpt2", "gpt4", "o200k"] = "gpt2"
     special_tokens: list[str] = ["<|pad|>", "<|bos|>", "<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>"]
-    vocab_size: Annotated[Whole, Field(le=2**20)] = 8192
+    vocab_size: int | Literal["auto"] = _USUAL_SIZE
     documents: Count | None = None
 
     @field_validator("special_tokens")
     @classmethod
-    def _are_markers(cls, tokens: list[str]) -> list[str]:
+    def _are_markers(cls, tokens: list[str], info: ValidationInfo) -> list[str]:
         if len(set(tokens)) < len(tokens):
             raise ValueError("a token is there twice. Remove one.")
         if "<|unk|>" not in tokens:
             raise ValueError("the unknown token is missing. Add `<|unk|>`.")
         for token in tokens:
-            # Pieces never join letters or digits to symbols, so no text can encode to such a token.
-            if not (re.search(r"[^\W_]", token) and re.search(r"[^\w\s']", token)):
+            # Pieces never join letters or digits to symbols, except that one symbol may lead a word in
+            # the later splits.
+            is_mixed = re.search(r"[^\W_]", token) and re.search(r"[^\w\s']", token)
+            if not is_mixed or (info.data.get("split") != "gpt2" and re.fullmatch(r".[^\W\d_]+", token)):
                 raise ValueError(f"ordinary text could encode to {token!r}. Write it like `<|name|>`.")
         return tokens
 
-    @field_validator("vocab_size")
+    @field_validator("vocab_size", mode="before")
     @classmethod
-    def _holds_bytes(cls, size: int, info: ValidationInfo) -> int:
+    def _holds_bytes(cls, value: object, info: ValidationInfo) -> object:
+        if value == "auto":
+            return value
+        size = _SIZE.validate_python(value, strict=True)  # apart, so that a mistake gets one message
         least = 256 + len(info.data.get("special_tokens", []))
         if size < least:
             raise ValueError(f"the 256 bytes and the special tokens need {least}. Set it to {least} or more.")
         return size
+
+    @property
+    def most_entries(self) -> int:
+        """`vocab_size`. With `auto`, a small text gives fewer."""
+        return _USUAL_SIZE if self.vocab_size == "auto" else self.vocab_size
 
     def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
         yield from super().inputs(entry, stage)
