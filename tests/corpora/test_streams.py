@@ -11,7 +11,7 @@ from corpusmill.core.documents import WHOLE_FILE, documents
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_origins
 from corpusmill.core.snapshots import write_snapshot
-from stages import communication, quality
+from stages import communication, held_out, quality
 from tests.helpers import make_snapshot, read_metrics, reference_encoder, write_params
 
 END = 50256
@@ -27,6 +27,8 @@ def build(workspace, prose, small_pieces):
 
     def build(changes=None):
         write_params(workspace, {"quality.sources": {"package": 3}} | (changes or {}))
+        if "held_out" in (changes or {}):
+            held_out.main()
         communication.main()
         quality.main()
         streams = [
@@ -95,6 +97,23 @@ def test_a_base_without_end_ids_is_shuffled_in_long_blocks(build):
 def test_an_unfinished_last_document_runs_into_no_other(build):
     torch.save(torch.tensor([1, 2, END, 3, END, 4, 5], dtype=torch.int64), "base.pt")
     assert build({"quality.base": "base.pt"})[1][-3:] == [END, 4, 5]
+
+
+def test_held_out_text_leaves_the_sources_the_cut_texts_and_the_users_own_base(build, stream_of, prose):
+    long = " ".join(prose[100:106])
+    make_snapshot(Path("data/raw/readme"), [long, prose[0]])
+    make_snapshot(Path("data/raw/chats"), [" ".join([long[:500], *prose[110:114]]), prose[0], prose[1]])
+    torch.save(torch.tensor(stream_of([prose[2], prose[0], prose[3]])), "base.pt")
+    changes = {
+        "held_out": {"readme": None},
+        "communication.sources": {"chats": 1},
+        "communication.max_chars": 600,
+    }
+    changes |= {"quality.base": "base.pt", "quality.sources": {"speeches": 1}, "quality.shuffle": "none"}
+    assert build(changes) == [stream_of([prose[1][:600]]), stream_of([*prose[2:4], *prose[1:60]])]
+    assert read_metrics("communication")["sources"]["chats"]["dropped"] == {"held_out": 1, "near_held_out": 1}
+    metrics = read_metrics("quality")
+    assert metrics["base"]["dropped"] == metrics["sources"]["speeches"]["dropped"] == {"held_out": 1}
 
 
 class MakesFolder:

@@ -12,7 +12,7 @@ from corpusmill.core.origins import read_origins
 from corpusmill.corpora.heads import first_tokens
 from corpusmill.corpora.windows import count_rows_in
 from corpusmill.tokens.tokenizer import load_tokenizer
-from stages import corpus, holdout
+from stages import corpus, held_out, holdout
 from tests.helpers import download_tokenizer, make_snapshot, read_metrics, reference_encoder, write_params
 
 AWKWARD = [" ", "  ", "\n", "\n\n", "\t", "\u00a0", "\u2003", "\u3000", "\x85", "'", "'s", "'ll", "é", "日本"]
@@ -32,6 +32,8 @@ def tokenizer(gpt2):
 def build(texts, changes):
     make_snapshot(Path("data/raw/speeches"), texts)
     write_params(Path(), {"holdout.test_rows": 1, "holdout.train_rows": 1, "corpus.rows": None} | changes)
+    if "held_out" in changes:
+        held_out.main()
     holdout.main("test")
     holdout.main("train")
     corpus.main()
@@ -153,3 +155,24 @@ def test_window_edges(workspace, prose, encode):
     rows = build([prose[0], *texts], {})
     assert rows == windows(encode, [texts[0], *texts[2:]])
     assert [row.count(50256) for row in rows] == [1, 1, 1]
+
+
+def test_held_out_text_stays_in_the_test_split_alone_even_as_the_head_of_a_page(workspace, prose, encode):
+    long = " ".join(prose[10:16])
+    starts_alike = " ".join([long[:900], *prose[20:24]])
+    texts = [
+        prose[0],
+        long,
+        "short",
+        starts_alike,
+        f"{prose[30]} {prose[0]} {prose[31]} {prose[32]}",
+        *prose[1:4],
+    ]
+    assert build(texts, {"held_out": {"speeches": 2}, "corpus.rows": 2}) == windows(encode, prose[1:3])
+    assert (load("test_tokens"), load("train_tokens")) == (
+        windows(encode, prose[:1]),
+        windows(encode, prose[1:2]),
+    )
+    counts = {"documents_pulled": 7, "documents_too_short": 1, "dropped_held_out": 2}
+    counts |= {"dropped_near_held_out": 1, "dropped_contains_held_out": 1}
+    assert read_metrics("corpus").items() >= counts.items()

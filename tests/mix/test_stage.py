@@ -1,0 +1,169 @@
+import json
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from corpusmill.core.counts import Tally
+from corpusmill.core.documents import (
+    chat_values,
+    column_values,
+    documents,
+    join_documents,
+    with_chat,
+    with_column,
+)
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.snapshots import open_snapshot, write_snapshot
+from corpusmill.curate.dropped import read_dropped
+from corpusmill.mix import survey
+from corpusmill.mix.plan import phases_of, plan_mix
+from stages import held_out, mix
+from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder
+
+BLEND = Path("data/raw/blend")
+GPT2 = "data/pretrained/gpt2"
+
+
+@pytest.fixture
+def build(workspace, small_pieces, monkeypatch):
+    monkeypatch.setattr("corpusmill.mix.survey._BUCKETS_BYTES", 1)
+    monkeypatch.setattr("corpusmill.mix.survey._LEAST_BUCKET_BYTES", 20_000)
+    monkeypatch.setattr("corpusmill.mix.spill._BUFFER_BYTES", 30_000)
+    monkeypatch.setattr("corpusmill.mix.build.PIECE_BYTES", 15_000)
+
+    def build(settings, sources=None, held=None):
+        """The rows of the mix. `sources` maps names to texts, and is written first."""
+        for name, texts in (sources or {}).items():
+            make_snapshot(Path("data/raw", name), texts)
+        local = {path.name: {"path": "x"} for path in Path("data/raw").glob("[!.]*") if path != BLEND}
+        params = {"sources": {"local": local, "mixed": {"blend": settings}}, "held_out": held or {}}
+        params["pretrained"] = {"gpt2": {"repo": "openai-community/gpt2"}}
+        Path("params.yaml").write_text(json.dumps(params))
+        if held:
+            held_out.main()
+        mix.main("blend")
+        return join_documents([piece.read() for piece in open_snapshot(BLEND).pieces])
+
+    return build
+
+
+@pytest.fixture(scope="module")
+def sentences(prose):
+    found = list(dict.fromkeys(sentence for text in prose for sentence in text.split(". ")))
+    return {"web": found[:2500], "wiki": found[2500:2600]}
+
+
+def test_it_follows_the_plan_of_fully_counted_sources_and_its_metrics_are_true(build, sentences, gpt2):
+    weights, anneal = {"web": 0.7, "wiki": 0.3}, {"share": 0.2, "sources": {"wiki": 1}}
+    rows = build(
+        {"sources": weights, "tokenizer": GPT2, "tokens": 30_000, "anneal": anneal}, sentences
+    ).to_pylist()
+    encode = reference_encoder(gpt2)
+    sizes = {name: np.array([len(encode(text)) + 1 for text in texts]) for name, texts in sentences.items()}
+    plan = plan_mix(sizes, phases_of(weights, 0.2, {"wiki": 1}), 30_000)
+    planned = [(plan.names[source], row + 1) for source, row in zip(plan.sources, plan.rows, strict=True)]
+    assert [(row["source"], row["line"]) for row in rows] == planned
+    assert all(row["text"] == sentences[row["source"]][row["line"] - 1] for row in rows)
+
+    metrics = read_metrics("mix_blend")
+    tokens = {name: sizes[name][plan.rows_of(name)].sum() for name in weights}
+    assert (metrics["kept"], metrics["tokens"]) == (len(rows), sum(tokens.values()))
+    for name, target in {"web": 0.56, "wiki": 0.44}.items():
+        own = metrics["sources"][name]
+        assert (own["tokens"], own["target"]) == (tokens[name], target)
+        assert own["share"] == pytest.approx(target, abs=0.005)
+        assert own["passes"] == pytest.approx(tokens[name] / sizes[name].sum(), abs=0.02)
+    assert metrics["sources"]["wiki"]["passes"] > 1
+    assert {row["source"] for row in rows[metrics["anneal"]["first_document"] :]} == {"wiki"}
+    assert sorted(path.name for path in BLEND.parent.iterdir()) == ["blend", "web", "wiki"]
+
+
+@pytest.mark.parametrize("budget", [60_000, None])
+def test_the_bytes_depend_on_no_key_order_worker_count_or_guess(build, sentences, monkeypatch, budget):
+    build({"sources": {"web": 3, "wiki": 1}, "bytes": budget}, sentences)
+    first = folder_bytes(BLEND)
+    monkeypatch.setenv("CORPUSMILL_WORKERS", "1")
+    monkeypatch.setattr(survey.Survey, "guess_total", lambda self, _: 10**9 if self.name == "web" else 1)
+    build({"bytes": budget, "sources": {"wiki": 0.25, "web": 0.75}})
+    assert folder_bytes(BLEND) == first
+
+
+def test_with_no_budget_the_scarcest_source_comes_once(build, sentences):
+    rows = build({"sources": {"web": 3, "wiki": 1}}, sentences).to_pylist()
+    assert sorted(row["text"] for row in rows if row["source"] == "wiki") == sorted(sentences["wiki"])
+    metrics = read_metrics("mix_blend")
+    assert (metrics["unit"], metrics["sources"]["wiki"]["passes"]) == ("bytes", 1)
+    assert metrics["sources"]["web"]["share"] == pytest.approx(0.75, abs=0.005)
+
+
+@pytest.mark.parametrize(
+    ("dedup", "dropped"),
+    [(None, {}), ("exact", {1: "exact_duplicate"}), ("near", {1: "exact_duplicate", 2: "near_duplicate"})],
+)
+def test_the_smaller_source_keeps_a_copy(build, prose, dedup, dropped):
+    build(
+        {"sources": {"a": 1, "b": 1}, "dedup": dedup},
+        {"a": [prose[0], prose[1] + " More.", *prose[2:9]], "b": prose[:2]},
+    )
+    assert {
+        entry["line"]: entry["reason"] for entry in read_dropped(BLEND) if entry["source"] == "a"
+    } == dropped
+    assert read_metrics("mix_blend")["sources"]["b"]["dropped"] == {}
+
+
+def test_held_out_text_is_dropped_from_every_source_counted_and_listed(build, prose):
+    copies = [prose[0], prose[1].replace(" the ", " a ", 1), " ".join([prose[50], prose[2], *prose[51:56]])]
+    sources = {"web": prose[:20], "other": [*copies, *prose[20:37]]}
+    texts = build({"sources": {"web": 1, "other": 1}, "bytes": 120_000}, sources, held={"web": 3})["text"]
+    assert set(texts.to_pylist()) == set(prose[3:37])
+    reasons = {"held_out": 4, "near_held_out": 1, "contains_held_out": 1}
+    assert read_metrics("mix_blend")["dropped"] == reasons
+    assert Counter(entry["reason"] for entry in read_dropped(BLEND)) == reasons
+
+
+def test_turns_chats_and_columns_are_carried_along(build, prose):
+    turns = [[{"role": "assistant", "content": text, "train": True}] for text in prose[:30]]
+    chats = with_chat(documents(prose[:30], "chats", range(30), turns), [json.dumps([n]) for n in range(30)])
+    pages = with_column(documents(prose[30:60], "pages", range(30)), "score", list(range(30)))
+    for name, table in {"chats": with_column(chats, "score", ["high"] * 30), "pages": pages}.items():
+        write_snapshot(Path("data/raw", name), [table], tally=Tally(read=30), about={}, setting=name)
+    table = build({"sources": {"chats": 1, "pages": 1}, "compress": True})
+    for row, chat, score in zip(
+        table.to_pylist(), chat_values(table), column_values(table, "score"), strict=True
+    ):
+        line = row["line"]
+        expected = (turns[line], f"[{line}]", "high") if row["source"] == "chats" else (None, None, line)
+        assert (row["turns"], chat, score) == expected
+    assert open_snapshot(BLEND).columns == ["score"]
+
+
+def test_a_mix_of_a_mix_names_its_own_sources(build, sentences):
+    build({"sources": {"web": 1, "wiki": 1}}, sentences)
+    BLEND.rename("data/raw/inner")
+    assert set(build({"sources": {"inner": 1, "web": 1, "wiki": 0}})["source"].to_pylist()) == {
+        "inner",
+        "web",
+    }
+
+
+@pytest.mark.parametrize(
+    ("settings", "held", "message"),
+    [
+        ({"tokens": 5}, None, "no tokenizer counts them"),
+        ({"bytes": 5, "tokenizer": GPT2}, None, "Give the budget as `tokens`"),
+        ({"sources": {"a": 0}}, None, "a weight above 0"),
+        ({"sources": {"a": 1, "typo": 1}}, None, "typo"),
+        ({"sources": {"blend": 1}}, None, "blend"),
+        ({"bytes": 10**6}, None, "blend.bytes is 1000000, but a ran out"),
+        ({"sources": {"a": 1, "b": 1}}, None, r"nothing left to take from b \(dropped: 2 exact_duplicate\)"),
+        ({}, {"b": None}, r"nothing left to take from a \(dropped: 2 held_out\)"),
+        ({}, {"blend": 1}, "held_out.blend can't be held out"),
+        ({}, {"a": 3}, "held_out.a is 3, but the source ran out at 2 distinct documents"),
+    ],
+)
+def test_what_cannot_be_built_is_explained(build, prose, settings, held, message):
+    with pytest.raises(CorpusmillError, match=message):
+        build({"sources": {"a": 1}} | settings, {"a": prose[:2], "b": prose[:2]}, held)
+    assert not list(Path("data").rglob(".*")) and not BLEND.exists()
