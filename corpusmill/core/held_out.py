@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids, Texts, as_text_array, to_arrow
 from corpusmill.core.counts import Tally
+from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import require
 from corpusmill.core.likeness import HeldTexts, Likeness
@@ -30,7 +31,7 @@ REASONS = {
     Likeness.NEAR: "near_held_out",
     Likeness.CONTAINS: "contains_held_out",
 }
-COMPARED = ["text", "turns", "chat"]  # the columns that are searched, where a table has them
+COMPARED = ["text", "turns", CHAT]  # the columns that are searched, where a table has them
 
 _LABELS = frozenset({"role", "type", "id", "tool_call_id"})  # keys in `chat` whose values are not its text
 
@@ -154,36 +155,41 @@ def _piece_likeness(screen: Screen, piece: Piece) -> NDArray[np.uint8]:
 
 
 def _held_texts(snapshot: Snapshot) -> pa.Array:
-    """What to search for. A system turn that several of the chats share is no secret, and is left out."""
-    table = pa.concat_tables(piece.read(["text", "turns"]) for piece in snapshot.pieces)
-    if table["turns"].null_count == len(table):
-        return as_text_array(table["text"])
-    chats = [turns or [] for turns in table["turns"].to_pylist()]
+    """What to search for. A system turn that several of the documents share is no secret, and is left out."""
+    rows = [row for piece in snapshot.pieces for row in piece.read(COMPARED).to_pylist()]
     uses = Counter(
-        text for turns in chats for text in {turn["content"] for turn in turns if _is_system(turn)}
+        text
+        for row in rows
+        for text in {turn["content"] for chat in _chats(row) for turn in chat if _is_system(turn)}
     )
     texts = []
-    for text, turns in zip(table["text"].to_pylist(), chats, strict=True):
-        if text != text_of_turns(turns):
-            texts.append(text)
-        if turns:
-            own = [turn for turn in turns if not _is_system(turn) or uses[turn["content"]] == 1]
-            texts.append(text_of_turns(own or turns))
+    for row in rows:
+        if row["text"] != text_of_turns(row["turns"] or []):
+            texts.append(row["text"])
+        for chat in _chats(row):
+            own = [turn for turn in chat if not _is_system(turn) or uses[turn["content"]] == 1]
+            texts.append(text_of_turns(own or chat))
     return as_text_array(texts)
 
 
 def _other_texts(table: pa.Table) -> Iterator[tuple[int, str]]:
-    """Each row's turns, with and without the system's, and the strings in its `chat`."""
-    if "turns" in table.column_names and table["turns"].null_count < len(table):
-        for row, chat in enumerate(table.select(["text", "turns"]).to_pylist()):
-            if turns := chat["turns"]:
-                spoken = [turn for turn in turns if not _is_system(turn)]
-                for text in {text_of_turns(turns), text_of_turns(spoken or turns)} - {chat["text"]}:
-                    yield row, text
-    if "chat" in table.column_names:
-        for row, chat in enumerate(table["chat"].to_pylist()):
-            if chat:
-                yield row, "\n".join(_strings(json.loads(chat)))
+    """Each row's chats, with and without their system turns, and all the strings in its `chat` cell."""
+    table = table.select([name for name in COMPARED if name in table.column_names])
+    if all(column.null_count == len(table) for column in table.columns[1:]):
+        return
+    for number, row in enumerate(table.to_pylist()):
+        texts = {"\n".join(_strings(json.loads(row[CHAT])))} if row.get(CHAT) else set()
+        for chat in _chats(row):
+            spoken = [turn for turn in chat if not _is_system(turn)]
+            texts |= {text_of_turns(chat), text_of_turns(spoken or chat)}
+        yield from ((number, text) for text in texts - {row["text"]})
+
+
+def _chats(row: dict[str, Any]) -> list[list[Turn]]:
+    """A document's turns, and those of each side of its preference pair."""
+    cell = json.loads(row.get(CHAT) or "{}")
+    chats = [row.get("turns"), *(cell[side]["turns"] for side in ("chosen", "rejected") if side in cell)]
+    return [chat for chat in chats if chat]
 
 
 def _is_system(turn: Turn) -> bool:

@@ -9,6 +9,7 @@ import pyarrow as pa
 
 from corpusmill.core.arrays import digests, text_buffers, to_arrow
 from corpusmill.core.counts import Tally
+from corpusmill.core.documents import chat_values
 from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.files import atomic_folder
 from corpusmill.core.snapshots import Snapshot, write_snapshot
@@ -38,16 +39,14 @@ def write_held_out(
 def first_distinct(
     source: Snapshot, count: int | None, tally: Tally, *, max_bytes: int = MAX_BYTES
 ) -> Iterator[pa.Table]:
-    """The first `count` documents that differ in their text or turns, or all that do."""
-    seen, text_bytes = set[tuple[bytes, str | None]](), 0
+    """The first `count` documents that differ in their text or chat, or all that do."""
+    seen, text_bytes = set[tuple[bytes, str, str | None]](), 0
     for piece in source.pieces:
         table, rows = piece.read(), []
         data, offsets = text_buffers(table["text"])
-        for row, (digest, turns) in enumerate(
-            zip(digests(data, offsets), table["turns"].to_pylist(), strict=True)
-        ):
+        chats = (text_of_turns(turns or []) for turns in table["turns"].to_pylist())
+        for row, key in enumerate(zip(digests(data, offsets), chats, chat_values(table), strict=True)):
             tally.read += 1
-            key = digest, text_of_turns(turns) if turns else None
             if key in seen:
                 tally.drop("exact_duplicate")
                 continue

@@ -10,6 +10,7 @@ from corpusmill.core.documents import documents, with_chat
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut, is_dropped, open_held_out
 from corpusmill.core.likeness import HeldTexts, Likeness
+from corpusmill.core.snapshots import write_snapshot
 from corpusmill.core.turns import text_of_turns
 from corpusmill.mix.holding_out import write_held_out
 from tests.helpers import make_snapshot
@@ -79,9 +80,17 @@ def test_all_that_a_chat_would_train_on_is_searched(tmp_path, prose):
     screen = held_out_of(tmp_path / "held", documents(prose[:1], "held", [1])).screen
     table = chats(("", "Q", prose[0]), ("", "Q", "A"), (prose[0], "Q", "A"), ("", "Q", "A"))
     table = table.set_column(0, "text", documents(["A passage."] * 4, "", range(4))["text"])
-    rejected = json.dumps({"rejected": [{"role": "assistant", "content": prose[0].replace(" ", "\n")}]})
-    table = with_chat(table, [None, rejected, None, "{}"])
+    reasoning = json.dumps({"messages": [{"role": "assistant", "reasoning": prose[0].replace(" ", "\n")}]})
+    table = with_chat(table, [None, reasoning, None, "{}"])
     assert is_dropped(screen.of_documents(table)).tolist() == [True, True, True, False]
+
+
+def test_the_rejected_side_of_a_held_out_pair_is_held_out(tmp_path, prose):
+    rejected = {"turns": chats(("", "Q", prose[0]))["turns"][0].as_py()}
+    table = with_chat(chats(("", "Q", "A")), [json.dumps({"rejected": rejected})])
+    write_snapshot(tmp_path / "held", [table], tally=Tally(read=1), about={}, setting="held")
+    screen = open_held_out(tmp_path, ["held"]).screen
+    assert is_dropped(screen.of_texts(prose[:2])).tolist() == [True, False]
 
 
 def texts_of(snapshot):
