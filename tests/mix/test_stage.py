@@ -167,3 +167,11 @@ def test_what_cannot_be_built_is_explained(build, prose, settings, held, message
     with pytest.raises(CorpusmillError, match=message):
         build({"sources": {"a": 1}} | settings, {"a": prose[:2], "b": prose[:2]}, held)
     assert not list(Path("data").rglob(".*")) and not BLEND.exists()
+
+
+@pytest.mark.parametrize(("distinct", "held"), [(1, 0), (2, 1), (30, 1), (79, 3), (4100, 200)])
+def test_auto_holds_out_a_twentieth_and_leaves_something_to_train_on(build, capsys, distinct, held):
+    texts = [f"Note {number}" for number in range(distinct)]
+    mixed = build({"sources": {"a": 1}}, {"a": texts * 2}, {"a": "auto"})["text"].to_pylist()
+    assert sorted(mixed) == sorted(texts[held:])
+    assert ("holds nothing out" in capsys.readouterr().err) == (held == 0)

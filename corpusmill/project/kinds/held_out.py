@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
+from corpusmill.core.files import require
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Entry, Input, Kind, Product, Stage
 
@@ -35,4 +36,10 @@ def load_held_out(params: "Params") -> "HeldOut":
     """What the stage `held_out` set aside. It is empty if params.yaml has no such section."""
     from corpusmill.core.held_out import open_held_out
 
-    return open_held_out(layout.HELD_OUT, list(params.held_out))
+    # `auto` takes nothing from a source of one document.
+    names = [
+        name
+        for name, count in params.held_out.items()
+        if count != "auto" or (require(layout.HELD_OUT) / name).exists()
+    ]
+    return open_held_out(layout.HELD_OUT, names)
