@@ -1,8 +1,7 @@
 """Write a mix: survey its sources, plan it from their sizes, and copy the documents in that order."""
 
-import shutil
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from itertools import pairwise
@@ -63,9 +62,9 @@ def write_mix(
     samples = {name: _sample(sources[name]) for name in shares}
     texts = [text for sample in samples.values() for text in sample[:: len(shares)]]
     tokenizer = load_tokenizer(mix.tokenizer, sample=texts) if mix.tokenizer else None
-    with _scratch(folder) as scratch:
+    with tempfile.TemporaryDirectory() as scratch:
         surveys = {
-            name: Survey(name, sources[name], scratch / name, share, seed=mix.seed, tokenizer=tokenizer)
+            name: Survey(name, sources[name], Path(scratch, name), share, seed=mix.seed, tokenizer=tokenizer)
             for name, share in shares.items()
         }
         _survey(surveys, {name: surveys[name].guess_total(samples[name]) for name in shares}, mix, held_out)
@@ -109,17 +108,6 @@ def _sample(source: Snapshot) -> list[str]:
     """From the start, the middle and the end, since a source may be sorted."""
     starts = {source.pieces[index].first for index in (0, len(source.pieces) // 2, -1)}
     return [text[:_SAMPLE_CHARACTERS] for start in sorted(starts) for text in source.sample(start=start)]
-
-
-@contextmanager
-def _scratch(folder: Path) -> Iterator[Path]:
-    """A fixed name, so that the next run clears what a killed one left. Git and DVC ignore it."""
-    scratch = folder.with_name(f".{folder.name}.spill.unfinished")
-    shutil.rmtree(scratch, ignore_errors=True)
-    try:
-        yield scratch
-    finally:
-        shutil.rmtree(scratch, ignore_errors=True)
 
 
 def _survey(surveys: Mapping[str, Survey], guesses: Mapping[str, int], mix: Mix, held_out: HeldOut) -> None:

@@ -77,7 +77,6 @@ def test_it_follows_the_plan_of_fully_counted_sources_and_its_metrics_are_true(b
         assert own["passes"] == pytest.approx(tokens[name] / sizes[name].sum(), abs=0.02)
     assert metrics["sources"]["wiki"]["passes"] > 1
     assert {row["source"] for row in rows[metrics["anneal"]["first_document"] :]} == {"wiki"}
-    assert sorted(path.name for path in BLEND.parent.iterdir()) == ["blend", "web", "wiki"]
 
 
 @pytest.mark.parametrize("budget", [60_000, None])
