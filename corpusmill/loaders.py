@@ -27,7 +27,7 @@ IGNORED = -100  # the label that torch's cross-entropy skips
 
 
 class TokenDataset(Dataset[dict[str, Tensor]]):
-    """Shards of any format, or a .pt stream, cut into blocks: `{input_ids, labels}`, int64, `block_size` long.
+    """Shards of any format, or a .pt stream, in blocks: `{input_ids, labels}`, int64, `block_size` long.
 
     Labels are unshifted, as `transformers` wants them. Blocks don't overlap, and a last short one is left
     out. `split` is `train`, or for shards `val` (or `validation`) or `held_out/NAME`.

@@ -13,6 +13,7 @@ from corpusmill.ascii import encoding
 from corpusmill.ascii.bundle import load_bundle
 from corpusmill.ascii.folding import fold
 from corpusmill.ascii.vocabulary import Vocabulary
+from corpusmill.core import engines
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens.tokenizer import load_tokenizer
 from tests.ascii import naive
@@ -107,7 +108,7 @@ def refusing(definition):
 def test_falls_back_when_gigatoken_refuses_or_differs(bundle, prose, monkeypatch, capsys, engine):
     monkeypatch.setattr(encoding, "_gigatoken", engine)
     monkeypatch.setattr(encoding, "_REFERENCE_BYTES", 3000)
-    monkeypatch.setattr(encoding, "_per_thread", type(encoding._per_thread)())
+    monkeypatch.setattr(engines, "_pool", engines._Pool())
     merges = bundle.vocabulary.merges
     rows = encoding.encode(Vocabulary(merges), prose[:9])
     assert rows.to_lists() == list(map(naive.encoder(merges), prose[:9]))
