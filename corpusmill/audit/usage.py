@@ -32,7 +32,9 @@ def measure_usage(splits: Iterable[Split], tokenizer: Tokenizer) -> Usage:
             raise CorpusmillError("it has ids outside its tokenizer. `corpusmill verify` says where.")
         return np.bincount(ids, minlength=tokenizer.vocab_size)
 
-    batches = (each.read(at, at + BATCH_TOKENS) for each in splits for at in range(0, len(each), BATCH_TOKENS))
+    batches = (
+        each.read(at, at + BATCH_TOKENS) for each in splits for at in range(0, len(each), BATCH_TOKENS)
+    )
     counts = sum(thread_map(count, batches), np.zeros(tokenizer.vocab_size, np.int64))
     vocabulary, markers = tokenizer.vocabulary(), set(tokenizer.markers.values())
     pieces: Counter[bytes] = Counter()

@@ -12,27 +12,13 @@ from ruamel.yaml import YAML
 from tokenizers import Tokenizer
 
 from corpusmill.core.errors import CorpusmillError
-from tests.helpers import ROOT, run_module
+from tests.helpers import run_module
 from tests.report import tiny
-
-OUTPUTS = ["data/report.html", "metrics/report_info.json", "metrics/token_coverage.csv"]
-
-
-def section(folder, name):
-    page = (folder / "data/report.html").read_text("utf-8")
-    return re.search(rf'<section id="{name}">(.*?)</section>', page, re.DOTALL)[1]
-
-
-def words(markup):
-    return " ".join(html.unescape(re.sub("<[^>]*>", " ", markup)).split())
+from tests.report.pages import OUTPUTS, copy_deps, section, words
 
 
 def test_the_deps_alone_give_the_same_bytes_in_another_folder(reported, tmp_path):
-    """So the stage reads nothing else: not the vocab bundle, nor the shards. Cards stand for snapshots."""
-    deps = YAML().load(ROOT / "dvc.yaml")["stages"]["report"]["deps"]
-    for dep in [*(dep for dep in deps if dep.startswith(("data/", "metrics/"))), "data/raw", "params.yaml"]:
-        (tmp_path / dep).parent.mkdir(parents=True, exist_ok=True)
-        (shutil.copytree if (reported / dep).is_dir() else shutil.copy)(reported / dep, tmp_path / dep)
+    copy_deps(reported, tmp_path)
     assert not (tmp_path / "data/vocab_bundle").exists()
     params = YAML(typ="safe").load(tmp_path / "params.yaml")
     tiny.change_params(tmp_path, {"sources.local": dict(reversed(params["sources"]["local"].items()))})
@@ -47,7 +33,7 @@ def test_funnels_follow_a_source_into_each_artifact(reported):
         "snapshot 80 of 80 test 10 of 10 train 10 of 20 dup_of_test 10 corpus 40 of 50 dup_of_test 10" in text
     )
     assert "snapshot 3 of 3 curated as clean 2 of 3 exact_duplicate 1 quality 3 of 3" in text
-    assert "shards/pretrain 80" in text and "sft 30 of 30" in text and "left_out_by_weight" not in text
+    assert "shards/pretrain 80 of 80" in text and "sft 30 of 30" in text and "left_out_by_weight" not in text
 
 
 def test_length_histograms_count_the_documents(reported, prose):
@@ -91,7 +77,7 @@ def test_overlap_shows_that_the_streams_hold_the_test_documents(reported):
 def test_packing_fill_is_that_of_the_stored_rows(reported):
     rows = len(np.load(reported / "data/sft/train/packed_offsets.npy")) - 1
     fill = len(np.load(reported / "data/sft/train/tokens.npy")) / (rows * 257)
-    assert f"packed: {rows} rows {fill:.1%}" in words(section(reported, "packing"))
+    assert f"packed: {rows} rows {fill:.1%}" in words(section(reported, "chats"))
 
 
 def test_only_answers_are_marked_in_samples(reported):
@@ -132,7 +118,7 @@ def test_unusual_settings_still_give_a_page(reported, tmp_path):
     card.write_text(json.dumps(json.loads(card.read_text()) | {"revision": "main", "commit": "c0ffee"}))
     tiny.run_stages(folder, *tiny.TOKEN_STAGES[:-1], "report")
     overlap = words(section(folder, "overlap"))
-    assert "corpus not measured: the windows are too short" in overlap
+    assert "corpus not measured: the texts are too short" in overlap
     assert "sft not measured: it has another tokenizer" in overlap
     assert "sft 6 of 30 left_out_by_weight 24" in words(section(folder, "sources"))
     assert "shuffled token by token" in section(folder, "samples")

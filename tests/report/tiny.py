@@ -4,6 +4,8 @@ import importlib
 import shutil
 from contextlib import chdir
 
+from tokenizers import Tokenizer
+
 from corpusmill.project.settings.params import load_params
 from tests.helpers import write_jsonl, write_params
 
@@ -46,6 +48,12 @@ def chat(number):
 
 def write_texts(path, texts):
     write_jsonl(path, [{"text": text} for text in texts])
+
+
+def encoder(folder):
+    """By `tokenizers` itself."""
+    tokenizer = Tokenizer.from_file(str(folder / "data/tokenizer/tokenizer.json"))
+    return lambda text: tokenizer.encode(text).ids
 
 
 def run_stages(folder, *stages):

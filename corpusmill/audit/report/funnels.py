@@ -56,7 +56,9 @@ def _label(output: Output) -> str:
 
 def _dropped(metrics: Metrics) -> Mapping[str, int]:
     if "documents_pulled" in metrics:  # the corpus has names of its own
-        dropped = {key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")}
+        dropped = {
+            key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")
+        }
         return dropped | {"too_short": metrics["documents_too_short"]}
     tallies = [metrics] if "dropped" in metrics else metrics.get("sources", {}).values()
     return sum((Counter(tally.get("dropped", {})) for tally in tallies), Counter[str]())

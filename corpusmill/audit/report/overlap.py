@@ -107,12 +107,16 @@ def _batches(contents: Contents) -> Iterator[Ids]:
     split = contents.splits["train"]
     if contents.seq_len:
         return (batch.ids.reshape(-1, contents.seq_len)[:, 1:] for batch in split.batches())
-    return (split.read(start, start + BATCH_TOKENS + NGRAM - 1) for start in range(0, len(split), BATCH_TOKENS))
+    return (
+        split.read(start, start + BATCH_TOKENS + NGRAM - 1) for start in range(0, len(split), BATCH_TOKENS)
+    )
 
 
 def _entries_in(index: NgramIndex, ids: Ids) -> Ids:
     if ids.ndim == 2:
         parts = np.array_split(ids, -(-ids.size // _TOKENS_AT_ONCE))
     else:
-        parts = [ids[start : start + _TOKENS_AT_ONCE + NGRAM - 1] for start in range(0, len(ids), _TOKENS_AT_ONCE)]
+        parts = [
+            ids[start : start + _TOKENS_AT_ONCE + NGRAM - 1] for start in range(0, len(ids), _TOKENS_AT_ONCE)
+        ]
     return np.concatenate([index.find(token_ngrams(part))[1] for part in parts])
