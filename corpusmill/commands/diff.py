@@ -1,12 +1,12 @@
 """`corpusmill diff`: show the settings that changed between two revisions, and what that did to the data."""
 
 import argparse
-import re
 import tempfile
 import textwrap
 from pathlib import Path
 
-from corpusmill.core.errors import CorpusmillError, printable
+from corpusmill.audit.terminal import one_line, prepare_output
+from corpusmill.core.errors import CorpusmillError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,12 +27,13 @@ def run(arguments: argparse.Namespace) -> None:
 
     if arguments.examples < 0:
         raise CorpusmillError(f"--examples is {arguments.examples}. Set it to 0 or more.")
+    prepare_output()
     with tempfile.TemporaryDirectory() as scratch:
         old, new = (open_revision(getattr(arguments, side), Path(scratch, side)) for side in ("old", "new"))
         unchanged = []
         for heading, lines in Comparison(old, new, arguments.examples).sections():
             if lines:
-                print(heading, *(f"  {_one_line(line)}" for line in lines), sep="\n", end="\n\n", flush=True)
+                print(heading, *(f"  {one_line(line)}" for line in lines), sep="\n", end="\n\n", flush=True)
             else:
                 unchanged.append(heading)
     if unchanged:
@@ -41,8 +42,3 @@ def run(arguments: argparse.Namespace) -> None:
                 f"unchanged: {', '.join(unchanged)}", 100, subsequent_indent="  ", break_on_hyphens=False
             )
         )
-
-
-def _one_line(text: str) -> str:
-    """So that a document can't pass for a line of the output."""
-    return re.sub("[\n\t\u2028\u2029]", lambda match: ascii(match[0])[1:-1], printable(text))

@@ -1,4 +1,4 @@
-"""`corpusmill show`: print rows with their origins, or find a text."""
+"""`corpusmill show`: print rows with their origins, find a text, or list what a step dropped."""
 
 import argparse
 import json
@@ -7,16 +7,22 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+from corpusmill.audit.drops import drop_counts, first_drops, lists_drops
 from corpusmill.audit.names import names_meant
+from corpusmill.audit.show.dropped import drop_as_json, drop_as_text
 from corpusmill.audit.show.excerpts import Excerpt
+from corpusmill.audit.show.texts import CHARACTERS_PER_TOKEN, TextView
 from corpusmill.audit.show.views import View, list_views
-from corpusmill.audit.terminal import prepare_output, wants_color
+from corpusmill.audit.terminal import one_line, prepare_output, wants_color
 from corpusmill.core.errors import CorpusmillError, printable, warn
+from corpusmill.project import layout
+from corpusmill.project.settings.messages import suggestion
 from corpusmill.project.settings.params import load_params
 
 MAX_ROWS = 10_000
 MAX_FIND_CHARACTERS = 2000
 _FIRST_ROWS = 3
+_CONTEXT = 200
 _NOT_SEARCHED = 2  # as with grep, so that no script takes an error for "it is not in the data"
 
 
@@ -31,11 +37,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ROW",
         help="a row from 0, or rows such as 5:8; in a stream, a token position",
     )
-    add("--split", help="of sft or shards: train (the default) or validation")
+    add("--split", help="of chat data or shards: train (the default) or validation")
     add("--find", metavar="TEXT", help="search ARTIFACT, or all the token artifacts that are here")
     add("-i", "--ignore-case", action="store_true", help="with --find, in any letter case")
+    add("--dropped", nargs="?", const="", metavar="REASON", help="the documents that a source's step dropped")
     add(
-        "--limit", type=_amount, default=5, metavar="N", help="matches to print for each artifact (default 5)"
+        "--limit",
+        type=_amount,
+        default=5,
+        metavar="N",
+        help="matches of each artifact, or drops of each reason (5)",
     )
     add(
         "--context", type=_amount, metavar="N", help="tokens on each side of a position (200) or a match (20)"
@@ -46,6 +57,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> int:
     prepare_output()
+    if arguments.dropped is not None:
+        return _dropped(arguments)
     if arguments.find is None:
         return _show(_views(arguments.artifact), arguments)
     try:
@@ -59,10 +72,14 @@ def _views(word: str | None) -> dict[str, View]:
     views = list_views(load_params())
     if not word:
         return views
+    if "held_out" not in word:  # a source's bare name means all of it
+        views = {name: view for name, view in views.items() if view.path.parent != layout.HELD_OUT}
     return {name: views[name] for name in names_meant(word, {name: v.path for name, v in views.items()})}
 
 
 def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
+    if not views:
+        raise CorpusmillError("params.yaml names no source and no artifact. Add one under `sources`.")
     if len(views) > 1:
         raise CorpusmillError(f"Name one artifact, or give --find TEXT. The names are: {', '.join(views)}.")
     (view,) = views.values()
@@ -70,7 +87,7 @@ def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
     if split in ("val", "validation"):  # each trainer's own word is on disk
         split = "val" if view.unit == "position" else "validation"
     rows = _rows(arguments.row, view.count(split), view.unit)
-    excerpts = view.show(split, rows, 200 if arguments.context is None else arguments.context)
+    excerpts = view.show(split, rows, _CONTEXT if arguments.context is None else arguments.context)
     _print(excerpts, arguments, {})
     return 0
 
@@ -104,7 +121,7 @@ def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
     if not text.strip() or len(text) > MAX_FIND_CHARACTERS:
         raise CorpusmillError(f"--find takes a text of 1 to {MAX_FIND_CHARACTERS} characters, not all blank.")
     if not arguments.artifact:
-        views = {name: view for name, view in views.items() if not name.startswith("raw/")}
+        views = {name: view for name, view in views.items() if not isinstance(view, TextView)} or views
     context = 20 if arguments.context is None else arguments.context
     counts, unsearched, excerpts = {}, {}, []
     for name, view in views.items():
@@ -134,13 +151,52 @@ def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
     return _NOT_SEARCHED if any(arguments.artifact or views[name].path.exists() for name in unsearched) else 1
 
 
+def _dropped(arguments: argparse.Namespace) -> int:
+    if not arguments.artifact or arguments.row or arguments.split or arguments.find is not None:
+        raise CorpusmillError(
+            "Write `show SOURCE --dropped [REASON]`, with no ROW, --split or --find. --limit prints more."
+        )
+    views = _views(arguments.artifact)
+    sources = [view for view in views.values() if isinstance(view, TextView)]
+    if len(sources) != 1:
+        raise CorpusmillError(
+            f"--dropped takes one curated, custom or selected source, not {', '.join(views)}. "
+            "An artifact counts its drops in its file under metrics/."
+        )
+    name, snapshot = sources[0].name, sources[0].snapshot
+    counts = drop_counts(snapshot)
+    summary = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items()) or "nothing"
+    if sources[0].path.parent == layout.HELD_OUT or not lists_drops(snapshot):
+        raise CorpusmillError(
+            f"{name} only counts what it dropped: {summary}. Curated, custom and selected sources keep a list."
+        )
+    if (reason := arguments.dropped) and reason not in counts:
+        advice = suggestion(reason, counts) if counts else "It kept every document."
+        raise CorpusmillError(f"{name} dropped nothing as {reason!r}. {advice}")
+    drops = first_drops(snapshot, dict.fromkeys([reason] if reason else counts, arguments.limit))
+    if not (source := layout.snapshot_path(snapshot.manifest["source"])).exists():
+        warn(f"{source.as_posix()} has the texts. Get it with `dvc pull {source.as_posix()}`.")
+    characters = CHARACTERS_PER_TOKEN * (_CONTEXT if arguments.context is None else arguments.context)
+    if arguments.json:
+        excerpts = [drop_as_json(name, d, None if arguments.context is None else characters) for d in drops]
+        print(json.dumps({"format_version": 1, "dropped": counts, "excerpts": excerpts}))
+        return 0
+    for drop in drops:
+        print(drop_as_text(name, drop, characters, color=_color(arguments)), end="\n\n")
+    print(one_line(f"Dropped from {snapshot.manifest['read']:,}: {summary}"))
+    return 0
+
+
 def _print(excerpts: list[Excerpt], arguments: argparse.Namespace, summary: dict[str, Any]) -> None:
     if arguments.json:
         print(json.dumps({"format_version": 1, **summary, "excerpts": [e.as_json() for e in excerpts]}))
         return
     for excerpt in excerpts:
-        color = wants_color() if arguments.color == "auto" else arguments.color == "always"
-        print(excerpt.as_text(color=color), end="\n\n")
+        print(excerpt.as_text(color=_color(arguments)), end="\n\n")
+
+
+def _color(arguments: argparse.Namespace) -> bool:
+    return wants_color() if arguments.color == "auto" else bool(arguments.color == "always")
 
 
 def _amount(typed: str) -> int:

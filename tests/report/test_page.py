@@ -114,8 +114,10 @@ def test_unusual_settings_still_give_a_page(reported, tmp_path):
         "shards": {},
     }
     tiny.change_params(folder, changes)
-    card = folder / "data/cards/sources/notes.json"
-    card.write_text(json.dumps(json.loads(card.read_text()) | {"revision": "main", "commit": "c0ffee"}))
+    manifest = folder / "data/raw/notes/_snapshot.json"
+    manifest.write_text(
+        json.dumps(json.loads(manifest.read_text()) | {"revision": "main", "commit": "c0ffee"})
+    )
     tiny.run_stages(folder, *tiny.TOKEN_STAGES[:-1], "report")
     overlap = words(section(folder, "overlap"))
     assert "corpus not measured: the texts are too short" in overlap

@@ -14,17 +14,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from ruamel.yaml import YAML
-from ruamel.yaml.error import YAMLError
-
 from corpusmill.audit.diff.values import flatten
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import write_bytes
+from corpusmill.outputs.lock import Run, parse_lock
 from corpusmill.project import layout
+from corpusmill.project.kinds.base import Output
 from corpusmill.project.settings.params import Params, load_params, parse_params
 
 WORKSPACE = "workspace"
-LOCK = Path("dvc.lock")
 
 
 @dataclass
@@ -55,43 +53,37 @@ class Revision:
         except (ValueError, TypeError):
             raise self._damaged(path) from None
 
-    def source_stage(self, source: str) -> str | None:
-        sources = self.params.sources
-        kinds = {"fetch": [*sources.hub], "ingest": [*sources.local], "curate": [*sources.curated]}
-        return next((stage for stage, names in kinds.items() if source in names), None)
+    @cached_property
+    def outputs(self) -> dict[str, Output]:
+        return {output.name: output for output in self.params.outputs()}
 
     @cached_property
-    def stages(self) -> dict[str, dict[str, Any]]:
-        """From dvc.lock, which also keeps the old stage of a source that changed its kind."""
+    def runs(self) -> dict[str, Run]:
+        """By stage. dvc.lock also keeps the old stage of a source that changed its kind, which is left out."""
         try:
-            locked = (YAML(typ="safe").load(self.read(LOCK) or "") or {}).get("stages", {})
-        except (YAMLError, AttributeError):
-            raise self._damaged(LOCK) from None
-        stages = {}
-        for name, stage in locked.items():
-            kind, _, source = name.partition("@")
-            if kind not in ("fetch", "ingest", "curate") or kind == self.source_stage(source):
-                stages[name] = stage
-        return stages
+            runs = parse_lock(self.read(layout.LOCK) or b"")
+        except CorpusmillError:
+            raise self._damaged(layout.LOCK) from None
+        makers = {output.path: output.stage for output in self.outputs.values() if output.stage in runs}
+        return {
+            name: run for name, run in runs.items() if all(makers.get(out, name) == name for out in run.outs)
+        }
 
-    def built_with(self, path: Path) -> dict[str, Any]:
+    def built_with(self, output: Output) -> dict[str, Any]:
         """The settings that an output was built with, by dotted key. params.yaml may have moved on."""
-        for stage in self.stages.values():
-            if any(Path(out["path"]) == path for out in stage.get("outs", [])):
-                return flatten(_sections_of(stage))
-        return {}
+        return flatten(self.runs[output.stage].settings) if output.stage in self.runs else {}
 
     def unbuilt_settings(self) -> list[str]:
-        """The settings that were changed, added or removed since a stage last ran with their section."""
-        written = flatten(YAML(typ="safe").load(self.read(layout.PARAMS)))
-        changed: set[str] = set()
-        for stage in self.stages.values():
-            for section, values in _sections_of(stage).items():
-                built = flatten({section: values})
-                now = {key: value for key, value in written.items() if f"{key}.".startswith(f"{section}.")}
-                if now:  # dvc.lock keeps the stage of an entry that is gone
-                    changed |= {key for key in built | now if built.get(key, ...) != now.get(key, ...)}
-        return sorted(changed)
+        """The settings that were changed since the stage that builds with them last ran.
+
+        Other stages don't count: the report lists `shards`, and may be older than shards that are fresh.
+        """
+        runs = (self.runs[output.stage] for output in self.outputs.values() if output.stage in self.runs)
+        keys = set()
+        for change in (change for run in runs for change in run.changes(self.params)):
+            built, now = (flatten({change.key: value}) for value in (change.built, change.now))
+            keys |= {key for key in built | now if built.get(key, ...) != now.get(key, ...)} or {change.key}
+        return sorted(keys)
 
     def locked_hash(self, path: Path) -> str | None:
         return next((md5 for tracked, md5 in self._tracked() if tracked == path), None)
@@ -112,11 +104,10 @@ class Revision:
 
     def _tracked(self) -> Iterator[tuple[Path, str]]:
         """Outputs, then deps, among which are the user's own tokenizers."""
-        for role in ("outs", "deps"):
-            for stage in self.stages.values():
-                yield from (
-                    (Path(each["path"]), each["md5"]) for each in stage.get(role, []) if "md5" in each
-                )
+        for run in self.runs.values():
+            yield from run.outs.items()
+        for run in self.runs.values():
+            yield from run.deps.items()
 
     def _from_cache(self, path: Path, md5: str) -> Path | None:
         files = {path: self._cached(md5)}
@@ -165,10 +156,6 @@ class Revision:
             f"{path.as_posix()} can't be read in {self.name}. Look for a merge conflict in it, or choose "
             "another revision."
         )
-
-
-def _sections_of(stage: dict[str, Any]) -> dict[str, Any]:
-    return dict(stage.get("params", {}).get(layout.PARAMS.name, {}))
 
 
 def open_revision(name: str, scratch: Path) -> Revision:

@@ -1,6 +1,5 @@
 """Compare two snapshots of a source by the text of their documents."""
 
-import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,12 +10,13 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.audit.diff.rows import Change, Example, Keys, keys_of, place_of
+from corpusmill.audit.documents import documents_at
 from corpusmill.core.arrays import text_buffers, to_numpy
 from corpusmill.core.order import scramble
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
-from corpusmill.curate.dropped import DROPPED
+from corpusmill.curate.dropped import read_dropped
 
 
 def text_keys(texts: "pa.Array | pa.ChunkedArray | list[str]") -> Keys:
@@ -62,19 +62,13 @@ class Documents:
         return np.where(known[found] == places, texts[found], places)
 
     def example(self, row: int) -> Example:
-        piece = next(piece for piece in self._snapshot.pieces if row < piece.first + piece.documents)
-        [document] = piece.read(["text", "file", "line"]).slice(row - piece.first, 1).to_pylist()
-        return place_of(document["file"], document["line"]), document["text"]
+        document = documents_at(self._snapshot, [row])[row]
+        return place_of(document.origin.file, document.origin.line), document.text
 
     def drop_reason(self, place: str) -> str | None:
-        """Why curation dropped the document at `place`, if it did."""
-        if not (self.folder / DROPPED).is_file():
-            return None
-        with (self.folder / DROPPED).open("rb") as file:
-            entries = map(json.loads, file)
-            return next(
-                (each["reason"] for each in entries if place_of(each["file"], each["line"]) == place), None
-            )
+        """Why its step dropped the document at `place`, if it did."""
+        listed = (each for each in read_dropped(self.folder) if place_of(each["file"], each["line"]) == place)
+        return next((each["reason"] for each in listed), None)
 
 
 def _piece_keys(piece: Piece) -> tuple[Keys, Keys]:
@@ -85,7 +79,7 @@ def _piece_keys(piece: Piece) -> tuple[Keys, Keys]:
 def document_changes(
     old: Documents, new: Documents, same_input: Callable[[Keys], bool], examples: int
 ) -> Iterator[str]:
-    """A drop reason is kept by place, so it holds only where curation read the same text there both times."""
+    """A drop reason is kept by place, so it holds only where the step read the same text there both times."""
 
     def explained(ours: Documents, theirs: Documents, row: int, verb: str) -> Example:
         place, text = ours.example(row)

@@ -6,18 +6,19 @@ document that they came from.
 """
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.audit.artifacts import Contents, Split
 from corpusmill.audit.diff.rows import Change, Example, Keys, keys_of, place_of
 from corpusmill.audit.usage import measure_usage, piece_label
-from corpusmill.core.arrays import Ids, offsets_of, to_numpy
+from corpusmill.core.arrays import Ids, offsets_of
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.progress import progress
+from corpusmill.outputs.artifacts import Contents, Split
 from corpusmill.tokens.tokenizer import Tokenizer
 
 _UNITS = {"windows": "rows", "stream": "documents", "sft": "examples", "shards": "documents"}
@@ -32,20 +33,18 @@ class Version:
     contents: Contents
     tokenizer: Tokenizer | None
     tokenizer_sha256: str | None
-    origins: dict[str, pa.Table]  # by split, where they could be read
     shuffled_tokens: bool
 
-    def rows(self, name: str) -> "_Rows":
-        split, origins = self.contents.splits.get(name, Split(())), self.origins.get(name)
-        if origins is not None:
-            offsets = offsets_of(to_numpy(origins["tokens"]))
-            if offsets[-1] == len(split):
-                return _Rows(self, replace(split, offsets=offsets), origins)
-        return _Rows(self, split, None)
+    def rows(self, name: str) -> "_KeyedSplit":
+        split = self.contents.splits.get(name, Split(()))
+        try:
+            return _KeyedSplit(self, split.cut_by_origins(), split.origins and split.origins.table())
+        except CorpusmillError:  # the origins are absent, or those of another build
+            return _KeyedSplit(self, split, None)
 
 
 @dataclass
-class _Rows:
+class _KeyedSplit:
     version: Version
     split: Split
     origins: pa.Table | None

@@ -9,9 +9,11 @@ from pydantic import BaseModel
 
 Settings: TypeAlias = BaseModel | dict  # type: ignore[type-arg]  # `isinstance` takes no parameters
 
-# Hashes say nothing that the other lines don't, and a chat source's splits repeat the whole's.
-_NOT_SHOWN = re.compile(r"sha256$|^listed\.|\.files$|^sources\.[^.]+\.(train|validation)\.")
-_COUNTED_FROM_ZERO = re.compile(r"(^|\.)(dropped|noted)\.")
+# These say nothing that the other lines don't: hashes, a chat source's splits, the bars behind a threshold.
+_NOT_SHOWN = re.compile(
+    r"sha256$|^sha256\.|^score_histogram\.|^listed\.|\.files$|^sources\.[^.]+\.(train|validation)\.|^candidates\.[^.]+\.verdict$"
+)
+_COUNTED_FROM_ZERO = re.compile(r"(^|\.)((dropped|noted|languages)\.|dropped_|unknown_tokens$)")
 
 
 def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -25,6 +27,8 @@ def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 def setting_changes(old: Settings, new: Settings, prefix: str = "") -> Iterator[str]:
     """A new or removed entry, such as a source, takes one line and leaves its defaults out."""
     old, new = dict(old), dict(new)
+    if not prefix:  # a section that is left out
+        old, new = ({key: value for key, value in side.items() if value is not None} for side in (old, new))
     for key in {**old, **new}:
         before, after = old.get(key), new.get(key)
         if isinstance(before, Settings) and isinstance(after, Settings):
@@ -38,7 +42,25 @@ def setting_changes(old: Settings, new: Settings, prefix: str = "") -> Iterator[
 
 
 def _as_written(setting: Any) -> str:
-    return json.dumps(setting, ensure_ascii=False, default=lambda part: part.model_dump(exclude_unset=True))
+    def plain(part: Any) -> Any:  # `user` may hold whatever YAML has, such as dates
+        return part.model_dump(exclude_unset=True) if isinstance(part, BaseModel) else str(part)
+
+    return json.dumps(setting, ensure_ascii=False, default=plain)
+
+
+def verdict_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Of a `compare` stage. A verdict is about the baseline too, so a new baseline is a change."""
+
+    def verdict(metrics: Mapping[str, Any], name: str) -> str:
+        if name not in metrics.get("candidates", {}):
+            return "(none)"
+        verdict: str = metrics["candidates"][name]["verdict"]
+        has_moved = old.get("baseline") != new.get("baseline") and verdict != "baseline"
+        return f"{verdict} (against {metrics['baseline']})" if has_moved else verdict
+
+    for name in {**old.get("candidates", {}), **new.get("candidates", {})}:
+        if verdict(old, name) != verdict(new, name):
+            yield f"verdict on {name}: {verdict(old, name)} -> {verdict(new, name)}"
 
 
 def metric_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
@@ -56,9 +78,10 @@ def metric_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[s
 
 
 def _shares(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Of the train split, for chat data."""
+    """Of the train split, for chat data. A mix has its shares among its metrics."""
+    counted = {name: counts.get("train", counts) for name, counts in metrics.get("sources", {}).items()}
     parts = {
-        name: counts.get("train", counts)["tokens"] for name, counts in metrics.get("sources", {}).items()
+        name: each["tokens"] for name, each in counted.items() if "tokens" in each and "share" not in each
     }
     if "base" in metrics:
         parts["the base"] = metrics["base"]["tokens"]

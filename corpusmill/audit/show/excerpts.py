@@ -1,15 +1,17 @@
 """A stretch of an artifact or a snapshot, and its two printed forms."""
 
 import codecs
-from dataclasses import asdict, dataclass
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
 
 from corpusmill.audit.terminal import one_line, paint
-from corpusmill.audit.tracing import Origin
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.core.errors import printable
+from corpusmill.outputs.tracing import Origin
 
 # Every second token has a background, which shows the boundaries.
 _STYLES = {
@@ -32,6 +34,7 @@ class Excerpt:
     mask: list[int] | None = None
     marked: range = range(0)  # of the pieces: the position or the text asked for
     cut: tuple[bool, bool] = (False, False)  # whether its row or document goes on before it, and after
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the user's
 
     def as_json(self) -> dict[str, Any]:
         place = {"artifact": self.artifact, "split": self.split, self.unit: self.index}
@@ -42,16 +45,18 @@ class Excerpt:
             "text": "".join(self._texts()),
             **tokens,
             **({"mask": self.mask} if self.mask else {}),
+            **({"columns": self.columns} if self.columns else {}),
         }
 
     def as_text(self, *, color: bool) -> str:
         heading = " ".join(filter(None, [self.artifact, self.split, self.unit, str(self.index)]))
-        heading = one_line(f"{heading}: {_describe(self.origin)}")
+        heading = one_line(f"{heading}: {describe_origin(self.origin)}")
         texts = [printable(text) for text in self._texts()]
         if color:
             heading = paint(heading, "1")
             texts = [paint(text, self._style(index)) for index, text in enumerate(texts)]
-        lines = [heading, "…" * self.cut[0] + "".join(texts) + "…" * self.cut[1]]
+        lines = [heading, *column_lines(self.columns, color=color)]
+        lines.append("…" * self.cut[0] + "".join(texts) + "…" * self.cut[1])
         if self.mask and not color and not self.marked:
             lines += [f"target: {one_line(''.join(texts[a:b]))}" for a, b in _runs(self.mask)]
         return "\n".join(lines)
@@ -66,7 +71,14 @@ class Excerpt:
         return _STYLES[kind][index % 2 if self.ids else 0]
 
 
-def _describe(origin: Origin | None) -> str:
+def column_lines(columns: Mapping[str, Any], *, color: bool) -> list[str]:
+    written = {
+        name: v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for name, v in columns.items()
+    }
+    return [paint(one_line(f"  {name}: {value}"), "2" if color else "") for name, value in written.items()]
+
+
+def describe_origin(origin: Origin | None) -> str:
     if origin is None:
         return "origin unknown"
     is_own_stream = origin.source == "base" and origin.file.endswith(".pt")

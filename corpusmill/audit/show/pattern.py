@@ -16,7 +16,7 @@ Span = tuple[int, int, int]  # a row, and the bytes of it from start to stop
 
 @dataclass(frozen=True)
 class Pattern:
-    source: str
+    regex: str
 
     @classmethod
     def of(cls, text: str, *, ignore_case: bool) -> "Pattern":
@@ -34,10 +34,10 @@ class Pattern:
 
     def search(self, rows: pa.Array, limit: int) -> tuple[int, list[Span]]:
         """How often it occurs in an array of bytes, and the first places."""
-        counts = to_numpy(pc.count_substring_regex(rows, self.source))
+        counts = to_numpy(pc.count_substring_regex(rows, self.regex))
         return int(counts.sum()), list(islice(self._spans(rows, np.flatnonzero(counts).tolist()), limit))
 
     def _spans(self, rows: pa.Array, matching: list[int]) -> Iterator[Span]:
         for row in matching:
-            for match in re.finditer(self.source.encode(), rows[row].as_py()):
+            for match in re.finditer(self.regex.encode(), rows[row].as_py()):
                 yield row, match.start(), match.end()

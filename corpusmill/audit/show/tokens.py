@@ -8,17 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.audit.artifacts import Artifact, Contents, Split, open_artifact
 from corpusmill.audit.show.excerpts import Excerpt
 from corpusmill.audit.show.pattern import Pattern
 from corpusmill.audit.spelling import Spelling
-from corpusmill.audit.tracing import Origin, origins_at, origins_file
 from corpusmill.core.arrays import Ragged, offsets_of
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.origins import read_about
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.progress import progress
 from corpusmill.corpora.streams import token_permutation
+from corpusmill.outputs.artifacts import Contents, Split, open_artifact
+from corpusmill.outputs.tracing import Origin
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 _UNITS = {"windows": "row", "sft": "example", "stream": "position", "shards": "position"}
@@ -26,26 +26,25 @@ _UNITS = {"windows": "row", "sft": "example", "stream": "position", "shards": "p
 
 @dataclass(frozen=True)
 class TokenView:
-    artifact: Artifact
+    name: str
+    path: Path
+    kind: str
+    tokenizer: Path
     has_origins: bool = True  # the user's own files have none
 
     @cached_property
     def contents(self) -> Contents:
-        return open_artifact(self.artifact.path)
-
-    @property
-    def path(self) -> Path:
-        return self.artifact.path
+        return open_artifact(self.path)
 
     @property
     def unit(self) -> str:
-        return _UNITS[self.artifact.kind]
+        return _UNITS[self.kind]
 
     def count(self, split: str) -> int:
         """How many rows, examples or positions there are."""
         if split not in self.contents.splits:
             choices = " or ".join(self.contents.splits)
-            raise CorpusmillError(f"{self.artifact.name} has no split {split!r}. Choose {choices}.")
+            raise CorpusmillError(f"{self.name} has no split {split!r}. Choose {choices}.")
         ids = self.contents.splits[split]
         return len(ids) if ids.offsets is None else len(ids.offsets) - 1
 
@@ -61,11 +60,11 @@ class TokenView:
         """Search the spelled-out ids, so that it doesn't matter how the text was cut into tokens."""
         pattern = Pattern.of(self._as_stored(text), ignore_case=ignore_case)
         if self._about.get("shuffle") == "tokens":
-            warn(f"{self.artifact.name} has shuffled tokens, so a text that went into it won't be found.")
+            warn(f"{self.name} has shuffled tokens, so a text that went into it won't be found.")
         total, excerpts = 0, list[Excerpt]()
-        for name, split in self.contents.splits.items() if pattern.source else ():
+        for name, split in self.contents.splits.items() if pattern.regex else ():
             places: list[range] = []
-            with progress(self.artifact.name, total=len(split), unit="token") as bar:
+            with progress(self.name, total=len(split), unit="token") as bar:
                 for size, count, found in thread_map(
                     partial(self._search, pattern, limit), self._parts(split)
                 ):
@@ -81,7 +80,7 @@ class TokenView:
         # Unknown tokens alone would match any other text in a script that the tokenizer lacks.
         if b"".join(self._spelling.of(ids[~np.isin(ids, list(unknown))])).strip():
             return b"".join(self._spelling.of(ids)).decode(errors="ignore")
-        warn(f"{self.artifact.name} can't hold this text: {tokenizer.path} has no tokens for it.")
+        warn(f"{self.name} can't hold this text: {tokenizer.path} has no tokens for it.")
         return ""
 
     def _parts(self, split: Split) -> Iterator[tuple[int, Ragged]]:
@@ -96,8 +95,7 @@ class TokenView:
             count, spans = pattern.search(self._spelling.of_rows(batch), limit)
         except IndexError:
             raise CorpusmillError(
-                f"{self.artifact.name} has ids that {self.artifact.tokenizer.as_posix()} lacks. Run "
-                "`corpusmill verify`."
+                f"{self.name} has ids that {self.tokenizer.as_posix()} lacks. Run `corpusmill verify`."
             ) from None
         places, bounds = [], {}
         for row, start, stop in spans:
@@ -110,13 +108,13 @@ class TokenView:
 
     def _excerpts(self, name: str, places: list[range], context: int) -> list[Excerpt]:
         split, excerpts = self.contents.splits[name], []
-        for place, origin in zip(places, self._origins(name, [p.start for p in places]), strict=True):
-            index, whole = self._around(split, place, context + 1)
+        for place, origin in zip(places, self._origins(split, [p.start for p in places]), strict=True):
+            index, whole = split.around(place, self._delimiter, context + 1)
             start, stop = max(whole.start, place.start - context), min(whole.stop, place.stop + context)
             ids = split.read(start, stop)
             excerpt = Excerpt(
-                self.artifact.name,
-                name if self.artifact.kind in ("sft", "shards") else None,
+                self.name,
+                name if self.kind in ("sft", "shards") else None,
                 self.unit,
                 index,
                 origin,
@@ -130,41 +128,22 @@ class TokenView:
             excerpts.append(excerpt)
         return excerpts
 
-    def _around(self, split: Split, place: range, reach: int) -> tuple[int, range]:
-        """The row or position that `place` starts at, and its row, or its document as far as `reach`."""
-        if split.offsets is not None:
-            row = int(split.offsets.searchsorted(place.start, side="right")) - 1
-            return row, range(split.offsets[row], split.offsets[row + 1])
-        start, stop = max(0, place.start - reach), min(len(split), place.stop + reach)
-        bounds = (
-            start + np.flatnonzero(split.read(start, stop) == self._delimiter) + (not split.delimiter_first)
-        )
-        before, after = bounds[bounds <= place.start], bounds[bounds >= place.stop]
-        return place.start, range(before.max(initial=start), after.min(initial=stop))
-
-    def _origins(self, split: str, positions: list[int]) -> Sequence[Origin | None]:
-        path = self._origins_file(split)
-        if path is None or not positions:
+    def _origins(self, split: Split, positions: list[int]) -> Sequence[Origin | None]:
+        if not (self.has_origins and split.origins and positions):
             return [None] * len(positions)
-        if not path.exists():
+        if not (path := split.origins.path).exists():
             warn(f"{path.as_posix()} has the origins. Get it with `dvc pull {path.as_posix()}`.")
             return [None] * len(positions)
-        total = len(self.contents.splits[split])
-        if self.artifact.kind == "shards":  # one file lists the validation documents, then the rest
-            total = sum(map(len, self.contents.splits.values()))
-            ahead = total - len(self.contents.splits[split]) if split == "train" else 0
-            positions = [ahead + position for position in positions]
         if self._about.get("shuffle") == "tokens":
-            positions = token_permutation(total, self._about["seed"])[positions].tolist()
-        return origins_at(path, positions, total)
-
-    def _origins_file(self, split: str) -> Path | None:
-        return origins_file(self.artifact.path, split) if self.has_origins else None
+            positions = token_permutation(len(split), self._about["seed"])[positions].tolist()
+        return split.origins.at(positions)
 
     @cached_property
     def _about(self) -> dict[str, Any]:
-        path = self._origins_file("train")
-        return self.contents.manifest or (read_about(path) if path and path.exists() else {})
+        origins = self.contents.splits["train"].origins if self.has_origins else None
+        return self.contents.manifest or (
+            read_about(origins.path) if origins and origins.path.exists() else {}
+        )
 
     @cached_property
     def _delimiter(self) -> int | None:
@@ -172,16 +151,16 @@ class TokenView:
 
     @cached_property
     def _spelling(self) -> Spelling:
-        path = self.artifact.tokenizer
+        path = self.tokenizer
         if not path.exists():
             raise CorpusmillError(
-                f"{self.artifact.name} can't be decoded without its tokenizer. Get it with "
+                f"{self.name} can't be decoded without its tokenizer. Get it with "
                 f"`dvc pull {path.as_posix()}`."
             )
         tokenizer = load_tokenizer(path, fast=False)
         if self._about.get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
             raise CorpusmillError(
-                f"{self.artifact.name} was made with another tokenizer than that at {path.as_posix()}. "
+                f"{self.name} was made with another tokenizer than that at {path.as_posix()}. "
                 "Run `dvc repro`, or restore the tokenizer."
             )
         return Spelling(tokenizer)

@@ -1,0 +1,96 @@
+"""The documents that a step dropped, with their text, which is still in the source that it read."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import Any
+
+from corpusmill.audit.documents import Document, Place, documents_at, documents_from
+from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot
+from corpusmill.curate.dropped import DROPPED, read_dropped
+from corpusmill.curate.recipe import reason_order
+from corpusmill.outputs.tracing import Origin
+from corpusmill.project import layout
+
+
+@dataclass(frozen=True)
+class Drop:
+    reason: str
+    row: int | None  # in the source; older lists don't have it
+    origin: Origin
+    details: dict[str, Any]  # what the rule found, such as `found`, `score` or `jaccard`
+    matched: Origin | None  # the original of a copy, or the reference
+    # None where their snapshot is absent, or no longer has them.
+    document: Document | None = None
+    matched_document: Document | None = None
+
+
+def lists_drops(snapshot: Snapshot) -> bool:
+    return (layout.snapshot_path(snapshot.name) / DROPPED).is_file()
+
+
+def drop_counts(snapshot: Snapshot) -> dict[str, int]:
+    """In the order that the rules ran."""
+    counts = snapshot.manifest["dropped"]
+    return {reason: counts[reason] for reason in sorted(counts, key=reason_order) if counts[reason]}
+
+
+def first_drops(snapshot: Snapshot, wanted: Mapping[str, int]) -> list[Drop]:
+    """The first so many under each of these reasons, in their order."""
+    counts = snapshot.manifest["dropped"]
+    room = Counter({reason: min(count, counts.get(reason, 0)) for reason, count in wanted.items()})
+    entries: dict[str, list[dict[str, Any]]] = {reason: [] for reason in wanted}
+    left = room.total()
+    for entry in read_dropped(layout.snapshot_path(snapshot.name)):
+        if left == 0:
+            break
+        if room[entry["reason"]]:
+            entries[entry["reason"]].append(entry)
+            room[entry["reason"]] -= 1
+            left -= 1
+    return with_texts(snapshot, (entry for listed in entries.values() for entry in listed))
+
+
+def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Drop]:
+    name = snapshot.manifest["source"]
+    drops, source = [_drop(name, dict(entry)) for entry in entries], _if_here(name)
+    by_row = documents_at(source, (drop.row for drop in drops if drop.row is not None)) if source else {}
+    origins = {drop.origin for drop in drops if drop.row is None} | {d.matched for d in drops if d.matched}
+    by_origin = _documents_by_origin(origins)
+
+    def completed(drop: Drop) -> Drop:
+        document = by_origin.get(drop.origin) if drop.row is None else by_row.get(drop.row)
+        if document and _place(document.origin) != _place(drop.origin):  # the source was built again
+            document = None
+        return replace(
+            drop,
+            origin=document.origin if document else drop.origin,
+            document=document,
+            matched_document=drop.matched and by_origin.get(drop.matched),
+        )
+
+    return list(map(completed, drops))
+
+
+def _drop(source: str, entry: dict[str, Any]) -> Drop:
+    origin, matched = Origin(source, entry.pop("file"), entry.pop("line")), entry.pop("matched", None)
+    return Drop(entry.pop("reason"), entry.pop("row", None), origin, entry, matched and Origin(**matched))
+
+
+def _documents_by_origin(origins: set[Origin]) -> dict[Origin, Document]:
+    found = {}
+    for name, group in groupby(sorted(origins, key=lambda each: each.source), key=lambda each: each.source):
+        if snapshot := _if_here(name):
+            documents = documents_from(snapshot, set(map(_place, group)))
+            found |= {Origin(name, *place): document for place, document in documents.items()}
+    return found
+
+
+def _place(origin: Origin) -> Place:
+    return origin.file, origin.line
+
+
+def _if_here(source: str) -> Snapshot | None:
+    folder = layout.snapshot_path(source)
+    return open_snapshot(folder) if (folder / MANIFEST).is_file() else None
