@@ -168,7 +168,8 @@ def _dropped(arguments: argparse.Namespace) -> int:
     summary = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items()) or "nothing"
     if sources[0].path.parent == layout.HELD_OUT or not lists_drops(snapshot):
         raise CorpusmillError(
-            f"{name} only counts what it dropped: {summary}. Curated, custom and selected sources keep a list."
+            f"{name} only counts what it dropped: {summary}. "
+            "Curated, custom and selected sources keep a list."
         )
     if (reason := arguments.dropped) and reason not in counts:
         advice = suggestion(reason, counts) if counts else "It kept every document."

@@ -59,7 +59,7 @@ class Revision:
 
     @cached_property
     def runs(self) -> dict[str, Run]:
-        """By stage. dvc.lock also keeps the old stage of a source that changed its kind, which is left out."""
+        """By stage, without the old stage that dvc.lock keeps of a source that changed its kind."""
         try:
             runs = parse_lock(self.read(layout.LOCK) or b"")
         except CorpusmillError:

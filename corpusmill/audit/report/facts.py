@@ -13,12 +13,13 @@ from corpusmill.audit.report import samples
 from corpusmill.audit.report.artifacts import ArtifactFacts, describe
 from corpusmill.audit.report.overlap import Overlap, measure_overlaps
 from corpusmill.core.files import read_json
-from corpusmill.core.held_out import HeldOut, open_held_out
+from corpusmill.core.held_out import HeldOut
 from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.outputs.artifacts import Kind
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Output
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
@@ -59,7 +60,7 @@ def gather(params: Params) -> Facts:
     snapshots = [open_snapshot(output.path) for output in outputs if output.reader == "snapshot"]
     snapshots.sort(key=lambda snapshot: (-snapshot.manifest["text_bytes"], snapshot.name))
     sources = {snapshot.name: snapshot for snapshot in snapshots}
-    held_out = open_held_out(layout.HELD_OUT, list(params.held_out))
+    held_out = load_held_out(params)
     artifacts = _describe_artifacts(params, outputs, tokenizers)
     known = {name: facts.metrics for name, facts in artifacts.items()}
     known |= {f"raw/{name}": snapshot.manifest for name, snapshot in sources.items()}

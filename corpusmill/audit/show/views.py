@@ -30,5 +30,10 @@ def list_views(params: Params) -> dict[str, View]:
             views[output.name] = TextView(output.name, output.path)
         elif output.reader == "held_out":
             folders = {f"{output.name}/{source}": output.path / source for source in params.held_out}
-            views |= {name: TextView(name, folder) for name, folder in folders.items()}
+            # `auto` holds nothing out of a source with one document.
+            views |= {
+                n: TextView(n, each)
+                for n, each in folders.items()
+                if each.exists() or not output.path.exists()
+            }
     return views
