@@ -3,40 +3,39 @@
 from pathlib import Path
 from typing import Any
 
-from corpusmill.audit.probe.recipe import probe
-from corpusmill.audit.probe.training import Budget
-from corpusmill.core.files import write_bytes
 from corpusmill.core.origins import read_about
 from corpusmill.core.snapshots import open_snapshot
+from corpusmill.evaluate.plots import write_plot
+from corpusmill.evaluate.probe.recipe import probe
+from corpusmill.evaluate.training import Budget
 from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
+from corpusmill.project.settings.params import Params, load_params
 from corpusmill.project.stage import entry, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
-FILES = (layout.TEST_SPLIT, layout.TRAIN_SPLIT, layout.CORPUS, layout.COMMUNICATION, layout.QUALITY)
 
-
-def about(artifact: Path) -> dict[str, Any]:
+def about(params: Params, artifact: Path) -> dict[str, Any]:
     """The tokenizer and shuffle of one of our files. They need no dep: they change only with the file."""
-    ours = next((file for file in FILES if file.resolve() == artifact.resolve()), None)
-    return read_about(layout.origins_path(ours)) if ours else {}
+    for output in params.outputs():
+        if output.origins and artifact.is_file() and output.path.resolve() == artifact.resolve():
+            return read_about(output.origins)
+    return {}
 
 
 def main(name: str) -> None:
-    settings = entry(load_params().probe, "probe", name)
+    params = load_params()
+    settings = entry(params.probe, "probe", name)
     artifact, source = Path(settings.artifact), open_snapshot(layout.snapshot_path(settings.source))
     metrics, curve = probe(
         artifact,
         load_tokenizer(settings.tokenizer, fast=False),
         source,
-        about=about(artifact),
+        about=about(params, artifact),
         scored_bytes=settings.scored_bytes,
         budget=Budget(**settings.model_dump(exclude={"artifact", "tokenizer", "source", "scored_bytes"})),
         setting=f"probe.{name}",
     )
-    lines = [curve[0].keys(), *(map(str, point.values()) for point in curve)]
-    table = "".join(",".join(line) + "\n" for line in lines)
-    write_bytes(layout.METRICS / f"probe_{name}_loss.csv", table.encode())
+    write_plot(layout.METRICS / f"probe_{name}_loss.csv", curve)
     write_metrics(metrics, "probe", name)
 
 

@@ -9,19 +9,19 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from threading import Event
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from corpusmill.evaluate.transformer import Transformer
 from corpusmill.core.arrays import Ids, Ragged
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.order import permutation
 from corpusmill.core.parallel import worker_count
 from corpusmill.core.progress import progress
+from corpusmill.evaluate.transformer import Transformer
 
 _WARMUP_SHARE = 0.05
 
@@ -51,6 +51,12 @@ class Run:
     @property
     def scored_bits(self) -> float:
         return float(self.document_bits[-1].sum())
+
+
+def budget_for(tokens: int) -> Budget:
+    """The probe's default model, for one pass over this many tokens."""
+    usual = Budget(seeds=4, steps=1, batch_size=16, context=64, width=64, layers=2, learning_rate=0.005)
+    return replace(usual, steps=(tokens - 1) // usual.tokens)
 
 
 def pick_device() -> str:

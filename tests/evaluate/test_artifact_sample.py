@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 import torch
 
-from corpusmill.audit.artifacts import Split
-from corpusmill.evaluate.artifact_sample import PASSAGE_TOKENS, draw_sample
-from corpusmill.evaluate.scored import DOCUMENT_CHARACTERS, choose_texts, encode_texts
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.evaluate.probe.sample import PASSAGE_TOKENS, draw_sample
+from corpusmill.evaluate.probe.scored import DOCUMENT_CHARACTERS, choose_texts, encode_texts
+from corpusmill.outputs.artifacts import Split
 from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import vocab_bundle
 from tests.helpers import make_snapshot, write_params

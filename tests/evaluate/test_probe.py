@@ -8,8 +8,8 @@ import torch
 
 from corpusmill.core.errors import CorpusmillError
 from stages import corpus, holdout, probe, quality, sft, shards, tokenizer, vocab_bundle
-from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder, run, write_params
 from tests.evaluate.conftest import SETTINGS, SMALL
+from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder, run, write_params
 
 
 def run_probe(artifact="data/quality_corpus.pt", *, changes=None, **settings):

@@ -6,9 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.evaluate.transformer import Transformer
-from corpusmill.evaluate.training import Budget, scoring_rows, train_and_score
 from corpusmill.core.arrays import Ragged
+from corpusmill.evaluate.training import Budget, scoring_rows, train_and_score
+from corpusmill.evaluate.transformer import Transformer
 
 
 @given(st.lists(st.lists(st.integers(0, 5), max_size=9), max_size=5), st.integers(1, 7))

@@ -1,1 +1,1 @@
-from corpusmill.evaluate.probe import probe as probe
+from corpusmill.evaluate.probe.recipe import probe as probe

@@ -1,12 +1,80 @@
 """`compare`: which of several sources trains the better model."""
 
-from corpusmill.project.kinds.base import Kind, Product, Stage
-from corpusmill.project.settings.base import Name
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from corpusmill.project import layout
+from corpusmill.project.kinds.base import Entry, Input, Kind, Product, Stage
+from corpusmill.project.settings.base import OUR_TOKENIZER, Count, Location, Name
+
+if TYPE_CHECKING:
+    from corpusmill.project.table import Params
+
+BYTES = "bytes"  # in place of a tokenizer
+FEWEST_TOKENS, MOST_TOKENS = 2000, 10**8
+
+
+def _distinct(names: list[str]) -> list[str]:
+    if len(set(names)) < len(names):
+        raise ValueError("that names a source twice. Name each once.")
+    return names
+
+
+def _several(names: list[str]) -> list[str]:
+    if len(names) < 2:
+        raise ValueError("there is nothing to compare. Name two sources or more.")
+    return names
+
+
+Names = Annotated[list[Name], AfterValidator(_distinct)]
 
 
 class CompareSettings(Kind):
-    STAGES = (Stage(name="compare", reads={"candidates": "source", "targets": "source"}, trains=True),)
+    STAGES = (
+        Stage(
+            name="compare",
+            reads={"candidates": "source", "targets": "source"},
+            plots={
+                "metrics/compare_{name}.csv": {
+                    "template": "bar_horizontal",
+                    "x": "difference",
+                    "y": "comparison",
+                }
+            },
+            trains=True,
+        ),
+    )
     PRODUCT = Product(name="compare/{name}", reader="metrics", reported="files")
 
-    candidates: list[Name]
-    targets: list[Name] = []
+    candidates: Annotated[Names, AfterValidator(_several)]
+    targets: Names = []
+    tokens: Annotated[Count, Field(ge=FEWEST_TOKENS, le=MOST_TOKENS)] | None = None
+    model: Literal["ngram", "transformer"] = "ngram"
+    tokenizer: Location | None = None
+
+    def tokenizer_in(self, params: "Params") -> str:
+        return self.tokenizer or usual_tokenizers(params, self.candidates)[0]
+
+    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
+        yield from super().inputs(entry, stage)
+        if (tokenizer := self.tokenizer_in(entry.params)) != BYTES:
+            yield Input(f"{entry.key}.tokenizer", tokenizer, "tokenizer", is_written=bool(self.tokenizer))
+
+    def problems(self, entry: Entry) -> Iterator[str]:
+        if not self.targets and not entry.params.held_out:
+            yield f"{entry.key} has no text to score. Set {entry.key}.targets, or add `held_out`."
+
+
+def usual_tokenizers(params: "Params", sources: Sequence[str]) -> list[str]:
+    """The project's tokenizers, from the likeliest to be trained with on these sources. Bytes come last."""
+    mixes = [mix for name, mix in params.sources.mixed.items() if name in sources]
+    shards = sorted(params.shards.items(), key=lambda pair: (pair[1].source not in sources, pair[0]))
+    return [
+        *(mix.tokenizer for mix in mixes if mix.tokenizer),
+        *(settings.tokenizer for _, settings in shards),
+        *[OUR_TOKENIZER] * bool(params.tokenizer),
+        *(layout.pretrained_path(name).as_posix() for name in sorted(params.pretrained)),
+        BYTES,
+    ]

@@ -1,25 +1,18 @@
-"""The text that a probe is scored on, and the test that keeps it out of training.
-
-Both work on words and not on ids, so every tokenizer is scored on the same text and loses the same documents.
-"""
+"""The text that a probe is scored on: the heads of a source's first documents, whatever the tokenizer."""
 
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
-import numpy as np
-from numpy.typing import NDArray
-
-from corpusmill.core.arrays import Ragged, offsets_of
+from corpusmill.core.arrays import Ragged
 from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.ngrams import NGRAM
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.curate.words import Hashes, Words, words_of
+from corpusmill.evaluate.leaks import LeakCheck, can_be_checked
 from corpusmill.tokens.tokenizer import Tokenizer
 
-SHARED_WORDS = 13
 DOCUMENT_CHARACTERS = 2000  # so that no one document decides the score
-# A chat template puts these between turns, where they would break a run of shared words.
-_ROLE_NAMES = "system user assistant tool model human inst"
 _DOCUMENTS_AT_ONCE = 256
 
 
@@ -28,16 +21,7 @@ class ScoredText:
     documents: Ragged
     text_bytes: int  # of the source's own text, whatever the tokenizer makes of it
     changed: int  # documents that the tokenizer does not give back exactly
-    shingles: Hashes
-
-    def overlaps(self, texts: Sequence[str]) -> NDArray[np.bool_]:
-        """Whether each of these `decoded` texts shares a run of words with a scored document."""
-        shingles = _shingles(texts)
-        found = np.zeros(len(texts), bool)
-        if len(self.shingles):
-            nearest = self.shingles.take(np.searchsorted(self.shingles, shingles.hashes), mode="clip")
-            found[shingles.text_at(np.flatnonzero(nearest == shingles.hashes))] = True
-        return found
+    leaks: LeakCheck  # for `decoded` texts
 
 
 def choose_texts(source: Snapshot, text_bytes: int, setting: str) -> list[str]:
@@ -48,9 +32,7 @@ def choose_texts(source: Snapshot, text_bytes: int, setting: str) -> list[str]:
         reached += len(text.encode())
         if reached >= text_bytes:
             return texts
-    unit = (
-        f"bytes (it scores the first {DOCUMENT_CHARACTERS} characters of documents of {SHARED_WORDS}+ words)"
-    )
+    unit = f"bytes (it scores the first {DOCUMENT_CHARACTERS} characters of documents of {NGRAM}+ words)"
     raise budget_missed(f"{setting}.scored_bytes", text_bytes, reached, unit)
 
 
@@ -64,8 +46,8 @@ def encode_texts(texts: Sequence[str], tokenizer: Tokenizer, setting: str) -> Sc
         tokenizer.decode(ids) != text for ids, text in zip(documents.to_lists(), texts, strict=True)
     )
     # By way of the tokenizer, since a training document can only be read that way.
-    shingles = np.unique(_shingles(decoded(documents, tokenizer)).hashes)
-    return ScoredText(documents, sum(len(text.encode()) for text in texts), changed, shingles)
+    leaks = LeakCheck.against(decoded(documents, tokenizer))
+    return ScoredText(documents, sum(len(text.encode()) for text in texts), changed, leaks)
 
 
 def decoded(documents: Ragged, tokenizer: Tokenizer) -> list[str]:
@@ -83,10 +65,4 @@ def _heads(source: Snapshot) -> Iterator[str]:
                 # A system prompt is shared by many chats, which would all have to leave the training text.
                 turns = [turn["content"] for turn in document["turns"] or [] if turn["role"] != "system"]
                 texts.append(("\n".join(turns) or document["text"])[:DOCUMENT_CHARACTERS])
-            yield from (text for text, count in zip(texts, _shingles(texts).counts, strict=True) if count)
-
-
-def _shingles(texts: Sequence[str]) -> Words:
-    words = words_of(texts)
-    counted = ~np.isin(words.hashes, words_of([_ROLE_NAMES]).hashes)
-    return Words(words.hashes[counted], offsets_of(counted)[words.offsets]).shingles(SHARED_WORDS)
+            yield from compress(texts, can_be_checked(texts))

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.audit.artifacts import open_artifact
-from corpusmill.evaluate.artifact_sample import draw_sample
-from corpusmill.evaluate.scored import choose_texts, encode_texts
-from corpusmill.evaluate.training import Budget, Run, pick_device, train_and_score
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
+from corpusmill.evaluate.probe.sample import draw_sample
+from corpusmill.evaluate.probe.scored import choose_texts, encode_texts
+from corpusmill.evaluate.training import Budget, Run, pick_device, train_and_score
+from corpusmill.outputs.artifacts import open_artifact
 from corpusmill.tokens.tokenizer import Tokenizer
 
 CURVE_POINTS = 50

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.audit.artifacts import Split
-from corpusmill.evaluate.scored import ScoredText, decoded
 from corpusmill.core.arrays import Ids, Ragged, offsets_of
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.order import permutation
 from corpusmill.core.progress import progress
+from corpusmill.core.words import ranks_within
 from corpusmill.corpora.streams import token_permutation
-from corpusmill.curate.words import ranks_within
+from corpusmill.evaluate.probe.scored import ScoredText, decoded
+from corpusmill.outputs.artifacts import Split
 from corpusmill.tokens.tokenizer import Tokenizer
 
 PASSAGE_TOKENS = 8192  # a longer document is drawn, or left out, in parts
@@ -99,7 +99,7 @@ def _choose(
             rows = order[tally.read : tally.read + _DOCUMENTS_AT_ONCE]
             rows = rows[: np.searchsorted(np.cumsum(lengths[rows]), budget - spent) + 1]
             texts = read_texts(rows)
-            is_clean = ~scored.overlaps(texts)
+            is_clean = ~scored.leaks.overlaps(texts)
             chosen.append(rows[is_clean])
             text_bytes += sum(
                 len(text.encode()) for text, clean in zip(texts, is_clean, strict=True) if clean

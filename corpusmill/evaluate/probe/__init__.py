@@ -1,0 +1,1 @@
+"""Score a token artifact by how well a tiny transformer, trained on it, predicts other text."""

@@ -1,0 +1,150 @@
+"""The text that `compare` and `tune` score: passages of each target, and what keeps them unseen."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from corpusmill.core.arrays import Ids, Ragged, text_buffers, texts_from, to_arrow
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.ngrams import NGRAM, Hashes
+from corpusmill.core.order import scramble
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.evaluate.encoding import Encoding
+from corpusmill.evaluate.leaks import LeakCheck, can_be_checked
+from corpusmill.evaluate.ngram_model import Floats
+from corpusmill.evaluate.passages import Passages, hashes_and_sizes, independent_units, shuffled_passages
+
+SCORED_BYTES = 1_000_000  # of each target
+_PASSAGE_BYTES = 2000  # so that no one document decides the score
+_GUARDED_BYTES = 8_000_000  # of each target: the scored passages, and the rest of their documents
+_FEWEST_UNITS = 4  # `tune` halves them, and a spread takes two
+_ENOUGH_UNITS, _ENOUGH_BYTES = 30, 20_000
+_PASSAGES_DECODED = 100
+
+
+@dataclass(frozen=True)
+class TargetSource:
+    snapshot: Snapshot
+    share: float = 1  # of its documents, at most: a source that is also trained on must keep the rest
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A unit is what an interval treats as independent: as a rule, the scored passages of one document."""
+
+    names: list[str]
+    encoding: Encoding
+    passages: Ragged
+    unit_of_passage: Ids
+    target_of_unit: Ids
+    unit_bytes: Floats  # of the source's own text, whatever the tokenizer makes of it
+    reserved: Hashes  # documents that nothing may train on
+    leaks: LeakCheck
+
+    def by_unit(self, passage_bits: Floats) -> Floats:
+        return np.bincount(self.unit_of_passage, passage_bits, len(self.unit_bytes)).astype(np.float64)
+
+    def weights(self, target: int | None = None) -> Floats:
+        """`unit_bits @ weights` is a target's bits per byte, or by default the mean of all."""
+        weights: Floats = 1 / np.bincount(self.target_of_unit, self.unit_bytes)[self.target_of_unit]
+        return weights / len(self.names) if target is None else weights * (self.target_of_unit == target)
+
+    def halves(self) -> tuple["Targets", "Targets"]:
+        """Every other unit of each target, and the rest."""
+        is_odd = np.arange(len(self.unit_bytes)) % 2 == 1
+        return self._only(~is_odd), self._only(is_odd)
+
+    def as_metrics(self) -> dict[str, dict[str, int]]:
+        units, sizes = np.bincount(self.target_of_unit), np.bincount(self.target_of_unit, self.unit_bytes)
+        return {
+            name: {"documents": int(units[n]), "bytes": int(sizes[n])} for n, name in enumerate(self.names)
+        }
+
+    def _only(self, units: NDArray[np.bool_]) -> "Targets":
+        rows = np.flatnonzero(units[self.unit_of_passage])
+        return replace(
+            self,
+            passages=self.passages.take(rows),
+            unit_of_passage=(np.cumsum(units) - 1)[self.unit_of_passage[rows]],
+            target_of_unit=self.target_of_unit[units],
+            unit_bytes=self.unit_bytes[units],
+        )
+
+
+def choose_targets(
+    sources: Mapping[str, TargetSource], encoding: Encoding, *, held_out: Iterable[Snapshot] = ()
+) -> Targets:
+    """Nothing will train on the scored documents, nor on those in `held_out`."""
+    scored, guarded, reserved, units = zip(*(_choose(*each) for each in sources.items()), strict=True)
+    unit_counts = [int(each.max()) + 1 for each in units]
+    unit_of_passage = np.concatenate([each + sum(unit_counts[:n]) for n, each in enumerate(units)])
+    texts = pa.concat_arrays(scored)
+    passages = encoding.encode(texts)
+    _warn_if_lossy(encoding, texts, passages)
+    return Targets(
+        list(sources),
+        encoding,
+        passages,
+        unit_of_passage,
+        np.repeat(np.arange(len(sources)), unit_counts),
+        np.bincount(unit_of_passage, np.diff(text_buffers(texts)[1])).astype(np.float64),
+        np.concatenate([*reserved, *(hashes_and_sizes(snapshot)[0] for snapshot in held_out)]),
+        LeakCheck.against(pa.concat_arrays([*scored, *guarded])),
+    )
+
+
+def _choose(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes, Ids]:
+    """The scored texts, all the text of their documents, those documents, and each scored text's unit."""
+    passages = shuffled_passages(source.snapshot, _PASSAGE_BYTES, "scored").distinct()
+    if source.share < 1:
+        keys = np.unique(scramble(passages.documents))
+        passages = passages[np.isin(scramble(passages.documents), keys[: int(source.share * len(keys)) + 1])]
+    places, parts, text_bytes, read = [], [], 0, 0
+    for batch, texts in passages.batches(2 * SCORED_BYTES):
+        usable = np.flatnonzero(can_be_checked(texts))
+        usable = usable[: len(batch[usable].reaching(SCORED_BYTES - text_bytes))]
+        places.append(read + usable)
+        parts.append(texts.take(to_arrow(usable)))
+        read, text_bytes = read + len(batch), text_bytes + int(batch.sizes[usable].sum())
+        if text_bytes >= SCORED_BYTES:
+            break
+    scored = passages[np.concatenate(places)] if places else passages
+    distinct, units = np.unique(independent_units(scored.documents, scored.hashes), return_inverse=True)
+    more = "Hold out more of it, or score a larger source."
+    if len(distinct) < _FEWEST_UNITS:
+        raise CorpusmillError(
+            f"{name} has {len(distinct)} passages of {NGRAM} words or more to score, and an interval takes "
+            f"{_FEWEST_UNITS}. {more}"
+        )
+    documents = np.unique(scored.documents)
+    if len(documents) < _ENOUGH_UNITS or text_bytes < _ENOUGH_BYTES:
+        warn(
+            f"{name} is too small to tell much: {len(documents)} documents, {text_bytes:,} bytes scored. "
+            f"A verdict may hold for these documents alone. {more}"
+        )
+    whole = passages[np.isin(passages.documents, documents)].reaching(_GUARDED_BYTES)
+    return pa.concat_arrays(parts), _joined(whole), documents, units
+
+
+def _joined(passages: Passages) -> pa.Array:
+    """The passages of each document as one text, since a run of words can cross a cut."""
+    passages = passages[np.lexsort((passages.parts, passages.rows))]
+    data, offsets = text_buffers(passages.read())
+    return texts_from(data, np.append(offsets[:-1][np.diff(passages.rows, prepend=-1) != 0], offsets[-1]))
+
+
+def _warn_if_lossy(encoding: Encoding, texts: pa.Array, passages: Ragged) -> None:
+    if encoding.tokenizer is None:
+        return
+    if len(passages.ids) == len(passages):
+        raise CorpusmillError(f"{encoding.name} keeps nothing of the scored text. Name another tokenizer.")
+    rows = np.arange(0, len(texts), -(-len(texts) // _PASSAGES_DECODED))
+    pairs = zip(passages.take(rows).to_lists(), texts.take(to_arrow(rows)).to_pylist(), strict=True)
+    if changed := sum(encoding.tokenizer.decode(ids[1:]).strip() != text.strip() for ids, text in pairs):
+        warn(
+            f"{encoding.name} is lossy: it changes {changed} of {len(rows)} scored passages tried. What it "
+            "drops costs no bits, so no difference in that can show. Compare with a byte-level tokenizer too."
+        )
