@@ -2,6 +2,7 @@
 
 from corpusmill.project import layout
 from corpusmill.project.commits import record_commit, recorded_commit
+from corpusmill.project.kinds.chats import feeds_kto
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import entry, publish_source, run_stage
 from corpusmill.sources.hub.fetch import fetch
@@ -10,11 +11,14 @@ from corpusmill.sources.options import read_options
 
 
 def main(name: str) -> None:
-    source = entry(load_params().sources.hub, "sources.hub", name)
+    params = load_params()
+    source = entry(params.sources.hub, "sources.hub", name)
     request = Request(
         dataset=source.dataset, config=source.config, split=source.split, revision=source.revision
     )
-    options = read_options(f"sources.hub.{name}", source.model_dump())
+    options = read_options(
+        f"sources.hub.{name}", source.model_dump() | {"keep_rejected": feeds_kto(params, name)}
+    )
     known = recorded_commit(source.dataset, source.revision, repo_type="dataset")
     manifest = fetch(request, layout.snapshot_path(name), options, include=source.include, commit=known)
     record_commit(source.dataset, source.revision, manifest["commit"], repo_type="dataset")

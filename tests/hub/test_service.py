@@ -1,5 +1,7 @@
 """Habits of the real service: its parquet conversions, mirrors, signed links, proxies and cards."""
 
+import gzip
+import json
 import math
 import socket
 import socketserver
@@ -16,7 +18,7 @@ from corpusmill.sources.hub.fetch import fetch as fetch_dataset
 from corpusmill.sources.hub.listing import Request
 from corpusmill.sources.options import ReadOptions
 from tests.helpers import folder_bytes
-from tests.hub.repositories import noise, parquet, shards
+from tests.hub.repositories import card, noise, parquet, shards
 from tests.hub.standin import STORAGE, TOKEN, Fault
 from tests.sources.reading import column, jsonl
 
@@ -114,6 +116,75 @@ def test_a_refusal_quotes_the_hub(hub, fetch, status):
     hub.faults.append(Fault(status, "/revision/", headers={"X-Error-Message": "Not in your region"}))
     with pytest.raises(CorpusmillError, match=f"HTTP {status}: Not in your region"):
         fetch()
+
+
+def with_card(name, content, **options):
+    config = {"config_name": "default", "data_files": name} | options
+    return {"README.md": f"---\nconfigs: {json.dumps([config])}\n---\n".encode(), name: content}
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", "1,text\n2,é; b\n".encode(), {"column_names": ["label", "text"]}),
+        ("a.csv", "x,y~text\n1,2~text\n3,4~é; b\n".encode("cp1252"), {"sep": "~", "encoding": "cp1252"}),
+        (
+            "a.json",
+            json.dumps({"other": [{"text": "no"}], "rows": [{"text": "text"}, {"text": "é; b"}]}).encode(),
+            {"field": "rows"},
+        ),
+    ],
+    ids=["names", "sep", "field"],
+)
+def test_a_cards_reading_options_are_followed(hub, fetch, name, content, options):
+    commit = hub.publish("acme/web", with_card(name, content, **options))
+    assert column(fetch()) == column(fetch(revision=commit)) == ["text", "é; b"]
+
+
+def test_a_setting_wins_over_the_card_and_an_option_not_followed_is_named(hub, fetch, capsys):
+    hub.publish("acme/web", with_card("a.csv", b"a,b\n", column_names=["id", "text"], skiprows=1))
+    assert column(fetch(header=["text", "id"])) == ["a"]
+    assert "not followed (skiprows: 1)" in capsys.readouterr().err
+
+
+def test_columns_and_conditions_download_only_what_they_need(hub, fetch):
+    texts = noise(2000, size=1000)
+    content = parquet({"text": texts, "html": noise(2000, size=4000, seed=1), "score": [0, 1] * 1000})
+    hub.publish("acme/web", {"train.parquet": content})
+    snapshot = fetch(columns=["score"], where={"score": {"min": 1}}, max_documents=600)
+    assert (column(snapshot), column(snapshot, "column.score")) == (texts[1:1200:2], [1] * 600)
+    assert sum(map(len, hub.served(content))) < len(content) / 2
+
+
+def crawl(*pages):
+    head = "WARC/1.0\r\nWARC-Type: conversion\r\nWARC-Target-URI: http://a.example/\r\n"
+    head += "Content-Type: text/plain\r\nContent-Length"
+    return b"".join(gzip.compress(f"{head}: {len(page)}\r\n\r\n{page}\r\n\r\n".encode()) for page in pages)
+
+
+def test_crawl_files_give_a_document_for_each_page(hub, fetch):
+    hub.publish("acme/web", {"2024/a.warc.wet.gz": crawl("One page.", "Another."), "LICENSE": b"Free."})
+    snapshot = fetch()
+    assert column(snapshot) == ["One page.", "Another."]
+    assert column(snapshot, "column.url") == ["http://a.example/"] * 2
+
+
+def test_crawl_files_follow_the_cards_configs_and_the_names_of_splits(hub, fetch):
+    files = {f"{name}.warc.gz": crawl(name) for name in ("en/train", "en/test", "fr/train")}
+    configs = {"en": {"train": "en/train*"}, "fr": {"train": "fr/*"}}
+    hub.publish("acme/web", files | {"README.md": card(configs)})
+    hub.publish("acme/bare", files)
+    assert column(fetch(config="fr")) == ["fr/train"]
+    assert column(fetch("acme/bare", split="test")) == ["en/test"]
+    with pytest.raises(CorpusmillError, match="needs one of: en, fr"):
+        fetch()
+
+
+def test_crawl_files_beside_other_data_get_a_warning_and_include_chooses_them(hub, fetch, capsys):
+    hub.publish("acme/web", {"a.warc.gz": crawl("A page."), "urls.txt": b"http://a.example/"})
+    assert column(fetch()) == ["http://a.example/"]
+    assert "also has WARC or WET files" in capsys.readouterr().err
+    assert column(fetch(include=["*.warc.gz"])) == ["A page."]
 
 
 class Socks(socketserver.StreamRequestHandler):

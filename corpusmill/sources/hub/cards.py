@@ -3,7 +3,7 @@
 from dataclasses import fields, replace
 from typing import Any
 
-from corpusmill.core.errors import warn
+from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.sources.options import ReadOptions
 
 _SEPARATORS = {"line": "\n", "paragraph": "\n\n"}
@@ -34,4 +34,9 @@ def with_card_options(options: ReadOptions, card: dict[str, Any]) -> ReadOptions
     if options.separator is None and options.section_chars is None and options.format == "auto":
         options = replace(options, separator=_SEPARATORS.get(card.get("sample_by", "")))
     given = {ours: card[name] for name, ours in _FOLLOWED.items() if name in card}
+    if len(given.get("delimiter", ",")) != 1 and not options.delimiter:
+        raise CorpusmillError(
+            f"params.yaml: {options.setting}: its card separates cells by {given['delimiter']!r}, and only "
+            f"one character can. Use `revision: refs/convert/parquet`, or set {options.setting}.delimiter."
+        )
     return replace(options, **{name: value for name, value in given.items() if not getattr(options, name)})

@@ -14,6 +14,7 @@ from corpusmill.hub.client import hub_client
 from corpusmill.hub.revisions import is_commit
 from corpusmill.sources.folders import include_filter
 from corpusmill.sources.hub.cards import with_card_options
+from corpusmill.sources.hub.crawls import asks_for_crawls
 from corpusmill.sources.hub.listing import Request, list_files
 from corpusmill.sources.hub.remote_files import Downloads, RemoteFile
 from corpusmill.sources.options import ReadOptions
@@ -34,7 +35,13 @@ def fetch(
     """
     tally, setting = Tally(), options.setting
     with hub_client() as client:
-        listing = list_files(replace(request, revision=commit or request.revision), client, setting)
+        pinned = replace(request, revision=commit or request.revision)
+        listing = list_files(pinned, client, setting, crawls=asks_for_crawls(include))
+        if listing.unread_crawls and not include:
+            warn(
+                f"{setting}: {request.dataset} also has WARC or WET files, which are not read. "
+                'To read them and not its other files, set `include` to ["*.warc.gz"] or the like.'
+            )
         names = in_reading_order(sorted(filter(include_filter(include), listing.sizes)), options)
         if not names:
             raise CorpusmillError(
