@@ -1,34 +1,42 @@
 """Each format is read here as its trainer reads it, with none of the writer's code."""
 
+import hashlib
 import json
 import pickle
 import struct
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from corpusmill.audit.artifacts import open_artifact
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.origins import read_origins
-from corpusmill.corpora.shard_formats import megatron
+from corpusmill.core.origins import read_about, read_origins
+from corpusmill.corpora.shard_formats import FORMATS, megatron, nanochat
+from corpusmill.loaders import TokenDataset
+from stages import held_out as held_out_stage
 from stages import shards
-from tests.helpers import make_snapshot, read_metrics, reference_encoder, write_params
+from tests.helpers import download_tokenizer, folder_bytes, make_snapshot, read_metrics, reference_encoder
 
 END = 50256
 FOLDER = Path("data/shards/pretrain")
 
 
-def build(texts, **settings):
-    make_snapshot(Path("data/raw/speeches"), texts)
-    settings = {
-        "source": "speeches",
-        "tokenizer": "data/pretrained/gpt2",
-        "validation_tokens": 5000,
-    } | settings
-    write_params(Path(), {"shards.pretrain": settings})
+def build(texts, held_out=None, turns=None, **settings):
+    """`held_out` has the texts of each held-out source."""
+    make_snapshot(Path("data/raw/speeches"), texts, turns)
+    sources = {name: {"path": "input.jsonl"} for name in ["speeches", *(held_out or {})]}
+    usual = {"source": "speeches", "tokenizer": "data/pretrained/gpt2", "validation_tokens": 5000}
+    params = {"sources": {"local": sources}, "shards": {"pretrain": usual | settings}}
+    Path("params.yaml").write_text(json.dumps(params | {"held_out": dict.fromkeys(held_out or {})}))
+    for name, held in (held_out or {}).items():
+        make_snapshot(Path("data/raw", name), held)
+    if held_out:
+        held_out_stage.main()
     shards.main("pretrain")
+    return json.loads((FOLDER / "shards.json").read_text())
 
 
 def documents_until(documents, budget):
@@ -87,6 +95,102 @@ def test_a_last_llmc_file_too_short_for_a_batch_gets_a_warning(workspace, capsys
     assert capsys.readouterr().err == ""
     build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_001)
     assert "val_000001.bin holds only 100 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"validation_tokens": 0}, "no validation part, and nanoGPT needs one"),
+        ({"validation_tokens": 1}, "val.bin holds only 3 tokens"),
+        ({"validation_tokens": 1, "format": "llmc"}, "train_000000.bin holds only 2 tokens"),
+        ({"validation_tokens": 1, "format": "nanochat"}, "wait forever on more than 1 ranks"),
+        ({"validation_tokens": 1, "format": "llmc", "prefix": "fineweb"}, "two train files or more"),
+    ],
+)
+def test_what_a_trainer_would_refuse_gets_a_warning(workspace, capsys, settings, warning):
+    build(["one two", "three"], **settings)
+    assert warning in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prefix": "fineweb"}, "prefix is for the file names of llmc"),
+        ({"format": "nanochat", "validation_tokens": 0}, "validates on the last file"),
+        ({"format": "nanochat", "template": "chatml"}, "nanochat reads text"),
+    ],
+)
+def test_settings_that_do_not_fit_the_format_are_refused(workspace, settings, message):
+    with pytest.raises(CorpusmillError, match=message):
+        build(["one"], **settings)
+
+
+def test_a_prefix_gives_the_names_of_modded_nanogpt(expected):
+    build(expected[0], format="llmc", shard_tokens=10_000, prefix="fineweb")
+    assert len(list(FOLDER.glob("fineweb_train_*.bin"))) > 1
+    assert [path.name for path in FOLDER.glob("*val*")] == ["fineweb_val_000000.bin"]
+
+
+def test_nanogpts_sampler_can_spell_a_prompt_and_read_any_id(workspace):
+    text = "Hello, naive café!\n"
+    build([text], validation_tokens=0)
+    meta = pickle.loads((FOLDER / "meta.pkl").read_bytes())
+    assert sorted(meta["itos"]) == list(range(meta["vocab_size"]))
+    assert "".join(meta["itos"][meta["stoi"][character]] for character in text) == text
+    written = np.fromfile(FOLDER / "train.bin", "<u2").tolist()
+    assert "".join(map(meta["itos"].get, written)) == f"{text}<|endoftext|>"
+
+
+def test_unknown_tokens_are_counted(workspace, capsys):
+    model = download_tokenizer("google-t5/t5-small") / "spiece.model"
+    manifest = build(["घर है", "a house"], tokenizer=str(model), validation_tokens=0)
+    assert manifest["unknown_tokens"] == np.count_nonzero(np.fromfile(FOLDER / "train.bin", "<u2") == 2) == 2
+    assert "are its unknown token" in capsys.readouterr().err
+    assert "\n" in pickle.loads((FOLDER / "meta.pkl").read_bytes())["stoi"]
+
+
+def test_nanochat_has_row_groups_for_every_rank_in_every_file(expected, monkeypatch):
+    monkeypatch.setattr(nanochat, "RANKS", 4)
+    monkeypatch.setattr(nanochat, "_ROUND_TOKENS", 2000)
+    texts, splits = expected
+    build(texts, format="nanochat", shard_tokens=4000)
+    *train, validation = map(pq.ParquetFile, sorted(FOLDER.glob("*.parquet")))
+    assert len(train) > 2
+    assert {file.num_row_groups % 4 for file in (*train, validation)} == {0}
+    first = len(splits["val"])
+    assert validation.read().to_pydict() == {"text": texts[:first]}
+    assert [row for file in train for row in file.read()["text"].to_pylist()] == texts[first:50] + texts[51:]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_held_out_documents_get_files_of_their_own_and_are_the_validation_part(expected, prose, gpt2, format):
+    held_out = {"exam": prose[:3], "exam_2": prose[200:202]}
+    planted = [prose[1] + " Edited.", " ".join([*prose[300:304], prose[200]])]
+    manifest = build([*prose[:40], *planted], held_out, format=format, validation_tokens=0, shard_tokens=700)
+    assert manifest["dropped"] == {"held_out": 3, "near_held_out": 1, "contains_held_out": 1}
+    encode, before = reference_encoder(gpt2), [END] * (format == "llmc")
+    wanted = {"train": prose[3:40], "val": prose[:3] + prose[200:202]}
+    for split, texts in (wanted | {f"held_out/{name}": texts for name, texts in held_out.items()}).items():
+        ids = [
+            token for text in texts for token in (before + encode(text) if before else [*encode(text), END])
+        ]
+        blocks = TokenDataset(FOLDER, 101, split)
+        assert [token for block in blocks for token in block["input_ids"].tolist()] == ids[
+            : len(ids) // 101 * 101
+        ]
+    origins = Path("data/origins/shards/pretrain.parquet")
+    assert read_origins(origins)[0]["source"].to_pylist() == ["exam"] * 3 + ["exam_2"] * 2 + ["speeches"] * 37
+    files = {name: hashlib.sha256(content).hexdigest() for name, content in folder_bytes(FOLDER).items()}
+    del files["shards.json"]
+    assert manifest["sha256"] == read_about(origins)["sha256"] == files
+
+
+def test_validation_tokens_come_from_the_source_less_what_is_held_out(workspace, prose):
+    manifest = build(prose[:9], {"exam": prose[:1]}, validation_tokens=1, format="megatron")
+    lines = read_origins(Path("data/origins/shards/pretrain.parquet"))[0]["line"].to_pylist()
+    assert (lines, manifest["splits"]["val"]["documents"]) == (list(range(2, 10)), 1)
+    with pytest.raises(CorpusmillError, match="held_out leaves nothing of speeches"):
+        build(prose[:1], {"exam": prose[:1]})
 
 
 def test_megatron(expected, monkeypatch):
