@@ -1,0 +1,126 @@
+"""The README.md of an export: how to load it, what it holds, and what it was made from."""
+
+import io
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from corpusmill.core.errors import printable
+from corpusmill.core.files import read_json
+from corpusmill.export.folder import DATA
+from corpusmill.export.lineage import settings_of
+from corpusmill.project.kinds.base import Output
+
+
+def card(
+    name: str, summary: str, rows: Mapping[str, int], columns: Mapping[str, str], lineage: Sequence[Output]
+) -> str:
+    """`rows` counts each split, and `columns` says what each column holds."""
+    files = [{"split": split, "path": f"{DATA}/{split}-*"} for split in rows]
+    header = {
+        "pretty_name": name,
+        "task_categories": ["text-generation"],
+        "tags": ["corpusmill"],
+        "configs": [{"config_name": "default", "data_files": files}],
+    }
+    metrics = {output.entry.key: read_json(output.metrics) for output in lineage}
+    sources = {
+        output.entry.key: metrics[output.entry.key] for output in lineage if output.reader == "snapshot"
+    }
+    parts = [
+        f"---\n{_yaml(header)}---",
+        f"# {name}",
+        summary,
+        _table(["Split", "Rows"], rows.items()),
+        _table(["Column", "Holds"], ((_Code(column), meaning) for column, meaning in columns.items())),
+        "## Sources",
+        "The text belongs to its authors, and each source keeps its own licence and terms.",
+        _table(
+            ["Source", "From", "Commit", "Read", "Kept", "Dropped"],
+            (
+                _source_row(output, sources[output.entry.key])
+                for output in lineage
+                if output.reader == "snapshot"
+            ),
+        ),
+        *(part for key, found in sources.items() if "unit" in found for part in _shares(key, found)),
+        *_chat_counts(
+            {output.entry.key: metrics[output.entry.key] for output in lineage if output.reader == "sft"}
+        ),
+        *_tokenizers(
+            {key: found for key, found in metrics.items() if key.startswith(("pretrained.", "tokenizer"))}
+        ),
+        "## Settings",
+        "From the project's `params.yaml`, with the defaults written out.",
+        _fenced(_yaml(settings_of(lineage))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+class _Code(str):
+    """A cell with a name that the user or the Hub chose."""
+
+
+def _source_row(output: Output, metrics: Mapping[str, Any]) -> list[Any]:
+    made_from = [each.value for each in output.entry.inputs() if each.role == "source"]
+    origin = ", ".join(dict.fromkeys(made_from)) or metrics["dataset"]
+    if commit := metrics.get("commit", ""):
+        origin += "".join(f", {key} {metrics[key]}" for key in ("config", "split") if metrics.get(key))
+    return [_Code(output.entry.key), _Code(origin), _Code(commit), *_counts(metrics)]
+
+
+def _counts(metrics: Mapping[str, Any]) -> list[Any]:
+    dropped = ", ".join(f"{reason} {count:,}" for reason, count in metrics["dropped"].items())
+    return [metrics["read"], metrics["kept"], _Code(dropped)]
+
+
+def _shares(key: str, mix: Mapping[str, Any]) -> list[str]:
+    unit = mix["unit"]
+    rows = (
+        [_Code(name), each["documents"], each[unit], f"{each['share']:.1%}", f"{each['passes']:.2f}"]
+        for name, each in mix["sources"].items()
+    )
+    return [f"`{key}` mixes:", _table(["Source", "Documents", unit.title(), "Share", "Passes"], rows)]
+
+
+def _chat_counts(sets: Mapping[str, Any]) -> Iterable[str]:
+    for key, metrics in sets.items():
+        yield f"`{key}` takes:"
+        rows = ([_Code(name), *_counts(each)] for name, each in metrics["sources"].items())
+        yield _table(["Source", "Read", "Kept", "Dropped"], rows)
+
+
+def _tokenizers(tokenizers: Mapping[str, Any]) -> Iterable[str]:
+    if tokenizers:
+        yield "## Tokenizers"
+        rows = (
+            [_Code(key), _Code(each.get("repo", "")), _Code(each.get("commit", "")), each["vocab_size"]]
+            for key, each in tokenizers.items()
+        )
+        yield _table(["Tokenizer", "From", "Commit", "Entries"], rows)
+
+
+def _table(heads: list[str], rows: Iterable[Iterable[Any]]) -> str:
+    lines = [heads, ["---"] * len(heads), *(map(_cell, row) for row in rows)]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, _Code) and value:
+        return "`{}`".format(" ".join(printable(value).split()).replace("`", "'").replace("|", r"\|"))
+    return f"{value:,}" if isinstance(value, int) else str(value)
+
+
+def _fenced(text: str) -> str:
+    fence = "```"
+    while fence in text:
+        fence += "`"
+    return f"{fence}yaml\n{text}{fence}"
+
+
+def _yaml(value: Any) -> str:
+    yaml, text = YAML(), io.StringIO()
+    yaml.version, yaml.width = (1, 1), 120  # as the Hub reads it, so a name such as `no` is quoted
+    yaml.dump(value, text)
+    return text.getvalue().partition("---\n")[2]

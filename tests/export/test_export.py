@@ -1,0 +1,119 @@
+"""`corpusmill export`, read back by `datasets` and by the Hub's own reader of cards."""
+
+import importlib
+import json
+from pathlib import Path
+
+import datasets
+import pytest
+from huggingface_hub import DatasetCard
+from ruamel.yaml import YAML
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.export import folder
+from corpusmill.export.run import export
+from corpusmill.project.settings.params import load_params, parse_params
+from tests.helpers import folder_bytes, write_jsonl
+
+OUT = Path("out")
+
+
+@pytest.fixture(autouse=True)
+def empty_project(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def build(rows, *stages, settings=None, **sections):
+    """Ingest each name's rows, then run the other stages."""
+    local = {
+        name: {"path": str(write_jsonl(Path(f"{name}.jsonl").absolute(), each))}
+        | (settings or {}).get(name, {})
+        for name, each in rows.items()
+    }
+    sources = {"local": local} | sections.pop("sources", {})
+    Path("params.yaml").write_text(json.dumps({"sources": sources} | sections))
+    for stage in [*(f"ingest@{name}" for name in rows), *stages]:
+        script, *names = stage.split("@")
+        importlib.import_module(f"stages.{script}").main(*names)
+
+
+def exported(name, **flags):
+    counts = export(load_params(), name, OUT, **flags)
+    loaded = datasets.load_dataset(str(OUT), cache_dir=f"cache/{len(list(Path('cache').glob('*')))}")
+    assert loaded.num_rows == counts
+    return {split: list(rows) for split, rows in loaded.items()}
+
+
+def chat(number):
+    return [{"role": "user", "content": f"What is {number}?"}, {"role": "assistant", "content": "A number."}]
+
+
+def test_a_source_keeps_its_columns_chats_and_origins_across_pieces_and_files(
+    small_pieces, monkeypatch, prose
+):
+    monkeypatch.setattr(folder, "FILE_BYTES", 30_000)
+    rows = [{"text": text, "score": 1, "tag": "a", "file": "theirs"} for text in prose[:40]]
+    rows += [{"text": text, "score": 0.5, "tag": [1]} for text in prose[40:80]] + [{"messages": chat(1)}]
+    build({"web": rows}, settings={"web": {"columns": ["score", "tag", "file"]}})
+    (train,) = exported("web").values()
+    assert len(list(OUT.glob("data/train-0000?-of-0000?.parquet"))) > 2
+    for name in ("score", "tag", "file", "messages"):
+        assert [row[name] for row in train] == [row.get(name) for row in rows]
+    assert [row["text"] for row in train[:80]] == prose[:80]
+    assert [(row["origin_file"], row["line"]) for row in train] == [("web.jsonl", n) for n in range(1, 82)]
+
+
+def test_a_mix_has_its_held_out_documents_for_validation_and_a_card_that_rebuilds_it(prose):
+    rows = {"no": [{"text": text} for text in prose[:30]], "code": [{"text": text} for text in prose[30:50]]}
+    mixed = {"mixed": {"blend": {"sources": {"no": 2, "code": 1}}}}
+    build(rows, "held_out", "mix@blend", sources=mixed, held_out={"no": 2, "code": 1})
+    splits = exported("blend")
+    held = [("no", prose[0]), ("no", prose[1]), ("code", prose[30])]
+    assert sorted((row["source"], row["text"]) for row in splits["validation"]) == sorted(held)
+    assert all(row["text"] == rows[row["source"]][row["line"] - 1]["text"] for row in splits["train"])
+    card = DatasetCard.load(OUT / "README.md")
+    assert str(Path.cwd()) not in card.content
+    assert f"| train | {len(splits['train'])} |" in card.text
+    assert "| `sources.local.no` | `no.jsonl` |  | 30 | 30 |  |" in card.text
+    settings = card.text.split("```")[1].removeprefix("yaml")
+    assert parse_params(settings).sources.mixed == load_params().sources.mixed
+    assert YAML().load(settings)["held_out"] == {"no": 2, "code": 1}
+    assert {split: [row["text"] for row in rows] for split, rows in exported("no").items()} == {
+        "train": prose[2:30],
+        "validation": prose[:2],
+    }
+    assert DatasetCard.load(OUT / "README.md").data["pretty_name"] == "no"
+
+
+@pytest.mark.parametrize("other", ["notes.txt", "README.md", "data/mine.parquet"])
+def test_it_replaces_an_earlier_export_and_nothing_else(other):
+    build({"web": [{"text": "one"}]})
+    export(load_params(), "web", OUT)
+    (OUT / ".gitattributes").write_text("kept")
+    before = folder_bytes(OUT)
+    export(load_params(), "data/raw/web", OUT)
+    assert folder_bytes(OUT) == before
+    (OUT / other).write_bytes(b"license: mit\n" + before.get(other, b""))
+    before = folder_bytes(OUT)
+    with pytest.raises(CorpusmillError, match="is not as an earlier export left it"):
+        export(load_params(), "web", OUT)
+    assert folder_bytes(OUT) == before
+
+
+def test_data_that_other_settings_built_is_refused():
+    build({"web": [{"text": "one"}]})
+    ran = {"cmd": "", "params": {"params.yaml": {"sources.local.web": {"path": "older.jsonl"}}}}
+    Path("dvc.lock").write_text(json.dumps({"stages": {"ingest@web": ran}}))
+    with pytest.raises(CorpusmillError, match=r"sources.local.web.path has changed since data/raw/web"):
+        export(load_params(), "web", OUT)
+    assert not OUT.exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "flags", "message"),
+    [("wed", {}, "Did you mean web"), ("web", {"packed": True}, "--packed is for `sft` and chat sets")],
+)
+def test_a_wrong_name_or_flag_is_a_clear_error(name, flags, message):
+    build({"web": [{"text": "one"}]})
+    with pytest.raises(CorpusmillError, match=message):
+        export(load_params(), name, OUT, **flags)
