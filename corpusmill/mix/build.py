@@ -23,13 +23,12 @@ from corpusmill.curate.copies import Fingerprints, find_copies
 from corpusmill.curate.dropped import DROPPED, dropped_line
 from corpusmill.mix.metrics import mix_metrics, source_tally
 from corpusmill.mix.plan import Phase, Plan, largest_budget, overall_shares, plan_mix
-from corpusmill.mix.spill import Spill
+from corpusmill.mix.spill import ROW_BYTES, Spill
 from corpusmill.mix.survey import KEPT, VERDICTS, Survey
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 _JACCARD = 0.8  # as in a curated source
 _SAMPLE_CHARACTERS = 5000  # of each text from which a source's size is guessed
-_ROW_BYTES = 100  # what a document takes in memory beside its text
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -157,7 +156,7 @@ def _documents(surveys: Mapping[str, Survey], plan: Plan) -> Iterator[pa.Table]:
     """The mix, about a piece at a time."""
     weights = np.empty(len(plan.rows), np.int64)
     for number, name in enumerate(plan.names):
-        weights[plan.sources == number] = surveys[name].text_bytes[plan.rows_of(name)] + _ROW_BYTES
+        weights[plan.sources == number] = surveys[name].text_bytes[plan.rows_of(name)] + ROW_BYTES
     ends = np.cumsum(weights, out=weights)
     cuts = np.unique([0, *np.searchsorted(ends, np.arange(0, ends[-1], PIECE_BYTES)), len(ends)])
     del weights, ends

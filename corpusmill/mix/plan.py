@@ -99,16 +99,11 @@ def plan_mix(
     decks = {name: _Deck(sizes[name], seed, name) for name in shares}
     sources, rows, start = [], [], Fraction(0)
     for phase in phases:
-        dealt, times = [], []
-        for name, share in phase.shares.items():
-            dealt.append(_deal_phase(decks[name], share, phase, start, total))
-            lengths = sizes[name][dealt[-1]]
-            # The middle of a document goes where its source is due to have reached it.
-            times.append((np.cumsum(lengths) - lengths / 2) / float(share))
-        order = np.argsort(np.concatenate(times), kind="stable")
-        numbers = np.array([list(shares).index(name) for name in phase.shares], np.int32)
-        sources.append(np.repeat(numbers, [len(part) for part in dealt])[order])
-        rows.append(np.concatenate(dealt)[order])
+        hands = {name: _deal_phase(decks[name], name, phase, start, total) for name in phase.shares}
+        order = np.argsort(_due_times(hands, sizes, phase), kind="stable")
+        numbers = np.array([list(shares).index(name) for name in hands], np.int32)
+        sources.append(np.repeat(numbers, [len(hand) for hand in hands.values()])[order])
+        rows.append(np.concatenate([hands.pop(name) for name in phase.shares])[order])
         start += phase.length
     ends = np.cumsum([len(part) for part in rows]).tolist()
     return Plan(list(shares), np.concatenate(sources), np.concatenate(rows), ends)
@@ -124,9 +119,15 @@ def _exact(number: float) -> Fraction:
     return Fraction(str(number))
 
 
-def _deal_phase(deck: "_Deck", share: Fraction, phase: Phase, start: Fraction, total: Fraction) -> Ids:
+def _due_times(hands: Mapping[str, Ids], sizes: Mapping[str, Ids], phase: Phase) -> NDArray[np.float64]:
+    """The middle of a document goes where its source is due to have reached it."""
+    lengths = ((sizes[name][hand], float(phase.shares[name])) for name, hand in hands.items())
+    return np.concatenate([(np.cumsum(own) - own / 2) / share for own, share in lengths])
+
+
+def _deal_phase(deck: "_Deck", name: str, phase: Phase, start: Fraction, total: Fraction) -> Ids:
     """Deal a tenth of the mix at a time, so that a long document falls within one and not across two."""
-    end = start + phase.length
+    share, end = phase.shares[name], start + phase.length
     marks = [
         start,
         *(mark for mark in (Fraction(tenth, 10) for tenth in range(10)) if start < mark < end),
@@ -168,7 +169,7 @@ class _Deck:
             whole = int(np.searchsorted(np.cumsum(self._sizes[self._rest]), target - self._dealt))
             hands.append(self._take(np.arange(whole)))
             if len(self._rest):
-                size = self._sizes[self._rest[0]]
+                size = int(self._sizes[self._rest[0]])
                 opens = self._dealt == before and room < size <= limit - before
                 hands.append(self._take(np.arange(1) if opens else self._fillers(target, slack)))
         return np.concatenate(hands)
@@ -177,10 +178,10 @@ class _Deck:
         """The places of the next documents that reach the target, or of the shortest if none fits."""
         ceiling = target + max(slack, 2 * self._typical)
         places, reached = [], self._dealt
-        for place, size in enumerate(self._sizes[self._rest]):
+        for place, size in enumerate(map(int, self._sizes[self._rest])):
             if reached + size <= ceiling:
                 places.append(place)
-                reached += int(size)
+                reached += size
                 if reached >= target:
                     break
         return np.array(places or [self._sizes[self._rest].argmin()])

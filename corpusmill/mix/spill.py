@@ -14,6 +14,8 @@ import pyarrow as pa
 from corpusmill.core.arrays import Ids, to_arrow, to_numpy
 from corpusmill.core.documents import join_documents
 
+ROW_BYTES = 100  # what a document takes beside its text
+
 _ROW = "row"  # the column with each document's number in its source
 _BUFFER_BYTES = 48 << 20  # written at once, so that a bucket gets few parts
 

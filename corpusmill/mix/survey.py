@@ -21,7 +21,7 @@ from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.curate.copies import Fingerprints, fingerprints
 from corpusmill.mix.plan import TYPICAL_OF, deck_keys
-from corpusmill.mix.spill import Spill
+from corpusmill.mix.spill import ROW_BYTES, Spill
 from corpusmill.tokens.tokenizer import Tokenizer
 
 # A document's verdict is its place in this list.
@@ -77,9 +77,8 @@ class Survey:
         self.sizes = np.zeros(len(source), np.uint32)  # 0 where it is dropped or not counted
         self.depth = 0.0  # the part of the deck that is counted
         self._seed, self._tokenizer = seed, tokenizer
-        self._buckets = math.ceil(
-            source.manifest["text_bytes"] / max(share * _BUCKETS_BYTES, _LEAST_BUCKET_BYTES)
-        )
+        stored = source.manifest["text_bytes"] + ROW_BYTES * len(source)
+        self._buckets = math.ceil(stored / max(share * _BUCKETS_BYTES, _LEAST_BUCKET_BYTES))
 
     def read(self, depth: float, screen: Screen, dedup: str | None) -> Iterator[tuple[Ids, Fingerprints]]:
         """Count down to `depth`, and yield the rows and fingerprints of all that `screen` passes."""

@@ -95,3 +95,10 @@ def test_too_many_passes_are_a_missed_budget_whose_advice_works():
     ):
         plan_mix(sizes, phases, 801, max_repeats=2, setting="m")
     assert len(plan_mix(sizes, phases, 800, max_repeats=2).rows_of("small")) == 20
+
+
+def test_narrow_sizes_do_not_wrap_in_a_mix_of_billions(sizes):
+    wide = {name: own * 5000 for name, own in sizes.items()}
+    narrow = {name: own.astype(np.uint32) for name, own in wide.items()}
+    plans = [plan_mix(each, phases_of(WEIGHTS), 3 * 10**10) for each in (wide, narrow)]
+    assert plans[0].rows.tolist() == plans[1].rows.tolist()
