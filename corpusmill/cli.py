@@ -14,6 +14,9 @@ COMMANDS = {
     "verify": "audit the artifacts from their content",
     "show": "print decoded rows and where they came from, or find a text",
     "diff": "show what changed in the data between two revisions",
+    "compare": "say which source trains the better model, with an interval",
+    "tune": "find the best weights of a mix, or the best `keep` of a selected source",
+    "export": "write a source, mix or chat set as a Hugging Face dataset folder",
 }
 
 

@@ -18,9 +18,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    changed = sync(load_params())
+    params = load_params()
+    changed = sync(params)
     print(f"dvc.yaml: updated {', '.join(changed)}." if changed else "dvc.yaml is up to date.")
-    stages, paths = leftovers()
+    stages, paths = leftovers(params)
     listing = printable("".join(f"\n  {path.as_posix()}" for path in paths))
     if not arguments.prune:
         if paths:

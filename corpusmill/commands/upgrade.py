@@ -2,6 +2,8 @@
 
 import argparse
 import textwrap
+from collections.abc import Iterable
+from pathlib import Path
 
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.project import revisions
@@ -25,10 +27,11 @@ def run(arguments: argparse.Namespace) -> None:
         print("This project is up to date.")
         return
     certain, possible = upgrade.reruns()
-    lines = [f"It writes {', '.join(path.as_posix() for path in upgrade.written)}.", *upgrade.notes]
+    lines = [f"It writes {_places(upgrade.written)}.", *upgrade.notes]
     if upgrade.removed:
-        places = sorted({path.parts[0] for path in upgrade.removed})
-        lines.insert(0, f"It removes {len(upgrade.removed)} unchanged files of ours: {', '.join(places)}.")
+        lines.insert(
+            0, f"It removes {len(upgrade.removed)} unchanged files of ours: {_places(upgrade.removed)}."
+        )
     lines.append(
         f"These stages will rerun: {', '.join(certain)}."
         if certain
@@ -43,3 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     else:
         upgrade.apply()
         print("Upgraded. Run `dvc repro`, and commit the result.")
+
+
+def _places(paths: Iterable[Path]) -> str:
+    return ", ".join(sorted({path.parts[0] + "/" * (len(path.parts) > 1) for path in paths}))

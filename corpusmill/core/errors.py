@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from collections.abc import Callable
+from pathlib import Path
 
 # Controls and bidirectional overrides in a file name or a document could rewrite the user's terminal.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -36,6 +37,8 @@ def budget_missed(setting: str, wanted: int, reached: int, unit: str) -> Corpusm
 
 def run_for_user(main: Callable[[], int | None]) -> None:
     """Run a stage or a command and exit with its status. The user's mistakes get no traceback."""
+    if sys.stdout is None:  # closed, as by `>&-`
+        sys.stdout = Path(os.devnull).open("w")  # noqa: SIM115
     try:
         status = main()
         sys.stdout.flush()

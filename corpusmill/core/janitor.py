@@ -25,6 +25,17 @@ def on_duty() -> Iterator[None]:
     ) as janitor:
         assert janitor.stdin
         _pipes.append(janitor.stdin.fileno())
+
+        def stop(number: int, _: object) -> None:
+            """At once: an exception would wait for every piece that a worker has begun."""
+            if _pipes:
+                os.close(_pipes.pop())
+                janitor.wait()
+            os._exit(128 + number)
+
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                signal.signal(number, stop)
         try:
             yield
         finally:

@@ -11,7 +11,9 @@ from ruamel.yaml.error import YAMLError
 
 from corpusmill.core.errors import CorpusmillError, first_line
 from corpusmill.project import layout, revisions
-from corpusmill.project.pipeline import is_our_stage, read_pipeline, script_of, stages_in
+from corpusmill.project.pipeline import UNREVISED, is_our_stage, read_pipeline, script_of, stages_in
+from corpusmill.project.stanzas import stage_names
+from corpusmill.project.table import Params
 
 
 @contextmanager
@@ -26,10 +28,13 @@ def dvc_index() -> Iterator[Any]:
         raise CorpusmillError(f"DVC can't read this project: {error}") from None
 
 
+def _stanzas_of_user() -> set[str]:
+    return {name for name, stanza in stages_in(read_pipeline()).items() if not is_our_stage(name, stanza)}
+
+
 def outputs_of_user() -> list[Path]:
     """What the user's own stages make."""
-    theirs = {name for name, stanza in stages_in(read_pipeline()).items() if not is_our_stage(name, stanza)}
-    if not theirs:
+    if not (theirs := _stanzas_of_user()):
         return []
     with dvc_index() as index:
         return [Path(str(out)) for out in index.outs if out.stage.addressing.partition("@")[0] in theirs]
@@ -51,16 +56,24 @@ def lock_bytes(stages: dict[str, Any]) -> bytes:
     return content.getvalue()
 
 
-def leftovers() -> tuple[list[str], list[Path]]:
-    """Our stages that dvc.lock has and dvc.yaml has not, and their outputs that nothing makes or reads."""
-    ours = {*revisions.installed(), "stamp", "card", "curate_references"}
-    locked = {name: stage for name, stage in read_lock().items() if script_of(stage) in ours}
-    if not locked:
+def gone_stages(params: Params, lock: dict[str, Any]) -> list[str]:
+    """Our stages that the settings do not ask for. DVC keeps them in dvc.lock."""
+    ours, present = {*revisions.installed(), *UNREVISED}, stage_names(params)
+    theirs = _stanzas_of_user()
+    return [
+        name
+        for name, run in lock.items()
+        if script_of(run) in ours and name not in present and name.partition("@")[0] not in theirs
+    ]
+
+
+def leftovers(params: Params) -> tuple[list[str], list[Path]]:
+    """The stages that have gone, and their outputs that nothing makes or reads."""
+    locked = read_lock()
+    if not (gone := gone_stages(params, locked)):
         return [], []
     with dvc_index() as index:
-        present = {stage.addressing for stage in index.stages}
         in_use = [Path(str(each)) for each in (*index.outs, *index.deps)]
-    gone = [name for name in locked if name not in present]
     paths = sorted({Path(out["path"]) for name in gone for out in locked[name].get("outs", [])})
     return gone, [
         path

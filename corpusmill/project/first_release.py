@@ -4,6 +4,7 @@ first_release.json has a fingerprint of each file and each stanza that it wrote.
 """
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def stanza_fingerprint(stanza: dict[str, Any]) -> str:
 def plan_first_upgrade() -> Upgrade:
     released, text, before = read_json(Path(__file__).with_suffix(".json")), read_pipeline(), load_params()
     files = {Path(name): digest for name, digest in released["files"].items() if name not in _STAYING}
-    upgrade = Upgrade()
+    upgrade = Upgrade(before)
     if is_edited(_README, files[_README]):
         del files[_README]
         upgrade.notes.append("README.md has your edits, so it stays as it is.")
@@ -65,11 +66,12 @@ def plan_first_upgrade() -> Upgrade:
     for path, content in new.items():
         upgrade.write(path, content)
 
-    params = _mend_settings(upgrade, set(files) - set(new))
-    text = _mend_users_stages(upgrade, text.replace(_HEADING, HEADING), set(stanzas), set(files) - set(new))
-    blocks = pipeline(params)
-    upgrade.lock = dict(_carried_over(upgrade, params, set(stanzas), set(files) - set(new)))
-    _record_commits(upgrade, params)
+    removed = set(files) - set(new)
+    upgrade.params = _mend_settings(upgrade, removed)
+    text = _mend_users_stages(upgrade, text.replace(_HEADING, HEADING), set(stanzas), removed)
+    blocks = pipeline(upgrade.params)
+    upgrade.lock = dict(_carried_over(upgrade, set(stanzas), removed))
+    _record_commits(upgrade)
     renew(upgrade, synced(text, blocks, lambda name, _: name in stanzas), blocks["stages"], scripts, {})
     return upgrade
 
@@ -92,7 +94,7 @@ def _mend_settings(upgrade: Upgrade, removed: set[Path]) -> Params:
     )
     for key, value in changes.items():
         change = "is removed" if value is REMOVED else f"becomes {inline(value)}"
-        upgrade.notes.append(f"params.yaml: {key} {change}, since the files that it read go.")
+        upgrade.notes.append(f"params.yaml: {key} {change}, as the files that it read are removed.")
         upgrade.stale.add(f"ingest@{key.rpartition('.')[2]}" if key.startswith("sources.") else "quality")
     content = with_changes(content, changes) if changes else content
     upgrade.write(layout.PARAMS, content)
@@ -101,42 +103,37 @@ def _mend_settings(upgrade: Upgrade, removed: set[Path]) -> Params:
 
 def _mend_users_stages(upgrade: Upgrade, text: str, ours: set[str], removed: set[Path]) -> str:
     """Those modelled on ours list the package's folders as deps."""
+    mended = {}
     for name, stanza in stages_in(text).items():
         body = body_of(stanza)
         gone = [dep for dep in body.get("deps", []) if isinstance(dep, str) and _is_gone(Path(dep), removed)]
         if gone and name not in ours:
             body["deps"] = [dep for dep in body["deps"] if dep not in gone]
-            mended = stanza | {"do": body} if "do" in stanza else body
-            text = edit_block(text, "stages", {name: mended}, lambda found, _, name=name: found == name)  # type: ignore[misc]
+            mended[name] = stanza | {"do": body} if "do" in stanza else body
             upgrade.notes.append(f"dvc.yaml: your stage {name} stops depending on {', '.join(gone)}.")
-    return text
+    return edit_block(text, "stages", mended, lambda name, _: name in mended)
 
 
-def _carried_over(upgrade: Upgrade, params: Params, ours: set[str], removed: set[Path]) -> Any:
+def _carried_over(upgrade: Upgrade, ours: set[str], removed: set[Path]) -> Iterator[tuple[str, Any]]:
     """The runs of dvc.lock as if the new stanzas had made them, at revision 1."""
-    present = {output.stage for output in params.outputs()}
     for name, run in read_lock().items():
         stanza, _, entry = name.partition("@")
-        if stanza in ours:
-            if f"ingest@{entry}" in upgrade.stale - present and stanza == "quality_card":
-                continue
-            script = script_of(run)
-            run["cmd"] = run["cmd"].replace(" # ", " ").replace("stages.card", "stages.stamp")
-            name = name.replace("_card@", "_stamp@") if script == "card" else name
-            run["deps"] = [dep for dep in run["deps"] if dep["path"] != "requirements.txt"]
-            if script in revisions.installed():
-                revision = revisions.installed()[script] if script in _DOWNLOADS else 1
-                run.setdefault("params", {})[revisions.RECORD.name] = {script: revision}
-            if script == "fetch" and name in present:
-                upgrade.notes.append(
-                    f"{entry} stays as it was downloaded. `dvc repro -f {name}` reads it anew."
-                )
+        script = script_of(run) if stanza in ours else None
+        if script == "card":  # now `stamp`, which takes no time to run again
+            continue
         run["deps"] = [dep for dep in run.get("deps", []) if not _is_gone(Path(dep["path"]), removed)]
+        if script in revisions.installed():
+            run["cmd"] = run["cmd"].replace(" # ", " ")
+            run["deps"] = [dep for dep in run["deps"] if Path(dep["path"]) != starter.REQUIREMENTS]
+            revision = revisions.installed()[script] if script in _DOWNLOADS else 1
+            run.setdefault("params", {})[revisions.RECORD.name] = {script: revision}
+        if script == "fetch" and entry in upgrade.params.sources.hub:
+            upgrade.notes.append(f"{entry} stays as it was downloaded. `dvc repro -fs {name}` reads it anew.")
         yield name, run
 
 
-def _record_commits(upgrade: Upgrade, params: Params) -> None:
-    found = {}
+def _record_commits(upgrade: Upgrade) -> None:
+    params, found = upgrade.params, {}
     for name, source in params.sources.hub.items():
         built = _metrics("fetch", name)
         if (built.get("dataset"), built.get("revision")) == (source.dataset, source.revision):

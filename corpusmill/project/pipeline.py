@@ -20,7 +20,7 @@ HEADING = """\
 
 _LISTS = ("vars", "plots")  # the other blocks are mappings
 _USERS_KEYS = ("desc", "meta", "frozen")  # in a stanza of ours
-_UNREVISED = ("check", "stamp", "card", "curate_references")  # scripts that build no data
+UNREVISED = ("check", "stamp", "curate_references")  # scripts that build no data
 _WIDTH = 110
 
 
@@ -63,7 +63,7 @@ def is_our_stage(name: str, stanza: dict[str, Any]) -> bool:
     script = script_of(stanza)
     if script is None or not (name == script or name.endswith(f"_{script}")):
         return False
-    return script in _UNREVISED or revisions.RECORD.name in str(body_of(stanza).get("params"))
+    return script in UNREVISED or revisions.RECORD.name in str(body_of(stanza).get("params"))
 
 
 def stale_stages(text: str, wanted: Mapping[str, Any]) -> list[str]:

@@ -9,9 +9,9 @@ score: 1
 select: 1
 mix: 1
 held_out: 1
-pretrained: 1
-tokenizer: 1
-vocab_bundle: 1
+pretrained: 2
+tokenizer: 2
+vocab_bundle: 2
 holdout: 2
 corpus: 2
 communication: 2

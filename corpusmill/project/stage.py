@@ -4,7 +4,6 @@ import gc
 import inspect
 import os
 import re
-import signal
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -31,8 +30,6 @@ def run_stage(main: Callable[..., None]) -> None:
         names, script = _arguments(inspect.signature(main)), Path(sys.argv[0]).stem
         revisions.refuse_other_behaviour([script])
         _limit_library_threads(worker_count())
-        # As an exit, so that unfinished files are removed and workers are ended.
-        signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         # Stages make few cycles, and the default pace spends more on a parsed vocabulary than parsing did.
         gc.freeze()
         gc.set_threshold(200_000)

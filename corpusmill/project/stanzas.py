@@ -193,7 +193,7 @@ def _report(params: Params) -> Stanza:
             made = entry.settings.outputs(entry)
             deps += [path.as_posix() for output in made for path in (output.path, output.metrics)]
             keys += [each.key for each in entry.inputs() if each.is_written]
-    plot = {"title": "Token coverage of sft", **_AXES, "y": "sft"} if params.sft else {}
+    plot = {"title": "Token coverage of sft", **_AXES, "y": "sft"} if params.sft else _AXES
     stage = Stage(name="report", outs=(layout.REPORT.as_posix(),), plots={layout.COVERAGE.as_posix(): plot})
     return _body(stage, deps=deps, keys=list(dict.fromkeys(keys)))
 
@@ -212,3 +212,18 @@ def _artifacts(params: Params) -> Iterator[tuple[str, dict[str, str]]]:
             path = Path(kind.STAGES[-1].outs[0].format(name=""))
             label = "tokenizer" if kind.PRODUCT.reader in ("tokenizer", "bundle") else "dataset"
             yield section.replace("_", "-"), artifact(path, label, kind.PRODUCT.description)
+
+
+def stage_names(params: Params) -> set[str]:
+    """Our stages as DVC names them, with each `foreach` spelled out."""
+    names = {name for name, stanza in _stanzas(params) if "foreach" not in stanza}
+    names |= {output.stage for output in params.outputs()}
+    names |= {
+        f"{stage.name}@{entry.name}"
+        for entry in params.entries()
+        if entry.name
+        for stage in entry.settings.STAGES
+    }
+    return names | {
+        f"{stage}_stamp@{source}" for stage, sources in params.mixes().items() for source in sources
+    }

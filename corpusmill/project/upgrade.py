@@ -10,19 +10,22 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import write_bytes
 from corpusmill.project import layout, revisions, starter
 from corpusmill.project.built import lock_bytes, read_lock
-from corpusmill.project.pipeline import read_pipeline, script_of, synced
+from corpusmill.project.pipeline import read_pipeline, script_of, stages_in, synced
 from corpusmill.project.scripts import fingerprint, is_edited, our_scripts, script_path
 from corpusmill.project.settings.params import load_params
-from corpusmill.project.stanzas import pipeline
+from corpusmill.project.stanzas import pipeline, stage_names
+from corpusmill.project.table import Params
 
 
 @dataclass
 class Upgrade:
+    params: Params  # as they will be
     written: dict[Path, bytes] = field(default_factory=dict)
     removed: list[Path] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     lock: dict[str, Any] = field(default_factory=dict)  # as it will be
     stale: set[str] = field(default_factory=set)  # stages whose settings it changes
+    users_stanzas: set[str] = field(default_factory=set)
 
     def write(self, path: Path, content: bytes) -> None:
         if not path.is_file() or path.read_bytes() != content:
@@ -30,8 +33,13 @@ class Upgrade:
 
     def reruns(self) -> tuple[list[str], list[str]]:
         """The stages that will run again, and those that will if what they read then differs."""
-        certain = []
-        for name, run in self.lock.items():
+        present, certain = stage_names(self.params), []
+        runs = {
+            name: run
+            for name, run in self.lock.items()
+            if name in present or name.partition("@")[0] in self.users_stanzas
+        }
+        for name, run in runs.items():
             recorded = run.get("params", {}).get(revisions.RECORD.name, {})
             has_risen = any(number != revisions.installed().get(stage) for stage, number in recorded.items())
             reads = set(_paths(run, "deps")) - {script_path(str(script_of(run))), layout.PARAMS}
@@ -40,7 +48,7 @@ class Upgrade:
         affected, pending = set(certain), list(certain)
         while pending:
             made = set(_paths(self.lock[pending.pop()], "outs"))
-            readers = {name for name, run in self.lock.items() if _overlap(set(_paths(run, "deps")), made)}
+            readers = {name for name, run in runs.items() if _overlap(set(_paths(run, "deps")), made)}
             pending += readers - affected
             affected |= readers
         return certain, [name for name in self.lock if name in affected and name not in certain]
@@ -62,7 +70,8 @@ class Upgrade:
 
 def plan_upgrade() -> Upgrade:
     """For a small project: new revisions, scripts, stanzas and requirements."""
-    blocks, (recorded, written) = pipeline(load_params()), revisions.read_record()
+    params = load_params()
+    blocks, (recorded, written) = pipeline(params), revisions.read_record()
     if any(number > revisions.installed().get(stage, 0) for stage, number in recorded.items()):
         raise CorpusmillError(
             "This project is from a newer corpusmill than the installed one. "
@@ -79,7 +88,7 @@ def plan_upgrade() -> Upgrade:
             if all(is_edited(script_path(name), ours) for ours in (written.get(name), fingerprint(content)))
         ]
     )
-    upgrade = Upgrade(lock=read_lock())
+    upgrade = Upgrade(params, lock=read_lock())
     renewed |= {name: content for name, content in scripts.items() if not script_path(name).exists()}
     renew(upgrade, synced(read_pipeline(), blocks), blocks["stages"], renewed, written)
     return upgrade
@@ -98,7 +107,7 @@ def renew(
                     and Path(dep["path"]) == script_path(name)
                     and _was_run_as_written(dep)
                 ):
-                    dep.update(md5=hashlib.md5(content, usedforsecurity=False).hexdigest(), size=len(content))
+                    dep.update(md5=_md5(content), size=len(content))
     written = written | {name: fingerprint(content) for name, content in scripts.items()}
     upgrade.write(revisions.RECORD, revisions.record_bytes(stages, written))
     current = starter.REQUIREMENTS.read_text("utf-8-sig") if starter.REQUIREMENTS.is_file() else ""
@@ -106,6 +115,7 @@ def renew(
     if upgrade.lock and upgrade.lock != read_lock():
         upgrade.write(layout.LOCK, lock_bytes(upgrade.lock))
     upgrade.write(layout.PIPELINE, text.encode())
+    upgrade.users_stanzas = set(stages_in(text)) - set(stages)
 
 
 def refuse_edits(edited: list[str]) -> None:
@@ -120,9 +130,11 @@ def refuse_edits(edited: list[str]) -> None:
 def _was_run_as_written(dep: dict[str, Any]) -> bool:
     """Not so if the user's edit built the data, and has been put aside since."""
     path = Path(dep["path"])
-    return dep.get("md5") is None or (
-        path.is_file() and hashlib.md5(path.read_bytes(), usedforsecurity=False).hexdigest() == dep["md5"]
-    )
+    return path.is_file() and _md5(path.read_bytes()) == dep.get("md5")
+
+
+def _md5(content: bytes) -> str:
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
 
 
 def _paths(run: dict[str, Any], role: str) -> list[Path]:

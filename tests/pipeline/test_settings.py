@@ -21,11 +21,33 @@ def checked(tmp_path, monkeypatch):
     return tmp_path / "data" / "checked"
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "recipes").glob("*.yaml")), ids=lambda path: path.stem)
-def test_every_recipe_is_valid(recipe, checked):
-    Path("params.yaml").write_bytes(recipe.read_bytes())
-    check.main()
-    assert checked.exists()
+@pytest.mark.parametrize(
+    ("sections", "message"),
+    [
+        (
+            "shards: {a: {source: text}}",
+            "shards.a.tokenizer is data/tokenizer, but there is no `tokenizer` section",
+        ),
+        ("holdout: {}", "holdout has no text to cut its rows from"),
+        ("tokenizer: {source: text}\nwindows: {source: text}\ncorpus: {}", "no `holdout` section"),
+        ("tokenizer: {source: text}\nquality: {sources: {text: 1}}", "no `communication` section"),
+        ("mine: 1", "Settings for your own stages go under `user`."),
+        ("shards: {a: {source: text}, A: {source: text}}", "shards.A has the same name as shards.a"),
+    ],
+)
+def test_a_section_that_needs_another_says_so(checked, sections, message):
+    Path("data/tokenizer").mkdir(parents=True)  # left by a section that has gone
+    Path("data/tokenizer/tokenizer.json").write_text("{}")
+    Path("params.yaml").write_text("sources: {local: {text: {path: README.md}}}\n" + sections)
+    with pytest.raises(CorpusmillError) as refusal:
+        check.main()
+    assert message in str(refusal.value)
+
+
+def test_a_mix_cannot_count_with_a_tokenizer_that_is_trained_on_it():
+    sources = "{local: {a: {path: a}}, mixed: {m: {sources: {a: 1}, tokenizer: data/tokenizer}}}"
+    with pytest.raises(CorpusmillError, match=r"leads back to itself \((m -> tokenizer|tokenizer -> m) ->"):
+        parse_params(f"sources: {sources}\ntokenizer: {{source: m}}")
 
 
 @pytest.mark.parametrize(

@@ -1,10 +1,12 @@
-import shutil
 import sys
 from pathlib import Path
 
 import pytest
 
-from corpusmill import cli, template
+from corpusmill import cli
+from corpusmill.project import starter
+from corpusmill.project.settings.params import load_params
+from stages import check
 from tests.helpers import ROOT, folder_bytes, run, run_module
 
 
@@ -45,33 +47,75 @@ def repository_with_history(folder):
     git(folder, "commit", "--quiet", "--message", "Mine")
 
 
-def test_a_new_project_is_committed_and_holds_what_the_corpus_reads(init, tmp_path):
+def test_a_new_project_is_small_committed_and_needs_no_sync(init, tmp_path, monkeypatch):
     folder = tmp_path / "new" / "a project é"
     assert init(folder) is None
     assert git(folder, "status", "--porcelain", "--ignored") == ""
     assert git(folder, "log", "--format=%an") == "Ada"
-    assert (folder / "params.yaml").read_bytes() == (ROOT / "recipes" / "demo.yaml").read_bytes()
     assert "analytics = false" in (folder / ".dvc" / "config").read_text()
-    for name in ("corpusmill", "stages", "docs"):
-        ours = {
-            path: content for path, content in folder_bytes(ROOT / name).items() if "__pycache__" not in path
-        }
-        assert folder_bytes(folder / name) == ours
+    names = git(folder, "ls-files").splitlines()
+    assert len(names) <= 40
+    assert {name.partition("/")[0] for name in names if "/" in name} == {".dvc", "stages"}
+    monkeypatch.chdir(folder)
+    params = load_params()
+    assert params.quality.sources == {"scripts": 3, "readme": 3}
+    assert params.corpus == load_params(ROOT / "recipes/demo.yaml").corpus
+    check.main()
 
 
-def test_a_recipe_becomes_the_settings(init, tmp_path):
-    assert init(tmp_path, "--recipe", "full") is None
-    assert (tmp_path / "params.yaml").read_bytes() == (ROOT / "recipes" / "full.yaml").read_bytes()
+@pytest.mark.parametrize("recipe", starter.recipe_names())
+def test_every_recipe_gives_a_valid_project(init, tmp_path, monkeypatch, recipe):
+    (tmp_path / "mine.jsonl").write_text("{}")
+    data = [] if recipe in ("demo", "full", "fineweb-10bt") else ["--data", tmp_path / "mine.jsonl"]
+    assert init(tmp_path / "new", "--recipe", recipe, *data) is None
+    monkeypatch.chdir(tmp_path / "new")
+    check.main()
+    assert len(git(tmp_path / "new", "ls-files").splitlines()) <= 40
+
+
+@pytest.mark.parametrize(("typed", "written"), [("my: text #1", "{}/my: text #1"), ("p/in", "in")])
+def test_data_is_found_from_the_project_wherever_it_was_typed(init, tmp_path, monkeypatch, typed, written):
+    monkeypatch.chdir(tmp_path)
+    Path(typed).mkdir(parents=True)
+    assert init("p", "--data", typed) is None
+    params = load_params(tmp_path / "p/params.yaml")
+    assert params.sources.local["text"].path == written.format(tmp_path)
+    assert [entry.key for entry in params.entries()][1:] == ["held_out", "tokenizer", "shards.pretrain"]
+
+
+@pytest.mark.parametrize(
+    "typed", ["org/set", "hf://datasets/org/set", "https://huggingface.co/datasets/org/set/"]
+)
+def test_data_may_be_a_hub_dataset(init, tmp_path, typed):
+    assert init(tmp_path, "--recipe", "chat", "--data", typed) is None
+    sources = load_params(tmp_path / "params.yaml").sources
+    assert (sources.hub["chats"].dataset, sources.local) == ("org/set", {})
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["--data", "my/typo.jsonl"], "does not exist"),
+        (["--data", "typo"], "does not exist"),
+        (["--data", ""], "does not exist"),
+        (["--data", "."], "would hold the project itself"),
+        (["--data", "a/b", "--recipe", "full"], "names its own data"),
+    ],
+)
+def test_data_that_cannot_be_read_writes_nothing(init, tmp_path, monkeypatch, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    assert message in init("p", *arguments)
+    assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize("recipe", ["ful", "../params"])
 def test_an_unknown_recipe_lists_the_choices(init, tmp_path, recipe):
-    assert "Choose one of: demo, " in init(tmp_path / "new", "--recipe", recipe)
+    assert "Choose one of: chat, " in init(tmp_path / "new", "--recipe", recipe)
     assert list(tmp_path.iterdir()) == []
 
 
 @pytest.mark.parametrize(
-    "name", ["README.md", "params.yaml", "docs/mine.md", "data/sft/mine", "dvc.lock", "stages"]
+    "name", ["README.md", "params.yaml", "stages/mine.py", "data/sft/mine", "dvc.lock", "stages"]
 )
 def test_a_file_in_the_way_stops_it_before_anything_is_written(init, tmp_path, name):
     (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -85,9 +129,9 @@ def test_a_file_in_the_way_stops_it_before_anything_is_written(init, tmp_path, n
 def test_links_are_not_written_through(init, tmp_path):
     (tmp_path / "project").mkdir()
     (tmp_path / "elsewhere").mkdir()
-    (tmp_path / "project" / "docs").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "project" / "stages").symlink_to(tmp_path / "elsewhere")
     (tmp_path / "project" / "dvc.yaml").symlink_to(tmp_path / "elsewhere" / "absent")
-    assert "already has docs, dvc.yaml" in init(tmp_path / "project")
+    assert "already has dvc.yaml, stages" in init(tmp_path / "project")
     assert list((tmp_path / "elsewhere").iterdir()) == []
 
 
@@ -175,20 +219,8 @@ def test_a_full_disk_leaves_only_the_users_files(init, tmp_path, monkeypatch):
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
-def test_a_project_makes_another_without_its_remotes_settings_or_litter(init, tmp_path):
-    first, second = tmp_path / "first", tmp_path / "second"
-    init(first)
-    clean = {name: content for name, content in folder_bytes(first).items() if not name.startswith(".git/")}
-    for name in (".dvc/config", ".dvc/config.local", "params.yaml", "dvc.lock", "docs/.DS_Store"):
-        (first / name).write_text("mine")
-    (first / "docs" / ".page.md.unfinished").write_text("mine")
-    run(first, sys.executable, "-m", "corpusmill", "init", second, env={"PYTHONDONTWRITEBYTECODE": ""})
-    shutil.rmtree(second / ".git")
-    assert folder_bytes(second) == clean
-
-
 def test_an_install_without_the_pipeline_says_so(init, tmp_path, monkeypatch):
-    monkeypatch.setattr(template, "PACKAGE", tmp_path / "corpusmill")
+    monkeypatch.setattr(starter, "template_root", lambda: tmp_path)
     assert "install corpusmill again" in init(tmp_path / "new")
 
 
@@ -197,7 +229,7 @@ def test_an_install_without_the_pipeline_says_so(init, tmp_path, monkeypatch):
     [
         (["--version"], "corpusmill "),
         (["--help"], "make a new project"),
-        (["init", "--help"], "params.yaml: demo, "),
+        (["init", "--help"], "params.yaml: chat, "),
     ],
 )
 def test_help_and_version_import_nothing_heavy(tmp_path, arguments, shown):

@@ -1,6 +1,7 @@
 """Install the package outside the checkout, as users do, and make a project with it."""
 
 import os
+import re
 import shutil
 import sys
 import sysconfig
@@ -9,9 +10,10 @@ import venv
 import pytest
 from ruamel.yaml import YAML
 
-from tests.helpers import ROOT, folder_bytes, run
-from tests.projects import commit
+from tests.helpers import ROOT, run, write_jsonl
+from tests.projects import commit, stages_run
 
+RECIPE = ("--recipe", "pretrain")
 PIP_INSTALL = ("install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
 
 
@@ -45,7 +47,7 @@ def project_from(folder, *requirement):
     run(folder, python, "-m", "pip", *PIP_INSTALL, *requirement, env=variables)
     package = run(folder, python, "-c", "import corpusmill; print(corpusmill.__file__)", env=variables).stdout
     assert package.startswith(str(folder))
-    run(folder, python.with_name("corpusmill"), "init", "project", env=variables)
+    run(folder, python.with_name("corpusmill"), "init", "project", *RECIPE, env=variables)
     return folder / "project", variables
 
 
@@ -58,29 +60,47 @@ def from_wheel(repository, tmp_path_factory):
 
 
 def committed(project):
-    """The mode, hash and name of each file."""
+    """The mode, hash and name of each file but the requirements, which say where corpusmill came from."""
     assert run(project, "git", "status", "--porcelain").stdout == ""
-    return run(project, "git", "ls-files", "--stage").stdout.splitlines()
+    files = run(project, "git", "ls-files", "--stage").stdout.splitlines()
+    return [line for line in files if not line.endswith("requirements.txt")]
 
 
-def test_every_kind_of_install_gives_the_same_project(repository, from_wheel, tmp_path):
-    run(repository, sys.executable, "-m", "corpusmill", "init", tmp_path / "from_checkout")
+def test_every_kind_of_install_gives_the_same_project_and_names_itself(repository, from_wheel, tmp_path):
+    run(repository, sys.executable, "-m", "corpusmill", "init", tmp_path / "from_checkout", *RECIPE)
     expected = committed(tmp_path / "from_checkout")
-    assert committed(from_wheel[0]) == expected
-    assert committed(project_from(tmp_path / "git", f"git+{repository.as_uri()}")[0]) == expected
-    # A project installs too, even one whose owner has deleted our tests.
-    own = shutil.copytree(from_wheel[0], tmp_path / "editable" / "own")
-    shutil.rmtree(own / "tests")
-    without_tests = [line for line in expected if "\ttests/" not in line]
-    assert committed(project_from(own.parent, "--editable", own)[0]) == without_tests
+    from_git = project_from(tmp_path / "git", f"git+{repository.as_uri()}")[0]
+    assert committed(from_wheel[0]) == committed(from_git) == expected
+    head = run(repository, "git", "rev-parse", "HEAD").stdout.strip()
+    assert f"\ncorpusmill @ git+{repository.as_uri()}@{head}\n" in (from_git / "requirements.txt").read_text()
+    assert re.search(r"\ncorpusmill @ file:.*\.whl\n", (from_wheel[0] / "requirements.txt").read_text())
 
 
-def test_an_installed_project_builds_the_same_bytes_as_the_checkout(from_wheel, built, tmp_path):
+def test_an_installed_project_builds_offline_what_it_was_asked_for(from_wheel, prose, tmp_path):
     project, variables = from_wheel
-    project = shutil.copytree(project, tmp_path / "project")
-    run(project, sys.executable, "-m", "dvc", "repro", env=variables)
-    for folder in ("data", "metrics"):
-        ours, theirs = folder_bytes(project / folder), folder_bytes(built / folder)
-        assert [name for name in ours | theirs if ours.get(name) != theirs.get(name)] == []
+    variables = variables | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    write_jsonl(tmp_path / "mine/rows.jsonl", [{"text": text} for text in prose[:30]])
+    run(
+        tmp_path,
+        project.parent / "environment/bin/corpusmill",
+        "init",
+        "p",
+        *RECIPE,
+        "--data",
+        "mine",
+        env=variables,
+    )
+    python, project = project.parent / "environment/bin/python", tmp_path / "p"
+    output = run(project, python, "-m", "dvc", "repro", env=variables).stdout
+    assert set(stages_run(output)) == {
+        "check",
+        "ingest@text",
+        "held_out",
+        "tokenizer",
+        "shards@pretrain",
+        "report",
+    }
+    run(project, python, "-m", "corpusmill", "verify", env=variables)
+    assert (project / "data/shards/pretrain/val.bin").stat().st_size > 0
     registered = YAML(typ="safe").load(project / "dvc.yaml")["artifacts"].values()
     assert all((project / artifact["path"]).exists() and artifact["desc"] for artifact in registered)

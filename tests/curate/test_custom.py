@@ -1,0 +1,102 @@
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from corpusmill import Project
+from corpusmill.core.errors import CorpusmillError
+from stages import custom
+from tests.helpers import folder_bytes, make_snapshot, read_metrics
+
+CHAT = [
+    {"role": "user", "content": "Hi", "train": False},
+    {"role": "assistant", "content": "Yo", "train": True},
+]
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [*sys.path])
+    Path("filters").mkdir()
+
+    def run(code, texts=("a", "bb", "ccc"), turns=None, more=""):
+        Path("filters/mine.py").write_text(code)
+        Path("params.yaml").write_text(
+            f"sources: {{local: {{web: {{path: x}}}}, custom: {{mine: {{source: web, script: filters/mine.py{more}}}}}}}"
+        )
+        make_snapshot(Path("data/raw/web"), texts, turns)
+        custom.main("mine")
+        return list(Project().documents("mine"))
+
+    return run
+
+
+def test_a_script_keeps_changes_and_drops_with_origins_and_counts(step):
+    code = "def process(d, least):\n  return None if len(d.text) < least else d.text.replace('c', 'C').strip('d')"
+    kept = step(code, ["a", "bb", "ccc", "dd"], more=", options: {least: 2}")
+    assert [(each.text, each.file, each.line) for each in kept] == [
+        ("bb", "input.jsonl", 2),
+        ("CCC", "input.jsonl", 3),
+    ]
+    metrics = read_metrics("custom_mine")
+    assert (metrics["read"], metrics["dropped"], metrics["noted"]) == (
+        4,
+        {"empty": 1, "script": 1},
+        {"changed": 1},
+    )
+    listed = map(json.loads, Path("data/raw/mine/_dropped.jsonl").read_text().splitlines())
+    assert [(entry["line"], entry["reason"]) for entry in listed] == [(1, "script"), (4, "empty")]
+
+
+def test_a_changed_chat_loses_its_turns_with_a_warning(step, capsys):
+    kept = step("def process(d):\n  return d.text if d.line == 1 else 'x'", ["Hi\nYo"] * 2, [CHAT, CHAT])
+    assert [each.turns for each in kept] == [CHAT, None]
+    assert "changed the text of 1 chats" in capsys.readouterr().err
+
+
+def test_an_exception_names_the_document_and_shows_only_the_users_frames(step):
+    with pytest.raises(CorpusmillError) as refusal:
+        step("def ratio(text):\n  return 1 / (len(text) - 2)\ndef process(d):\n  return str(ratio(d.text))")
+    message = str(refusal.value)
+    assert message.startswith("input.jsonl, line 2: filters/mine.py failed")
+    assert 'File "filters/mine.py", line 2, in ratio\n    return 1 / (len' in message
+    assert "ZeroDivisionError" in message and "custom.py" not in message
+
+
+@pytest.mark.parametrize(
+    ("code", "message"),
+    [
+        ("def process(d):\n  return True", "line 1: filters/mine.py returned bool"),
+        ("def process(d):\n  return '\\ud800'", "lone surrogate"),
+        ("def process(d):\n  raise SystemExit", "SystemExit"),
+        ("def process(d, least):\n  pass", r"does not fit sources.custom.mine.options"),
+        ("def process(:", r"(?s)could not be loaded.*SyntaxError"),
+        ("def keep(d):\n  pass", "defines no function `process`"),
+        ("def process(d):\n  pass", "gave no documents"),
+    ],
+)
+def test_a_mistake_in_the_script_is_a_clear_error(step, code, message):
+    with pytest.raises(CorpusmillError, match=message):
+        step(code)
+    assert not Path("data/raw/mine").exists()
+
+
+def test_a_module_of_the_users_must_be_watched(step, monkeypatch):
+    Path("filters/word_list.py").write_text("WORD = 'bb'")
+    code = "from word_list import WORD\ndef process(d):\n  return WORD"
+    with pytest.raises(CorpusmillError, match=r"imports filters/word_list.py, which DVC does not watch"):
+        step(code)
+    assert {each.text for each in step(code, more=", deps: [filters]")} == {"bb"}
+    del sys.modules["word_list"]
+
+
+def test_a_script_with_state_gives_the_same_bytes_in_processes(step, prose, small_pieces, monkeypatch):
+    code = "seen = []\ndef process(d):\n  seen.append(d)\n  return d.text + str(len(seen))"
+    built = []
+    for workers in "12":
+        monkeypatch.setenv("CORPUSMILL_WORKERS", workers)
+        step(code, prose[:80])
+        built.append(folder_bytes(Path("data/raw/mine")))
+    assert len(built[0]) > 5 and built[0] == built[1]

@@ -1,0 +1,170 @@
+"""`corpusmill sync`, and what DVC makes of the dvc.yaml that it writes."""
+
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.project.built import dvc_index
+from corpusmill.project.editing import inline, load
+from corpusmill.project.pipeline import HEADING, stale_stages, synced
+from corpusmill.project.settings.params import load_params, parse_params
+from corpusmill.project.stanzas import pipeline, stage_names
+from stages import check
+from tests.helpers import ROOT, folder_bytes, run, write_jsonl, write_params
+from tests.projects import stages_run
+
+TEXT = "sources:\n  local:\n    text: {path: text.jsonl}\n"
+SHARDS = TEXT + "tokenizer: {source: text, vocab_size: 300}\nshards:\n  one: {source: text}\n"
+SECTIONS = {
+    "tokenizer": {"source": "a"},
+    "vocab_bundle": {"source": "a"},
+    "held_out": {"a": 3},
+    "communication": {"sources": {"a": 1}},
+    "sft": {"sources": {"a": 1}},
+    "shards": {"x": {"source": "a"}, "y": {"source": "a", "tokenizer": "mine"}},
+    "probe": {},
+}
+OWN = """\
+  # About my stage.
+  mine:   # aligned by hand
+      cmd: python mine.py '#1'
+      params: [ user.x ]
+"""
+
+
+def test_this_repositorys_pipeline_is_in_sync(monkeypatch):
+    monkeypatch.chdir(ROOT)
+    assert synced(HEADING, pipeline(load_params())) == Path("dvc.yaml").read_text(), "Run `make`."
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"sources.hub.web": {"dataset": "a/b"}, "communication.sources": {"web": 1, "chats": 2}},
+        {"sources.curated": {"a": {"source": "docs", "decontaminate": ["chats"]}, "b": {"source": "a"}}},
+        {"sources.local.speeches.path": "mine", "sources.local.chats.path": "mine"},
+        {"shards": {}},
+        {"shards.more": {"source": "chats", "tokenizer": "data/vocab_bundle", "format": "llmc"}},
+        {"pretrained.other": {"repo": "a/b"}, "sft.tokenizer": "data/pretrained/other"},
+        {"corpus.test_split": "mine.npz", "quality.base": "mine.pt", "windows.source": "docs"},
+        {"probe.p": {"artifact": "data/sft", "tokenizer": "data/tokenizer", "source": "docs"}},
+    ],
+)
+def test_an_edit_that_the_first_release_allowed_needs_no_sync(tmp_path, changes):
+    write_params(tmp_path, changes)
+    demo = (ROOT / "recipes/demo.yaml").read_text()
+    assert pipeline(load_params(tmp_path / "params.yaml")) == pipeline(parse_params(demo))
+    assert pipeline(parse_params(demo.replace("probe: {}", ""))) == pipeline(parse_params(demo))
+
+
+@settings(max_examples=12)
+@given(st.lists(st.sets(st.sampled_from(sorted(SECTIONS))), min_size=2, max_size=3))
+def test_any_run_of_syncs_keeps_what_is_the_users_and_leaves_nothing_else(steps):
+    text = f"# Top.\nvars: [mine.yaml]\nstages:\n{OWN}\n# Last.\nmetrics: [mine.json]\n"
+    for chosen in steps:
+        sections = {"sources": {"local": {"a": {"path": "a"}}}} | {key: SECTIONS[key] for key in chosen}
+        wanted = pipeline(parse_params(inline(sections)))
+        text = synced(text, wanted)
+        assert synced(text, wanted) == text
+        assert OWN in text and text.startswith("# Top.\n") and "\n# Last.\nmetrics: [mine.json]\n" in text
+        written = load(text)
+        assert written["stages"] == wanted["stages"] | load(OWN)
+        assert list(written["stages"])[:-1] == list(wanted["stages"])
+        assert written.get("artifacts", {}) == wanted["artifacts"]
+        assert "mine.yaml" in written["vars"]
+
+
+def test_comments_and_freezing_in_our_stanzas_outlast_a_rewrite():
+    text = synced(HEADING, pipeline(parse_params(SHARDS)))
+    text = text.replace("stages.tokenizer\n", "stages.tokenizer  # slow\n    # Inside.\n    frozen: true\n")
+    assert stale_stages(text, pipeline(parse_params(SHARDS))["stages"]) == []
+    text = synced(text, pipeline(parse_params(SHARDS + "held_out: {text: 1}")))
+    assert "data/held_out" in load(text)["stages"]["tokenizer"]["deps"]
+    assert load(text)["stages"]["tokenizer"]["frozen"]
+    text = synced(text, pipeline(parse_params(TEXT)))
+    assert "# slow" in text and "# Inside." in text and "tokenizer" not in load(text)["stages"]
+
+
+def test_a_users_stage_or_script_is_never_overwritten(new_project, command):
+    new_project(TEXT)
+    Path("stages/tokenizer.py").write_text("mine")
+    Path("params.yaml").write_text(SHARDS)
+    assert "stages/tokenizer.py has a name that params.yaml now needs" in command("sync")
+    with Path("dvc.yaml").open("a") as file:
+        file.write("  tokenizer: {cmd: python -m stages.tokenizer}\n")
+    assert "your stage `tokenizer`" in command("sync")
+    assert Path("stages/tokenizer.py").read_text() == "mine"
+
+
+def test_entries_that_read_different_things_get_exact_deps(new_project):
+    new_project(
+        """
+        sources:
+          local: {a: {path: a}, b: {path: b}, c: {path: c}}
+          custom:
+            plain: {source: a, script: f.py}
+            helped: {source: b, script: g.py, deps: [x.txt, y]}
+          mixed:
+            two: {sources: {a: 1, b: 1}}
+            three: {sources: {a: 1, b: 1, plain: 1}}
+          selected:
+            best: {source: a, like: c, keep: 0.5}
+        """
+    )
+    with dvc_index() as index:
+        deps = {
+            stage.addressing: {str(dep) for dep in stage.deps if "stages/" not in str(dep)}
+            for stage in index.stages
+        }
+        keys = {
+            stage.addressing: {key for dep in stage.params for key in dep.params} for stage in index.stages
+        }
+    always = {"data/checked", "params.yaml", "revisions.yaml"}
+    assert deps["custom@plain"] - always == {"data/raw/a", "f.py"}
+    assert deps["custom@helped"] - always == {"data/raw/b", "g.py", "x.txt", "y"}
+    assert deps["mix@two"] - always == {"data/raw/a", "data/raw/b"}
+    assert deps["mix@three"] - always == {"data/raw/a", "data/raw/b", "data/raw/plain"}
+    assert keys["score@best"] == {"score", "sources.selected.best.like", "sources.selected.best.source"}
+    assert deps.keys() == stage_names(load_params())
+
+
+def test_check_allows_an_input_that_a_users_stage_will_make(new_project):
+    new_project(TEXT)
+    with pytest.raises(CorpusmillError, match=r"text\.jsonl, which does not exist"):
+        check.main()
+    with Path("dvc.yaml").open("a") as file:
+        file.write("  mine: {cmd: python mine.py, outs: [text.jsonl]}\n")
+    check.main()
+
+
+def test_a_small_project_from_first_build_to_pruning(new_project, command, prose):
+    project = new_project(SHARDS + "user: {x: 2}\n")
+    write_jsonl(project / "text.jsonl", [{"text": text} for text in prose[:20]])
+    Path("mine.py").write_text(
+        "import corpusmill\nproject = corpusmill.Project()\n"
+        "open('data/mine', 'w').write(str(project.user['x'] * len(list(project.documents('text')))))"
+    )
+    with Path("dvc.yaml").open("a") as file:
+        file.write(
+            "  mine: {cmd: python mine.py, deps: [data/raw/text], params: [user.x], outs: [data/mine]}\n"
+        )
+    built = stages_run(run(project, "dvc", "repro").stdout)
+    assert set(built) == {"check", "ingest@text", "tokenizer", "shards@one", "report", "mine"}
+    assert Path("data/mine").read_text() == "40"
+    assert "0 failed" in command("verify")
+
+    before = folder_bytes(project / "data")
+    Path("params.yaml").write_text(SHARDS + "user: {x: 2}\nheld_out: {text: 2}\n")
+    assert "Run `corpusmill sync`" in run(project, "dvc", "repro", check=False).stderr
+    assert folder_bytes(project / "data") | {"checked": before["checked"]} == before
+
+    Path("params.yaml").write_text(TEXT + "user: {x: 2}\n")
+    assert "data/shards/one data/tokenizer metrics/shards_one_info.json" in command("sync")
+    assert Path("data/tokenizer").exists() and not Path("stages/shards.py").exists()
+    command("sync", "--prune")
+    assert not Path("data/tokenizer").exists() and not Path("data/shards/one").exists()
+    assert Path("data/mine").exists() and Path("data/raw/text").exists()
+    assert command("sync") == "dvc.yaml is up to date."
