@@ -14,6 +14,7 @@ _LABELS: dict[Status, tuple[str, str]] = {
     "failed": ("FAILED", "1;31"),
     "skipped": ("skipped", "33"),
 }
+_WARNING = ("WARNING", "1;33")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(arguments: argparse.Namespace) -> int:
     for result in verify(load_params(), arguments.artifacts):
         results.append(result)
         if not arguments.json:
-            label, style = _LABELS[result.status]
+            label, style = _WARNING if result.warning else _LABELS[result.status]
             label = paint(f"{label:7}", style) if wants_color() else f"{label:7}"
             print(f"{label} {result.artifact:16} {result.check:12} {one_line(result.detail)}", flush=True)
     tally = Counter(result.status for result in results)
@@ -44,5 +45,7 @@ def run(arguments: argparse.Namespace) -> int:
     elif tally["skipped"] == len(results):
         print("There is nothing to check. Get the artifacts with `dvc pull`, or build them with `dvc repro`.")
     else:
-        print(", ".join(f"{count} {status}" for status, count in counts.items()))
+        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+        warnings = sum(result.warning for result in results)
+        print(f"{summary}, {warnings} of them with a warning" if warnings else summary)
     return 0 if is_sound else 1

@@ -11,7 +11,6 @@ Nothing here judges the ids: that is for `verify`.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,9 +20,9 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError, first_line
 from corpusmill.core.files import require
-from corpusmill.corpora import shards
-from corpusmill.corpora.shard_folders import open_shards
-from corpusmill.outputs.stored import Stored, npz_array, pt_array
+from corpusmill.corpora.shard_folders import MANIFEST, open_shards
+from corpusmill.corpora.stored import Joined
+from corpusmill.corpora.token_files import open_stream, open_windows
 from corpusmill.outputs.tracing import Origins
 from corpusmill.project import layout
 from corpusmill.sft import store
@@ -35,33 +34,13 @@ MAX_DOCUMENT_TOKENS = 1 << 26  # a longer stretch with no delimiter comes in par
 
 
 @dataclass(frozen=True)
-class Split:
-    """Ids end to end, in one file or several. Its length is in tokens."""
+class Split(Joined):
+    """Ids that know where their rows, examples or documents lie, and where those came from."""
 
-    files: "tuple[Stored | Ids, ...]"
     offsets: NDArray[np.int64] | None = None  # of the windows or examples; None where a delimiter marks them
     mask: Ids | None = None  # of chat data, by position: 1 on a target
     delimiter_first: bool = False
     origins: Origins | None = None  # None for a file that is no output of ours
-
-    def __len__(self) -> int:
-        return int(self._starts[-1])
-
-    @cached_property
-    def _starts(self) -> NDArray[np.int64]:
-        return offsets_of([len(file) for file in self.files])
-
-    def read(self, start: int = 0, stop: int | None = None) -> Ids:
-        """The ids at these positions, read-only. Within one file they are mapped, not copied."""
-        stop = len(self) if stop is None else min(stop, len(self))
-        if start >= stop:
-            return np.zeros(0, np.int32)
-        first, last = np.searchsorted(self._starts, [start, stop - 1], side="right") - 1
-        parts = [
-            self.files[index][max(0, start - self._starts[index]) : stop - self._starts[index]]
-            for index in range(first, last + 1)
-        ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
     def batches(self, delimiter: int | None = None, tokens: int = BATCH_TOKENS) -> Iterator[Ragged]:
         """All rows, examples or documents (with their delimiter) in order, about `tokens` ids at a time."""
@@ -117,12 +96,13 @@ class Contents:
     splits: dict[str, Split]  # all hold `train`, the only one of a file; sft adds `validation`, shards `val`
     manifest: dict[str, Any] = field(default_factory=dict)  # of a folder
     seq_len: int | None = None  # of windows: `split.read().reshape(-1, seq_len)` gives the rows
+    held_out: dict[str, Split] = field(default_factory=dict)  # of shards, by source
 
 
 def kind_of(path: Path) -> Kind:
     if path.suffix in (".npz", ".pt"):
         return "windows" if path.suffix == ".npz" else "stream"
-    if (path / shards.MANIFEST).is_file():
+    if (path / MANIFEST).is_file():
         return "shards"
     if (path / store.MANIFEST).is_file():
         return "sft"
@@ -167,17 +147,12 @@ def describe_damage(error: Exception) -> str:
 
 
 def _windows(path: Path) -> Contents:
-    ids, shape = npz_array(path, "tokens")
-    if ids.dtype.kind not in "iu" or len(shape) != 2 or len(ids) == 0:
-        raise ValueError(f"it holds {ids.dtype} of shape {shape}, not rows of ids")
+    ids, shape = open_windows(path)
     return Contents("windows", {"train": Split((ids,), np.arange(shape[0] + 1) * shape[1])}, {}, shape[1])
 
 
 def _stream(path: Path) -> Contents:
-    ids, shape = pt_array(path)
-    if ids.dtype.kind not in "iu" or len(shape) != 1 or len(ids) == 0:
-        raise ValueError(f"it holds {ids.dtype} of shape {shape}, not one row of ids")
-    return Contents("stream", {"train": Split((ids,))})
+    return Contents("stream", {"train": Split((open_stream(path),))})
 
 
 def _chats(folder: Path) -> Contents:
@@ -194,6 +169,8 @@ def _chats(folder: Path) -> Contents:
 
 def _shards(folder: Path) -> Contents:
     found = open_shards(folder)
-    first = found.format.delimiter_first
-    splits = {name: Split(ids.files, delimiter_first=first) for name, ids in found.splits.items()}
-    return Contents("shards", splits, found.manifest)
+    splits, held_out = (
+        {name: Split(ids.files, delimiter_first=found.format.delimiter_first) for name, ids in parts.items()}
+        for parts in (found.splits, found.held_out)
+    )
+    return Contents("shards", splits, found.manifest, held_out=held_out)

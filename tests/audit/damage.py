@@ -29,10 +29,10 @@ BUNDLE, SFT = Path("data/vocab_bundle"), Path("data/sft/train")
 DAMAGE = []
 
 
-def noticed(artifacts, check, words):
+def noticed(artifacts, check, words, cases=DAMAGE):
     def add(damage):
         names = [artifacts] if isinstance(artifacts, str) else artifacts
-        DAMAGE.extend((name, check, words, damage) for name in names)
+        cases.extend((name, check, words, damage) for name in names)
         return damage
 
     return add
@@ -46,6 +46,7 @@ def main_file(name):
         **{folder: f"{folder}/tokenizer.json" for folder in ("tokenizer", "pretrained/gpt2")},
         "sft": "sft/train/tokens.npy",
         "vocab_bundle": "vocab_bundle/pair_stats.npz",
+        "shards/nanochat": "shards/nanochat/tokens/train.bin",
         "shards/llmc": "shards/llmc/train_000000.bin",
     }
     return Path("data") / files.get(name, f"{name}/train.bin")

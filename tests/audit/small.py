@@ -4,8 +4,11 @@ import importlib
 import json
 import shutil
 from contextlib import chdir
+from pathlib import Path
 
-from corpusmill.audit.verify.run import verify
+from corpusmill.audit.verify.record import Record
+from corpusmill.audit.verify.run import RECORDED, checks_of, run_check, verify
+from corpusmill.audit.verify.subject import Subject
 from corpusmill.core.files import write_json
 from corpusmill.project.settings.params import load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
@@ -102,8 +105,17 @@ def change(project, changes):
 
 
 def outcomes(*names):
-    """Each check's result, by artifact and check."""
-    return {(result.artifact, result.check): result for result in verify(load_params(), names)}
+    """Each check's result, by artifact and check. Those against dvc.lock count only if there is one."""
+    results = verify(load_params(), names)
+    kept = (result for result in results if result.check not in RECORDED or Path("dvc.lock").exists())
+    return {(result.artifact, result.check): result for result in kept}
+
+
+def outcome(name, check):
+    """The result of one check alone."""
+    params = load_params()
+    [output] = (output for output in params.outputs() if output.name == name)
+    return run_check(Subject(output, Record(params)), check, checks_of(output)[check])
 
 
 def with_status(status, *names):

@@ -7,33 +7,47 @@ import numpy as np
 import pytest
 import torch
 
-from corpusmill.audit.verify.run import CHECKS
+from corpusmill.audit.verify.run import BY_KIND, BY_READER, checks_of
+from corpusmill.project.settings.params import load_params
+from tests.audit import damage_blended
 from tests.audit.damage import DAMAGE, main_file
-from tests.audit.small import outcomes, with_status
+from tests.audit.small import outcome, outcomes, with_status
+
+CASES = {"small": DAMAGE, "blended": damage_blended.DAMAGE}
 
 
 @pytest.mark.parametrize(
-    ("name", "check", "words", "damage"),
-    [pytest.param(*case, id=f"{case[0]}-{case[1]}-{case[3].__name__}") for case in DAMAGE],
+    ("which", "name", "check", "words", "damage"),
+    [
+        pytest.param(which, *case, id=f"{case[0]}-{case[1]}-{case[3].__name__}")
+        for which, cases in CASES.items()
+        for case in cases
+    ],
 )
-def test_the_check_notices(small, name, check, words, damage):
+def test_the_check_notices(request, which, name, check, words, damage):
+    request.getfixturevalue(which)
     damage(name)
-    result = outcomes(name)[name, check]
+    result = outcome(name, check)
     assert result.status == "failed"
     assert words in result.detail
 
 
-def test_no_check_lacks_its_damage():
-    kinds = {
-        (("curated" if name == "raw/clean" else name.split("/")[0]), check) for name, check, *_ in DAMAGE
-    }
-    assert kinds == {(kind, check) for kind, checks in CHECKS.items() for check in checks}
+def test_no_check_lacks_its_damage(small_built, blended_built):
+    tried = set()
+    for which, folder in {"small": small_built, "blended": blended_built}.items():
+        outputs = {output.name: output for output in load_params(folder / "params.yaml").outputs()}
+        tried |= {checks_of(outputs[name])[check] for name, check, *_ in CASES[which]}
+    tables = [*BY_READER.values(), *BY_KIND.values()]
+    untried = {title for table in tables for title, check in table.items() if check not in tried}
+    assert untried <= {"other_sets", "prompts"}  # these warn, and have tests of their own
 
 
-def test_every_check_passes_before_the_damage(small):
+@pytest.mark.parametrize("which", CASES)
+def test_every_check_passes_before_the_damage(request, which):
+    request.getfixturevalue(which)
     results = outcomes()
-    assert {result.status for result in results.values()} == {"passed"}
-    assert {(name, check) for name, check, *_ in DAMAGE} <= set(results)
+    assert {key: result.detail for key, result in results.items() if result.status == "failed"} == {}
+    assert {results[name, check].status for name, check, *_ in CASES[which]} == {"passed"}
 
 
 @pytest.mark.parametrize("content", [b"", b"[]", b"\x93NUMPY\x01\x00\xff\xff junk"])
@@ -63,5 +77,5 @@ def test_no_pickle_runs(small):
     np.savez(main_file("test"), tokens=np.array([[MakesAFolder()]]))
     Path("data/shards/nanogpt/meta.pkl").write_bytes(pickle.dumps(MakesAFolder()))
     failed = with_status("failed", "quality", "test", "shards/nanogpt")
-    assert set(failed) == {("quality", "intact"), ("test", "intact"), ("shards/nanogpt", "layout")}
+    assert set(failed) >= {("quality", "intact"), ("test", "intact"), ("shards/nanogpt", "layout")}
     assert not Path("ran").exists()

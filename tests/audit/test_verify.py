@@ -71,12 +71,16 @@ def test_the_default_build_passes_without_torch(built):
 
 
 def test_it_imports_none_of_the_filters_masks_or_formulas():
-    imported = grimp.build_graph("corpusmill", cache_dir=None).find_upstream_modules(
-        "corpusmill.commands.verify"
-    )
+    """The table of kinds reaches some of them, for the stages. No check or reader may."""
+    graph = grimp.build_graph("corpusmill", cache_dir=None)
+    ours = graph.find_children("corpusmill.audit.verify") | graph.find_children("corpusmill.outputs")
+    imported = {module for name in ours for module in graph.find_modules_directly_imported_by(name)}
     assert "corpusmill.audit.verify.rows" in imported
     builders = [
-        "corpora.overlap",
+        *(f"core.{name}" for name in ("ngrams", "words", "likeness", "held_out")),
+        "mix.plan",
+        "core.where",
+        "curate.selection",
         "corpora.windows",
         "corpora.heads",
         "ascii.statistics",
@@ -137,6 +141,7 @@ def test_other_settings_pass(small):
     assert set(with_status("skipped")) == {
         *((name, "test_ngrams") for name in ("train", "corpus")),
         *((name, "validation") for name in ("sft", "shards/megatron")),
+        ("shards/megatron", "other_sets"),
     }
 
 
@@ -173,6 +178,7 @@ def test_a_tiny_corpus_passes_unless_it_is_shuffled(small):
     settings |= {f"{section}.validation_tokens": 1 for section in TOKENIZED[3:]}
     settings |= {"communication.sources": {"speeches": 1}, "communication.min_chars": 0, "corpus.rows": 2}
     change(small, settings | {"windows.seq_len": 4, "holdout": {"test_rows": 1, "train_rows": 1}})
+    change(small, {"sources.curated": {}})
     build(*INGEST, *WINDOWS, *STREAMS, *ALL_SHARDS)
     assert with_status("failed") == {}
     assert "too short" in with_status("skipped")["corpus", "text"]
@@ -241,7 +247,11 @@ def test_the_command_prints_a_line_a_check(small, command):
     assert status == 1
     assert "\x1b" not in output
     assert [line.split()[:3] for line in output.splitlines()[:-1]] == [
-        [{"passed": "ok", "failed": "FAILED"}[check["status"]], check["artifact"], check["check"]]
+        [
+            {"passed": "ok", "failed": "FAILED", "skipped": "skipped"}[check["status"]],
+            check["artifact"],
+            check["check"],
+        ]
         for check in checks
     ]
     assert {artifact for artifact, _ in outcomes("holdout", "nanogpt")} == {"test", "train", "shards/nanogpt"}

@@ -8,16 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.audit.verify.subject import (
-    Check,
-    Subject,
-    compare,
-    expect,
-    expect_checksums,
-    expect_setting,
-)
+from corpusmill.audit.verify.outcome import expect
+from corpusmill.audit.verify.subject import Check, Subject, compare, expect_checksums, expect_setting
 from corpusmill.core.files import read_json
-from corpusmill.outputs.stored import npz_array
+from corpusmill.corpora.stored import npz_array
 
 Floats = NDArray[np.float64]
 
@@ -41,7 +35,7 @@ def intact(subject: Subject) -> str:
 
 def shape(subject: Subject) -> str:
     manifest = read_json(subject.path / "manifest.json")
-    for key, value in subject.params.vocab_bundle.model_dump().items():
+    for key, value in subject.settings.model_dump().items():
         expect_setting(f"vocab_bundle.{key}", value, manifest.get(key))
     size = manifest["vocab_size"]
     for key, dtype in (_TOKEN_ARRAYS | _PAIR_ARRAYS).items():
@@ -60,7 +54,7 @@ def vocabulary(subject: Subject) -> str:
         expect(is_new, f"The merge of {left!r} and {right!r} makes no new piece from earlier ones.")
         pieces.add(left + right)
     ids = {token: index for index, token in enumerate([*_FIXED, *sorted(pieces)])}
-    expect_setting("vocab_bundle.vocab_size", subject.params.vocab_bundle.vocab_size, len(ids))
+    expect_setting("vocab_bundle.vocab_size", subject.settings.vocab_size, len(ids))
     expect(
         vocab["token_to_id"] == ids and vocab["id_to_token"] == {str(i): token for token, i in ids.items()},
         "The ids in vocab.json are not the fixed ones followed by the letter pieces in order.",
@@ -75,7 +69,7 @@ def vocabulary(subject: Subject) -> str:
 def token_priors(subject: Subject) -> str:
     counts = _array(subject, "count")
     prob = (counts + 1.0) / (counts.sum() + len(counts))
-    surprisal, clip = -np.log(prob), subject.params.vocab_bundle.token_prior_clip
+    surprisal, clip = -np.log(prob), subject.settings.token_prior_clip
     prior = _prior(surprisal, surprisal.mean(), surprisal.std(), clip)
     for key, due in {"prob": prob, "surprisal": surprisal, "importance_prior": prior}.items():
         _expect_close(key, _array(subject, key), due)
@@ -83,7 +77,7 @@ def token_priors(subject: Subject) -> str:
 
 
 def pair_priors(subject: Subject) -> str:
-    settings, counts = subject.params.vocab_bundle, _array(subject, "pair_count")
+    settings, counts = subject.settings, _array(subject, "pair_count")
 
     def population() -> Iterator[Floats]:
         for rows, prob in _pair_probabilities(counts):
@@ -115,7 +109,7 @@ def counts(subject: Subject) -> str:
         "statistics.tokens": int(tokens.sum()),
         "unused_tokens": int((tokens[4:] == 0).sum()),
         "pairs": int(pairs.sum()),
-        "valid_pairs": int((pairs >= subject.params.vocab_bundle.min_pair_count).sum()),
+        "valid_pairs": int((pairs >= subject.settings.min_pair_count).sum()),
     }
     return compare(subject.metrics_path, subject.metrics, found)
 

@@ -5,11 +5,10 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids
+from corpusmill.audit.verify.matcher import NGRAM, Known, ngrams
+from corpusmill.core.arrays import Ids, Ragged
 from corpusmill.core.parallel import thread_map
 
-NGRAM = 13
-_BASE = 0xD1342543DE82EF95  # odd, so that it has an inverse modulo 2^64
 _TOKENS_IN_CACHE = 1 << 15
 _TOKENS_A_TASK = 1 << 21
 
@@ -47,29 +46,13 @@ def _sums(rows: Ids) -> Ids:
 
 def ngram_shares(rows: Ids, test: Ids) -> NDArray[np.float64]:
     """For each row, the share of its 13-grams that some row of `test` has, by 64-bit hashes."""
-    powers = np.cumprod(np.full(rows.shape[1], _BASE, np.uint64))
-    inverses = np.append(
-        np.uint64(1), np.cumprod(np.full(rows.shape[1] - NGRAM, pow(_BASE, -1, 2**64), np.uint64))
-    )
 
-    def hashes_of(block: Ids) -> Ids:
-        """Differences of a running polynomial sum, scaled so that an n-gram's place doesn't matter."""
-        sums = np.zeros((len(block), block.shape[1] + 1), np.uint64)
-        np.cumsum(block.astype(np.uint64) * powers, axis=1, out=sums[:, 1:])
-        return np.asarray((sums[:, NGRAM:] - sums[:, :-NGRAM]) * inverses)
-
-    known = np.sort(np.concatenate([hashes_of(block) for block in blocks(test)]), axis=None)
-    # A table of leading bits, mostly empty, spares nearly every n-gram the binary search.
-    bits = min(28, len(known).bit_length() + 6)
-    occupied, shift = np.zeros(1 << bits, bool), np.uint64(64 - bits)
-    occupied[known >> shift] = True
+    def ragged(block: Ids) -> Ragged:
+        return Ragged(block.reshape(-1), np.arange(len(block) + 1) * block.shape[1])
 
     def count_shared(block: Ids) -> Ids:
-        hashes = hashes_of(block)
-        places = np.flatnonzero(occupied.take((hashes >> shift).view(np.int64)))
-        likely = hashes.take(places)
-        shared = places[known.take(known.searchsorted(likely), mode="clip") == likely]
-        return np.bincount(shared // len(inverses), minlength=len(block))
+        return np.bincount(known.found_in(ragged(block), NGRAM)[0], minlength=len(block))
 
-    tasks = thread_map(lambda task: list(map(count_shared, blocks(task))), blocks(rows, _TOKENS_A_TASK))
-    return np.concatenate([counts for task in tasks for counts in task]).astype(np.float64) / len(inverses)
+    known = Known.of(np.concatenate([ngrams(ragged(block), NGRAM)[1] for block in blocks(test)]))
+    shared = np.concatenate(list(thread_map(count_shared, blocks(rows, _TOKENS_A_TASK))))
+    return shared.astype(np.float64) / (rows.shape[1] - NGRAM + 1)

@@ -2,34 +2,58 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Literal
 
-from corpusmill.audit.artifacts import list_artifacts
 from corpusmill.audit.names import names_meant
-from corpusmill.audit.verify import bundle, chats, shards, snapshots, streams, tokenizers, windows
-from corpusmill.audit.verify.subject import Check, Failed, Skipped, Subject, pulled
+from corpusmill.audit.verify import (
+    bundle,
+    chats,
+    curated,
+    held_out,
+    leaks,
+    mixes,
+    shards,
+    snapshots,
+    streams,
+    tokenizers,
+    windows,
+)
+from corpusmill.audit.verify.outcome import Failed, NotAsked, Skipped, Warned, pulled
+from corpusmill.audit.verify.record import Record
+from corpusmill.audit.verify.subject import Check, Subject
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.outputs.artifacts import describe_damage
-from corpusmill.project import layout
-from corpusmill.project.settings.params import Params
+from corpusmill.project.kinds.base import Output
+from corpusmill.project.table import Params
 
 Status = Literal["passed", "failed", "skipped"]
 
-# Each list starts with `intact`. The other checks run only if that passes.
-CHECKS: dict[str, dict[str, Check]] = {
-    "raw": snapshots.RAW,
-    "curated": snapshots.CURATED,
-    "pretrained": tokenizers.PRETRAINED,
+# Each starts with `intact`. The other checks run only if that passes.
+BY_READER: dict[str, dict[str, Check]] = {
+    "snapshot": snapshots.CHECKS,
+    "held_out": held_out.CHECKS,
+    "tokenizer": tokenizers.PRETRAINED,
+    "bundle": bundle.CHECKS,
+    "windows": windows.ROWS,
+    "stream": streams.CHECKS,
+    "sft": chats.CHECKS | {"held_out": leaks.held_out_of_tokens},
+    "shards": shards.CHECKS,
+}
+# What a kind promises beyond that, by its section of params.yaml or its output's name.
+BY_KIND: dict[str, dict[str, Check]] = {
+    "sources.curated": curated.CURATED,
+    "sources.custom": snapshots.DERIVED,
+    "sources.selected": curated.SELECTED,
+    "sources.mixed": mixes.CHECKS,
     "tokenizer": tokenizers.TRAINED,
-    "vocab_bundle": bundle.CHECKS,
-    "test": windows.TEST,
     "train": windows.TRAIN,
     "corpus": windows.CORPUS,
     "communication": streams.COMMUNICATION,
-    "quality": streams.QUALITY,
-    "sft": chats.CHECKS,
-    "shards": shards.CHECKS,
+}
+RECORDED: dict[str, Check] = {
+    "checksum": lambda subject: subject.record.checksum(subject.output),
+    "settings": lambda subject: subject.record.settings(subject.output),
+    "inputs": lambda subject: subject.record.inputs(subject.output),
 }
 
 
@@ -39,50 +63,43 @@ class Result:
     check: str
     status: Status
     detail: str
+    warning: bool = False  # its status is then `skipped`
 
 
 def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
     """Check the named outputs, which must be here, or else all that are."""
-    subjects = {subject.name: subject for subject in _subjects(params)}
-    paths = {name: subject.path for name, subject in subjects.items()}
+    outputs = {output.name: output for output in params.outputs() if output.reader in BY_READER}
+    paths, record = {name: output.path for name, output in outputs.items()}, Record(params)
     for name in dict.fromkeys(name for word in names for name in names_meant(word, paths)) or paths:
-        subject = subjects.pop(name)  # so that what its checks have loaded goes with it
-        if not subject.path.exists():
-            absent = _outcome(subject, lambda subject: str(pulled(subject.path)))[1]
-            yield Result(name, "intact", "failed" if names else "skipped", absent)
+        subject = Subject(outputs[name], record)
+        try:
+            pulled(subject.path)
+        except Skipped as absent:
+            yield Result(name, "intact", "failed" if names else "skipped", str(absent))
             continue
-        is_curated = subject.kind == "snapshot" and subject.path.name in params.sources.curated
-        for title, check in CHECKS["curated" if is_curated else name.partition("/")[0]].items():
-            result = Result(name, title, *_outcome(subject, check))
-            yield result
-            if title == "intact" and result.status != "passed":
-                break
+        for title, check in checks_of(subject.output).items():
+            if result := run_check(subject, title, check):
+                yield result
+                if title == "intact" and result.status != "passed":
+                    break
 
 
-def _outcome(subject: Subject, check: Check) -> tuple[Status, str]:
+def checks_of(output: Output) -> dict[str, Check]:
+    own = BY_KIND.get(output.entry.section) or BY_KIND.get(output.name, {})
+    return BY_READER[output.reader] | own | RECORDED
+
+
+def run_check(subject: Subject, title: str, check: Check) -> Result | None:
     try:
-        return "passed", check(subject)
+        return Result(subject.name, title, "passed", check(subject))
+    except NotAsked:
+        return None
     except Skipped as skipped:
-        return "skipped", str(skipped)
+        return Result(subject.name, title, "skipped", str(skipped), isinstance(skipped, Warned))
     except (Failed, CorpusmillError) as problem:
-        return "failed", str(problem)
+        return Result(subject.name, title, "failed", str(problem))
     except Exception as error:  # a damaged file can trip a check anywhere
-        reason = describe_damage(error)
-        return "failed", f"It, or a file that describes it, is damaged ({type(error).__name__}: {reason})."
-
-
-def _subjects(params: Params) -> Iterator[Subject]:
-    def other(name: str, path: Path, kind: str, *metrics: str) -> Subject:
-        return Subject(name, path, kind, path, layout.metrics_path(*metrics), params)
-
-    for group, stage in {"hub": "fetch", "local": "ingest", "curated": "curate"}.items():
-        for name in getattr(params.sources, group):
-            yield other(f"raw/{name}", layout.snapshot_path(name), "snapshot", stage, name)
-    for name in params.pretrained:
-        yield other(f"pretrained/{name}", layout.pretrained_path(name), "tokenizer", "pretrained", name)
-    yield other("tokenizer", layout.TOKENIZER, "tokenizer", "tokenizer")
-    yield other("vocab_bundle", layout.VOCAB_BUNDLE, "bundle", "vocab_bundle")
-    for artifact in list_artifacts(params):
-        yield Subject(
-            artifact.name, artifact.path, artifact.kind, artifact.tokenizer, artifact.metrics, params
+        reason = f"{type(error).__name__}: {describe_damage(error)}"
+        return Result(
+            subject.name, title, "failed", f"It, or a file that describes it, is damaged ({reason})."
         )

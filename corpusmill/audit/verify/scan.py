@@ -1,6 +1,6 @@
 """One pass over an artifact's ids, in constant memory, for all the checks that need every token."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,7 +8,7 @@ import xxhash
 
 from corpusmill.core.arrays import Ids, Ragged, digests
 from corpusmill.core.progress import progress
-from corpusmill.outputs.artifacts import Contents
+from corpusmill.outputs.artifacts import Split
 
 
 @dataclass
@@ -22,14 +22,14 @@ class Scan:
     lengths: "xxhash.xxh3_128" = field(default_factory=xxhash.xxh3_128)  # stands in for the list of them
 
 
-def scan(contents: Contents, delimiter: int | None, label: str) -> dict[str, Scan]:
+def scan(splits: Mapping[str, Split], delimiter: int | None, label: str) -> dict[str, Scan]:
     """By split, with `train` last, as the origins of shards list them."""
     scans, held_out = {}, set[bytes]()
     sketches: list[Ids] = [np.zeros(0, np.int64)]
-    with progress(label, total=sum(map(len, contents.splits.values())), unit="token") as bar:
-        for name in sorted(contents.splits, key=lambda name: name == "train"):
+    with progress(label, total=sum(map(len, splits.values())), unit="token") as bar:
+        for name in sorted(splits, key=lambda name: name == "train"):
             found, known = Scan(), np.sort(np.concatenate(sketches))
-            for batch in contents.splits[name].batches(delimiter):
+            for batch in splits[name].batches(delimiter):
                 found.lowest = min(found.lowest, int(batch.ids.min()))
                 found.highest = max(found.highest, int(batch.ids.max()))
                 found.rows += len(batch)

@@ -1,95 +1,55 @@
-"""Checks of trainer shards. The layouts are spelled out again here, apart from the code that writes them."""
+"""Checks of trainer shards."""
 
-import pickletools
-import struct
-from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
-from corpusmill.audit.verify import tokens
-from corpusmill.audit.verify.scan import has_lengths
-from corpusmill.audit.verify.subject import Check, Subject, compare, expect, expect_setting
+from corpusmill.audit.verify import leaks, tokens
+from corpusmill.audit.verify.hashes import file_hash
+from corpusmill.audit.verify.outcome import NotAsked, Skipped, expect, pulled
+from corpusmill.audit.verify.shard_layouts import LAYOUTS, fingerprint, parts_of
+from corpusmill.audit.verify.subject import Check, Subject, compare, expect_setting, held_out_sources
 from corpusmill.audit.verify.text import reads_as_text
-from corpusmill.core.arrays import Ids
-from corpusmill.outputs.stored import Stored
-from corpusmill.project.kinds.shards import ShardSettings
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project import layout
 
-_INDEX_HEADER = struct.Struct("<9sQBQQ")
-_INDEX_ROWS_AT_ONCE = 1 << 20
+_INT32_FROM = {"megatron": 65500, "nanochat": 65537}  # entries in the vocabulary
 
 
 def shape(subject: Subject) -> str:
-    manifest, settings = subject.contents.manifest, _settings(subject)
-    expect_setting(f"shards.{subject.path.name}.format", settings.format, manifest["format"])
-    expect_setting(f"shards.{subject.path.name}.source", settings.source, manifest["source"])
-    is_wide = settings.format == "megatron" and manifest["vocab_size"] >= 65500
+    manifest, settings, key = subject.contents.manifest, subject.settings, subject.output.entry.key
+    expect_setting(f"{key}.format", settings.format, manifest["format"])
+    expect_setting(f"{key}.source", settings.source, manifest["source"])
+    is_wide = manifest["vocab_size"] >= _INT32_FROM.get(settings.format, 1 << 31)
     tokens.expect_dtype(subject, "int32" if is_wide else "uint16")
-    listed = {name for about in manifest["splits"].values() for name in about["files"]}
+    entries = [part.entry for part in parts_of(subject)]
+    listed = {name for entry in entries for name in (*entry["files"], *entry.get("text_files", ()))}
     # Trainers take every file that matches a pattern.
-    strays = sorted({file.name for file in subject.path.glob("*.bin")} - listed)
+    here = (file for pattern in ("*.bin", "*.parquet") for file in subject.path.rglob(pattern))
+    strays = sorted({file.relative_to(subject.path).as_posix() for file in here} - listed)
     expect(not strays, f"It holds files that its manifest doesn't list: {', '.join(strays[:5])}.")
-    expect(bool(settings.validation_tokens) == ("val" in manifest["splits"]), "Its splits are not as set.")
-    return f"{len(listed)} {settings.format} files of {manifest['dtype']} ids"
-
-
-def layout(subject: Subject) -> str:
-    check = {"nanogpt": _nanogpt, "llmc": _llmc, "megatron": _megatron}[subject.contents.manifest["format"]]
-    return check(subject)
-
-
-def _nanogpt(subject: Subject) -> str:
-    size = subject.contents.manifest["vocab_size"]
-    # Read as opcodes: loading a pickle would run whatever it holds.
-    steps = list(pickletools.genops((subject.path / "meta.pkl").read_bytes()))
-    values = [value for step, value, _ in steps if step.stack_after and value is not None]
-    runs_code = any("GLOBAL" in step.name or step.name == "INST" for step, _, _ in steps)
-    expect(
-        values[:2] == ["vocab_size", size] and not runs_code, f"meta.pkl is not just the vocab_size {size}."
+    has_validation = bool(
+        settings.validation_tokens or held_out_sources(subject.params, subject.contents.held_out)
     )
-    return f"meta.pkl has the vocab_size {size}"
+    expect(has_validation == ("val" in manifest["splits"]), "Its splits are not as set.")
+    return f"{len(listed)} {settings.format} files, with {manifest['dtype']} ids"
 
 
-def _llmc(subject: Subject) -> str:
-    size = _settings(subject).shard_tokens
-    for split, about in subject.contents.manifest["splits"].items():
-        for name, file in zip(about["files"], subject.contents.splits[split].files, strict=True):
-            header = np.fromfile(subject.path / name, "<i4", 256).tolist()
-            expect(header == [20240520, 1, len(file)] + [0] * 253, f"The header of {name} doesn't fit it.")
-            if name != about["files"][-1] or len(file) > size:
-                expect_setting(f"shards.{subject.path.name}.shard_tokens", size, len(file))
-    return "each header has the magic number, the version and its file's token count"
+def file_hashes(subject: Subject) -> str:
+    if (recorded := subject.contents.manifest.get("sha256")) is None:
+        raise NotAsked  # an earlier release built it, and `checksum` alone covers it
+    needed = {name for part in parts_of(subject) for name in part.entry["files"]}
+    expect(needed <= recorded.keys(), "shards.json lacks the SHA-256 of a file.")
+    found = thread_map(partial(file_hash, algorithm="sha256"), (subject.path / name for name in recorded))
+    changed = [name for name, sha256 in zip(recorded, found, strict=True) if sha256 != recorded[name]]
+    problem = f"The SHA-256 of {', '.join(changed[:5])} is not that in shards.json."
+    expect(not changed, f"{problem} Restore the folder with `dvc checkout --force`.")
+    return f"all {len(recorded)} files have the SHA-256 that shards.json gives"
 
 
-def _megatron(subject: Subject) -> str:
-    width = np.dtype(subject.contents.manifest["dtype"]).itemsize
-    for split, found in subject.scans.items():
-        path, count = subject.path / f"{split}.idx", found.rows
-        with path.open("rb") as file:
-            header = file.read(_INDEX_HEADER.size)
-        expect(
-            header == _INDEX_HEADER.pack(b"MMIDIDX", 1, 8 if width == 2 else 4, count, count + 1)
-            and path.stat().st_size == len(header) + 20 * count + 8,
-            f"The header or size of {path.name} is not that of {count:,} documents.",
-        )
-        lengths = Stored(path, np.dtype("<i4"), len(header), count)
-        starts = Stored(path, np.dtype("<i8"), len(header) + 4 * count, count)
-        numbers = Stored(path, np.dtype("<i8"), len(header) + 12 * count, count + 1)
-        expect(has_lengths(found, _parts(lengths)), f"The lengths in {path.name} are not its documents'.")
-        end = 0
-        for some_lengths, some_starts in zip(_parts(lengths), _parts(starts), strict=True):
-            bounds = end + width * np.append(0, np.cumsum(some_lengths, dtype=np.int64))
-            expect(
-                (some_starts == bounds[:-1]).all(), f"The offsets in {path.name} don't follow its lengths."
-            )
-            end = int(bounds[-1])
-        for index, part in enumerate(_parts(numbers)):
-            in_order = part == index * _INDEX_ROWS_AT_ONCE + np.arange(len(part))
-            expect(in_order.all(), f"The document index in {path.name} is out of order.")
-    return "each index has the length and offset of every document"
-
-
-def _parts(array: Stored) -> Iterator[Ids]:
-    return (array[start : start + _INDEX_ROWS_AT_ONCE] for start in range(0, len(array), _INDEX_ROWS_AT_ONCE))
+def file_layout(subject: Subject) -> str:
+    return LAYOUTS[subject.contents.manifest["format"]](subject)
 
 
 def delimiters(subject: Subject) -> str:
@@ -98,20 +58,54 @@ def delimiters(subject: Subject) -> str:
         eos = subject.tokenizer.eos_id
         expect(token == eos, f"Its delimiter is {token}, but the tokenizer's end-of-text id is {eos}.")
     for name, split in subject.contents.splits.items():
-        position, edge = (0, "start") if split.delimiter_first else (len(split) - 1, "end")
-        expect(
-            len(split) and split.read(position, position + 1)[0] == token,
-            f"{name} doesn't {edge} with {token}.",
-        )
+        edge = "start" if split.delimiter_first else "end"
+        expect(len(split), f"{name} is empty.")
+        for batch in split.batches(token) if split.offsets is not None else ():
+            edges = batch.offsets[:-1] if split.delimiter_first else batch.offsets[1:] - 1
+            expect((batch.ids[edges] == token).all(), f"A document of {name} doesn't {edge} with {token}.")
+        position = 0 if split.delimiter_first else len(split) - 1
+        expect(split.read(position, position + 1)[0] == token, f"{name} doesn't {edge} with {token}.")
     return f"{token} marks each of {sum(found.rows for found in subject.scans.values()):,} documents"
 
 
+def domains(subject: Subject) -> str:
+    """The files in held_out/, which give a loss for each held-out source."""
+    contents = subject.contents
+    names = held_out_sources(subject.params, contents.held_out)
+    if not names and not contents.held_out:
+        raise NotAsked
+    expect_setting("held_out", names, sorted(contents.held_out))
+    if not subject.settings.validation_tokens:
+        joined = (batch.ids for name in names for batch in contents.held_out[name].batches())
+        is_same = fingerprint(joined) == fingerprint(batch.ids for batch in contents.splits["val"].batches())
+        expect(is_same, "Its validation part is not its held_out/ files, one after another.")
+    if contents.manifest.get("template"):
+        raise Skipped("With a `template`, its held_out/ files are not compared with the documents.")
+    for name in names:
+        pieces = open_snapshot(pulled(layout.HELD_OUT) / name).pieces
+        split, encoded = contents.held_out[name], (subject.fast_tokenizer.encode(p.texts()) for p in pieces)
+        filled = (rows.take(np.flatnonzero(rows.lengths)) for rows in encoded)
+        due = (rows.delimited(subject.tokenizer.eos_id, before=split.delimiter_first).ids for rows in filled)
+        expect(
+            fingerprint(ids.astype(contents.manifest["dtype"]) for ids in due)
+            == fingerprint(batch.ids for batch in split.batches()),
+            f"held_out/{name} is not the documents in {(layout.HELD_OUT / name).as_posix()}.",
+        )
+    return f"held_out/ has the ids of the held-out documents of {', '.join(names)}"
+
+
 def counts(subject: Subject) -> str:
-    found = {"kept": sum(scan.rows for scan in subject.scans.values())}
+    found, settings = {}, subject.settings
+    for part in parts_of(subject):
+        found[f"{part.key}.tokens"] = len(part.ids)
+        if part.scan:
+            found[f"{part.key}.documents"] = part.scan.rows
+    # Held-out documents come from no row of its source.
+    drawn = ["train", "val"] if settings.validation_tokens else ["train"]
+    found["kept"] = sum(scan.rows for name, scan in subject.scans.items() if name in drawn)
     for name, split in subject.contents.splits.items():
-        found |= {f"splits.{name}.documents": subject.scans[name].rows, f"splits.{name}.tokens": len(split)}
         setting = "train_tokens" if name == "train" else "validation_tokens"
-        budget = getattr(_settings(subject), setting) or 0
+        budget = getattr(settings, setting) or 0
         expect(len(split) >= budget, f"{name} has {len(split):,} tokens, but {setting} is {budget:,}.")
     if subject.tokenizer_path.exists():
         found["vocab_size"] = subject.tokenizer.vocab_size
@@ -119,19 +113,19 @@ def counts(subject: Subject) -> str:
     return compare(subject.metrics_path, subject.metrics, found)
 
 
-def _settings(subject: Subject) -> ShardSettings:
-    return subject.params.shards[subject.path.name]
-
-
 CHECKS: dict[str, Check] = {
     "intact": tokens.intact,
+    "files": file_hashes,
     "shape": shape,
-    "layout": layout,
+    "layout": file_layout,
     "tokenizer": tokens.tokenizer,
     "ids": tokens.ids,
     "delimiters": delimiters,
     "text": reads_as_text,
     "validation": tokens.validation,
+    "other_sets": leaks.other_sets,
+    "held_out": leaks.held_out_of_tokens,
+    "domains": domains,
     "origins": tokens.origins,
     "counts": counts,
 }

@@ -4,25 +4,30 @@ import hashlib
 from pathlib import Path
 
 import numpy as np
-import pyarrow.compute as pc
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from corpusmill.audit.verify.contamination import decontaminated
-from corpusmill.audit.verify.subject import Check, Skipped, Subject, compare, expect
+from corpusmill.audit.verify.outcome import expect, pulled
+from corpusmill.audit.verify.subject import Check, Subject, compare
 from corpusmill.core.arrays import digests, text_buffers, to_numpy
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.snapshots import MANIFEST, Piece, open_snapshot
+from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
+from corpusmill.project import layout
+
+_ODD = np.uint64(0xD1342543DE82EF95)
 
 
 def intact(subject: Subject) -> str:
-    snapshot = open_snapshot(subject.path)
+    return f"its files have the recorded hash, {checked_hash(subject.path)[:12]}"
+
+
+def checked_hash(folder: Path) -> str:
+    snapshot = open_snapshot(folder)
     paths = [piece.path for piece in snapshot.pieces]
-    expect(
-        sorted(subject.path.glob("*.parquet")) == paths, "Its files are not those that its manifest lists."
-    )
+    expect(sorted(folder.glob("[!_]*.parquet")) == paths, "Its files are not those that its manifest lists.")
     actual = hashlib.sha256(b"".join(thread_map(_file_digest, paths))).hexdigest()
-    compare(subject.path / MANIFEST, snapshot.manifest, {"sha256": actual})
-    return f"its files have the recorded hash, {actual[:12]}"
+    compare(folder / MANIFEST, snapshot.manifest, {"sha256": actual})
+    return actual
 
 
 def counts(subject: Subject) -> str:
@@ -33,35 +38,33 @@ def counts(subject: Subject) -> str:
     return compare(subject.metrics_path, subject.metrics, found)
 
 
-def duplicates(subject: Subject) -> str:
-    if not subject.params.sources.curated[subject.path.name].dedup:
-        raise Skipped("It has no `dedup` setting.")
-    pieces = open_snapshot(subject.path).pieces
-    hashes = np.frombuffer(b"".join(thread_map(_text_digests, pieces)), "V16")
-    copies = len(hashes) - len(np.unique(hashes))
-    expect(copies == 0, f"{copies:,} documents equal an earlier one.")
-    return f"none of {len(hashes):,} documents is there twice"
+def origins(subject: Subject) -> str:
+    """Of a source that is made from one other, and may have changed its texts."""
+    source = open_snapshot(pulled(layout.snapshot_path(subject.settings.source)))
+    ours = document_keys(open_snapshot(subject.path), with_text=False)
+    strays = np.flatnonzero(~np.isin(ours, document_keys(source, with_text=False)))
+    problem = f"{len(strays):,} documents have a file and line that {source.name} lacks."
+    expect(len(strays) == 0, f"{problem} The first is document {strays[:1].sum()}.")
+    return f"all {len(ours):,} documents lead back to {source.name}"
 
 
-def lengths(subject: Subject) -> str:
-    settings = subject.params.sources.curated[subject.path.name]
-    if not (settings.min_chars or settings.max_chars):
-        raise Skipped("It has no `min_chars` or `max_chars` setting.")
-    pieces = open_snapshot(subject.path).pieces
-    found = np.concatenate(list(thread_map(lambda piece: to_numpy(pc.utf8_length(piece.texts())), pieces)))
-    span = f"documents have {found.min():,} to {found.max():,} characters"
-    fits = (settings.min_chars or 0) <= found.min() and found.max() <= (settings.max_chars or np.inf)
-    expect(fits, f"Its {span}, which `min_chars` or `max_chars` rules out.")
-    return span
+def document_keys(snapshot: Snapshot, *, with_text: bool = True) -> NDArray[np.uint64]:
+    """A hash of each document's file, line and text."""
+
+    def keys(piece: Piece) -> NDArray[np.uint64]:
+        table = piece.read(["file", "line", *["text"] * with_text])
+        found = to_numpy(table["line"]).astype(np.uint64)
+        for name in ("file", "text")[: 1 + with_text]:
+            hashes = np.frombuffer(b"".join(digests(*text_buffers(table[name]))), np.uint64)[::2]
+            found = found * _ODD + hashes
+        return found
+
+    return np.concatenate(list(thread_map(keys, snapshot.pieces)))
 
 
 def _file_digest(path: Path) -> bytes:
     return hashlib.sha256(path.read_bytes()).digest()
 
 
-def _text_digests(piece: Piece) -> bytes:
-    return b"".join(digests(*text_buffers(piece.texts())))
-
-
-RAW: dict[str, Check] = {"intact": intact, "counts": counts}
-CURATED = RAW | {"duplicates": duplicates, "lengths": lengths, "references": decontaminated}
+CHECKS: dict[str, Check] = {"intact": intact, "counts": counts}
+DERIVED: dict[str, Check] = {"origins": origins}

@@ -5,15 +5,9 @@ from itertools import groupby
 from pathlib import Path
 
 from corpusmill.audit.verify import tokens
-from corpusmill.audit.verify.subject import (
-    Check,
-    Failed,
-    Skipped,
-    Subject,
-    compare,
-    expect,
-    expect_setting,
-)
+from corpusmill.audit.verify.leaks import held_out_of_tokens
+from corpusmill.audit.verify.outcome import Failed, Skipped, expect
+from corpusmill.audit.verify.subject import Check, Subject, compare, expect_setting
 from corpusmill.audit.verify.text import is_lossless, reads_as_text
 from corpusmill.core.arrays import digests, to_numpy
 from corpusmill.project import layout
@@ -37,7 +31,7 @@ def duplicates(subject: Subject) -> str:
     for batch in subject.contents.splits["train"].batches(tokenizer.eos_id):
         copies.update(digests(batch.ids, batch.offsets))
     # The sources come in order, so the numbers of copies must come in the order of their settings.
-    repeats = iter(subject.params.communication.sources.values())
+    repeats = iter(subject.settings.sources.values())
     if not all(times in repeats for times, _ in groupby(copies.values())):
         if not is_lossless(tokenizer):
             raise Skipped(f"Some documents recur, but {tokenizer.path} gives some unequal texts equal ids.")
@@ -55,7 +49,7 @@ def origins(subject: Subject) -> str:
 
 def counts(subject: Subject) -> str:
     metrics, length = subject.metrics, len(subject.contents.splits["train"])
-    settings = getattr(subject.params, subject.name)
+    settings = subject.settings
     expect_setting(
         f"{subject.name}.sources",
         {name: times for name, times in settings.sources.items() if times},
@@ -67,7 +61,7 @@ def counts(subject: Subject) -> str:
     found = {"tokens": length}
     if subject.delimiter is not None and not _why_not_documents(subject):
         found["documents"] = subject.scans["train"].rows
-    parts = dict(metrics.get("base", {"documents": 0, "tokens": 0}))
+    parts = {key: metrics.get("base", {}).get(key, 0) for key in ("documents", "tokens")}
     for source in metrics["sources"].values():
         parts["documents"] += source["kept"] * source["repeats"]
         parts["tokens"] += source["tokens"]
@@ -79,21 +73,22 @@ def counts(subject: Subject) -> str:
 
 def _why_not_documents(subject: Subject) -> str | None:
     """Why the end-of-text ids need not mark this stream's documents."""
-    if subject.name == "quality" and subject.params.quality.shuffle == "tokens":
+    if subject.name == "quality" and subject.settings.shuffle == "tokens":
         return "quality.shuffle is `tokens`, which leaves no documents."
-    if subject.name == "quality" and Path(subject.params.quality.base) != layout.COMMUNICATION:
+    if subject.name == "quality" and Path(subject.settings.base) != layout.COMMUNICATION:
         return "quality.base is your own stream, which need not mark its documents."
     return None
 
 
-QUALITY: dict[str, Check] = {
+CHECKS: dict[str, Check] = {
     "intact": tokens.intact,
     "shape": shape,
     "tokenizer": tokens.tokenizer,
     "ids": tokens.ids,
     "delimiters": delimiters,
     "text": reads_as_text,
+    "held_out": held_out_of_tokens,
     "origins": origins,
     "counts": counts,
 }
-COMMUNICATION = QUALITY | {"duplicates": duplicates}
+COMMUNICATION: dict[str, Check] = {"duplicates": duplicates}

@@ -1,46 +1,65 @@
-"""What a check looks at, and how it ends: it returns what it found, or raises `Failed` or `Skipped`."""
+"""What a check looks at, and the comparisons that many checks make."""
 
 import zipfile
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from corpusmill.audit.verify.outcome import Skipped, pulled
+from corpusmill.audit.verify.outcome import expect as expect
+from corpusmill.audit.verify.record import Record
 from corpusmill.audit.verify.scan import Scan, scan
 from corpusmill.core.files import read_json
 from corpusmill.outputs.artifacts import Contents, open_artifact
 from corpusmill.outputs.tracing import Origins
-from corpusmill.project.settings.params import Params
-from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
-
-
-class Failed(Exception):
-    pass
-
-
-class Skipped(Exception):
-    pass
+from corpusmill.project import layout
+from corpusmill.project.kinds.base import Output
+from corpusmill.project.table import Params
+from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 
 
 @dataclass
 class Subject:
     """One output of the pipeline. What several checks need is worked out once."""
 
-    name: str
-    path: Path
-    kind: str
-    tokenizer_path: Path
-    metrics_path: Path
-    params: Params
+    output: Output
+    record: Record
+
+    def __post_init__(self) -> None:
+        self.name, self.path, self.kind = self.output.name, self.output.path, self.output.reader
+        self.params, self.metrics_path = self.output.entry.params, self.output.metrics
+        self.tokenizer_path = self.output.tokenizer or self.path
+        self.settings: Any = self.output.entry.settings  # of its own section or entry
+
+    def others(self, kind: str) -> list["Subject"]:
+        """The project's other outputs of a kind that are here."""
+        outputs = (each for each in self.params.outputs() if each.reader == kind and each.name != self.name)
+        return [Subject(output, self.record) for output in outputs if output.path.exists()]
 
     @cached_property
     def contents(self) -> Contents:
-        return open_artifact(self.path)
+        contents = open_artifact(self.path)
+        if (
+            self.kind == "shards"
+            and contents.manifest.get("template")
+            and layout.origins_path(self.path).exists()
+        ):
+            # A template may end each turn with the delimiter.
+            return replace(
+                contents, splits={n: split.cut_by_origins() for n, split in contents.splits.items()}
+            )
+        return contents
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
         return load_tokenizer(pulled(self.tokenizer_path), fast=False)
+
+    @cached_property
+    def fast_tokenizer(self) -> Tokenizer:
+        """For encoding much text."""
+        return on_fast_engine(self.tokenizer, ()) if self.tokenizer.kind == "huggingface" else self.tokenizer
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
@@ -57,7 +76,17 @@ class Subject:
 
     @cached_property
     def scans(self) -> dict[str, Scan]:
-        return scan(self.contents, self.delimiter, self.name)
+        if self.kind == "shards" and self.contents.manifest.get("template"):
+            self.origins("train")  # which alone say where its documents end
+        return scan(self.contents.splits, self.delimiter, self.name)
+
+    @cached_property
+    def held_out_scans(self) -> dict[str, Scan]:
+        """Of the held_out/ files of shards, where the delimiter marks their documents."""
+        if self.contents.manifest.get("template"):
+            return {}
+        parts = self.contents.held_out.items()
+        return {name: scan({name: ids}, self.delimiter, self.name)[name] for name, ids in parts}
 
     def origins(self, split: str) -> Origins:
         origins = self.contents.splits[split].origins
@@ -69,21 +98,14 @@ class Subject:
 Check = Callable[[Subject], str]
 
 
-def pulled(path: Path) -> Path:
-    if not path.exists():
-        raise Skipped(f"{path.as_posix()} is not here. Get it with `dvc pull {path.as_posix()}`.")
-    return path
-
-
-def expect(holds: object, problem: str) -> None:
-    if not holds:
-        raise Failed(problem)
+def held_out_sources(params: Params, found: Collection[str]) -> list[str]:
+    """Those that an output should have. `auto` takes nothing from a source of one document."""
+    return sorted(name for name, count in params.held_out.items() if count != "auto" or name in found)
 
 
 def expect_setting(setting: str, value: object, found: object) -> None:
-    """A setting of null promises nothing."""
     problem = f"params.yaml: {setting} is {value}, but the artifact has {found}."
-    expect(value in (None, found), f"{problem} If you changed the setting, run `dvc repro`.")
+    expect(value == found, f"{problem} If you changed the setting, run `dvc repro`.")
 
 
 def compare(where: Path, recorded: Mapping[str, Any], found: Mapping[str, Any]) -> str:

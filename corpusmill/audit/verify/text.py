@@ -10,7 +10,8 @@ from typing import Literal
 
 import numpy as np
 
-from corpusmill.audit.verify.subject import Failed, Skipped, Subject, expect
+from corpusmill.audit.verify.outcome import Failed, Skipped, expect
+from corpusmill.audit.verify.subject import Subject
 from corpusmill.core.arrays import Ids
 from corpusmill.tokens.tokenizer import Tokenizer
 
@@ -47,7 +48,7 @@ def reads_as_text(subject: Subject) -> str:
             verdict = judge(ids, tokenizer, random, strict=strict and is_exact)
             verdicts[verdict] += 1
             first.setdefault(verdict, f"The first is at {_place(subject, name, start)}.")
-    shuffled_on_purpose = subject.name == "quality" and subject.params.quality.shuffle == "tokens"
+    shuffled_on_purpose = subject.name == "quality" and subject.settings.shuffle == "tokens"
     cause = " quality.shuffle is `tokens`." if shuffled_on_purpose else ""
     total, looks_shuffled = verdicts.total(), "samples look like shuffled tokens, or another tokenizer's."
     if verdicts["shuffled"]:

@@ -1,6 +1,7 @@
 """Checks of the trained tokenizer and the published ones."""
 
-from corpusmill.audit.verify.subject import Check, Subject, compare, expect, expect_setting
+from corpusmill.audit.verify.outcome import expect
+from corpusmill.audit.verify.subject import Check, Subject, compare, expect_setting
 
 
 def intact(subject: Subject) -> str:
@@ -13,8 +14,9 @@ def recorded_hash(subject: Subject) -> str:
 
 
 def vocabulary(subject: Subject) -> str:
-    settings, tokenizer = subject.params.tokenizer, subject.tokenizer
-    expect_setting("tokenizer.vocab_size", settings.vocab_size, tokenizer.vocab_size)
+    settings, tokenizer = subject.settings, subject.tokenizer
+    if settings.vocab_size != "auto":
+        expect_setting("tokenizer.vocab_size", settings.vocab_size, tokenizer.vocab_size)
     due = {name: token for token, name in enumerate(settings.special_tokens)}
     expect(tokenizer.markers == due, "Its special tokens are not tokenizer.special_tokens, from id 0 on.")
     # We could guess them from their names, but AutoTokenizer would load without them.
@@ -35,4 +37,4 @@ def round_trip(subject: Subject) -> str:
 
 
 PRETRAINED: dict[str, Check] = {"intact": intact, "hash": recorded_hash}
-TRAINED = PRETRAINED | {"vocabulary": vocabulary, "round_trip": round_trip}
+TRAINED: dict[str, Check] = {"vocabulary": vocabulary, "round_trip": round_trip}

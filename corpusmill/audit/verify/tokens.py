@@ -4,8 +4,9 @@ import zipfile
 
 import numpy as np
 
+from corpusmill.audit.verify.outcome import Skipped, expect
 from corpusmill.audit.verify.scan import has_lengths
-from corpusmill.audit.verify.subject import Skipped, Subject, expect, expect_checksums
+from corpusmill.audit.verify.subject import Subject, expect_checksums
 from corpusmill.core.arrays import to_numpy
 from corpusmill.core.origins import read_about
 

@@ -7,34 +7,27 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.audit.verify import tokens
-from corpusmill.audit.verify.rows import NGRAM, among, blocks, ngram_shares, repeats
-from corpusmill.audit.verify.subject import (
-    Check,
-    Skipped,
-    Subject,
-    compare,
-    expect,
-    expect_setting,
-    pulled,
-)
+from corpusmill.audit.verify.leaks import held_out_of_tokens
+from corpusmill.audit.verify.matcher import NGRAM
+from corpusmill.audit.verify.outcome import NotAsked, Skipped, expect, pulled
+from corpusmill.audit.verify.rows import among, blocks, ngram_shares, repeats
+from corpusmill.audit.verify.subject import Check, Subject, compare, expect_setting
 from corpusmill.audit.verify.text import reads_as_text
 from corpusmill.core.arrays import Ids
 from corpusmill.outputs.artifacts import Contents, open_artifact
 from corpusmill.project import layout
-
-_DROPS = ("documents_too_short", "dropped_dup_of_test", "dropped_near_test", "dropped_dup_internal")
+from corpusmill.project.kinds.windows import WindowSettings
 
 
 def shape(subject: Subject) -> str:
-    params, (rows, seq_len) = subject.params, _rows(subject.contents).shape
+    rows, seq_len = _rows(subject.contents).shape
     tokens.expect_dtype(subject, "int32")
     with zipfile.ZipFile(subject.path) as archive:
         expect(len(archive.namelist()) == 1, "It holds other arrays beside `tokens`.")
-    expect_setting("windows.seq_len", params.windows.seq_len, seq_len)
-    if subject.name == "corpus":
-        expect_setting("corpus.rows", params.corpus.rows, rows)
-    else:
-        expect_setting(f"holdout.{subject.name}_rows", getattr(params.holdout, f"{subject.name}_rows"), rows)
+    expect_setting("windows.seq_len", _shared(subject).seq_len, seq_len)
+    key = "rows" if subject.name == "corpus" else f"{subject.name}_rows"
+    if (budget := getattr(subject.settings, key)) is not None:
+        expect_setting(f"{subject.output.entry.key}.{key}", budget, rows)
     return f"{rows:,} rows of {seq_len} int32 ids"
 
 
@@ -52,16 +45,16 @@ def duplicates(subject: Subject) -> str:
 
 
 def test_overlap(subject: Subject) -> str:
-    path = Path(subject.params.corpus.test_split)
+    path = _test_split(subject)
     _expect_none(among(_rows(subject.contents), _others(subject, path)), f"are in {path.as_posix()}")
     return f"no row is in {path.as_posix()}"
 
 
 def test_ngrams(subject: Subject) -> str:
-    rows, limit = _rows(subject.contents), subject.params.windows.max_test_overlap
+    rows, limit = _rows(subject.contents), _shared(subject).max_test_overlap
     if rows.shape[1] <= NGRAM:
         raise Skipped(f"Rows of {rows.shape[1]} tokens have no {NGRAM}-grams after their BOS.")
-    shares = ngram_shares(rows[:, 1:], _others(subject, Path(subject.params.corpus.test_split))[:, 1:])
+    shares = ngram_shares(rows[:, 1:], _others(subject, _test_split(subject))[:, 1:])
     if limit is None:
         raise Skipped(
             f"windows.max_test_overlap is null. {(shares >= 0.5).sum():,} rows have half or more of their "
@@ -72,6 +65,8 @@ def test_ngrams(subject: Subject) -> str:
 
 
 def holds_train(subject: Subject) -> str:
+    if not subject.params.holdout:
+        raise NotAsked
     train = _others(subject, layout.TRAIN_SPLIT)
     _expect_none(~among(train, _rows(subject.contents)), "of the train split are not in the corpus")
     return f"it has all {len(train):,} rows of the train split"
@@ -84,17 +79,29 @@ def split_counts(subject: Subject) -> str:
 
 def corpus_counts(subject: Subject) -> str:
     rows, metrics = _rows(subject.contents), subject.metrics
+    dropped = sum(count for key, count in metrics.items() if key.startswith("dropped_"))
     found = {
         "sequences": len(rows),
         "seq_len": rows.shape[1],
         "read_positions": rows[:, 1:].size,
-        "documents_pulled": len(rows) + sum(metrics[reason] for reason in _DROPS),
+        "documents_pulled": len(rows) + metrics["documents_too_short"] + dropped,
     }
-    splits = {"test": Path(subject.params.corpus.test_split), "old_train": layout.TRAIN_SPLIT}
+    splits = {"test": _test_split(subject)}
+    if subject.params.holdout:
+        splits["old_train"] = layout.TRAIN_SPLIT
     for name, path in splits.items():
         if path.exists():
             found[f"overlap_with_{name}"] = int(among(rows, _others(subject, path)).sum())
     return compare(subject.metrics_path, metrics, found)
+
+
+def _shared(subject: Subject) -> WindowSettings:
+    assert subject.params.windows is not None  # params.yaml is refused otherwise
+    return subject.params.windows
+
+
+def _test_split(subject: Subject) -> Path:
+    return Path(subject.params.corpus.test_split) if subject.params.corpus else layout.TEST_SPLIT
 
 
 def _rows(contents: Contents) -> Ids:
@@ -112,7 +119,7 @@ def _expect_none(wrong: NDArray[np.bool_], problem: str) -> None:
     expect(not wrong.any(), f"{wrong.sum():,} rows {problem}. The first is row {wrong.argmax()}.")
 
 
-_ROWS: dict[str, Check] = {
+ROWS: dict[str, Check] = {
     "intact": tokens.intact,
     "shape": shape,
     "tokenizer": tokens.tokenizer,
@@ -121,9 +128,11 @@ _ROWS: dict[str, Check] = {
     "text": reads_as_text,
     "duplicates": duplicates,
     "origins": tokens.origins,
+    "counts": split_counts,
 }
-_LEAKS: dict[str, Check] = {"test_overlap": test_overlap, "test_ngrams": test_ngrams}
-
-TEST = _ROWS | {"counts": split_counts}
-TRAIN = _ROWS | _LEAKS | {"counts": split_counts}
-CORPUS = _ROWS | _LEAKS | {"holds_train": holds_train, "counts": corpus_counts}
+TRAIN: dict[str, Check] = {
+    "test_overlap": test_overlap,
+    "test_ngrams": test_ngrams,
+    "held_out": held_out_of_tokens,
+}
+CORPUS = TRAIN | {"holds_train": holds_train, "counts": corpus_counts}

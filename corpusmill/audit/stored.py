@@ -1,3 +1,0 @@
-from corpusmill.outputs.stored import Stored, npz_array, pt_array
-
-__all__ = ["Stored", "npz_array", "pt_array"]

@@ -1,0 +1,86 @@
+"""The words and n-grams of `verify` equal naive ones, and the rule that it counts is the builders' rule."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from corpusmill.audit.verify.matcher import Known, ngrams
+from corpusmill.audit.verify.sought import Sought
+from corpusmill.audit.verify.words import Lexicon
+from corpusmill.core.arrays import Ragged, texts_from
+from corpusmill.core.held_out import is_dropped
+from corpusmill.core.likeness import HeldTexts
+from corpusmill.core.words import words_of
+
+bits = st.lists(st.lists(st.integers(0, 1), max_size=9), min_size=1, max_size=9)
+
+
+@given(bits, bits, st.integers(1, 6))
+def test_known_ngrams_are_found_within_rows_only(ours, theirs, size):
+    def naive(rows):
+        return [
+            (i, tuple(row[at : at + size])) for i, row in enumerate(rows) for at in range(len(row) - size + 1)
+        ]
+
+    known = Known.of(ngrams(Ragged.from_lists(theirs), size)[1])
+    wanted = {ngram for _, ngram in naive(theirs)}
+    found = known.found_in(Ragged.from_lists(ours), size)[0]
+    assert found.tolist() == [row for row, ngram in naive(ours) if ngram in wanted]
+
+
+def test_no_ngram_is_lost_between_blocks():
+    row = Ragged(np.arange(100_000), np.array([0, 100_000]))
+    known = Known.of(ngrams(Ragged(row.ids[7:], np.array([0, 99_993])), 13)[1])
+    assert len(known.hashes) == len(known.found_in(row, 13)[0]) == 99_993 - 12
+
+
+@given(
+    st.lists(st.text("aAeéÉe\u0301 \n.’—1½ﬁßЖжΣσς日本のガก\u0e31कि\u200b\u00a0🙂", max_size=12), min_size=1)
+)
+def test_words_are_told_apart_as_the_builders_do(texts):
+    def pattern(values):
+        return [values.index(value) for value in values]
+
+    ours, theirs = Lexicon.of(texts).numbered(texts), words_of(texts)
+    assert ours.offsets.tolist() == theirs.offsets.tolist()
+    assert pattern(ours.ids.tolist()) == pattern(theirs.hashes.tolist())
+
+
+def test_a_text_may_be_cut_inside_a_character():
+    cut = np.frombuffer("one two 日".encode()[:-1], np.uint8)
+    assert Lexicon.of(["Two, one"]).numbered(texts_from(cut, np.array([0, len(cut)]))).lengths.tolist() == [2]
+
+
+stretch = st.builds(
+    lambda start, length: range(start, start + length), st.integers(0, 40), st.integers(1, 30)
+)
+text = st.lists(stretch, min_size=1, max_size=3).map(
+    lambda parts: " ".join(f"w{n}" for p in parts for n in p)
+)
+
+
+@given(st.lists(text, min_size=1, max_size=4), st.lists(text, min_size=1, max_size=12))
+def test_it_finds_what_the_builders_drop(held, texts):
+    texts += [held[0].upper(), f"x {held[-1]} y"]
+    dropped = np.flatnonzero(is_dropped(HeldTexts.of(held).likeness(texts))).tolist()
+    assert [match.row for match in Sought(held).matches(texts)] == dropped
+
+
+def words(start, stop):
+    return " ".join(f"w{number}" for number in range(start, stop))
+
+
+@pytest.mark.parametrize(
+    ("other", "is_found"),
+    [
+        (f"{words(0, 22)} {words(100, 110)}", True),  # 10 of its own 20 n-grams
+        (f"{words(0, 22)} {words(100, 111)}", False),
+        (f"{words(0, 42)} {words(100, 400)}", True),  # 30 of the 60 that are sought
+        (f"{words(0, 41)} {words(100, 400)}", False),
+        ("Good morning!", True),
+        ("Good morning to you", False),
+    ],
+)
+def test_half_is_the_limit(other, is_found):
+    assert bool(Sought([words(0, 72), "good morning"]).matches([other])) == is_found
