@@ -1,12 +1,28 @@
-"""`corpusmill verify` and `corpusmill show --find` on the windows, beside the stages that build them."""
+"""`corpusmill verify` and `corpusmill show --find` on the windows, and the recount of `held_out`, beside the builds."""
 
 import json
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
 
 from benchmarks.corpus import prepare
-from benchmarks.harness import Run, agree, measure, report, stage
-from benchmarks.inputs import Inputs
-from corpusmill.core.files import read_json
+from benchmarks.harness import Run, agree, measure, project, report, stage
+from benchmarks.inputs import GPT2, Inputs
+from corpusmill.audit.verify.hashes import dvc_hash
+from corpusmill.core.files import read_json, write_json
+from corpusmill.project.layout import (
+    CORPUS,
+    HELD_OUT,
+    LOCK,
+    TEST_SPLIT,
+    TRAIN_SPLIT,
+    origins_path,
+    shards_path,
+)
+
+SHARD_MEGABYTES = 200
+HELD_OUT_DOCUMENTS = 200
 
 
 def run(inputs: Inputs) -> None:
@@ -18,7 +34,8 @@ def run(inputs: Inputs) -> None:
     def command(*arguments: str) -> Run:
         return measure(folder, sys.executable, "-m", "corpusmill", *arguments, "--json")
 
-    ours = command("verify", "test", "train", "corpus")
+    with _recorded(folder, {"holdout@test": TEST_SPLIT, "holdout@train": TRAIN_SPLIT, "corpus": CORPUS}):
+        ours = command("verify", "test", "train", "corpus")
     agree(json.loads(ours.output)["skipped"] == 0, "a check was skipped")
     task = f"`verify`, {rows:,} windows and both splits"
     report(task, ours, "their build: `holdout` twice and `corpus`", build)
@@ -28,3 +45,38 @@ def run(inputs: Inputs) -> None:
     found = command("show", "corpus", f"--find={last['text'][-100:-10]}", "--limit", "1000")
     agree(any(hit["row"] == rows - 1 for hit in json.loads(found.output)["excerpts"]), "the last row's text")
     report(f"`show --find`, {rows:,} windows", found, "`corpus` alone", stages[-1])
+    _shards(inputs)
+
+
+def _shards(inputs: Inputs) -> None:
+    folder = inputs.snapshot(SHARD_MEGABYTES)
+    shards = {"pretrain": {"source": "speeches", "tokenizer": GPT2}}
+    project(folder, {"held_out": {"speeches": HELD_OUT_DOCUMENTS}, "shards": shards})
+    stage(folder, "held_out")
+    build = stage(folder, "shards", "pretrain")
+    with _recorded(folder, {"shards@pretrain": shards_path("pretrain")}, held_out=True):
+        ours = measure(folder, sys.executable, "-m", "corpusmill", "verify", "shards", "--json")
+    agree(json.loads(ours.output)["skipped"] == 0, "a check was skipped")
+    tokens = read_json(folder / "metrics/shards_pretrain_info.json")["splits"]["train"]["tokens"]
+    report(
+        f"`verify`, {tokens / 1e6:.0f} million tokens of shards with `held_out`", ours, "their build", build
+    )
+
+
+@contextmanager
+def _recorded(folder: Path, outputs: dict[str, Path], *, held_out: bool = False) -> Iterator[None]:
+    """The benchmarks build without DVC. This dvc.lock makes `verify` hash the outputs, as in a project."""
+
+    def hashed(*paths: Path) -> list[dict[str, str]]:
+        return [{"path": path.as_posix(), "md5": dvc_hash(folder / path)} for path in paths]
+
+    deps = hashed(Path(GPT2), *[HELD_OUT] * held_out)
+    stages = {
+        name: {"cmd": name, "deps": deps, "outs": hashed(path, origins_path(path))}
+        for name, path in outputs.items()
+    }
+    write_json(folder / LOCK, {"stages": stages})
+    try:
+        yield
+    finally:
+        (folder / LOCK).unlink()

@@ -11,11 +11,11 @@ import pyarrow.parquet as pq
 import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from corpusmill.audit.artifacts import open_artifact
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_about, read_origins
 from corpusmill.corpora.shard_formats import FORMATS, megatron, nanochat
 from corpusmill.loaders import TokenDataset
+from corpusmill.outputs.artifacts import open_artifact
 from stages import held_out as held_out_stage
 from stages import shards
 from tests.helpers import download_tokenizer, folder_bytes, make_snapshot, read_metrics, reference_encoder
