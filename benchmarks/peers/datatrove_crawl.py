@@ -19,15 +19,23 @@ from benchmarks.peers.datatrove_filters import fineweb_filters
 def main(warcs: str, work: str, workers: int, tokenizer: str) -> None:
     def step(name: str, tasks: int, *pipeline: Any) -> None:
         # fork, since its default would import everything again in each worker of each step.
-        options = {"workers": min(workers, tasks), "logging_dir": f"{work}/logs/{name}", "start_method": "fork"}
+        options = {
+            "workers": min(workers, tasks),
+            "logging_dir": f"{work}/logs/{name}",
+            "start_method": "fork",
+        }
         LocalPipelineExecutor(list(pipeline), tasks=tasks, **options).run()
 
-    clean, signatures, pairs, removals = (f"{work}/{name}" for name in ("clean", "signed", "pairs", "removals"))
+    clean, signatures, pairs, removals = (
+        f"{work}/{name}" for name in ("clean", "signed", "pairs", "removals")
+    )
     cleaning = [WarcReader(warcs), Trafilatura(), *fineweb_filters().values()]
     step("clean", workers, *cleaning, ParquetWriter(clean), minhash.MinhashDedupSignature(signatures))
     step("buckets", minhash.MinhashConfig().num_buckets, minhash.MinhashDedupBuckets(signatures, pairs))
     step("clusters", 1, minhash.MinhashDedupCluster(pairs, removals))
-    tokens = DocumentTokenizer(f"{work}/tokens", tokenizer, eos_token="<|endoftext|>", shuffle_documents=False)
+    tokens = DocumentTokenizer(
+        f"{work}/tokens", tokenizer, eos_token="<|endoftext|>", shuffle_documents=False
+    )
     step("tokens", workers, ParquetReader(clean), minhash.MinhashDedupFilter(removals), tokens)
 
 

@@ -1,9 +1,10 @@
 """datatrove's filters as FineWeb sets them. As a script, it prints each one's verdicts as JSON.
 
-Argument: a snapshot's folder.
+Arguments: a parquet file of texts, and the number of workers.
 """
 
 import json
+import multiprocessing
 import sys
 from importlib.util import find_spec
 from pathlib import Path
@@ -46,17 +47,24 @@ def fineweb_filters() -> dict[str, Any]:
     }
 
 
-def main(snapshot: str) -> None:
-    texts = pq.read_table(snapshot, columns=["text"])["text"].to_pylist()
-    verdicts: dict[str, list[tuple[str | None, str | None]]] = {}
+def verdicts(texts: list[str]) -> dict[str, list[tuple[str | None, str | None]]]:
+    """For each filter and text: the reason for dropping it, and the text if it was changed."""
+    found: dict[str, list[tuple[str | None, str | None]]] = {}
     for name, step in (fineweb_filters() | {"c4: true": filters.C4QualityFilter()}).items():
-        verdicts[name] = []
+        found[name] = []
         for text in texts:
             result = step.filter(document := Document(text, "id"))
             reason = result[1] if isinstance(result, tuple) else None if result else "dropped"
-            verdicts[name].append((reason, None if document.text == text else document.text))
-    json.dump(verdicts, sys.stdout)
+            found[name].append((reason, None if document.text == text else document.text))
+    return found
+
+
+def main(path: str, workers: int) -> None:
+    texts = pq.read_table(path)["text"].to_pylist()
+    with multiprocessing.get_context("fork").Pool(workers) as processes:
+        parts = processes.map(verdicts, [texts[start : start + 100] for start in range(0, len(texts), 100)])
+    json.dump({name: [each for part in parts for each in part[name]] for name in parts[0]}, sys.stdout)
 
 
 if __name__ == "__main__":
-    main(sys.argv[1])
+    main(sys.argv[1], int(sys.argv[2]))

@@ -38,8 +38,15 @@ def short_digests(texts: pa.Array) -> Hashes:
 
 def first_copies(hashes: NDArray[np.void]) -> Ids:
     """For each document, the index of the first with the same text, which may be itself."""
-    _, firsts, groups = np.unique(hashes, return_index=True, return_inverse=True)
-    return firsts[groups]
+    # Only those that share their first half are compared whole, which takes five times the memory.
+    halves = np.ascontiguousarray(hashes).view(np.uint64)[::2]
+    order = np.argsort(halves)
+    pairs = np.flatnonzero(np.diff(halves[order]) == 0)
+    rows = np.union1d(order[pairs], order[pairs + 1])
+    _, firsts, groups = np.unique(hashes[rows], return_index=True, return_inverse=True)
+    originals = np.arange(len(hashes))
+    originals[rows] = rows[firsts[groups]]
+    return originals
 
 
 def signatures_of(shingles: Words) -> Signatures:

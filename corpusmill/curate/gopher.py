@@ -9,14 +9,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import Ids, offsets_of, to_numpy
+from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_numpy
 from corpusmill.core.order import scramble
-from corpusmill.core.words import MULTIPLIER
-from corpusmill.curate.parts import SPACES, Parts, lengths_of, lines_of, matching, occurrences, parts_of
-from corpusmill.curate.rule import Batch, Failure, Findings, found, over
+from corpusmill.core.words import MULTIPLIER, Hashes
+from corpusmill.curate.parts import SPACES, Parts, lengths_of, lines_of, occurrences, parts_of
+from corpusmill.curate.rule import Batch, Failure, Findings, Flags, flags_of, found, over
 
 _FEWEST_WORDS, _MOST_WORDS = 50, 100_000
 _HUGE_BYTES = 1 << 20
+_REST_OF_TOKEN = r"[\pL\pN\pM]*(?:[.,:'’_@][\pL\pN][\pL\pN\pM]*)*"  # as in 1,000.50 and don't
+_TOKEN, _LETTERED_TOKEN = rf"[\pL\pN]{_REST_OF_TOKEN}|\.+|-+|.", rf"\pL{_REST_OF_TOKEN}"
 _STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
 _TOP_NGRAM_PERCENT = {2: 20, 3: 18, 4: 16}
 _REPEATED_NGRAM_PERCENT = {5: 15, 6: 14, 7: 13, 8: 12, 9: 11, 10: 10}
@@ -29,11 +31,12 @@ def huge_word_count(batch: Batch) -> Findings:
     yield failure._replace(failed=failure.failed & huge)
 
 
-def gopher(batch: Batch, *, quality: bool, repetition: bool) -> Findings:
+def gopher(batch: Batch, *, quality: bool | str, repetition: bool) -> Findings:
+    """With `quality="fineweb"`, each punctuation mark counts as a word without letters, as it did there."""
     texts = batch.texts
     words, lines = parts_of(pc.utf8_split_whitespace(texts)), lines_of(texts)
     if quality:
-        yield from _quality(texts, words, lines)
+        yield from _quality(texts, words, lines, count_marks=quality == "fineweb")
     if repetition:
         characters = lengths_of(texts)
         paragraphs = parts_of(pc.split_pattern_regex(texts, r"\n\s*\n"))
@@ -47,7 +50,7 @@ def _word_count(count: Ids) -> Failure:
     return Failure("gopher_word_count", failed, found(lambda i: f"{count[i]} words"))
 
 
-def _quality(texts: pa.Array, words: Parts, lines: Parts) -> Iterator[Failure]:
+def _quality(texts: pa.Array, words: Parts, lines: Parts, *, count_marks: bool) -> Iterator[Failure]:
     bare = pc.replace_substring_regex(words.distinct, r"^[^\pL\pN]+|[^\pL\pN\pM]+$", "")
     lengths = lengths_of(bare)[words.ids]
     count, characters = words.total(lengths > 0), words.total(lengths)
@@ -58,16 +61,20 @@ def _quality(texts: pa.Array, words: Parts, lines: Parts) -> Iterator[Failure]:
         found(lambda i: f"{characters[i]} characters in {count[i]} words"),
     )
     for reason, pattern in (("gopher_hashes", "#"), ("gopher_ellipses", r"\.\.\.|…")):
-        marks = to_numpy(pc.count_substring_regex(words.distinct, pattern))[words.ids]
-        yield over(reason, 10, words.total(marks), words.counts, "words")
+        yield over(reason, 10, words.total(words.counting(pattern)), words.counts, "words")
     bulleted, cut_off = (lines.total(lines.matching(pattern)) for pattern in ("^[-*•‣◦▪●]", r"(\.\.\.|…)$"))
     yield over("gopher_bullet_lines", 90, bulleted, lines.counts, "lines")
     yield over("gopher_ellipsis_lines", 30, cut_off, lines.counts, "lines")
-    without_letters = words.total(~words.matching(r"\pL"))
-    yield over("gopher_words_without_letters", 20, without_letters, words.counts, "words")
-    which = sum(matching(bare, f"(?i)^{word}$") * np.uint8(1 << bit) for bit, word in enumerate(_STOP_WORDS))
+    if count_marks:
+        tokens, with_letters = (words.total(words.counting(pattern)) for pattern in (_TOKEN, _LETTERED_TOKEN))
+    else:
+        tokens, with_letters = words.counts, words.total(words.matching(r"\pL"))
+    yield over("gopher_words_without_letters", 20, tokens - with_letters, tokens, "words")
+    which = pc.index_in(pc.ascii_lower(bare), as_text_array(_STOP_WORDS))
+    bits = np.zeros(len(bare), np.uint8)
+    bits[flags_of(which.is_valid())] = 1 << to_numpy(which.drop_null())
     present = np.zeros(len(texts), np.uint8)
-    np.bitwise_or.at(present, words.document, np.asarray(which, np.uint8)[words.ids])
+    np.bitwise_or.at(present, words.document, bits[words.ids])
     stop_words = np.bitwise_count(present)
     yield Failure("gopher_stop_words", stop_words < 2, found(lambda i: f"{stop_words[i]} of the stop words"))
 
@@ -90,6 +97,8 @@ def _repeated_ngrams(words: Parts, characters: Ids) -> Iterator[Failure]:
         fits = starts + size <= ends[words.document[starts]]
         starts = starts[fits]
         hashes = hashes[fits] * MULTIPLIER + word_hashes[starts + size - 1]
+        maybe = _may_repeat(hashes)
+        starts, hashes = starts[maybe], hashes[maybe]
         _, group, counts = np.unique(hashes, return_inverse=True, return_counts=True)
         # Only an n-gram that repeats can start a longer one that does, so each round is smaller.
         again = counts[group] > 1
@@ -108,3 +117,13 @@ def _repeated_ngrams(words: Parts, characters: Ids) -> Iterator[Failure]:
                 covered[repeats + offset] = True
             repeated, percent = words.total(covered * lengths), _REPEATED_NGRAM_PERCENT[size]
             yield over(f"gopher_repeated_{size}grams", percent, repeated, characters, "characters")
+
+
+def _may_repeat(hashes: Hashes) -> Flags:
+    """True for each hash that occurs twice, and a few others. A plain sort is far faster than `np.unique`."""
+    cells = (hashes >> np.uint64(32)).astype(np.uint32)
+    ordered = np.sort(cells)
+    shift = 32 - min(len(cells).bit_length() + 2, 24)
+    sieve = np.zeros(1 << (32 - shift), bool)
+    sieve[ordered[1:][ordered[1:] == ordered[:-1]] >> shift] = True
+    return sieve.take(cells >> shift)

@@ -32,6 +32,9 @@ class Parts:
     def matching(self, pattern: str) -> Flags:
         return matching(self.distinct, pattern)[self.ids]
 
+    def counting(self, pattern: str) -> Ids:
+        return occurrences(self.distinct, pattern, matching(self.distinct, pattern))[self.ids]
+
     def repeats(self) -> Flags:
         """Whether each part equals an earlier one of its document."""
         repeats = np.ones(len(self.ids), bool)

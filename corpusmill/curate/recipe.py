@@ -45,7 +45,7 @@ class Rules:
     decontaminate_words: int = 13
     min_chars: int | None = None
     max_chars: int | None = None
-    gopher_quality: bool = False
+    gopher_quality: bool | str = False
     gopher_repetition: bool = False
     mask_emails: bool = False
     mask_phones: bool = False

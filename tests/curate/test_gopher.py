@@ -43,6 +43,14 @@ def test_each_quality_rule_at_its_threshold(rule, passing, failing):
     assert failed([passing, failing], quality=True) == [set(), {rule}]
 
 
+def test_as_in_fineweb_each_mark_is_a_word_without_letters():
+    texts = [
+        f"{plain(79)} don't {'(word). ' * 6}{last} end" for last in ("1,000.50...", "1,000.50... well-known.")
+    ]
+    assert failed(texts, quality=True) == [set(), set()]
+    assert failed(texts, quality="fineweb") == [set(), {"words_without_letters"}]
+
+
 def test_a_huge_text_is_dropped_for_its_word_count_without_being_split(curate, monkeypatch):
     sizes, split = [], pc.utf8_split_whitespace
     monkeypatch.setattr(pc, "utf8_split_whitespace", lambda texts: sizes.append(len(texts)) or split(texts))

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, ValidationInfo, field_validator
 
-from corpusmill.core.where import checked_condition
 from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Entry, Input, Kind, Stage
+from corpusmill.project.kinds.inputs import Where
 from corpusmill.project.settings.base import Count, Location, Name
 
 
@@ -26,7 +26,6 @@ def _language(code: str) -> str:
 
 _REFERENCES = "data/cards/references/{name}.json"
 Words = Annotated[Count, Field(le=64)]
-Where = Annotated[dict[str, Annotated[Any, AfterValidator(checked_condition)]], Field(min_length=1)]
 Languages = Annotated[
     list[Annotated[str, AfterValidator(_language)]], BeforeValidator(_as_list), Field(min_length=1)
 ]
@@ -49,7 +48,7 @@ class CuratedSource(Kind):
     decontaminate_words: Words = 13
     min_chars: Count | None = None
     max_chars: Count | None = None
-    gopher_quality: bool = False
+    gopher_quality: bool | Literal["fineweb"] = False
     gopher_repetition: bool = False
     mask_emails: bool = False
     mask_phones: bool = False
@@ -82,11 +81,11 @@ class CuratedSource(Kind):
             raise ValueError("it is true, false, or the number of documents that a line must be in, from 2.")
         return value if isinstance(value, bool) else int(value)
 
-    @field_validator("c4", mode="before")
+    @field_validator("c4", "gopher_quality", mode="before")
     @classmethod
     def _switch_or_variant(cls, value: Any) -> Any:
         if not isinstance(value, bool) and value != "fineweb":
-            raise ValueError("it is true, false, or `fineweb`, which keeps lines without final punctuation.")
+            raise ValueError("it is true, false, or `fineweb`, for the rule as FineWeb applied it.")
         return value
 
     @field_validator("max_chars")

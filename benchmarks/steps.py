@@ -1,0 +1,35 @@
+"""What the benchmarks of curation and selection share."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import Run, stage
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.curate.dropped import read_dropped
+
+
+def bare_project(folder: Path, **sections: Any) -> Path:
+    """A scratch project with these sections alone. What it has built stays."""
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "params.yaml").write_text(json.dumps(sections, default=str))
+    return folder
+
+
+def in_turn(folder: Path, *stages: str) -> Run:
+    """Run stages such as `curate clean`, and add up their times."""
+    runs = [stage(folder, *each.split()) for each in stages]
+    return Run(sum(run.seconds for run in runs), max(run.peak_mb for run in runs), "")
+
+
+def texts_of(folder: Path, source: str) -> list[str]:
+    pieces = open_snapshot(folder / "data/raw" / source).pieces
+    return [text for piece in pieces for text in piece.texts().to_pylist()]
+
+
+def reasons_of(folder: Path, source: str) -> dict[int, str]:
+    return {entry["row"]: entry["reason"] for entry in read_dropped(folder / "data/raw" / source)}
+
+
+def print_row(*cells: object) -> None:
+    print("|", " | ".join(map(str, [*cells, *[""] * (5 - len(cells))])), "|", flush=True)
