@@ -47,13 +47,13 @@ def open_encoding(path: str, sources: Mapping[str, Snapshot]) -> Encoding:
 
 def open_targets(params: Params, names: Sequence[str], trained: Iterable[str], encoding: Encoding) -> Targets:
     """With no `names`, all of `held_out`. `trained` are the sources that the models will read."""
-    if not names and not params.held_out:
+    held_out, sources = load_held_out(params).snapshots, {}
+    if not names and not held_out:
         raise CorpusmillError(
-            "There is no text to score, as params.yaml has no `held_out`. Name the sources that the model "
-            f"should be good at, such as `--on {params.sources.names()[-1]}`."
+            "There is no text to score, as `held_out` in params.yaml sets none aside. Name the sources "
+            f"that the model should be good at, such as `--on {params.sources.names()[-1]}`."
         )
     require_sources(params, names)
-    held_out, sources = load_held_out(params).snapshots, {}
     trained_on = {source for name in trained for source in params.made_from(name)}
     for name in names or sorted(held_out):
         if name in held_out:

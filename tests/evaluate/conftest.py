@@ -1,6 +1,13 @@
-import pytest
+import argparse
+import inspect
+import json
+import random
+from importlib import import_module
 
-from stages import communication, quality, tokenizer
+import pytest
+from ruamel.yaml import YAML
+
+from stages import communication, held_out, quality, tokenizer
 from tests.helpers import make_snapshot, write_params
 
 SMALL = {
@@ -30,3 +37,44 @@ def streams(workspace, prose):
     for stage in (tokenizer, communication, quality):
         stage.main()
     return workspace
+
+
+@pytest.fixture(scope="session")
+def corpora(prose):
+    """The texts of `speeches`, of `more` speeches, and of `code`."""
+    speeches = random.Random(0).sample(prose, 360)
+    modules = "".join(inspect.getsource(module) for module in (argparse, inspect))
+    code = [modules[start : start + 1000] for start in range(0, 150_000, 1000)]
+    return {"speeches": speeches[:180], "more": speeches[180:], "code": random.Random(0).sample(code, 150)}
+
+
+@pytest.fixture
+def sources(workspace, corpora):
+    """A function that builds sources of `texts`, and writes params.yaml around them."""
+
+    def write(made=None, *, texts=corpora, **sections):
+        for name, each in texts.items():
+            make_snapshot(workspace / "data/raw" / name, each)
+        local = {name: {"path": "input.jsonl"} for name in texts}
+        params = {"sources": {"local": local, **(made or {})}, **sections}
+        YAML().dump(json.loads(json.dumps(params)), workspace / "params.yaml")
+        if "held_out" in sections:
+            held_out.main()
+
+    return write
+
+
+@pytest.fixture
+def command(capsys):
+    """Run `compare` or `tune` in this process, and return what it printed."""
+
+    def command(line):
+        name, *words = line.split()
+        module, parser = import_module(f"corpusmill.commands.{name}"), argparse.ArgumentParser()
+        module.add_arguments(parser)
+        capsys.readouterr()
+        module.run(parser.parse_intermixed_args(words))
+        printed = capsys.readouterr()
+        return json.loads(printed.out) if "--json" in words else printed.out + printed.err
+
+    return command
