@@ -5,9 +5,10 @@ Without `validation_tokens` it is the project's held-out documents.
 """
 
 import hashlib
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
 from typing import Any
@@ -104,7 +105,7 @@ def write_shards(
             "delimiter_id": tokenizer.eos_id,
             "template": template,
             **tally.as_metrics(),
-            "unknown_tokens": writer.unknown_tokens,
+            "unknown_tokens": writer.unknown_tokens.total(),
             "splits": splits,
             **({"validation": "held_out"} if "val" in splits and not validation_tokens else {}),
             **({"held_out": held} if held_out else {}),
@@ -112,8 +113,9 @@ def write_shards(
             "sha256": checksums,
         }
         write_json(unfinished / MANIFEST, manifest)
-    tokens = sum(split["tokens"] for split in splits.values())
-    warn_of_unknown(tokenizer, writer.unknown_tokens, tokens, f"{setting}.tokenizer")
+    # Of the train part alone, as held-out text from other sources could hide them.
+    unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
+    warn_of_unknown(tokenizer, unknown, tokens, f"{setting}.tokenizer")
     for warning in format.warnings(layout, manifest, setting):
         warn(warning)
     return manifest
@@ -127,13 +129,13 @@ class _Writer:
     layout: Layout
     tokenizer: Tokenizer
     append_origins: Callable[[pa.Table], None]
-    unknown_tokens: int = 0  # in the splits
+    unknown_tokens: Counter[str] = field(default_factory=Counter)  # by split
 
     def split(self, name: str, parts: Iterable[Stream]) -> dict[str, Any]:
         def recorded() -> Iterator[Stream]:
             for part in parts:
                 self.append_origins(part.origins.select(ORIGINS.names))
-                self.unknown_tokens += count_unknown(self.tokenizer, part.documents.ids)
+                self.unknown_tokens[name] += count_unknown(self.tokenizer, part.documents.ids)
                 yield part
 
         return self._write(name, recorded())
