@@ -56,10 +56,10 @@ _FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|bmp|tiff?|pdf|css|[cm]?js|json|tg
 _WORD_END = r"(?:$|[^\w.-]|\.(?:$|\W))"
 # What a look-alike has up to the point where it is broken, and after it.
 _EMAIL_LOOK_ALIKES = (
-    (_AT, rf"[\w.-]+\.(?i:{_FILE_TYPES}){_WORD_END}"),  # logo@2x.png
+    (_AT, rf"(?:\dx[.-][\w.-]+|[\w-]+)\.(?i:{_FILE_TYPES}){_WORD_END}"),  # logo@2x.png
     (_AT, r"v?\d+\.(?:\d|x\b)|self\."),  # react@18.2.0-rc.one, and a matrix product
     (_AT, r"[\w.-]+:(?:~?/[\w.]|~|[\w.-]+/|[\w.-]+\.git\b)"),  # user@example.com:team/tool.git
-    (r"\b(?:git|hg|svn)@|\b(?:ssh|sftp|git|rsync)://[\w.-]+@|%2[Ff]%40", r"\w"),
+    (r"(?:^|[^\w.+-])git@|\b(?:ssh|sftp|git|rsync)://[\w.-]+@|%2[Ff]%40", r"\w"),
 )
 _PHONE_LOOK_ALIKES = (
     (r"(?:[A-Za-z]/|[=<>~]=|\w@|\b(?i:version|ver|build|release|revision|firmware)[.:]? ?)\d", r"\d*\.\d"),

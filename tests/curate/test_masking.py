@@ -41,7 +41,7 @@ def test_only_the_address_or_number_is_replaced(secret):
         "ISBN 978-0-306-40615-7, 192.168.100.200, v1.212.555.0100",
         "id 2125550100, part 212-555-0100-7, sum 5+123456789, sizes 200 300 1000",
         "CA 93241-1413, MA 02139-4307",
-        "icon@3x.webp, url(hero%402x.JPG), getty@tty1.service and vue@3.4.1-beta.one or x@self.weight",
+        "icon@3x.4f2a.webp, url(hero%402x.JPG), getty@tty1.service and vue@3.4.1-beta.one or x@self.weight",
         "git@example.org:me/app.git, ssh://deploy@example.org/srv, scp a pi@example.org:~/b me@a.org:/c",
         "Reader/312.400.5521, version 312.400.5521, tool==312.400.5521, part 312\u2011555\u20110177\u20112",
     ],
@@ -55,6 +55,7 @@ def test_look_alikes_are_left(text):
     [
         ("Tel/312.555.0177 or 312-555-0177/312-555-0178", "Tel/[PHONE] or [PHONE]/[PHONE]"),
         ("logo@2x.png by bo@example.net:hunter2", "logo@2x.png by [EMAIL]:hunter2"),
+        ("bo@example.net.pdf from m.git@example.net", "[EMAIL] from [EMAIL]"),
         ("bo@example.net: see a/b", "[EMAIL]: see a/b"),
     ],
 )
