@@ -31,7 +31,7 @@ _NEWLY_NORMALIZED = """
 DISPUTED = NEW_LETTERS + _NEW_SIGNS + _NEWLY_NORMALIZED
 
 _LOWEST_FIRST_BYTE = 0xDF  # of them all in UTF-8, which rules out most scripts' letters at a glance
-_BYTES_AT_ONCE = 1 << 18  # to stay in the processor's cache
+_BYTES_AT_ONCE = 1 << 20  # to stay in the processor's cache
 
 
 def rows_with(characters: str, texts: Texts) -> NDArray[np.intp]:
@@ -40,9 +40,9 @@ def rows_with(characters: str, texts: Texts) -> NDArray[np.intp]:
     data, offsets = text_buffers(texts)
     found = [np.zeros(0, np.intp)]
     for start in range(0, len(data), _BYTES_AT_ONCE):
-        places = start + np.flatnonzero(data[start : start + _BYTES_AT_ONCE] >= _LOWEST_FIRST_BYTE)
-        found.append(places[may_start[data[places], data[places + 1]]])
+        found.append(start + np.flatnonzero(data[start : start + _BYTES_AT_ONCE] >= _LOWEST_FIRST_BYTE))
     places = np.concatenate(found)
+    places = places[may_start[data[places], data[places + 1]]]
     return np.unique(np.searchsorted(offsets, places[is_listed[code_points(data, places)]], side="right") - 1)
 
 

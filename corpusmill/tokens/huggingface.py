@@ -14,6 +14,8 @@ from corpusmill.core.arrays import Ragged, text_buffers
 from corpusmill.core.byte_level import byte_characters
 
 _REFERENCE_BATCH = 256  # texts a call: `tokenizers` keeps about 100 bytes for each token
+_SPELLED = frozenset(byte_characters())
+_BYTE_OF = {ord(character): byte for byte, character in enumerate(byte_characters())}
 
 
 def _parse(definition: bytes) -> dict[str, Any]:
@@ -79,6 +81,8 @@ class ReferenceEngine:
         self.roles: dict[str, int] = {}
         self.cuts_at_spaces = _splits_like_gpt2(parsed)
         self.unknown_id = _unknown_id(parsed)
+        self._marker_names = {token: name for name, token in self.markers.items()}
+        self._is_byte_level = "ByteLevel" in str(parsed.get("decoder"))
         _hide_markers(parsed)
         self._encoder = tokenizers.Tokenizer.from_buffer(orjson.dumps(parsed))
         self._encoder.encode_special_tokens = True
@@ -98,20 +102,13 @@ class ReferenceEngine:
     def _decoder(self) -> tokenizers.Tokenizer:
         return tokenizers.Tokenizer.from_buffer(orjson.dumps(_parse(self._definition)))
 
-    @cached_property
-    def _bytes_of(self) -> dict[str, int]:
-        """Empty unless the vocabulary is byte-level."""
-        if "ByteLevel" not in str(self._decoder.decoder):
-            return {}
-        return {character: byte for byte, character in enumerate(byte_characters())}
-
     def decode(self, ids: list[int]) -> str:
         return str(self._decoder.decode(ids, skip_special_tokens=False))
 
     def piece(self, token: int) -> bytes:
-        name: str = self._decoder.id_to_token(token) or ""
-        if name not in self.markers and all(character in self._bytes_of for character in name):
-            return bytes(self._bytes_of[character] for character in name)
+        name: str = self._marker_names.get(token) or self._encoder.id_to_token(token) or ""
+        if self._is_byte_level and token not in self._marker_names and _SPELLED.issuperset(name):
+            return name.translate(_BYTE_OF).encode("latin-1")
         return name.replace("▁", " ").encode()
 
 
@@ -120,7 +117,7 @@ def _unknown_id(parsed: dict[str, Any]) -> int | None:
     if isinstance(model["vocab"], list):
         return cast("int | None", model.get("unk_id"))
     # With all 256 bytes nothing is unknown, though the token may have another job, such as end-of-text.
-    if "ByteLevel" in str(parsed.get("pre_tokenizer")) and model["vocab"].keys() >= set(byte_characters()):
+    if "ByteLevel" in str(parsed.get("pre_tokenizer")) and model["vocab"].keys() >= _SPELLED:
         return None
     return cast("int | None", model["vocab"].get(model.get("unk_token")))
 
