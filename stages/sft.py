@@ -1,9 +1,8 @@
 """Build chat data with assistant-only loss masks, mixed by weight and packed."""
 
-from pathlib import Path
-
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import layout
+from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.sft.build import build_sft
@@ -12,16 +11,9 @@ from corpusmill.sft.build import build_sft
 def main() -> None:
     params = load_params()
     sft = present(params.sft, "sft")
+    snapshots = {name: open_snapshot(layout.snapshot_path(name)) for name in sft.sources}
     metrics = build_sft(
-        layout.SFT,
-        {name: open_snapshot(layout.snapshot_path(name)) for name in sft.sources},
-        sft.sources,
-        tokenizer_path=Path(sft.tokenizer),
-        template_name=sft.template,
-        block_size=sft.block_size,
-        truncate=sft.too_long == "truncate",
-        validation_fraction=sft.validation_fraction,
-        seed=sft.seed,
+        layout.SFT, snapshots, sft.sources, held_out=load_held_out(params), **sft.as_options()
     )
     write_metrics(metrics, "sft")
 

@@ -158,7 +158,7 @@ def _stream(path: Path) -> Contents:
 def _chats(folder: Path) -> Contents:
     splits = {}
     for name in store.SPLITS:
-        chats = store.open_split(folder, name)
+        chats = store.open_split(folder, name, any_kind=True)
         ids, offsets = chats.tokens.ids, chats.tokens.offsets
         if offsets[0] != 0 or offsets[-1] != len(ids) or (offsets[1:] <= offsets[:-1]).any():
             raise ValueError(f"{name}/offsets.npy does not divide the tokens into examples")

@@ -1,42 +1,54 @@
 """Snapshots to chat data: encode each source, hold some out, mix by weight, pack and store."""
 
 import tempfile
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow, to_numpy
+from corpusmill.core.arrays import Ids, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_folder
-from corpusmill.core.order import permutation
+from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut
+from corpusmill.core.order import permutation, scramble, weighted
 from corpusmill.core.origins import origins_of
-from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.sft import checks, mixing, store
-from corpusmill.sft.examples import Examples, make_examples
-from corpusmill.sft.jinja import agrees_with_own_template, own_template
-from corpusmill.sft.markers import Markers, alias_markers
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.sft import mixing, store
+from corpusmill.sft.encoder import ChatEncoder, chat_encoder
+from corpusmill.sft.examples import Loss, Shaping, SplitBy, make_examples
 from corpusmill.sft.packing import pack
-from corpusmill.sft.templates import FixedTemplate, Template
-from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.tokens.unknown import warn_of_unknown
+
+# Rows that the settings leave out, and those that are part of a kept chat.
+_NO_LOSS = ("past_max_documents", "not_sampled", "joined_into_chat", "other_branch")
+_WARNINGS = {
+    "marker_like_text": "spell out a special token, such as <|endoftext|> or </s>. It is kept as ordinary text",
+    "reasoning_left_out": "have reasoning that the template leaves out, so it is not trained on",
+    "text_beside_call_left_out": "have text beside a tool call that the template leaves out",
+    "tools_left_out": "have tools whose definitions the template leaves out",
+}
 
 
 @dataclass(frozen=True)
-class _Source:
-    """What stays in memory of a source's examples. Their tokens wait on disk."""
+class _Encoded:
+    """What stays in memory of the examples of all sources. Their tokens wait on disk."""
 
     origins: pa.Table
+    lengths: Ids
     targets: Ids
     hashes: NDArray[np.uint64]
     text_hashes: NDArray[np.uint64]
+    labels: NDArray[np.bool_]
     end_ids: set[int]
-    counts: dict[str, Any]
+    numbers: dict[str, Ids]  # by source: its examples, a row for each that stands alone or for each pair
+    counts: dict[str, dict[str, Any]]  # by source
 
 
 def build_sft(
@@ -50,179 +62,206 @@ def build_sft(
     truncate: bool,
     validation_fraction: float,
     seed: int,
+    kind: store.SetKind = "sft",
+    drop_turns: bool = False,
+    loss: Loss = "assistant",
+    template_args: Mapping[str, Any] | None = None,
+    default_system: str | None = None,
+    split_by: SplitBy = "chat",
+    held_out: HeldOut = NOTHING_HELD_OUT,
+    setting: str = "sft",
 ) -> dict[str, Any]:
-    """Write `folder`, and return the metrics."""
-    tokenizer = load_tokenizer(tokenizer_path, fast=False)
-    markers = alias_markers(tokenizer)
-    template = _template_named(template_name, markers)
-    markers = checks.on_checked_engine(markers, template, snapshots.values())
-    checks.warn_if_auto_tokenizer_differs(tokenizer, snapshots.values())
-    capacity = block_size + 1
-    encode = partial(
-        make_examples, template=template, markers=markers, max_tokens=capacity, truncate=truncate
+    """Write `folder`, and return the metrics. `setting` is the set's dotted key, for messages."""
+    shaping = Shaping(
+        kind=kind,
+        max_tokens=block_size + 1,
+        too_long="drop"
+        if kind != "sft"
+        else "drop_turns"
+        if drop_turns
+        else "truncate"
+        if truncate
+        else "drop",
+        loss=loss if kind == "sft" else "assistant",
+        default_system=default_system,
+        split_by=split_by,
     )
-    dtype = np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<i4")
-    with (
-        atomic_folder(folder) as unfinished,
-        tempfile.TemporaryFile(dir=unfinished) as token_file,
-        tempfile.TemporaryFile(dir=unfinished) as mask_file,
-    ):
-        spool = partial(_spool, token_file, mask_file, dtype)
-        sources = {
-            name: _encode_source(name, snapshot, encode, spool, holds_gil=template.holds_gil)
-            for name, snapshot in snapshots.items()
-        }
-        choices = _choose(sources, weights, validation_fraction, seed)
-        origins = pa.concat_tables(source.origins for source in sources.values())
-        lengths = to_numpy(origins["tokens"])
-        targets = np.concatenate([source.targets for source in sources.values()])
-        tokens = Ragged(np.memmap(token_file, dtype, "r"), offsets_of(lengths))
-        mask = Ragged(np.memmap(mask_file, np.uint8, "r"), tokens.offsets)
-        measure = partial(_measure, lengths=lengths, targets=targets, capacity=capacity)
-        splits, by_source = {}, _source_counts(sources, weights)
-        for split, choice in choices.items():
+    encoder = chat_encoder(
+        tokenizer_path, template_name, snapshots.values(), setting=setting, template_args=template_args
+    )
+    tokenizer = encoder.markers.original
+    with atomic_folder(folder) as unfinished, tempfile.TemporaryFile(dir=unfinished) as file:
+        spool = store.Spool(unfinished, file)
+        found = _encode(
+            {name: held_out.keep_out(one) for name, one in snapshots.items()}, encoder, shaping, spool
+        )
+        unknown = sum(counts["unknown_tokens"] for counts in found.counts.values())
+        warn_of_unknown(tokenizer, unknown, int(found.lengths.sum()), f"{setting}.tokenizer")
+        splits, by_source = {}, _source_counts(found, weights)
+        for split, choice in _choose(found, weights, validation_fraction, seed, shaping, setting).items():
             chosen = np.concatenate(list(choice.values()))
-            chosen = chosen[permutation(len(chosen), seed, f"order/{split}")]
-            packed = pack(lengths[chosen], capacity)
+            chosen = chosen[permutation(len(chosen), seed, f"order/{split}")].ravel()
+            packed = pack(found.lengths[chosen], shaping.max_tokens)
             packed = packed.take(permutation(len(packed), seed, f"rows/{split}"))
-            listed = origins.take(to_arrow(chosen))
             store.write_split(
-                unfinished / split, chosen, tokens=tokens, mask=mask, origins=listed, packed=packed
+                unfinished / split,
+                chosen,
+                spool=spool,
+                lengths=found.lengths,
+                dtype=np.dtype("<u2" if tokenizer.vocab_size <= 1 << 16 else "<i4"),
+                origins=found.origins,
+                packed=packed,
+                labels=found.labels if kind == "kto" else None,
             )
-            splits[split] = measure(chosen, len(packed))
+            splits[split] = _measure(found, chosen, len(packed), shaping)
             for name, own in choice.items():
-                rows = len(packed if len(own) == len(chosen) else pack(lengths[own], capacity))
-                by_source[name][split] = measure(own, rows)
+                rows = (
+                    packed
+                    if own.size == len(chosen)
+                    else pack(found.lengths[own.ravel()], shaping.max_tokens)
+                )
+                by_source[name][split] = _measure(found, own.ravel(), len(rows), shaping)
+        _warn_of_imbalance(splits["train"], setting)
         about = {**tokenizer.as_metrics(), "template": template_name, "block_size": block_size}
+        about |= {"kind": kind, "loss": shaping.loss, "split_by": split_by, **held_out.as_metrics()}
         store.write_manifest(
             unfinished,
             {
                 "tokenizer": None if tokenizer_path.is_absolute() else tokenizer.path,
                 **about,
+                "template_args": dict(template_args or {}),
                 # Padding is never a target, so any id will do where the tokenizer names none.
                 "pad_id": tokenizer.roles.get("pad", tokenizer.roles.get("eos", 0)),
-                "markers": markers.ids,
-                "end_ids": sorted({token for source in sources.values() for token in source.end_ids}),
+                "markers": encoder.markers.ids,
+                "end_ids": sorted(found.end_ids),
+                "sources": {name: own.size for name, own in found.numbers.items()},
                 "splits": splits,
             },
         )
-    return {**about, "seed": seed, **splits, "sources": by_source}
+    return {**about, "seed": seed, "unknown_tokens": unknown, **splits, "sources": by_source}
 
 
-def _template_named(name: str, markers: Markers) -> Template:
-    if name == "tokenizer":
-        return own_template(markers)
-    template = FixedTemplate(name, markers)
-    if not agrees_with_own_template(template):
-        warn(
-            f"sft.template is {name}, but the chat template of {markers.tokenizer.path} writes other text, "
-            "so inference with it would differ from training. To use that one, set sft.template: tokenizer."
-        )
-    return template
-
-
-def _spool(token_file: IO[bytes], mask_file: IO[bytes], dtype: np.dtype[Any], examples: Examples) -> None:
-    for file, values in ((token_file, examples.tokens.ids.astype(dtype)), (mask_file, examples.mask)):
-        file.write(values.data)
-        file.flush()
-
-
-def _encode_source(
-    name: str,
-    snapshot: Snapshot,
-    encode: Callable[[Piece], Examples],
-    spool: Callable[[Examples], None],
-    *,
-    holds_gil: bool,
-) -> _Source:
-    # Rows that the snapshot left out count too, so that `read` is what the user's files hold.
-    tally = Tally(read=snapshot.manifest["read"] - snapshot.manifest["kept"])
-    tally.dropped.update(snapshot.manifest["dropped"])
-    origins, targets, hashes, text_hashes, end_ids, truncated = [], [], [], [], set(), 0
-    for examples in snapshot.map(encode, name, holds_gil=holds_gil):
-        spool(examples)
-        origins.append(origins_of(name, examples.origins, examples.tokens.lengths))
-        targets.append(examples.targets)
-        hashes.append(examples.hashes)
-        text_hashes.append(examples.text_hashes)
-        end_ids.update(examples.end_ids)
-        truncated += examples.truncated
-        tally.add(examples.tally)
-    counts = tally.as_metrics() | {"truncated": truncated}
-    _tell_user(name, tally, truncated)
-    return _Source(
-        pa.concat_tables(origins),
-        np.concatenate(targets),
-        np.concatenate(hashes),
-        np.concatenate(text_hashes),
-        end_ids,
-        counts,
+def _encode(
+    snapshots: Mapping[str, Snapshot], encoder: ChatEncoder, shaping: Shaping, spool: store.Spool
+) -> _Encoded:
+    origins, arrays, end_ids, numbers, counts, first = [], [], set(), {}, {}, 0
+    holds_gil = encoder.holds_gil or shaping.kind != "sft" or bool(shaping.default_system)
+    for name, snapshot in snapshots.items():
+        key = f"{encoder.markers.setting}.sources.{name}"
+        # Rows that the snapshot left out count too, so that `read` is what the user's files hold.
+        tally = Tally(read=snapshot.manifest["read"] - snapshot.manifest["kept"])
+        tally.dropped.update(snapshot.manifest["dropped"])
+        if shaping.kind == "kto" and tally.dropped["rejected_answer"]:
+            raise CorpusmillError(
+                f"params.yaml: {key} was read without its {tally.dropped['rejected_answer']} bad answers, which a "
+                "KTO set needs. Run `corpusmill sync`, then `dvc repro`, to read it again with them."
+            )
+        sums = Counter(truncated=0, unknown_tokens=0)
+        for examples in snapshot.map(
+            partial(make_examples, encoder=encoder, shaping=shaping), name, holds_gil=holds_gil
+        ):
+            spool.add(examples.tokens.ids, examples.mask, examples.chats)
+            origins.append(origins_of(name, examples.origins, examples.tokens.lengths))
+            arrays.append((examples.targets, examples.hashes, examples.text_hashes, examples.labels))
+            end_ids.update(examples.end_ids)
+            sums.update(truncated=examples.truncated, unknown_tokens=examples.unknown)
+            tally.add(examples.tally)
+        counts[name] = tally.as_metrics() | dict(sums)
+        _tell_user(key, tally, sums["truncated"])
+        numbers[name] = first + np.arange(tally.kept * shaping.together).reshape(tally.kept, -1)
+        first += numbers[name].size
+    table = pa.concat_tables(origins)
+    targets, hashes, text_hashes, labels = map(np.concatenate, zip(*arrays, strict=True))
+    return _Encoded(
+        table, to_numpy(table["tokens"]), targets, hashes, text_hashes, labels, end_ids, numbers, counts
     )
 
 
-def _tell_user(name: str, tally: Tally, truncated: int) -> None:
+def _tell_user(key: str, tally: Tally, truncated: int) -> None:
     dropped = +tally.dropped
     reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.most_common())
     if not tally.kept:
         raise CorpusmillError(
-            f"params.yaml: sft.sources.{name} gave no examples (dropped: {reasons}). docs/chat.md explains "
-            "each reason. Mend the source, raise sft.block_size if its chats are too long, or remove it."
+            f"params.yaml: {key} gave no examples (dropped: {reasons}). docs/chat.md explains each reason. Mend the "
+            f"source, raise {key.rpartition('.sources.')[0]}.block_size if its chats are too long, or remove it."
         )
-    if dropped.total() - dropped["past_max_documents"] > tally.kept / 10:
-        warn(f"sft.sources.{name}: kept {tally.kept} of {tally.read} rows (dropped: {reasons}).")
+    lost = sum(count for reason, count in dropped.items() if reason not in _NO_LOSS)
+    if lost > tally.kept / 10 or any(reason.startswith("template_") for reason in dropped):
+        warn(f"{key}: kept {tally.kept} of {tally.read} rows (dropped: {reasons}).")
     if truncated > tally.kept / 10:
-        warn(f"sft.sources.{name}: {truncated} of {tally.kept} chats were cut. Consider a larger block_size.")
-    if count := tally.noted["marker_like_text"]:
+        warn(f"{key}: {truncated} of {tally.kept} chats were cut. Consider a larger block_size.")
+    for note, what in _WARNINGS.items():
+        if count := tally.noted[note]:
+            warn(f"{key}: {count} chats {what}.")
+
+
+def _warn_of_imbalance(train: dict[str, Any], setting: str) -> None:
+    if 0 in (train.get("desirable"), train.get("undesirable")):
         warn(
-            f"sft.sources.{name}: {count} chats spell out a special token, such as <|endoftext|> or </s>. "
-            "It is kept as ordinary text."
+            f"{setting}: {train['desirable']} answers are good and {train['undesirable']} bad. KTO needs both."
+        )
+    if train.get("pairs", 0) >= 50 and train["chosen_longer_share"] > 0.75:
+        warn(
+            f"{setting}: the chosen answer is the longer one in {train['chosen_longer_share']:.0%} of the pairs, "
+            "so a model may learn just to write more."
         )
 
 
 def _choose(
-    sources: Mapping[str, _Source], weights: Mapping[str, float], fraction: float, seed: int
+    found: _Encoded, weights: Mapping[str, float], fraction: float, seed: int, shaping: Shaping, setting: str
 ) -> dict[str, dict[str, Ids]]:
-    """For each split and source, its examples, numbered through all the sources."""
-    held_out = mixing.choose_validation([source.text_hashes for source in sources.values()], fraction, seed)
+    """For each split and source, its rows of `found.numbers`."""
+    keys = [found.text_hashes[own[:, 0]] for own in found.numbers.values()]
+    aside = mixing.choose_validation(keys, fraction, seed)
     # Chats that differ can still give one example, when they are cut or normalized.
-    hashes = np.concatenate([source.hashes for source in sources.values()])
-    held_out = np.isin(hashes, hashes[held_out])
+    aside = mixing.with_likes(
+        aside, found.hashes.reshape(-1, shaping.together), np.concatenate(keys), shaping.split_by == "prompt"
+    )
     train, validation = {}, {}
-    for name, own in _numbers(sources).items():
-        train[name] = mixing.weighted(own[~held_out[own]], weights[name], seed, name)
-        validation[name] = own[held_out[own]]
+    for name, own in found.numbers.items():
+        is_aside = aside[own[:, 0] // shaping.together]
+        train[name] = own[weighted(np.flatnonzero(~is_aside), weights[name], seed, name)]
+        validation[name] = own[is_aside]
     if not any(map(len, train.values())):
         raise CorpusmillError(
-            "params.yaml: sft leaves no example to train on. Raise a weight in sft.sources, or lower "
-            "sft.validation_fraction."
+            f"params.yaml: {setting} leaves no example to train on. Raise a weight in {setting}.sources, or lower "
+            f"{setting}.validation_fraction."
         )
     return {"train": train, "validation": validation}
 
 
-def _numbers(sources: Mapping[str, _Source]) -> dict[str, Ids]:
-    firsts = offsets_of([len(source.hashes) for source in sources.values()])
-    return {name: np.arange(firsts[index], firsts[index + 1]) for index, name in enumerate(sources)}
-
-
-def _source_counts(sources: Mapping[str, _Source], weights: Mapping[str, float]) -> dict[str, dict[str, Any]]:
-    is_repeat = mixing.repeated(np.concatenate([source.hashes for source in sources.values()]))
+def _source_counts(found: _Encoded, weights: Mapping[str, float]) -> dict[str, dict[str, Any]]:
+    hashes = found.hashes[np.concatenate(list(found.numbers.values()))]
+    is_repeat = mixing.repeated(scramble(hashes[:, 0]) + hashes[:, -1])
     return {
-        name: {"weight": weights[name], **sources[name].counts, "duplicates": int(is_repeat[own].sum())}
-        for name, own in _numbers(sources).items()
+        name: {
+            "weight": weights[name],
+            **found.counts[name],
+            "duplicates": int(is_repeat[own[:, 0] // own.shape[1]].sum()),
+        }
+        for name, own in found.numbers.items()
     }
 
 
-def _measure(chosen: Ids, packed_rows: int, *, lengths: Ids, targets: Ids, capacity: int) -> dict[str, Any]:
-    tokens, target_tokens = int(lengths[chosen].sum()), int(targets[chosen].sum())
-    return {
+def _measure(found: _Encoded, chosen: Ids, packed_rows: int, shaping: Shaping) -> dict[str, Any]:
+    targets = found.targets[chosen]
+    tokens, target_tokens = int(found.lengths[chosen].sum()), int(targets.sum())
+    figures = {
         "examples": len(chosen),
         "tokens": tokens,
         "target_tokens": target_tokens,
         "packed_rows": packed_rows,
         "target_share": _share(target_tokens, tokens),
-        "fill_padded": _share(tokens, len(chosen) * capacity),
-        "fill_packed": _share(tokens, packed_rows * capacity),
+        "fill_padded": _share(tokens, len(chosen) * shaping.max_tokens),
+        "fill_packed": _share(tokens, packed_rows * shaping.max_tokens),
     }
+    if shaping.kind == "dpo":
+        pairs, longer = len(chosen) // 2, int((targets[::2] > targets[1::2]).sum())
+        figures |= {"pairs": pairs, "chosen_longer": longer, "chosen_longer_share": _share(longer, pairs)}
+    if shaping.kind == "kto":
+        good = int(found.labels[chosen].sum())
+        figures |= {"desirable": good, "undesirable": len(chosen) - good}
+    return figures
 
 
 def _share(part: int, whole: int) -> float:

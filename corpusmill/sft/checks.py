@@ -4,12 +4,18 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from corpusmill.core.counts import Tally
-from corpusmill.core.errors import warn
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.core.arrays import Ragged, to_arrow
+from corpusmill.core.errors import CorpusmillError, first_line, warn
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.sft.examples import read_chats
+from corpusmill.sft import cleaning
+from corpusmill.sft.forms import Form, conversation_of, in_form
 from corpusmill.sft.markers import Markers
-from corpusmill.sft.templates import Template
+from corpusmill.sft.own_template import OwnTemplate
+from corpusmill.sft.reference import applied, reference_for
+from corpusmill.sft.templates import Rendered, Template
 from corpusmill.tokens.tokenizer import Tokenizer, on_fast_engine
 
 _SAMPLE_CHATS = 32  # of each source
@@ -17,17 +23,65 @@ _SAMPLE_CHARACTERS = 2000  # of each chat
 _LOADED_AS_SAVED = (None, "PreTrainedTokenizerFast", "TokenizersBackend")
 
 
-def on_checked_engine(markers: Markers, template: Template, snapshots: Iterable[Snapshot]) -> Markers:
+def sample_of(snapshots: Iterable[Snapshot]) -> pa.Table:
+    """Chats spread over each source's first piece, and as many of those with tools, reasoning or the like."""
+    tables = []
+    for snapshot in snapshots:
+        documents = snapshot.pieces[0].read(["text", "turns", "chat"])
+        structured = np.flatnonzero(documents["chat"].is_valid().to_pylist())
+        rows = np.union1d(
+            *(some[:: 1 + len(some) // _SAMPLE_CHATS] for some in (np.arange(len(documents)), structured))
+        )
+        chats, _ = cleaning.chats_in(documents.take(to_arrow(rows)))
+        tables.append(cleaning.with_true_targets(chats.filter(chats["turns"].is_valid()))[0])
+    return pa.concat_tables(tables)
+
+
+def on_checked_engine(markers: Markers, sample: Rendered) -> Markers:
     """Move to the fast engine, if it agrees with the reference on rendered chats."""
     if markers.tokenizer.kind != "huggingface":
         return markers
-    sample = []
-    for snapshot in snapshots:
-        chats = read_chats(snapshot.head(_SAMPLE_CHATS).pieces[0], Tally())
-        sample += template.render(chats["turns"].combine_chunks(), Tally()).texts.to_pylist()
     # Tokenizers differ most in what they do to white space beside a marker.
-    sample += [f"a{gap}{alias}{gap}b" for alias in markers.aliases.values() for gap in ("", " ", " \n")]
-    return replace(markers, tokenizer=on_fast_engine(markers.tokenizer, sample))
+    beside = [f"a{gap}{alias}{gap}b" for alias in markers.aliases.values() for gap in ("", " ", " \n")]
+    return replace(markers, tokenizer=on_fast_engine(markers.tokenizer, sample.texts.to_pylist() + beside))
+
+
+def compare_with_transformers(
+    tokenizer: Tokenizer,
+    markers: Markers,
+    template: Template,
+    chats: pa.Table,
+    rendered: Rendered,
+    ids: Ragged,
+) -> None:
+    """Stop unless `apply_chat_template` gives the sample the same text, and the same ids.
+
+    It takes a typed marker for a marker, so for such a chat only the text is compared.
+    """
+    records = cleaning.records_of(chats.take(to_arrow(rendered.rows)))
+    each = zip(records, rendered.forms.tolist(), rendered.texts.to_pylist(), ids.to_lists(), strict=True)
+    with reference_for(tokenizer) as reference:
+        for record, form, text, ours in each:
+            chat = conversation_of(record["turns"], {}, {})
+            if isinstance(template, OwnTemplate):
+                chat = in_form(conversation_of(record["turns"], record, template.args), Form(form))
+            compares_ids = tokenizer.kind == "huggingface" and not any(
+                name in text for name in markers.aliases
+            )
+            for name, alias in markers.aliases.items():
+                text = text.replace(alias, name)
+            try:
+                same = applied(reference, chat, tokenize=compares_ids) == (ours if compares_ids else text)
+                problem = f"gives other {'ids' if compares_ids else 'text'}"
+            except Exception as error:  # a template can raise anything
+                same, problem = False, f"fails ({first_line(error)})"
+            if not same:
+                raise CorpusmillError(
+                    f"params.yaml: {markers.setting}.template is tokenizer, but with {tokenizer.path}, "
+                    f"apply_chat_template {problem} for the chat that ends {record['turns'][-1]['content'][-60:]!r}. "
+                    "The data would not be what the model is served. Check that the folder's tokenizer.json and "
+                    "tokenizer_config.json agree, or choose chatml or tags."
+                )
 
 
 def warn_if_auto_tokenizer_differs(tokenizer: Tokenizer, snapshots: Iterable[Snapshot]) -> None:

@@ -1,6 +1,7 @@
 """One piece of a snapshot to examples: ids and loss masks, cut to the block."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import pyarrow as pa
@@ -9,13 +10,35 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.snapshots import Piece
-from corpusmill.core.turns import TURNS
+from corpusmill.core.turns import prompts_of, turn_offsets
+from corpusmill.sft import cleaning, preferences, store
+from corpusmill.sft.encoder import ChatEncoder, Encoded
 from corpusmill.sft.markers import Markers
-from corpusmill.sft.parsing import parse_rendered
-from corpusmill.sft.templates import Rendered, Template
-from corpusmill.sources.messages import UnusableChat
+from corpusmill.sources.chat_values import UnusableChat
+from corpusmill.tokens.unknown import count_unknown
+
+Loss = Literal["assistant", "last_turn", "all"]
+TooLong = Literal["truncate", "drop", "drop_turns"]
+SplitBy = Literal["chat", "prompt"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Shaping:
+    """What decides a chat's example, beside the encoder."""
+
+    kind: store.SetKind
+    max_tokens: int
+    too_long: TooLong
+    loss: Loss
+    default_system: str | None
+    split_by: SplitBy
+
+    @property
+    def together(self) -> int:
+        """How many examples in a row are kept, chosen and shuffled as one."""
+        return 2 if self.kind == "dpo" else 1
 
 
 @dataclass(frozen=True)
@@ -24,106 +47,156 @@ class Examples:
     mask: Ids  # beside `tokens.ids`: 1 on targets
     targets: Ids  # for each example, how many
     hashes: NDArray[np.uint64]  # for each example, of its ids
-    text_hashes: NDArray[np.uint64]  # and of its turns' text, which no tokenizer changes
-    origins: pa.Table  # `file` and `line`
+    text_hashes: NDArray[np.uint64]  # and of the text that decides its split, which no tokenizer changes
+    labels: NDArray[np.bool_]  # in a KTO set
+    origins: pa.Table  # `file` and `line`, and a mix's `source`
+    chats: bytes  # a part of the stored chats
     end_ids: list[int]  # the markers that ended an answer
     truncated: int
+    unknown: int
     tally: Tally
 
 
-def make_examples(
-    piece: Piece, *, template: Template, markers: Markers, max_tokens: int, truncate: bool
-) -> Examples:
+def make_examples(piece: Piece, *, encoder: ChatEncoder, shaping: Shaping) -> Examples:
     tally = Tally(read=piece.documents)
-    chats = read_chats(piece, tally)
+    documents = piece.read(["turns", "chat", "file", "line", MIXED_FROM])
+    if documents["turns"].null_count:
+        documents = documents.append_column("text", piece.texts())
+    chats, sources, labels = _candidates(documents, shaping, tally)
+    chats, reasons, counts = cleaning.with_true_targets(chats)
+    tally.noted.update(counts)
+    encoded = encoder.encode(chats)
+    was_cut = np.zeros(len(chats), np.bool_)
+    if shaping.too_long == "drop_turns" and (encoded.tokens.lengths > shaping.max_tokens).any():
+        chats, was_cut = _without_late_turns(chats, encoded, encoder, shaping.max_tokens, tally)
+        reasons = cleaning.with_true_targets(chats)[1] | reasons
+        encoded = encoder.encode(chats)
+    tokens, rows = encoded.tokens, encoded.rendered.rows
+    starts, stops, targets = _targets(encoded, shaping)
+    too_long = tokens.lengths > shaping.max_tokens
+    reasons = {
+        **dict.fromkeys(rows[targets == 0].tolist(), "no_target_in_block"),
+        **dict.fromkeys(rows[too_long & (shaping.too_long != "truncate")].tolist(), "too_long"),
+        **encoded.rendered.failures,
+        **reasons,
+    }
+    if shaping.kind == "dpo":
+        _drop_whole_pairs(reasons, rows, tokens)
+    for row, reason in reasons.items():
+        tally.drop(reason, row % shaping.together == 0)
+    keep = ~np.isin(rows, list(reasons))
+    rows = rows[keep]
+    tally.kept = len(rows) // shaping.together
+    tally.noted.update(
+        note for row in encoded.rendered.notes.keys() - reasons for note in encoded.rendered.notes[row]
+    )
+    chats = chats.take(to_arrow(rows)) if reasons else chats
     turns = chats["turns"].combine_chunks()
-    rendered = template.render(turns, tally)
-    tokens = markers.tokenizer.encode(rendered.texts)
-    starts, stops = _answer_spans(tokens, rendered, markers)
-    end_ids = np.unique(tokens.ids[stops - 1]).tolist()
+    tally.note("marker_like_text", _count_marker_like(turns, encoder.markers))
 
-    # Nothing predicts an example's first token, and nothing is left past the block.
-    owners = np.searchsorted(tokens.offsets, stops - 1, side="right") - 1
-    starts = np.maximum(starts, tokens.offsets[owners] + 1)
-    stops = np.maximum(starts, np.minimum(stops, tokens.offsets[owners] + max_tokens))
-    targets = np.zeros(len(tokens), np.int64)
-    np.add.at(targets, owners, stops - starts)
-
-    too_long = tokens.lengths > max_tokens
-    keep = np.ones(len(tokens), np.bool_)
-    for reason, unusable in (
-        ("no_answer", np.bincount(owners, minlength=len(tokens)) == 0),
-        ("too_long", too_long & (not truncate)),
-        ("no_target_in_block", targets == 0),
-    ):
-        tally.drop(reason, int((keep & unusable).sum()))
-        keep &= ~unusable
-    tally.kept = int(keep.sum())
-    turns = turns.take(to_arrow(rendered.rows[keep]))
-    tally.note("marker_like_text", _count_marker_like(turns, markers))
-
-    firsts, lengths = tokens.offsets[:-1][keep], np.minimum(tokens.lengths[keep], max_tokens)
+    firsts, lengths = tokens.offsets[:-1][keep], np.minimum(tokens.lengths[keep], shaping.max_tokens)
     stays = _filled(len(tokens.ids), firsts, firsts + lengths)
     kept = Ragged(tokens.ids[stays], offsets_of(lengths))
+    places = ["file", "line", *([MIXED_FROM] if documents[MIXED_FROM].null_count == 0 else [])]
     return Examples(
         tokens=kept,
         mask=_filled(len(tokens.ids), starts, stops)[stays].view(np.uint8),
         targets=targets[keep],
         hashes=_hashes(kept.ids, kept.offsets),
-        text_hashes=_text_hashes(turns),
-        origins=chats.select(["file", "line"]).take(to_arrow(rendered.rows[keep])),
-        end_ids=end_ids,
-        truncated=int((too_long & keep).sum()),
+        text_hashes=_text_hashes(turns, shaping.split_by == "prompt"),
+        labels=labels[rows],
+        origins=documents.select(places).take(to_arrow(sources[rows])),
+        chats=store.chats_part(chats, encoded.rendered.forms[keep]),
+        end_ids=np.unique(tokens.ids[encoded.stops - 1]).tolist(),
+        truncated=int((too_long & keep).sum() + was_cut[rows].sum()),
+        unknown=count_unknown(encoder.markers.tokenizer, kept.ids),
         tally=tally,
     )
 
 
-def read_chats(piece: Piece, tally: Tally) -> pa.Table:
-    """The `turns`, `file` and `line` of each document that is a chat, or the rendered text of one."""
-    table = piece.read(["turns", "file", "line"])
-    if table["turns"].null_count == 0:
-        return table
-    chats = table["turns"].to_pylist()
-    for row, text in enumerate(piece.texts().to_pylist()):
+def _candidates(
+    documents: pa.Table, shaping: Shaping, tally: Tally
+) -> tuple[pa.Table, Ids, NDArray[np.bool_]]:
+    """A chat for each example to be, with the row of its document and its label."""
+    chats, reasons = cleaning.chats_in(documents)
+    if shaping.kind == "sft":
+        reasons |= dict.fromkeys(cleaning.marked_bad(chats), "rejected_answer")
+    tally.dropped.update(reasons.values())
+    rows = np.delete(np.arange(len(chats)), list(reasons))
+    chats = chats.take(to_arrow(rows)) if reasons else chats
+    if shaping.kind == "sft" and not shaping.default_system:
+        return chats, rows, np.ones(len(rows), np.bool_)
+    sides_of = {"dpo": preferences.pair_of, "kto": preferences.labelled, "sft": lambda record: [record]}
+    records, sources = [], []
+    for row, record in zip(rows.tolist(), cleaning.records_of(chats), strict=True):
         try:
-            chats[row] = chats[row] or parse_rendered(text)
+            sides = sides_of[shaping.kind](record)
         except UnusableChat as unusable:
             tally.drop(unusable.reason)
-    table = table.set_column(table.schema.get_field_index("turns"), "turns", pa.array(chats, TURNS))
-    return table.filter(table["turns"].is_valid())
+            continue
+        if len(sides) > shaping.together:  # a pair in a KTO set counts as two rows
+            tally.read += 1
+            tally.note("pairs_taken_apart")
+        records += sides
+        sources += [row] * len(sides)
+    if prompt := shaping.default_system:
+        records = [cleaning.with_system(record, prompt) for record in records]
+    labels = np.array([record.pop("label", True) for record in records], np.bool_)
+    return cleaning.table_of(records), np.array(sources, np.int64), labels
 
 
-def _answer_spans(tokens: Ragged, rendered: Rendered, markers: Markers) -> tuple[Ids, Ids]:
-    """Where each answer starts and stops in `tokens.ids`, its end marker included."""
-    positions = np.flatnonzero(markers.is_marker[tokens.ids])
-    if not np.array_equal(np.searchsorted(positions, tokens.offsets), offsets_of(rendered.marker_counts)):
-        raise CorpusmillError(
-            f"{markers.tokenizer.path} does not encode each marker of the template as one token, so the "
-            "answers can't be masked safely. Choose another sft.tokenizer or sft.template."
-        )
-    ends = positions[rendered.answer_ends]
-    after_marker = np.concatenate([[0], positions + 1])[rendered.answer_ends]
-    chat_start = tokens.offsets[np.searchsorted(tokens.offsets, ends, side="right") - 1]
-    # The first target is the first token that reaches past the header's text.
-    reach = offsets_of(markers.widths[tokens.ids])
-    header_widths = _header_widths(rendered.headers, markers)[rendered.answer_headers]
-    header_ends = reach[np.maximum(after_marker, chat_start)] + header_widths
-    return np.minimum(np.searchsorted(reach, header_ends, side="right") - 1, ends), ends + 1
+def _without_late_turns(
+    chats: pa.Table, encoded: Encoded, encoder: ChatEncoder, max_tokens: int, tally: Tally
+) -> tuple[pa.Table, NDArray[np.bool_]]:
+    """Each long chat up to the last answer with which it fits, and which chats were cut.
+
+    A template may write a chat's last turn at more length than others, so each cut is encoded to be sure.
+    """
+    records = cleaning.records_of(chats)
+    was_cut, rows, trying = np.zeros(len(chats), np.bool_), np.arange(len(chats)), records.copy()
+    while len(rows):
+        tokens, shorter = encoded.tokens, {}
+        fits = encoded.stops - tokens.offsets[encoded.owners] <= max_tokens
+        fitting = np.bincount(encoded.owners[fits], minlength=len(tokens))
+        for row, length, count in zip(
+            rows[encoded.rendered.rows].tolist(), tokens.lengths, fitting, strict=True
+        ):
+            turns = trying[row]["turns"]
+            if length <= max_tokens:
+                tally.note("late_turns_dropped", len(records[row]["turns"]) - len(turns))
+                was_cut[row], records[row] = len(turns) < len(records[row]["turns"]), trying[row]
+                continue
+            places = enumerate(cleaning.answer_places(turns[:-1]), 1)
+            if ends := [number for number, place in places if turns[place]["train"]][:count]:
+                shorter[row] = trying[row] = cleaning.through_answer(trying[row], ends[-1])
+        rows = np.array(list(shorter), np.int64)
+        encoded = encoder.encode(cleaning.table_of(list(shorter.values())))
+    return cleaning.table_of(records), was_cut
 
 
-def _header_widths(headers: list[str], markers: Markers) -> Ids:
-    """The width of each header after its marker, as the tokenizer sees it: normalized, with any prefix."""
-    # SentencePiece may add or remove a space at the end of a text, so there a marker follows the header.
-    closer = next(iter(markers.aliases.values())) if markers.tokenizer.kind == "sentencepiece" else ""
-    tokens = markers.tokenizer.encode([header + closer for header in headers])
-    reach = offsets_of(markers.widths[tokens.ids])
-    after_markers = np.concatenate([[0], np.flatnonzero(markers.is_marker[tokens.ids]) + 1])
-    stops = tokens.offsets[1:]
-    if closer:
-        stops = after_markers[np.searchsorted(after_markers, stops, side="right") - 1] - 1
-    last = after_markers[np.searchsorted(after_markers, stops, side="right") - 1]
-    widths: Ids = reach[stops] - reach[np.maximum(last, tokens.offsets[:-1])]
-    return widths
+def _targets(encoded: Encoded, shaping: Shaping) -> tuple[Ids, Ids, Ids]:
+    """Where the runs of targets start and stop in all the ids, and how many targets each chat has."""
+    offsets, starts, stops, owners = encoded.tokens.offsets, encoded.starts, encoded.stops, encoded.owners
+    if shaping.loss == "all":
+        starts, stops, owners = offsets[:-1], offsets[1:], np.arange(len(encoded.tokens))
+    elif shaping.loss == "last_turn":
+        is_last = np.diff(owners, append=-1) != 0
+        starts, stops, owners = starts[is_last], stops[is_last], owners[is_last]
+    # Nothing predicts an example's first token, and nothing is left past the block.
+    starts = np.maximum(starts, offsets[owners] + 1)
+    stops = np.maximum(starts, np.minimum(stops, offsets[owners] + shaping.max_tokens))
+    targets = np.zeros(len(encoded.tokens), np.int64)
+    np.add.at(targets, owners, stops - starts)
+    return starts, stops, targets
+
+
+def _drop_whole_pairs(reasons: dict[int, str], rows: Ids, tokens: Ragged) -> None:
+    """Give both sides the reason of either. Two answers may also differ only in what a template trims."""
+    hashes = dict(zip(rows.tolist(), digests(tokens.ids, tokens.offsets), strict=True))
+    for first in {row & ~1 for row in (*hashes, *reasons)}:
+        reason = reasons.get(first) or reasons.get(first + 1)
+        if reason or hashes[first] == hashes[first + 1]:
+            reasons[first] = reasons[first + 1] = reason or "equal_answers"
 
 
 def _filled(size: int, starts: Ids, stops: Ids) -> NDArray[np.bool_]:
@@ -136,9 +209,11 @@ def _hashes(values: Ids, offsets: NDArray[np.int64]) -> NDArray[np.uint64]:
     return np.frombuffer(b"".join(digests(values, offsets)), "<u8")[::2].copy()
 
 
-def _text_hashes(chats: pa.Array) -> NDArray[np.uint64]:
+def _text_hashes(chats: pa.Array, by_prompt: bool) -> NDArray[np.uint64]:
+    if by_prompt:
+        return _hashes(*text_buffers(prompts_of(chats)))
     data, offsets = text_buffers(chats.flatten().field("content"))
-    return _hashes(data, offsets[offsets_of(to_numpy(pc.list_value_length(chats)))])
+    return _hashes(data, offsets[turn_offsets(chats)])
 
 
 def _count_marker_like(chats: pa.Array, markers: Markers) -> int:

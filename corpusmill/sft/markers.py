@@ -27,22 +27,24 @@ _USUAL_FORM = re.compile(r"<\|\w+\|>", re.ASCII)
 @dataclass(frozen=True)
 class Markers:
     tokenizer: Tokenizer  # the variant that matches the aliases
+    original: Tokenizer  # without its definition, which workers don't need
     aliases: dict[str, str]
     ids: dict[str, int]
     is_marker: NDArray[np.bool_]  # by id
     widths: NDArray[np.int64]  # by id: the bytes of text that a token stands for
     typed: str  # a pattern for text that spells a marker, of this tokenizer or of the usual form
+    setting: str  # the dotted key of the section that names the tokenizer, for errors
 
     def require(self, names: Iterable[str], template: str) -> None:
         if missing := [name for name in names if name not in self.ids]:
             raise CorpusmillError(
-                f"params.yaml: sft.template is {template}, but {self.tokenizer.path} lacks the markers "
+                f"params.yaml: {self.setting}.template is {template}, but {self.tokenizer.path} lacks the markers "
                 f"{', '.join(missing)}. Add them to its special tokens (tokenizer.special_tokens, if this "
                 "project trains it), or choose another template."
             )
 
 
-def alias_markers(tokenizer: Tokenizer) -> Markers:
+def alias_markers(tokenizer: Tokenizer, setting: str) -> Markers:
     definition, found = _with_aliases(tokenizer)
     variant = replace(tokenizer, definition=definition, sha256=hashlib.sha256(definition).hexdigest())
     ids = {name: token for name, (_, token) in found.items()}
@@ -51,7 +53,16 @@ def alias_markers(tokenizer: Tokenizer) -> Markers:
     vocabulary = tokenizer.vocabulary()
     widths = np.array([len(vocabulary.piece(token)) for token in range(tokenizer.vocab_size)], np.int64)
     aliases = {name: alias for name, (alias, _) in found.items()}
-    return Markers(variant, aliases, ids, is_marker, widths, _typed_pattern(ids))
+    return Markers(
+        variant,
+        replace(tokenizer, definition=b""),
+        aliases,
+        ids,
+        is_marker,
+        widths,
+        _typed_pattern(ids),
+        setting,
+    )
 
 
 def _typed_pattern(names: Iterable[str]) -> str:

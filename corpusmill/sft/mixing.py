@@ -1,10 +1,9 @@
-"""Which examples go to which split, and how often."""
+"""Which examples go to which split, and which are repeats."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids
-from corpusmill.core.order import permutation, random_numbers, scramble
+from corpusmill.core.order import random_numbers, scramble
 
 
 def choose_validation(hashes: list[NDArray[np.uint64]], fraction: float, seed: int) -> NDArray[np.bool_]:
@@ -21,13 +20,17 @@ def choose_validation(hashes: list[NDArray[np.uint64]], fraction: float, seed: i
     return np.isin(np.concatenate(ranks), chosen)
 
 
-def weighted(examples: Ids, weight: float, seed: int, source: str) -> Ids:
-    """round(weight × n) of the n examples: whole repeats, then a sample."""
-    if len(examples) == 0:
-        return examples
-    repeats, rest = divmod(round(weight * len(examples)), len(examples))
-    sample = permutation(len(examples), seed, f"sample/{source}")[:rest]
-    return np.concatenate([np.tile(examples, repeats), examples[sample]])
+def with_likes(
+    chosen: NDArray[np.bool_], hashes: NDArray[np.uint64], keys: NDArray[np.uint64], by_key: bool
+) -> NDArray[np.bool_]:
+    """Also those that share an example (a column of `hashes`) with a chosen one, and with `by_key`, a key."""
+    while True:
+        more: NDArray[np.bool_] = np.isin(hashes, hashes[chosen]).any(axis=1)
+        if by_key:
+            more = np.isin(keys, keys[more])
+        if more.sum() == chosen.sum():
+            return more
+        chosen = more
 
 
 def repeated(hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-"""The stored form of chat data, and its reader, which needs no torch. Format version 1:
+"""The stored form of chat data, and its reader, which needs no torch.
 
     manifest.json            format_version, tokenizer (its path; null if that is absolute),
                              tokenizer_sha256, vocab_size, template, block_size, pad_id,
@@ -12,27 +12,51 @@
       packed_offsets.npy     int64: row r is packed_examples[packed_offsets[r]:packed_offsets[r + 1]]
       origins.parquet        each example's source, file, line and tokens
 
-An example, and a packed row, has at most block_size + 1 tokens.
+An example, and a packed row, has at most block_size + 1 tokens. Older data has only the above, and is `sft`.
+
+    manifest.json            also kind, loss, split_by, template_args, and sources (name: how many of the
+                             stored chats are its own, in their order)
+    chats/part-N.parquet     each kept chat once: `turns` and `chat` as in a snapshot, and its `Form`
+    train/, validation/
+      chats.npy              int64: each example's index among those chats
+      labels.npy             bool, in a `kto` set: whether the example's answer is good
+
+In a `dpo` set, examples 2i and 2i + 1 are the chosen and the rejected chat of pair i. `sft` data has format
+version 1. The others have 2, so that a reader of version 1 never trains on their rejected answers.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import IO, Any, Literal
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, offsets_of
+from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import check_version, read_json, require, write_json
 from corpusmill.core.origins import read_origins, write_origins
 from corpusmill.core.progress import progress
 
-FORMAT_VERSION = 1
+SetKind = Literal["sft", "dpo", "kto"]
+
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 
-_TOKENS_A_WRITE = 1 << 24
+_TOKENS_A_WRITE = 1 << 21
+# Without a card, `load_dataset` would take the origins for the data.
+_CARD = """\
+---
+configs:
+- config_name: default
+  data_files: run-corpusmill-export-and-load-its-folder.parquet
+---
+Chat data, for `corpusmill.loaders`. For `datasets.load_dataset` and TRL, run `corpusmill export NAME DIR`.
+"""
 
 
 @dataclass(frozen=True)
@@ -59,12 +83,32 @@ class Split:
         index = range(len(self.packed))[index]
         return self.packed.rows(index, index + 1).to_lists()[0]
 
+    @property
+    def kind(self) -> SetKind:
+        return self.manifest.get("kind", "sft")  # type: ignore[no-any-return]
+
+    @property
+    def labels(self) -> NDArray[np.bool_] | None:
+        """In a KTO set, whether each example's answer is good."""
+        return _mapped(self.folder / "labels.npy", len(self)) if self.kind == "kto" else None
+
+    def pair(self, index: int) -> tuple[Ids, Ids, Ids]:
+        """In a DPO set: the ids of a pair's prompt, and those that follow in its chosen and its rejected chat."""
+        index = range(len(self) // 2)[index]
+        sides = self.example(2 * index), self.example(2 * index + 1)
+        shared = min(int(mask.argmax()) for _, mask in sides)
+        return sides[0][0][:shared], sides[0][0][shared:], sides[1][0][shared:]
+
+    def chat_numbers(self) -> Ids:
+        """Each example's index among `stored_chats`."""
+        return _mapped(self.folder / "chats.npy", len(self))  # type: ignore[no-any-return]
+
     def origins(self) -> pa.Table:
         return read_origins(self.folder / "origins.parquet")[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A spawned worker maps the files again, instead of getting a copy of them."""
-        return open_split, (self.folder.parent, self.folder.name)
+        return _open_any_split, (self.folder.parent, self.folder.name)
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
@@ -75,10 +119,16 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def open_split(folder: Path | str, split: str = "train") -> Split:
+def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = False) -> Split:
+    """A DPO or KTO set opens only with `any_kind`, since its targets include the bad answers."""
     if split not in SPLITS:
         raise CorpusmillError(f"There is no split {split!r}. Choose {' or '.join(SPLITS)}.")
     manifest = read_manifest(Path(folder))
+    if not any_kind and (kind := manifest.get("kind", "sft")) != "sft":
+        raise CorpusmillError(
+            f"{Path(folder).as_posix()} is a {kind} set, and training on it like this would teach its bad answers "
+            "too. Run `corpusmill export` on it, for TRL's trainer, or name a set of kind sft."
+        )
     counts, place = manifest["splits"][split], Path(folder) / split
     offsets = _mapped(place / "offsets.npy", counts["examples"] + 1)
     tokens, mask = (_mapped(place / name, counts["tokens"]) for name in ("tokens.npy", "mask.npy"))
@@ -87,6 +137,26 @@ def open_split(folder: Path | str, split: str = "train") -> Split:
         _mapped(place / "packed_offsets.npy", counts["packed_rows"] + 1),
     )
     return Split(place.absolute(), manifest, Ragged(tokens, offsets), Ragged(mask, offsets), packed)
+
+
+def _open_any_split(folder: Path, split: str) -> Split:
+    return open_split(folder, split, any_kind=True)
+
+
+def stored_chats(folder: Path) -> Iterator[pa.Table]:
+    """The chats that the examples were made of, a part at a time."""
+    if "sources" not in read_manifest(folder):
+        raise CorpusmillError(
+            f"{folder.as_posix()} was built before chat data held its chats. Build it again with `dvc repro -f`."
+        )
+    for path in sorted(require(folder / "chats").glob("part-*.parquet")):
+        try:
+            with pq.ParquetFile(path) as file:
+                yield file.read()
+        except pa.ArrowException as error:
+            raise CorpusmillError(
+                f"{path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
+            ) from None
 
 
 def _mapped(path: Path, length: int) -> Any:
@@ -101,25 +171,88 @@ def _mapped(path: Path, length: int) -> Any:
     return np.asarray(array)  # slices of a plain array are several times quicker
 
 
+def chats_part(chats: pa.Table, forms: Ids) -> bytes:
+    sink = pa.BufferOutputStream()
+    table = chats.append_column("form", to_arrow(forms)).combine_chunks()
+    pq.write_table(table, sink, compression="snappy", use_dictionary=False, write_statistics=False)
+    return bytes(sink.getvalue())
+
+
+class Spool:
+    """Where examples wait to be shuffled: in a file, each id doubled, plus 1 on a target.
+
+    It is read, not mapped, so that the process holds none of its pages.
+    """
+
+    def __init__(self, folder: Path, file: IO[bytes]) -> None:
+        self.folder, self.file, self.parts = folder, file, 0
+        (folder / "chats").mkdir()
+
+    def add(self, ids: Ids, mask: Ids, chats: bytes) -> None:
+        self.file.write((ids << 1 | mask).astype(np.int32, copy=False).data)
+        (self.folder / "chats" / f"part-{self.parts:06d}.parquet").write_bytes(chats)
+        self.parts += 1
+
+    def take(self, starts: Ids, lengths: Ids) -> Ids:
+        self.file.flush()
+        with open(self.file.fileno(), "rb", buffering=0, closefd=False) as unbuffered:
+            return read_ranges(unbuffered, 4 * starts, 4 * lengths).view(np.int32)
+
+
+def read_ranges(file: Any, starts: Ids, lengths: Ids) -> NDArray[np.uint8]:
+    """These ranges of a file's bytes, end to end."""
+    bounds = offsets_of(lengths).tolist()
+    data = np.empty(bounds[-1], np.uint8)
+    room, seek, read = data.data, file.seek, file.readinto
+    for start, first, last in zip(starts.tolist(), bounds, bounds[1:], strict=False):
+        seek(start)
+        read(room[first:last])
+    return data
+
+
 def write_split(
-    folder: Path, chosen: Ids, *, tokens: Ragged, mask: Ragged, origins: pa.Table, packed: Ragged
+    folder: Path,
+    chosen: Ids,
+    *,
+    spool: Spool,
+    lengths: Ids,
+    dtype: np.dtype[Any],
+    origins: pa.Table,
+    packed: Ragged,
+    labels: NDArray[np.bool_] | None,
 ) -> None:
-    """Write the `chosen` rows of `tokens` and `mask`. `origins` and `packed` describe just those."""
+    """Write the `chosen` examples of the spool. `lengths`, `origins` and `labels` describe all that it has."""
     folder.mkdir()
-    offsets = offsets_of(tokens.lengths[chosen])
+    starts, offsets = offsets_of(lengths), offsets_of(lengths[chosen])
     batches = np.split(chosen, np.searchsorted(offsets, range(_TOKENS_A_WRITE, offsets[-1], _TOKENS_A_WRITE)))
-    for name, rows in (("tokens.npy", tokens), ("mask.npy", mask)):
-        header = {"descr": rows.ids.dtype.str, "fortran_order": False, "shape": (int(offsets[-1]),)}
-        with (folder / name).open("wb") as file, progress(name, total=len(chosen), unit="chat") as bar:
+    with (
+        (folder / "tokens.npy").open("wb") as tokens,
+        (folder / "mask.npy").open("wb") as mask,
+        progress(folder.name, total=len(chosen), unit="chat") as bar,
+    ):
+        for file, descr in ((tokens, dtype.str), (mask, "|u1")):
+            header = {"descr": descr, "fortran_order": False, "shape": (int(offsets[-1]),)}
             np.lib.format.write_array_header_1_0(file, header)
-            for batch in batches:
-                file.write(rows.take(batch).ids.data)
-                bar.update(len(batch))
-    indices = {"offsets": offsets, "packed_examples": packed.ids, "packed_offsets": packed.offsets}
+        for batch in batches:
+            both = spool.take(starts[batch], lengths[batch])
+            mask.write((both.astype(np.uint8) & 1).data)
+            tokens.write((both >> 1).astype(dtype, copy=False).data)
+            bar.update(len(batch))
+    indices = {
+        "offsets": offsets,
+        "packed_examples": packed.ids,
+        "packed_offsets": packed.offsets,
+        "chats": chosen,
+    }
     for name, values in indices.items():
         np.save(folder / f"{name}.npy", values.astype("<i8"))
-    write_origins(folder / "origins.parquet", origins)
+    if labels is not None:
+        np.save(folder / "labels.npy", labels[chosen])
+    write_origins(folder / "origins.parquet", origins.take(to_arrow(chosen)))
 
 
 def write_manifest(folder: Path, about: dict[str, Any]) -> None:
-    write_json(folder / MANIFEST, {"format_version": FORMAT_VERSION, **about})
+    write_json(
+        folder / MANIFEST, {"format_version": 1 if about["kind"] == "sft" else FORMAT_VERSION, **about}
+    )
+    (folder / "README.md").write_bytes(_CARD.encode())

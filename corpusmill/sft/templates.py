@@ -1,6 +1,6 @@
 """Turns to text. A template also says where each answer lies, so that no mask comes from a search."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 import numpy as np
@@ -8,8 +8,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import Ids, as_text_array, text_buffers, texts_from, to_arrow, to_numpy
-from corpusmill.core.counts import Tally
 from corpusmill.core.markers import REQUIRED_MARKERS
+from corpusmill.core.turns import turn_offsets
+from corpusmill.sft.forms import Form
 from corpusmill.sft.markers import Markers
 from corpusmill.tokens.chat_templates import TURN_FORMATS
 
@@ -21,17 +22,21 @@ class Rendered:
     texts: pa.Array
     rows: Ids  # for each text, its index among the chats given
     marker_counts: Ids  # for each text
-    answer_ends: Ids  # for each answer, the index of its end marker among the markers of all texts
+    answer_starts: Ids  # for each answer, how many markers of all texts come before it
+    answer_ends: Ids  # for each answer, the index of its end marker among those
     answer_headers: Ids  # for each answer, an index into `headers`
     headers: list[str]  # what precedes an answer, from the last marker on
+    forms: Ids  # for each text, the `Form` in which the template took its chat
+    failures: dict[int, str] = field(default_factory=dict)  # why each other chat has no text
+    notes: dict[int, set[str]] = field(default_factory=dict)  # by chat: what the template left out
 
 
 class Template(Protocol):
     @property
     def holds_gil(self) -> bool: ...
 
-    def render(self, chats: pa.Array, tally: Tally) -> Rendered:
-        """Render an array of `TURNS`, and count the chats left out."""
+    def render(self, chats: pa.Table) -> Rendered:
+        """Render a table with `turns` and `chat`."""
 
 
 @dataclass(frozen=True)
@@ -45,10 +50,9 @@ class FixedTemplate:
     def __post_init__(self) -> None:
         self.markers.require(REQUIRED_MARKERS[self.name], self.name)
 
-    def render(self, chats: pa.Array, tally: Tally) -> Rendered:
-        turns = chats.flatten()
-        first_turns = to_numpy(chats.offsets).astype(np.int64)
-        first_turns -= first_turns[0]
+    def render(self, chats: pa.Table) -> Rendered:
+        lists = chats["turns"].combine_chunks()
+        turns, first_turns = lists.flatten(), turn_offsets(lists).astype(np.int64)
         roles = pc.dictionary_encode(turns.field("role"))
         headers = as_text_array([self.header(role) for role in roles.dictionary.to_pylist()])
         ending, nothing = as_text_array([self.ending, ""])
@@ -62,9 +66,11 @@ class FixedTemplate:
             texts=texts_from(data, offsets[first_turns]),
             rows=np.arange(len(chats)),
             marker_counts=2 * np.diff(first_turns),
+            answer_starts=2 * answers + 1,
             answer_ends=2 * answers + 1,
             answer_headers=to_numpy(roles.indices.take(to_arrow(answers))),
             headers=headers.to_pylist(),
+            forms=np.full(len(chats), Form.ARGUMENTS_AS_STORED | Form.ARGS_IN_SYSTEM, np.uint8),
         )
 
     @property

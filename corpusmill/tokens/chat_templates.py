@@ -80,10 +80,13 @@ _BODY = r"""
 """
 
 
+def format_for(special_tokens: list[str]) -> str | None:
+    """`chatml` if its markers are among the special tokens, else `tags` if those are, else None."""
+    return next((name for name in TURN_FORMATS if set(REQUIRED_MARKERS[name]) <= set(special_tokens)), None)
+
+
 def chat_template_for(special_tokens: list[str]) -> str | None:
-    """ChatML if its markers are among the special tokens, else `tags` if those are, else None."""
-    for name, (header, end, between) in TURN_FORMATS.items():
-        if set(REQUIRED_MARKERS[name]) <= set(special_tokens):
-            roles = [role for role in ROLES if name == "chatml" or f"<|{role}|>" in special_tokens]
-            return f"{{%- set header, end, between, roles = {(header, end, between, roles)!r} -%}}{_BODY}"
-    return None
+    if (name := format_for(special_tokens)) is None:
+        return None
+    roles = [role for role in ROLES if name == "chatml" or f"<|{role}|>" in special_tokens]
+    return f"{{%- set header, end, between, roles = {(*TURN_FORMATS[name], roles)!r} -%}}{_BODY}"

@@ -13,7 +13,7 @@ from datetime import date
 import numpy as np
 
 from corpusmill.audit.spelling import Spelling
-from corpusmill.audit.verify.subject import expect
+from corpusmill.audit.verify.outcome import expect
 from corpusmill.core.arrays import Ids, Ragged
 from corpusmill.tokens.tokenizer import Tokenizer
 

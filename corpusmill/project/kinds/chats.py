@@ -3,11 +3,12 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field, JsonValue, field_validator
 
 from corpusmill.core.markers import REQUIRED_MARKERS
+from corpusmill.core.turns import RESERVED_ARGS
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Entry, Kind, Product, Stage
 from corpusmill.project.kinds.tokenizer import trained_here
@@ -15,6 +16,8 @@ from corpusmill.project.settings.base import OUR_TOKENIZER, Location, Name, Seed
 
 if TYPE_CHECKING:
     from corpusmill.project.table import Params
+
+CHAT_SETS = Path("data/chat_sets")
 
 
 class SFTSettings(Kind):
@@ -36,7 +39,11 @@ class SFTSettings(Kind):
     tokenizer: Location = OUR_TOKENIZER
     template: Literal["chatml", "tags", "tokenizer"] = "chatml"
     block_size: Annotated[Whole, Field(ge=1, le=2**24)] = 1024
-    too_long: Literal["truncate", "drop"] = "truncate"
+    too_long: Literal["truncate", "drop", "drop_turns"] = "truncate"
+    loss: Literal["assistant", "last_turn", "all"] = "assistant"
+    template_args: dict[str, JsonValue] = {}
+    default_system: Annotated[str, Field(min_length=1)] | None = None
+    split_by: Literal["chat", "prompt"] = "chat"
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
     seed: Seed = 42
 
@@ -47,26 +54,25 @@ class SFTSettings(Kind):
             raise ValueError("the train split would be empty. Give one source a weight above 0.")
         return sources
 
+    def as_options(self) -> dict[str, Any]:
+        """The keyword arguments of `build_sft`."""
+        return self.model_dump(exclude={"sources", "tokenizer", "template", "too_long"}) | {
+            "tokenizer_path": Path(self.tokenizer),
+            "template_name": self.template,
+            "truncate": self.too_long == "truncate",
+            "drop_turns": self.too_long == "drop_turns",
+        }
+
     def problems(self, entry: Entry) -> Iterator[str]:
         key = entry.key
-        if Path(self.tokenizer).is_relative_to(layout.VOCAB_BUNDLE):
+        if self.template_args and self.template != "tokenizer":
             yield (
-                f"{key}.tokenizer is the vocab bundle, which has no markers for turns. "
-                "Set it to data/tokenizer."
+                f"{key}.template_args is set, but the template {self.template} takes no arguments. "
+                f"Set {key}.template to tokenizer, or remove them."
             )
-        if trained := trained_here(entry, self.tokenizer):
-            # The trained tokenizer's own template is whichever of the two it has the markers for.
-            options = [
-                markers for name, markers in REQUIRED_MARKERS.items() if self.template in (name, "tokenizer")
-            ]
-            lacking = (
-                [name for name in markers if name not in trained.special_tokens] for markers in options
-            )
-            if missing := min(lacking, key=len):
-                yield (
-                    f"{key}.template is {self.template}, but tokenizer.special_tokens lacks the markers "
-                    f"{', '.join(missing)}. Add them, or choose another template."
-                )
+        for name in sorted(RESERVED_ARGS.intersection(self.template_args)):
+            yield f"{key}.template_args.{name} is no argument that a template can be given. Remove it."
+        yield from lacks_markers(entry, self.tokenizer, self.template)
 
 
 class ChatSetSettings(SFTSettings):
@@ -82,8 +88,33 @@ class ChatSetSettings(SFTSettings):
 
     kind: Literal["sft", "dpo", "kto"] = "sft"
 
+    def problems(self, entry: Entry) -> Iterator[str]:
+        yield from super().problems(entry)
+        if self.kind != "sft" and self.loss == "all":
+            yield f"{entry.key}.loss is all, but a {self.kind} set judges only an answer. Remove the setting."
+        if self.kind != "sft" and self.too_long == "drop_turns":
+            yield f"{entry.key}.too_long is drop_turns, which would cut off the answer that is judged. Set it to drop."
+
 
 def feeds_kto(params: "Params", source: str | None) -> bool:
     """Whether a KTO set reads the source's documents. Only then does it keep the answers marked as bad."""
     names = (name for each in params.chat_sets.values() if each.kind == "kto" for name in each.sources)
     return any(source in params.made_from(name) for name in names)
+
+
+def lacks_markers(entry: Entry, tokenizer: str, template: str) -> Iterator[str]:
+    """What shows, from the settings alone, that the tokenizer can't write this template."""
+    key = entry.key
+    if Path(tokenizer).is_relative_to(layout.VOCAB_BUNDLE):
+        yield (
+            f"{key}.tokenizer is the vocab bundle, which has no markers for turns. Set it to data/tokenizer."
+        )
+    if trained := trained_here(entry, tokenizer):
+        # The trained tokenizer's own template is whichever of the two it has the markers for.
+        options = [markers for name, markers in REQUIRED_MARKERS.items() if template in (name, "tokenizer")]
+        lacking = ([name for name in markers if name not in trained.special_tokens] for markers in options)
+        if missing := min(lacking, key=len):
+            yield (
+                f"{key}.template is {template}, but tokenizer.special_tokens lacks the markers "
+                f"{', '.join(missing)}. Add them, or choose another template."
+            )

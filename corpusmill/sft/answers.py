@@ -1,0 +1,169 @@
+"""Where each answer lies in a rendered chat, with no `{% generation %}` blocks and no rendered prefixes.
+
+An answer lies between the tags of its neighbours. Its targets start where the text parts from the
+generation prompt, and end with the marker that closes its turn. Both come from rendering just the turns
+around it, and are remembered by the shape of those turns, so the time is linear in the chat's length.
+"""
+
+from bisect import bisect_left
+from dataclasses import dataclass, field
+from itertools import accumulate
+from os.path import commonprefix
+from typing import Any, NamedTuple
+
+from corpusmill.core.turns import Message
+from corpusmill.sft.dialect import Dialect, Habits, Unwritable, habits_of, like
+from corpusmill.sft.forms import Conversation
+from corpusmill.sft.tags import Seen, Tagged
+
+_NO_END = "has_no_end", "no special token ends the assistant's turn"
+
+
+class Span(NamedTuple):
+    start: int  # in the text
+    end_marker: int  # among the text's markers
+
+
+@dataclass
+class Memory:
+    """What one piece of chats has shown of a template."""
+
+    habits: dict[Any, Habits] = field(default_factory=dict)
+    prompts: dict[Any, tuple[str, int]] = field(default_factory=dict)  # and how much of each was shared
+    ends: dict[Any, tuple[str, int]] = field(default_factory=dict)  # a marker, and which one of that name
+
+
+class Answers:
+    """Finds the answers of one chat."""
+
+    def __init__(
+        self, dialect: Dialect, memory: Memory, chat: Conversation, tagged: Tagged, seen: Seen
+    ) -> None:
+        self.dialect, self.memory, self.chat, self.seen = dialect, memory, chat, seen
+        self.messages, self.tags = tagged.messages, tagged.tags
+        self.pieces = dialect.marker.split(seen.text)  # texts, and the markers between them
+        bounds = list(accumulate(map(len, self.pieces)))
+        self.marker_starts, self.marker_stops = bounds[:-1:2], bounds[1::2]
+        self.order = list(seen.places)
+        self.ranks: dict[int, list[int]] = {}  # by message, its tags' indices in `order`
+        for rank, number in enumerate(self.order):
+            self.ranks.setdefault(self.tags[number].message, []).append(rank)
+        users = (index if message["role"] == "user" else -1 for index, message in enumerate(self.messages))
+        self.last_users = list(accumulate(users, max))
+        self.has_system = self.messages[0]["role"] == "system"
+        self.shape = (
+            dialect.template,
+            bool(chat.tools),
+            repr(chat.args),
+            self._flags(0) if self.has_system else (),
+        )
+
+    def span(self, index: int) -> Span:
+        """Of the assistant's message at `index`."""
+        ranks = self.ranks.get(index)
+        if not ranks:
+            raise Unwritable("changes_answer", "it leaves nothing of the assistant's text")
+        first, last = self.order[ranks[0]], self.order[ranks[-1]]
+        before = self.order[ranks[0] - 1] if ranks[0] else None
+        after = self.order[ranks[-1] + 1] if ranks[-1] + 1 < len(self.order) else None
+        if ranks[-1] - ranks[0] >= len(ranks) or (before is not None and self.tags[before].message > index):
+            raise Unwritable("changes_turns", "it writes another turn before the end of an answer")
+        start = self._start(index, before)
+        if start > self.seen.places[first]:
+            raise Unwritable("changes_answer", "its generation prompt runs into the answer")
+        return Span(start, self._end(index, before, last, after))
+
+    def _start(self, index: int, before: int | None) -> int:
+        place = 0 if before is None else self.seen.places[before]
+        roles = self.messages[index - 1]["role"], self.messages[index - 2]["role"] if index > 1 else None
+        key = self.shape, roles, self._flags(self.last_users[index]), before is None or self.tags[before][1:]
+        if before is not None and (known := self.memory.prompts.get(key)):
+            prompt, least = known
+            # Less is shared if the prompt quotes something of its own chat, such as a call's id.
+            if (shared := self.dialect.shared(prompt, self.seen.text, place)) >= least:
+                return place + shared
+        prompt, closing = self._prompt(index, before)
+        shared = self.dialect.shared(prompt, self.seen.text, place)
+        if shared < len(closing.rstrip()):
+            raise Unwritable("changes_turns", "it ends a prompt in another way once that is answered")
+        if shared:
+            self.memory.prompts[key] = prompt, shared
+        return place + shared
+
+    def _prompt(self, index: int, before: int | None) -> tuple[str, str]:
+        """What follows the last tag when the model is asked, and how much of that only ends the turn before."""
+        earlier = self._earlier(index, before)
+        if earlier and self._habits(index).has_prompt:
+            prompt = self._after(before, earlier, prompt=True)
+        else:  # then an answer starts where the template puts its text
+            number = len(self.tags)
+            answer = like(self.messages[index], "assistant", self.dialect.tagger.tag(number))
+            prompt = self._after(before, [*earlier, answer], until=number)
+        unasked = self._after(before, earlier) if earlier else ""
+        return prompt, prompt[: self.dialect.shared(prompt, unasked, 0)]
+
+    def _end(self, index: int, before: int | None, last: int, after: int | None) -> int:
+        following = self.messages[index + 1]["role"] if index + 1 < len(self.messages) else None
+        key = self.shape, self.tags[last][1:], following, "tool_calls" in self.messages[index]
+        if key not in self.memory.ends:
+            self.memory.ends[key] = self._closer(index, before, last, after)
+        name, left = self.memory.ends[key]
+        stop = len(self.seen.text) if after is None else self.seen.places[after]
+        first = bisect_left(self.marker_starts, self.seen.places[last])
+        for number in range(first, bisect_left(self.marker_starts, stop)):
+            left -= self.pieces[2 * number + 1] == name
+            if not left:
+                return number
+        raise Unwritable(*_NO_END)
+
+    def _closer(self, index: int, before: int | None, last: int, after: int | None) -> tuple[str, int]:
+        """The markers that follow the answer when the chat ends there close it. Others open the next turn."""
+        answered = [*self._earlier(index, before), self.messages[index]]
+        closers = self.dialect.marker.findall(self._after(last, answered))
+        if (appended := self._habits(index).appended) and closers[-len(appended) :] == appended:
+            closers = closers[: -len(appended)]
+        stop = index + 2
+        while (
+            stop < len(self.messages)
+            and self.messages[stop - 1]["role"] == self.messages[stop]["role"] == "tool"
+        ):
+            stop += 1
+        if later := self.messages[index + 1 : stop]:
+            written = self.dialect.marker.findall(self._after(last, answered + later, until=after))
+            count = len(commonprefix([closers, written]))
+            if count < len(closers):  # the last turn of a chat ends with a marker of its own
+                count += 1
+                if count > len(written) or (count == len(written) and later[0]["role"] != "tool"):
+                    raise Unwritable(*_NO_END)
+            closers = written[:count]
+        if not closers:
+            raise Unwritable(*_NO_END)
+        return closers[-1], closers.count(closers[-1])
+
+    def _earlier(self, index: int, before: int | None) -> list[Message]:
+        """The turns before `index` that a template may look at: the system's, the user's last, and the nearest."""
+        nearest = 0 if before is None else self.tags[before].message
+        while nearest and self.messages[nearest]["role"] == "tool":
+            nearest -= 1
+        kept = {0 if self.has_system else -1, self.last_users[nearest]}
+        return [self.messages[i] for i in sorted(kept) if 0 <= i < nearest] + self.messages[nearest:index]
+
+    def _after(
+        self, tag: int | None, messages: list[Message], *, until: int | None = None, prompt: bool = False
+    ) -> str:
+        seen = self.dialect.tagger.seen(self.dialect.write(self.chat, messages, prompt=prompt))
+        if tag is not None and tag not in seen.places:
+            raise Unwritable("changes_turns", "what it writes of a turn depends on the turns after it")
+        start = 0 if tag is None else seen.places[tag]
+        return seen.text[start : None if until is None else seen.places.get(until)]
+
+    def _habits(self, index: int) -> Habits:
+        plain = self.messages[max(0, self.last_users[index])]
+        key = self.shape, isinstance(plain.get("content"), list)
+        if key not in self.memory.habits:
+            self.memory.habits[key] = habits_of(self.dialect, self.chat._replace(messages=[plain]))
+        return self.memory.habits[key]
+
+    def _flags(self, index: int) -> tuple[str, ...]:
+        text = str(self.chat.messages[index].get("content")) if index >= 0 else ""
+        return tuple([flag for flag in self.dialect.tagger.flags if flag in text])

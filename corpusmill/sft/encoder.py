@@ -1,0 +1,190 @@
+"""Chats to ids, with the place of each answer among them."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow
+from corpusmill.core.counts import Tally
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.core.turns import Turn
+from corpusmill.sft import checks, cleaning, jinja
+from corpusmill.sft.answers import Memory
+from corpusmill.sft.dialect import Dialect, Unwritable
+from corpusmill.sft.markers import SECRET, Markers, alias_markers
+from corpusmill.sft.own_template import OwnTemplate
+from corpusmill.sft.reference import templates_of, token_variables
+from corpusmill.sft.templates import FixedTemplate, Rendered, Template
+from corpusmill.tokens.chat_templates import chat_template_for, format_for
+from corpusmill.tokens.tokenizer import load_tokenizer
+
+_PLAIN_CHAT: list[Turn] = [
+    {"role": "user", "content": "What is 2 + 2?", "train": False},
+    {"role": "assistant", "content": 'It\'s "4", & <b>so</b> on.', "train": True},
+]
+
+
+@dataclass(frozen=True)
+class Encoded:
+    rendered: Rendered
+    tokens: Ragged  # a row for each of `rendered.rows`
+    starts: Ids  # of each answer, in `tokens.ids`
+    stops: Ids  # just past its end marker
+    owners: Ids  # its row of `tokens`
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    template: Template
+    markers: Markers
+
+    @property
+    def holds_gil(self) -> bool:
+        return self.template.holds_gil
+
+    def encode(self, chats: pa.Table) -> Encoded:
+        rendered = self.template.render(chats)
+        tokens = self.markers.tokenizer.encode(rendered.texts)
+        starts, stops = _answer_spans(tokens, rendered, self.markers)
+        return Encoded(
+            rendered, tokens, starts, stops, np.searchsorted(tokens.offsets, stops - 1, "right") - 1
+        )
+
+    def documents(self, table: pa.Table, tally: Tally) -> tuple[Ids, Ragged]:
+        """The rows that stay, and their ids: a chat with its roles, and any other document as plain text."""
+        chats, _ = cleaning.chats_in(table)
+        is_chat = np.array(chats["turns"].is_valid().to_pylist(), np.bool_)
+        chat_rows, plain_rows = np.flatnonzero(is_chat), np.flatnonzero(~is_chat)
+        chats = chats.take(to_arrow(chat_rows))
+        turns = pc.sum(pc.list_value_length(chats["turns"])).as_py() or 0
+        encoded = self.encode(cleaning.with_targets(chats, np.zeros(turns, np.bool_)))
+        for reason in encoded.rendered.failures.values():
+            tally.drop(reason)
+        rows = np.concatenate([chat_rows[encoded.rendered.rows], plain_rows])
+        plain = self.markers.tokenizer.encode(table["text"].take(to_arrow(plain_rows)))
+        return np.sort(rows), Ragged.concatenate([encoded.tokens, plain]).take(np.argsort(rows))
+
+
+def chat_encoder(
+    tokenizer_path: Path,
+    template_name: str,
+    snapshots: Iterable[Snapshot],
+    *,
+    setting: str,
+    template_args: Mapping[str, Any] | None = None,
+) -> ChatEncoder:
+    """On the fastest engine that gives the right ids for a sample. `setting` is the section's dotted key."""
+    tokenizer, snapshots = load_tokenizer(tokenizer_path, fast=False), list(snapshots)
+    markers = alias_markers(tokenizer, setting)
+    template = template_named(template_name, markers, dict(template_args or {}))
+    sample = checks.sample_of(snapshots)
+    encoder = ChatEncoder(template, checks.on_checked_engine(markers, template.render(sample)))
+    if template_name == "tokenizer":
+        encoded = encoder.encode(sample)
+        checks.compare_with_transformers(
+            tokenizer, markers, template, sample, encoded.rendered, encoded.tokens
+        )
+    checks.warn_if_auto_tokenizer_differs(tokenizer, snapshots)
+    return encoder
+
+
+def template_named(name: str, markers: Markers, args: dict[str, Any]) -> Template:
+    tokenizer, setting = markers.tokenizer, markers.setting
+    if name != "tokenizer":
+        fixed = FixedTemplate(name, markers)
+        if templates_of(tokenizer) and not _agrees_with_own_template(fixed):
+            warn(
+                f"{setting}.template is {name}, but the chat template of {tokenizer.path} writes other text, so "
+                f"inference with it would differ from training. To use that one, set {setting}.template: tokenizer."
+            )
+        return fixed
+    own = _own_template(markers, args)
+    read = {
+        variable for dialect in own.dialects.values() for variable in jinja.variables_read(dialect.template)
+    }
+    if unread := sorted(args.keys() - read):
+        warn(
+            f"{setting}.template_args: the chat template of {tokenizer.path} never reads {', '.join(unread)}."
+        )
+    # The template saved with our own tokenizer writes the turns as they are, and a fixed one does that faster.
+    if own.dialects["default"].template == chat_template_for(list(markers.ids)) and not args:
+        return FixedTemplate(format_for(list(markers.ids)) or "", markers)
+    return own
+
+
+def _own_template(markers: Markers, args: dict[str, Any]) -> OwnTemplate:
+    """The tokenizer's template, if a plain chat shows that it can be masked."""
+    tokenizer = markers.tokenizer
+    asked = f"params.yaml: {markers.setting}.template is tokenizer, but"
+    if "default" not in (templates := templates_of(tokenizer)):
+        raise CorpusmillError(
+            f"{asked} {tokenizer.path} has no chat template. Name a folder with one (in chat_template.jinja "
+            "or tokenizer_config.json), or choose chatml or tags."
+        )
+    variables, names = token_variables(tokenizer), tuple(markers.aliases)
+    dialects = {name: Dialect(text, variables, names, SECRET[:16]) for name, text in templates.items()}
+    # In JSON, a marker may be spelled with escapes.
+    escaped = {
+        re.escape(json.dumps(name, ensure_ascii=False)[1:-1]) for name in names if {'"', "\\"} & set(name)
+    }
+    typed = "|".join([markers.typed, r"\\u[0-9a-fA-F]{4}", r"<\\+/", *sorted(escaped)])
+    template = OwnTemplate(dialects, args, markers.aliases, typed, SECRET[16:])
+    try:
+        template.write(_PLAIN_CHAT, {}, Memory(), may_spell=False)
+    except Unwritable as problem:
+        raise CorpusmillError(
+            f"{asked} the chat template of {tokenizer.path} can't be masked safely: {problem.explanation}. "
+            "Mend the template, or choose chatml or tags."
+        ) from None
+    return template
+
+
+def _agrees_with_own_template(fixed: FixedTemplate) -> bool:
+    try:
+        own = _own_template(fixed.markers, {}).write(_PLAIN_CHAT, {}, Memory(), may_spell=False)
+    except CorpusmillError:
+        return False
+    return own.text == "".join(
+        fixed.header(turn["role"]) + turn["content"] + fixed.ending for turn in _PLAIN_CHAT
+    )
+
+
+def _answer_spans(tokens: Ragged, rendered: Rendered, markers: Markers) -> tuple[Ids, Ids]:
+    """Where each answer starts and stops in `tokens.ids`, its end marker included."""
+    positions = np.flatnonzero(markers.is_marker[tokens.ids])
+    if not np.array_equal(np.searchsorted(positions, tokens.offsets), offsets_of(rendered.marker_counts)):
+        raise CorpusmillError(
+            f"{markers.tokenizer.path} does not encode each marker of the template as one token, so the "
+            f"answers can't be masked safely. Choose another {markers.setting}.tokenizer or template."
+        )
+    ends = positions[rendered.answer_ends]
+    after_marker = np.concatenate([[0], positions + 1])[rendered.answer_starts]
+    chat_start = tokens.offsets[np.searchsorted(tokens.offsets, ends, side="right") - 1]
+    # The first target is the first token that reaches past the header's text.
+    reach = offsets_of(markers.widths[tokens.ids])
+    header_widths = _header_widths(rendered.headers, markers)[rendered.answer_headers]
+    header_ends = reach[np.maximum(after_marker, chat_start)] + header_widths
+    return np.minimum(np.searchsorted(reach, header_ends, side="right") - 1, ends), ends + 1
+
+
+def _header_widths(headers: list[str], markers: Markers) -> Ids:
+    """The width of each header after its marker, as the tokenizer sees it: normalized, with any prefix."""
+    # SentencePiece may add or remove a space at the end of a text, so there a marker follows the header.
+    closer = next(iter(markers.aliases.values())) if markers.tokenizer.kind == "sentencepiece" else ""
+    tokens = markers.tokenizer.encode([header + closer for header in headers])
+    reach = offsets_of(markers.widths[tokens.ids])
+    after_markers = np.concatenate([[0], np.flatnonzero(markers.is_marker[tokens.ids]) + 1])
+    stops = tokens.offsets[1:]
+    if closer:
+        stops = after_markers[np.searchsorted(after_markers, stops, side="right") - 1] - 1
+    last = after_markers[np.searchsorted(after_markers, stops, side="right") - 1]
+    widths: Ids = reach[stops] - reach[np.maximum(last, tokens.offsets[:-1])]
+    return widths

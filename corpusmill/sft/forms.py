@@ -1,0 +1,133 @@
+"""A chat as a template takes it. Templates disagree on its form, so there are several to try in turn."""
+
+from collections.abc import Iterator, Mapping
+from enum import IntFlag, auto
+from itertools import combinations
+from typing import Any, NamedTuple
+
+from corpusmill.core.turns import RESERVED_ARGS, Message, Turn
+from corpusmill.sources.chat_tools import SYSTEM_ARGS, standard_tools, system_text
+from corpusmill.sources.chat_values import UnusableChat, as_json, from_string
+
+
+class Conversation(NamedTuple):
+    messages: list[Message]
+    tools: list[Any] | None = None
+    args: Mapping[str, Any] = {}
+
+
+class Form(IntFlag):
+    """Changes to a stored chat. With none, a call's arguments are an object. Chat data stores these values."""
+
+    EMPTY_CONTENT = auto()  # "" where a call has no text beside it
+    STRING_CONTENT = auto()  # parts joined, and a tool's data as JSON
+    STRING_ARGUMENTS = auto()
+    WRAPPED_TOOLS = auto()
+    CALL_IDS = auto()
+    CONTENT_PARTS = auto()
+    ARGS_IN_SYSTEM = auto()  # for a template that does not read `SYSTEM_ARGS`
+    ARGUMENTS_AS_STORED = auto()
+
+
+def conversation_of(turns: list[Turn], record: Mapping[str, Any], args: Mapping[str, Any]) -> Conversation:
+    """From a snapshot's `turns` and its parsed `chat`. The row's arguments win over `args`."""
+    messages = record.get("messages") or [
+        {"role": turn["role"], "content": turn["content"]} for turn in turns
+    ]
+    if own := record.get("template_args"):
+        args = {**args, **{name: value for name, value in own.items() if name not in RESERVED_ARGS}}
+    return Conversation(messages, record.get("tools"), args)
+
+
+def forms_for(chat: Conversation) -> Iterator[Form]:
+    """The chat as it is, and then every mix of the changes that apply to it, the fewest first."""
+    yield Form(0)
+    contents = [message.get("content") for message in chat.messages]
+    calls = [call for message in chat.messages for call in message.get("tool_calls", ())]
+    applies = {
+        Form.EMPTY_CONTENT: None in contents,
+        Form.STRING_CONTENT: any(isinstance(content, dict | list) for content in contents),
+        Form.STRING_ARGUMENTS: bool(calls),
+        Form.WRAPPED_TOOLS: has_bare_tools(chat),
+        Form.CALL_IDS: any("id" not in call for call in calls),
+        Form.CONTENT_PARTS: True,
+    }
+    changes = [change for change in applies if applies[change]]
+    for count in range(1, len(changes) + 1):
+        yield from (Form(sum(chosen)) for chosen in combinations(changes, count))
+
+
+def has_bare_tools(chat: Conversation) -> bool:
+    return bool(chat.tools) and standard_tools(chat.tools or []) != chat.tools
+
+
+def in_form(chat: Conversation, form: Form) -> Conversation:
+    messages, tools, args = chat
+    if form & Form.ARGS_IN_SYSTEM:
+        has_system = messages[0]["role"] == "system"
+        if prompt := system_text(_as_string(messages[0]) if has_system else "", dict(args)):
+            messages = [{"role": "system", "content": prompt}, *messages[has_system:]]
+        args = {name: value for name, value in args.items() if name not in SYSTEM_ARGS}
+    if form & Form.WRAPPED_TOOLS:
+        tools = standard_tools(tools or [])
+    if form & Form.CALL_IDS:
+        messages = _with_ids(messages)
+    return Conversation(
+        [_message(m, form) if form or "tool_calls" in m else m for m in messages], tools, args
+    )
+
+
+def is_parts(message: Message) -> bool:
+    """Whether its content is a list of texts. A tool's list may be data instead."""
+    content = message.get("content")
+    return isinstance(content, list) and bool(content) and all(_is_part(part) for part in content)
+
+
+def _is_part(part: Any) -> bool:
+    return isinstance(part, dict) and part.get("type") == "text" and isinstance(part.get("text"), str)
+
+
+def _message(message: Message, form: Form) -> Message:
+    message = dict(message)
+    if form & Form.EMPTY_CONTENT:
+        message.setdefault("content", "")
+    if "content" in message and form & Form.STRING_CONTENT:
+        message["content"] = _as_string(message)
+    if isinstance(message.get("content"), str) and form & Form.CONTENT_PARTS:
+        message["content"] = [{"type": "text", "text": message["content"]}]
+    if "tool_calls" in message and not form & Form.ARGUMENTS_AS_STORED:
+        message["tool_calls"] = [
+            call
+            | {"function": call["function"] | {"arguments": _arguments(call["function"]["arguments"], form)}}
+            for call in message["tool_calls"]
+        ]
+    return message
+
+
+def _as_string(message: Message) -> str:
+    content = message["content"]
+    if is_parts(message):
+        return "".join(part["text"] for part in content)
+    return content if isinstance(content, str) else as_json(content)
+
+
+def _arguments(arguments: Any, form: Form) -> Any:
+    if form & Form.STRING_ARGUMENTS:
+        return arguments if isinstance(arguments, str) else as_json(arguments)
+    if not isinstance(arguments := from_string(arguments), dict):
+        raise UnusableChat("malformed_tool_call")
+    return arguments
+
+
+def _with_ids(messages: list[Message]) -> list[Message]:
+    """Number the calls that have no id, and give each result the next. Some templates want nine characters."""
+    numbered, waiting, count = [], [], 0
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            calls = [{"id": f"call{count + index:05d}"} | call for index, call in enumerate(calls)]
+            count, waiting = count + len(calls), [call["id"] for call in reversed(calls)]
+            message = message | {"tool_calls": calls}
+        elif message["role"] == "tool" and waiting:
+            message = {**message, "tool_call_id": message.get("tool_call_id", waiting.pop())}
+        numbered.append(message)
+    return numbered
