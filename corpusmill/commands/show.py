@@ -11,6 +11,7 @@ from corpusmill.audit.drops import drop_counts, first_drops, lists_drops
 from corpusmill.audit.names import names_meant
 from corpusmill.audit.show.dropped import drop_as_json, drop_as_text
 from corpusmill.audit.show.excerpts import Excerpt
+from corpusmill.audit.show.pairs import pair_as_text
 from corpusmill.audit.show.texts import CHARACTERS_PER_TOKEN, TextView
 from corpusmill.audit.show.views import View, list_views
 from corpusmill.audit.terminal import one_line, prepare_output, wants_color
@@ -88,7 +89,11 @@ def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
         split = "val" if view.unit == "position" else "validation"
     rows = _rows(arguments.row, view.count(split), view.unit)
     excerpts = view.show(split, rows, _CONTEXT if arguments.context is None else arguments.context)
-    _print(excerpts, arguments, {})
+    if view.unit == "pair" and not arguments.json:
+        for pair in zip(excerpts[::2], excerpts[1::2], strict=True):
+            print(pair_as_text(*pair, color=_color(arguments)), end="\n\n")
+    else:
+        _print(excerpts, arguments, {})
     return 0
 
 

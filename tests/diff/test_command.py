@@ -178,8 +178,8 @@ def test_keys_added_removed_or_reordered_are_changed_settings(folder, diff):
             "quality.sources.notes: 2 -> (none)",
             "quality.sources.spare: (none) -> 1",
             "shards.pretrain.train_tokens: null -> 500",
-            "the data of workspace was built before a change to quality.sources.notes, "
-            "quality.sources.spare, shards.pretrain.train_tokens",
+            "the data of workspace was built before a change to communication.sources, "
+            "quality.sources.notes, quality.sources.spare, shards.pretrain.train_tokens",
         ],
         "raw/spare": ["only in the settings of workspace, and not built"],
     }

@@ -57,7 +57,7 @@ def test_the_page_has_the_sections_that_apply_and_needs_only_its_deps(tmp_path, 
 @pytest.mark.parametrize("trainer", ["nanogpt", "llmc", "megatron", "nanochat"])
 def test_shards_of_every_format_are_measured_from_their_ids(tmp_path, prose, trainer):
     shards = {"source": "web", "format": trainer, "validation_tokens": 1}
-    texts = [prose[0], *prose[1:19], f"A line before it. {prose[0]}"]
+    texts = [prose[0], *prose[1:19], f"A line before it.{prose[0]}"]
     folder = build(
         tmp_path, texts, SOURCES | TOKENIZER | {"shards": {"all": shards}}, ["tokenizer", "shards all"]
     )
@@ -67,7 +67,7 @@ def test_shards_of_every_format_are_measured_from_their_ids(tmp_path, prose, tra
     used = len(np.unique(ids)) + 1
     assert f"shards/all 19 {tokens:,} {validation:,} 300 {used} " in words(section(folder, "artifacts"))
     assert f"{np.bincount(ids).max() / tokens:.1%}" in section(folder, "frequencies")
-    assert "shards/all 0 0 1 0" in words(section(folder, "overlap"))
+    assert "shards/all 0 0 0 1" in words(section(folder, "overlap"))
     shown = words(section(folder, "samples"))
     lines = [line for line in range(2, 21) if f"web.jsonl, line {line} " in shown]
     assert lines and all(" ".join(texts[line - 1][:30].split()) in shown for line in lines)

@@ -19,6 +19,7 @@ from corpusmill.audit.diff.values import metric_changes, setting_changes, verdic
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.outputs.artifacts import open_artifact
 from corpusmill.project.kinds.base import Output
+from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 
@@ -116,7 +117,9 @@ class Comparison:
         # One outside the project has no history, but its hash tells whether it is still the same.
         places = (each for each in [*map(revision.locate, paths), *paths] if each and each.exists())
         tokenizer = next((each for each in map(self._tokenizer, places) if each.sha256 == sha256), None)
-        return tokens.Version(contents, tokenizer, sha256, side.metrics.get("shuffle") == "tokens")
+        labelled = contents.splits if contents.manifest.get("kind") == "kto" else ()
+        labels = {name: open_split(side.place, name, any_kind=True).labels for name in labelled}
+        return tokens.Version(contents, tokenizer, sha256, side.metrics.get("shuffle") == "tokens", labels)
 
     def _document_keys(self, old: pa.Table, new: pa.Table) -> tuple[Keys, Keys, str]:
         """Key each row by its document's text, as an edit moves lines and a source may be renamed.

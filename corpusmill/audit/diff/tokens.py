@@ -12,6 +12,7 @@ from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from corpusmill.audit.diff.rows import Change, Example, Keys, keys_of, place_of
 from corpusmill.audit.usage import measure_usage, piece_label
@@ -34,13 +35,16 @@ class Version:
     tokenizer: Tokenizer | None
     tokenizer_sha256: str | None
     shuffled_tokens: bool
+    labels: dict[str, NDArray[np.bool_] | None]  # of a KTO set, by split
 
     def rows(self, name: str) -> "_KeyedSplit":
         split = self.contents.splits.get(name, Split(()))
         try:
-            return _KeyedSplit(self, split.cut_by_origins(), split.origins and split.origins.table())
+            return _KeyedSplit(
+                self, split.cut_by_origins(), split.origins and split.origins.table(), self.labels.get(name)
+            )
         except CorpusmillError:  # the origins are absent, or those of another build
-            return _KeyedSplit(self, split, None)
+            return _KeyedSplit(self, split, None, self.labels.get(name))
 
 
 @dataclass
@@ -48,6 +52,7 @@ class _KeyedSplit:
     version: Version
     split: Split
     origins: pa.Table | None
+    labels: NDArray[np.bool_] | None
 
     @cached_property
     def _scan(self) -> tuple[Keys, Ids]:
@@ -70,7 +75,11 @@ class _KeyedSplit:
 
     @property
     def keys(self) -> Keys:
-        return self._scan[0]
+        """An answer that changes sides is another example, though its ids are the same."""
+        keys = self._scan[0]
+        if self.version.contents.manifest.get("kind") == "dpo":
+            return np.where(np.arange(len(keys)) % 2, ~keys, keys)
+        return keys if self.labels is None else np.where(self.labels, keys, ~keys)
 
     def example(self, row: int) -> Example:
         offsets = self._scan[1] if self.split.offsets is None else self.split.offsets

@@ -3,8 +3,9 @@
 import csv
 import io
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 _POINTS_A_DECADE = 12
 
@@ -16,16 +17,52 @@ class Bar:
     size: float  # as a percentage of the longest bar
 
 
-def bars(counts: dict[str, int]) -> list[Bar]:
-    most = max([1, *counts.values()])
-    return [Bar(label, count, round(100 * count / most, 1)) for label, count in counts.items()]
+def bars(labels: Iterable[str], counts: Sequence[int]) -> list[Bar]:
+    most = max([1, *counts])
+    return [
+        Bar(label, count, round(100 * count / most, 1)) for label, count in zip(labels, counts, strict=True)
+    ]
 
 
 def doubling_bars(counts: Sequence[int]) -> list[Bar]:
     """A bar for each doubling from the first in use, labelled with its lower bound."""
     first = next((power for power, count in enumerate(counts) if count), 0)
     labels = (f"{1 << power % 10}{['', 'k', 'M', 'G'][power // 10]}" for power in range(first, len(counts)))
-    return bars(dict(zip(labels, counts[first:], strict=True)))
+    return bars(labels, counts[first:])
+
+
+@dataclass(frozen=True)
+class Axis:
+    low: float
+    high: float
+
+    def place(self, value: float) -> float:
+        """As a percentage of the axis."""
+        return round(100 * (value - self.low) / (self.high - self.low), 1) if self.high > self.low else 50.0
+
+
+def interval_axis(candidates: Iterable[Mapping[str, Any]]) -> Axis:
+    """One that holds zero and every interval of a comparison, with a margin."""
+    scores = [score for candidate in candidates for score in (candidate, *candidate["targets"].values())]
+    ends = [0, *(score[end] for score in scores for end in ("low", "difference", "high"))]
+    margin = (max(ends) - min(ends)) / 20
+    return Axis(min(ends) - margin, max(ends) + margin)
+
+
+@dataclass(frozen=True)
+class ScorePlot:
+    bars: list[Bar]
+    dropped_bars: int  # how many lie wholly under the threshold
+    threshold: float  # its place
+
+
+def score_plot(histogram: Mapping[str, Any], threshold: float) -> ScorePlot:
+    edges = histogram["edges"]
+    return ScorePlot(
+        bars((f"{edge:.3g}" for edge in edges[:-1]), histogram["counts"]),
+        sum(edge <= threshold for edge in edges[1:-1]),
+        Axis(edges[0], edges[-1]).place(threshold),
+    )
 
 
 @dataclass(frozen=True)

@@ -40,7 +40,11 @@ def _readers(facts: Facts, source: str) -> Iterator[Step]:
         metrics, label = facts.metrics[name], _label(output)
         if isinstance(tally := metrics.get("sources", {}).get(source), dict):
             if "read" in tally:
-                yield _weighted_step(label, tally) if output.reader == "sft" else _step(label, tally)
+                yield (
+                    _weighted_step(label, tally, metrics.get("kind"))
+                    if output.reader == "sft"
+                    else _step(label, tally)
+                )
         elif any(each.key.endswith(".source") and each.value == source for each in output.entry.inputs()):
             if "documents_pulled" in metrics:
                 yield Step(label, metrics["documents_pulled"], metrics["sequences"], _dropped(metrics))
@@ -60,13 +64,14 @@ def _dropped(metrics: Metrics) -> Mapping[str, int]:
             key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")
         }
         return dropped | {"too_short": metrics["documents_too_short"]}
-    tallies = [metrics] if "dropped" in metrics else metrics.get("sources", {}).values()
+    tallies = [metrics] if "dropped" in metrics else [*metrics["sources"].values(), metrics.get("base", {})]
     return sum((Counter(tally.get("dropped", {})) for tally in tallies), Counter[str]())
 
 
-def _weighted_step(name: str, tally: Metrics) -> Step:
+def _weighted_step(name: str, tally: Metrics, kind: str | None) -> Step:
     """The tally counts usable chats, of which a weight under 1 takes only some."""
-    taken = min(tally["kept"], tally["train"]["examples"] + tally["validation"]["examples"])
+    examples = tally["train"]["examples"] + tally["validation"]["examples"]
+    taken = min(tally["kept"], examples // 2 if kind == "dpo" else examples)
     return Step(name, tally["read"], taken, {**tally["dropped"], "left_out_by_weight": tally["kept"] - taken})
 
 

@@ -59,11 +59,10 @@ def _scored_ids(
         yield TEST_SPLIT, (windows.tokenizer, Ragged(test.ravel(), np.arange(len(test) + 1) * test.shape[1]))
     for name, facts in artifacts.items():
         if "val" in facts.contents.splits and facts.metrics.get("validation") != "held_out":
-            split = facts.contents.splits["val"].cut_by_origins()
-            first = next(split.batches(tokens=_VALIDATION_TOKENS)).ids[: 2 * _VALIDATION_TOKENS]
-            assert split.offsets is not None
-            offsets = np.append(split.offsets[split.offsets < len(first)], len(first))
-            yield f"the validation part of {name}", (facts.tokenizer, Ragged(first, offsets))
+            ids = facts.contents.splits["val"].read(0, _VALIDATION_TOKENS)
+            is_text = ids != facts.metrics["delimiter_id"]
+            offsets = np.unique([0, *offsets_of(is_text)[np.flatnonzero(~is_text)], is_text.sum()])
+            yield f"the validation part of {name}", (facts.tokenizer, Ragged(ids[is_text], offsets))
 
 
 def _held_texts(held_out: HeldOut) -> list[str]:

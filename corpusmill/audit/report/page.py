@@ -16,7 +16,9 @@ from corpusmill.core.errors import printable
 # Each has a template of its name, which gives nothing if the project has nothing for it.
 _SECTIONS = {
     "artifacts": "Artifacts",
+    "comparisons": "Comparisons",
     "sources": "Sources",
+    "cleaning": "Cleaning",
     "mixes": "Mixes",
     "held_out": "Held out",
     "lengths": "Lengths",
@@ -49,6 +51,8 @@ def render(facts: Facts) -> str:
     environment.globals |= vars(facts) | {
         "measured": [artifact for artifact in facts.artifacts.values() if artifact.usage],
         "ranked": facts.ranked(),
+        "interval_axis": charts.interval_axis,
+        "score_plot": charts.score_plot,
         "funnel": partial(funnel, facts),
         "held_out_drops": held_out_drops(facts),
     }

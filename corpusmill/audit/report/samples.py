@@ -11,8 +11,11 @@ from corpusmill.core.snapshots import Snapshot
 from corpusmill.outputs.artifacts import Contents, Split
 from corpusmill.outputs.tracing import Origin
 from corpusmill.project.kinds.base import Output
+from corpusmill.sft.store import open_split
 from corpusmill.tokens.bpe import bytes_per_token
 from corpusmill.tokens.tokenizer import Tokenizer
+
+Runs = list[tuple[str, bool]]  # text, and whether it is a target
 
 _ROWS = {"windows": 2, "stream": 1, "sft": 4, "shards": 2}
 _MOST_RUNS = 8
@@ -25,23 +28,36 @@ _SPLIT_CHARACTERS = 110
 @dataclass(frozen=True)
 class DecodedRow:
     origin: Origin
-    runs: list[tuple[str, bool]]  # text, and whether it is a target
+    runs: Runs  # of a pair, its prompt
+    answers: tuple[Runs, Runs] | None = None  # of a pair: the chosen and the rejected
+    label: bool | None = None  # in a KTO set
 
 
 def draw_rows(output: Output, contents: Contents, split: Split, tokenizer: Tokenizer) -> list[DecodedRow]:
     """`split` has offsets and origins."""
     assert split.offsets is not None and split.origins
-    draws = random_numbers(0, f"report/{output.name}", _ROWS[contents.kind]).tolist()
-    rows = sorted({draw % (len(split.offsets) - 1) for draw in draws})
-    bounds = [split.offsets[row : row + 2].tolist() for row in rows]
-    origins = split.origins.at([start for start, _ in bounds])
-    return [
-        DecodedRow(origin, _runs(split, start, stop, tokenizer))
-        for origin, (start, stop) in zip(origins, bounds, strict=True)
-    ]
+    offsets, kind = split.offsets, contents.manifest.get("kind", "sft")
+    chats = open_split(output.path, any_kind=True) if kind != "sft" else None
+    draws = random_numbers(0, f"report/{output.name}", _ROWS[contents.kind] // (2 if chats else 1)).tolist()
+    step = 2 if kind == "dpo" else 1  # a pair is two examples in a row
+    rows = sorted({draw % ((len(offsets) - 1) // step) * step for draw in draws})
+
+    def runs(row: int, first: int = 0, last: int | None = None) -> Runs:
+        start, stop = offsets[row : row + 2].tolist()
+        return _runs(split, start + first, stop if last is None else start + last, tokenizer)
+
+    def decode(row: int, origin: Origin) -> DecodedRow:
+        if chats is None:
+            return DecodedRow(origin, runs(row))
+        if chats.labels is not None:
+            return DecodedRow(origin, runs(row), label=bool(chats.labels[row]))
+        prompt = len(chats.pair(row // 2)[0])
+        return DecodedRow(origin, runs(row, 0, prompt), answers=(runs(row, prompt), runs(row + 1, prompt)))
+
+    return list(map(decode, rows, split.origins.at(offsets[rows].tolist())))
 
 
-def _runs(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> list[tuple[str, bool]]:
+def _runs(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> Runs:
     if split.mask is None:
         return [(_decoded(split, start, stop, tokenizer), False)]
     mask = split.mask[start:stop]

@@ -35,23 +35,30 @@ class Excerpt:
     marked: range = range(0)  # of the pieces: the position or the text asked for
     cut: tuple[bool, bool] = (False, False)  # whether its row or document goes on before it, and after
     columns: Mapping[str, Any] = field(default_factory=dict)  # the user's
+    # In a DPO set: `pair`, `answer` and `prompt_tokens`. In a KTO set: `label`.
+    preference: Mapping[str, Any] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, Any]:
         place = {"artifact": self.artifact, "split": self.split, self.unit: self.index}
-        tokens = {"first_token": self.first, "ids": self.ids, "tokens": self._texts()} if self.ids else {}
+        tokens = {"first_token": self.first, "ids": self.ids, "tokens": self.texts()} if self.ids else {}
         return {
             **place,
             "origin": self.origin and asdict(self.origin),
-            "text": "".join(self._texts()),
+            "text": "".join(self.texts()),
             **tokens,
             **({"mask": self.mask} if self.mask else {}),
             **({"columns": self.columns} if self.columns else {}),
+            **self.preference,
         }
 
     def as_text(self, *, color: bool) -> str:
         heading = " ".join(filter(None, [self.artifact, self.split, self.unit, str(self.index)]))
+        if "pair" in self.preference:
+            heading += f" (pair {self.preference['pair']}, {self.preference['answer']})"
+        elif "label" in self.preference:
+            heading += " (desirable)" if self.preference["label"] else " (undesirable)"
         heading = one_line(f"{heading}: {describe_origin(self.origin)}")
-        texts = [printable(text) for text in self._texts()]
+        texts = [printable(text) for text in self.texts()]
         if color:
             heading = paint(heading, "1")
             texts = [paint(text, self._style(index)) for index, text in enumerate(texts)]
@@ -61,7 +68,7 @@ class Excerpt:
             lines += [f"target: {one_line(''.join(texts[a:b]))}" for a, b in _runs(self.mask)]
         return "\n".join(lines)
 
-    def _texts(self) -> list[str]:
+    def texts(self) -> list[str]:
         """A character that spans several tokens goes to the last of them."""
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         return [decoder.decode(piece, i == len(self.pieces)) for i, piece in enumerate(self.pieces, 1)]

@@ -1,6 +1,6 @@
 """Excerpts of a token artifact, by row or position, or by the text that they hold."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from corpusmill.core.progress import progress
 from corpusmill.corpora.streams import token_permutation
 from corpusmill.outputs.artifacts import Contents, Split, open_artifact
 from corpusmill.outputs.tracing import Origin
+from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 _UNITS = {"windows": "row", "sft": "example", "stream": "position", "shards": "position"}
@@ -38,21 +39,25 @@ class TokenView:
 
     @property
     def unit(self) -> str:
-        return _UNITS[self.kind]
+        return "pair" if self._set_kind == "dpo" else _UNITS[self.kind]
 
     def count(self, split: str) -> int:
-        """How many rows, examples or positions there are."""
+        """How many rows, examples, pairs or positions there are."""
         if split not in self.contents.splits:
             choices = " or ".join(self.contents.splits)
             raise CorpusmillError(f"{self.name} has no split {split!r}. Choose {choices}.")
         ids = self.contents.splits[split]
-        return len(ids) if ids.offsets is None else len(ids.offsets) - 1
+        return (
+            len(ids) if ids.offsets is None else (len(ids.offsets) - 1) // (2 if self.unit == "pair" else 1)
+        )
 
     def show(self, split: str, indices: Sequence[int], context: int) -> list[Excerpt]:
         """Whole rows or examples, or the document at each position, within `context` tokens of it."""
         offsets = self.contents.splits[split].offsets
         if offsets is None:
             return self._excerpts(split, [range(index, index + 1) for index in indices], context)
+        if self.unit == "pair":
+            indices = [2 * index + side for index in indices for side in (0, 1)]
         starts = [int(offsets[index]) for index in indices]
         return self._excerpts(split, [range(start, start) for start in starts], int(offsets[-1]))
 
@@ -108,6 +113,7 @@ class TokenView:
 
     def _excerpts(self, name: str, places: list[range], context: int) -> list[Excerpt]:
         split, excerpts = self.contents.splits[name], []
+        preference = self._preferences(name)
         for place, origin in zip(places, self._origins(split, [p.start for p in places]), strict=True):
             index, whole = split.around(place, self._delimiter, context + 1)
             start, stop = max(whole.start, place.start - context), min(whole.stop, place.stop + context)
@@ -115,7 +121,7 @@ class TokenView:
             excerpt = Excerpt(
                 self.name,
                 name if self.kind in ("sft", "shards") else None,
-                self.unit,
+                _UNITS[self.kind],
                 index,
                 origin,
                 self._spelling.of(ids),
@@ -124,9 +130,27 @@ class TokenView:
                 mask=None if split.mask is None else split.mask[start:stop].tolist(),
                 marked=range(place.start - start, place.stop - start),
                 cut=(start > whole.start, stop < whole.stop),
+                preference=preference(index),
             )
             excerpts.append(excerpt)
         return excerpts
+
+    def _preferences(self, split: str) -> Callable[[int], dict[str, Any]]:
+        """What each example of a DPO or KTO set is an example of."""
+        if self._set_kind not in ("dpo", "kto"):
+            return lambda _: {}
+        chats = open_split(self.path, split, any_kind=True)
+        if (labels := chats.labels) is not None:
+            return lambda example: {"label": bool(labels[example])}
+        return lambda example: {
+            "pair": example // 2,
+            "answer": "rejected" if example % 2 else "chosen",
+            "prompt_tokens": len(chats.pair(example // 2)[0]),
+        }
+
+    @property
+    def _set_kind(self) -> str | None:
+        return self.contents.manifest.get("kind") if self.kind == "sft" else None
 
     def _origins(self, split: Split, positions: list[int]) -> Sequence[Origin | None]:
         if not (self.has_origins and split.origins and positions):
