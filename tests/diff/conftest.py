@@ -15,7 +15,7 @@ def committed(tmp_path_factory, prose, gpt2):
     folder = tiny.build(projects.copy_project(tmp_path_factory.mktemp("committed")), prose[:80], gpt2)
     stamps = {"communication": ["chats", "speeches"], "quality": ["notes"], "sft": ["chats"]}
     tiny.run_stages(folder, *(f"stamp {stage} {name}" for stage, names in stamps.items() for name in names))
-    tiny.run_stages(folder, "curate_references clean")
+    tiny.run_stages(folder, "curate_references clean", "report")
     stages = [
         "ingest",
         "curate",
@@ -26,7 +26,7 @@ def committed(tmp_path_factory, prose, gpt2):
         "communication",
         "quality",
     ]
-    run(folder, "dvc", "commit", "--force", *stages, "sft", "shards")
+    run(folder, "dvc", "commit", "--force", *stages, "sft", "shards", "report")
     projects.commit(folder, "Build")
     return folder
 

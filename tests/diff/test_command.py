@@ -163,6 +163,12 @@ def test_settings_that_were_never_built_are_pointed_out(folder, diff):
     assert "HEAD~ has no dvc.lock, so none of its data was built" in diff("HEAD~")["settings"]
 
 
+def test_fresh_shards_are_not_called_stale_because_the_report_is(folder, diff):
+    change(folder, {"shards.pretrain.validation_tokens": 3000}, "shards pretrain")
+    run(folder, "dvc", "commit", "--force", "shards")
+    assert diff("HEAD")["settings"] == ["shards.pretrain.validation_tokens: 2000 -> 3000"]
+
+
 def test_keys_added_removed_or_reordered_are_changed_settings(folder, diff):
     settings = {
         "sources.local.spare": {"path": "input/notes.jsonl"},

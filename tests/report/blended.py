@@ -87,6 +87,15 @@ def build(folder, prose):
     (folder / "params.yaml").write_text(json.dumps(SETTINGS))
     sources = [f"ingest {name}" for name in ("pages", "notes", "noise", "exam")]
     cleaning = ["curate_references clean", "curate clean", "custom mine"]
-    tiny.run_stages(folder, "check", *sources, *cleaning, *TRAINING, "score best", "select best", *CHATS)
+    tiny.run_stages(folder, *sources, *cleaning, *TRAINING, "score best", "select best", *CHATS)
     tiny.run_stages(folder, "compare order")
+    return folder
+
+
+def shared(tmp_path_factory, prose):
+    """Built once for each test process, with its report. Read it only."""
+    folder = tmp_path_factory.getbasetemp() / "blended"
+    if not (folder / "data/report.html").exists():
+        folder.mkdir(exist_ok=True)
+        tiny.run_stages(build(folder, prose), "report")
     return folder
