@@ -9,7 +9,7 @@ from typing import Any
 
 from corpusmill.audit.drops import drop_counts, first_drops, lists_drops
 from corpusmill.audit.names import names_meant
-from corpusmill.audit.show.dropped import drop_as_json, drop_as_text
+from corpusmill.audit.show.dropped import drop_as_json, drop_as_text, warn_of_other_source
 from corpusmill.audit.show.excerpts import Excerpt
 from corpusmill.audit.show.pairs import pair_as_text
 from corpusmill.audit.show.texts import CHARACTERS_PER_TOKEN, TextView
@@ -180,8 +180,7 @@ def _dropped(arguments: argparse.Namespace) -> int:
         advice = suggestion(reason, counts) if counts else "It kept every document."
         raise CorpusmillError(f"{name} dropped nothing as {reason!r}. {advice}")
     drops = first_drops(snapshot, dict.fromkeys([reason] if reason else counts, arguments.limit))
-    if not (source := layout.snapshot_path(snapshot.manifest["source"])).exists():
-        warn(f"{source.as_posix()} has the texts. Get it with `dvc pull {source.as_posix()}`.")
+    warn_of_other_source(snapshot, drops)
     characters = CHARACTERS_PER_TOKEN * (_CONTEXT if arguments.context is None else arguments.context)
     if arguments.json:
         excerpts = [drop_as_json(name, d, None if arguments.context is None else characters) for d in drops]

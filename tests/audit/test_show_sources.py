@@ -108,6 +108,17 @@ def test_a_source_that_moved_on_gives_no_other_text_for_a_drop(folder, show, com
     assert "dvc pull data/raw/pages" in command("show", "clean", "--dropped")[2]
 
 
+@pytest.mark.parametrize("read", ["old", "new"])
+def test_the_lock_file_tells_of_an_edit_in_place(folder, command, read):
+    source, made = {"path": "data/raw/pages", "md5": "new"}, {"path": "data/raw/clean", "md5": "any"}
+    stages = {
+        "ingest@pages": {"cmd": "", "outs": [source]},
+        "curate@clean": {"cmd": "", "deps": [source | {"md5": read}], "outs": [made]},
+    }
+    (folder / "dvc.lock").write_text(json.dumps({"stages": stages}))
+    assert ("pages changed after clean" in command("show", "clean", "--dropped")[2]) == (read == "old")
+
+
 def test_the_drops_of_a_released_snapshot_are_found_by_their_line(tmp_path, gpt2, monkeypatch, command):
     monkeypatch.chdir(frozen.unpack(tmp_path, gpt2))
     drops = json.loads(command("show", "clean", "--dropped", "--json")[1])["excerpts"]

@@ -95,7 +95,9 @@ def test_a_changed_preference_is_a_changed_example(folder, diff):
 
 
 def test_sections_may_come_and_go(folder, diff):
-    (folder / "params.yaml").write_text("sources: {local: {exam: {path: exam.jsonl}}}\nuser: {day: 2024-05-01}")
+    (folder / "params.yaml").write_text(
+        "sources: {local: {exam: {path: exam.jsonl}}}\nuser: {day: 2024-05-01}"
+    )
     found = diff("HEAD")
     assert 'tokenizer: {"source": "clean", "vocab_size": 400} -> (none)' in found["settings"]
     assert 'user: (none) -> {"day": "2024-05-01"}' in found["settings"]

@@ -57,7 +57,9 @@ def test_held_out_drops_are_counted_for_each_reader(folder):
     text = words(section(folder, "held_out"))
     assert "notes 12 " in text and "tokenizer 0 0 0" in text
     assert "raw/blend 12 0 1" in text and "shards/plain 12 0 1" in text and "shards/blend 0 0 0" in text
-    assert re.search(r"With held_out .* shards/blend \d+ \d+ 0 0 shards/plain", words(section(folder, "overlap")))
+    assert re.search(
+        r"With held_out .* shards/blend \d+ \d+ 0 0 shards/plain", words(section(folder, "overlap"))
+    )
 
 
 def test_the_funnel_is_in_the_order_of_the_rules(folder):
@@ -65,7 +67,9 @@ def test_the_funnel_is_in_the_order_of_the_rules(folder):
     reasons = ["language", "too_short", "contaminated", "exact_duplicate", "near_duplicate"]
     assert steps[:5] == [(reason, "1", str(64 - index)) for index, reason in enumerate(reasons)]
     assert {step[0] for step in steps[5:]} == {"script", "low_score"}
-    assert re.search(r"Languages of the 65 documents judged.* de: 1 1\.5%", words(section(folder, "cleaning")))
+    assert re.search(
+        r"Languages of the 65 documents judged.* de: 1 1\.5%", words(section(folder, "cleaning"))
+    )
 
 
 def test_each_cut_shows_both_sides(folder, prose):
@@ -85,7 +89,9 @@ def test_a_dropped_document_is_escaped_and_masked(folder):
 def test_the_samples_of_a_selection_are_next_to_its_threshold(folder):
     scores = np.load(folder / "data/scores/best/scores.npy")
     lines = np.argsort(-scores) + 1
-    found = [[int(line) for line in re.findall(r"line (\d+) score", side)] for side in cut(folder, "low_score")]
+    found = [
+        [int(line) for line in re.findall(r"line (\d+) score", side)] for side in cut(folder, "low_score")
+    ]
     assert found == [[lines[15], lines[16]], [lines[14], lines[13]]]
     threshold = scores[lines[14] - 1]
     place = float(re.search(r'<b style="left:([\d.]+)%', section(folder, "cleaning"))[1])

@@ -1,4 +1,4 @@
-"""The two printed forms of a dropped document."""
+"""Dropped documents, as text and as JSON."""
 
 from dataclasses import asdict
 from typing import Any
@@ -7,9 +7,28 @@ from corpusmill.audit.documents import Document
 from corpusmill.audit.drops import Drop
 from corpusmill.audit.show.excerpts import column_lines, describe_origin
 from corpusmill.audit.terminal import one_line, paint
-from corpusmill.core.errors import printable
+from corpusmill.core.errors import printable, warn
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.outputs.lock import read_lock
+from corpusmill.project import layout
 
 _NO_TEXT = "(its text can't be told from the source as it is here)"
+
+
+def warn_of_other_source(snapshot: Snapshot, drops: list[Drop]) -> None:
+    """The texts come from the source as it is now, which may not be what the step read."""
+    made, source = layout.snapshot_path(snapshot.name), layout.snapshot_path(snapshot.manifest["source"])
+    if not source.exists():
+        warn(f"{source.as_posix()} has the texts. Get it with `dvc pull {source.as_posix()}`.")
+        return
+    runs = read_lock().values()
+    read = {run.deps[source] for run in runs if made in run.outs and source in run.deps}
+    written = {run.outs[source] for run in runs if source in run.outs}
+    has_moved = any(drop.row is not None and drop.document is None for drop in drops)
+    if has_moved or (read and written and not read & written):
+        warn(
+            f"{source.name} changed after {snapshot.name} was made, so these texts may differ. Run `dvc repro`."
+        )
 
 
 def drop_as_json(artifact: str, drop: Drop, characters: int | None) -> dict[str, Any]:
