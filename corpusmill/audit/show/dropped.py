@@ -26,9 +26,7 @@ def warn_of_other_source(snapshot: Snapshot, drops: list[Drop]) -> None:
     written = {run.outs[source] for run in runs if source in run.outs}
     has_moved = any(drop.row is not None and drop.document is None for drop in drops)
     if has_moved or (read and written and not read & written):
-        warn(
-            f"{source.name} changed after {snapshot.name} was made, so these texts may differ. Run `dvc repro`."
-        )
+        warn(f"{source.name} changed after {snapshot.name} was made, so texts may differ. Run `dvc repro`.")
 
 
 def drop_as_json(artifact: str, drop: Drop, characters: int | None) -> dict[str, Any]:
