@@ -30,6 +30,10 @@ def lists_drops(snapshot: Snapshot) -> bool:
     return (layout.snapshot_path(snapshot.name) / DROPPED).is_file()
 
 
+def sources_read(snapshot: Snapshot) -> list[str]:
+    return [snapshot.manifest["source"]] if "source" in snapshot.manifest else [*snapshot.manifest["sources"]]
+
+
 def drop_counts(snapshot: Snapshot) -> dict[str, int]:
     """In the order that the rules ran."""
     counts = snapshot.manifest["dropped"]
@@ -53,14 +57,19 @@ def first_drops(snapshot: Snapshot, wanted: Mapping[str, int]) -> list[Drop]:
 
 
 def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Drop]:
-    name = snapshot.manifest["source"]
-    drops, source = [_drop(name, dict(entry)) for entry in entries], _if_here(name)
-    by_row = documents_at(source, (drop.row for drop in drops if drop.row is not None)) if source else {}
+    drops = [_drop(snapshot.manifest.get("source"), dict(entry)) for entry in entries]
+    by_row = {}
+    for name in {drop.origin.source for drop in drops}:
+        if source := _if_here(name):
+            rows = (drop.row for drop in drops if drop.origin.source == name and drop.row is not None)
+            by_row |= {(name, row): document for row, document in documents_at(source, rows).items()}
     origins = {drop.origin for drop in drops if drop.row is None} | {d.matched for d in drops if d.matched}
     by_origin = _documents_by_origin(origins)
 
     def completed(drop: Drop) -> Drop:
-        document = by_origin.get(drop.origin) if drop.row is None else by_row.get(drop.row)
+        document = (
+            by_origin.get(drop.origin) if drop.row is None else by_row.get((drop.origin.source, drop.row))
+        )
         if document and _place(document.origin) != _place(drop.origin):  # the source was built again
             document = None
         return replace(
@@ -73,7 +82,8 @@ def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Dr
     return list(map(completed, drops))
 
 
-def _drop(source: str, entry: dict[str, Any]) -> Drop:
+def _drop(source: str | None, entry: dict[str, Any]) -> Drop:
+    source = entry.pop("source", source)  # a mix names it in each entry
     origin, matched = Origin(source, entry.pop("file"), entry.pop("line")), entry.pop("matched", None)
     return Drop(entry.pop("reason"), entry.pop("row", None), origin, entry, matched and Origin(**matched))
 

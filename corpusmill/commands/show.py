@@ -9,7 +9,7 @@ from typing import Any
 
 from corpusmill.audit.drops import drop_counts, first_drops, lists_drops
 from corpusmill.audit.names import names_meant
-from corpusmill.audit.show.dropped import drop_as_json, drop_as_text, warn_of_other_source
+from corpusmill.audit.show.dropped import drop_as_json, drop_as_text, warn_of_other_sources
 from corpusmill.audit.show.excerpts import Excerpt
 from corpusmill.audit.show.pairs import pair_as_text
 from corpusmill.audit.show.texts import CHARACTERS_PER_TOKEN, TextView
@@ -165,7 +165,7 @@ def _dropped(arguments: argparse.Namespace) -> int:
     sources = [view for view in views.values() if isinstance(view, TextView)]
     if len(sources) != 1:
         raise CorpusmillError(
-            f"--dropped takes one curated, custom or selected source, not {', '.join(views)}. "
+            f"--dropped takes one curated, custom, selected or mixed source, not {', '.join(views)}. "
             "An artifact counts its drops in its file under metrics/."
         )
     name, snapshot = sources[0].name, sources[0].snapshot
@@ -173,14 +173,15 @@ def _dropped(arguments: argparse.Namespace) -> int:
     summary = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items()) or "nothing"
     if sources[0].path.parent == layout.HELD_OUT or not lists_drops(snapshot):
         raise CorpusmillError(
-            f"{name} only counts what it dropped: {summary}. "
-            "Curated, custom and selected sources keep a list."
+            f"{name} only counts what it dropped: {summary}. A source that is made from others keeps a list."
         )
     if (reason := arguments.dropped) and reason not in counts:
         advice = suggestion(reason, counts) if counts else "It kept every document."
         raise CorpusmillError(f"{name} dropped nothing as {reason!r}. {advice}")
     drops = first_drops(snapshot, dict.fromkeys([reason] if reason else counts, arguments.limit))
-    warn_of_other_source(snapshot, drops)
+    if reason and arguments.limit and not drops:
+        raise CorpusmillError(f"{name} counts {counts[reason]:,} as {reason}, but does not list them.")
+    warn_of_other_sources(snapshot, drops)
     characters = CHARACTERS_PER_TOKEN * (_CONTEXT if arguments.context is None else arguments.context)
     if arguments.json:
         excerpts = [drop_as_json(name, d, None if arguments.context is None else characters) for d in drops]

@@ -89,6 +89,13 @@ def test_every_step_lists_all_that_it_dropped(show):
     assert len(show("best", "--dropped")) == 5
 
 
+def test_a_mix_lists_the_held_out_text_that_it_dropped(show, prose):
+    drops = show("raw/blend", "--dropped", "--limit", 2)
+    assert [drop["reason"] for drop in drops] == ["contains_held_out", "held_out", "held_out"]
+    assert all(drop["origin"]["source"] == "notes" for drop in drops)
+    assert prose[100] in drops[0]["text"] and [drop["text"] for drop in drops[1:]] == prose[100:102]
+
+
 def test_dropped_documents_are_printed_as_text(folder, command):
     status, output, _ = command("show", "clean", "--dropped", "--context", 30)
     assert status == 0 and not re.search("[\x1b\u202e]", output)
@@ -131,7 +138,8 @@ def test_the_drops_of_a_released_snapshot_are_found_by_their_line(tmp_path, gpt2
         (["--dropped"], "show SOURCE --dropped"),
         (["clean", 3, "--dropped"], "no ROW"),
         (["clean", "--dropped", "too_shrot"], "Did you mean"),
-        (["raw/blend", "--dropped"], "held_out (12)"),
+        (["pages", "--dropped"], "only counts"),
+        (["raw/blend", "--dropped", "not_sampled"], "does not list"),
         (["shards/plain", "--dropped"], "under metrics/"),
         (["prefs", 8], "no pair 8. They run from 0 to 7"),
     ],

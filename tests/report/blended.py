@@ -2,6 +2,7 @@
 
 import json
 import random
+from functools import cache
 
 from tests.helpers import write_jsonl
 from tests.report import tiny
@@ -92,10 +93,13 @@ def build(folder, prose):
     return folder
 
 
+@cache
+def _built(root, prose):
+    (folder := root / "blended").mkdir()
+    tiny.run_stages(build(folder, list(prose)), "report")
+    return folder
+
+
 def shared(tmp_path_factory, prose):
     """Built once for each test process, with its report. Read it only."""
-    folder = tmp_path_factory.getbasetemp() / "blended"
-    if not (folder / "data/report.html").exists():
-        folder.mkdir(exist_ok=True)
-        tiny.run_stages(build(folder, prose), "report")
-    return folder
+    return _built(tmp_path_factory.getbasetemp(), tuple(prose))

@@ -9,7 +9,6 @@ from itertools import groupby
 from pathlib import Path
 from typing import Any, get_args
 
-from corpusmill.audit.drops import lists_drops
 from corpusmill.audit.report import samples
 from corpusmill.audit.report.artifacts import ArtifactFacts, describe
 from corpusmill.audit.report.cleaning import Cut, cuts
@@ -39,7 +38,7 @@ class Facts:
     params: Params
     outputs: dict[str, Output]  # all that the report covers
     sources: dict[str, Snapshot]  # the largest first
-    cuts: dict[str, list[Cut]]  # of the sources that list their drops
+    cuts: dict[str, list[Cut]]  # of each source that is made from one other
     held_out: HeldOut
     artifacts: dict[str, ArtifactFacts]
     metrics: dict[str, dict[str, Any]]  # of every output; a source's are its manifest
@@ -71,7 +70,7 @@ def gather(params: Params) -> Facts:
         params,
         {output.name: output for output in outputs},
         sources,
-        {name: cuts(snapshot) for name, snapshot in sources.items() if lists_drops(snapshot)},
+        {name: cuts(each) for name, each in sources.items() if "source" in each.manifest},
         held_out,
         artifacts,
         {each.name: known.get(each.name) or read_json(each.metrics) for each in outputs},

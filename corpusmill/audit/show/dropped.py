@@ -4,7 +4,7 @@ from dataclasses import asdict
 from typing import Any
 
 from corpusmill.audit.documents import Document
-from corpusmill.audit.drops import Drop
+from corpusmill.audit.drops import Drop, sources_read
 from corpusmill.audit.show.excerpts import column_lines, describe_origin
 from corpusmill.audit.terminal import one_line, paint
 from corpusmill.core.errors import printable, warn
@@ -15,18 +15,17 @@ from corpusmill.project import layout
 _NO_TEXT = "(its text can't be told from the source as it is here)"
 
 
-def warn_of_other_source(snapshot: Snapshot, drops: list[Drop]) -> None:
-    """The texts come from the source as it is now, which may not be what the step read."""
-    made, source = layout.snapshot_path(snapshot.name), layout.snapshot_path(snapshot.manifest["source"])
-    if not source.exists():
-        warn(f"{source.as_posix()} has the texts. Get it with `dvc pull {source.as_posix()}`.")
-        return
-    runs = read_lock().values()
-    read = {run.deps[source] for run in runs if made in run.outs and source in run.deps}
-    written = {run.outs[source] for run in runs if source in run.outs}
-    has_moved = any(drop.row is not None and drop.document is None for drop in drops)
-    if has_moved or (read and written and not read & written):
-        warn(f"{source.name} changed after {snapshot.name} was made, so texts may differ. Run `dvc repro`.")
+def warn_of_other_sources(snapshot: Snapshot, drops: list[Drop]) -> None:
+    """The texts come from the sources as they are now, which may not be what the step read."""
+    made, runs = layout.snapshot_path(snapshot.name), read_lock().values()
+    for source in map(layout.snapshot_path, sources_read(snapshot)):
+        read = {run.deps[source] for run in runs if made in run.outs and source in run.deps}
+        written = {run.outs[source] for run in runs if source in run.outs}
+        lost = [drop for drop in drops if drop.origin.source == source.name and drop.document is None]
+        if not source.exists():
+            warn(f"{source.as_posix()} has the texts. Get it with `dvc pull {source.as_posix()}`.")
+        elif any(drop.row is not None for drop in lost) or (read and written and not read & written):
+            warn(f"{source.name} changed after {made.name} was made, so texts may differ. Run `dvc repro`.")
 
 
 def drop_as_json(artifact: str, drop: Drop, characters: int | None) -> dict[str, Any]:
