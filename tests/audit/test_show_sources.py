@@ -106,7 +106,7 @@ def test_dropped_documents_are_printed_as_text(folder, command):
 
 
 def test_a_source_that_moved_on_gives_no_other_text_for_a_drop(folder, show, command, prose):
-    rows = [{"text": text, "url": "", "rank": 0} for text in prose[:70]]
+    rows = [{"text": text, "url": "", "rank": 0} for text in prose[:50]]
     write_jsonl(folder / "pages.jsonl", rows)
     tiny.run_stages(folder, "ingest pages")
     assert [drop["text"] for drop in show("clean", "--dropped")] == [None] * 5
