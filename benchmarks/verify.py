@@ -1,4 +1,4 @@
-"""`corpusmill verify` and `corpusmill show --find` on the windows, and the recount of `held_out`, beside the builds."""
+"""`corpusmill verify` and `corpusmill show --find`, beside the stages that build what they read."""
 
 import json
 import sys

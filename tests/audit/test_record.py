@@ -216,6 +216,11 @@ def test_a_clone_that_pulled_one_artifact(released, command):
     assert "made from raw/chats" in with_status("failed")["sft", "inputs"]
 
 
+def test_what_was_never_built_can_not_be_pulled(released):
+    change(Path(), {"shards.new": {"source": "tales"}})
+    assert "has not been built" in with_status("failed", "shards/new")["shards/new", "intact"]
+
+
 def test_an_input_that_is_gone_is_not_called_unchanged(released):
     Path("inputs/table.csv").unlink()
     result = outcome("raw/table", "inputs")

@@ -137,11 +137,13 @@ def _cleared(
         documents = _documents_at(origins)
     except (Skipped, CorpusmillError):
         return
+    texts = list({text: None for some in documents.values() for text in some})
+    dropped = {texts[match.row] for match in rule.matches(texts)}
+    shared = dict(zip(texts, sought.shared(decoder.as_stored(texts)), strict=True))
     for (position, match), origin in zip(found.items(), origins, strict=True):
-        for text in documents[origin]:
-            shared = match.shared & sought.shared(decoder.as_stored([text]))
-            if len(shared) >= _EXPLAINED * len(match.shared) and not rule.matches([text]):
-                yield position
+        allowed = (shared[text] for text in documents[origin] if text not in dropped)
+        if any(len(match.shared & ngrams) >= _EXPLAINED * len(match.shared) for ngrams in allowed):
+            yield position
 
 
 def _documents_at(origins: Sequence[Origin]) -> dict[Origin, list[str]]:

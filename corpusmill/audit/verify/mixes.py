@@ -78,7 +78,7 @@ def passes(subject: Subject) -> str:
         expect((np.diff(earlier) >= 0).all(), f"A document of {name} comes again before all have come.")
         most = max(most, count := int(earlier.max(initial=0)) + 1)
         expect(count <= limit, f"{name} is read {count} times, and its settings allow {limit}.")
-    return f"no document comes again before all of its source have, and none more than {most} times"
+    return f"no document comes again before all of its source have; the most passes over a source is {most}"
 
 
 def _expect_shares(

@@ -42,6 +42,12 @@ class Record:
     def _lock(self) -> dict[str, Run]:
         return read_lock()
 
+    def is_unbuilt(self, output: Output) -> bool:
+        """Whether there is a record of other stages, and none of this output's."""
+        with suppress(CorpusmillError):
+            return bool(self._lock) and output.stage not in self._lock
+        return False
+
     def checksum(self, output: Output) -> str:
         written = {path: md5 for run in self._runs(output) for path, md5 in run.outs.items() if path.exists()}
         changed = [path.as_posix() for path, md5 in written.items() if self._on_disk(path) != md5]

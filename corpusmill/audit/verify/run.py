@@ -75,7 +75,9 @@ def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
         try:
             pulled(subject.path)
         except Skipped as absent:
-            yield Result(name, "intact", "failed" if names else "skipped", str(absent))
+            unbuilt = f"{subject.path.as_posix()} has not been built. Run `dvc repro`."
+            detail = unbuilt if record.is_unbuilt(subject.output) else str(absent)
+            yield Result(name, "intact", "failed" if names else "skipped", detail)
             continue
         for title, check in checks_of(subject.output).items():
             if result := run_check(subject, title, check):

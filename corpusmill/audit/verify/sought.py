@@ -60,11 +60,15 @@ class Sought:
                 found.append(Match(row, held, frozenset(distinct.tolist())))
         return sorted(found, key=lambda match: match.row)
 
-    def shared(self, texts: Texts) -> set[int]:
-        """All that `Match.shared` could hold for a part cut from one of these texts."""
+    def shared(self, texts: Texts) -> list[set[int]]:
+        """For each text, all that `Match.shared` could hold for a part that is cut from it."""
         words = self._lexicon.numbered(texts)
-        short = {hash(numbers) for _, numbers in _short_rows(words)}
-        return short.union(*(places.tolist() for _, places, _ in self._hits(words)))
+        shared = [set[int]() for _ in range(len(words))]
+        for row, numbers in _short_rows(words):
+            shared[row].add(hash(numbers))
+        for row, places, _ in self._hits(words):
+            shared[row].update(places.tolist())
+        return shared
 
     def _hits(self, words: Ragged) -> Iterator[tuple[int, Ids, int]]:
         """Each row that has known n-grams, their places, and how many of them have 13 words."""
