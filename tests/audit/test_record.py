@@ -216,6 +216,14 @@ def test_a_clone_that_pulled_one_artifact(released, command):
     assert "made from raw/chats" in with_status("failed")["sft", "inputs"]
 
 
+def test_a_score_is_stale_like_data_but_is_not_enough_to_pass(released, command):
+    change(Path(), {"probe.tiny.steps": 3})
+    assert list(with_status("failed", "probe")) == [("probe/tiny", "settings")]
+    change(Path(), {"probe.tiny.steps": 2})
+    shutil.rmtree("data")
+    assert command("verify")[0] == 1
+
+
 def test_what_was_never_built_can_not_be_pulled(released):
     change(Path(), {"shards.new": {"source": "tales"}})
     assert "has not been built" in with_status("failed", "shards/new")["shards/new", "intact"]

@@ -28,7 +28,7 @@ class Decoder:
 
     def texts(self, rows: Ragged) -> pa.Array:
         spelled = expanded(rows, self._bytes)
-        return texts_from(spelled.ids, spelled.offsets)
+        return texts_from(spelled.ids.view(np.uint8), spelled.offsets)
 
     def as_stored(self, texts: Texts) -> Texts:
         """What is left of the texts in an artifact of this tokenizer."""

@@ -29,7 +29,7 @@ def documents(subject: Subject) -> str:
 
 
 def counts(subject: Subject) -> str:
-    found = {}
+    found: dict[str, object] = {}
     for name in _sources(subject):
         snapshot, count = open_snapshot(subject.path / name), subject.params.held_out[name]
         if isinstance(count, int):

@@ -67,8 +67,8 @@ def other_sets(subject: Subject) -> str:
         raise Skipped(f"The validation part of {others[0].name} can't be read, or its tokenizer can't.")
     owners = [name for name, some in texts.items() for _ in some]
     sought = Sought(decoder.as_stored([text for some in texts.values() for text in some]))
-    found = {row for _, match in _matches(subject, decoder, sought) for row in match.sought}
-    if counts := Counter(owners[row] for row in sorted(found)):
+    rows = {row for _, match in _matches(subject, decoder, sought) for row in match.sought}
+    if counts := Counter(owners[row] for row in sorted(rows)):
         parts = (
             f"{n:,} of {len(texts[name]):,} validation documents of {name}" for name, n in counts.items()
         )

@@ -46,7 +46,7 @@ def shares(subject: Subject) -> str:
         slack = sum(int(sizes[part][mask[part]].max(initial=0)) for mask in masks.values())
         cut = {name: mask[part] for name, mask in masks.items()}
         worst = max(worst, _expect_shares(title, sizes[part], cut, weights, slack))
-    found = {}
+    found: dict[str, int] = {}
     for name, mask in masks.items():
         found |= {
             f"sources.{name}.documents": int(mask.sum()),

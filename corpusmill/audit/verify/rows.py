@@ -55,4 +55,4 @@ def ngram_shares(rows: Ids, test: Ids) -> NDArray[np.float64]:
 
     known = Known.of(np.concatenate([ngrams(ragged(block), NGRAM)[1] for block in blocks(test)]))
     shared = np.concatenate(list(thread_map(count_shared, blocks(rows, _TOKENS_A_TASK))))
-    return shared.astype(np.float64) / (rows.shape[1] - NGRAM + 1)
+    return np.asarray(shared / (rows.shape[1] - NGRAM + 1))

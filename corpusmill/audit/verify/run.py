@@ -28,7 +28,7 @@ from corpusmill.project.table import Params
 
 Status = Literal["passed", "failed", "skipped"]
 
-# Each starts with `intact`. The other checks run only if that passes.
+# A list of data starts with `intact`. The other checks run only if that passes.
 BY_READER: dict[str, dict[str, Check]] = {
     "snapshot": snapshots.CHECKS,
     "held_out": held_out.CHECKS,
@@ -38,6 +38,7 @@ BY_READER: dict[str, dict[str, Check]] = {
     "stream": streams.CHECKS,
     "sft": chats.CHECKS | {"held_out": leaks.held_out_of_tokens},
     "shards": shards.CHECKS,
+    "metrics": {},
 }
 # What a kind promises beyond that, by its section of params.yaml or its output's name.
 BY_KIND: dict[str, dict[str, Check]] = {
@@ -68,7 +69,10 @@ class Result:
 
 def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
     """Check the named outputs, which must be here, or else all that are."""
-    outputs = {output.name: output for output in params.outputs() if output.reader in BY_READER}
+    outputs = {output.name: output for output in params.outputs()}
+    data = {name: output for name, output in outputs.items() if output.reader != "metrics"}
+    if not names and not any(output.path.exists() for output in data.values()):
+        outputs = data  # metrics come with git, and must not make an empty clone pass
     paths, record = {name: output.path for name, output in outputs.items()}, Record(params)
     for name in dict.fromkeys(name for word in names for name in names_meant(word, paths)) or paths:
         subject = Subject(outputs[name], record)
