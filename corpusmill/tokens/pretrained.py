@@ -6,7 +6,7 @@ from pathlib import Path
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder
 from corpusmill.hub.models import download_model
-from corpusmill.tokens.tokenizer import TWO_PARTS
+from corpusmill.tokens.definitions import TWO_PARTS
 
 _DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
 _CONFIGURATION = (

@@ -19,12 +19,12 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.fallback import checked_engine
 from corpusmill.core.files import read_json, require
 from corpusmill.core.markers import USUAL_NAMES
+from corpusmill.tokens.definitions import ACCEPTED, find_definition
 from corpusmill.tokens.disputed import DISPUTED, rows_with
 
 Kind = Literal["huggingface", "bundle", "sentencepiece"]
 
 MAX_FILE_BYTES = 256 << 20
-TWO_PARTS = ("vocab.json", "merges.txt")
 
 _AWKWARD_TEXTS = (
     "",
@@ -137,26 +137,14 @@ def _open_vocabulary(kind: Kind, definition: bytes) -> Vocabulary:
 def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool = True) -> Tokenizer:
     """Open a tokenizer, on gigatoken if that agrees with `tokenizers` on `sample` and on awkward texts."""
     path = Path(path)
-    file, kind = _find_definition(require(path))
-    config = _read_config(path) if path.is_dir() else {}
-    if (
-        kind == "huggingface"
-        and file.name in TWO_PARTS
-        and all(file.with_name(n).is_file() for n in TWO_PARTS)
-    ):
-        from corpusmill.tokens.vocab_and_merges import joined_definition
-
-        config = _read_config(file.parent)
-        definition = joined_definition(file.parent, config)
-    else:
-        definition = file.read_bytes()
+    kind, definition, config = _read(require(path))
     tokenizer = Tokenizer(path.as_posix(), kind, hashlib.sha256(definition).hexdigest(), definition, config)
     try:
         vocabulary = tokenizer.vocabulary()
         if vocabulary.size == 0:
             raise ValueError("it has no entries")
     except Exception as error:  # the compiled libraries raise bare Exceptions
-        raise _not_a_tokenizer(file, str(error)[:200]) from None
+        raise _not_a_tokenizer(path, str(error)[:200]) from None
     tokenizer = replace(
         tokenizer,
         markers=vocabulary.markers,
@@ -169,27 +157,22 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
 
 
 def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
-    return CorpusmillError(
-        f"{path.as_posix()} is not a tokenizer ({reason}). Name a Hugging Face folder or its tokenizer.json, "
-        "a folder with vocab.json and merges.txt, a vocab bundle, or a SentencePiece .model file."
-    )
+    return CorpusmillError(f"{path.as_posix()} is not a tokenizer ({reason}). Name {ACCEPTED}.")
 
 
-def _find_definition(path: Path) -> tuple[Path, Kind]:
-    # A bundle's own tokenizer.json has its ids, but can't name its special tokens.
-    folder = path.parent if path.name in ("tokenizer.json", "vocab.json") else path
-    if all((folder / name).is_file() for name in ("manifest.json", "vocab.json", "token_stats.npz")):
-        return folder / "vocab.json", "bundle"
-    if path.is_dir():
-        files = [file for file in (path / "tokenizer.json", *sorted(path.glob("*.model"))) if file.is_file()]
-        if not files and all((path / name).is_file() for name in TWO_PARTS):
-            files = [path / "vocab.json"]
-        if not files:
-            raise _not_a_tokenizer(path, "it holds no tokenizer.json and no .model file")
-        path = files[0]
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise _not_a_tokenizer(path, f"it is over the limit of {MAX_FILE_BYTES >> 20} MB")
-    return path, "sentencepiece" if path.suffix.lower() == ".model" else "huggingface"
+def _read(path: Path) -> tuple[Kind, bytes, dict[str, Any]]:
+    """The kind, the definition and the configuration."""
+    if (found := find_definition(path)) is None:
+        raise _not_a_tokenizer(path, "it holds no tokenizer.json and no .model file")
+    file, kind = found
+    if file.stat().st_size > MAX_FILE_BYTES:
+        raise _not_a_tokenizer(file, f"it is over the limit of {MAX_FILE_BYTES >> 20} MB")
+    if kind == "vocab_and_merges":
+        from corpusmill.tokens.vocab_and_merges import joined_definition
+
+        config = _read_config(file.parent)
+        return "huggingface", joined_definition(file.parent, config), config
+    return kind, file.read_bytes(), _read_config(path) if path.is_dir() else {}
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def joined_definition(folder: Path, config: dict[str, Any]) -> bytes:
         ):
             raise ValueError("its entries are not those of a byte-level BPE")
         lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
-        merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+        merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
         added = _added_tokens(folder, config)
         # In the model too, or `tokenizers` would number them afresh.
         tokenizer = Tokenizer(models.BPE(vocab | {name: token for name, (token, _) in added.items()}, merges))

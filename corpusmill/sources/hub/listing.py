@@ -86,7 +86,7 @@ def _list(request: Request, repo: str, commit: str, setting: str, crawls: bool) 
         sizes = {path: files.info(root + path)["size"] for path in configs[config][split]}
         return Listing(repo, commit, config, sizes, is_partial=split.startswith(PARTIAL))
 
-    top = files.ls(root, detail=True)
+    top: Any = files.ls(root, detail=True)
     has_folders_only = all(each["type"] != "file" or each["name"].startswith(f"{root}.") for each in top)
     if has_folders_only and (
         configs := converted_files(path.removeprefix(root) for path in files.find(root))
