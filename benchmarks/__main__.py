@@ -19,9 +19,22 @@ BENCHMARKS = (
     "shards",
     "sft",
     "curate",
+    "extract",
+    "language",
+    "selected",
+    "crawl",
+    "mix",
+    "compare",
     "verify",
     "pipeline",
 )
+# The benchmarks that need one of these are skipped without it.
+_SETS = {
+    "pages": "a folder of parquet files with url, html and gold, the main text",
+    "languages": "a parquet file with text and language",
+    "labelled": "a folder of parquet files with text and score",
+    "domains": "a folder with a parquet file of text for each domain",
+}
 
 
 def main() -> None:
@@ -31,11 +44,14 @@ def main() -> None:
     parser.add_argument("--chats", type=Path, default=ROOT / "data/demo/chats.jsonl", help="chats to use")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every input's size")
     parser.add_argument("--work", type=Path, help="keep the inputs in this folder, for runs on the same data")
+    for name, holds in _SETS.items():
+        parser.add_argument(f"--{name}", type=lambda path: require(Path(path)).resolve(), help=holds)
     arguments = parser.parse_args()
     data, chats = require(arguments.data).resolve(), require(arguments.chats).resolve()
+    sets = {name: getattr(arguments, name) for name in _SETS}
     print("| Task | corpusmill | Beside | Its time and memory | Its time / ours |\n|---|---|---|---|---|")
     with tempfile.TemporaryDirectory() as scratch:
-        inputs = Inputs((arguments.work or Path(scratch)).resolve(), data, chats, arguments.scale)
+        inputs = Inputs((arguments.work or Path(scratch)).resolve(), data, chats, arguments.scale, **sets)
         for name in arguments.only:
             importlib.import_module(f"benchmarks.{name}").run(inputs)
 

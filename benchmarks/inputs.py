@@ -26,6 +26,10 @@ class Inputs:
     data: Path  # the user's text, in any format that `ingest` reads
     chats: Path  # likewise, chats
     scale: float = 1.0  # multiplies every size
+    pages: Path | None = None  # parquet files with `url`, `html` and `gold`, the main text
+    languages: Path | None = None  # a parquet file with `text` and `language`
+    labelled: Path | None = None  # parquet files with `text` and `score`
+    domains: Path | None = None  # a parquet file of `text` for each kind of text
 
     def text(self, megabytes: float) -> Path:
         """A folder of parquet files with a `text` column: the user's documents, then reordered copies."""

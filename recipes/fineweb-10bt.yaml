@@ -16,10 +16,10 @@ sources:
       shuffle: {seed: 42, buffer: 30000}
     fineweb_edu:
       dataset: HuggingFaceFW/fineweb-edu
-      config: default
+      config: sample-10BT           # which spans the crawls; the first rows of `default` are all from 2013
       split: train
       revision: main
-      max_documents: 50000
+      max_documents: 52000          # more than tokenizer.documents, since held-out ones go
     fineweb_10bt:
       dataset: HuggingFaceFW/fineweb-edu
       config: sample-10BT
@@ -40,6 +40,9 @@ sources:
     readme: {path: README.md}
   # Cleaned copies of other sources, such as clean: {source: openwebtext, dedup: near}
   curated: {}
+
+# Nothing trains on these documents or their near copies.
+held_out: {fineweb_10bt: 1000}
 
 # Published tokenizers, saved to data/pretrained/NAME.
 pretrained:
@@ -94,7 +97,7 @@ sft:
   sources: {smoltalk: 1.0}          # name: weight
   tokenizer: data/tokenizer
   template: chatml                  # or tags, tokenizer
-  block_size: 1024
+  block_size: 2048
   too_long: truncate                # or drop
   validation_fraction: 0.02
   seed: 42

@@ -14,16 +14,16 @@ sources:
       shuffle: {seed: 42, buffer: 30000}
     fineweb_edu:
       dataset: HuggingFaceFW/fineweb-edu
-      config: default
+      config: sample-10BT           # which spans the crawls; the first rows of `default` are all from 2013
       split: train
       revision: main
-      max_documents: 50000
+      max_documents: 52000          # more than tokenizer.documents, since held-out ones go
     fineweb_10bt:
       dataset: HuggingFaceFW/fineweb-edu
       config: sample-10BT
       split: train
       revision: main
-      max_documents: 80000
+      max_documents: 84000
     smoltalk:
       dataset: HuggingFaceTB/smol-smoltalk
       config: default
@@ -38,6 +38,9 @@ sources:
     readme: {path: README.md}
   # Cleaned copies of other sources, such as clean: {source: openwebtext, dedup: near}
   curated: {}
+
+# Nothing trains on these documents or their near copies. The first of openwebtext hold the test split.
+held_out: {openwebtext: 2500, fineweb_edu: 200}
 
 # Published tokenizers, saved to data/pretrained/NAME.
 pretrained:
@@ -92,14 +95,14 @@ sft:
   sources: {smoltalk: 1.0}          # name: weight
   tokenizer: data/tokenizer
   template: chatml                  # or tags, tokenizer
-  block_size: 1024
+  block_size: 2048
   too_long: truncate                # or drop
   validation_fraction: 0.02
   seed: 42
 
 # Flat token files for existing trainers, saved to data/shards/NAME.
 shards:
-  pretrain: {source: fineweb_edu, tokenizer: data/tokenizer, format: nanogpt, validation_tokens: 100000}
+  pretrain: {source: fineweb_edu, tokenizer: data/tokenizer, format: nanogpt}
 
 # Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/probe.md.
 probe: {}

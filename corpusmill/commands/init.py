@@ -38,12 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--data", metavar="X", help="a file, a folder or a Hub dataset for the recipe to read"
     )
+    parser.add_argument(
+        "--like", metavar="X", help="for crawl: examples of the text to keep, in the same forms"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     folder = Path(os.path.realpath(arguments.folder))
     recipe = arguments.recipe or ("demo" if arguments.data is None else "pretrain")
-    files = project_files(recipe, arguments.data, folder)
+    files = project_files(recipe, {"--data": arguments.data, "--like": arguments.like}, folder)
     names = sorted({name.partition("/")[0] for name in files})
     if shutil.which("git") is None:
         raise CorpusmillError(
@@ -59,6 +62,11 @@ def run(arguments: argparse.Namespace) -> None:
         _put_in_git(folder, names, is_repository=is_repository)
     except subprocess.CalledProcessError as error:
         warn(f"git failed, so the files are not committed. Commit them yourself.\n{error.stderr.strip()}")
+    if recipe == "crawl" and arguments.like is None:
+        warn(
+            "The crawl will be selected by its likeness to the demo speeches. Set sources.local.examples.path "
+            "to text of the kind that you want, and run `corpusmill sync`."
+        )
     print(printable(f"Build it with:\n\n  cd {shlex.quote(str(folder))}\n  dvc repro"))
 
 

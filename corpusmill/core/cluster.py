@@ -66,7 +66,7 @@ def _connect(address: str) -> Any:
     try:
         import ray
     except ImportError:
-        raise _unusable(address, 'Ray is not installed. Run `pip install -e ".[ray]"`') from None
+        raise _unusable(address, 'Ray is not installed. Run `pip install "ray[client]==2.61.0"`') from None
     if not ray.is_initialized():
         environment = {
             "py_modules": [str(Path(__file__).parent.parent)],

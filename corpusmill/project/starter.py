@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import chdir
 from importlib import metadata
 from pathlib import Path
@@ -16,7 +16,7 @@ from corpusmill.project.editing import REMOVED, with_changes
 from corpusmill.project.kinds.inputs import LocalSource
 from corpusmill.project.scripts import template_root
 from corpusmill.project.settings.base import HUB_REPO
-from corpusmill.project.settings.params import parse_params
+from corpusmill.project.settings.params import Params, parse_params
 from corpusmill.project.sync import sync
 
 FILES = {
@@ -62,8 +62,8 @@ def recipe_names() -> list[str]:
     return sorted(recipe.stem for recipe in (template_root() / "recipes").glob("*.yaml"))
 
 
-def project_files(recipe: str, data: str | None, root: Path) -> dict[str, bytes]:
-    """Each file by its path from `root`, where the project will be."""
+def project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> dict[str, bytes]:
+    """Each file by its path from `root`, where the project will be. `inputs` has `--data`, then `--like`."""
     if missing := [
         name for name in ("stages", "recipes", REQUIREMENTS.name) if not (template_root() / name).exists()
     ]:
@@ -77,8 +77,15 @@ def project_files(recipe: str, data: str | None, root: Path) -> dict[str, bytes]
     content = with_changes(
         content, without_sources(content, lambda source: source.path in ("corpusmill", "docs"))
     )
-    if data is not None:
-        content = with_changes(content, _reading(content, recipe, data, root))
+    params = parse_params(content)
+    names = [] if params.quality else list(params.sources.local)
+    for index, (flag, data) in enumerate(inputs.items()):
+        if data is not None:
+            if index >= len(names):
+                raise CorpusmillError(
+                    f"The {recipe} recipe takes no {flag}. Leave it out, or choose another."
+                )
+            content = with_changes(content, _reading(parse_params(content), names[index], flag, data, root))
     files = {name: text.encode() for name, text in FILES.items()}
     files |= {layout.PARAMS.name: content, REQUIREMENTS.name: requirements().encode()}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
@@ -102,34 +109,28 @@ def without_sources(content: bytes, is_gone: Callable[[LocalSource], bool]) -> d
     return changes
 
 
-def _reading(content: bytes, recipe: str, data: str, root: Path) -> dict[str, Any]:
-    """The changes that point a recipe's first source at the user's data."""
-    params, path = parse_params(content), Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
-    if params.sources.hub or params.quality:
-        raise CorpusmillError(
-            f"The {recipe} recipe names its own data. With --data, choose pretrain, chat or crawl."
-        )
-    name, source = next(iter(params.sources.local.items()))
+def _reading(params: Params, name: str, flag: str, data: str, root: Path) -> dict[str, Any]:
+    """The changes that point one of a recipe's local sources at the user's data."""
+    path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
     if data and path.exists():
-        real = path.parent.resolve() / path.name
         if root.is_relative_to(path.resolve()):
             raise CorpusmillError(f"{data} would hold the project itself. Put the project beside your data.")
-        return {
-            f"sources.local.{name}.path": (
-                real.relative_to(root) if real.is_relative_to(root) else path
-            ).as_posix()
-        }
+        real = path.parent.resolve() / path.name
+        written = real.relative_to(root) if real.is_relative_to(root) else path
+        return {f"sources.local.{name}.path": written.as_posix()}
     dataset = _HUB_PREFIX.sub("", data).rstrip("/")
     is_path = dataset == data and ("/" not in data or _DATA_SUFFIX.search(data) or path.parent.exists())
     if is_path or not HUB_REPO.fullmatch(dataset):
         raise CorpusmillError(
-            f"--data is {data}, which does not exist. Name a file or a folder, or a Hub dataset as "
+            f"{flag} is {data}, which does not exist. Name a file or a folder, or a Hub dataset as "
             "OWNER/NAME or hf://datasets/OWNER/NAME."
         )
-    settings = {"dataset": dataset, **source.model_dump(exclude={"path"}, exclude_unset=True)}
-    if len(params.sources.local) == 1:
-        return {"sources.hub": {name: settings}, "sources.local": REMOVED}
-    return {"sources.hub": {name: settings}, f"sources.local.{name}": REMOVED}
+    settings = {
+        "dataset": dataset,
+        **params.sources.local[name].model_dump(exclude={"path"}, exclude_unset=True),
+    }
+    added = {f"sources.hub.{name}": settings} if params.sources.hub else {"sources.hub": {name: settings}}
+    return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
 
 
 def requirements(current: str = "") -> str:

@@ -15,7 +15,7 @@ SMALLER = {
     "sources.hub.fineweb_edu.max_documents": 50,
     "sources.hub.fineweb_10bt.max_documents": 80,
     "sources.hub.smoltalk.max_documents": 50,
-    "tokenizer.documents": 50,
+    "tokenizer.documents": 40,
     "tokenizer.vocab_size": 600,
     "vocab_bundle.vocab_size": 200,
     "vocab_bundle.bpe_train_chars": 30_000,
@@ -23,7 +23,7 @@ SMALLER = {
     "holdout.test_rows": 5,
     "holdout.train_rows": 10,
     "corpus.rows": 300,
-    "shards.pretrain.validation_tokens": 1000,
+    "held_out": {"openwebtext": 6, "fineweb_edu": 2},
 }
 
 
@@ -33,6 +33,7 @@ def test_the_full_recipe_builds_its_corpus_from_the_hub(tmp_path, prose):
         [{"role": "user", "content": text[:100]}, {"role": "assistant", "content": text[100:400]}]
         for text in prose[:60]
     ]
+    run(project, "python", "-m", "corpusmill", "sync")
     run(project, "dvc", "repro", "pretrained@gpt2")  # the real tokenizer, which the stand-in lacks
     with StandInHub() as hub:
         publish_full_recipe(

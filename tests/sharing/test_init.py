@@ -99,7 +99,8 @@ def test_data_may_be_a_hub_dataset(init, tmp_path, typed):
         (["--data", "typo"], "does not exist"),
         (["--data", ""], "does not exist"),
         (["--data", "."], "would hold the project itself"),
-        (["--data", "a/b", "--recipe", "full"], "names its own data"),
+        (["--data", "a/b", "--recipe", "full"], "takes no --data"),
+        (["--like", "a/b", "--recipe", "chat"], "takes no --like"),
     ],
 )
 def test_data_that_cannot_be_read_writes_nothing(init, tmp_path, monkeypatch, arguments, message):
@@ -240,3 +241,12 @@ def test_help_and_version_import_nothing_heavy(tmp_path, arguments, shown):
     assert shown in result.stdout
     assert "argparse" in imported
     assert not imported & {"torch", "numpy", "pyarrow", "dvc"}
+
+
+def test_a_crawl_and_its_examples_may_both_be_on_the_hub(init, tmp_path):
+    assert init(tmp_path, "--recipe", "crawl", "--data", "org/warcs", "--like", "org/good") is None
+    hub = load_params(tmp_path / "params.yaml").sources.hub
+    assert {name: source.dataset for name, source in hub.items()} == {
+        "crawl": "org/warcs",
+        "examples": "org/good",
+    }

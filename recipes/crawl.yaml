@@ -1,0 +1,34 @@
+# WARC files to cleaned, deduplicated and selected shards, with held-out text.
+# corpusmill's docs/curate.md explains each rule, and docs/select.md the learned filter.
+
+sources:
+  local:
+    crawl:
+      path: crawl  # WARC or WET files. Each page gives its main text and its url
+    examples:
+      path: data/demo/speeches.jsonl  # some hundreds of texts of the kind that you want
+  curated:
+    clean:
+      source: crawl
+      language: [en]
+      gopher_quality: true
+      gopher_repetition: true
+      c4: fineweb
+      fineweb_quality: true
+      dedup: near
+      mask_emails: true
+  selected:
+    best: {source: clean, like: examples, keep: 0.5}   # DCLM kept 0.1 of a large crawl
+
+# The validation part. Nothing trains on these documents or their near copies.
+held_out: {clean: auto}             # a twentieth of the documents, up to 200; or a number
+
+tokenizer:
+  source: best
+  vocab_size: auto                  # 8192, or what the text can fill; or a number
+
+shards:
+  pretrain:
+    source: best
+    tokenizer: data/tokenizer
+    format: nanogpt                 # or llmc, megatron, nanochat

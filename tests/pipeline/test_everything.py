@@ -1,0 +1,141 @@
+"""Hold every kind of stage to its revision, and to the deps and params of its stanza."""
+
+import json
+import os
+import re
+import shutil
+import sys
+from collections import defaultdict
+from contextlib import chdir, contextmanager
+from pathlib import Path
+
+import pytest
+
+from corpusmill.project import revisions
+from corpusmill.project.kinds.base import Kind
+from corpusmill.project.settings import params as params_module
+from corpusmill.project.stanzas import stage_names
+from tests.helpers import ROOT, run, write_jsonl
+from tests.pipeline import everything
+
+OPENED = []  # an audit hook can't be removed, so it writes to a list only while there is one
+sys.addaudithook(lambda event, details: event == "open" and OPENED and OPENED[0].append(details[0]))
+
+
+@pytest.fixture(scope="module")
+def built_here(tmp_path_factory):
+    """The hashes, and for each stage the files that it opened and the settings that it looked at."""
+    reads, looked_at = {}, []
+
+    def spy(settings, name):
+        if name in type(settings).model_fields and OPENED and not _is_checking():
+            looked_at.append((settings, name))
+        return object.__getattribute__(settings, name)
+
+    @contextmanager
+    def recording(stage):
+        OPENED.append([])
+        looked_at.clear()
+        try:
+            yield
+        finally:
+            opened = OPENED.pop()
+        paths = {Path(os.path.relpath(each)) for each in opened if isinstance(each, str | Path)}
+        entries = params_module.load_params().entries()
+        keys = {
+            f"{entry.key}.{name}"
+            for settings, name in looked_at
+            for entry in entries
+            if entry.settings == settings and name in entry.settings.model_fields_set
+        }
+        reads[stage] = {path for path in paths if path.parts[0] != ".." and path.is_file()}, keys
+
+    with chdir(tmp_path_factory.mktemp("everything")), pytest.MonkeyPatch.context() as patch:
+        everything.write_project()
+        patch.setattr(Kind, "__getattribute__", spy)
+        hashes = everything.build(recording)
+        patch.undo()
+        yield hashes, reads
+
+
+def _is_checking():
+    """Every stage checks all of params.yaml as it loads it, and the table looks at all of it."""
+    frame = sys._getframe()
+    while frame and not frame.f_code.co_filename.endswith(("settings/params.py", "project/table.py")):
+        frame = frame.f_back
+    return frame is not None
+
+
+def test_bytes_move_only_with_a_revision(built_here):
+    hashes, _ = built_here
+    assert everything.unexplained(hashes) == [], "Raise these in corpusmill/project/revisions.yaml."
+    record = "Run `python -m tests.pipeline.everything`."
+    assert json.loads(everything.GOLDEN.read_text()) == everything.as_golden(hashes), record
+    assert hashes.keys() == revisions.installed().keys() - everything.UNHASHED
+
+
+def test_a_stage_opens_only_files_that_dvc_watches_for_it(built_here):
+    unwatched = {}
+    for stage, (files, _) in built_here[1].items():
+        known = [Path(str(each)) for each in (*stage.deps, *stage.outs)]
+        # A stamp stands for its snapshot, and origins, with their checksums, for a set of shards.
+        stamps = [file for path in known if "cards" in path.parts for file in [path, *path.glob("*")]]
+        known += [Path("data/raw", file.stem) for file in stamps]
+        if stage.addressing == "curate@clean":
+            known += [Path("data/raw", name) for name in json.loads(stamps[0].read_text())]
+        if stage.addressing == "report":
+            known += [Path("data/shards"), Path("data/vocab_bundle"), *Path("metrics").glob("shards_*")]
+        known += [Path("params.yaml"), Path(".gitignore"), Path(".dvcignore")]
+        if more := sorted(str(file) for file in files if not any(map(file.is_relative_to, known))):
+            unwatched[stage.addressing] = more
+    assert unwatched == {}
+    assert sum(len(files) for files, _ in built_here[1].values()) > 100
+
+
+def test_a_stage_looks_only_at_settings_that_dvc_watches_for_it(built_here):
+    unwatched = defaultdict(list)
+    for stage, (_, keys) in built_here[1].items():
+        watched = [key for dep in stage.params for key in dep.params]
+        for key in sorted(keys):
+            if not any(f"{key}.".startswith(f"{each}.") for each in watched):
+                unwatched[stage.addressing].append(key)
+    assert unwatched == {}
+    assert sum(len(keys) for _, keys in built_here[1].values()) > 50
+
+
+def test_the_table_names_the_stages_and_outputs_that_dvc_finds(built_here):
+    stages, params = {stage.addressing: stage for stage in built_here[1]}, params_module.load_params()
+    assert {"check", *stages} == stage_names(params)
+    for output in params.outputs():
+        outs = {Path(str(out)) for out in stages[output.stage].outs}
+        assert {output.path, output.metrics, output.origins or output.path} <= outs
+    scripts = {path.stem for path in (ROOT / "stages").glob("[a-z]*.py")}
+    assert scripts - revisions.installed().keys() == {"check", "stamp", "curate_references"}
+
+
+def test_the_design_pages_steps_add_a_kind_of_source(tmp_path):
+    module, script = (
+        re.sub(r"(?m)^   ", "", block)
+        for block in re.findall(r"```python\n(.*?)   ```", (ROOT / "docs/design.md").read_text(), re.DOTALL)
+    )
+    for folder in ("corpusmill", "stages"):
+        shutil.copytree(ROOT / folder, tmp_path / folder)
+    (tmp_path / "corpusmill/project/kinds/first.py").write_text(module)
+    (tmp_path / "stages/first.py").write_text(script)
+    table, numbers = (tmp_path / "corpusmill/project" / name for name in ("table.py", "revisions.yaml"))
+    row = "from corpusmill.project.kinds.first import FirstSource\nclass Sources(Section):\n"
+    row += "    first: dict[Name, FirstSource] = {}\n"
+    table.write_text(table.read_text().replace("class Sources(Section):\n", row))
+    numbers.write_text(numbers.read_text() + "first: 1\n")
+    write_jsonl(tmp_path / "a.jsonl", [{"text": "One."}, {"text": "Two."}, {"text": "Three."}])
+    (tmp_path / "params.yaml").write_text(
+        "sources: {local: {a: {path: a.jsonl}}, first: {b: {source: a, documents: 2}}}"
+    )
+    for command in (
+        "dvc init --no-scm",
+        "python -m corpusmill sync",
+        "dvc repro",
+        "python -m corpusmill verify raw/b",
+    ):
+        run(tmp_path, *command.split())
+    assert "Two." in run(tmp_path, "python", "-m", "corpusmill", "show", "raw/b", "1").stdout
