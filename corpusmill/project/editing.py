@@ -38,7 +38,8 @@ def inline(value: Any) -> str:
     if isinstance(value, list):
         return "[" + ", ".join(map(inline, value)) + "]"
     is_plain = isinstance(value, str) and _WORD.fullmatch(value) and load(value) == value
-    return str(value) if is_plain else json.dumps(value, ensure_ascii=False)
+    written = str(value) if is_plain else json.dumps(value, ensure_ascii=False)
+    return "".join(each if each.isprintable() else f"\\U{ord(each):08x}" for each in written)
 
 
 def set_params(changes: Mapping[str, Any], *, dry_run: bool = False) -> None:

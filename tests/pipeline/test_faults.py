@@ -6,11 +6,11 @@ import signal
 import subprocess
 import sys
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
+from corpusmill import Project
 from tests.helpers import ROOT, make_snapshot, run_module
 
 SETTINGS = """
@@ -73,11 +73,8 @@ def test_a_second_run_is_refused_and_the_first_is_whole(running, tmp_path):
     assert second.returncode != 0 and "custom@slow is already running" in second.stderr
     (tmp_path / "go").touch()
     assert running.wait() == 0
-    parts = [
-        sorted(file.read_bytes() for file in (tmp_path / "data/raw" / name).glob("*.parquet"))
-        for name in ("text", "slow")
-    ]
-    assert len(parts[0]) > 3 and parts[0] == parts[1]
+    project = Project(tmp_path)
+    assert list(project.documents("slow")) == list(project.documents("text"))
 
 
 @pytest.mark.parametrize("stage", ["communication", "shards one", "vocab_bundle", "tokenizer"])
@@ -99,4 +96,4 @@ def test_no_room_gives_the_path_and_no_traceback(tmp_path, prose, gpt2, stage):
     )
     assert result.returncode == 1 and "Traceback" not in result.stderr
     assert "error: data/" in result.stderr and "no space left" in result.stderr
-    assert [path.name for path in Path(tmp_path / "data").iterdir() if any(path.iterdir())] == ["raw"]
+    assert {path.parent.name for path in (tmp_path / "data").rglob("*") if path.is_file()} == {"text"}

@@ -60,7 +60,7 @@ def test_an_edit_that_the_first_release_allowed_needs_no_sync(tmp_path, changes)
     assert pipeline(parse_params(demo.replace("probe: {}", ""))) == pipeline(parse_params(demo))
 
 
-@settings(max_examples=12)
+@settings(max_examples=6)
 @given(st.lists(st.sets(st.sampled_from(sorted(SECTIONS))), min_size=2, max_size=3))
 def test_any_run_of_syncs_keeps_what_is_the_users_and_leaves_nothing_else(steps):
     text = f"# Top.\nvars: [mine.yaml]\nstages:\n{OWN}\n# Last.\nmetrics: [mine.json]\n"

@@ -110,12 +110,18 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
     assert "code" not in load_params().sources.local
     assert not any(Path(name).exists() for name in ("corpusmill", "recipes", "stages/card.py"))
     assert Path("README.md").read_text() == "Mine." and "# Mine.\n" in Path("dvc.yaml").read_text()
-    ran = stages_run(run(old, "dvc", "repro", env={"HF_HUB_OFFLINE": "1"}).stdout)
-    assert "mine" in ran and "pretrained@gpt2" not in ran
-    # The frozen project has no demo data, and the others are quick and build none.
-    unannounced = {name.partition("@")[0] for name in ran if name not in said}
-    assert unannounced <= {"check", "demo", "communication_stamp", "quality_stamp", "sft_stamp"}
-    assert "0 failed" in command("verify")
+    # The frozen project has no DVC cache, so DVC finds every output changed. Its deps tell what we carried over.
+    status = json.loads(run(old, "dvc", "status", "--json").stdout)
+    stale = {
+        name
+        for name, changes in status.items()
+        if any("changed deps" in each or each == "changed command" for each in changes)
+    }
+    assert {name for name in stale if name not in said and "_stamp@" not in name} == {"check"}
+    assert "pretrained@gpt2" not in said
+    ran = stages_run(run(old, "dvc", "repro", "mine", "shards@megatron", "corpus").stdout)
+    assert {"mine", "ingest@tales", "corpus"} <= set(ran)
+    assert "0 failed" in command("verify", "corpus", "shards/megatron")
     after = folder_bytes(old / "data")
     tokens = [name for name in before if name.endswith((".npz", ".pt", ".bin", ".npy", "tokenizer.json"))]
     assert len(tokens) > 20 and [name for name in tokens if after[name] != before[name]] == []
