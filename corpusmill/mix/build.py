@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow
-from corpusmill.core.counts import Tally
 from corpusmill.core.documents import join_documents
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file
@@ -21,7 +20,7 @@ from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.snapshots import PIECE_BYTES, Snapshot, write_snapshot
 from corpusmill.curate.copies import Fingerprints, find_copies
 from corpusmill.curate.dropped import DROPPED, dropped_line
-from corpusmill.mix.metrics import mix_metrics, source_tally
+from corpusmill.mix.metrics import mix_metrics, total_tally, warn_of_missed_shares
 from corpusmill.mix.plan import Phase, Plan, largest_budget, overall_shares, plan_mix
 from corpusmill.mix.spill import ROW_BYTES, Spill
 from corpusmill.mix.survey import KEPT, VERDICTS, Survey
@@ -88,11 +87,8 @@ def write_mix(
             **held_out.as_metrics(),
             **mix_metrics(surveys, plan, mix.phases, mix.unit),
         }
-        tally = Tally()
-        for name, survey in surveys.items():
-            tally.add(source_tally(survey, plan))
-            tally.note("repeats", about["sources"][name]["documents"] - about["sources"][name]["kept"])
-        tally.read += tally.noted["repeats"]
+        warn_of_missed_shares(about, setting)
+        tally = total_tally(surveys, plan)
         tables = _documents(surveys, plan)
         manifest = write_snapshot(
             folder, tables, tally=tally, about=about, setting=setting, compressed=mix.compress

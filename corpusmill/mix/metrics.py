@@ -7,8 +7,11 @@ from typing import Any
 import numpy as np
 
 from corpusmill.core.counts import Tally
+from corpusmill.core.errors import warn
 from corpusmill.mix.plan import Phase, Plan, overall_shares
 from corpusmill.mix.survey import KEPT, VERDICTS, Survey
+
+_TOLERANCE = 0.005  # of a share
 
 
 def source_tally(survey: Survey, plan: Plan) -> Tally:
@@ -18,6 +21,16 @@ def source_tally(survey: Survey, plan: Plan) -> Tally:
     tally = Tally(read=len(is_taken), kept=int(is_taken.sum()))
     for verdict, count in enumerate(np.bincount(survey.verdicts[~is_taken]).tolist()):
         tally.drop("not_sampled" if verdict == KEPT else VERDICTS[verdict], count)
+    return tally
+
+
+def total_tally(surveys: Mapping[str, Survey], plan: Plan) -> Tally:
+    """Of the whole mix, where a repeat counts as read and kept again."""
+    tally = Tally()
+    for survey in surveys.values():
+        tally.add(source_tally(survey, plan))
+    tally.note("repeats", len(plan.rows) - tally.kept)
+    tally.read += tally.noted["repeats"]
     return tally
 
 
@@ -40,6 +53,17 @@ def mix_metrics(surveys: Mapping[str, Survey], plan: Plan, phases: list[Phase], 
         share = sum(source[unit] for source in last.values()) / metrics[unit]
         metrics["anneal"] = {"first_document": first, "share": round(share, 6), "sources": last}
     return metrics
+
+
+def warn_of_missed_shares(metrics: Mapping[str, Any], setting: str) -> None:
+    sources = metrics["sources"]
+    name = max(sources, key=lambda name: sources[name]["share"] - sources[name]["target"])
+    if any(abs(source["share"] - source["target"]) > _TOLERANCE for source in sources.values()):
+        share, target = sources[name]["share"], sources[name]["target"]
+        warn(
+            f"{setting}: {name} has {share:.1%} of the mix and not {target:.1%}, since documents are taken "
+            "whole. Raise the budget, or cut long ones with `section_chars`."
+        )
 
 
 def _amounts(

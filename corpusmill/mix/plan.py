@@ -42,7 +42,7 @@ class Plan:
     phase_ends: list[int]  # the count of documents up to the end of each phase
 
     def rows_of(self, name: str) -> Ids:
-        """A source's rows in the mix's order, with their repeats. None, if its weight is 0."""
+        """A source's rows in the mix's order, with their repeats. It has none if its weight is 0."""
         return self.rows[self.sources == self.names.index(name)] if name in self.names else self.rows[:0]
 
 
@@ -128,11 +128,8 @@ def _due_times(hands: Mapping[str, Ids], sizes: Mapping[str, Ids], phase: Phase)
 def _deal_phase(deck: "_Deck", name: str, phase: Phase, start: Fraction, total: Fraction) -> Ids:
     """Deal a tenth of the mix at a time, so that a long document falls within one and not across two."""
     share, end = phase.shares[name], start + phase.length
-    marks = [
-        start,
-        *(mark for mark in (Fraction(tenth, 10) for tenth in range(10)) if start < mark < end),
-        end,
-    ]
+    tenths = (Fraction(tenth, 10) for tenth in range(10))
+    marks = [start, *(mark for mark in tenths if start < mark < end), end]
     limit = deck.owed + total * phase.length * share
     phase_slack = total * phase.length * _PHASE_SLACK / len(phase.shares)
     tenth_slack = total / 10 * _TENTH_SLACK / len(phase.shares)

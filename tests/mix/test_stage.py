@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 from pathlib import Path
 
@@ -174,3 +175,8 @@ def test_auto_holds_out_a_twentieth_and_leaves_something_to_train_on(build, caps
     mixed = build({"sources": {"a": 1}}, {"a": texts * 2}, {"a": "auto"})["text"].to_pylist()
     assert sorted(mixed) == sorted(texts[held:])
     assert ("holds nothing out" in capsys.readouterr().err) == (held == 0)
+
+
+def test_a_share_that_whole_documents_cannot_meet_gets_a_warning(build, sentences, capsys):
+    build({"sources": {"web": 9, "book": 1}, "bytes": 20_000}, {**sentences, "book": ["word " * 3600]})
+    assert re.search(r"blend: book has 49\.\d% of the mix and not 10\.0%", capsys.readouterr().err)
