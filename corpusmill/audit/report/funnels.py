@@ -64,7 +64,9 @@ def _dropped(metrics: Metrics) -> Mapping[str, int]:
             key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")
         }
         return dropped | {"too_short": metrics["documents_too_short"]}
-    tallies = [metrics] if "dropped" in metrics else [*metrics["sources"].values(), metrics.get("base", {})]
+    tallies = (
+        [metrics] if "dropped" in metrics else [*metrics.get("sources", {}).values(), metrics.get("base", {})]
+    )
     return sum((Counter(tally.get("dropped", {})) for tally in tallies), Counter[str]())
 
 
