@@ -59,9 +59,9 @@ def built_here(tmp_path_factory):
 
 
 def _is_checking():
-    """Every stage checks all of params.yaml as it loads it, and the table looks at all of it."""
+    """Every stage checks all settings as it loads them. What a kind makes of the others, `sync` writes down."""
     frame = sys._getframe()
-    while frame and not frame.f_code.co_filename.endswith(("settings/params.py", "project/table.py")):
+    while frame and not re.search(r"settings/params|project/(table|kinds/)", frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None
 
@@ -99,7 +99,7 @@ def test_a_stage_looks_only_at_settings_that_dvc_watches_for_it(built_here):
         for key in sorted(keys):
             if not any(f"{key}.".startswith(f"{each}.") for each in watched):
                 unwatched[stage.addressing].append(key)
-    assert unwatched == {}
+    assert dict(unwatched) == {}, unwatched
     assert sum(len(keys) for _, keys in built_here[1].values()) > 50
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Input, Role
 from corpusmill.project.table import Params
+from corpusmill.tokens.definitions import ACCEPTED, find_definition
 
 _PRETRAINED = layout.pretrained_path("any").parent
 _DEMO = (layout.DEMO, layout.DEMO_SPEECHES, layout.DEMO_CHATS)
@@ -100,15 +101,11 @@ def _as_tokenizer(path: Path) -> str | None:
     if path.is_relative_to(_PRETRAINED) and not _is_tracked(path):
         # DVC leaves a removed entry's folder on disk, and a fresh clone would not have it.
         return "no entry of `pretrained` builds. Add the entry, or name a tokenizer outside data/"
-    if path.is_dir():
-        fits = (path / "tokenizer.json").is_file() or any(path.glob("*.model"))
-        fits |= (path / "vocab.json").is_file() and any(
-            (path / name).is_file() for name in ("manifest.json", "merges.txt")
-        )
-    else:
-        fits = path.suffix.lower() == ".model" or _start(path).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{")
-    fix = "Name a Hugging Face folder or its tokenizer.json, a vocab bundle, a SentencePiece .model file"
-    return None if fits else f"is not a tokenizer. {fix}"
+    if found := find_definition(path):
+        file, kind = found
+        if kind == "sentencepiece" or _start(file).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+            return None
+    return f"is not a tokenizer. Name {ACCEPTED}"
 
 
 def _as_split(seq_len: int, path: Path) -> str | None:
