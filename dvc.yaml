@@ -215,8 +215,8 @@ stages:
            "${communication.tokenizer}", data/communication_corpus.pt, metrics/communication_info.json,
            "${quality.tokenizer}", data/origins/communication_corpus.parquet, data/quality_corpus.pt,
            metrics/quality_info.json, "${sft.tokenizer}", data/sft, metrics/sft_info.json]
-    params: [pretrained, tokenizer.source, windows.source, windows.tokenizer, corpus.test_split,
-             communication.tokenizer, quality.tokenizer, quality.base, sft.tokenizer, shards,
+    params: [pretrained, tokenizer.source, windows, corpus.test_split, communication.tokenizer,
+             quality.tokenizer, quality.base, sft.tokenizer, shards,
              {corpusmill/project/revisions.yaml: [report]}]
     outs: [data/report.html]
     metrics:

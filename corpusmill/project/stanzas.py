@@ -192,7 +192,8 @@ def _report(params: Params) -> Stanza:
             deps += [_dep(each) for each in entry.inputs() if each.role in ("tokenizer", "split", "artifact")]
             made = entry.settings.outputs(entry)
             deps += [path.as_posix() for output in made for path in (output.path, output.metrics)]
-            keys += [each.key for each in entry.inputs() if each.is_written]
+            keys += [other for stage in kind.STAGES for other in stage.also_uses]
+            keys += [each.key for each in entry.inputs() if each.is_written and each.key.startswith(section)]
     plot = {"title": "Token coverage of sft", **_AXES, "y": "sft"} if params.sft else _AXES
     stage = Stage(name="report", outs=(layout.REPORT.as_posix(),), plots={layout.COVERAGE.as_posix(): plot})
     return _body(stage, deps=deps, keys=list(dict.fromkeys(keys)))

@@ -19,6 +19,8 @@ STAGES = [
     *(
         "curate_references clean",
         "curate clean",
+        "held_out",
+        "mix blend",
         "tokenizer",
         "vocab_bundle",
         "holdout test",

@@ -21,6 +21,16 @@ ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc
 # Every budget ends inside a piece.
 SETTINGS = {
     "sources.curated.clean": {"source": "speeches", "dedup": "near"},
+    "held_out": {"speeches": 5},
+    "sources.mixed": {
+        "blend": {
+            "sources": {"speeches": 0.7, "chats": 0.3},
+            "tokenizer": "data/pretrained/gpt2",
+            "tokens": 90_001,
+            "dedup": "near",
+            "anneal": {"share": 0.1, "sources": {"chats": 1}},
+        }
+    },
     "tokenizer.vocab_size": 600,
     "tokenizer.documents": 251,
     "vocab_bundle.vocab_size": 200,
@@ -86,6 +96,7 @@ def build_locally(inputs, project, workers):
 @pytest.fixture(scope="module")
 def with_one_worker(inputs, tmp_path_factory):
     built = build_locally(inputs, tmp_path_factory.mktemp("one") / "project", 1)
+    assert {"raw/blend/_dropped.jsonl", "held_out/speeches/_snapshot.json"} < built.keys()
     assert {"corpus_300k.npz", "sft/train/mask.npy", "shards/pretrain/train.bin"} < built.keys()
     return built
 
