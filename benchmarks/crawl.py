@@ -61,7 +61,7 @@ def _agreement(folder: Path) -> None:
     local = {"texts": {"path": "texts.parquet"}}
     stage(bare_project(folder, sources={"local": local}), "ingest", "texts")
     for setting, theirs in sorted(verdicts.items()):
-        curated = {"judged": {"source": "texts", **YAML("safe").load(setting)}}
+        curated = {"judged": {"source": "texts", **YAML(typ="safe").load(setting)}}
         stage(bare_project(folder, sources={"local": local, "curated": curated}), "curate", "judged")
         reasons, kept = reasons_of(folder, "judged"), iter(texts_of(folder, "judged"))
         disputed, other_texts = Counter[str](), 0

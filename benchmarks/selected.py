@@ -50,5 +50,7 @@ def _beside_fasttext(inputs: Inputs, path: Path, more: list[str] | None) -> None
         for scores in (read_scores(folder / "data/scores/best"), np.array(json.loads(theirs.output)))
     )
     scored = f"{len(unseen) + len(more or []):,}"
-    task = f"learn {len(examples):,} of `{path.stem}`, select from {scored}: AUC {our_auc:.3f} (grade {good:g} up)"
-    report(task, ours, f"fastText: AUC {their_auc:.3f}", theirs)
+    task = f"learn {len(examples):,} of `{path.stem}`, select from {scored}"
+    report(
+        f"{task}: AUC {our_auc:.3f} for grades from {good:g}", ours, f"fastText: AUC {their_auc:.3f}", theirs
+    )

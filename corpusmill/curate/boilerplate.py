@@ -11,8 +11,8 @@ import numpy as np
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import Ids, offsets_of, to_arrow, to_numpy
+from corpusmill.core.ngrams import Hashes
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.core.words import Hashes
 from corpusmill.curate.duplicates import short_digests
 from corpusmill.curate.parts import joined_lines, lines_of
 from corpusmill.curate.rule import Batch, Failure, Findings, Flags, Note, Rule, flags_of, found, new_texts

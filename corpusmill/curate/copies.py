@@ -70,14 +70,15 @@ def fingerprints(table: pa.Table, *, near: bool, shingle_words: int, by_prompt: 
 
 def find_copies(measured: Iterable[tuple[Ids, Fingerprints]], documents: int, jaccard: float) -> Copies:
     """`measured` gives rows in rising order with their fingerprints, `documents` of them at most."""
-    # Pages of memory that are never written cost nothing.
     rows, digests = np.zeros(documents, np.int64), np.zeros(documents, "V16")
-    signatures, has_shingles = np.zeros((documents, SLOTS), np.uint16), np.zeros(documents, bool)
+    signatures, has_shingles = np.zeros((0, SLOTS), np.uint16), np.zeros(documents, bool)
     whole, count = None, 0
     for some_rows, prints in measured:
         span = slice(count, count := count + len(some_rows))
         rows[span], digests[span] = some_rows, prints.digests
         if prints.signatures is not None:
+            if not len(signatures):
+                signatures = np.zeros((documents, SLOTS), np.uint16)
             if whole is None and prints.whole_signatures is not None:
                 whole = signatures.copy()
             signatures[span], has_shingles[span] = prints.signatures, prints.has_shingles

@@ -43,7 +43,8 @@ class Matches:
 
 def find_matches(snapshots: Sequence[Snapshot], rows: Ids) -> Matches:
     """`rows` is sorted, and counts through all the snapshots."""
-    wanted, first = [], 0
+    wanted: list[tuple[str, Piece, Ids]] = []
+    first = 0
     for snapshot in snapshots:
         for piece in snapshot.pieces:
             start, stop = np.searchsorted(rows, [first, first + piece.documents])

@@ -13,9 +13,10 @@ from numpy.typing import NDArray
 from rensa import RMinHash
 
 from corpusmill.core.arrays import Ids, digests, text_buffers
+from corpusmill.core.ngrams import MULTIPLIER, Hashes
 from corpusmill.core.order import scramble
 from corpusmill.core.progress import progress
-from corpusmill.core.words import MULTIPLIER, Hashes, Words
+from corpusmill.core.words import Words
 
 # Sixteen bits a slot halve the memory, and add one chance agreement in 65,536.
 Signatures = NDArray[np.uint16]

@@ -10,8 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_numpy
+from corpusmill.core.ngrams import MULTIPLIER, Hashes
 from corpusmill.core.order import scramble
-from corpusmill.core.words import MULTIPLIER, Hashes
 from corpusmill.curate.parts import SPACES, Parts, lengths_of, lines_of, occurrences, parts_of
 from corpusmill.curate.rule import Batch, Failure, Findings, Flags, flags_of, found, over
 

@@ -7,6 +7,7 @@ So a score has the same bits on every machine.
 from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -95,7 +96,7 @@ def _features(texts: pa.Array) -> Ragged:
     return Ragged(keys & np.uint32((1 << _BUCKET_BITS) - 1), np.append(starts, len(keys)))
 
 
-def _sums(values: NDArray[np.number], offsets: Ids) -> NDArray[np.number]:
+def _sums(values: NDArray[Any], offsets: Ids) -> NDArray[Any]:
     sums = np.zeros(len(offsets) - 1, np.int64 if values.dtype.kind == "i" else np.float64)
     filled = np.flatnonzero(offsets[1:] > offsets[:-1])
     sums[filled] = np.add.reduceat(values, offsets[filled], dtype=sums.dtype)
@@ -124,7 +125,8 @@ class _Matrix:
         return cls(np.flatnonzero(uses > 1), rows, columns, 1 / np.sqrt(np.maximum(features.lengths, 1)))
 
     def times(self, vector: Scores) -> Scores:
-        return self.scales * _sums(vector.take(self.rows.ids, mode="wrap"), self.rows.offsets)
+        sums: Scores = _sums(vector.take(self.rows.ids, mode="wrap"), self.rows.offsets)
+        return self.scales * sums
 
     def transposed_times(self, vector: Scores) -> Scores:
         return _sums((vector * self.scales).take(self.columns.ids, mode="wrap"), self.columns.offsets)

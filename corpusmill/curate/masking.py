@@ -52,7 +52,7 @@ for _plain, _spelled in _SPELLINGS.items():
 _BEFORE = rf"(^|[^\w０-９.+{_DASHES}]|(?:^|\D)[.{_DASHES}]|\\[nrt]|%20)"
 _AFTER = rf"($|[^\w０-９.{_DASHES}]|x|[.{_DASHES}](?:$|\D))"
 
-_FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|bmp|tiff?|pdf|css|[cm]?js|json|tgz|gz|service|socket"
+_FILE_TYPES = "png|jpe?g|gif|svg|webp|avif|ico|bmp|tiff?|pdf|html?|php|css|[cm]?js|json|t?gz|service|socket"
 _WORD_END = r"(?:$|[^\w.-]|\.(?:$|\W))"
 # What a look-alike has up to the point where it is broken, and after it.
 _EMAIL_LOOK_ALIKES = (

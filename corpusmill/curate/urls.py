@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import require
-from corpusmill.core.words import Hashes
+from corpusmill.core.ngrams import Hashes
 from corpusmill.curate.rule import QUOTED_CHARS, Batch, Failure, Findings, Note, Rule, found
 
 # Browsers take a backslash for a slash. A host name has at most 253 characters.
