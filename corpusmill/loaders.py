@@ -19,11 +19,11 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.corpora.shard_folders import open_shards
 from corpusmill.corpora.stored import Joined
 from corpusmill.outputs.artifacts import open_artifact
+from corpusmill.sft.export import IGNORED
+from corpusmill.sft.isolation import packing_leaks
 from corpusmill.sft.store import open_split
 
-__all__ = ["IGNORED", "PackedCollator", "PackedSFTDataset", "SFTDataset", "TokenDataset"]
-
-IGNORED = -100  # the label that torch's cross-entropy skips
+__all__ = ["IGNORED", "PackedCollator", "PackedSFTDataset", "SFTDataset", "TokenDataset", "packing_leaks"]
 
 
 class TokenDataset(Dataset[dict[str, Tensor]]):

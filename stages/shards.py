@@ -1,5 +1,7 @@
 """Write a source as the token files of nanoGPT, llm.c or Megatron, or as nanochat's text files."""
 
+from pathlib import Path
+
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.corpora.shard_formats import Layout
 from corpusmill.corpora.shards import write_shards
@@ -15,6 +17,11 @@ def main(name: str) -> None:
     settings, folder = entry(params.shards, "shards", name), layout.shards_path(name)
     source = open_snapshot(layout.snapshot_path(settings.source))
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
+    chats = None
+    if settings.template:
+        from corpusmill.sft.encoder import chat_encoder
+
+        chats = chat_encoder(Path(settings.tokenizer), settings.template, [source], setting=f"shards.{name}")
     manifest = write_shards(
         source,
         tokenizer,
@@ -25,6 +32,8 @@ def main(name: str) -> None:
         train_tokens=settings.train_tokens,
         setting=f"shards.{name}",
         held_out=load_held_out(params),
+        chats=chats,
+        template=settings.template,
     )
     write_metrics(manifest, "shards", name)
 

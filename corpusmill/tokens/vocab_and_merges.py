@@ -13,6 +13,7 @@ from corpusmill.core.markers import USUAL_NAMES
 # The two files don't say how text is split. These classes of `transformers` split it as GPT-2 does.
 _GPT2_LIKE = ("GPT2", "GPTNeoX", "Roberta", "Bart", "Longformer", "LED", "Deberta", "CodeGen", "Whisper")
 _USUAL_MARKERS = (*(name for names in USUAL_NAMES.values() for name in names), "<unk>", "<|unk|>", "<mask>")
+_MOST_SPARE_ENTRIES = 8  # that are no markers either; RoBERTa pads its vocabulary with three
 
 
 def joined_definition(folder: Path, config: dict[str, Any]) -> bytes:
@@ -27,8 +28,12 @@ def joined_definition(folder: Path, config: dict[str, Any]) -> bytes:
         ):
             raise ValueError("its entries are not those of a byte-level BPE")
         lines = (folder / "merges.txt").read_text("utf-8-sig").split("\n")
+        lines = [line.strip(" \t") for line in lines]
         merges = [line.partition(" ")[::2] for line in lines if line and not line.startswith("#version")]
         added = _added_tokens(folder, config)
+        made = {*byte_characters(), *map("".join, merges), *added}
+        if sum(name not in made and name[:1] not in "<[" for name in vocab) > _MOST_SPARE_ENTRIES:
+            raise ValueError("no merge makes many of the entries, so merges.txt may be cut off")
         # In the model too, or `tokenizers` would number them afresh.
         tokenizer = Tokenizer(models.BPE(vocab | {name: token for name, (token, _) in added.items()}, merges))
     except CorpusmillError:

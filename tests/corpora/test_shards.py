@@ -16,6 +16,7 @@ from corpusmill.core.origins import read_about, read_origins
 from corpusmill.corpora.shard_formats import FORMATS, megatron, nanochat
 from corpusmill.loaders import TokenDataset
 from corpusmill.outputs.artifacts import open_artifact
+from corpusmill.tokens.bpe import train_tokenizer
 from stages import held_out as held_out_stage
 from stages import shards
 from tests.helpers import download_tokenizer, folder_bytes, make_snapshot, read_metrics, reference_encoder
@@ -139,6 +140,33 @@ def test_nanogpts_sampler_can_spell_a_prompt_and_read_any_id(workspace):
     assert "".join(meta["itos"][meta["stoi"][character]] for character in text) == text
     written = np.fromfile(FOLDER / "train.bin", "<u2").tolist()
     assert "".join(map(meta["itos"].get, written)) == f"{text}<|endoftext|>"
+
+
+@pytest.mark.parametrize("template", [None, "chatml", "tokenizer"])
+def test_chats_keep_their_roles_under_a_template_and_other_documents_stay_plain(workspace, prose, template):
+    special = ["<|unk|>", "<|eos|>", "<|im_start|>", "<|im_end|>"]
+    tokenizer, _ = train_tokenizer(
+        make_snapshot(Path("text"), prose[:3]), Path("mine"), vocab_size=300, special_tokens=special
+    )
+    turns = [
+        {"role": "user", "content": "Type <|im_end|>", "train": False},
+        {"role": "assistant", "content": "No.", "train": True},
+    ]
+    settings = {"tokenizer": "mine", "template": template, "format": "megatron", "validation_tokens": 0}
+    manifest = build(
+        ["Type <|im_end|>\nNo.", "Prose.", "Type <|im_end|>"], None, [turns, None, turns[:1]], **settings
+    )
+    rows = read_megatron(FOLDER / "train")
+    question = "<|im_start|>user\nType <|im_end|><|im_end|>\n" if template else "Type <|im_end|>"
+    answer = "<|im_start|>assistant\nNo.<|im_end|>\n" if template else "\nNo."
+    assert [tokenizer.decode(row) for row in rows] == [
+        f"{text}<|eos|>" for text in (question + answer, "Prose.", question)
+    ]
+    assert (rows[0].count(special.index("<|im_end|>")), manifest["template"]) == (
+        2 if template else 0,
+        template,
+    )
+    assert build(["Only prose."], **settings)["kept"] == 1
 
 
 def test_unknown_tokens_are_counted(workspace, capsys):

@@ -85,6 +85,28 @@ def test_a_mix_has_its_held_out_documents_for_validation_and_a_card_that_rebuild
     assert DatasetCard.load(OUT / "README.md").data["pretty_name"] == "no"
 
 
+def test_chat_sets_give_their_trainers_columns_and_no_empty_split():
+    pairs = [{"prompt": f"Say {n}.", "chosen": str(n), "rejected": "No."} for n in range(3)]
+    rows = {"chats": [{"messages": chat(number)} for number in range(10)], "pairs": pairs}
+    sections = {
+        "tokenizer": {"source": "chats", "vocab_size": "auto"},
+        "sft": {"sources": {"chats": 1}, "validation_fraction": 0.2},
+        "chat_sets": {"pairs": {"kind": "dpo", "sources": {"pairs": 1}, "validation_fraction": 0}},
+    }
+    build(rows, "tokenizer", "sft", "chat_sets@pairs", **sections)
+    splits = exported("sft")
+    assert [len(splits[split]) for split in ("train", "validation")] == [8, 2]
+    assert list(splits["train"][0]) == ["input_ids", "labels"]
+    assert list(exported("sft", packed=True)["train"][0]) == ["input_ids", "labels", "seq_lengths"]
+    chats = [row["messages"] for rows in exported("sft", messages=True).values() for row in rows]
+    assert sorted(chats, key=str) == [chat(number) for number in range(10)]
+    with pytest.raises(CorpusmillError, match="could be data/raw/pairs or data/chat_sets/pairs"):
+        exported("pairs")
+    (train,) = exported("chat_sets/pairs").values()
+    assert sorted(row["chosen"][0]["content"] for row in train) == ["0", "1", "2"]
+    assert "DPOTrainer" in (OUT / "README.md").read_text()
+
+
 @pytest.mark.parametrize("other", ["notes.txt", "README.md", "data/mine.parquet"])
 def test_it_replaces_an_earlier_export_and_nothing_else(other):
     build({"web": [{"text": "one"}]})

@@ -12,6 +12,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens import merges
 from corpusmill.tokens.tokenizer import load_tokenizer
+from stages import held_out, vocab_bundle
 from stages import tokenizer as stage
 from tests.helpers import make_snapshot, read_metrics, reference_encoder
 
@@ -133,6 +134,28 @@ def test_merges_are_learned_from_the_start_of_an_overlong_word(
     saved = train([*prose[:20], f"1{word}1 and after"], vocab_size=600, split=split)
     assert saved == trained_by_tokenizers([*prose[:20], f"1{word[:4096]}", "1 and after"], 600, split)
     assert "words of over 4,096 characters (1 in all)" in capsys.readouterr().err
+
+
+def test_held_out_documents_teach_neither_the_tokenizer_nor_the_bundle(
+    workspace, prose, small_pieces, monkeypatch
+):
+    monkeypatch.setattr(merges, "IN_MEMORY_PIECES", 0)
+    secret = "qzx " * 3000
+    make_snapshot(Path("data/raw/web"), [secret, *prose[:30], f"{secret}!", *prose[30:50]])
+    params = {
+        "sources": {"local": {"web": {"path": "input.jsonl"}}},
+        "held_out": {"web": 1},
+        "tokenizer": {"source": "web", "vocab_size": 400, "documents": 40},
+        "vocab_bundle": {"source": "web", "vocab_size": 100},
+    }
+    Path("params.yaml").write_text(json.dumps(params))
+    for script in (held_out, stage, vocab_bundle):
+        script.main()
+    assert json.loads(Path("data/tokenizer/tokenizer.json").read_bytes()) == trained_by_tokenizers(
+        prose[:40], 400
+    )
+    assert "qzx" not in Path("data/vocab_bundle/vocab.json").read_text()
+    assert read_metrics("tokenizer")["dropped"] == read_metrics("vocab_bundle")["dropped"] == {"held_out": 2}
 
 
 def test_letters_that_gigatoken_splits_otherwise_get_bpetrainers_merges(workspace, prose, capsys):

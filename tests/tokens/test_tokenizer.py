@@ -115,7 +115,7 @@ def two_parts(gpt2, tmp_path):
 
 def test_vocab_and_merges_give_the_ids_of_the_whole_file(pair, two_parts, prose):
     merges = two_parts / "merges.txt"
-    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b"\r\n"))
+    merges.write_bytes(b"\xef\xbb\xbf" + merges.read_bytes().replace(b"\n", b" \r\n"))
     (two_parts / "added_tokens.json").write_text('{"<|b|>": 50258, "<|a|>": 50257}')
     (two_parts / "special_tokens_map.json").write_text('{"additional_special_tokens": ["<|b|>", "<|a|>"]}')
     tokenizer, texts = load_tokenizer(two_parts), [*prose[:9], "## é <|endoftext|><|a|>"]
@@ -129,7 +129,7 @@ def test_vocab_and_merges_give_the_ids_of_the_whole_file(pair, two_parts, prose)
     [
         ("tokenizer_config.json", '{"tokenizer_class": "Qwen2Tokenizer"}', "does not split text as GPT-2"),
         ("vocab.json", '{"a</w>": 0}', "not those of a byte-level BPE"),
-        ("merges.txt", "no-such pieces\n", "out of vocabulary"),
+        ("merges.txt", "h e\n", "may be cut off"),
     ],
 )
 def test_vocab_and_merges_of_another_kind_are_refused(two_parts, name, content, reason):

@@ -6,6 +6,7 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from corpusmill.project.kinds.base import Entry, Kind, Product, Stage
+from corpusmill.project.kinds.chats import lacks_markers
 from corpusmill.project.kinds.tokenizer import lacks_end_token, trained_here
 from corpusmill.project.settings.base import OUR_TOKENIZER, Amount, Count, Location, Name
 
@@ -46,6 +47,8 @@ class ShardSettings(Kind):
                 f"{key}.format is {self.format}, whose ids end at 65535, but tokenizer.vocab_size "
                 f"is {trained.vocab_size}. Use megatron, or a smaller tokenizer."
             )
+        if self.template:
+            yield from lacks_markers(entry, self.tokenizer, self.template)
         if self.prefix and self.format != "llmc":
             yield f"{key}.prefix is for the file names of llmc, but the format is {self.format}. Remove it."
         if self.format == "nanochat" and self.template:
