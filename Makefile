@@ -1,4 +1,6 @@
 PYTHON ?= python3
+# Set it to PyTorch's CPU index to spare several GB of CUDA on Linux.
+TORCH_INDEX ?=
 BIN := $(CURDIR)/.venv/bin
 # The stages run as `python -m ...`, so the environment must come first.
 RUN := PATH="$(BIN):$$PATH"
@@ -25,6 +27,7 @@ bench: .venv/.installed-dev .venv-peers/.installed
 
 .venv/.installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
+	$(if $(TORCH_INDEX),.venv/bin/pip install --quiet --index-url $(TORCH_INDEX) --constraint requirements.txt torch)
 	.venv/bin/pip install --quiet --requirement requirements.txt --editable .
 	touch $@
 
