@@ -101,7 +101,7 @@ stages:
         - "metrics/pretrained_${key}_info.json": {cache: false}
 
   tokenizer:
-    cmd: python -m stages.tokenizer
+    cmd: python -m stages.tokenizer --pretrained.gpt2
     deps: [data/checked, stages/tokenizer.py, "data/raw/${tokenizer.source}", data/pretrained/gpt2]
     params: [tokenizer, {corpusmill/project/revisions.yaml: [tokenizer]}]
     outs: [data/tokenizer]
@@ -130,7 +130,7 @@ stages:
         - "metrics/holdout_${key}_info.json": {cache: false}
 
   corpus:
-    cmd: python -m stages.corpus
+    cmd: python -m stages.corpus --holdout
     deps: [data/checked, stages/corpus.py, "data/raw/${windows.source}", "${windows.tokenizer}",
            "${corpus.test_split}", data/train_tokens.npz]
     params: [windows, corpus, {corpusmill/project/revisions.yaml: [corpus]}]
@@ -161,7 +161,7 @@ stages:
       outs: ["data/cards/quality/${key}.json"]
 
   quality:
-    cmd: python -m stages.quality ${quality.sources}
+    cmd: python -m stages.quality ${quality.sources} --communication
     deps: [data/checked, stages/quality.py, "${quality.tokenizer}", "${quality.base}",
            data/origins/communication_corpus.parquet, data/cards/quality]
     params: [quality, {corpusmill/project/revisions.yaml: [quality]}]
@@ -207,7 +207,7 @@ stages:
         - "metrics/probe_${key}_loss.csv": {cache: false, x: tokens, y: training_bits_per_byte}
 
   report:
-    cmd: python -m stages.report
+    cmd: python -m stages.report --pretrained --tokenizer --holdout --corpus --communication --quality --sft --shards
     deps: [data/checked, stages/report.py, data/cards/sources, data/origins, data/pretrained/gpt2,
            data/tokenizer, metrics/tokenizer_info.json, "${windows.tokenizer}", data/test_tokens.npz,
            metrics/holdout_test_info.json, data/train_tokens.npz, metrics/holdout_train_info.json,

@@ -3,7 +3,7 @@
 A stanza looks a value up with `${...}` wherever DVC can, so that most edits leave it as it is.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -19,8 +19,8 @@ Stanza = dict[str, Any]
 _CHECKED = layout.CHECKED.as_posix()
 _COVERED = ("corpus", "communication", "quality", "sft")  # the columns of the token coverage
 _AXES = {"x": "log2_entries", "y_label": "share of tokens"}
-# With all of these, a project may start to use the demo data or a probe without a sync.
-_FIVE_ARTIFACTS = ("tokenizer", "vocab_bundle", "holdout", "corpus", "communication", "quality", "sft")
+# The first release required these. With all of them, taking up the demo data or a probe needs no sync.
+_FIRST_SECTIONS = ("tokenizer", "vocab_bundle", "holdout", "corpus", "communication", "quality", "sft")
 _SPLIT_DESCRIPTIONS = {"test": "Held-out windows of token ids", "train": "The first windows of the corpus"}
 
 
@@ -38,7 +38,7 @@ def pipeline(params: Params) -> dict[str, dict[str, Any]]:
 
 
 def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
-    has_everything = all(getattr(params, name) for name in _FIVE_ARTIFACTS)
+    has_everything = all(getattr(params, name) for name in _FIRST_SECTIONS)
     check = _body(Stage(name="check", has_metrics=False), deps=[layout.PARAMS.as_posix()])
     check["deps"].remove(_CHECKED)
     yield "check", check | {"outs": [{_CHECKED: {"cache": False}}]}
@@ -82,34 +82,40 @@ def _body(
 
 
 def _dep(named: Input) -> str:
-    return (
-        replace(named, value=f"${{{named.key}}}").path.as_posix()
-        if named.is_written
-        else named.path.as_posix()
-    )
+    return (replace(named, value=f"${{{named.key}}}") if named.is_written else named).path.as_posix()
 
 
 def _deps(stage: Stage, entry: Entry) -> list[str]:
     inputs = entry.settings.inputs(entry, stage)
-    deps = [_dep(each) for each in inputs if not (stage.stamped and each.role == "source")]
-    # Sorted, since DVC sees no change in a mapping's order.
-    return sorted(dict.fromkeys(deps), key=lambda dep: "" if "${" in dep else dep) + _held_out(
-        stage, entry.params
-    )
+    deps = dict.fromkeys(_dep(each) for each in inputs if not (stage.stamped and each.role == "source"))
+    # Plain paths are sorted, so that a mapping in another order needs no sync.
+    return [*sorted(deps, key=lambda dep: "" if "${" in dep else dep), *_held_out(stage, entry.params)]
 
 
 def _held_out(stage: Stage, params: Params) -> list[str]:
-    return [layout.HELD_OUT.as_posix()] * (stage.trains and bool(params.held_out))
+    return [layout.HELD_OUT.as_posix()] if stage.trains and params.held_out else []
 
 
 def _keys(stage: Stage, entry: Entry) -> list[str]:
-    """DVC can track only the keys that params.yaml has."""
-    written = sorted(entry.settings.model_fields_set - set(stage.ignores))
-    return [*stage.also_uses, *([f"{entry.key}.{key}" for key in written] if stage.ignores else [entry.key])]
+    own = [f"{entry.key}.{key}" for key in _followed(stage, entry)] if stage.ignores else [entry.key]
+    return [*stage.also_uses, *own]
+
+
+def _followed(stage: Stage, entry: Entry) -> list[str]:
+    """Of a stage that ignores some settings, the others. DVC can track only the keys that params.yaml has."""
+    return sorted(entry.settings.model_fields_set - set(stage.ignores)) if stage.ignores else []
 
 
 def _remarks(stage: Stage, entry: Entry) -> str:
-    return "".join(f" --{word}" for word in entry.settings.remarks(entry, stage))
+    """DVC misses a dep or a key that leaves a stanza, so the command names those that come and go."""
+    inputs = entry.settings.inputs(entry, stage)
+    words = [each.key for each in inputs if each.role == "artifact" and not each.is_written]
+    words += ["held_out"] if _held_out(stage, entry.params) else []
+    return _options([*entry.settings.remarks(entry, stage), *_followed(stage, entry), *words])
+
+
+def _options(words: Iterable[str]) -> str:
+    return "".join(f" --{word}" for word in words)
 
 
 def _single(stage: Stage, entry: Entry) -> Iterator[tuple[str, Stanza]]:
@@ -124,7 +130,7 @@ def _single(stage: Stage, entry: Entry) -> Iterator[tuple[str, Stanza]]:
             has_metrics=False,
         )
         yield f"{stage.name}_stamp", {"foreach": mapping, "do": _body(stamp, words=f" {stage.name} ${{key}}")}
-        deps, words = [*deps, folder], f" {mapping}"
+        deps, words = [*deps, folder], f" {mapping}{words}"
     yield stage.name, _body(stage, words=words, deps=deps, keys=_keys(stage, entry))
 
 
@@ -137,33 +143,40 @@ def _group(stage: Stage, section: str, kind: type[Kind], entries: list[Entry], p
         }
         for entry in entries
     }
-    alike = [
+    relative = [
         {part: [_relative(word, section, name) for word in words] for part, words in need.items()}
         for name, need in needs.items()
     ]
-    if not entries:  # ready for an entry that writes out what it reads
-        fields = {key: kind.model_fields.get(key) for key in stage.reads}
-        usual = [key for key, field in fields.items() if field and field.annotation is str]
-        deps = [_dep(Input(f"item.{key}", "", stage.reads[key], is_written=True)) for key in usual]
-        alike = [{"deps": deps + _held_out(stage, params), "keys": [f"{section}.${{key}}"], "words": []}]
+    shared = dict(relative[0]) if entries else _ready_for_an_entry(stage, section, kind, params)
     foreach: Any = f"${{{section}}}"
-    shared = alike[0]
-    # DVC can't expand a list into deps, so entries that differ are listed, and the shorter repeat a value.
-    if differing := [part for part in shared if any(each[part] != shared[part] for each in alike)]:
+    if differing := [part for part in shared if any(each[part] != shared[part] for each in relative)]:
+        # DVC can't expand a list into deps, so entries that differ are listed. The shorter repeat a value.
         foreach = {name: {} for name in sorted(needs)}
-        for name, need in needs.items():
-            for part in shared:
-                longest = max(len(each[part]) for each in needs.values())
-                if part in differing or any("${item." in word for word in shared[part]):
+        for part in shared:
+            if part in differing or "${item." in str(shared[part]):
+                longest = max(len(need[part]) for need in needs.values())
+                shared[part] = [f"${{item.{part}[{index}]}}" for index in range(longest)]
+                for name, need in needs.items():
                     foreach[name][part] = (need[part] + (need[part][:1] or [_CHECKED]) * longest)[:longest]
-        listed = next(iter(foreach.values()))
-        shared |= {
-            part: [f"${{item.{part}[{i}]}}" for i in range(len(words))] for part, words in listed.items()
-        }
-    body = _body(
-        stage, name="${key}", words="".join(shared["words"]), deps=shared["deps"], keys=shared["keys"]
-    )
-    return {"foreach": foreach, "do": body}
+    words = "".join(shared["words"])
+    return {
+        "foreach": foreach,
+        "do": _body(stage, name="${key}", words=words, deps=shared["deps"], keys=shared["keys"]),
+    }
+
+
+def _ready_for_an_entry(stage: Stage, section: str, kind: type[Kind], params: Params) -> dict[str, list[str]]:
+    """What an empty section will need for an entry that writes out the sources and paths that it reads."""
+    usual = [
+        key for key in stage.reads if key in kind.model_fields and kind.model_fields[key].annotation is str
+    ]
+    deps = [_dep(Input(f"item.{key}", "", stage.reads[key], is_written=True)) for key in usual]
+    held_out = _held_out(stage, params)
+    return {
+        "deps": deps + held_out,
+        "keys": [f"{section}.${{key}}"],
+        "words": [" --held_out"] if held_out else [],
+    }
 
 
 def _relative(word: str, section: str, name: str) -> str:
@@ -177,26 +190,30 @@ def _holdout(stage: Stage, entry: Entry) -> Stanza:
     """Two stages, since the train split reads `corpus.test_split`: the other's output, or the user's file."""
     (test_split,) = (entry.params.corpus or CorpusSettings()).named_by("corpus", "test_split", "split")
     rows = "holdout.${key}_rows" if len(entry.settings.model_fields_set) == len(SPLITS) else "holdout"
-    body = _body(stage, name="${key}", deps=[*_deps(stage, entry), "${item.after}"], keys=["windows", rows])
+    deps = [*_deps(stage, entry), "${item.after}"]
+    body = _body(stage, name="${key}", words=_remarks(stage, entry), deps=deps, keys=["windows", rows])
     return {"foreach": {"test": {"after": _CHECKED}, "train": {"after": _dep(test_split)}}, "do": body}
 
 
 def _report(params: Params) -> Stanza:
     outputs = params.outputs()
     folders = [layout.stamps_path("sources")] + [layout.ORIGINS] * any(each.origins for each in outputs)
-    deps, keys = [folder.as_posix() for folder in folders], []
+    deps, keys, covered = [folder.as_posix() for folder in folders], [], []
     for section, kind, entries in params.sections():
         reported = kind.PRODUCT.reported if kind.PRODUCT else "no"
-        keys += [section] * (reported == "settings")
+        if reported == "settings":
+            keys.append(section)
+            covered.append(section)
         for entry in sorted(entries, key=lambda entry: entry.key) if reported == "files" else []:
             deps += [_dep(each) for each in entry.inputs() if each.role in ("tokenizer", "split", "artifact")]
+            covered.append(entry.key)
             made = entry.settings.outputs(entry)
             deps += [path.as_posix() for output in made for path in (output.path, output.metrics)]
             keys += [other for stage in kind.STAGES for other in stage.also_uses]
             keys += [each.key for each in entry.inputs() if each.is_written and each.key.startswith(section)]
     plot = {"title": "Token coverage of sft", **_AXES, "y": "sft"} if params.sft else _AXES
     stage = Stage(name="report", outs=(layout.REPORT.as_posix(),), plots={layout.COVERAGE.as_posix(): plot})
-    return _body(stage, deps=deps, keys=list(dict.fromkeys(keys)))
+    return _body(stage, words=_options(covered), deps=deps, keys=list(dict.fromkeys(keys)))
 
 
 def _artifacts(params: Params) -> Iterator[tuple[str, dict[str, str]]]:

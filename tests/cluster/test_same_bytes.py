@@ -31,6 +31,16 @@ SETTINGS = {
             "anneal": {"share": 0.1, "sources": {"chats": 1}},
         }
     },
+    "sources.curated.web": {
+        "source": "speeches",
+        "language": "en",
+        "dedup_lines": 2,
+        "c4": "fineweb",
+        "fineweb_quality": True,
+        "dedup": "near",
+    },
+    "sources.selected": {"best": {"source": "web", "like": "chats", "keep": 0.5}},
+    "sources.custom": {"loud": {"source": "speeches", "script": "loud.py"}},
     "tokenizer.vocab_size": 600,
     "tokenizer.documents": 251,
     "vocab_bundle.vocab_size": 200,
@@ -67,6 +77,7 @@ def inputs(tmp_path_factory, prose, gpt2):
     folder = tmp_path_factory.mktemp("inputs")
     shutil.copytree(gpt2, folder / "data/pretrained/gpt2")
     write_params(folder, SETTINGS)
+    (folder / "loud.py").write_text("def process(document):\n    return document.text.upper()\n")
     chats = [
         [
             {"role": "user", "content": text[:99], "train": False},

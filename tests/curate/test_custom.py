@@ -24,7 +24,8 @@ def step(tmp_path, monkeypatch):
     def run(code, texts=("a", "bb", "ccc"), turns=None, more=""):
         Path("filters/mine.py").write_text(code)
         Path("params.yaml").write_text(
-            f"sources: {{local: {{web: {{path: x}}}}, custom: {{mine: {{source: web, script: filters/mine.py{more}}}}}}}"
+            "sources:\n  local: {web: {path: x}}\n"
+            f"  custom: {{mine: {{source: web, script: filters/mine.py{more}}}}}"
         )
         make_snapshot(Path("data/raw/web"), texts, turns)
         custom.main("mine")
@@ -34,7 +35,8 @@ def step(tmp_path, monkeypatch):
 
 
 def test_a_script_keeps_changes_and_drops_with_origins_and_counts(step):
-    code = "def process(d, least):\n  return None if len(d.text) < least else d.text.replace('c', 'C').strip('d')"
+    code = "def process(d, least):\n"
+    code += "  return d.text.replace('c', 'C').strip('d') if len(d.text) >= least else None"
     kept = step(code, ["a", "bb", "ccc", "dd"], more=", options: {least: 2}")
     assert [(each.text, each.file, each.line) for each in kept] == [
         ("bb", "input.jsonl", 2),

@@ -57,8 +57,8 @@ shards:
 compare:
   cleaning: {candidates: [text, clean], targets: [text]}
 probe:
-  tiny: {artifact: data/corpus_300k.npz, tokenizer: data/tokenizer, source: notes, scored_bytes: 300, seeds: 2,
-         steps: 2, batch_size: 2, context: 16, width: 16, layers: 1}
+  tiny: {artifact: data/corpus_300k.npz, tokenizer: data/tokenizer, source: notes, scored_bytes: 300,
+         seeds: 2, steps: 2, batch_size: 2, context: 16, width: 16, layers: 1}
 """
 
 

@@ -59,7 +59,7 @@ def built_here(tmp_path_factory):
 
 
 def _is_checking():
-    """Every stage checks all settings as it loads them. What a kind makes of the others, `sync` writes down."""
+    """Loading checks every setting. And what a kind makes of other sections, `sync` writes down."""
     frame = sys._getframe()
     while frame and not re.search(r"settings/params|project/(table|kinds/)", frame.f_code.co_filename):
         frame = frame.f_back

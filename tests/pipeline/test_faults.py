@@ -82,7 +82,8 @@ def test_no_room_gives_the_path_and_no_traceback(tmp_path, prose, gpt2, stage):
     """A limit on the size of files fails a write in the same place as a full disk, and needs no root."""
     (tmp_path / "params.yaml").write_text(
         f"sources: {{local: {{text: {{path: text.jsonl}}}}}}\n"
-        f"communication: {{sources: {{text: 1}}, tokenizer: {gpt2}}}\nshards: {{one: {{source: text, tokenizer: {gpt2}}}}}\n"
+        f"communication: {{sources: {{text: 1}}, tokenizer: {gpt2}}}\n"
+        f"shards: {{one: {{source: text, tokenizer: {gpt2}}}}}\n"
         "vocab_bundle: {source: text, vocab_size: 100}\ntokenizer: {source: text, vocab_size: 300}"
     )
     make_snapshot(tmp_path / "data/raw/text", prose[:50])

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project.built import dvc_index
-from corpusmill.project.editing import inline, load
-from corpusmill.project.pipeline import HEADING, stale_stages, synced
+from corpusmill.project.editing import REMOVED, inline, load, with_changes
+from corpusmill.project.pipeline import HEADING, body_of, stale_stages, synced
 from corpusmill.project.settings.params import load_params, parse_params
 from corpusmill.project.stanzas import pipeline, stage_names
 from stages import check
@@ -168,3 +168,38 @@ def test_a_small_project_from_first_build_to_pruning(new_project, command, prose
     assert not Path("data/tokenizer").exists() and not Path("data/shards/one").exists()
     assert Path("data/mine").exists() and Path("data/raw/text").exists()
     assert command("sync") == "dvc.yaml is up to date."
+
+
+@pytest.mark.parametrize(
+    "removed",
+    ["held_out", "pretrained", "holdout", "communication", "sft", "compare.c", "sources.selected.s.label"],
+)
+def test_a_stage_that_loses_a_dep_or_a_key_gets_another_command(removed):
+    """Or DVC would call its old output up to date."""
+    before = """
+    sources:
+      local: {a: {path: a}, b: {path: b}}
+      selected: {s: {source: a, like: b, label: grade, keep: 0.5}}
+    held_out: {a: 1}
+    pretrained: {gpt2: {repo: a/b}}
+    tokenizer: {source: a}
+    windows: {source: a}
+    holdout: {}
+    corpus: {test_split: mine.npz}
+    communication: {sources: {a: 1}}
+    quality: {sources: {a: 1}, base: mine.pt}
+    sft: {sources: {a: 1}}
+    shards: {x: {source: a}}
+    compare: {c: {candidates: [a, b], targets: [a]}}
+    """
+    after = with_changes(before.encode(), {removed: REMOVED})
+    old, new = (
+        {name: body_of(stanza) for name, stanza in pipeline(parse_params(text))["stages"].items()}
+        for text in (before, after)
+    )
+    shrunk = [
+        name
+        for name in old.keys() & new.keys() - {removed.partition(".")[0]}
+        if any(each not in new[name][part] for part in ("deps", "params") for each in old[name].get(part, []))
+    ]
+    assert shrunk and [name for name in shrunk if old[name]["cmd"] == new[name]["cmd"]] == []

@@ -110,7 +110,7 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
     assert "code" not in load_params().sources.local
     assert not any(Path(name).exists() for name in ("corpusmill", "recipes", "stages/card.py"))
     assert Path("README.md").read_text() == "Mine." and "# Mine.\n" in Path("dvc.yaml").read_text()
-    # The frozen project has no DVC cache, so DVC finds every output changed. Its deps tell what we carried over.
+    # The frozen project has no DVC cache, so every output counts as changed. Look at the deps instead.
     status = json.loads(run(old, "dvc", "status", "--json").stdout)
     stale = {
         name

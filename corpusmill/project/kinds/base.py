@@ -105,7 +105,7 @@ class Kind(Section):
 
     def remarks(self, entry: "Entry", stage: Stage) -> list[str]:
         """What else decides the stage's bytes. These words go in the command, for DVC alone."""
-        return list(getattr(self, stage.ordered)) if stage.ordered else []
+        return list(getattr(self, stage.ordered)) if stage.ordered and not stage.stamped else []
 
     def named_by(self, key: str, setting: str, role: Role) -> Iterator[Input]:
         *parents, last = setting.split(".")
