@@ -1,5 +1,7 @@
 """From a page's bytes to its text, within limits that keep a hostile page cheap."""
 
+import codecs
+import io
 import re
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,6 +12,7 @@ MAX_PAGE_BYTES = 16 << 20
 PAGE_TYPES = ("text/html", "application/xhtml")
 
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
+_RECORD_HEAD = b"WARC/1.1\r\nContent-Type: application/http\r\nContent-Length: %d\r\n\r\n"
 _TAG_FIRST = re.compile(rb"(\xef\xbb\xbf)?\s*<")
 
 
@@ -45,7 +48,9 @@ def decoded_page(body: bytes, encoding: str | None) -> str:
     """Valid UTF-8 is UTF-8, as servers often declare a default. Then `encoding`, then the page's own."""
     from resiliparse.parse.encoding import bytes_to_str, detect_encoding, map_encoding_to_html5
 
-    if b"\x1b" not in body and b"\0" not in body[:200]:  # ISO-2022 and UTF-16 can pass for UTF-8
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return body.decode("utf-16", "replace")
+    if b"\x1b$" not in body:  # ISO-2022 passes for UTF-8
         with suppress(UnicodeDecodeError):
             return body.decode("utf-8-sig")
     known = map_encoding_to_html5(encoding, False) if encoding else None
@@ -56,11 +61,11 @@ def _payload(response: bytes) -> tuple[bytes, str]:
     """The body of a page's HTTP response, unchunked and unpacked, and its media type."""
     from fastwarc.warc import WarcRecord
 
+    # A record read from a stream unpacks only what is asked for. One made from bytes unpacks all.
+    wrapped = _RECORD_HEAD % len(response) + response
     # Some crawlers store the plain body under the headers of the packed one.
     for decoding in ("all", "content", "transfer", "none"):
-        record = WarcRecord()
-        record.set_bytes_content(response)
-        record.is_http = True
+        record = WarcRecord.from_reader(io.BytesIO(wrapped))
         try:
             record.parse_http(decoding, quirks_mode=True)
             media_type = (record.http_headers.get("Content-Type") or "").lower()

@@ -11,7 +11,7 @@ from corpusmill.sources.rows import Event, Rows
 from corpusmill.sources.secrets import secret_spans
 
 # Where a section may end, best first. Each pattern runs to the last such place.
-_SENTENCE_END = "[.!?\u037e…][\"'”’»)]*\\s|[।॥۔؟։።፧။។៕།᠃。｡！？．][”’」』）]?"
+_SENTENCE_END = r"""[.!?\u037e…]["'”’»)]*\s|[।॥۔؟։።፧။។៕།᠃。｡！？．][”’」』）]? ?"""
 _BREAKS = [re.compile(f"(?s).*(?:{mark})") for mark in ("\n\n", "\n", r"\. ", "。", _SENTENCE_END, " ")]
 _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 _END_MARKERS = (

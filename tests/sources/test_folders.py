@@ -112,6 +112,7 @@ def test_save_to_disk_folders(capsys):
     assert "splits" not in capsys.readouterr().err
     assert texts_of("saved") == ["d", "e", "a", "b", "c"]
     assert "the splits test, train are read as one" in capsys.readouterr().err
+    assert texts_of("saved", split="test") == ["d", "e"]
     Path("saved/train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(CorpusmillError, match=r"data-00001-of-00002\.arrow is missing"):
         snapshot_of("saved")

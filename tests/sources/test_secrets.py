@@ -48,10 +48,16 @@ def test_of_rows_only_the_one_with_the_secret_goes():
     assert snapshot.manifest["listed"] == {"secret": ["a.jsonl, line 2", "a.jsonl, line 3"]}
 
 
-def test_cutting_a_file_into_sections_lets_no_part_of_a_key_through(monkeypatch):
-    monkeypatch.setattr("corpusmill.sources.decoding.BLOCK_BYTES", 50)
-    write({"p/a.txt": f"Notes\n\n{KEY}", "p/b.txt": "fine"})
-    assert texts_of("p", section_chars=40) == ["fine"]
+@pytest.mark.parametrize("cut", [{"section_chars": 40}, {"separator": "\n"}, {"separator": "\n\n"}])
+@pytest.mark.parametrize(
+    "key", [KEY, f"{KEY}\nab==\n-----END RSA PRIVATE KEY-----", SECRETS[2]], ids=range(3)
+)
+def test_cutting_a_file_lets_no_part_of_a_key_through_and_keeps_the_rest(cut, key, monkeypatch):
+    monkeypatch.setattr("corpusmill.sources.decoding.BLOCK_BYTES", 500)
+    before, after = "These notes come before it.", "And those come well after it."
+    texts = texts_of("a.txt", f"{before}\n\n{key}\n\n{after}\n\n{after}", **cut)
+    assert (texts[0], texts[-1]) == (before, after)
+    assert set(" ".join(texts).split()) <= set(f"{before} {after}".split())
 
 
 @pytest.mark.parametrize("folder", ["corpusmill", "stages", "docs", "tests"])

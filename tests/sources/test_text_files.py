@@ -9,6 +9,7 @@ from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.sources.pdf_files import _page_text
 from tests.sources.reading import column, snapshot_of, texts_of, write
 
 pytestmark = pytest.mark.usefixtures("in_project")
@@ -16,10 +17,10 @@ pytestmark = pytest.mark.usefixtures("in_project")
 TEXT = "def café():\n    return “x” – 1\n"
 
 
-def pdf(pages, password=None):
+def pdf(pages, password=None, **font):
     writer = pypdf.PdfWriter()
-    font = {"/Type": "/Font", "/Subtype": "/Type1", "/BaseFont": "/Helvetica"}
-    font = DictionaryObject({NameObject(key): NameObject(value) for key, value in font.items()})
+    font = {"Type": "/Font", "Subtype": "/Type1", "BaseFont": "/Helvetica"} | font
+    font = DictionaryObject({NameObject(f"/{key}"): NameObject(value) for key, value in font.items()})
     for text in pages:
         page, content = writer.add_blank_page(200, 200), ContentStream(None, writer)
         page["/Resources"][NameObject("/Font")] = DictionaryObject({NameObject("/F1"): font})
@@ -81,7 +82,7 @@ def test_sections_end_at_paragraphs():
 
 @given(st.text("ab \né#", max_size=200), st.sampled_from([None, "##"]), st.integers(16, 40))
 def test_sections_lose_nothing_and_ignore_block_bounds(text, separator, length):
-    text, settings = "a" + text, {"separator": separator, "section_chars": length}
+    text, settings = "a" + text, {"separator": separator, "section_chars": length, "secrets": "keep"}
     sections = texts_of("a.md", text, **settings)
     assert max(map(len, sections)) <= length
     assert "".join("".join(sections).split()) == "".join(text.replace(separator or "\0", "").split())
@@ -109,3 +110,34 @@ def test_an_unreadable_pdf_is_an_error(content, message):
 
 def test_a_pdfs_ligatures_are_spelled_out():
     assert texts_of("a.pdf", pdf([r"con\256g \257ow"])) == ["config flow\n"]  # the font's codes for them
+
+
+def test_a_pdfs_shaped_letters_and_radicals_become_ordinary_ones():
+    page = mock.Mock(extract_text=lambda **_: "\ufeb3\ufefc\ufee1 \u2f2d x\u00b2")
+    assert _page_text(page) == "\u0633\u0644\u0627\u0645 \u5c71 x\u00b2"
+
+
+def test_a_pdfs_broken_words_are_joined():
+    lines = ["A well-known pilot, well-", "known in Stoke-", "On-Trent, can navi-", "gate pages 3-", "4."]
+    content = pdf([") Tj 0 -14 Td (".join(lines)])
+    assert texts_of("a.pdf", content) == [
+        "A well-known pilot, well-known in Stoke-On-Trent, can navigate pages 3-\n4.\n"
+    ]
+
+
+def test_a_pdfs_unreadable_pages_are_named(capsys):
+    write(
+        {
+            "p/a.pdf": pdf(["Cover", "", "End", ""]),
+            "p/b.pdf": pdf([r"\0007\000K\000H"], Encoding="/Identity-H"),
+        }
+    )
+    snapshot = snapshot_of("p")
+    assert (column(snapshot), snapshot.manifest["dropped"]) == (["Cover\n\nEnd\n"], {"pdf_without_text": 1})
+    assert "p/a.pdf (page 2, 4 of 4)" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("end", ["। ", "۔ ", "؟ ", "։ ", "። ", "！", "? ", '." '])
+def test_sections_end_with_a_sentence_in_any_script(end):
+    sections = texts_of("a.txt", f"aa bb cc dd{end}" * 9, section_chars=35)
+    assert set(sections[:-1]) == {(f"aa bb cc dd{end}" * 2).strip()}

@@ -1,0 +1,103 @@
+import datetime
+import decimal
+
+import pyarrow.parquet as pq
+import pytest
+from pydantic import ValidationError
+
+from corpusmill.core.documents import columns_by_row
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.project.kinds.inputs import LocalSource
+from tests.sources.reading import jsonl, snapshot_of, texts_of, write
+from tests.sources.test_rows import CHAT, saved, table
+
+pytestmark = pytest.mark.usefixtures("in_project")
+
+FIELDS = ["text", "Score", "lang", "ok", "day"]
+ROWS = [
+    dict(zip(FIELDS, cells, strict=True))
+    for cells in [
+        ("a", 10, "en", True, "2023-12-31T23:00"),
+        (" ", 5, "en", True, None),
+        ("b", 2.5, "de", False, "2024-01-01"),
+        ("c", 3, "fr", None, "2024-06-01"),
+        ("d", None, None, True, None),
+    ]
+]
+SAVERS = {"a.jsonl": jsonl, "a.csv": table, "a.parquet": lambda rows: saved(pq.write_table, rows)}
+
+
+def columns_of(*arguments, **settings):
+    return columns_by_row(snapshot_of(*arguments, **settings).pieces[0].read())
+
+
+@pytest.mark.parametrize("name", SAVERS)
+def test_where_decides_alike_in_every_format(name):
+    write({name: SAVERS[name](ROWS)})
+    for where, kept in [
+        ({"score": {"min": 3}}, "ac"),
+        ({"score": {"min": 2.5, "max": 3, "not": 3.0}}, "b"),
+        ({"score": [10, "3"]}, "ac"),
+        ({"score": None}, "d"),
+        ({"lang": ["en", "de"], "ok": True}, "a"),
+        ({"lang": {"not": ["en", None]}}, "bc"),
+        ({"day": {"max": datetime.date(2023, 12, 31)}}, "a"),
+    ]:
+        snapshot = snapshot_of(name, where=where)
+        assert ("".join(snapshot.pieces[0].texts().to_pylist()), snapshot.columns) == (kept, []), where
+    snapshot = snapshot_of(name, where={"lang": {"not": "en"}}, columns=["lang"], max_documents=2)
+    assert snapshot.pieces[0].read()["column.lang"].to_pylist() == ["de", "fr"]
+    assert snapshot.manifest["dropped"] == {"blank": 1, "past_max_documents": 1, "where_lang": 1}
+
+
+@pytest.mark.parametrize("name", SAVERS)
+@pytest.mark.parametrize(
+    "setting", [{"columns": ["scor"]}, {"where": {"scor": 1}}, {"columns": ["scor"], "max_documents": 1}]
+)
+def test_an_unknown_column_is_an_error_that_lists_the_known(name, setting):
+    with pytest.raises(CorpusmillError, match=r"column 'scor'.*found: Score, day, lang, ok, text\)"):
+        snapshot_of(name, SAVERS[name](ROWS), **setting)
+
+
+def test_a_misspelt_column_does_not_read_the_whole_source(monkeypatch):
+    monkeypatch.setattr("corpusmill.sources.reading._ROWS_TO_FIND_A_COLUMN", 3)
+    with pytest.raises(CorpusmillError, match="column 'scor'"):
+        snapshot_of("a.jsonl", jsonl(ROWS) + "not reached", where={"scor": 1})
+
+
+def test_columns_may_be_nested_mixed_or_missing():
+    rows = [
+        {"text": "a"},
+        {"text": "b", "id": 1, "meta": {"tags": ["x", "y"]}},
+        {"messages": CHAT, "id": "k"},
+    ]
+    write({"p/0.txt": "plain", "p/a.jsonl": jsonl(rows)})
+    found = columns_of("p", columns=["id", "meta.tags"])
+    assert [tuple(row.values()) for row in found] == [
+        (None, None),
+        (None, None),
+        (1, ["x", "y"]),
+        ("k", None),
+    ]
+    assert texts_of("p", where={"meta.tags": "y"}) == ["b"]
+
+
+def test_a_tables_own_types_become_plain_values():
+    row = {
+        "at": datetime.datetime(2024, 1, 2, 3),
+        "cost": decimal.Decimal("1.5"),
+        "nan": float("nan"),
+        "b": b"x",
+    }
+    content = saved(pq.write_table, [{"text": "a", "in": row}])
+    assert columns_of("a", content, columns=["in"]) == [
+        {"in": {"at": "2024-01-02T03:00:00", "cost": 1.5, "nan": None, "b": "x"}}
+    ]
+
+
+@pytest.mark.parametrize(
+    "condition", [[], {}, {"least": 3}, {"min": [1]}, {"min": 3, "max": 2}, [{"min": 1}]]
+)
+def test_a_malformed_condition_is_refused(condition):
+    with pytest.raises(ValidationError, match=r"where\.score"):
+        LocalSource(path="a", where={"score": condition})
