@@ -6,6 +6,7 @@ A `chat` cell is a JSON object. Each of its keys may be absent:
                     Both have the same assistant turns, and `turns` says which of them are targets
     tools           the tools' definitions
     template_args   the row's `chat_template_kwargs`
+    tagged          true if `messages` was taken out of tags that the row itself has, and `turns` keeps
     unstructured    why `messages` could not be made. Only `turns` can then be used
     rejected        the whole chat with its rejected answer: {turns, messages}. It is in no other column
     chosen          the same for the chosen answer, where `turns` ends with a third one

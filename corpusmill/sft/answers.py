@@ -7,8 +7,7 @@ around it, and are remembered by the shape of those turns, so the time is linear
 
 from bisect import bisect_left
 from dataclasses import dataclass, field
-from itertools import accumulate
-from os.path import commonprefix
+from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 from corpusmill.core.turns import Message
@@ -17,10 +16,12 @@ from corpusmill.sft.forms import Conversation
 from corpusmill.sft.tags import Seen, Tagged
 
 _NO_END = "has_no_end", "no special token ends the assistant's turn"
+_SHORT_CHAT = 200  # turns, up to which all are rendered again if the nearest are not enough
 
 
 class Span(NamedTuple):
-    start: int  # in the text
+    earliest: int  # in the text: where the turn before it ends
+    start: int
     end_marker: int  # among the text's markers
 
 
@@ -71,7 +72,8 @@ class Answers:
         start = self._start(index, before)
         if start > self.seen.places[first]:
             raise Unwritable("changes_answer", "its generation prompt runs into the answer")
-        return Span(start, self._end(index, before, last, after))
+        earliest = 0 if before is None else self.seen.places[before]
+        return Span(earliest, start, self._end(index, before, last, after))
 
     def _start(self, index: int, before: int | None) -> int:
         place = 0 if before is None else self.seen.places[before]
@@ -82,7 +84,9 @@ class Answers:
             # Less is shared if the prompt quotes something of its own chat, such as a call's id.
             if (shared := self.dialect.shared(prompt, self.seen.text, place)) >= least:
                 return place + shared
-        prompt, closing = self._prompt(index, before)
+        prompt, closing = self._prompt(index, before, self._earlier(index, before))
+        if not self.seen.text.startswith(closing.rstrip(), place) and index <= _SHORT_CHAT:
+            prompt, closing = self._prompt(index, before, self.messages[:index])
         shared = self.dialect.shared(prompt, self.seen.text, place)
         if shared < len(closing.rstrip()):
             raise Unwritable("changes_turns", "it ends a prompt in another way once that is answered")
@@ -90,9 +94,8 @@ class Answers:
             self.memory.prompts[key] = prompt, shared
         return place + shared
 
-    def _prompt(self, index: int, before: int | None) -> tuple[str, str]:
-        """What follows the last tag when the model is asked, and how much of that only ends the turn before."""
-        earlier = self._earlier(index, before)
+    def _prompt(self, index: int, before: int | None, earlier: list[Message]) -> tuple[str, str]:
+        """What follows the last tag when the model is asked, and the part of that which ends a turn."""
         if earlier and self._habits(index).has_prompt:
             prompt = self._after(before, earlier, prompt=True)
         else:  # then an answer starts where the template puts its text
@@ -130,7 +133,7 @@ class Answers:
             stop += 1
         if later := self.messages[index + 1 : stop]:
             written = self.dialect.marker.findall(self._after(last, answered + later, until=after))
-            count = len(commonprefix([closers, written]))
+            count = len(list(takewhile(bool, map(str.__eq__, closers, written))))
             if count < len(closers):  # the last turn of a chat ends with a marker of its own
                 count += 1
                 if count > len(written) or (count == len(written) and later[0]["role"] != "tool"):
@@ -141,7 +144,7 @@ class Answers:
         return closers[-1], closers.count(closers[-1])
 
     def _earlier(self, index: int, before: int | None) -> list[Message]:
-        """The turns before `index` that a template may look at: the system's, the user's last, and the nearest."""
+        """What a template may look at before `index`: the system turn, the last question, the nearest."""
         nearest = 0 if before is None else self.tags[before].message
         while nearest and self.messages[nearest]["role"] == "tool":
             nearest -= 1

@@ -29,7 +29,7 @@ from corpusmill.tokens.unknown import warn_of_unknown
 # Rows that the settings leave out, and those that are part of a kept chat.
 _NO_LOSS = ("past_max_documents", "not_sampled", "joined_into_chat", "other_branch")
 _WARNINGS = {
-    "marker_like_text": "spell out a special token, such as <|endoftext|> or </s>. It is kept as ordinary text",
+    "marker_like_text": "spell out a special token, such as </s>. It is kept as ordinary text",
     "reasoning_left_out": "have reasoning that the template leaves out, so it is not trained on",
     "text_beside_call_left_out": "have text beside a tool call that the template leaves out",
     "tools_left_out": "have tools whose definitions the template leaves out",
@@ -153,8 +153,8 @@ def _encode(
         tally.dropped.update(snapshot.manifest["dropped"])
         if shaping.kind == "kto" and tally.dropped["rejected_answer"]:
             raise CorpusmillError(
-                f"params.yaml: {key} was read without its {tally.dropped['rejected_answer']} bad answers, which a "
-                "KTO set needs. Run `corpusmill sync`, then `dvc repro`, to read it again with them."
+                f"params.yaml: {key} was read without its {tally.dropped['rejected_answer']} bad answers, "
+                "which a KTO set needs. Run `corpusmill sync`, then `dvc repro`, to read it again with them."
             )
         sums = Counter(truncated=0, unknown_tokens=0)
         for examples in snapshot.map(
@@ -182,8 +182,8 @@ def _tell_user(key: str, tally: Tally, truncated: int) -> None:
     reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.most_common())
     if not tally.kept:
         raise CorpusmillError(
-            f"params.yaml: {key} gave no examples (dropped: {reasons}). docs/chat.md explains each reason. Mend the "
-            f"source, raise {key.rpartition('.sources.')[0]}.block_size if its chats are too long, or remove it."
+            f"params.yaml: {key} gave no examples (dropped: {reasons}). docs/chat.md explains each reason. "
+            "Mend the source, raise block_size if its chats are too long, or remove it."
         )
     lost = sum(count for reason, count in dropped.items() if reason not in _NO_LOSS)
     if lost > tally.kept / 10 or any(reason.startswith("template_") for reason in dropped):
@@ -197,12 +197,10 @@ def _tell_user(key: str, tally: Tally, truncated: int) -> None:
 
 def _warn_of_imbalance(train: dict[str, Any], setting: str) -> None:
     if 0 in (train.get("desirable"), train.get("undesirable")):
-        warn(
-            f"{setting}: {train['desirable']} answers are good and {train['undesirable']} bad. KTO needs both."
-        )
+        warn(f"{setting}: KTO needs good answers and bad ones, and its train split has only one kind.")
     if train.get("pairs", 0) >= 50 and train["chosen_longer_share"] > 0.75:
         warn(
-            f"{setting}: the chosen answer is the longer one in {train['chosen_longer_share']:.0%} of the pairs, "
+            f"{setting}: the chosen answer is the longer in {train['chosen_longer_share']:.0%} of the pairs, "
             "so a model may learn just to write more."
         )
 
@@ -224,8 +222,8 @@ def _choose(
         validation[name] = own[is_aside]
     if not any(map(len, train.values())):
         raise CorpusmillError(
-            f"params.yaml: {setting} leaves no example to train on. Raise a weight in {setting}.sources, or lower "
-            f"{setting}.validation_fraction."
+            f"params.yaml: {setting} leaves no example to train on. Raise a weight in {setting}.sources, "
+            f"or lower {setting}.validation_fraction."
         )
     return {"train": train, "validation": validation}
 

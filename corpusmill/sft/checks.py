@@ -64,7 +64,7 @@ def compare_with_transformers(
         for record, form, text, ours in each:
             chat = conversation_of(record["turns"], {}, {})
             if isinstance(template, OwnTemplate):
-                chat = in_form(conversation_of(record["turns"], record, template.args), Form(form))
+                chat = in_form(record["turns"], record, template.args, Form(form))
             compares_ids = tokenizer.kind == "huggingface" and not any(
                 name in text for name in markers.aliases
             )
@@ -78,9 +78,10 @@ def compare_with_transformers(
             if not same:
                 raise CorpusmillError(
                     f"params.yaml: {markers.setting}.template is tokenizer, but with {tokenizer.path}, "
-                    f"apply_chat_template {problem} for the chat that ends {record['turns'][-1]['content'][-60:]!r}. "
-                    "The data would not be what the model is served. Check that the folder's tokenizer.json and "
-                    "tokenizer_config.json agree, or choose chatml or tags."
+                    f"apply_chat_template {problem} for the chat that ends "
+                    f"{record['turns'][-1]['content'][-60:]!r}. The data would not be what the model is "
+                    "served. Check that the folder's tokenizer.json and tokenizer_config.json agree, or "
+                    "choose chatml or tags."
                 )
 
 

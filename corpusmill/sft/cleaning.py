@@ -1,4 +1,4 @@
-"""Tables of chats (`turns` and `chat`) made ready for a template: which answers count, and which turns stay."""
+"""Tables of chats (`turns` and `chat`) made ready: which answers count, and which turns stay."""
 
 import json
 from collections import Counter
@@ -57,7 +57,7 @@ def marked_bad(chats: pa.Table) -> list[int]:
 
 
 def with_true_targets(chats: pa.Table) -> tuple[pa.Table, dict[int, str], Counter[str]]:
-    """No empty turn is an answer, nor a prompt for one. Also says which chats have nothing left, and counts."""
+    """No empty turn is an answer, nor a prompt for one. Also the chats with nothing left, and counts."""
     lists = chats["turns"].combine_chunks()
     turns, offsets = lists.flatten(), turn_offsets(lists)
     contents = turns.field("content")

@@ -102,8 +102,9 @@ def template_named(name: str, markers: Markers, args: dict[str, Any]) -> Templat
         fixed = FixedTemplate(name, markers)
         if templates_of(tokenizer) and not _agrees_with_own_template(fixed):
             warn(
-                f"{setting}.template is {name}, but the chat template of {tokenizer.path} writes other text, so "
-                f"inference with it would differ from training. To use that one, set {setting}.template: tokenizer."
+                f"{setting}.template is {name}, but the chat template of {tokenizer.path} writes other text, "
+                "so inference with it would differ from training. To use that one, "
+                f"set {setting}.template: tokenizer."
             )
         return fixed
     own = _own_template(markers, args)
@@ -114,7 +115,7 @@ def template_named(name: str, markers: Markers, args: dict[str, Any]) -> Templat
         warn(
             f"{setting}.template_args: the chat template of {tokenizer.path} never reads {', '.join(unread)}."
         )
-    # The template saved with our own tokenizer writes the turns as they are, and a fixed one does that faster.
+    # Our own tokenizer's template writes the turns as they are, and a fixed one does that faster.
     if own.dialects["default"].template == chat_template_for(list(markers.ids)) and not args:
         return FixedTemplate(format_for(list(markers.ids)) or "", markers)
     return own

@@ -14,7 +14,7 @@ from corpusmill.core.arrays import Ids, Ragged, as_text_array, offsets_of, to_ar
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.turns import Message
 from corpusmill.sft import cleaning, store
-from corpusmill.sft.forms import Conversation, Form, conversation_of, in_form
+from corpusmill.sft.forms import Conversation, Form, in_form
 from corpusmill.sources.chat_values import as_json
 
 IGNORED = -100  # the label that torch's cross-entropy skips
@@ -83,7 +83,7 @@ def stored_conversations(
 ) -> Iterator[tuple[Conversation, list[bool]]]:
     """Each stored chat as the template got it, and which of its assistant turns are targets."""
     for record, form in zip(cleaning.records_of(chats), chats["form"].to_pylist(), strict=True):
-        chat = in_form(conversation_of(record["turns"], record, manifest["template_args"]), Form(form))
+        chat = in_form(record["turns"], record, manifest["template_args"], Form(form))
         targets = [turn["train"] for turn in record["turns"] if turn["role"] == "assistant"]
         if manifest["loss"] == "last_turn":
             last = len(targets) - 1 - targets[::-1].index(True)
@@ -100,7 +100,7 @@ def _optional_columns(folder: Path, manifest: Mapping[str, Any]) -> list[str]:
 
 
 def _chat_batches(folder: Path, data: store.Split, schema: pa.Schema) -> Iterator[pa.RecordBatch]:
-    """The stored chats are in their sources' order, so their rows wait in a file to be taken in the split's."""
+    """The stored chats are in their sources' order, so their rows wait in a file to be shuffled."""
     together = 2 if data.kind == "dpo" else 1
     numbers, labels = data.chat_numbers()[::together] // together, data.labels
     with tempfile.TemporaryFile() as file:

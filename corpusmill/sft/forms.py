@@ -17,7 +17,7 @@ class Conversation(NamedTuple):
 
 
 class Form(IntFlag):
-    """Changes to a stored chat. With none, a call's arguments are an object. Chat data stores these values."""
+    """Changes to a stored chat. With none, a call's arguments are an object. The values are stored."""
 
     EMPTY_CONTENT = auto()  # "" where a call has no text beside it
     STRING_CONTENT = auto()  # parts joined, and a tool's data as JSON
@@ -27,6 +27,7 @@ class Form(IntFlag):
     CONTENT_PARTS = auto()
     ARGS_IN_SYSTEM = auto()  # for a template that does not read `SYSTEM_ARGS`
     ARGUMENTS_AS_STORED = auto()
+    TAGS_AS_WRITTEN = auto()  # a Hermes chat's own text, for a template that has no form for calls
 
 
 def conversation_of(turns: list[Turn], record: Mapping[str, Any], args: Mapping[str, Any]) -> Conversation:
@@ -39,7 +40,7 @@ def conversation_of(turns: list[Turn], record: Mapping[str, Any], args: Mapping[
     return Conversation(messages, record.get("tools"), args)
 
 
-def forms_for(chat: Conversation) -> Iterator[Form]:
+def forms_for(chat: Conversation, is_tagged: bool) -> Iterator[Form]:
     """The chat as it is, and then every mix of the changes that apply to it, the fewest first."""
     yield Form(0)
     contents = [message.get("content") for message in chat.messages]
@@ -55,14 +56,21 @@ def forms_for(chat: Conversation) -> Iterator[Form]:
     changes = [change for change in applies if applies[change]]
     for count in range(1, len(changes) + 1):
         yield from (Form(sum(chosen)) for chosen in combinations(changes, count))
+    if is_tagged:
+        yield Form.TAGS_AS_WRITTEN
 
 
 def has_bare_tools(chat: Conversation) -> bool:
     return bool(chat.tools) and standard_tools(chat.tools or []) != chat.tools
 
 
-def in_form(chat: Conversation, form: Form) -> Conversation:
-    messages, tools, args = chat
+def in_form(
+    turns: list[Turn], record: Mapping[str, Any], args: Mapping[str, Any], form: Form
+) -> Conversation:
+    """The stored chat as a template gets it."""
+    if form & Form.TAGS_AS_WRITTEN:
+        return conversation_of(turns, {}, args)
+    messages, tools, args = conversation_of(turns, record, args)
     if form & Form.ARGS_IN_SYSTEM:
         has_system = messages[0]["role"] == "system"
         if prompt := system_text(_as_string(messages[0]) if has_system else "", dict(args)):
@@ -120,7 +128,7 @@ def _arguments(arguments: Any, form: Form) -> Any:
 
 
 def _with_ids(messages: list[Message]) -> list[Message]:
-    """Number the calls that have no id, and give each result the next. Some templates want nine characters."""
+    """Number the calls without an id, and give each result the next. Some templates want 9 characters."""
     numbered, waiting, count = [], [], 0
     for message in messages:
         if calls := message.get("tool_calls"):

@@ -6,7 +6,7 @@ _LENGTH = 8  # of each example
 
 
 def packing_leaks(model: Any) -> bool:
-    """True if a `transformers` model lets one packed example see another, so that it must not get packed rows.
+    """True if a `transformers` model lets one packed example see another. It must then get no packed rows.
 
     It changes the first example of a row and looks at the logits of the second, with the batch that
     `PackedCollator()` makes. The model's weights and its training mode stay as they were.

@@ -38,9 +38,9 @@ class Markers:
     def require(self, names: Iterable[str], template: str) -> None:
         if missing := [name for name in names if name not in self.ids]:
             raise CorpusmillError(
-                f"params.yaml: {self.setting}.template is {template}, but {self.tokenizer.path} lacks the markers "
-                f"{', '.join(missing)}. Add them to its special tokens (tokenizer.special_tokens, if this "
-                "project trains it), or choose another template."
+                f"params.yaml: {self.setting}.template is {template}, but {self.tokenizer.path} "
+                f"lacks the markers {', '.join(missing)}. Add them to its special tokens "
+                "(tokenizer.special_tokens, if this project trains it), or choose another template."
             )
 
 

@@ -86,7 +86,7 @@ class OwnTemplate:
             answer_ends=ends,
             answer_headers=header_numbers,
             headers=list(headers),
-            forms=np.array([one.form for one in written.values()], np.uint8),
+            forms=np.array([one.form for one in written.values()], np.uint16),
             failures=failures,
             notes={row: one.notes for row, one in written.items() if one.notes},
         )
@@ -101,9 +101,9 @@ class OwnTemplate:
         always = Form.ARGS_IN_SYSTEM if given and given - _reads(dialect) else Form(0)
         targets = [turn["train"] for turn in turns if turn["role"] == "assistant"]
         problems: list[UnusableChat] = []
-        for form in forms_for(chat):
+        for form in forms_for(chat, "tagged" in record):
             try:
-                shaped = in_form(chat, form | always)
+                shaped = in_form(turns, record, self.args, form | always)
                 guarded = self._guarded(shaped, dialect) if may_spell else shaped
                 written = self._write(dialect, memory, guarded, targets, form)
                 if guarded is not shaped and guarded != shaped:
@@ -137,7 +137,7 @@ class OwnTemplate:
         for index in (index for index, is_target in zip(indices, targets, strict=True) if is_target):
             span = found.span(index)
             notes |= _expect_answer(
-                dialect, chat.messages[index], text[span.start : found.marker_stops[span.end_marker]]
+                dialect, chat.messages[index], text[span.earliest : found.marker_stops[span.end_marker]]
             )
             answers.append(self._by_markers(found, span))
         pieces = found.pieces.copy()
@@ -252,23 +252,23 @@ def _has_tools(dialect: Dialect, chat: Conversation, text: str) -> bool:
     return "tools" in _reads(dialect) and all(name in text for name in names if isinstance(name, str))
 
 
-def _expect_answer(dialect: Dialect, message: Message, targets: str) -> set[str]:
-    """That the answer's text and its arguments are among the targets. Returns notes."""
+def _expect_answer(dialect: Dialect, message: Message, turn: str) -> set[str]:
+    """That the answer's text and its arguments are in its turn. Returns notes."""
     for call in message.get("tool_calls", ()):
         arguments = call["function"]["arguments"]
         for sought in [arguments.strip()] if isinstance(arguments, str) else arguments:
-            if sought not in targets and not _is_escaped(sought, targets, arguments):
+            if sought not in turn and not _is_escaped(sought, turn, arguments):
                 raise Unwritable("omits_call", "it leaves out or rewrites a call's arguments")
     content = message.get("content") or ""
-    if isinstance(content, str) and content.strip() in targets:
+    if isinstance(content, str) and content.strip() in turn:
         return set()
     texts = [content] if isinstance(content, str) else [part["text"] for part in content]
     pieces = [piece for text in texts for piece in dialect.tagger.between_flags(text)]
-    if pieces and pieces[-1] not in targets and "tool_calls" not in message:
+    if pieces and pieces[-1] not in turn and "tool_calls" not in message:
         raise Unwritable("changes_answer", "it rewrites the assistant's text")
-    return {"reasoning_left_out"} if any(piece not in targets for piece in pieces[:-1]) else set()
+    return {"reasoning_left_out"} if any(piece not in turn for piece in pieces[:-1]) else set()
 
 
-def _is_escaped(key: str, targets: str, arguments: Any) -> bool:
+def _is_escaped(key: str, turn: str, arguments: Any) -> bool:
     """Whether the name of an argument is there as JSON. A string of arguments must not be quoted again."""
-    return isinstance(arguments, dict) and (as_json(key) in targets or json.dumps(key) in targets)
+    return isinstance(arguments, dict) and (as_json(key) in turn or json.dumps(key) in turn)

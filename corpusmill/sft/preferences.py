@@ -6,7 +6,7 @@ from corpusmill.sft.cleaning import Record, answer_places, through_answer
 from corpusmill.sources.chat_values import UnusableChat
 
 _SHARED = ("tools", "template_args")
-_OWN = ("turns", "messages", "unstructured")
+_OWN = ("turns", "messages", "unstructured", "tagged")
 
 
 def pair_of(record: Record) -> list[Record]:

@@ -39,7 +39,7 @@ def token_variables(tokenizer: Tokenizer) -> dict[str, str]:
 
 @contextmanager
 def reference_for(tokenizer: Tokenizer) -> Iterator[Any]:
-    """The tokenizer as `transformers` loads its files, on our fixed date. Of SentencePiece, the template alone."""
+    """The tokenizer as `transformers` loads it, on our fixed date. Of SentencePiece, only the template."""
     from unittest.mock import patch
 
     import tokenizers
@@ -55,8 +55,8 @@ def reference_for(tokenizer: Tokenizer) -> Iterator[Any]:
             reference = PreTrainedTokenizerFast(tokenizer_object=empty, **given)  # type: ignore[no-untyped-call]
     except Exception as error:  # the compiled library raises bare Exceptions
         raise CorpusmillError(
-            f"{tokenizer.path}: transformers can't load it ({first_line(error)}), so its chat template can't be "
-            "checked. Mend the folder, or choose chatml or tags."
+            f"{tokenizer.path}: transformers can't load it ({first_line(error)}), so its chat template "
+            "can't be checked. Mend the folder, or choose chatml or tags."
         ) from None
     with patch.object(chat_template_utils, "datetime", SimpleNamespace(now=lambda: TODAY)):
         yield reference

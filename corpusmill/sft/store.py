@@ -93,7 +93,7 @@ class Split:
         return _mapped(self.folder / "labels.npy", len(self)) if self.kind == "kto" else None
 
     def pair(self, index: int) -> tuple[Ids, Ids, Ids]:
-        """In a DPO set: the ids of a pair's prompt, and those that follow in its chosen and its rejected chat."""
+        """In a DPO set: the ids of a pair's prompt, and the rest of its chosen and its rejected chat."""
         index = range(len(self) // 2)[index]
         sides = self.example(2 * index), self.example(2 * index + 1)
         shared = min(int(mask.argmax()) for _, mask in sides)
@@ -126,7 +126,7 @@ def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = Fal
     manifest = read_manifest(Path(folder))
     if not any_kind and (kind := manifest.get("kind", "sft")) != "sft":
         raise CorpusmillError(
-            f"{Path(folder).as_posix()} is a {kind} set, and training on it like this would teach its bad answers "
+            f"{Path(folder).as_posix()} is a {kind} set, and training like this would teach its bad answers "
             "too. Run `corpusmill export` on it, for TRL's trainer, or name a set of kind sft."
         )
     counts, place = manifest["splits"][split], Path(folder) / split
@@ -147,7 +147,7 @@ def stored_chats(folder: Path) -> Iterator[pa.Table]:
     """The chats that the examples were made of, a part at a time."""
     if "sources" not in read_manifest(folder):
         raise CorpusmillError(
-            f"{folder.as_posix()} was built before chat data held its chats. Build it again with `dvc repro -f`."
+            f"{folder.as_posix()} was built before chat data held its chats. Rebuild it: `dvc repro -f`."
         )
     for path in sorted(require(folder / "chats").glob("part-*.parquet")):
         try:
@@ -221,7 +221,7 @@ def write_split(
     packed: Ragged,
     labels: NDArray[np.bool_] | None,
 ) -> None:
-    """Write the `chosen` examples of the spool. `lengths`, `origins` and `labels` describe all that it has."""
+    """Write the `chosen` examples of the spool. `lengths`, `origins` and `labels` describe all of it."""
     folder.mkdir()
     starts, offsets = offsets_of(lengths), offsets_of(lengths[chosen])
     batches = np.split(chosen, np.searchsorted(offsets, range(_TOKENS_A_WRITE, offsets[-1], _TOKENS_A_WRITE)))

@@ -70,7 +70,7 @@ class FixedTemplate:
             answer_ends=2 * answers + 1,
             answer_headers=to_numpy(roles.indices.take(to_arrow(answers))),
             headers=headers.to_pylist(),
-            forms=np.full(len(chats), Form.ARGUMENTS_AS_STORED | Form.ARGS_IN_SYSTEM, np.uint8),
+            forms=np.full(len(chats), Form.ARGUMENTS_AS_STORED | Form.ARGS_IN_SYSTEM, np.uint16),
         )
 
     @property

@@ -156,6 +156,7 @@ def _record(said: list[Said], row: dict[str, Any], notes: Counter[str]) -> dict[
             messages, tools = chat_tools.without_tags(messages), tools or listed
         except UnusableChat as unusable:
             return record | {"unstructured": unusable.reason}
+        record["tagged"] = True
     if is_hermes or prompt != system or tools or any(one.structured for one in said):
         record["messages"] = _with_tool_names(messages) if is_sharegpt or "chat" in row else messages
     if tools:  # beside OpenAI's messages they reach the template as they are

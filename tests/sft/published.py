@@ -1,4 +1,4 @@
-"""The published templates that TRL ships, and chats to try on each. `python -m tests.sft.published` tries all."""
+"""The published templates that TRL ships, and chats for them. `python -m tests.sft.published` tries all."""
 
 import json
 import re

@@ -6,7 +6,7 @@ distinct pair of ids, so one run that is out of place is in it too.
 
 import re
 from collections.abc import Iterator
-from os.path import commonprefix
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -41,7 +41,7 @@ def as_served(splits: list[store.Split], tokenizer: Tokenizer) -> str:
                     ) from None
                 expect(not problem, f"Example {index} of {split.folder.name} {problem}.")
             count += len(sample)
-    return f"{count:,} sampled examples have the ids of apply_chat_template, and targets from its generation prompt on"
+    return f"{count:,} sampled examples have the ids of apply_chat_template, and targets after its prompt"
 
 
 def _sample(split: store.Split) -> dict[int, set[int]]:
@@ -83,9 +83,9 @@ def _problem(
 ) -> str | None:
     ids, mask = split.example(index)
     spells_marker = any(name in str(chat) for name in split.manifest["markers"])  # which we keep as text
-    if tokenizer.kind == "huggingface" and not spells_marker:
-        if applied(reference, chat)[: split.manifest["block_size"] + 1] != ids.tolist():
-            return "has other ids than apply_chat_template gives its chat"
+    has_ids = tokenizer.kind == "huggingface" and not spells_marker
+    if has_ids and applied(reference, chat)[: split.manifest["block_size"] + 1] != ids.tolist():
+        return "has other ids than apply_chat_template gives its chat"
     if split.manifest["loss"] == "all":
         return None
     turns = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
@@ -119,17 +119,17 @@ def _starts_well(reference: Any, chat: Conversation, turn: int, before: str, fir
         applied(reference, earlier, tokenize=False, add_generation_prompt=on) for on in (False, True)
     )
     bare = _bare(before)
-    if asked == unasked and isinstance(answer.get("content"), str) and answer.keys() == {"role", "content"}:
-        if _bare(after).startswith(_bare(answer["content"])[:_TAIL]):
-            return True
-    header = len(_bare(commonprefix([unasked, asked])))
+    text = _bare(answer["content"]) if isinstance(answer.get("content"), str) else ""
+    if asked == unasked and text and _bare(after).startswith(text[:_TAIL]):  # it has no generation prompt
+        return True
+    header = len(_bare(asked[: len(list(takewhile(bool, map(str.__eq__, unasked, asked))))]))
     for end in range(len(asked), max(0, len(asked) - 400), -1):
         written, rest = _bare(asked[max(0, end - 200) : end]), _UNIT.match(asked, end)
         if rest and (len(_bare(asked[:end])) < header - 2 or _bare(after).startswith(rest[1])):
             continue
         # The first target may hold the end of the prompt too.
         ends = (bare + _bare(first[:spanned]) for spanned in range(len(first) or 1))
-        if any(text.endswith(written[-_TAIL:]) for text in ends):
+        if any(one.endswith(written[-_TAIL:]) for one in ends):
             return True
     return False
 

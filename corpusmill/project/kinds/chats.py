@@ -93,7 +93,7 @@ class ChatSetSettings(SFTSettings):
         if self.kind != "sft" and self.loss == "all":
             yield f"{entry.key}.loss is all, but a {self.kind} set judges only an answer. Remove the setting."
         if self.kind != "sft" and self.too_long == "drop_turns":
-            yield f"{entry.key}.too_long is drop_turns, which would cut off the answer that is judged. Set it to drop."
+            yield f"{entry.key}.too_long is drop_turns, which cuts off the judged answer. Set it to drop."
 
 
 def feeds_kto(params: "Params", source: str | None) -> bool:
