@@ -1,10 +1,12 @@
 """The `sft` stage beside a loop of `apply_chat_template`, and its packing beside TRL's."""
 
+import shutil
 import sys
 import time
 import zlib
 from itertools import count, islice
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import orjson
@@ -51,6 +53,17 @@ def run(inputs: Inputs) -> None:
     report(f"sft, {wanted:,} chats", ours, "`apply_chat_template` loop", theirs)
     report(f"ingest and sft, {wanted:,} chats", both, "the same loop", theirs)
     _compare_packing(folder, data.tokens.lengths)
+    _ten_times(folder, settings, wanted)
+
+
+def _ten_times(folder: Path, settings: dict[str, Any], chats: int) -> None:
+    """For the memory: the snapshot again as ten sources."""
+    names = [f"chats{number}" for number in range(10)]
+    sources = {f"sources.local.{name}": settings["sources.local.chats"] for name in names}
+    project(folder, settings | sources | {"sft.sources": dict.fromkeys(names, 1)})
+    for name in names:
+        shutil.copytree(folder / "data/raw/chats", folder / "data/raw" / name, dirs_exist_ok=True)
+    print(f"| sft, {10 * chats:,} chats | {stage(folder, 'sft')} | | | |")
 
 
 def _compare_packing(folder: Path, lengths: Ids) -> None:

@@ -26,13 +26,6 @@ from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow, to_
 
 ROLES = ("system", "user", "assistant", "tool")
 
-# `apply_chat_template` sets these itself, or takes them as options of its own.
-RESERVED_ARGS = frozenset(
-    {"messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
-    | {"tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"}
-    | {"return_assistant_tokens_mask", "sanitize_control_tokens", "raise_exception", "strftime_now", "self"}
-)
-
 Message: TypeAlias = dict[str, Any]  # in OpenAI's form
 
 

@@ -5,7 +5,8 @@ from enum import IntFlag, auto
 from itertools import combinations
 from typing import Any, NamedTuple
 
-from corpusmill.core.turns import RESERVED_ARGS, Message, Turn
+from corpusmill.core.template_args import RESERVED_ARGS
+from corpusmill.core.turns import Message, Turn
 from corpusmill.sources.chat_tools import SYSTEM_ARGS, standard_tools, system_text
 from corpusmill.sources.chat_values import UnusableChat, as_json, from_string
 

@@ -3,21 +3,28 @@
 import json
 from collections.abc import Mapping
 from functools import cache
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
 from jinja2 import meta, nodes
+from jinja2.compiler import CodeGenerator, Frame
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 
 from corpusmill.sft.reference import TODAY
 
-_DICT_ATTRIBUTES = frozenset(dir(dict))
-_LOOP_VALUES = frozenset({"first", "last", "index", "index0"})
 _SEARCHES = ("startswith", "endswith", "split", "rsplit", "replace", "partition", "rpartition", "find")
+_SAFE: dict[type, frozenset[str]] = {
+    str: frozenset({*_SEARCHES, "strip", "lstrip", "rstrip"}),
+    dict: frozenset({"get", "items"}),
+    LoopContext: frozenset({"first", "last", "index", "index0"}),
+}
+_SCOPES = {"_loop_vars", "_block_vars"}  # Jinja adds these to every call
+_COMPACT = json.JSONEncoder(ensure_ascii=False, check_circular=False).encode
 
 
 def run(template: str, variables: Mapping[str, Any]) -> str:
@@ -48,21 +55,47 @@ def flags_of(template: str) -> tuple[str, ...]:
     return tuple(sorted(flags, key=lambda flag: (-len(flag), flag)))
 
 
+class _Compiler(CodeGenerator):
+    """Reads `message.role` straight from a dict, where Jinja would first look for such an attribute."""
+
+    def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        if hasattr(dict, node.attr):
+            super().visit_Getattr(node, frame)
+            return
+        self.write(f"(_of[{node.attr!r}] if (_of := ")
+        self.visit(node.node, frame)
+        self.write(
+            f").__class__ is dict and {node.attr!r} in _of else environment.getattr(_of, {node.attr!r}))"
+        )
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
-    """Jinja's checks take most of a rendering. These cases skip them, and give the same values."""
+    """Jinja's checks take most of a rendering. These cases would pass them, and so skip them."""
+
+    code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         kind = type(obj)
-        if kind is dict and attribute not in _DICT_ATTRIBUTES:
-            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
-        if kind is LoopContext and attribute in _LOOP_VALUES:
+        if attribute in _SAFE.get(kind, ()):
             return getattr(obj, attribute)
+        if kind is dict and not hasattr(dict, attribute) and attribute not in obj:
+            return self.undefined(obj=obj, name=attribute)
         if kind is Namespace and attribute[0] != "_":
             try:
                 return getattr(obj, attribute)
             except AttributeError:
                 pass
         return super().getattr(obj, attribute)
+
+    def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:  # type: ignore[override]
+        is_method = type(function) is BuiltinMethodType
+        if (
+            is_method
+            and function.__name__ in _SAFE.get(type(function.__self__), ())
+            and options.keys() <= _SCOPES
+        ):
+            return function(*args)
+        return super().call(context, function, *args, **options)
 
 
 class _GenerationBlocks(Extension):
@@ -86,6 +119,8 @@ def _to_json(
     separators: Any = None,
     sort_keys: bool = False,
 ) -> str:
+    if not ensure_ascii and indent is None and separators is None and not sort_keys:
+        return _COMPACT(value)
     return json.dumps(
         value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )

@@ -5,6 +5,7 @@ import json
 import re
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 # The closing quotes are optional, so that an open one is passed once, and not once for each escape.
@@ -38,6 +39,9 @@ def from_string(value: Any) -> Any:
     """A list or an object that was saved in a string: as JSON, or as Python or NumPy prints it."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
+    if "\\u" not in value and value.isascii():  # then it can hold no half of a surrogate pair
+        with suppress(ValueError):
+            return json.loads(value)
     for parse in (json.loads, _printed):
         try:
             return json.loads(whole_characters(as_json(parse(value))))

@@ -1,14 +1,16 @@
 """Builders for the tests of chat data."""
 
-import json
 from itertools import groupby
 
 import numpy as np
 
+from corpusmill.core.counts import Tally
+from corpusmill.core.documents import documents, with_chat
+from corpusmill.core.snapshots import open_snapshot, write_snapshot
+from corpusmill.core.turns import text_of_turns
 from corpusmill.sft.build import build_sft
 from corpusmill.sft.store import open_split
-from corpusmill.sources.chats import parse_chat
-from tests.helpers import make_snapshot
+from corpusmill.sources.chats import read_chat
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
 TAGS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
@@ -26,8 +28,12 @@ def numbered(count, word="question"):
 
 def snapshot_of(folder, rows):
     """A row is a chat in any layout, or a plain document."""
-    turns = [None if isinstance(row, str) else parse_chat(row) for row in rows]
-    return make_snapshot(folder, [row if isinstance(row, str) else json.dumps(row) for row in rows], turns)
+    chats = [read_chat(row, keep_rejected=True) for row in rows]
+    texts = [text_of_turns(chat.turns) if chat else row for row, chat in zip(rows, chats, strict=True)]
+    table = documents(texts, "chats.jsonl", range(1, len(rows) + 1), [chat and chat.turns for chat in chats])
+    table = with_chat(table, [chat and chat.extra for chat in chats])
+    write_snapshot(folder, [table], tally=Tally(read=len(rows)), about={"dataset": "chats"}, setting="chats")
+    return open_snapshot(folder)
 
 
 def build(folder, tokenizer, sources, weights=None, **settings):
@@ -42,7 +48,7 @@ def build(folder, tokenizer, sources, weights=None, **settings):
 
 def stored(folder, split="train"):
     """Each example's ids and mask, in the order of the input."""
-    data = open_split(folder / "sft", split)
+    data = open_split(folder / "sft", split, any_kind=True)
     order = np.argsort(data.origins()["line"].to_pylist(), kind="stable")
     return [tuple(part.tolist() for part in data.example(index)) for index in order]
 

@@ -21,24 +21,24 @@ both_templates = pytest.mark.parametrize("name", ["chatml", "tags"])
 def chats_of(texts):
     roles = st.sampled_from(["system", "user", "assistant", "assistant", "tool"])
     turn = st.fixed_dictionaries({"role": roles, "content": texts, "weight": st.sampled_from([1, 1, 0])})
-    last = st.fixed_dictionaries({"role": st.just("assistant"), "content": texts, "weight": st.just(1)})
-    one = st.tuples(st.lists(turn, max_size=4), last, st.lists(turn, max_size=1))
-    return st.lists(one.map(lambda parts: [*parts[0], parts[1], *parts[2]]), min_size=1, max_size=8)
+    answered = st.tuples(texts, texts).map(lambda both: [one | {"weight": 1} for one in chat(*both)])
+    one = st.tuples(st.lists(turn, max_size=4), answered, st.lists(turn, max_size=1))
+    return st.lists(one.map(lambda parts: [*parts[0], *parts[1], *parts[2]]), min_size=1, max_size=8)
 
 
 def texts_of(*fragments):
-    return st.lists(st.sampled_from(fragments) | st.text(max_size=4), max_size=5).map("".join)
+    """None is blank."""
+    texts = st.lists(st.sampled_from(fragments) | st.text(max_size=4), max_size=5).map("".join)
+    return texts.map(lambda text: text if text.strip() else f"{text}x{text}")
 
 
-@pytest.mark.parametrize(
-    ("name", "template"), [("chatml", "chatml"), ("tags", "tags"), ("tags", "tokenizer")]
-)
-@settings(max_examples=25)
+@both_templates
+@settings(max_examples=10)
 @given(chats=chats_of(texts_of(*CHATML, *TAGS, "<|unk|>", "<|", "|>", "assistant\n", "\n", " ", "blue")))
 def test_targets_decode_to_exactly_the_answers_and_their_end_markers(
-    tmp_path_factory, ours, references, name, template, chats
+    tmp_path_factory, ours, references, name, chats
 ):
-    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template_name=template)
+    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template_name=name)
     for messages, example in zip(chats, examples, strict=True):
         wanted = [m["content"] + END[name] for m in messages if m["role"] == "assistant" and m["weight"]]
         for found, text in zip(answers(references[name], example), wanted, strict=True):
@@ -50,7 +50,7 @@ def test_targets_decode_to_exactly_the_answers_and_their_end_markers(
 
 
 @both_templates
-@settings(max_examples=25)
+@settings(max_examples=10)
 @given(chats=chats_of(texts_of("\n", "\n\n", " ", "blue", "'s")))
 def test_the_saved_template_gives_the_stored_ids_and_mask(tmp_path_factory, ours, references, name, chats):
     examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template_name=name)

@@ -151,6 +151,8 @@ def test_same_bytes_in_another_process_folder_and_worker_count(
     here, there = tmp_path / "here", tmp_path / "there"
     assert len(snapshot_of(here / "data/raw/chats", numbered(400)).pieces) > 3
     shutil.copytree(ours["chatml"], here / "data/tokenizer")
+    with (here / "data/tokenizer/chat_template.jinja").open("a") as file:
+        file.write("{# now it is not ours, so Jinja runs it #}")
     write_params(here, {"sft.template": template, "sft.sources.chats": 1.5})
     shutil.copytree(here, there)
     monkeypatch.chdir(here)

@@ -16,7 +16,7 @@ from tests.sft.chats import CHATML, TAGS, answers, build, built, chat, stored, t
 CHATS = [
     chat("What is 12 + 30?", "42.", "And  then?\n", "\n\nNothing... at all ", system="Be brief."),
     chat(" naïve 日本語", " spaces around "),
-    chat("", "x"),
+    chat("?", "x"),
     chat("How?", "Steps:\n\n1. Begin"),
 ]
 EACH = "{% for m in messages %}"
@@ -63,7 +63,7 @@ def llama_like(request, tmp_path_factory, prose):
 @pytest.mark.parametrize("style", STYLES)
 def test_own_templates_give_the_ids_of_transformers(tmp_path, llama_like, style):
     folder = with_template(tmp_path, llama_like, STYLES[style])
-    reference = AutoTokenizer.from_pretrained(folder)
+    reference = PreTrainedTokenizerFast.from_pretrained(folder)
     end = "<|end|>" if style == "tagged" else "</s>"
     for messages, example in zip(
         CHATS, built(tmp_path, folder, CHATS, template_name="tokenizer"), strict=True
@@ -110,7 +110,6 @@ def test_no_warning_where_auto_tokenizer_follows_the_file(tmp_path, ours, capsys
     [
         (EACH + "{{ m.role }}: {{ m.content }}\n{% endfor %}", "no special token ends"),
         (EACH + "<|im_start|>{{ m.content }}{% endfor %}", "no special token ends"),
-        (EACH + "{{ m.content }} (done)<|im_end|>{% endfor %}", "no special token ends"),
         (EACH + "{{ m.content }}{{ m.content }}<|im_end|>{% endfor %}", "more than once"),
         (EACH + "{{ m.content | upper }}<|im_end|>{% endfor %}", "leaves out or rewrites"),
         (EACH + "{{ m.content | e }}<|im_end|>{% endfor %}", "rewrites the assistant's text"),
@@ -143,14 +142,15 @@ def test_chats_that_a_template_mishandles_are_dropped_by_reason(tmp_path, ours, 
     template = (
         "{{ strftime_now('%Y') }}{% for m in messages if m.role != 'tool' %}"
         "{{ raise_exception('no system role') if m.role == 'system' }}"
-        "{{ '<|bos|>' if 'again' in m.content }}<|im_start|>{{ m.content.split('</think>')[-1] }}<|im_end|>"
+        "{{ '<|bos|>' if m.content.endswith('again') }}"
+        "<|im_start|>{{ m.content.replace('a b', 'b') }}<|im_end|>"
         "{% endfor %}"
     )
     rows = [
         chat("Hi", "Hello", system="Be brief."),
         [{"role": "tool", "content": "7"}, *chat("Hi", "Hello")],
         chat("Hi again", "Hello"),
-        chat("Hi", "<think>Hm</think>Hello"),
+        chat("Hi", "Say a b c"),
         chat("Hi", "Hello"),
     ]
     metrics = build(

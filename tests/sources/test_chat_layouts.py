@@ -14,6 +14,8 @@ from corpusmill.sources.chats import parse_chat, read_chat
 from tests.sources.reading import column, jsonl, snapshot_of
 from tests.sources.test_chats import ANSWERED, ASKED, CALL, MESSAGES, RENDERED_CALL, turns
 
+pytestmark = pytest.mark.usefixtures("in_project")
+
 HELLO = [("user", "Hi", False), ("assistant", "Hello", True)]
 OLD, BYE = {"role": "assistant", "content": "Old"}, {"role": "user", "content": "Bye"}
 WORSE = {"role": "assistant", "content": "Go away"}

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import Field, JsonValue, field_validator
 
 from corpusmill.core.markers import REQUIRED_MARKERS
-from corpusmill.core.turns import RESERVED_ARGS
+from corpusmill.core.template_args import RESERVED_ARGS
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Entry, Kind, Product, Stage
 from corpusmill.project.kinds.tokenizer import trained_here
