@@ -106,7 +106,7 @@ def tune_keep(
 
     trials, best = {}, None
     for keep in sorted({*_KEEPS, present}, reverse=True):
-        found = now if keep == present else supply(keep, quick)
+        found = now if keep == present else supply(keep, tokens)
         if budget > repeats * found.size * (1 if keep == present else _SAFE):
             if keep > present:
                 continue

@@ -93,7 +93,8 @@ class NgramModel:
         chances *= self.uncopied_share
         chances += self.copied
         chances[self.starts] = 1
-        bits: Floats = -np.add.reduceat(np.log2(chances), self.starts, dtype=np.float64)
+        # The steps above round alike on every processor. A logarithm does not, so it gets more digits.
+        bits: Floats = -np.add.reduceat(np.log2(chances, dtype=np.float64), self.starts)
         return bits
 
 

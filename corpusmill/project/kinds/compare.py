@@ -1,6 +1,7 @@
 """`compare`: which of several sources trains the better model."""
 
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -62,6 +63,10 @@ class CompareSettings(Kind):
         if (tokenizer := self.tokenizer_in(entry.params)) != BYTES:
             yield Input(f"{entry.key}.tokenizer", tokenizer, "tokenizer", is_written=bool(self.tokenizer))
 
+    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
+        """DVC does not notice a dep that goes away, as the project's last tokenizer may."""
+        return [BYTES] * (self.tokenizer is None and self.tokenizer_in(entry.params) == BYTES)
+
     def problems(self, entry: Entry) -> Iterator[str]:
         if not self.targets and not entry.params.held_out:
             yield f"{entry.key} has no text to score. Set {entry.key}.targets, or add `held_out`."
@@ -71,10 +76,11 @@ def usual_tokenizers(params: "Params", sources: Sequence[str]) -> list[str]:
     """The project's tokenizers, from the likeliest to be trained with on these sources. Bytes come last."""
     mixes = [mix for name, mix in params.sources.mixed.items() if name in sources]
     shards = sorted(params.shards.items(), key=lambda pair: (pair[1].source not in sources, pair[0]))
-    return [
+    paths = [
         *(mix.tokenizer for mix in mixes if mix.tokenizer),
         *(settings.tokenizer for _, settings in shards),
         *[OUR_TOKENIZER] * bool(params.tokenizer),
         *(layout.pretrained_path(name).as_posix() for name in sorted(params.pretrained)),
         BYTES,
     ]
+    return [path for path in paths if not Path(path).is_relative_to(layout.VOCAB_BUNDLE)]  # it is lossy
