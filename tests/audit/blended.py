@@ -15,7 +15,7 @@ SHARDS = {"source": "blend", "tokenizer": "data/tokenizer"}
 SETTINGS = {
     "sources": {
         "local": {
-            **{name: {"path": f"{name}.jsonl"} for name in ("web", "books", "chats", "exam")},
+            **{name: {"path": f"{name}.jsonl"} for name in ("web", "books", "chats", "exam", "pairs")},
             "pages": {"path": "pages.jsonl", "columns": ["url", "stars", "topic"]},
         },
         "curated": {
@@ -47,6 +47,7 @@ SETTINGS = {
     "communication": {"sources": {"chats": 1, "books": 1}},
     "quality": {"sources": {"web": 1}},
     "sft": {"sources": {"chats": 1}, "block_size": 400},
+    "chat_sets": {"preferred": {"kind": "dpo", "sources": {"pairs": 1}}},
     "shards": {
         "nanogpt": SHARDS,
         "llmc": SHARDS | {"format": "llmc", "shard_tokens": 30000},
@@ -64,6 +65,9 @@ def make_project(folder, prose):
     write_jsonl(folder / "books.jsonl", [{"text": text} for text in texts[70:80] + copies + texts[80:110]])
     write_jsonl(folder / "chats.jsonl", chats_from(prose[150:180]))
     write_jsonl(folder / "exam.jsonl", [{"text": texts[100][100:300]}])
+    answers = zip([*texts[140:], texts[139][:300]], [*texts[130:140], texts[4]], strict=True)
+    pairs = ({"prompt": f"Say {n}.", "chosen": a[:300], "rejected": b} for n, (a, b) in enumerate(answers))
+    write_jsonl(folder / "pairs.jsonl", pairs)
     pages = (
         {
             "text": f"Home | News\n{text[:200]}",

@@ -68,6 +68,12 @@ def copy_inside_a_long_page(name):
     save(main_file(name), np.append(ids, page.delimited(EOS).ids))
 
 
+@noticed("chat_sets/preferred", "pairs", "two different prompts")
+def other_prompt(name):
+    with edited(Path("data", name, "train/tokens.npy")) as ids:
+        ids[4] += 1
+
+
 @noticed("raw/blend", "held_out", "The first is document 7.")
 @noticed("raw/blend", "origins", "The first is document 7.")
 def held_out_copy_in_a_mix(name):

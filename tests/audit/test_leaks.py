@@ -12,12 +12,13 @@ from tests.helpers import write_jsonl
 
 
 def test_a_builder_that_ignores_held_out_is_caught(blended):
-    """The sources have an exact copy, an edited one, and one inside a longer page."""
+    """The sources have copies: exact, edited, inside a longer page, and as a rejected answer."""
     change(Path(), {**NOTHING_HELD_OUT, "communication.sources": {"books": 1}})
-    build("communication", "sft")
+    build("communication", "sft", "chat_sets preferred")
     change(Path(), {"held_out": {"web": 5, "chats": 4}})
     assert outcome("communication", "held_out").detail.startswith("3 training documents")
     assert outcome("sft", "held_out").detail.startswith("4 training examples")
+    assert outcome("chat_sets/preferred", "held_out").detail.startswith("1 training examples")
 
 
 @pytest.mark.parametrize("tokenizer", ["data/vocab_bundle", "data/tokenizer"])
