@@ -39,9 +39,7 @@ def run(inputs: Inputs) -> None:
     ]
     for file in files:
         our_score, their_score = (_scores(file, texts) for texts in found)
-        print(
-            f"| Word F1 on {file.stem}: all pages, every second | {our_score} | trafilatura | {their_score} | |"
-        )
+        print(f"| Word F1 on {file.stem}: all, every second | {our_score} | trafilatura | {their_score} | |")
     shutil.rmtree(folder)
 
 

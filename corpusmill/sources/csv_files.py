@@ -20,6 +20,7 @@ _HEADER_SEARCH = 50  # lines
 _SAMPLE_CHARS = 1 << 16
 _COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # not a date, nor the words after a title's comma
 _VALUE = re.compile(r"[-+]?\d.*|\S+ \S+ .*", re.DOTALL)  # a number, a date or a sentence
+_TIGHT_DELIMITER = re.compile(f"[{_DELIMITERS}](?! )")
 _LONE_BACKSLASH = re.compile(r'(\\[\\"])|\\')
 
 
@@ -39,8 +40,8 @@ class _Header(NamedTuple):
 def looks_like_table(head: str, options: ReadOptions) -> bool:
     """Whether text starts with a header of several columns, and rows that fit it."""
     lines = head[:_SAMPLE_CHARS].splitlines(keepends=True)
-    header = _find_header(lines[:1], options) if lines and set(lines[0]) & set(_DELIMITERS) else None
-    # A space after every comma suggests a sentence, not a header.
+    # A space after every delimiter suggests a sentence, not a header.
+    header = _find_header(lines[:1], options) if lines and _TIGHT_DELIMITER.search(lines[0]) else None
     if header is None or len(header.names) < 2 or header.padded:
         return False
     rows = [row for row in islice(_lenient_rows(lines, header.delimiter), 1, 6) if row]

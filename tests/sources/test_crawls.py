@@ -119,13 +119,14 @@ def test_careful_is_trafilatura(monkeypatch):
 
 def test_lists_tables_and_code_stay_readable():
     html = page(
-        f"<main><header><h1>Locks</h1></header><div><p>{SENTENCE} <i class=date>Monday</i>.</p></div>"
+        "<main><header><h1>Locks</h1></header>"
+        f"<div><p>{SENTENCE} <i class=date>Now</i>.</p></div>"
         "<ul><li>gate<ul><li>hinge</ul></ul><ol><li>fill<li>open</ol>"
         "<table><tr><th>lock<th>drop<tr><td>upper<td>2 m</table>"
         "<pre>def fill():\n    <a class=headerlink>return</a></pre><div class='share-links'>Share</div></main>"
     )
     assert main_text(html).split("\n") == [
-        *["Locks", "", f"{SENTENCE} Monday.", "", "  • gate", "    • hinge", "  1. fill", "  2. open"],
+        *["Locks", "", f"{SENTENCE} Now.", "", "  • gate", "    • hinge", "  1. fill", "  2. open"],
         *["lock\t\tdrop", "upper\t\t2 m", "def fill():", "    return"],
     ]
 
