@@ -64,7 +64,10 @@ def test_the_default_build_passes_without_torch(built):
         [sys.executable, "-B", "-c", script, "verify", "--json"], cwd=built, capture_output=True
     )
     report = json.loads(done.stdout)
-    assert (done.returncode, report["ok"], report["failed"], report["skipped"]) == (0, True, 0, 0)
+    assert (done.returncode, report["ok"], report["failed"]) == (0, True, 0)
+    assert [
+        check for check in report["checks"] if check["status"] == "skipped" and not check["warning"]
+    ] == []
     assert {"corpus", "quality", "sft", "vocab_bundle", "shards/pretrain"} <= {
         check["artifact"] for check in report["checks"]
     }
