@@ -30,8 +30,9 @@ def write_held_out(
     metrics, room = {}, MAX_BYTES
     with atomic_folder(folder) as unfinished:
         for name, source in sorted(sources.items()):
-            count, tally = counts[name], Tally()
-            if count == "auto" and (count := automatic_count(source)) == 0:
+            asked, tally = counts[name], Tally()
+            count = automatic_count(source) if asked == "auto" else asked
+            if count == 0:
                 warn(f"held_out.{name} holds nothing out, since the source has only one distinct document.")
                 continue
             tables = first_distinct(source, count, tally, max_bytes=room)

@@ -46,7 +46,7 @@ def mix_metrics(surveys: Mapping[str, Survey], plan: Plan, phases: list[Phase], 
             "available_bytes": available,
             "passes": round(whole[name]["bytes"] / available, 6),
         }
-    metrics = {unit: sum(source[unit] for source in sources.values()), "sources": sources}
+    metrics: dict[str, Any] = {unit: sum(source[unit] for source in sources.values()), "sources": sources}
     if len(phases) > 1:
         first = plan.phase_ends[0]
         last = _amounts(surveys, plan, first, phases[-1].shares, unit)

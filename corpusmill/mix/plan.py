@@ -181,7 +181,7 @@ class _Deck:
                 reached += size
                 if reached >= target:
                     break
-        return np.array(places or [self._sizes[self._rest].argmin()])
+        return np.array(places or [int(self._sizes[self._rest].argmin())])
 
     def _take(self, places: Ids) -> Ids:
         hand, self._rest = self._rest[places], np.delete(self._rest, places)

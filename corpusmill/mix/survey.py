@@ -104,8 +104,8 @@ class Survey:
 
     def guess_total(self, sample: list[str]) -> int:
         """The source's size, from a sample of its texts."""
-        ratio = _sizes(sample, self._tokenizer).sum() / max(1, len(text_buffers(sample)[0]))
-        return math.ceil(ratio * self.source.manifest["text_bytes"])
+        ratio = int(_sizes(sample, self._tokenizer).sum()) / max(1, len(text_buffers(sample)[0]))
+        return math.ceil(ratio * int(self.source.manifest["text_bytes"]))
 
     def estimated_total(self) -> int:
         """The size of all that the mix may take. It is exact if the whole deck is counted."""
