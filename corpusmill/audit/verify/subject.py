@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from corpusmill.audit.verify.outcome import Skipped, pulled
-from corpusmill.audit.verify.outcome import expect as expect
+from corpusmill.audit.verify.outcome import Skipped, expect, pulled
 from corpusmill.audit.verify.record import Record
 from corpusmill.audit.verify.scan import Scan, scan
 from corpusmill.core.files import read_json
