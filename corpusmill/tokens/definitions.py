@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Literal
 
-Kind = Literal["huggingface", "vocab_and_merges", "bundle", "sentencepiece"]
+SavedAs = Literal["huggingface", "vocab_and_merges", "bundle", "sentencepiece"]
 
 TWO_PARTS = ("vocab.json", "merges.txt")
 ACCEPTED = (
@@ -12,7 +12,7 @@ ACCEPTED = (
 )
 
 
-def find_definition(path: Path) -> tuple[Path, Kind] | None:
+def find_definition(path: Path) -> tuple[Path, SavedAs] | None:
     """None for a folder that has none. A file is judged by its name alone."""
     folder = path.parent if path.name in ("tokenizer.json", *TWO_PARTS) and not path.is_dir() else path
     # A bundle's own tokenizer.json has its ids, but can't name its special tokens.

@@ -22,7 +22,7 @@ from corpusmill.core.markers import USUAL_NAMES
 from corpusmill.tokens.definitions import ACCEPTED, find_definition
 from corpusmill.tokens.disputed import DISPUTED, rows_with
 
-Kind = Literal["huggingface", "bundle", "sentencepiece"]
+EngineKind = Literal["huggingface", "bundle", "sentencepiece"]
 
 MAX_FILE_BYTES = 256 << 20
 
@@ -35,7 +35,7 @@ _AWKWARD_TEXTS = (
 _SAMPLE_CHARACTERS = 1000  # of each sampled text: the reference engine is slow
 
 
-class Vocabulary(Protocol):
+class Engine(Protocol):
     """The reference engine of a kind of tokenizer."""
 
     size: int
@@ -51,13 +51,13 @@ class Vocabulary(Protocol):
     def piece(self, token: int) -> bytes: ...
 
 
-_vocabularies: dict[str, Vocabulary] = {}
+_vocabularies: dict[str, Engine] = {}
 
 
 @dataclass(frozen=True)
 class Tokenizer:
     path: str
-    kind: Kind
+    kind: EngineKind
     sha256: str  # of `definition`
     definition: bytes = field(repr=False)  # tokenizer.json, vocab.json or the .model file
     config: dict[str, Any] = field(default_factory=dict, repr=False)  # with `chat_template`, if any
@@ -89,7 +89,7 @@ class Tokenizer:
         """The text of the ids, markers included."""
         return self.vocabulary().decode(np.asarray(ids).tolist())
 
-    def vocabulary(self) -> Vocabulary:
+    def vocabulary(self) -> Engine:
         if self.sha256 not in _vocabularies:
             _vocabularies[self.sha256] = _open_vocabulary(self.kind, self.definition)
         return _vocabularies[self.sha256]
@@ -120,7 +120,7 @@ class Tokenizer:
         return {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
 
 
-def _open_vocabulary(kind: Kind, definition: bytes) -> Vocabulary:
+def _open_vocabulary(kind: EngineKind, definition: bytes) -> Engine:
     if kind == "bundle":
         from corpusmill.tokens.bundle import BundleEngine
 
@@ -160,7 +160,7 @@ def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
     return CorpusmillError(f"{path.as_posix()} is not a tokenizer ({reason}). Name {ACCEPTED}.")
 
 
-def _read(path: Path) -> tuple[Kind, bytes, dict[str, Any]]:
+def _read(path: Path) -> tuple[EngineKind, bytes, dict[str, Any]]:
     """The kind, the definition and the configuration."""
     if (found := find_definition(path)) is None:
         raise _not_a_tokenizer(path, "it holds no tokenizer.json and no .model file")
@@ -195,7 +195,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
     }
 
 
-def _find_roles(vocabulary: Vocabulary, config: dict[str, Any]) -> dict[str, int]:
+def _find_roles(vocabulary: Engine, config: dict[str, Any]) -> dict[str, int]:
     """A token that the configuration names is never replaced by a guess, even if it can't be used."""
     roles = {}
     for role, usual_names in USUAL_NAMES.items():

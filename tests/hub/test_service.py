@@ -13,6 +13,8 @@ from pathlib import Path
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.export.run import export
+from corpusmill.project.settings.params import load_params
 from corpusmill.sources.hub import remote_files
 from corpusmill.sources.hub.fetch import fetch as fetch_dataset
 from corpusmill.sources.hub.listing import Request
@@ -233,3 +235,15 @@ def test_a_proxy_of_an_unknown_kind_is_a_clear_error(hub, fetch, monkeypatch):
     with pytest.raises(CorpusmillError, match=r"ALL_PROXY.*socks5://") as raised:
         fetch()
     assert "secret" not in str(raised.value)
+
+
+def test_an_exports_card_gives_the_commit_and_the_folder_can_be_fetched_as_it_is(hub, fetch):
+    commit = hub.publish("acme/web", FILES)
+    fetch()
+    export(load_params(), "web", Path("out"))
+    assert (
+        f"| `acme/web, config default, split train` | `{commit}` | 70 | 70 |"
+        in Path("out/README.md").read_text()
+    )
+    hub.publish("acme/copy", folder_bytes(Path("out")))
+    assert column(fetch("acme/copy")) == TEXTS
