@@ -106,7 +106,7 @@ def _mix(params: Params, name: str, on: list[str], tokens: int | None) -> _Propo
     targets = open_targets(params, on, sources, open_encoding(mix.tokenizer or BYTES, sources))
     built = open_snapshot(path).manifest.get("sources") if (path / MANIFEST).exists() else None
     tuned = tune_mix(mix, sources, targets, tokens=tokens, built=built, setting=setting)
-    present = {source: round(weight, 4) for source, weight in tuned.present.items()}
+    present = tuned.present
     passes = {source: round(count, 2) for source, count in tuned.passes.items()}
     table = [["source", "present", "tuned", "passes"]]
     table += [

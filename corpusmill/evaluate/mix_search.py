@@ -38,7 +38,6 @@ class TunedMix:
     passes: dict[str, float]  # over each source, at the new weights
     budget: int
     max_repeats: float
-    trials: int
     gain: Comparison
 
 
@@ -108,10 +107,12 @@ def tune_mix(
     def mixed(weights: Mapping[str, float]) -> Sample:
         return Sample.concatenate([samples[name].head(quota) for name, quota in quotas(weights).items()])
 
-    weights = weights_of(descend(loss, _start([present[name] for name in names], limits), limits))
+    found = descend(loss, _start([present[name] for name in names], limits), limits)
+    unchanged = tuple(round(present[name] * _WHOLE) for name in names)
+    weights = weights_of(found if over or loss(found) < loss(unchanged) - _LEAST_GAIN else unchanged)
     passes = {name: overall(weights)[name] * budget / max(sizes[name], 1) for name in names}
     gain = judge.gain(mixed(present), mixed(weights))
-    return TunedMix(present, weights, passes, budget, repeats, judge.trials, gain)
+    return TunedMix(weights_of(unchanged), weights, passes, budget, repeats, gain)
 
 
 def descend(loss: Callable[[Parts], float], parts: Parts, limits: list[int]) -> Parts:

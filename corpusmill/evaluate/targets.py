@@ -92,7 +92,7 @@ def choose_targets(
         np.repeat(np.arange(len(sources)), unit_counts),
         np.bincount(unit_of_passage, np.diff(text_buffers(texts)[1])).astype(np.float64),
         np.concatenate([*reserved, *(hashes_and_sizes(snapshot)[0] for snapshot in held_out)]),
-        LeakCheck.against(pa.concat_arrays([*scored, *guarded])),
+        LeakCheck.against(pa.concat_arrays(guarded)),
     )
 
 
@@ -125,8 +125,10 @@ def _choose(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes
             f"{name} is too small to tell much: {len(documents)} documents, {text_bytes:,} bytes scored. "
             f"A verdict may hold for these documents alone. {more}"
         )
-    whole = passages[np.isin(passages.documents, documents)].reaching(_GUARDED_BYTES)
-    return pa.concat_arrays(parts), _joined(whole), documents, units
+    is_guarded = np.isin(passages.documents, documents)
+    is_guarded &= np.cumsum(passages.sizes * is_guarded) <= _GUARDED_BYTES
+    is_guarded[np.concatenate(places)] = True
+    return pa.concat_arrays(parts), _joined(passages[is_guarded]), documents, units
 
 
 def _joined(passages: Passages) -> pa.Array:

@@ -39,10 +39,8 @@ class Judge:
         self._searched, self._unseen = targets.halves()
         self._weights = self._searched.weights()
         self.model = NgramModel.for_scoring(self._searched.passages, targets.encoding.vocab_size)
-        self.trials = 0
 
     def bits_per_byte(self, counts: Counts) -> float:
-        self.trials += 1
         return float((self._searched.by_unit(self.model.bits(counts)) * self._weights).sum())
 
     def gain(self, present: Sample, tuned: Sample) -> Comparison:

@@ -42,6 +42,12 @@ def test_copies_of_scored_text_are_left_out_and_a_quotation_costs_only_its_lines
     assert any(f"{prose[101]}\n{prose[102][:100]}" in text for text in texts)
 
 
+def test_a_long_system_prompt_costs_a_chat_only_that_line(drawn, prose):
+    answers = [f"{number}. {text[:300]}" for number, text in enumerate(prose[1:20])]
+    chats = [f"{prose[0]}\n{answer}" for answer in answers]
+    assert set(drawn([*chats[5:], chats[0].upper()], chats[:5])) == set(answers[5:])
+
+
 def test_a_sample_is_spread_over_the_source_and_does_not_depend_on_its_order(drawn, prose):
     texts = drawn(prose[10:], prose[:5], 60_000)
     rows = [prose.index(text) for text in texts if text in prose]

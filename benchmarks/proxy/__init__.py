@@ -1,0 +1,1 @@
+"""Experiments that hold `compare` and `tune` to transformers trained for minutes."""
