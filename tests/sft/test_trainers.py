@@ -10,8 +10,17 @@ from corpusmill.sft.isolation import packing_leaks
 from tests.sft.published import ROWS, source_of, write_tokenizer
 from tests.sft.trainers import CHATS, PAIRS, exported, first_sft_losses, losses
 
-SIZES = {"vocab_size": 320, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+SIZES = {"vocab_size": 300, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 INNER = {"intermediate_size": 32, "num_key_value_heads": 2}
+
+
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Threads only wait for each other on such small tensors, and for long on a busy machine."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(threads)
 
 
 def tiny(kind, **more):
@@ -21,22 +30,22 @@ def tiny(kind, **more):
 
 
 @pytest.fixture(scope="module")
-def qwen(tmp_path_factory):
+def llama(tmp_path_factory):
     """A model, and a tokenizer with a template that writes tools, and its folder."""
-    folder = write_tokenizer(tmp_path_factory.mktemp("qwen"), [source_of("qwen2_5")])
-    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, eos_token="<|im_end|>")
+    folder = write_tokenizer(tmp_path_factory.mktemp("llama"), [source_of("llama3_1")])
+    tokenizer = transformers.PreTrainedTokenizerFast.from_pretrained(folder, eos_token="<|eot_id|>")
     return tiny("llama", **INNER, initializer_range=0.5), tokenizer, folder
 
 
-def test_the_first_loss_is_that_of_trls_own_preparation(tmp_path, qwen):
-    ours, packed, theirs = first_sft_losses(*qwen, tmp_path, [*CHATS, ROWS["tools string"]])
+def test_the_first_loss_is_that_of_trls_own_preparation(tmp_path, llama):
+    ours, packed, theirs = first_sft_losses(*llama, tmp_path, [*CHATS, ROWS["tools string"]])
     assert ours == pytest.approx(theirs, rel=1e-5)
     assert ours == pytest.approx(packed, rel=1e-5)
 
 
 @pytest.mark.parametrize(("kind", "untrained"), [("dpo", math.log(2)), ("kto", 0.5)])
-def test_preferences_train(tmp_path, qwen, kind, untrained):
-    model, tokenizer, folder = qwen
+def test_preferences_train(tmp_path, llama, kind, untrained):
+    model, tokenizer, folder = llama
     asked, called = ROWS["tools dict"]["messages"]
     with_tools = {
         "prompt": [asked],

@@ -1,4 +1,4 @@
-"""TRL's trainers on exported chat data. `python -m tests.sft.trainers MODEL` tries a real model from the Hub."""
+"""TRL's trainers on exported chat data. `python -m tests.sft.trainers MODEL` tries a real model."""
 
 import copy
 import math
@@ -73,12 +73,21 @@ def first_sft_losses(model, tokenizer, path, folder, rows):
 if __name__ == "__main__":
     import torch
     from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+    from trl.chat_template_utils import get_training_chat_template
 
     path = download_tokenizer(sys.argv[1])
     model = AutoModelForCausalLM.from_pretrained(sys.argv[1], dtype=torch.float32)
     tokenizer = PreTrainedTokenizerFast.from_pretrained(path)
     with TemporaryDirectory() as scratch:
-        print("first losses of SFT:", first_sft_losses(model, tokenizer, path, Path(scratch), CHATS))
+        found = first_sft_losses(model, tokenizer, path, Path(scratch), CHATS)
+        print("first losses of SFT, from our rows, our packed rows and TRL's own:", found)
+        # TRL also trains on a line break after the end marker, which no model has to write.
+        tokenizer.chat_template = get_training_chat_template(tokenizer).replace(
+            "<|im_end|>\\n' }}\n        {%- endgeneration %}", "<|im_end|>' }}{% endgeneration %}{{ '\\n' }}"
+        )
+        chats = exported(Path(scratch, "again"), path, CHATS, messages=True)
+        found = losses("SFT", model, tokenizer, chats, Path(scratch), steps=1, assistant_only_loss=True)
+        print("TRL's own, without that line break:", found)
         for kind in ("dpo", "kto"):
             dataset = exported(Path(scratch, kind), path, PAIRS, kind=kind)
             print(kind, losses(kind.upper(), model, tokenizer, dataset, Path(scratch), max_length=256))
