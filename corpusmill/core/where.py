@@ -15,6 +15,8 @@ import pyarrow as pa
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
 
+NOT_A_NUMBER = "_not_a_number"  # ends the reason where a number was wanted, and text such as `3,5` stood
+
 _SCALARS = (str, int, float, type(None))
 
 
@@ -42,9 +44,11 @@ def where_failures(table: pa.Table, where: Mapping[str, Any]) -> list[str | None
     """For each document, None if it stays, else `where_NAME`, after the first column that fails."""
     reasons: list[str | None] = [None] * len(table)
     for name, condition in where.items():
+        is_numeric = _is_numeric(condition)
         for row, value in enumerate(column_values(table, name)):
             if reasons[row] is None and not _meets(value, condition):
-                reasons[row] = f"where_{name}"
+                is_word = isinstance(value, str) and value.strip() and _number(value) is None
+                reasons[row] = f"where_{name}{NOT_A_NUMBER if is_word and is_numeric else ''}"
     return reasons
 
 
@@ -57,6 +61,12 @@ def require_columns(wanted: Iterable[str], known: Collection[str], setting: str)
                 f"params.yaml: {setting} names the column {name!r}, which the source does not have "
                 f"(columns found: {found}). Fix the name."
             )
+
+
+def _is_numeric(condition: Any) -> bool:
+    if isinstance(condition, dict | list):
+        return all(map(_is_numeric, condition.values() if isinstance(condition, dict) else condition))
+    return type(condition) in (int, float)
 
 
 def _meets(value: Any, condition: Any) -> bool:

@@ -18,7 +18,7 @@ _FRONT_MATTER = re.compile(r"---\n(.*?)\n---", re.DOTALL)
 _CARD_KEY = re.compile(
     r"^(configs|dataset_info|task_categories|size_categories|pretty_name|license|language):", re.M
 )
-_BESIDE_CARD = re.compile(r"(?i)(readme|licen[sc]e|citation|notice)(\.\w+)?|dataset_infos\.json|[^.]+\.py")
+_BESIDE_CARD = re.compile(r"(?i)(readme|licen[sc]e|citation|notice)(\.\w+)?|dataset_infos\.json")
 
 
 def saved_dataset_files(folder: Path, name: str) -> set[str] | None:
@@ -45,14 +45,14 @@ def card_files(top: Path, names: list[str]) -> set[str]:
     """Of these files, each dataset's card, and the licence and the script beside it."""
     found: set[str] = set()
     for card in (name for name in names if name.rpartition("/")[2] == "README.md"):
+        if not _CARD_KEY.search(front_matter := _front_matter(top / card)):
+            continue
         folder = card.removesuffix("README.md")
-        inside = (
-            [name.removeprefix(folder) for name in names if name.startswith(folder)]
-            if _CARD_KEY.search(_front_matter(top / card))
-            else []
-        )
-        if any(map(holds_rows, inside)) or any(name.startswith("data/") for name in inside):
-            found.update(folder + name for name in inside if "/" not in name and _BESIDE_CARD.fullmatch(name))
+        inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+        if any(holds_rows(name) or name.startswith("data/") for name in inside):
+            scripts = (".py",) if "dataset_info:" in front_matter else ()
+            beside = (name for name in inside if _BESIDE_CARD.fullmatch(name) or name.endswith(scripts))
+            found.update(folder + name for name in beside if "/" not in name)
     return found
 
 

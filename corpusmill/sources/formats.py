@@ -106,7 +106,7 @@ def _textual_rows(file: BinaryIO, suffix: str, head: bytes, options: ReadOptions
         kind, doubt = _textual_format(sample, suffix, options)
         if FORMATS[kind].first_bytes:
             raise damaged(kind, "it holds text, perhaps an error page")
-        for reason in filter(None, [doubt, in_doubt and "two_encodings"]):
+        for reason in filter(None, [doubt, "two_encodings" if in_doubt else None]):
             yield WHOLE_FILE, Event("doubt", reason)
         yield from FORMATS[kind].read(OpenFile(file, suffix, options, encoding))
 

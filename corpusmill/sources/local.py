@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import pyarrow as pa
 
@@ -14,7 +14,7 @@ from corpusmill.core.errors import CorpusmillError, printable, warn
 from corpusmill.core.snapshots import within_budget
 from corpusmill.sources.dataset_folders import canonical_split, card_files, splits_of
 from corpusmill.sources.folders import Folder, list_folder
-from corpusmill.sources.formats import suffix_of
+from corpusmill.sources.formats import holds_rows, suffix_of
 from corpusmill.sources.options import ReadOptions
 from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files, source_tables
 
@@ -91,6 +91,8 @@ def _files(
         [] if source.include else card_files(source.top, names), "skipped_dataset_metadata"
     )
     data = [name for name in names if name not in skipped]
+    if "README.md" in data and data[1:] and all(holds_rows(name) for name in data if name != "README.md"):
+        warn(f'{source.label}/README.md is read as a document. `include: ["!README.md"]` leaves it out.')
     splits = splits_of(source.top, [name or source.top.name for name in data], options.split)
     found = ", ".join(sorted(set(splits.values())))
     if options.split is None:
@@ -109,9 +111,7 @@ def _files(
         tally.note(reason)
         tally.name(reason, _name(source, name))
     files = [
-        SourceFile(_name(source, name), partial(open, _path(source, name), "rb"))
-        for name in names
-        if name not in skipped
+        SourceFile(_name(source, name), partial(_open, source, name)) for name in names if name not in skipped
     ]
     if not files:
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(tally.noted.items()))
@@ -124,6 +124,10 @@ def _files(
 
 def _path(source: Folder, name: str) -> str:
     return f"{source.top}/{name}" if name else str(source.top)
+
+
+def _open(source: Folder, name: str) -> BinaryIO:
+    return open(_path(source, name), "rb")  # noqa: PTH123
 
 
 def _name(source: Folder, name: str) -> str:

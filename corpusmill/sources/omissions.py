@@ -2,6 +2,7 @@
 
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import warn
+from corpusmill.core.where import NOT_A_NUMBER
 from corpusmill.sources.rows import UNLISTED
 
 _WARNINGS = {
@@ -22,12 +23,14 @@ _WARNINGS = {
     "quotation_marks": "read as quoted, but quotation marks may be text (set `quoting: double` or `none`)",
     "two_encodings": "valid in UTF-8 as well as in `encoding`, which wins only in a source of one file",
 }
+_NOT_A_NUMBER = "left out, as `where` found text that is no plain number (write 1200.5, not 1,200.5)"
 _ROUTINE = ("blank", "empty_file", "past_max_documents", "joined_into_chat", "other_branch", *UNLISTED)
 
 
 def warn_of_omissions(tally: Tally, doubts: Tally, setting: str) -> None:
     counts, listed = tally.dropped + tally.noted + doubts.noted, tally.listed | doubts.listed
-    for kind, what in _WARNINGS.items():
+    not_numbers = {kind: _NOT_A_NUMBER for kind in sorted(counts) if kind.endswith(NOT_A_NUMBER)}
+    for kind, what in (_WARNINGS | not_numbers).items():
         if count := counts[kind]:
             warn(f"{setting}: {count} {what}: {'; '.join(listed[kind][:5])}{'; ...' * (count > 5)}")
     others = sorted(kind for kind in +tally.dropped if kind not in (*_WARNINGS, *_ROUTINE))

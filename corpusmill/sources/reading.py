@@ -147,4 +147,5 @@ def _counted(
         yield from filter(len, batch.tables)
         if batch.fault:
             raise CorpusmillError(batch.fault)
-    require_named_columns()
+    if tally.read > tally.dropped["empty_file"]:
+        require_named_columns()

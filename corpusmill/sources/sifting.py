@@ -4,7 +4,7 @@ import numpy as np
 
 from corpusmill.core.arrays import as_text_array, to_arrow
 from corpusmill.core.documents import COLUMN_PREFIX, column_names
-from corpusmill.core.where import where_failures
+from corpusmill.core.where import NOT_A_NUMBER, where_failures
 from corpusmill.sources.options import ReadOptions
 from corpusmill.sources.pages import UnusablePage, page_text
 from corpusmill.sources.rows import UNLISTED, Batch, place
@@ -30,7 +30,7 @@ def sifted(options: ReadOptions, batch: Batch) -> Batch:
         dropped = dict.fromkeys(rows_with_secrets(table), "secret") | dropped
     for row, reason in sorted(dropped.items()):
         batch.tally.drop(reason)
-        if reason not in UNLISTED and not reason.startswith("where_"):
+        if reason.endswith(NOT_A_NUMBER) or not (reason in UNLISTED or reason.startswith("where_")):
             batch.tally.name(reason, place(table["file"][row].as_py(), table["line"][row].as_py()))
     if dropped:
         table = table.take(to_arrow(np.delete(np.arange(len(table)), list(dropped))))

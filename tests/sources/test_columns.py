@@ -101,3 +101,9 @@ def test_a_tables_own_types_become_plain_values():
 def test_a_malformed_condition_is_refused(condition):
     with pytest.raises(ValidationError, match=r"where\.score"):
         LocalSource(path="a", where={"score": condition})
+
+
+def test_a_number_in_another_spelling_is_not_dropped_in_silence(capsys):
+    snapshot = snapshot_of("a.csv", "text;score\na;4\nb;3,5\nc;1\nd;\n", where={"score": {"min": 3}})
+    assert snapshot.manifest["dropped"] == {"where_score": 2, "where_score_not_a_number": 1}
+    assert "no plain number (write 1200.5, not 1,200.5): a.csv, line 3" in capsys.readouterr().err

@@ -106,3 +106,9 @@ def test_notes_and_code_are_no_dataset(capsys):
     )
     assert len(texts_of("p")) == 4
     assert not capsys.readouterr().err
+
+
+def test_a_plain_readme_among_tables_is_pointed_out(capsys):
+    write({"p/README.md": "About", "p/a.jsonl": jsonl([{"text": "a"}])})
+    assert texts_of("p") == ["About", "a"]
+    assert "p/README.md is read as a document" in capsys.readouterr().err
