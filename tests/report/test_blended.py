@@ -47,7 +47,7 @@ def test_a_mix_has_the_tokens_shares_and_passes_of_its_documents(folder):
     available = pq.read_table(folder / "data/raw/clean")["text"].to_pylist()
     passes = len("".join(taken).encode()) / len("".join(available).encode())
     share = f"{tokens['clean'] / tokens.total():.1%}"
-    assert f"clean {len(taken)} {tokens['clean']:,} 60.0% {share} {passes:.2f} notes" in text
+    assert f"clean 60.0% {share} {passes:.2f} {tokens['clean']:,} {len(taken)} notes" in text
     assert f"blend {tokens.total():,} tokens" in text and text.endswith("100.0%")
     assert f"clean {share}" in words(section(folder, "artifacts"))
     assert "mixed as blend" in section(folder, "sources")

@@ -40,3 +40,10 @@ def test_an_ngram_does_not_span_two_windows():
     halves = np.array([[0, *range(100, 110), *range(1, 10)], [*range(10, 20), *range(200, 210)]])
     contents = Contents("windows", {"train": Split((halves.ravel(),), np.array([0, 20, 40]))}, {}, 20)
     assert count([range(1, 20)], contents)["none"] == 1
+
+
+def test_a_lone_ngram_is_found_at_every_place_in_a_stream():
+    stream = np.arange(50, dtype=np.uint16)
+    texts = [range(start, start + 13) for start in range(38)]
+    contents = Contents("stream", {"train": Split((stream,))})
+    assert all(count([text], contents)["all"] == 1 for text in texts)

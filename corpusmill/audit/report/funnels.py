@@ -7,6 +7,7 @@ from typing import Any
 
 from corpusmill.audit.report.facts import Facts
 from corpusmill.core.held_out import REASONS
+from corpusmill.project import layout
 from corpusmill.project.kinds.base import Output
 
 Metrics = Mapping[str, Any]
@@ -18,6 +19,7 @@ class Step:
     read: int
     kept: int
     dropped: Mapping[str, int]
+    has_cuts: bool = False  # the page lists its reasons in full elsewhere
 
 
 def funnel(facts: Facts, source: str) -> list[Step]:
@@ -29,7 +31,8 @@ def held_out_drops(facts: Facts) -> dict[str, list[int]]:
     """For each output that keeps held-out text out, its drops under each of the rule's reasons."""
     drops = {}
     for name, output in facts.outputs.items():
-        if output.reader != "metrics" and output.entry.settings.STAGES[-1].trains:
+        is_scored = output.reader == "metrics" or output.path == layout.TEST_SPLIT
+        if output.entry.settings.STAGES[-1].trains and not is_scored:
             dropped = _dropped(facts.metrics[name])
             drops[name] = [dropped.get(reason, 0) for reason in REASONS.values()]
     return drops
@@ -78,4 +81,5 @@ def _weighted_step(name: str, tally: Metrics, kind: str | None) -> Step:
 
 
 def _step(name: str, tally: Metrics) -> Step:
-    return Step(name, tally["read"], tally["kept"], tally["dropped"])
+    is_cleaned_source = "pieces" in tally and "source" in tally
+    return Step(name, tally["read"], tally["kept"], tally["dropped"], is_cleaned_source)

@@ -5,11 +5,13 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from corpusmill.audit.report.artifacts import ArtifactFacts
 from corpusmill.core.arrays import Ids, Ragged, offsets_of
 from corpusmill.core.held_out import HeldOut
-from corpusmill.core.ngrams import NGRAM, NgramIndex, token_ngrams
+from corpusmill.core.ngrams import NGRAM, Hashes, NgramIndex, token_ngrams
+from corpusmill.core.order import scramble
 from corpusmill.core.parallel import thread_map
 from corpusmill.corpora.token_files import read_windows
 from corpusmill.outputs.artifacts import BATCH_TOKENS, Contents
@@ -25,6 +27,8 @@ TEST_SPLIT = "the test split"
 _VALIDATION_TOKENS = 1_000_000
 _HELD_OUT_CHARACTERS = 2_000_000
 _TOKENS_AT_ONCE = 1 << 15  # so that the hashes stay in the processor's cache
+_BLOCK = (NGRAM + 1) // 2
+_BLOCK_WEIGHTS = scramble(np.arange(1, _BLOCK + 1, dtype=np.uint64))
 
 
 def measure_overlaps(
@@ -82,8 +86,11 @@ def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str
     ngrams = {label: _ngrams_by_text(texts) for label, texts in sets.items()}
     index = NgramIndex.of(np.concatenate([np.zeros(0, np.uint64), *(each.ids for each in ngrams.values())]))
     found = np.zeros(len(index), bool)
-    for entries in thread_map(partial(_entries_in, index), _batches(contents) if len(index) else ()):
-        found[entries] = True
+    if len(index):
+        ids = np.concatenate([texts.ids for texts in sets.values()])
+        blocks = NgramIndex.of(_block_hashes(sliding_window_view(ids, _BLOCK)))
+        for entries in thread_map(partial(_entries_in, index, blocks), _batches(contents)):
+            found[entries] = True
     counted: dict[str, Overlap] = {}
     for label, each in ngrams.items():
         shared = np.diff(offsets_of(found[index.find(each.ids)[1]])[each.offsets])
@@ -111,11 +118,23 @@ def _batches(contents: Contents) -> Iterator[Ids]:
     )
 
 
-def _entries_in(index: NgramIndex, ids: Ids) -> Ids:
-    if ids.ndim == 2:
-        parts = np.array_split(ids, -(-ids.size // _TOKENS_AT_ONCE))
-    else:
-        parts = [
-            ids[start : start + _TOKENS_AT_ONCE + NGRAM - 1] for start in range(0, len(ids), _TOKENS_AT_ONCE)
-        ]
+def _entries_in(index: NgramIndex, blocks: NgramIndex, ids: Ids) -> Ids:
+    rows = ids if ids.ndim == 2 else _near_known_blocks(blocks, ids)
+    parts = np.array_split(rows, 1 + rows.size // _TOKENS_AT_ONCE)
     return np.concatenate([index.find(token_ngrams(part))[1] for part in parts])
+
+
+def _near_known_blocks(blocks: NgramIndex, ids: Ids) -> Ids:
+    """The stretches of a stream where an n-gram may match, found with a seventh of the look-ups.
+
+    Cut the stream into blocks of 7 tokens: every 13 in a row hold a whole one.
+    """
+    width = 2 * NGRAM - _BLOCK
+    if len(ids) < width:
+        return ids[None]
+    known, _ = blocks.find(_block_hashes(ids[: len(ids) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)))
+    return sliding_window_view(ids, width)[np.clip(known * _BLOCK - (NGRAM - _BLOCK), 0, len(ids) - width)]
+
+
+def _block_hashes(blocks: Ids) -> Hashes:
+    return scramble(np.einsum("ij,j->i", blocks, _BLOCK_WEIGHTS, dtype=np.uint64, casting="unsafe"))
