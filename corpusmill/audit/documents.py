@@ -39,7 +39,7 @@ def documents_in(source: str, table: pa.Table, rows: list[int]) -> list[Document
 
 def documents_at(snapshot: Snapshot, rows: Iterable[int]) -> dict[int, Document]:
     """By row, in order. Rows past the end are left out."""
-    found, wanted = {}, sorted(set(rows))
+    found, wanted = dict[int, Document](), sorted(set(rows))
     for piece in snapshot.pieces:
         if inside := [row for row in wanted if 0 <= row - piece.first < piece.documents]:
             documents = documents_in(snapshot.name, piece.read(), [row - piece.first for row in inside])

@@ -58,7 +58,7 @@ def first_drops(snapshot: Snapshot, wanted: Mapping[str, int]) -> list[Drop]:
 
 def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Drop]:
     drops = [_drop(snapshot.manifest.get("source"), dict(entry)) for entry in entries]
-    by_row = {}
+    by_row: dict[tuple[str, int], Document] = {}
     for name in {drop.origin.source for drop in drops}:
         if source := _if_here(name):
             rows = (drop.row for drop in drops if drop.origin.source == name and drop.row is not None)
@@ -76,7 +76,7 @@ def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Dr
             drop,
             origin=document.origin if document else drop.origin,
             document=document,
-            matched_document=drop.matched and by_origin.get(drop.matched),
+            matched_document=by_origin.get(drop.matched) if drop.matched else None,
         )
 
     return list(map(completed, drops))
@@ -89,7 +89,7 @@ def _drop(source: str | None, entry: dict[str, Any]) -> Drop:
 
 
 def _documents_by_origin(origins: set[Origin]) -> dict[Origin, Document]:
-    found = {}
+    found: dict[Origin, Document] = {}
     for name, group in groupby(sorted(origins, key=lambda each: each.source), key=lambda each: each.source):
         if snapshot := _if_here(name):
             documents = documents_from(snapshot, set(map(_place, group)))

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
 
 from corpusmill.audit.report.artifacts import ArtifactFacts
 from corpusmill.core.arrays import Ids, Ragged, offsets_of
@@ -84,7 +85,9 @@ def _held_texts(held_out: HeldOut) -> list[str]:
 def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str, Overlap]:
     """Count each set's texts by how many of their n-grams the train split holds, in one pass over it."""
     ngrams = {label: _ngrams_by_text(texts) for label, texts in sets.items()}
-    index = NgramIndex.of(np.concatenate([np.zeros(0, np.uint64), *(each.ids for each in ngrams.values())]))
+    index = NgramIndex.of(
+        np.concatenate([np.zeros(0, np.uint64), *(hashes for hashes, _ in ngrams.values())])
+    )
     found = np.zeros(len(index), bool)
     if len(index):
         ids = np.concatenate([texts.ids for texts in sets.values()])
@@ -92,20 +95,19 @@ def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str
         for entries in thread_map(partial(_entries_in, index, blocks), _batches(contents)):
             found[entries] = True
     counted: dict[str, Overlap] = {}
-    for label, each in ngrams.items():
-        shared = np.diff(offsets_of(found[index.find(each.ids)[1]])[each.offsets])
-        shares = (shared > 0).astype(int) + (2 * shared >= each.lengths) + (shared == each.lengths)
+    for label, (hashes, sizes) in ngrams.items():
+        shared = np.diff(offsets_of(found[index.find(hashes)[1]]).take(offsets_of(sizes)))
+        shares = (shared > 0).astype(int) + (2 * shared >= sizes) + (shared == sizes)
         counts = dict(zip(SHARES, np.bincount(shares, minlength=len(SHARES)).tolist(), strict=True))
-        counted[label] = counts if len(each) else "the texts are too short"
+        counted[label] = counts if len(sizes) else "the texts are too short"
     return counted
 
 
-def _ngrams_by_text(texts: Ragged) -> Ragged:
-    """The hashes of each text that has an n-gram."""
+def _ngrams_by_text(texts: Ragged) -> tuple[Hashes, NDArray[np.int64]]:
+    """The hashes end to end, and how many each text has that has any."""
     hashes = token_ngrams(texts.ids)
     ends = np.repeat(texts.offsets[1:], texts.lengths)[: len(hashes)]
-    within = np.arange(len(hashes)) + NGRAM <= ends
-    return Ragged(hashes[within], offsets_of(texts.lengths[texts.lengths >= NGRAM] - NGRAM + 1))
+    return hashes[np.arange(len(hashes)) + NGRAM <= ends], texts.lengths[texts.lengths >= NGRAM] - NGRAM + 1
 
 
 def _batches(contents: Contents) -> Iterator[Ids]:
