@@ -15,7 +15,7 @@ from corpusmill.core.snapshots import Snapshot
 from corpusmill.core.where import require_columns
 from corpusmill.curate.boilerplate import DEFAULT_DOCUMENTS, boilerplate_removal
 from corpusmill.curate.c4 import c4
-from corpusmill.curate.conditions import conditions
+from corpusmill.curate.conditions import conditions, warn_of_non_numbers
 from corpusmill.curate.copies import deduplication
 from corpusmill.curate.fineweb import fineweb_quality
 from corpusmill.curate.gopher import gopher, huge_word_count
@@ -77,7 +77,9 @@ def curate(
             "by_prompt": by_prompt,
         }
         decision = deduplication(source, rules.jaccard, setting, **options)
-    return run_step(folder, source, chosen, setting=setting, decision=decision, about=about, tally=tally)
+    manifest = run_step(folder, source, chosen, setting=setting, decision=decision, about=about, tally=tally)
+    warn_of_non_numbers(manifest["dropped"], setting)
+    return manifest
 
 
 def reason_order(reason: str) -> tuple[int, str]:

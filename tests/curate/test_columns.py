@@ -101,6 +101,12 @@ def test_where_reads_the_columns_and_the_language_found_here(curate):
     assert column_values(result.table, "stars") == ["4"]
 
 
+def test_text_where_a_number_is_wanted_gets_its_own_reason_and_a_warning(curate, capsys):
+    result = curate(["a", "b", "c"], columns={"stars": ["4", "3,5", "1"]}, where={"stars": {"min": 3}})
+    assert result.reasons == {2: "where_stars_not_a_number", 3: "where_stars"}
+    assert "dropped 1 documents as where_stars_not_a_number" in capsys.readouterr().err
+
+
 @pytest.mark.parametrize("settings", [{"where": {"star": 1}}, {"block_urls": ["a.example"]}])
 def test_a_missing_column_is_an_error_that_lists_the_others(curate, settings):
     with pytest.raises(CorpusmillError, match="columns found: stars"):
