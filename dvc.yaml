@@ -39,9 +39,10 @@ plots:
 stages:
   check:
     cmd: python -m stages.check
-    deps: [stages/check.py, params.yaml]
+    deps: [stages/check.py, params.yaml, ".gitignore"]
     outs:
       - data/checked: {cache: false}
+      - data/cards/ignored.txt: {persist: true}
 
   demo:
     cmd: python -m stages.demo
@@ -66,7 +67,7 @@ stages:
     foreach: "${sources.local}"
     do:
       cmd: python -m stages.ingest ${key}
-      deps: [data/checked, stages/ingest.py, "${item.path}", ".gitignore"]
+      deps: [data/checked, stages/ingest.py, "${item.path}", data/cards/ignored.txt]
       params: ["sources.local.${key}", {corpusmill/project/revisions.yaml: [ingest]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json", "data/cards/inputs/${key}.json"]
       metrics:

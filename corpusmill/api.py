@@ -1,6 +1,6 @@
 """The Python API, which `corpusmill` exports."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import chdir
 from dataclasses import dataclass
 from os import PathLike
@@ -29,9 +29,12 @@ def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document
     from corpusmill.sources.local import read_path
     from corpusmill.sources.options import read_options
 
+    listed = {
+        key: list(value) if isinstance(value, tuple) else value for key, value in source_settings.items()
+    }
     try:
         # A project's rules for paths are DVC's, which plays no part here.
-        settings = LocalSource.model_validate({**source_settings, "path": "any"})
+        settings = LocalSource.model_validate(listed | {"path": "any"})
     except ValidationError as error:
         refuse([explain(detail, LocalSource) for detail in error.errors()], _READ)
     options = read_options(_READ, settings.model_dump())
@@ -72,13 +75,20 @@ class Tokenizer:
     def encode(self, text: str) -> list[int]:
         return self.encode_batch([text])[0]
 
-    def encode_batch(self, texts: Sequence[str]) -> list[list[int]]:
-        if isinstance(texts, str) or not all(isinstance(text, str) for text in texts):
+    def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        batch = list(texts)
+        if isinstance(texts, str) or not all(isinstance(text, str) for text in batch):
             raise TypeError("`encode` takes one text, and `encode_batch` a list of them.")
-        return self._tokenizer.encode(texts).to_lists()
+        return self._tokenizer.encode(batch).to_lists()
 
-    def decode(self, ids: Sequence[int]) -> str:
-        return self._tokenizer.decode([int(token) for token in ids])
+    def decode(self, ids: Iterable[int]) -> str:
+        tokens = [int(token) for token in ids]
+        for token in tokens:
+            if not 0 <= token < self.vocab_size:
+                raise CorpusmillError(
+                    f"{token} is no id of {self._tokenizer.path}, which has {self.vocab_size} entries."
+                )
+        return self._tokenizer.decode(tokens)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from corpusmill.core.files import write_bytes
 from corpusmill.project import layout
-from corpusmill.project.checks import refuse_missing_paths, remove_stale_stamps
+from corpusmill.project.checks import ignore_rules, refuse_missing_paths, remove_stale_stamps
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import run_stage
 from corpusmill.project.sync import refuse_unsynced
@@ -13,6 +13,7 @@ def main() -> None:
     refuse_unsynced(params)
     refuse_missing_paths(params)
     remove_stale_stamps(params)
+    write_bytes(layout.IGNORED, ignore_rules(params))
     # Constant, so that running this stage reruns no other.
     write_bytes(layout.CHECKED, b"params.yaml is valid\n")
 

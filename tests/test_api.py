@@ -47,6 +47,9 @@ def test_a_project_gives_its_documents_tokenizers_and_verdict(tmp_path, gpt2):
     tokenizer = project.tokenizer("data/tokenizer")
     assert tokenizer.encode(text) == reference_encoder(tmp_path / "data/tokenizer")(text)
     assert tokenizer.decode(tokenizer.encode(text)) == text
+    assert tokenizer.encode_batch(iter([text])) == [tokenizer.encode(text)]
+    with pytest.raises(corpusmill.CorpusmillError, match="-100 is no id"):
+        tokenizer.decode([-100])
     with pytest.raises(corpusmill.CorpusmillError, match="Did you mean tales"):
         project.documents("tale")
     assert project.verify("corpus")

@@ -7,9 +7,11 @@ lasted longer would make the result depend on which worker took which piece.
 import inspect
 import linecache
 import sys
+import sysconfig
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from copy import deepcopy
+from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import decode_source
 from pathlib import Path
@@ -29,7 +31,7 @@ from corpusmill.curate.rule import Batch, Change, Failure, Findings, Note, with_
 from corpusmill.curate.step import run_step
 
 _MODULE = "corpusmill_user_script"
-_OURS = ("corpusmill", "stages", "__main__", "__mp_main__", _MODULE)
+_OURS = ("corpusmill", "__main__", "__mp_main__", _MODULE)
 
 
 @dataclass(frozen=True)
@@ -38,6 +40,7 @@ class _Script:
     code: str
     options: Mapping[str, Any]
     watched: Sequence[Path]  # by DVC
+    imported: frozenset[str]  # before the script ran
     root: Path
     setting: str
 
@@ -57,7 +60,8 @@ def run_script(
     except (SyntaxError, UnicodeError) as error:
         raise CorpusmillError(f"{path.as_posix()} can't be read ({error}). Save it as UTF-8.") from None
     watched = [each.resolve() for each in (path, *deps)]
-    rule = partial(_process_all, _Script(path, code, options, watched, Path.cwd().resolve(), setting))
+    script = _Script(path, code, options, watched, frozenset(sys.modules), Path.cwd().resolve(), setting)
+    rule = partial(_process_all, script)
     manifest = run_step(folder, source, [rule], setting=setting, about={"script": path.name}, holds_gil=True)
     if count := manifest.get("noted", {}).get("chats_made_plain"):
         warn(
@@ -68,6 +72,7 @@ def run_script(
 
 
 def _process_all(script: _Script, batch: Batch) -> Findings:
+    script = replace(script, options=deepcopy(dict(sorted(script.options.items()))))
     process, documents = _load(script), list(each_document(batch.table))
     results = [_process(script, process, document) for document in documents]
     _refuse_unwatched_imports(script)
@@ -148,19 +153,14 @@ def _failure(heading: str, error: BaseException) -> CorpusmillError:
 
 def _refuse_unwatched_imports(script: _Script) -> None:
     """An edit to such a module would change the result, and DVC would not know."""
+    standard = Path(sysconfig.get_path("stdlib")).resolve()
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if not file or name.partition(".")[0] in _OURS or file.startswith((sys.prefix, sys.base_prefix)):
+        if not file or name in script.imported or name.partition(".")[0] in _OURS:
             continue
         path = Path(file).resolve()
-        is_users = path.is_file() and (
-            path.is_relative_to(script.root) or path.parent == script.watched[0].parent
-        )
-        if (
-            is_users
-            and "site-packages" not in path.parts
-            and not any(map(path.is_relative_to, script.watched))
-        ):
+        is_installed = path.is_relative_to(standard) or {"site-packages", "dist-packages"} & set(path.parts)
+        if path.is_file() and not is_installed and not any(map(path.is_relative_to, script.watched)):
             shown = path.relative_to(script.root) if path.is_relative_to(script.root) else path
             raise CorpusmillError(
                 f"{script.path.as_posix()} imports {shown.as_posix()}, which DVC does not watch. "

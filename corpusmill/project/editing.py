@@ -31,6 +31,15 @@ def compose(text: str) -> Any:
     return YAML(typ="safe", pure=True).compose(text)
 
 
+def comments_in(text: str) -> list[str]:
+    """Found between the parser's tokens, so that a `#` in a value is none."""
+    end, gaps = 0, []
+    for token in YAML(typ="safe", pure=True).scan(text):
+        gaps.append(text[end : token.start_mark.index])
+        end = max(end, token.end_mark.index)
+    return re.findall("#.*", "\n".join(gaps))
+
+
 def inline(value: Any) -> str:
     """{"a": [1, "x y", "1"]} -> {a: [1, x y, "1"]}"""
     if isinstance(value, dict):

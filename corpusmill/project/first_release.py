@@ -26,6 +26,7 @@ from corpusmill.project.scripts import fingerprint, is_edited, our_scripts, scri
 from corpusmill.project.settings.params import Params, load_params, parse_params
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.upgrade import Upgrade, refuse_edits, renew
+from corpusmill.sources.folders import include_filter
 
 _STAYING = (".dvc/.gitignore", ".dvcignore", ".gitattributes", ".gitignore", "dvc.yaml", "requirements.txt")
 _README = Path("README.md")
@@ -80,10 +81,11 @@ def _is_gone(path: Path, removed: set[Path], include: list[str] | None = None) -
     """Whether the path was ours, and nothing in it will be left to read."""
     if not any(each.is_relative_to(path) for each in removed) or path == layout.STAGES:
         return False
-    found = (each for pattern in include or ["*"] for each in path.rglob(pattern.strip("!/")))
+    is_included = include_filter(include)
+    left = (each.relative_to(path) for each in path.rglob("*") if each.is_file() and each not in removed)
     return not any(
-        each.is_file() and each not in removed and "__pycache__" not in each.parts and each.name[0] != "."
-        for each in found
+        is_included(each.as_posix()) and "__pycache__" not in each.parts and each.name[0] != "."
+        for each in left
     )
 
 

@@ -6,10 +6,12 @@ PARAMS = Path("params.yaml")
 PIPELINE = Path("dvc.yaml")
 LOCK = Path("dvc.lock")
 STAGES = Path("stages")
+GITIGNORE = Path(".gitignore")
 DATA = Path("data")
 METRICS = Path("metrics")
 
 CHECKED = DATA / "checked"
+IGNORED = DATA / "cards" / "ignored.txt"
 ORIGINS = DATA / "origins"
 HELD_OUT = DATA / "held_out"
 DEMO = DATA / "demo"

@@ -1,5 +1,6 @@
 """dvc.yaml as text: put our items into it, and leave the user's stages and every comment as they are."""
 
+import json
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -9,7 +10,8 @@ from ruamel.yaml.error import YAMLError
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import layout, revisions
-from corpusmill.project.editing import compose, inline, load
+from corpusmill.project.editing import comments_in, compose, inline, load
+from corpusmill.project.stanzas import COVERAGE_PLOT, artifact_paths
 
 Blocks = Mapping[str, Mapping[str, Any]]
 
@@ -37,10 +39,18 @@ def read_pipeline() -> str:
         return HEADING
     try:
         text = layout.PIPELINE.read_text("utf-8-sig")
-        stages = (load(text) or {}).get("stages") or {}
-        if all(isinstance(stanza, dict) for stanza in stages.values()):
-            return text.removesuffix("\n") + "\n"
-        raise ValueError("each stage must be a mapping")
+        blocks = load(text) or {}
+        for block in ("vars", "artifacts", "plots", "stages"):
+            if not isinstance(blocks.get(block), (list if block in _LISTS else dict) | None):
+                raise ValueError(f"`{block}` must be a {'list' if block in _LISTS else 'mapping'}.")
+        for name, stanza in stages_in(text).items():
+            if not (
+                isinstance(name, str) and isinstance(stanza, dict) and isinstance(stanza.get("do", {}), dict)
+            ):
+                raise ValueError(
+                    f"The stage {name} must be a mapping, with a name in quotes if it is a number."
+                )
+        return text.removesuffix("\n") + "\n"
     except (YAMLError, ValueError, AttributeError) as error:
         raise CorpusmillError(f"dvc.yaml is not valid. Fix what is named below.\n{error}") from None
 
@@ -61,38 +71,61 @@ def script_of(stanza: dict[str, Any]) -> str | None:
 def is_our_stage(name: str, stanza: dict[str, Any]) -> bool:
     """By its revision too, since the user's stage may have a name that a later release takes."""
     script = script_of(stanza)
-    if script is None or not (name == script or name.endswith(f"_{script}")):
-        return False
-    return script in UNREVISED or revisions.RECORD.name in str(body_of(stanza).get("params"))
+    if script in UNREVISED:
+        return name == script or (script == "stamp" and name.endswith("_stamp"))
+    files = [each for each in body_of(stanza).get("params") or [] if isinstance(each, dict)]
+    return name == script and any(
+        str(file).endswith(revisions.RECORD.name) and keys == [script]
+        for each in files
+        for file, keys in each.items()
+    )
 
 
 def stale_stages(text: str, wanted: Mapping[str, Any]) -> list[str]:
     """Our stanzas that are missing, different or left over."""
     found = {name: stanza for name, stanza in stages_in(text).items() if is_our_stage(name, stanza)}
-    return [
-        name
-        for name in {**wanted, **found}
-        if name not in wanted or found.get(name) != _with_users_keys(wanted[name], found.get(name, {}))
-    ]
+    return [name for name in {**wanted, **found} if _meaning(found.get(name)) != _meaning(wanted.get(name))]
+
+
+def _meaning(stanza: dict[str, Any] | None) -> Any:
+    """Whatever the order of its lists, which `dvc freeze` sorts."""
+    if stanza is None:
+        return None
+    body = body_of(without_users_keys(stanza))
+    lists = {
+        key: sorted(json.dumps(each, sort_keys=True) for each in value)
+        for key, value in body.items()
+        if isinstance(value, list)
+    }
+    return stanza.get("foreach"), body | lists
 
 
 def synced(text: str, wanted: Blocks, is_ours: Callable[[str, Any], bool] = is_our_stage) -> str:
     """`text` with exactly the `wanted` items of ours."""
-    for name, stanza in stages_in(text).items():
-        if name in wanted["stages"] and not is_ours(name, stanza):
-            raise CorpusmillError(
-                f"dvc.yaml: your stage `{name}` has a name that params.yaml now needs. Rename it."
-            )
-    known = {name.replace("_", "-") for name in revisions.installed()} | {"test-split", "train-split"}
+    theirs = {name: stanza for name, stanza in stages_in(text).items() if not is_ours(name, stanza)}
+    for name in theirs.keys() & wanted["stages"].keys():
+        raise CorpusmillError(
+            f"dvc.yaml: your stage `{name}` has a name that params.yaml now needs. Rename it."
+        )
     owners: dict[str, Callable[[str, Any], bool]] = {
         "vars": lambda name, value: (name, value) == ("probe", {}),
-        "artifacts": lambda name, value: name in known and str(value.get("path")).startswith("data/"),
-        "plots": lambda name, value: name == "Token coverage of the corpora",
+        "artifacts": lambda name, value: (
+            isinstance(value, dict) and artifact_paths().get(name) == value.get("path", "")
+        ),
+        "plots": lambda name, _: name == COVERAGE_PLOT,
         "stages": is_ours,
     }
-    for block, items in wanted.items():
-        text = edit_block(text, block, items, owners[block])
-    return text
+    try:
+        for block, items in wanted.items():
+            text = edit_block(text, block, items, owners[block])
+        if theirs.items() <= stages_in(text).items() and not stale_stages(text, wanted["stages"]):
+            return text
+    except YAMLError:
+        pass
+    raise CorpusmillError(
+        "dvc.yaml can't be edited safely, so it is unchanged. Remove any anchor (&name) from our stanzas "
+        "and any `...` line, or move your stages aside for one sync."
+    )
 
 
 def edit_block(text: str, block: str, wanted: Mapping[str, Any], is_ours: Callable[[str, Any], bool]) -> str:
@@ -108,9 +141,13 @@ def edit_block(text: str, block: str, wanted: Mapping[str, Any], is_ours: Callab
     if getattr(node, "flow_style", False):
         if not wanted and not any(is_ours(*pair) for pair in _named(block, values)):
             return text
+        comments = [f"{comment}\n" for comment in comments_in("".join(lines[header:stop]))]
         spread = "".join(_render(block, name, value, "  ") for name, value in _named(block, values))
         return edit_block(
-            "".join([*lines[:header], f"{block}:\n", spread, *lines[stop:]]), block, wanted, is_ours
+            "".join([*lines[:header], *comments, f"{block}:\n", spread, *lines[stop:]]),
+            block,
+            wanted,
+            is_ours,
         )
     found = list(_items(lines, block, node, values, header + 1, stop))
     indent = found[0].text[: -len(found[0].text.lstrip())] if found else "  "
@@ -162,15 +199,16 @@ def _without_comments(lines: list[str], start: int, stop: int) -> int:
 
 
 def _updated(block: str, item: Item, wanted: Mapping[str, Any], indent: str) -> Item:
+    """An artifact is written once: its description and labels are then the user's."""
     value = wanted.get(item.name)
-    if block == "stages" and value:
-        value = _with_users_keys(value, item.value)
-    if value == item.value:
+    is_stage = block == "stages" and value is not None
+    is_same = _meaning(value) == _meaning(item.value) if is_stage else value == item.value
+    if is_same or (block == "artifacts" and value):
         return item
-    comments = re.findall(r"""(?m)"[^"\n]*"|'[^'\n]*'|(?:^|[ \t])(#.*)""", item.text)
-    above = item.above + "".join(f"{indent}{comment}\n" for comment in comments if comment)
+    above = item.above + "".join(f"{indent}{comment}\n" for comment in comments_in(item.text))
     if value is None:
         return replace(item, above=above if above.strip() else "", text="")
+    value = _with_users_keys(value, item.value) if is_stage else value
     return replace(item, above=above, text=_render(block, item.name, value, indent))
 
 

@@ -61,12 +61,16 @@ def _only_run(stage: str) -> Iterator[None]:
     """Two runs of a stage would write into each other's unfinished files."""
     from zc.lockfile import LockError, LockFile
 
-    _LOCKS.mkdir(parents=True, exist_ok=True)
     try:
+        _LOCKS.mkdir(parents=True, exist_ok=True)
         lock = LockFile(_LOCKS / stage)
     except LockError:
         raise CorpusmillError(
             f"{stage} is already running in this project. Wait for it, or end it."
+        ) from None
+    except OSError as error:
+        raise CorpusmillError(
+            f"{_LOCKS.as_posix()} can't be written ({error.strerror}). Mend that, and run this again."
         ) from None
     with closing(lock):
         yield

@@ -16,6 +16,8 @@ from corpusmill.project.table import Params
 
 Stanza = dict[str, Any]
 
+COVERAGE_PLOT = "Token coverage of the corpora"
+
 _CHECKED = layout.CHECKED.as_posix()
 _COVERED = ("corpus", "communication", "quality", "sft")  # the columns of the token coverage
 _AXES = {"x": "log2_entries", "y_label": "share of tokens"}
@@ -31,17 +33,22 @@ def pipeline(params: Params) -> dict[str, dict[str, Any]]:
     coverage = {**_AXES, "y": {layout.COVERAGE.as_posix(): covered}}
     return {
         "vars": {"probe": {}} if "probe" in stages else {},  # so that params.yaml may leave it out
-        "artifacts": dict(_artifacts(params)),
-        "plots": {"Token coverage of the corpora": coverage} if covered else {},
+        "artifacts": dict(_artifacts(kind for _, kind, _ in params.sections())),
+        "plots": {COVERAGE_PLOT: coverage} if covered else {},
         "stages": stages,
     }
 
 
 def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
     has_everything = all(getattr(params, name) for name in _FIRST_SECTIONS)
-    check = _body(Stage(name="check", has_metrics=False), deps=[layout.PARAMS.as_posix()])
-    check["deps"].remove(_CHECKED)
-    yield "check", check | {"outs": [{_CHECKED: {"cache": False}}]}
+    yield (
+        "check",
+        {
+            "cmd": "python -m stages.check",
+            "deps": ["stages/check.py", layout.PARAMS.name, layout.GITIGNORE.name],
+            "outs": [{_CHECKED: {"cache": False}}, {layout.IGNORED.as_posix(): {"persist": True}}],
+        },
+    )
     if has_everything or any(each.path.is_relative_to(layout.DEMO) for each in params.inputs()):
         yield "demo", _body(Stage(name="demo", outs=(layout.DEMO.as_posix(),)))
     for section, kind, entries in params.sections():
@@ -216,20 +223,28 @@ def _report(params: Params) -> Stanza:
     return _body(stage, words=_options(covered), deps=deps, keys=list(dict.fromkeys(keys)))
 
 
-def _artifacts(params: Params) -> Iterator[tuple[str, dict[str, str]]]:
+def artifact_paths() -> dict[str, str]:
+    """Of every artifact that we may have written into dvc.yaml."""
+    kinds = [Kind]
+    for kind in kinds:
+        kinds += kind.__subclasses__()
+    return {name: artifact["path"] for name, artifact in _artifacts(kinds)}
+
+
+def _artifacts(kinds: Iterable[type[Kind]]) -> Iterator[tuple[str, dict[str, str]]]:
     """What colleagues come for, by the names that `dvc artifacts get` takes."""
 
     def artifact(path: Path, kind: str, description: str) -> dict[str, str]:
         return {"path": path.as_posix(), "type": kind, "desc": description}
 
-    for section, kind, _ in params.sections():
+    for kind in kinds:
         if kind is HoldoutSettings:
             for split, path in SPLITS.items():
                 yield f"{split}-split", artifact(path, "dataset", _SPLIT_DESCRIPTIONS[split])
         elif kind.PRODUCT and kind.PRODUCT.description:
             path = Path(kind.STAGES[-1].outs[0].format(name=""))
             label = "tokenizer" if kind.PRODUCT.reader in ("tokenizer", "bundle") else "dataset"
-            yield section.replace("_", "-"), artifact(path, label, kind.PRODUCT.description)
+            yield kind.STAGES[-1].name.replace("_", "-"), artifact(path, label, kind.PRODUCT.description)
 
 
 def stage_names(params: Params) -> set[str]:

@@ -1,6 +1,5 @@
 """Bring dvc.yaml, the stage scripts and the revisions in line with params.yaml."""
 
-from pathlib import Path
 from typing import Any
 
 from corpusmill.core.errors import CorpusmillError
@@ -11,7 +10,6 @@ from corpusmill.project.scripts import fingerprint, is_edited, our_scripts, scri
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.table import Params
 
-_GITIGNORE = Path(".gitignore")
 _IGNORED = b"/data/*\n!/data/checked\n!/data/*.dvc\n/.venv*/\n/dvc_plots/\n.*.unfinished\n__pycache__/\n"
 
 
@@ -31,8 +29,8 @@ def sync(params: Params) -> list[str]:
     edited = synced(text, wanted)
     if not revisions.holds_library():
         _write_scripts(wanted["stages"])
-    if not _GITIGNORE.exists():  # `ingest` depends on it
-        write_bytes(_GITIGNORE, _IGNORED)
+    if not layout.GITIGNORE.exists():  # `check` depends on it
+        write_bytes(layout.GITIGNORE, _IGNORED)
     if edited != text or not layout.PIPELINE.exists():
         write_bytes(layout.PIPELINE.resolve(), edited.encode())
     return stale_stages(text, wanted["stages"])
@@ -41,7 +39,9 @@ def sync(params: Params) -> list[str]:
 def refuse_unsynced(params: Params) -> None:
     text, stages = read_pipeline(), pipeline(params)["stages"]
     revisions.refuse_other_behaviour(stages)
-    if layout.PIPELINE.exists() and (stale := stale_stages(text, stages)):
+    # A `demo` that nothing reads does no harm, so pointing a path at one's own data needs no sync.
+    stale = [name for name in stale_stages(text, stages) if name != "demo" or name in stages]
+    if stale and layout.PIPELINE.exists():
         raise CorpusmillError(
             f"dvc.yaml does not fit params.yaml in these stages: {', '.join(stale)}. "
             "Run `corpusmill sync`, then build again."

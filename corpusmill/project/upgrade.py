@@ -110,12 +110,24 @@ def renew(
                     dep.update(md5=_md5(content), size=len(content))
     written = written | {name: fingerprint(content) for name, content in scripts.items()}
     upgrade.write(revisions.RECORD, revisions.record_bytes(stages, written))
-    current = starter.REQUIREMENTS.read_text("utf-8-sig") if starter.REQUIREMENTS.is_file() else ""
-    upgrade.write(starter.REQUIREMENTS, starter.requirements(current).encode())
+    _renew_requirements(upgrade)
     if upgrade.lock and upgrade.lock != read_lock():
         upgrade.write(layout.LOCK, lock_bytes(upgrade.lock))
     upgrade.write(layout.PIPELINE, text.encode())
     upgrade.users_stanzas = set(stages_in(text)) - set(stages)
+
+
+def _renew_requirements(upgrade: Upgrade) -> None:
+    try:
+        current = starter.REQUIREMENTS.read_text("utf-8-sig") if starter.REQUIREMENTS.is_file() else ""
+    except UnicodeError:
+        raise CorpusmillError(
+            "requirements.txt is not UTF-8. Save it as UTF-8, and run this again."
+        ) from None
+    renewed = starter.requirements(current)
+    if lost := [line for line in current.splitlines() if line not in renewed.splitlines() and line[0] != "#"]:
+        upgrade.notes.append(f"requirements.txt: newer lines take the place of {', '.join(lost)}.")
+    upgrade.write(starter.REQUIREMENTS, renewed.encode())
 
 
 def refuse_edits(edited: list[str]) -> None:

@@ -90,6 +90,7 @@ def test_a_module_of_the_users_must_be_watched(step, monkeypatch):
     code = "from word_list import WORD\ndef process(d):\n  return WORD"
     with pytest.raises(CorpusmillError, match=r"imports filters/word_list.py, which DVC does not watch"):
         step(code)
+    del sys.modules["word_list"]
     assert {each.text for each in step(code, more=", deps: [filters]")} == {"bb"}
     del sys.modules["word_list"]
 

@@ -145,15 +145,15 @@ def test_a_small_project_from_first_build_to_pruning(new_project, command, prose
     write_jsonl(project / "text.jsonl", [{"text": text} for text in prose[:20]])
     Path("mine.py").write_text(
         "import corpusmill\nproject = corpusmill.Project()\n"
-        "open('data/mine', 'w').write(str(project.user['x'] * len(list(project.documents('text')))))"
+        "open('mine.txt', 'w').write(str(project.user['x'] * len(list(project.documents('text')))))"
     )
     with Path("dvc.yaml").open("a") as file:
         file.write(
-            "  mine: {cmd: python mine.py, deps: [data/raw/text], params: [user.x], outs: [data/mine]}\n"
+            "  mine: {cmd: python mine.py, deps: [data/raw/text], params: [user.x], outs: [mine.txt]}\n"
         )
     built = stages_run(run(project, "dvc", "repro").stdout)
     assert set(built) == {"check", "ingest@text", "tokenizer", "shards@one", "report", "mine"}
-    assert Path("data/mine").read_text() == "40"
+    assert Path("mine.txt").read_text() == "40"
     assert "0 failed" in command("verify")
 
     before = folder_bytes(project / "data")
@@ -166,7 +166,7 @@ def test_a_small_project_from_first_build_to_pruning(new_project, command, prose
     assert Path("data/tokenizer").exists() and not Path("stages/shards.py").exists()
     command("sync", "--prune")
     assert not Path("data/tokenizer").exists() and not Path("data/shards/one").exists()
-    assert Path("data/mine").exists() and Path("data/raw/text").exists()
+    assert Path("mine.txt").exists() and Path("data/raw/text").exists()
     assert command("sync") == "dvc.yaml is up to date."
 
 
@@ -203,3 +203,61 @@ def test_a_stage_that_loses_a_dep_or_a_key_gets_another_command(removed):
         if any(each not in new[name][part] for part in ("deps", "params") for each in old[name].get(part, []))
     ]
     assert shrunk and [name for name in shrunk if old[name]["cmd"] == new[name]["cmd"]] == []
+
+
+def test_what_looks_like_ours_but_is_the_users_stays():
+    theirs = """\
+artifacts:
+  report: {path: data/report.html}
+  tokenizer: {path: data/tokenizer, labels: [mine]}
+plots: [a.csv]  # Mine.
+stages:
+  my_stats: {cmd: python -m stages.my_stats, params: [{revisions.yaml: [ingest]}]}
+"""
+    text = synced(theirs, pipeline(parse_params(SHARDS + "communication: {sources: {text: 1}}")))
+    assert "# Mine." in text and "a.csv" in load(text)["plots"]
+    assert all(load(theirs)[block].items() <= load(text)[block].items() for block in ("artifacts", "stages"))
+    assert list(load(synced(text, pipeline(parse_params(TEXT))))["artifacts"]) == ["report"]
+
+
+def test_a_stanza_that_dvc_has_sorted_is_still_in_sync(new_project):
+    project = new_project(SHARDS + "held_out: {text: 1}\n")
+    Path("text.jsonl").touch()
+    run(project, "dvc", "freeze", "held_out", "report")
+    check.main()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"),
+    [
+        ("\nstages:", "\nplots: {a: b}\nstages:"),
+        ("\nstages:", "\nvars: mine.yaml\nstages:"),
+        ("\nstages:", "\nstages:\n  2024: {cmd: x}"),
+        ("\nstages:", "\nstages:\n  mine: {foreach: [a], do: }"),
+        ("stages.tokenizer\n    deps: [", "stages.tokenizer\n    deps: &mine ["),
+    ],
+)
+def test_a_file_that_cannot_be_edited_safely_is_left_alone(new_project, command, old, new):
+    new_project(SHARDS)
+    alias = "  mine: {cmd: x, deps: *mine}\n" if "&" in new else ""
+    Path("dvc.yaml").write_text(text := Path("dvc.yaml").read_text().replace(old, new) + alias)
+    Path("params.yaml").write_text(SHARDS + "held_out: {text: 1}\n")
+    assert command("sync").startswith("error: dvc.yaml")
+    assert Path("dvc.yaml").read_text() == text
+
+
+def test_the_order_of_a_scripts_options_is_seen():
+    settings = TEXT + "  custom: {c: {source: text, script: a.py, options: {swap: {%s}}}}"
+    one, other = (pipeline(parse_params(settings % swap)) for swap in ("a: b, b: c", "b: c, a: b"))
+    assert one["stages"]["custom"]["do"]["cmd"] != other["stages"]["custom"]["do"]["cmd"]
+
+
+def test_only_ignore_rules_that_could_reach_a_source_rerun_it(new_project):
+    new_project("sources: {local: {text: {path: stages}}}")
+    copies = []
+    for line in ("", "/my output.txt", "/stages", "*.py"):
+        with Path(".gitignore").open("a") as file:
+            file.write(line and f"{line}\n")
+        check.main()
+        copies.append(Path("data/cards/ignored.txt").read_bytes())
+    assert copies[0] == copies[1] != copies[2] != copies[3]

@@ -102,13 +102,16 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
     Path("mine.py").write_text("import corpusmill\nassert next(corpusmill.Project().documents('tales')).text")
     Path("README.md").write_text("Mine.")
     code = {"sources.local.code": {"path": "corpusmill", "include": ["**/*.py"]}, "quality.sources.code": 0}
+    Path("recipes/mine").mkdir()
+    Path("recipes/mine/a.txt").write_text("Mine.")
+    code |= {"sources.local.own": {"path": "recipes", "include": ["mine/"]}}
     write_params(old, code | {"user": {"x": 1}, "probe": {}}, start=old / "params.yaml")
     assert "corpusmill upgrade" in command("sync")
 
     said = command("upgrade")
     assert "sources.local.code is removed" in said and "your stage mine stops depending on corpusmill" in said
-    assert "code" not in load_params().sources.local
-    assert not any(Path(name).exists() for name in ("corpusmill", "recipes", "stages/card.py"))
+    assert "code" not in load_params().sources.local and load_params().sources.local["own"].path == "recipes"
+    assert not any(Path(name).exists() for name in ("corpusmill", "recipes/demo.yaml", "stages/card.py"))
     assert Path("README.md").read_text() == "Mine." and "# Mine.\n" in Path("dvc.yaml").read_text()
     # The frozen project has no DVC cache, so every output counts as changed. Look at the deps instead.
     status = json.loads(run(old, "dvc", "status", "--json").stdout)
@@ -117,7 +120,7 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
         for name, changes in status.items()
         if any("changed deps" in each or each == "changed command" for each in changes)
     }
-    assert {name for name in stale if name not in said and "_stamp@" not in name} == {"check"}
+    assert {name for name in stale if name not in said and "_stamp@" not in name} == {"check", "ingest@own"}
     assert "pretrained@gpt2" not in said
     ran = stages_run(run(old, "dvc", "repro", "mine", "shards@megatron", "corpus").stdout)
     assert {"mine", "ingest@tales", "corpus"} <= set(ran)

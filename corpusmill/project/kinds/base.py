@@ -1,5 +1,6 @@
 """How a kind of source or artifact describes itself. dvc.yaml, `check` and the audits follow from this."""
 
+import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
@@ -135,6 +136,19 @@ class Entry:
     def inputs(self) -> list[Input]:
         found = (each for stage in self.settings.STAGES for each in self.settings.inputs(self, stage))
         return list(dict.fromkeys(found))
+
+
+def order_of(options: Mapping[str, Any]) -> list[str]:
+    """A remark that changes with the order of any mapping among these values, for code that can see it."""
+
+    def orders(value: Any) -> Iterator[list[Any]]:
+        if isinstance(value, dict) and len(value) > 1:
+            yield list(value)
+        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+            yield from orders(inner)
+
+    found = list(orders([options[name] for name in sorted(options)]))
+    return [f"order-{zlib.crc32(repr(found).encode()):08x}"] if found else []
 
 
 # A snapshot, and its stamp among those of all sources.

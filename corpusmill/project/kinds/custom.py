@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator
 
-from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Kind, Stage
+from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Entry, Kind, Stage, order_of
 from corpusmill.project.settings.base import Location, Name
 
 
@@ -24,3 +24,6 @@ class CustomSource(Kind):
     script: Annotated[Location, AfterValidator(_python_file)]
     options: dict[str, Any] = {}
     deps: list[Location] = []
+
+    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
+        return order_of(self.options)

@@ -87,7 +87,7 @@ class ReadSettings(Kind):
 
 
 class LocalSource(ReadSettings):
-    STAGES = (Stage(name="ingest", reads={"path": "file"}, deps=(".gitignore",), outs=_OUTS),)
+    STAGES = (Stage(name="ingest", reads={"path": "file"}, deps=("data/cards/ignored.txt",), outs=_OUTS),)
 
     path: Location
     gitignore: bool = True
