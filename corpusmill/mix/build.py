@@ -12,7 +12,6 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow
-from corpusmill.core.documents import join_documents
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file
 from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut, Screen
@@ -22,7 +21,7 @@ from corpusmill.curate.copies import Fingerprints, find_copies
 from corpusmill.curate.dropped import DROPPED, dropped_line
 from corpusmill.mix.metrics import mix_metrics, total_tally, warn_of_missed_shares
 from corpusmill.mix.plan import Phase, Plan, largest_budget, overall_shares, plan_mix
-from corpusmill.mix.spill import ROW_BYTES, Spill
+from corpusmill.mix.spill import ROW_BYTES, gather
 from corpusmill.mix.survey import KEPT, VERDICTS, Survey
 from corpusmill.tokens.tokenizer import load_tokenizer
 
@@ -60,7 +59,7 @@ def write_mix(
     samples = {name: _sample(sources[name]) for name in shares}
     texts = [text for sample in samples.values() for text in sample[:: len(shares)]]
     tokenizer = load_tokenizer(mix.tokenizer, sample=texts) if mix.tokenizer else None
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         surveys = {
             name: Survey(name, sources[name], Path(scratch, name), share, seed=mix.seed, tokenizer=tokenizer)
             for name, share in shares.items()
@@ -152,25 +151,17 @@ def _documents(surveys: Mapping[str, Survey], plan: Plan) -> Iterator[pa.Table]:
     """The mix, about a piece at a time."""
     weights = np.empty(len(plan.rows), np.int64)
     for number, name in enumerate(plan.names):
-        weights[plan.sources == number] = surveys[name].text_bytes[plan.rows_of(name)] + ROW_BYTES
+        rows = plan.rows_of(name)
+        surveys[name].spill.expect(rows)
+        weights[plan.sources == number] = surveys[name].text_bytes[rows] + ROW_BYTES
     ends = np.cumsum(weights, out=weights)
     cuts = np.unique([0, *np.searchsorted(ends, np.arange(0, ends[-1], PIECE_BYTES)), len(ends)])
-    del weights, ends
+    del weights, ends, rows
     spills, names = [surveys[name].spill for name in plan.names], as_text_array(plan.names)
     for start, end in pairwise(cuts.tolist()):
         sources = plan.sources[start:end]
-        table = _gather(spills, sources, plan.rows[start:end])
+        table = gather(spills, sources, plan.rows[start:end])
         yield table.append_column(MIXED_FROM, names.take(to_arrow(sources)))
-
-
-def _gather(spills: list[Spill], sources: Ids, rows: Ids) -> pa.Table:
-    tables, places = [], []
-    for number in np.unique(sources).tolist():
-        own = np.flatnonzero(sources == number)
-        parts, order = spills[number].take(rows[own])
-        tables += parts
-        places.append(own[order])
-    return join_documents(tables).take(to_arrow(np.argsort(np.concatenate(places))))
 
 
 def _dropped_lines(survey: Survey) -> Iterator[bytes]:

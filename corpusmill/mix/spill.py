@@ -1,9 +1,12 @@
 """A source's documents on disk, in buckets by their place in its deck, so that a mix needs little memory.
 
-A mix deals from the top of the deck, so it reads one bucket after another.
+A mix deals from the top of the deck, so it reads one bucket after another. Copying the text would take
+as long as encoding it, so on the way back it is only pointed at, as Arrow's views, until it is in order.
 """
 
 from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from itertools import pairwise
 from pathlib import Path
@@ -18,12 +21,14 @@ ROW_BYTES = 100  # what a document takes beside its text
 
 _ROW = "row"  # the column with each document's number in its source
 _BUFFER_BYTES = 48 << 20  # written at once, so that a bucket gets few parts
+_SMALL_PART_BYTES = 100_000  # under this, joining parts is quicker than writing each
 
 
 class Spill:
     def __init__(self, folder: Path, documents: int) -> None:
         self._folder = folder
         self._bucket_of = np.zeros(documents, np.int32)
+        self._uses_left = np.zeros(0, np.intp)  # of each bucket's documents
         self._waiting: dict[int, list[pa.Table]] = defaultdict(list)
         self._waiting_bytes = 0
         self._read = lru_cache(maxsize=2)(self._read_bucket)
@@ -40,30 +45,42 @@ class Spill:
             self.flush()
 
     def flush(self) -> None:
+        are_small = self._waiting_bytes < _SMALL_PART_BYTES * sum(map(len, self._waiting.values()))
         for bucket, parts in self._waiting.items():
-            table = join_documents(parts).combine_chunks()
-            with self._path(bucket).open("ab") as file, pa.ipc.new_stream(file, table.schema) as writer:
-                writer.write_table(table)
+            table = join_documents(parts)
+            with (
+                pa.OSFile(str(self._path(bucket)), "ab") as file,
+                pa.ipc.new_stream(file, table.schema) as writer,
+            ):
+                writer.write_table(table.combine_chunks() if are_small else table)
         self._waiting.clear()
         self._waiting_bytes = 0
 
-    def take(self, rows: Ids) -> tuple[list[pa.Table], Ids]:
-        """These documents, and for each in turn its place in `rows`."""
+    def expect(self, rows: Ids) -> None:
+        """Name all that will be taken, so that each bucket can be deleted after its last use."""
+        self._uses_left = np.bincount(self._bucket_of[rows])
+
+    def take(self, rows: Ids) -> Iterator[tuple[pa.Table, Ids]]:
+        """These documents, a bucket at a time, with the place of each in `rows`. Their texts are views."""
         places = np.argsort(self._bucket_of[rows], kind="stable")
-        rows, tables = rows[places], []
-        buckets = self._bucket_of[rows]
+        buckets = self._bucket_of[rows[places]]
         for start, end in _runs(buckets):
-            table, stored, order = self._read(int(buckets[start]))
-            tables.append(table.take(to_arrow(order[np.searchsorted(stored, rows[start:end])])))
-        return tables, places
+            bucket, own = int(buckets[start]), places[start:end]
+            table, stored, order = self._read(bucket)
+            yield _take_views(table, order[np.searchsorted(stored, rows[own])]), own
+            self._uses_left[bucket] -= len(own)
+            if self._uses_left[bucket] == 0:
+                with suppress(OSError):  # Windows keeps a file that is mapped
+                    self._path(bucket).unlink()
 
     def _read_bucket(self, bucket: int) -> tuple[pa.Table, Ids, Ids]:
         """Its documents, their numbers in rising order, and where the table has each of those."""
         parts = []
-        with pa.OSFile(str(self._path(bucket))) as file:
+        with pa.memory_map(str(self._path(bucket))) as file:
             while file.tell() < file.size():
                 parts.append(pa.ipc.open_stream(file).read_all())
-        table = join_documents(parts).combine_chunks()
+        table = join_documents(parts)
+        table = table.set_column(0, "text", table["text"].cast(pa.string_view())).combine_chunks()
         rows = to_numpy(table[_ROW])
         order = np.argsort(rows)
         return table.drop_columns(_ROW), rows[order], order
@@ -72,6 +89,27 @@ class Spill:
         return self._folder / f"{bucket}.arrows"
 
 
-def _runs(ordered: Ids) -> "pairwise[tuple[int, int]]":
+def gather(spills: Sequence[Spill], sources: Ids, rows: Ids) -> pa.Table:
+    """A table whose document `i` is row `rows[i]` of `spills[sources[i]]`."""
+    tables, places = [], []
+    for number in np.unique(sources).tolist():
+        own = np.flatnonzero(sources == number)
+        for table, order in spills[number].take(rows[own]):
+            tables.append(table)
+            places.append(own[order])
+    table = _take_views(join_documents(tables), np.argsort(np.concatenate(places)))
+    return table.set_column(0, "text", table["text"].cast(pa.large_string()))
+
+
+def _take_views(table: pa.Table, rows: Ids) -> pa.Table:
+    """`table.take`, which Arrow lacks for views. Each is 16 bytes that point into the buffers after them."""
+    texts = pa.concat_arrays(table["text"].chunks)
+    _, views, *data = texts.buffers()
+    taken = pa.py_buffer(np.frombuffer(views, "V16", len(texts))[rows].tobytes())
+    text = pa.Array.from_buffers(pa.string_view(), len(rows), [None, taken, *data])
+    return table.drop_columns("text").take(to_arrow(rows)).add_column(0, "text", text)
+
+
+def _runs(ordered: Ids) -> Iterator[tuple[int, int]]:
     """[4, 4, 7] -> (0, 2), (2, 3)"""
     return pairwise([*np.flatnonzero(np.diff(ordered, prepend=-1)).tolist(), len(ordered)])

@@ -29,7 +29,7 @@ VERDICTS = ["kept", *REASONS.values(), "exact_duplicate", "near_duplicate", "no_
 KEPT = 0
 
 _SHINGLE_WORDS = 5  # as in a curated source
-_MARGIN = 1.05  # on an estimate of how deep a quota reaches; falling short costs another read
+_MARGIN = 1.03  # on an estimate of how deep a quota reaches; falling short costs another read
 _SPARE_DOCUMENTS = 3 * TYPICAL_OF
 _BUCKETS_BYTES = 48 << 20  # of one bucket of each source, together
 _LEAST_BUCKET_BYTES = 2 << 20
