@@ -29,7 +29,7 @@ FRAME = """<!doctype html><iframe src="report.html" style="width: 360px; height:
     headings: all("h2").length,
     tallestBar: Math.max(...all(".histogram i").map(bar => bar.offsetHeight)),
     lines: all("polyline").filter(line => line.getBoundingClientRect().width > 50).length,
-    sample: all("pre")[0].innerText,
+    sample: all("#samples pre").map(sample => sample.innerText).join(),
     background: +style.backgroundColor.match(/\\d+/)[0],
     text: +style.color.match(/\\d+/)[0],
   });
