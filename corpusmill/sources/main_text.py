@@ -23,8 +23,10 @@ from corpusmill.sources.pages import UnusablePage
 
 MAX_TAGS = 300_000
 MAX_DEPTH = 400
+MAX_ATTRIBUTES = 5000
 _MAX_REOPENED = 3_000_000
 _FORMATTING = re.compile(r"<(/?)(b|i|u|s|em|tt|big|font|code|nobr|small|strike|strong)(\s[^<>]*+)?>", re.I)
+_LONG_TAG = re.compile(r"<[a-zA-Z][^<>]{10000,}+")
 _TOO_DEEP = ">".join("*" * MAX_DEPTH)
 
 _NEVER_TEXT = "script,style,template,svg,iframe,object,select,textarea,video,audio,canvas"
@@ -90,7 +92,7 @@ def careful_text(html: str) -> str:
 
 
 def _parsed(html: str) -> Any:
-    if (tags := html.count("<")) > MAX_TAGS:
+    if (tags := html.count("<")) > MAX_TAGS or any(map(_has_too_many_attributes, _LONG_TAG.findall(html))):
         raise UnusablePage("page_too_large")
     if tags * tags > 4 * _MAX_REOPENED and _most_unclosed(html) * tags > _MAX_REOPENED:
         raise UnusablePage("page_too_deep")
@@ -99,6 +101,11 @@ def _parsed(html: str) -> Any:
     if body.query_selector(_TOO_DEEP) is not None:
         raise UnusablePage("page_too_deep")
     return tree
+
+
+def _has_too_many_attributes(tag: str) -> bool:
+    """The parser compares each with all those before it."""
+    return len(re.sub("\"[^\"]*+\"|'[^']*+'", " ", tag).split(None, MAX_ATTRIBUTES)) > MAX_ATTRIBUTES
 
 
 def _most_unclosed(html: str) -> int:

@@ -39,6 +39,8 @@ def page_text(page: Page, options: ReadOptions) -> str:
         declared = _CHARSET.search(media_type)
         body = decoded_page(body, options.encoding or (declared[1] if declared else None))
     text = (careful_text if options.html == "careful" else main_text)(body)
+    if len(text) > MAX_PAGE_BYTES:  # deep lists indent every line
+        raise UnusablePage("page_too_large")
     if not text.strip():
         raise UnusablePage("no_main_text")
     return text

@@ -80,6 +80,7 @@ def test_hostile_pages_are_dropped_in_little_memory():
             response(b"<p>" + b"a " * 50_000_000),
             response(gzip.compress(b"<p>" + b"a" * 1_000_000) * 1000, GZIPPED),
             response("<p>" * 2_000_000),
+            response("<p " + " ".join(f"a{number}=1" for number in range(100_000)) + ">x"),
             response("<div>" * 100_000 + "deep"),
             response("<table><tr><td>" * 30_000 + "deep"),
             response("".join(f"<p><b id={number}>x</p>" for number in range(30_000))),
@@ -92,7 +93,7 @@ def test_hostile_pages_are_dropped_in_little_memory():
     counts, peak_kb = run(
         Path.cwd(), sys.executable, "-c", script, env={"CORPUSMILL_WORKERS": "1", "PYTHONPATH": str(ROOT)}
     ).stdout.rsplit(" ", 1)
-    assert counts == "6 {'page_too_deep': 3, 'page_too_large': 3}"
+    assert counts == "7 {'page_too_deep': 3, 'page_too_large': 4}"
     assert int(peak_kb) < 500_000
 
 
@@ -123,7 +124,7 @@ def test_lists_tables_and_code_stay_readable():
         f"<div><p>{SENTENCE} <i class=date>Now</i>.</p></div>"
         "<ul><li>gate<ul><li>hinge</ul></ul><ol><li>fill<li>open</ol>"
         "<table><tr><th>lock<th>drop<tr><td>upper<td>2 m</table>"
-        "<pre>def fill():\n    <a class=headerlink>return</a></pre><div class='share-links'>Share</div></main>"
+        "<pre>def fill():\n    <a class=headerlink>return</a></pre><p class=share>Share</p></main>"
     )
     assert main_text(html).split("\n") == [
         *["Locks", "", f"{SENTENCE} Now.", "", "  • gate", "    • hinge", "  1. fill", "  2. open"],
