@@ -43,7 +43,7 @@ def checked_condition(condition: Any) -> Any:
 def where_failures(table: pa.Table, where: Mapping[str, Any]) -> list[str | None]:
     """For each document, None if it stays, else `where_NAME`, after the first column that fails."""
     reasons: list[str | None] = [None] * len(table)
-    for name, condition in where.items():
+    for name, condition in sorted(where.items()):  # DVC does not see the order of a mapping
         is_numeric = _is_numeric(condition)
         for row, value in enumerate(column_values(table, name)):
             if reasons[row] is None and not _meets(value, condition):

@@ -47,14 +47,19 @@ class Folder:
     in_dvc: bool
 
 
-def list_folder(folder: Folder, tally: Tally) -> list[str]:
-    """The sorted paths from the folder's top. What is skipped is noted, under its label."""
+def list_folder(folder: Folder, tally: Tally, consulted: list[str]) -> list[str]:
+    """The sorted paths from the folder's top. What is skipped is noted, under its label.
+
+    `consulted` gets the folders and ignore files inside, on which the list depends.
+    """
     top, root = folder.top, folder.root
     git = _inherited_ignores(top, root, ".gitignore") if folder.gitignore else ()
     dvc = _inherited_ignores(top, root, ".dvcignore") if folder.in_dvc else ()
     try:
         return sorted(
-            _Walk(folder, include_filter(folder.include), tally).files("", git, dvc, (top.resolve(),))
+            _Walk(folder, include_filter(folder.include), tally, consulted).files(
+                "", git, dvc, (top.resolve(),)
+            )
         )
     except OSError as error:
         raise CorpusmillError(
@@ -69,6 +74,7 @@ class _Walk:
     folder: Folder
     included: Callable[[str], bool]
     tally: Tally
+    consulted: list[str]
 
     def files(self, start: str, git: Ignores, dvc: Ignores, parents: tuple[Path, ...]) -> Iterator[str]:
         here = self.folder.top / start
@@ -76,8 +82,10 @@ class _Walk:
         dvc += _ignores_in(here / ".dvcignore") if self.folder.in_dvc else ()
         saved, prefix = saved_dataset_files(here, self._name(start)), f"{here.as_posix()}/"
         entries = {entry.name: entry for entry in os.scandir(here)}
+        self.consulted.extend(start + name for name in ("", *entries.keys() & {".gitignore", ".dvcignore"}))
         for name, entry in sorted(entries.items()):
-            path, is_folder = start + name, os.path.isdir(entry)  # noqa: PTH112
+            path, is_plain = start + name, entry.is_file(follow_symlinks=False)
+            is_folder = not is_plain and Path(entry).is_dir()
             whole = prefix + name + "/" * is_folder
             is_added = f"{name}.dvc" in entries  # `dvc add` has git ignore a file exactly because it is data
             if not is_folder and not self.included(path):
@@ -102,7 +110,7 @@ class _Walk:
                         f'`include: ["!/{printable(path)}/"]`.'
                     )
                 yield from inside
-            elif os.path.isfile(entry) or not os.path.exists(entry):  # noqa: PTH110, PTH113
+            elif is_plain or Path(entry).is_file() or not Path(entry).exists():
                 yield path  # a broken link is lost data, which reading reports
             else:
                 self._skip(path, "special")

@@ -1,6 +1,7 @@
 """Snapshot a file or a folder on this machine."""
 
 import os
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -18,6 +19,8 @@ from corpusmill.sources.formats import holds_rows, suffix_of
 from corpusmill.sources.options import ReadOptions
 from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files, source_tables
 
+_CLOCK_STEP = 3 * 10**9  # nanoseconds: more than any file system rounds its times by
+
 
 def ingest(
     path: Path,
@@ -34,17 +37,25 @@ def ingest(
             "snapshot. Name a folder with only your data in it."
         )
     source, tally = _source(path, include, gitignore, in_dvc=Path(".dvc").is_dir()), Tally()
-    before = _versions(source, tally)
+    consulted: list[str] = []
+    started, names = time.time_ns(), _names(source, tally, consulted)
+    before = _versions(source, names)
 
     def refuse_changes() -> None:
         """DVC hashes the files after the stage, and would file the old rows under the new files."""
-        if changed := before.items() ^ _versions(source, Tally()).items():
+        # Listing costs as much as reading small files, so it is repeated only if a folder is recent.
+        is_settled = all(
+            version and max(version[-2:]) < started - _CLOCK_STEP
+            for version in _versions(source, consulted).values()
+        )
+        after = _versions(source, names if is_settled else _names(source, Tally(), []))
+        if changed := before.items() ^ after.items():
             raise CorpusmillError(
                 f"{_name(source, min(name for name, _ in changed))} changed while it was being read. "
                 "Let whatever writes it finish, and run again."
             )
 
-    files, options = _files(source, list(before), options, tally)
+    files, options = _files(source, names, options, tally)
     about = {"dataset": source.label, "files": len(files)}
     return snapshot_files(files, folder, options, about, tally, check=refuse_changes)
 
@@ -54,7 +65,7 @@ def read_path(
 ) -> Iterator[pa.Table]:
     """The documents that `ingest` would write, as tables, with nothing written."""
     source, tally = _source(path, include, gitignore, in_dvc=False), Tally()
-    files, options = _files(source, list(_versions(source, tally)), options, tally)
+    files, options = _files(source, _names(source, tally, []), options, tally)
     # A worker process would import the caller's script again.
     with source_tables(files, options, tally, processes=False) as tables:
         yield from within_budget(tables, options.max_documents, tally)
@@ -66,10 +77,15 @@ def _source(path: Path, include: Sequence[str] | None, gitignore: bool, *, in_dv
     return Folder(top, _label(path, top, root), root, include, gitignore, in_dvc)
 
 
-def _versions(source: Folder, tally: Tally) -> dict[str, tuple[int, ...]]:
-    """Each file, with what any write to it changes. A source that is one file lists it as ""."""
+def _names(source: Folder, tally: Tally, consulted: list[str]) -> list[str]:
+    """A source that is one file lists it as the empty path."""
+    return list_folder(source, tally, consulted) if source.top.is_dir() else [""] * source.top.is_file()
+
+
+def _versions(source: Folder, names: list[str]) -> dict[str, tuple[int, ...]]:
+    """What any write to each file changes."""
     versions: dict[str, tuple[int, ...]] = {}
-    for name in list_folder(source, tally) if source.top.is_dir() else [""] * source.top.is_file():
+    for name in names:
         try:
             status = os.stat(_path(source, name))  # noqa: PTH116
             versions[name] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns

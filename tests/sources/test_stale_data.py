@@ -1,6 +1,7 @@
 """Nothing is read that DVC does not watch, and a downloaded dataset's own files are no documents."""
 
 import os
+import time
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,9 @@ def test_a_source_that_changes_while_it_is_read_is_refused(change, budget, monke
         change()
 
     write({"p/a.txt": "a"})
+    if budget:  # a folder that is not recent
+        monkeypatch.setattr("corpusmill.sources.local._CLOCK_STEP", 50_000_000)
+        time.sleep(0.1)
     monkeypatch.setattr(reading, "file_rows", change_after)
     with pytest.raises(CorpusmillError, match=r"p/.\.txt changed while it was being read"):
         snapshot_of("p", max_documents=budget)
