@@ -71,10 +71,10 @@ def with_schema(tool: Any) -> Any:
 def listed_tools(system: str) -> list[Any]:
     """The definitions between `<tools>` tags: one list, or one on each line."""
     for block in _BLOCKS["tools"].findall(system):
-        whole = from_string(block.strip())
-        tools = as_list(whole) if not isinstance(whole, str) else map(from_string, block.strip().split("\n"))
-        if (tools := list(tools)) and all(isinstance(tool, dict) for tool in tools):
-            return tools
+        for texts in (block.strip().split("\n"), [block.strip()]):
+            tools = [tool for text in texts for tool in as_list(from_string(text))]
+            if tools and all(isinstance(tool, dict) for tool in tools):
+                return tools
     return []
 
 

@@ -24,7 +24,7 @@ from corpusmill.sources.chat_values import (
     lowered,
     whole_characters,
 )
-from corpusmill.sources.messages import MEDIA_FIELDS, Said, text_of
+from corpusmill.sources.messages import MEDIA_FIELDS, Said, plain_turns, text_of
 
 MAX_DEPTH = 200  # of tools, arguments and results
 
@@ -79,6 +79,8 @@ def read_chat(
         row = {"messages": row}
     if not isinstance(row, dict):
         return None
+    if not fields and len(row) == 1 and (turns := plain_turns(row.get("messages"))):
+        return Chat(turns)
     try:
         if fields:
             row = named_layout({key: _without_nulls(row[key]) for key in row} if null_filled else row, fields)
@@ -112,7 +114,7 @@ def _row_chat(row: dict[str, Any], keep_rejected: bool) -> Chat | None:
         return None
     is_alone = len(CHAT_FIELDS.intersection(row)) == 1
     if is_alone and not any(one.structured for one in said) and "<tools>" not in said[0].turn["content"]:
-        return Chat([one.turn for one in said], None, +notes if notes else {})  # most chats
+        return Chat([one.turn for one in said], None, +notes if notes else {})
     verdict = verdict_of(row)
     if verdict is False and not keep_rejected:
         raise UnusableChat("rejected_answer")
@@ -142,14 +144,14 @@ def _record(said: list[Said], row: dict[str, Any], notes: Counter[str]) -> dict[
     if not isinstance(arguments, dict):
         raise UnusableChat("malformed_template_args")
     tools = as_list(from_string(first_filled(row, _TOOL_FIELDS) or arguments.get("tools") or []))
-    listed = chat_tools.listed_tools(system) if "<tools>" in system else []
+    is_sharegpt = _is_sharegpt(row)
+    listed = chat_tools.listed_tools(system) if "<tools>" in system and (tools or is_sharegpt) else []
     if tools and not listed:
         prompt += ("\n\n" if prompt else "") + chat_tools.tools_text(tools)
     if prompt := chat_tools.system_text(prompt, arguments):
         turns = [{"role": "system", "content": prompt, "train": False}, *turns[has_system:]]
 
     record: dict[str, Any] = {"turns": turns}
-    is_sharegpt = _is_sharegpt(row)
     is_hermes = is_sharegpt and "<tools>" in system and bool(listed or tools)
     if is_hermes:
         try:

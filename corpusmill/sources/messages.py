@@ -6,7 +6,7 @@ change both together. A published template gets OpenAI's form, and writes them i
 
 from typing import Any, NamedTuple
 
-from corpusmill.core.turns import Message, Turn
+from corpusmill.core.turns import ROLES, Message, Turn
 from corpusmill.sources.chat_values import (
     UnusableChat,
     as_json,
@@ -16,7 +16,16 @@ from corpusmill.sources.chat_values import (
     lowered,
 )
 
-__all__ = ["MEDIA_FIELDS", "Said", "UnusableChat", "read_message", "role_name", "standard_call", "text_of"]
+__all__ = [
+    "MEDIA_FIELDS",
+    "Said",
+    "UnusableChat",
+    "plain_turns",
+    "read_message",
+    "role_name",
+    "standard_call",
+    "text_of",
+]
 
 _WEIGHT_FIELDS = ("weight", "loss_weight", "train", "training")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
@@ -42,13 +51,23 @@ class Said(NamedTuple):
         return self.structured or {"role": self.turn["role"], "content": self.turn["content"]}
 
 
+def plain_turns(messages: Any) -> list[Turn]:
+    """The turns of most chats, quickly: none, unless each message is just a usual role and a text."""
+    turns: list[Turn] = []
+    for message in messages if isinstance(messages, list) else ():
+        if not isinstance(message, dict) or len(message) != 2:
+            return []
+        role, text = message.get("role"), message.get("content")
+        if role not in ROLES or not isinstance(text, str):
+            return []
+        turns.append({"role": role, "content": text, "train": role == "assistant" and bool(text.strip())})
+    return turns
+
+
 def read_message(message: Any) -> list[Said]:
     """Mostly one turn. The results of tools that a user's message carries become turns of their own."""
-    if isinstance(message, dict) and len(message) == 2:  # most turns of most chats
-        role, text = message.get("role"), message.get("content")
-        if role in ("user", "assistant", "system") and isinstance(text, str):
-            train = role == "assistant" and bool(text) and not text.isspace()
-            return [Said({"role": role, "content": text, "train": train})]
+    if turns := plain_turns([message]):
+        return [Said(turns[0])]
     if not isinstance(message := from_string(message), dict):
         raise UnusableChat("malformed_turn")
     message = lowered(message)
