@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,7 +19,7 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_folder
 from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut
 from corpusmill.core.order import permutation, scramble, weighted
-from corpusmill.core.origins import origins_of
+from corpusmill.core.origins import ORIGINS, origins_of
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.sft import mixing, store
 from corpusmill.sft.encoder import ChatEncoder, chat_encoder
@@ -26,6 +27,9 @@ from corpusmill.sft.examples import Loss, Shaping, SplitBy, make_examples
 from corpusmill.sft.packing import pack
 from corpusmill.tokens.unknown import warn_of_unknown
 
+# Most chats share their source and their file, so those are held once.
+_NAMES = pa.dictionary(pa.int32(), pa.large_string())
+_HELD_ORIGINS = ORIGINS.set(0, pa.field("source", _NAMES)).set(1, pa.field("file", _NAMES))
 # Rows that the settings leave out, and those that are part of a kept chat.
 _NO_LOSS = ("past_max_documents", "not_sampled", "joined_into_chat", "other_branch")
 _WARNINGS = {
@@ -145,6 +149,7 @@ def _encode(
     snapshots: Mapping[str, Snapshot], encoder: ChatEncoder, shaping: Shaping, spool: store.Spool
 ) -> _Encoded:
     origins, arrays, end_ids, numbers, counts, first = [], [], set(), {}, {}, 0
+    work = partial(make_examples, encoder=encoder, shaping=shaping)
     holds_gil = encoder.holds_gil or shaping.kind != "sft" or bool(shaping.default_system)
     for name, snapshot in snapshots.items():
         key = f"{encoder.markers.setting}.sources.{name}"
@@ -157,11 +162,9 @@ def _encode(
                 "which a KTO set needs. Run `corpusmill sync`, then `dvc repro`, to read it again with them."
             )
         sums = Counter(truncated=0, unknown_tokens=0)
-        for examples in snapshot.map(
-            partial(make_examples, encoder=encoder, shaping=shaping), name, holds_gil=holds_gil
-        ):
+        for examples in chain.from_iterable(snapshot.map(work, name, holds_gil=holds_gil)):
             spool.add(examples.tokens.ids, examples.mask, examples.chats)
-            origins.append(origins_of(name, examples.origins, examples.tokens.lengths))
+            origins.append(origins_of(name, examples.origins, examples.tokens.lengths).cast(_HELD_ORIGINS))
             arrays.append((examples.targets, examples.hashes, examples.text_hashes, examples.labels))
             end_ids.update(examples.end_ids)
             sums.update(truncated=examples.truncated, unknown_tokens=examples.unknown)
@@ -170,7 +173,7 @@ def _encode(
         _tell_user(key, tally, sums["truncated"])
         numbers[name] = first + np.arange(tally.kept * shaping.together).reshape(tally.kept, -1)
         first += numbers[name].size
-    table = pa.concat_tables(origins)
+    table = pa.concat_tables(origins).unify_dictionaries().combine_chunks()
     targets, hashes, text_hashes, labels = map(np.concatenate, zip(*arrays, strict=True))
     return _Encoded(
         table, to_numpy(table["tokens"]), targets, hashes, text_hashes, labels, end_ids, numbers, counts

@@ -107,6 +107,8 @@ def template_named(name: str, markers: Markers, args: dict[str, Any]) -> Templat
                 f"set {setting}.template: tokenizer."
             )
         return fixed
+    if not args and (ours := _ours(markers)):  # it writes the turns as they are, and this is faster
+        return FixedTemplate(ours, markers)
     own = _own_template(markers, args)
     read = {
         variable for dialect in own.dialects.values() for variable in jinja.variables_read(dialect.template)
@@ -115,9 +117,6 @@ def template_named(name: str, markers: Markers, args: dict[str, Any]) -> Templat
         warn(
             f"{setting}.template_args: the chat template of {tokenizer.path} never reads {', '.join(unread)}."
         )
-    # Our own tokenizer's template writes the turns as they are, and a fixed one does that faster.
-    if own.dialects["default"].template == chat_template_for(list(markers.ids)) and not args:
-        return FixedTemplate(format_for(list(markers.ids)) or "", markers)
     return own
 
 
@@ -148,7 +147,19 @@ def _own_template(markers: Markers, args: dict[str, Any]) -> OwnTemplate:
     return template
 
 
+def _ours(markers: Markers) -> str | None:
+    """`chatml` or `tags`, if the tokenizer's template is the one that we save with our own."""
+    names = list(markers.ids)
+    return (
+        format_for(names)
+        if templates_of(markers.tokenizer) == {"default": chat_template_for(names)}
+        else None
+    )
+
+
 def _agrees_with_own_template(fixed: FixedTemplate) -> bool:
+    if ours := _ours(fixed.markers):
+        return ours == fixed.name
     try:
         own = _own_template(fixed.markers, {}).write(_PLAIN_CHAT, {}, Memory(), may_spell=False)
     except CorpusmillError:
@@ -170,10 +181,14 @@ def _answer_spans(tokens: Ragged, rendered: Rendered, markers: Markers) -> tuple
     after_marker = np.concatenate([[0], positions + 1])[rendered.answer_starts]
     chat_start = tokens.offsets[np.searchsorted(tokens.offsets, ends, side="right") - 1]
     # The first target is the first token that reaches past the header's text.
-    reach = offsets_of(markers.widths[tokens.ids])
-    header_widths = _header_widths(rendered.headers, markers)[rendered.answer_headers]
-    header_ends = reach[np.maximum(after_marker, chat_start)] + header_widths
-    return np.minimum(np.searchsorted(reach, header_ends, side="right") - 1, ends), ends + 1
+    starts = np.maximum(after_marker, chat_start)
+    left = _header_widths(rendered.headers, markers)[rendered.answer_headers]
+    moving = np.arange(len(starts))
+    while len(moving):
+        left[moving] -= markers.widths[tokens.ids[starts[moving]]]
+        moving = moving[(left[moving] >= 0) & (starts[moving] < ends[moving])]
+        starts[moving] += 1
+    return starts, ends + 1
 
 
 def _header_widths(headers: list[str], markers: Markers) -> Ids:

@@ -23,6 +23,8 @@ Loss = Literal["assistant", "last_turn", "all"]
 TooLong = Literal["truncate", "drop", "drop_turns"]
 SplitBy = Literal["chat", "prompt"]
 
+_CHATS_AT_ONCE = 2048  # the work holds about ten times their text
+
 
 @dataclass(frozen=True, kw_only=True)
 class Shaping:
@@ -57,11 +59,16 @@ class Examples:
     tally: Tally
 
 
-def make_examples(piece: Piece, *, encoder: ChatEncoder, shaping: Shaping) -> Examples:
-    tally = Tally(read=piece.documents)
+def make_examples(piece: Piece, *, encoder: ChatEncoder, shaping: Shaping) -> list[Examples]:
     documents = piece.read(["turns", "chat", "file", "line", MIXED_FROM])
     if documents["turns"].null_count:
         documents = documents.append_column("text", piece.texts())
+    firsts = range(0, len(documents), _CHATS_AT_ONCE)
+    return [_examples(documents.slice(first, _CHATS_AT_ONCE), encoder, shaping) for first in firsts]
+
+
+def _examples(documents: pa.Table, encoder: ChatEncoder, shaping: Shaping) -> Examples:
+    tally = Tally(read=len(documents))
     chats, sources, labels = _candidates(documents, shaping, tally)
     chats, reasons, counts = cleaning.with_true_targets(chats)
     tally.noted.update(counts)

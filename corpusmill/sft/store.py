@@ -38,7 +38,7 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import check_version, read_json, require, write_json
-from corpusmill.core.origins import read_origins, write_origins
+from corpusmill.core.origins import ORIGINS, origins_writer, read_origins
 from corpusmill.core.progress import progress
 
 SetKind = Literal["sft", "dpo", "kto"]
@@ -48,6 +48,7 @@ MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
 
 _TOKENS_A_WRITE = 1 << 21
+_ORIGINS_A_WRITE = 1 << 17
 # Without a card, `load_dataset` would take the origins for the data.
 _CARD = """\
 ---
@@ -248,7 +249,9 @@ def write_split(
         np.save(folder / f"{name}.npy", values.astype("<i8"))
     if labels is not None:
         np.save(folder / "labels.npy", labels[chosen])
-    write_origins(folder / "origins.parquet", origins.take(to_arrow(chosen)))
+    with origins_writer(folder / "origins.parquet") as append:
+        for first in range(0, max(1, len(chosen)), _ORIGINS_A_WRITE):
+            append(origins.take(to_arrow(chosen[first : first + _ORIGINS_A_WRITE])).cast(ORIGINS))
 
 
 def write_manifest(folder: Path, about: dict[str, Any]) -> None:
