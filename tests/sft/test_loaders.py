@@ -123,8 +123,8 @@ def test_the_flash_attention_batch_equals_that_of_transformers(data):
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_the_documented_trainer_example_trains(data, monkeypatch):
-    page = (ROOT / "docs/chat.md").read_text("utf-8")
-    [example] = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "Trainer" in block]
+    page = (ROOT / "docs/chat-training.md").read_text("utf-8")
+    [example] = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "PackedCollator" in block]
     monkeypatch.chdir(data.parent.parent)
     model = llama()
     batch = PackedCollator()(list(PackedSFTDataset(data)))
@@ -162,6 +162,6 @@ def test_a_wrong_or_damaged_folder_is_a_clear_error(tmp_path, data):
         tokens.write_bytes(damaged)
         with pytest.raises(CorpusmillError, match=r"tokens\.npy can't be read"):
             SFTDataset(copy)
-    (copy / "manifest.json").write_text(json.dumps({"format_version": 2, "splits": {}}))
-    with pytest.raises(CorpusmillError, match="format version 2"):
+    (copy / "manifest.json").write_text(json.dumps({"format_version": 3, "splits": {}}))
+    with pytest.raises(CorpusmillError, match="format version 3"):
         SFTDataset(copy)

@@ -149,7 +149,7 @@ def test_same_bytes_in_another_process_folder_and_worker_count(
     tmp_path, ours, small_pieces, monkeypatch, template
 ):
     here, there = tmp_path / "here", tmp_path / "there"
-    assert len(snapshot_of(here / "data/raw/chats", numbered(400)).pieces) > 3
+    assert len(snapshot_of(here / "data/raw/chats", numbered(600)).pieces) > 3
     shutil.copytree(ours["chatml"], here / "data/tokenizer")
     with (here / "data/tokenizer/chat_template.jinja").open("a") as file:
         file.write("{# now it is not ours, so Jinja runs it #}")

@@ -120,7 +120,8 @@ def _starts_well(reference: Any, chat: Conversation, turn: int, before: str, fir
     )
     bare = _bare(before)
     text = _bare(answer["content"]) if isinstance(answer.get("content"), str) else ""
-    if asked == unasked and text and _bare(after).startswith(text[:_TAIL]):  # it has no generation prompt
+    # With no generation prompt, the targets start at the text, of which the block may leave little.
+    if asked == unasked and text and _bare(after)[:_TAIL].startswith(text[: min(_TAIL, len(_bare(after)))]):
         return True
     header = len(_bare(asked[: len(list(takewhile(bool, map(str.__eq__, unasked, asked))))]))
     for end in range(len(asked), max(0, len(asked) - 400), -1):

@@ -1,5 +1,6 @@
 """`sft` and `chat_sets`: chats with their loss masks."""
 
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -57,6 +58,8 @@ class SFTSettings(Kind):
     def as_options(self) -> dict[str, Any]:
         """The keyword arguments of `build_sft`."""
         return self.model_dump(exclude={"sources", "tokenizer", "template", "too_long"}) | {
+            # DVC can't see the order of keys, so it must not reach the ids.
+            "template_args": json.loads(json.dumps(self.template_args, sort_keys=True)),
             "tokenizer_path": Path(self.tokenizer),
             "template_name": self.template,
             "truncate": self.too_long == "truncate",
