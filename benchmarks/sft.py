@@ -19,6 +19,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project.settings.params import load_params
+from corpusmill.project.stage import present
 from corpusmill.sft.packing import pack
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.bpe import train_tokenizer
@@ -26,7 +27,8 @@ from corpusmill.tokens.bpe import train_tokenizer
 CHATS = 100_000
 CAPACITY = 1025
 _PACK = (
-    "import sys, numpy; from corpusmill.sft.packing import pack; "
+    "import sys, numpy; from corpusmill.project.stage import present
+from corpusmill.sft.packing import pack; "
     "print(len(pack(numpy.load(sys.argv[1]), int(sys.argv[2]))))"
 )
 
@@ -84,10 +86,10 @@ def _compare_packing(folder: Path, lengths: Ids) -> None:
 def _tokenizer(inputs: Inputs) -> Path:
     """The project's own, with the default settings, trained on the user's text."""
     folder = inputs.snapshot(20)
-    settings = load_params(folder / "params.yaml").tokenizer
+    settings = present(load_params(folder / "params.yaml").tokenizer, "tokenizer")
     text = open_snapshot(folder / "data/raw/speeches")
     path = inputs.work / "sft-tokenizer"
-    train_tokenizer(text, path, vocab_size=settings.vocab_size, special_tokens=settings.special_tokens)
+    train_tokenizer(text, path, vocab_size=int(settings.vocab_size), special_tokens=settings.special_tokens)
     return path
 
 

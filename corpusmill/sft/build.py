@@ -51,7 +51,7 @@ class _Encoded:
     text_hashes: NDArray[np.uint64]
     labels: NDArray[np.bool_]
     end_ids: set[int]
-    numbers: dict[str, Ids]  # by source: its examples, a row for each that stands alone or for each pair
+    numbers: Mapping[str, Ids]  # by source: its examples, a row for each that stands alone or for each pair
     counts: dict[str, dict[str, Any]]  # by source
 
 

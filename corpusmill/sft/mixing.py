@@ -25,7 +25,7 @@ def with_likes(
 ) -> NDArray[np.bool_]:
     """Also those that share an example (a column of `hashes`) with a chosen one, and with `by_key`, a key."""
     while True:
-        more: NDArray[np.bool_] = np.isin(hashes, hashes[chosen]).any(axis=1)
+        more = np.asarray(np.isin(hashes, hashes[chosen]).any(axis=1))
         if by_key:
             more = np.isin(keys, keys[more])
         if more.sum() == chosen.sum():

@@ -239,7 +239,7 @@ def _expect_contents(dialect: Dialect, chat: Conversation, text: str) -> None:
         raise Unwritable("changes_turns", "it prints a list or an object in Python's notation")
     if not all(map(is_parts, others)):
         tag = dialect.tagger.tag(0)
-        stand_ins = {dict: {"value": tag}, list: [{"value": tag}]}
+        stand_ins: dict[type, Any] = {dict: {"value": tag}, list: [{"value": tag}]}
         data = {id(m): stand_ins[type(m["content"])] for m in others if not is_parts(m)}
         messages = [m | {"content": data[id(m)]} if id(m) in data else m for m in chat.messages]
         if dialect.write(chat, _as_given(messages)).count(tag) < len(data):

@@ -18,7 +18,9 @@ def templates_of(tokenizer: Tokenizer) -> dict[str, str]:
     """By name. `transformers` takes `tool_use` for a chat with tools, if there is one, and else `default`."""
     found = tokenizer.config.get("chat_template")
     if isinstance(found, list):
-        named = {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}
+        named: dict[Any, Any] = {
+            entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)
+        }
     else:
         named = {"default": found}
     if (file := Path(tokenizer.path, "additional_chat_templates", "tool_use.jinja")).is_file():
@@ -52,7 +54,7 @@ def reference_for(tokenizer: Tokenizer) -> Iterator[Any]:
         else:
             empty = tokenizers.Tokenizer(tokenizers.models.BPE())
             given = token_variables(tokenizer) | {"chat_template": templates_of(tokenizer)}
-            reference = PreTrainedTokenizerFast(tokenizer_object=empty, **given)  # type: ignore[no-untyped-call]
+            reference = PreTrainedTokenizerFast(tokenizer_object=empty, **given)
     except Exception as error:  # the compiled library raises bare Exceptions
         raise CorpusmillError(
             f"{tokenizer.path}: transformers can't load it ({first_line(error)}), so its chat template "

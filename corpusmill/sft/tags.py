@@ -38,8 +38,8 @@ class Tagger:
         first, *rest = rendering.split(self.secret)
         texts, numbers = [first], []
         for piece in rest:
-            number, _, text = piece.partition("x")
-            numbers.append(int(number) if number.isdecimal() else -1)
+            digits, _, text = piece.partition("x")
+            numbers.append(int(digits) if digits.isdecimal() else -1)
             texts.append(text)
         places: dict[int, int] = {}
         repeated = []

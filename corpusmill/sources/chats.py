@@ -226,7 +226,7 @@ def _as_cell(record: dict[str, Any]) -> str:
         cell = orjson.dumps(record, default=str).decode()
         if cell.count("{") + cell.count("[") <= MAX_DEPTH:
             return cell
-    level = [record]
+    level: list[Any] = [record]
     for _ in range(MAX_DEPTH):
         inner = (item for value in level for item in (value.values() if isinstance(value, dict) else value))
         if not (level := [item for item in inner if isinstance(item, dict | list)]):

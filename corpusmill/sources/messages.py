@@ -200,7 +200,7 @@ def standard_call(call: Any) -> Message:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UnusableChat("malformed_tool_call")
-    arguments = next(
+    arguments: Any = next(
         (function[key] for key in ("arguments", "input", "args", "parameters") if function.get(key)), {}
     )
     if function is not call:  # a template may print it whole, so its keys keep their order
