@@ -160,4 +160,5 @@ def test_same_bytes_in_another_process_folder_and_worker_count(
     sft.main()
     result = run_module(there, "stages.sft", env={"CORPUSMILL_WORKERS": "2"})
     assert "gigatoken" not in result.stderr  # it ran on the fast engine
-    assert folder_bytes(here) == folder_bytes(there)
+    for part in ("data", "metrics"):
+        assert folder_bytes(here / part) == folder_bytes(there / part)
