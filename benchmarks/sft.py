@@ -27,8 +27,7 @@ from corpusmill.tokens.bpe import train_tokenizer
 CHATS = 100_000
 CAPACITY = 1025
 _PACK = (
-    "import sys, numpy; from corpusmill.project.stage import present
-from corpusmill.sft.packing import pack; "
+    "import sys, numpy; from corpusmill.sft.packing import pack; "
     "print(len(pack(numpy.load(sys.argv[1]), int(sys.argv[2]))))"
 )
 

@@ -124,7 +124,9 @@ def test_the_flash_attention_batch_equals_that_of_transformers(data):
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_the_documented_trainer_example_trains(data, monkeypatch):
     page = (ROOT / "docs/chat-training.md").read_text("utf-8")
-    [example] = [block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "PackedCollator" in block]
+    [example] = [
+        block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "PackedCollator" in block
+    ]
     monkeypatch.chdir(data.parent.parent)
     model = llama()
     batch = PackedCollator()(list(PackedSFTDataset(data)))

@@ -136,8 +136,8 @@ ANTHROPIC = {
 }
 GLAIVE = {
     "system": f"SYSTEM: Be brief.\n{json.dumps(ADD, indent=4)}\n\n",
-    "chat": """USER: Hi\n\n\nASSISTANT: <functioncall> {"name": "add", "arguments": '{"a": 1}'} <|endoftext|>\n\n\n"""
-    """FUNCTION RESPONSE: {"sum": 1}\n\n\nASSISTANT: Hello <|endoftext|>\n\n\n""",
+    "chat": """USER: Hi\n\n\nASSISTANT: <functioncall> {"name": "add", "arguments": '{"a": 1}'}"""
+    """ <|endoftext|>\n\n\nFUNCTION RESPONSE: {"sum": 1}\n\n\nASSISTANT: Hello <|endoftext|>\n\n\n""",
 }
 HERMES = {
     "tools": json.dumps([ADD]),
