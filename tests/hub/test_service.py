@@ -143,6 +143,20 @@ def test_a_cards_reading_options_are_followed(hub, fetch, name, content, options
     assert column(fetch()) == column(fetch(revision=commit)) == ["text", "é; b"]
 
 
+def test_a_card_may_say_that_quotation_marks_are_text(hub, fetch):
+    content = b'id\ttext\n1\t"Open\n2\t6 ft 2"\n'
+    hub.publish("acme/web", with_card("a.csv", content, sep="\\t", quoting=3))
+    assert column(fetch()) == ['"Open', '6 ft 2"']
+    assert column(fetch(quoting="double")) == ["Open\n2\t6 ft 2"]
+
+
+def test_a_card_with_an_unknown_encoding(hub, fetch):
+    hub.publish("acme/web", with_card("a.csv", "text\né\n".encode("cp1252"), encoding="ansi-west"))
+    with pytest.raises(CorpusmillError, match=r"'ansi-west', which is not known.*\.encoding"):
+        fetch()
+    assert column(fetch(encoding="cp1252")) == ["é"]
+
+
 def test_a_setting_wins_over_the_card_and_an_option_not_followed_is_named(hub, fetch, capsys):
     hub.publish("acme/web", with_card("a.csv", b"a,b\n", column_names=["id", "text"], skiprows=1))
     assert column(fetch(header=["text", "id"])) == ["a"]

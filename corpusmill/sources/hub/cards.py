@@ -1,5 +1,6 @@
 """The reading options in a dataset's card, such as a CSV's column names, as our own."""
 
+import csv
 from dataclasses import fields, replace
 from typing import Any
 
@@ -9,7 +10,10 @@ from corpusmill.sources.options import ReadOptions
 _SEPARATORS = {"line": "\n", "paragraph": "\n\n"}
 # Those that decide which rows and cells a file has. The rest are about types and speed.
 _FOLLOWED = {"encoding": "encoding", "names": "header", "sep": "delimiter", "field": "rows_field"}
-_NOT_FOLLOWED = ("skiprows", "skipfooter", "nrows", "comment", "quotechar", "escapechar", "filters")
+_NOT_FOLLOWED = (
+    *("skiprows", "skipfooter", "nrows", "comment", "filters"),
+    *("quotechar", "escapechar", "doublequote", "lineterminator", "dialect"),
+)
 
 
 def card_options(config: Any) -> dict[str, Any]:
@@ -21,6 +25,8 @@ def card_options(config: Any) -> dict[str, Any]:
     # A header that is there but is to be replaced, or is absent with no names given, or is further down.
     if "header" in changed and config.header != (None if config.names else 0):
         options["header"] = str(config.header)
+    if "quoting" in changed:
+        options["quoting"] = "none" if config.quoting == csv.QUOTE_NONE else "double"
     return options | ({"sample_by": config.sample_by} if "sample_by" in defaults else {})
 
 
@@ -33,7 +39,18 @@ def with_card_options(options: ReadOptions, card: dict[str, Any]) -> ReadOptions
         )
     if options.separator is None and options.section_chars is None and options.format == "auto":
         options = replace(options, separator=_SEPARATORS.get(card.get("sample_by", "")))
+    if options.quoting == "auto":
+        options = replace(options, quoting=card.get("quoting", "auto"))
     given = {ours: card[name] for name, ours in _FOLLOWED.items() if name in card}
+    if given.get("delimiter") == r"\t":  # as YAML's single quotes leave it; pandas takes it for a pattern
+        given["delimiter"] = "\t"
+    try:
+        "a".encode(options.encoding or str(given.get("encoding", "utf-8")))
+    except (LookupError, ValueError):
+        raise CorpusmillError(
+            f"params.yaml: {options.setting}: its card names the encoding {given['encoding']!r}, which is "
+            f"not known. Set {options.setting}.encoding."
+        ) from None
     if len(given.get("delimiter", ",")) != 1 and not options.delimiter:
         raise CorpusmillError(
             f"params.yaml: {options.setting}: its card separates cells by {given['delimiter']!r}, and only "

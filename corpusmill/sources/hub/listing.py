@@ -20,7 +20,7 @@ from corpusmill.sources.hub.cards import card_options
 from corpusmill.sources.hub.conversions import PARTIAL, converted_files
 from corpusmill.sources.hub.crawls import crawl_configs, is_crawl
 
-_LISTING_VERSION = 2  # raise it when the same request would give another listing
+_LISTING_VERSION = 3  # raise it when the same request would give another listing
 _READABLE = ("parquet", "json", "csv", "text", "arrow")  # the builders of `datasets`
 
 
