@@ -81,6 +81,7 @@ class ReferenceEngine:
         self.roles: dict[str, int] = {}
         self.cuts_at_spaces = _splits_like_gpt2(parsed)
         self.unknown_id = _unknown_id(parsed)
+        self.may_skip = "merges" in parsed["model"] and self.unknown_id is None and not _has_all_bytes(parsed)
         self._marker_names = {token: name for name, token in self.markers.items()}
         self._is_byte_level = "ByteLevel" in str(parsed.get("decoder"))
         _hide_markers(parsed)
@@ -116,10 +117,25 @@ def _unknown_id(parsed: dict[str, Any]) -> int | None:
     model = parsed["model"]
     if isinstance(model["vocab"], list):
         return cast("int | None", model.get("unk_id"))
-    # With all 256 bytes nothing is unknown, though the token may have another job, such as end-of-text.
-    if "ByteLevel" in str(parsed.get("pre_tokenizer")) and model["vocab"].keys() >= _SPELLED:
+    if _has_all_bytes(parsed):  # nothing is unknown, though the token may have another job
         return None
     return cast("int | None", model["vocab"].get(model.get("unk_token")))
+
+
+def _has_all_bytes(parsed: dict[str, Any]) -> bool:
+    return "ByteLevel" in str(parsed.get("pre_tokenizer")) and parsed["model"]["vocab"].keys() >= _SPELLED
+
+
+def lost_share(definition: bytes, texts: list[str]) -> float:
+    """The share of tokens lost to a BPE with no unknown token, which skips what it has no entry for."""
+    parsed = _parse(definition)
+    model = parsed["model"]
+    model["unk_token"] = name = f"<{hashlib.sha256(definition).hexdigest()}>"
+    model["vocab"][name] = unknown = max(model["vocab"].values()) + 1
+    model["fuse_unk"], parsed["added_tokens"] = False, []
+    encoder = tokenizers.Tokenizer.from_buffer(orjson.dumps(parsed))
+    ids = [token for encoding in encoder.encode_batch_fast(texts) for token in encoding.ids]
+    return ids.count(unknown) / max(1, len(ids))
 
 
 def _splits_like_gpt2(parsed: dict[str, Any]) -> bool:

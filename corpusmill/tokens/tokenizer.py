@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, to_arrow
 from corpusmill.core.engines import borrowed_engine
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.fallback import checked_engine
 from corpusmill.core.files import read_json, require
 from corpusmill.core.markers import USUAL_NAMES
@@ -25,6 +25,7 @@ from corpusmill.tokens.disputed import DISPUTED, rows_with
 EngineKind = Literal["huggingface", "bundle", "sentencepiece"]
 
 MAX_FILE_BYTES = 256 << 20
+MOST_UNKNOWN = 0.01  # the share of tokens past which a warning comes
 
 _AWKWARD_TEXTS = (
     "",
@@ -153,7 +154,20 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
         cuts_at_spaces=vocabulary.cuts_at_spaces,
         unknown_id=vocabulary.unknown_id,
     )
+    if sample and getattr(vocabulary, "may_skip", False):
+        _warn_of_skipped_text(tokenizer, sample)
     return on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
+
+
+def _warn_of_skipped_text(tokenizer: Tokenizer, sample: Sequence[str]) -> None:
+    from corpusmill.tokens.huggingface import lost_share
+
+    share = lost_share(tokenizer.definition, [text[:_SAMPLE_CHARACTERS] for text in sample])
+    if share > MOST_UNKNOWN:
+        warn(
+            f"{tokenizer.path} has no entries for some of this text, and no unknown token to stand for it: "
+            f"{share:.1%} of a sample's tokens are left out. Name a tokenizer that knows the script."
+        )
 
 
 def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:

@@ -6,9 +6,7 @@ import numpy as np
 
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import warn
-from corpusmill.tokens.tokenizer import Tokenizer
-
-MOST_UNKNOWN = 0.01  # the share past which a warning comes
+from corpusmill.tokens.tokenizer import MOST_UNKNOWN, Tokenizer
 
 
 def unknown_tokens(tokenizer: Tokenizer, parts: Iterable[Ids], setting: str) -> int:

@@ -97,6 +97,19 @@ def test_an_engine_is_kept_until_memory_has_grown(monkeypatch):
     assert engine_at(800) is not second
 
 
+@pytest.mark.parametrize("splitter", ["ByteLevel", "Whitespace"])
+def test_a_bpe_that_skips_unknown_text_gets_a_warning(splitter, tmp_path, capsys):
+    trained = tokenizers.Tokenizer(tokenizers.models.BPE())
+    trained.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitter)()
+    trained.train_from_iterator(["the mill"], tokenizers.trainers.BpeTrainer(show_progress=False))
+    trained.save(str(tmp_path / "tokenizer.json"))
+    load_tokenizer(tmp_path, sample=["the mill"], fast=False)
+    assert not capsys.readouterr().err
+    load_tokenizer(tmp_path, sample=["the mill ж"], fast=False)
+    share = {"ByteLevel": "40.0%", "Whitespace": "33.3%"}[splitter]
+    assert f"{share} of a sample's tokens are left out" in capsys.readouterr().err
+
+
 def test_unknown_tokens_are_counted_and_many_get_a_warning(pair, prose, capsys):
     folder = download_tokenizer("google-t5/t5-small")
     for tokenizer in (load_tokenizer(folder, fast=False), load_tokenizer(folder / "spiece.model")):
