@@ -10,6 +10,7 @@ import math
 from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from corpusmill.core.documents import column_values
@@ -86,7 +87,7 @@ def _within(value: Any, bounds: Mapping[str, Any]) -> bool:
         if bound is None:  # such as a date, where `max: 2020-12-31` takes in that day's times too
             bound = bounds[key]
             ours = value[: len(str(bound))] if isinstance(value, str) and value else None
-        if ours is None or (ours < bound if key == "min" else ours > bound):
+        if ours is None or (not _same(ours, bound) and (ours < bound if key == "min" else ours > bound)):
             return False
     return True
 
@@ -100,7 +101,15 @@ def _equal(value: Any, wanted: Any) -> bool:
     if isinstance(wanted, str) and isinstance(value, str):
         return value == wanted
     number = _number(value)
-    return number is not None and bool(number == _number(wanted))
+    return number is not None and _same(number, _number(wanted))
+
+
+def _same(value: Any, wanted: Any) -> bool:
+    """A column of 32-bit floats holds 0.7 as 0.699999988."""
+    return bool(
+        value == wanted
+        or (isinstance(wanted, float) and abs(wanted) < 1e38 and value == float(np.float32(wanted)))
+    )
 
 
 def _number(value: Any) -> Any:

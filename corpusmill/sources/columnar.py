@@ -59,7 +59,7 @@ def parquet_rows(source: OpenFile) -> Rows:
         yield from _rows(
             _row_groups(file, parquet, _columns(fields, source.options), size), fields, size, source.options
         )
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
         raise damaged("parquet", error) from None
 
 
@@ -74,7 +74,7 @@ def arrow_rows(source: OpenFile) -> Rows:
         stored = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
         fields = tuple(reader.schema.names)
         yield from _rows(_slices(stored, _columns(fields, options)), fields, size, options)
-    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
         raise damaged("Arrow", error) from None
     # Arrow takes a stream that stops between two batches for a whole one.
     file.seek(max(0, size - 8))

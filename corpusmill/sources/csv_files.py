@@ -19,7 +19,7 @@ _ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
 _HEADER_SEARCH = 50  # lines
 _SAMPLE_CHARS = 1 << 16
 _COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # not a date, nor the words after a title's comma
-_VALUE = re.compile(r"[-+]?\d.*|\S+ \S+ .*", re.DOTALL)  # a number, a date or a sentence
+_VALUE = re.compile(r"[-+]?\d.*|\w+://.*|\S+ \S+ .*", re.DOTALL)  # a number, date, URL or sentence
 _TIGHT_DELIMITER = re.compile(f"[{_DELIMITERS}](?! )")
 _LONE_BACKSLASH = re.compile(r'(\\[\\"])|\\')
 
@@ -62,6 +62,8 @@ def csv_rows(source: OpenFile) -> Rows:
     all_fit, joined = quoting == "auto" and (len(header.names) > 1 or source.suffix == ".tsv"), False
     for line, raw, cells in _records(source, header, quoting):
         all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
+        if options.quoting == "auto" and quoting == "none" and '\\"' in raw[0]:  # perhaps from Spark
+            in_doubt = in_doubt or any(cell.startswith('"') for cell in raw[0].split("\t"))
         if isinstance(cells, csv.Error):
             yield line, _bad_row(f"not valid CSV ({cells})", raw, options)
         elif header.names == _trimmed(cells):  # it comes again where files were joined
@@ -189,7 +191,7 @@ def _header(top: list[str], options: ReadOptions) -> _Header:
 
 
 def _is_row(header: _Header, top: list[str], options: ReadOptions) -> bool:
-    """`1,text,Once` is a row: a value stands beside `text`, or it recurs, in a column of single words."""
+    """`1,text,Once` is a row: a value stands beside `text`, or it recurs, in a column of short labels."""
     names, _ = fields_to_read(tuple(header.names), options)
     if not names or len(header.names) < 2:
         return False
@@ -199,7 +201,7 @@ def _is_row(header: _Header, top: list[str], options: ReadOptions) -> bool:
     ]
     below = [row[place].strip() for row in rows if len(row) > place]
     is_value = names[0] in below or any(map(_VALUE.fullmatch, header.names))
-    return is_value and all(re.fullmatch(r"[\w/-]{0,20}", cell, re.ASCII) for cell in below)
+    return is_value and all(re.fullmatch(r"[\w/-]{0,20}( [a-z]{1,12})?", cell, re.ASCII) for cell in below)
 
 
 def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:

@@ -49,7 +49,7 @@ def card_files(top: Path, names: list[str]) -> set[str]:
             continue
         folder = card.removesuffix("README.md")
         inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
-        if any(holds_rows(name) or name.startswith("data/") for name in inside):
+        if any(holds_rows(name) or name.startswith(("data/", "train.txt")) for name in inside):
             scripts = (".py",) if "dataset_info:" in front_matter else ()
             beside = (name for name in inside if _BESIDE_CARD.fullmatch(name) or name.endswith(scripts))
             found.update(folder + name for name in beside if "/" not in name)
@@ -65,7 +65,7 @@ def splits_of(top: Path, names: list[str], wanted: str | None) -> dict[str, str]
         if split := next((split for pattern, split in listed if fnmatchcase(name, pattern)), None):
             splits[name] = canonical_split(split)
         elif (found := word.match(name.lower())) and (
-            wanted or holds_rows(name) or suffix_of(name) == ".txt"
+            wanted or holds_rows(name) or suffix_of(name) in (".txt", ".raw", ".tokens")
         ):
             splits[name] = known[found[1]]
     return splits

@@ -30,7 +30,7 @@ FORMATS = {
     "PDF": Format(".pdf", pdf_rows, rb"\s*%PDF-\d", seeks=True),
     "WARC": Format(".warc .wet", warc_rows, rb"WARC/\d\.\d+\r?\n"),
     "json": Format(".json .jsonl .ndjson .jsonlines .jl", json_rows),
-    "csv": Format(".csv .tsv .tab", csv_rows),
+    "csv": Format(".csv .tsv .tab .psv", csv_rows),
     "html": Format(".html .htm .xhtml", html_rows),
     "text": Format("", text_rows),
 }
@@ -41,8 +41,12 @@ _FIRST_BYTES = {
     kind: re.compile(entry.first_bytes, re.DOTALL) for kind, entry in FORMATS.items() if entry.first_bytes
 }
 # What may follow the suffix that names the format: compression, a shard's number, a backup's mark.
-_TAIL = r"[-_.](?:gz|gzip|zstd?|bz2|xz|bak|of|\d++|(?:part|shard|chunk)\d*+)(?![a-z0-9])|[-_][a-z]{2}|~"
+_TAIL = (
+    r"[-_.](?:gz|gzip|zstd?|bz2|xz|bak|orig|old|of|\d++|(?:part|shard|chunk)\d*+(?:of\d++)?)(?![a-z0-9])"
+    r"|[-_][a-z]{2}|~"
+)
 _SUFFIX = re.compile(rf"(\.[a-z][a-z0-9]*+)(?:{_TAIL})*+/")
+_SPLIT_PART = re.compile(r"(\.(?:jsonl?|[ct]sv))\.a[a-z]$")  # as GNU split names them
 # Names that say nothing of what is inside. Under any other, such as .py or .md, text is just text.
 _NEUTRAL_SUFFIXES = {"", ".txt", ".text", ".dat", ".data", ".bin", ".out", ".bak"}
 _PACKED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
@@ -54,8 +58,9 @@ _HTML_START = re.compile(
 _MARKUP_START = re.compile(
     r"\s*(<\?xml|<!DOCTYPE|<(doc|DOC|mediawiki|rss|feed)\b|\{\\rtf|From \S+ +\w{3} \w{3} |MIME-Version:"
     r"|Received:|Return-Path:|From: <Saved|WEBVTT|\d+\r?\n\d\d:\d\d:\d\d,\d+ -->|--\s+(My|Postgre)SQL"
-    r"|filedesc://|%!PS)"
+    r"|filedesc://|%!PS|Delivered-To:|<(p|div|tmx|TEI)[ >])"
 )
+_MARKUP_SUFFIXES = {".xml", ".tmx", ".sgm", ".sgml", ".eml", ".mbox", ".mht", ".mhtml", ".srt"}
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 _IMAGE_START = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"PK\x03\x04")
@@ -63,7 +68,7 @@ _IMAGE_START = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"PK\x03\x04"
 
 def suffix_of(name: str) -> str:
     """notes.JSONL.gz -> .jsonl, and so does notes.jsonl-00001-of-00008"""
-    found = _SUFFIX.search(name.lower().rpartition("/")[2] + "/", 1)
+    found = _SUFFIX.search(_SPLIT_PART.sub(r"\1", name.lower().rpartition("/")[2]) + "/", 1)
     return found[1] if found and found[1] not in _PACKED_SUFFIXES else ""
 
 

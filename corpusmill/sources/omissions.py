@@ -20,7 +20,7 @@ _WARNINGS = {
     "raw_json": "read as prose, but look like JSON (set `format` to json or to text)",
     "raw_markup": "read as prose, but are XML, RTF, mail or the like (convert them, or set `format: text`)",
     "end_markers": "hold end-of-text markers, such as <|endoftext|> (set `separator` to cut them there)",
-    "quotation_marks": "read as quoted, but quotation marks may be text (set `quoting: double` or `none`)",
+    "quotation_marks": "have quotation marks that can be read in two ways (set `quoting`)",
     "two_encodings": "valid in UTF-8 as well as in `encoding`, which wins only in a source of one file",
 }
 _NOT_A_NUMBER = "left out, as `where` found text that is no plain number (write 1200.5, not 1,200.5)"

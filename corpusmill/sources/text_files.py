@@ -14,23 +14,23 @@ from corpusmill.sources.secrets import secret_spans
 _SENTENCE_END = r"""[.!?\u037e…]["'”’»)]*\s|[।॥۔؟։።፧။។៕།᠃。｡！？．][”’」』）]? ?"""
 _BREAKS = [re.compile(f"(?s).*(?:{mark})") for mark in ("\n\n", "\n", r"\. ", "。", _SENTENCE_END, " ")]
 _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
-_END_MARKERS = (
-    "<|endoftext|>",
-    "<|end_of_text|>",
-    "<|eot_id|>",
-    "<|im_end|>",
-    "</s>",
-    "<eos>",
-    "<EOS>",
-    "[EOS]",
+_END_MARKER = re.compile(
+    r"<(?i:[|｜]?(?:end|im_end|eo[dst](?![a-z]))[\w▁]*[|｜]|eo[dst]|end_of_\w+|/s)>|\[EOS\]"
 )
 
 
 def text_rows(source: OpenFile) -> Rows:
     """Under a name such as .py or .md, a marker is probably only mentioned."""
-    watching = source.options.separator is None and source.suffix in ("", ".txt", ".text")
+    watching = source.options.separator is None and source.suffix in (
+        "",
+        ".txt",
+        ".text",
+        ".raw",
+        ".tokens",
+        ".dat",
+    )
     for line, row in prose_rows(source.parts, source.options):
-        if watching and isinstance(row, str) and any(marker in row for marker in _END_MARKERS):
+        if watching and isinstance(row, str) and _END_MARKER.search(row):
             watching = False
             yield WHOLE_FILE, Event("doubt", "end_markers")
         yield line, row

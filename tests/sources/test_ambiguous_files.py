@@ -18,7 +18,22 @@ pytestmark = pytest.mark.usefixtures("in_project")
 
 
 @pytest.mark.parametrize(
-    "tail", ["-00001-of-00008", ".3", "_07.gz", ".GZ-0001", ".part2", "-shard-1", "_aa", ".bak", "~", ".zst"]
+    "tail",
+    [
+        "-00001-of-00008",
+        ".3",
+        "_07.gz",
+        ".GZ-0001",
+        ".part2",
+        "-shard-1",
+        "_aa",
+        ".ab",
+        ".part1of2",
+        ".orig",
+        ".bak",
+        "~",
+        ".zst",
+    ],
 )
 def test_what_follows_a_suffix_does_not_hide_it(tail):
     assert suffix_of(f"v1.2/a.b.CSV{tail}") == ".csv"
@@ -52,6 +67,11 @@ def test_a_bad_row_does_not_let_stray_marks_swallow_others():
         ("a.tsv", 'id\ttext\n1\t"Quoted speech"\n', "quoting", {"quoting": "none"}),
         ("a.csv", 'id,text\n1,"Open\n2,6 ft 2"\n', "quoting", {"quoting": "none"}),
         ("a.txt", "a" * 70_000 + "</s>b", "separator", {"separator": "</s>"}),
+        ("a.tsv", 'id\ttext\n1\t"Say \\"hi\\" now"\n', "quoting", {"quoting": "backslash"}),
+        ("a.raw", "a<|EOT|>b", "separator", {"separator": "<|EOT|>"}),
+        ("a.txt", "a<end_of_turn>b", "separator", {"separator": "<end_of_turn>"}),
+        ("a.txt", "a<|endoftext|>b", "separator", {"separator": "<|endoftext|>"}),
+        ("a.eml", "From: Ann\n\nHi", "format: text", {"format": "text"}),
         ("a.html", "<p>Hello</p>", "html: main_text", {"format": "text"}),
         ("page", "<!-- x -->\n<!DOCTYPE html><p>Hello", "html: main_text", {"html": "main_text"}),
         ("a.log", '{"text": "a"}\n', "`format`", {"format": "json"}),
@@ -79,7 +99,12 @@ def test_backslashes_for_quotation_marks():
 
 @pytest.mark.parametrize(
     "content",
-    ["7,text,Hello\n", "7,image,Hello\n8,Text,Again\n", "a;message;Hello\nb;image;No\nc;message;Again\n"],
+    [
+        "7,text,Hello\n",
+        "http://a.org,body,Hello\nhttp://b.org,status update,No\n",
+        "7,image,Hello\n8,Text,Again\n",
+        "a;message;Hello\nb;image;No\nc;message;Again\n",
+    ],
 )
 def test_a_table_without_a_header(content):
     with pytest.raises(CorpusmillError, match=r"no header was found.*mine\.header"):

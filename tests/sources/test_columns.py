@@ -1,6 +1,7 @@
 import datetime
 import decimal
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from pydantic import ValidationError
@@ -107,3 +108,8 @@ def test_a_number_in_another_spelling_is_not_dropped_in_silence(capsys):
     snapshot = snapshot_of("a.csv", "text;score\na;4\nb;3,5\nc;1\nd;\n", where={"score": {"min": 3}})
     assert snapshot.manifest["dropped"] == {"where_score": 2, "where_score_not_a_number": 1}
     assert "no plain number (write 1200.5, not 1,200.5): a.csv, line 3" in capsys.readouterr().err
+
+
+def test_a_32_bit_float_meets_its_own_bound():
+    rows = pa.table({"text": ["a", "b"], "score": pa.array([0.7, 0.6], pa.float32())})
+    assert texts_of("a", saved(pq.write_table, rows), where={"score": {"min": 0.7}}) == ["a"]
