@@ -45,6 +45,7 @@ def card(
             ),
         ),
         *(part for key, found in sources.items() if "unit" in found for part in _shares(key, found)),
+        *_classifiers(sources),
         *_chat_counts(
             {output.entry.key: metrics[output.entry.key] for output in lineage if output.reader == "sft"}
         ),
@@ -63,8 +64,8 @@ class _Code(str):
 
 
 def _source_row(output: Output, metrics: Mapping[str, Any]) -> list[Any]:
-    made_from = [each.value for each in output.entry.inputs() if each.role == "source"]
-    origin = ", ".join(dict.fromkeys(made_from)) or metrics["dataset"]
+    # Not all of its inputs: a filter's examples and a benchmark to keep out give it no text.
+    origin = ", ".join(metrics["sources"]) if "unit" in metrics else metrics.get("source", metrics["dataset"])
     if commit := metrics.get("commit", ""):
         origin += "".join(f", {key} {metrics[key]}" for key in ("config", "split") if metrics.get(key))
     return [_Code(output.entry.key), _Code(origin), _Code(commit), *_counts(metrics)]
@@ -82,6 +83,12 @@ def _shares(key: str, mix: Mapping[str, Any]) -> list[str]:
         for name, each in mix["sources"].items()
     )
     return [f"`{key}` mixes:", _table(["Source", "Documents", unit.title(), "Share", "Passes"], rows)]
+
+
+def _classifiers(sources: Mapping[str, Any]) -> Iterable[str]:
+    for key, metrics in sources.items():
+        if "commit" in (scorer := metrics.get("scorer", {})):
+            yield f"`{key}` was scored by {_cell(_Code(scorer['model']))} at `{scorer['commit']}`."
 
 
 def _chat_counts(sets: Mapping[str, Any]) -> Iterable[str]:

@@ -8,17 +8,23 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.outputs.lock import read_lock
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Output
+from corpusmill.project.kinds.curated import CuratedSource
 
 
 def lineage(output: Output) -> list[Output]:
-    """The output, and each that it reads, directly or not, in the order of params.yaml."""
-    outputs, found, pending = output.entry.params.outputs(), {output.name}, [output]
+    """The output, the held-out text, and all that they read, directly or not, in the order of params.yaml."""
+    outputs = output.entry.params.outputs()
+    pending = [output, *(each for each in outputs if each.reader == "held_out")]
+    found = {each.name for each in pending}
     while pending:
-        paths = [each.path for each in pending.pop().entry.inputs()]
+        entry = pending.pop().entry
+        paths = [each.path for each in entry.inputs()]
+        if isinstance(entry.settings, CuratedSource):  # not all of its references are deps
+            paths += map(layout.snapshot_path, entry.settings.decontaminate)
         read = [each for each in outputs if any(path.is_relative_to(each.path) for path in paths)]
         pending += [each for each in read if each.name not in found]
         found |= {each.name for each in read}
-    return [each for each in outputs if each.name in found or each.reader == "held_out"]
+    return [each for each in outputs if each.name in found]
 
 
 def refuse_stale(outputs: Iterable[Output]) -> None:
@@ -26,9 +32,15 @@ def refuse_stale(outputs: Iterable[Output]) -> None:
     runs = read_lock()
     written = {path: md5 for run in runs.values() for path, md5 in run.outs.items()}
     for output in outputs:
-        if run := runs.get(output.stage):
-            changed = [change.key for change in run.changes(output.entry.params)]
+        entry = output.entry
+        for stage in entry.settings.STAGES:
+            if not (run := runs.get(f"{stage.name}@{entry.name}" if entry.name else stage.name)):
+                continue
+            changed = [change.key for change in run.changes(entry.params)]
             changed += [path.as_posix() for path, md5 in run.deps.items() if written.get(path, md5) != md5]
+            # A chat set from before the section was added still has the held-out text.
+            if stage.trains and bool(entry.params.held_out) != (layout.HELD_OUT in run.deps):
+                changed.append("held_out")
             if changed:
                 raise CorpusmillError(
                     f"{changed[0]} has changed since {output.path.as_posix()} was built. Run `dvc repro`."

@@ -132,6 +132,46 @@ def test_data_that_other_settings_built_is_refused():
 
 
 @pytest.mark.parametrize(
+    ("stage", "deps", "changed"),
+    [("mix@blend", [], "held_out"), ("score@best", [{"path": "data/raw/wiki", "md5": "old"}], "raw/wiki")],
+)
+def test_data_from_before_held_out_or_from_older_examples_is_refused(stage, deps, changed):
+    sources = {
+        "selected": {"best": {"source": "web", "like": "wiki", "keep": 0.5}},
+        "mixed": {"blend": {"sources": {"best": 1}}},
+    }
+    build({"web": [{"text": "one"}], "wiki": [{"text": "two"}]}, sources=sources, held_out={"web": 1})
+    ingested = {"cmd": "", "outs": [{"path": "data/raw/wiki", "md5": "new"}]}
+    stages = {"ingest@wiki": ingested, stage: {"cmd": "", "deps": deps}}
+    Path("dvc.lock").write_text(json.dumps({"stages": stages}))
+    with pytest.raises(CorpusmillError, match=f"{changed} has changed since"):
+        export(load_params(), "blend", OUT)
+
+
+def test_the_card_takes_no_benchmark_for_an_origin_and_has_all_that_is_held_out(prose):
+    rows = {name: [{"text": prose[number]}] for number, name in enumerate(["web", "quiz", "exam"])}
+    curated = {"curated": {"clean": {"source": "web", "decontaminate": "quiz"}}}
+    build(rows, "held_out", "curate@clean", sources=curated, held_out={"exam": None})
+    export(load_params(), "clean", OUT)
+    card = (OUT / "README.md").read_text()
+    assert "| `sources.curated.clean` | `web` |" in card
+    assert parse_params(card.split("```")[1].removeprefix("yaml")).held_out == {"exam": None}
+
+
+def test_the_card_has_the_commit_of_a_classifier(prose):
+    rows = {"web": [{"text": text} for text in prose[:10]], "wiki": [{"text": text} for text in prose[10:20]]}
+    selected = {"selected": {"best": {"source": "web", "like": "wiki", "keep": 0.5}}}
+    build(rows, "score@best", "select@best", sources=selected)
+    path = Path("metrics/select_best_info.json")
+    metrics = json.loads(path.read_text())
+    path.write_text(
+        json.dumps(metrics | {"scorer": metrics["scorer"] | {"model": "org/edu", "commit": "ab"}})
+    )
+    export(load_params(), "best", OUT)
+    assert "`sources.selected.best` was scored by `org/edu` at `ab`." in (OUT / "README.md").read_text()
+
+
+@pytest.mark.parametrize(
     ("name", "flags", "message"),
     [("wed", {}, "Did you mean web"), ("web", {"packed": True}, "--packed is for `sft` and chat sets")],
 )
