@@ -140,6 +140,6 @@ def _textual_format(sample: str, suffix: str, options: ReadOptions) -> tuple[str
             return "csv", None
     if named:
         return named, None
-    return "text", "raw_json" if _JSON_START.match(sample) else "raw_markup" if _MARKUP_START.match(
-        sample
-    ) else None
+    if _JSON_START.match(sample):
+        return "text", "raw_json"
+    return "text", "raw_markup" if suffix in _MARKUP_SUFFIXES or _MARKUP_START.match(sample) else None
