@@ -15,7 +15,8 @@ from benchmarks.proxy.texts import DOMAINS, write_texts
 def rank(reference: Reference, work: Path) -> None:
     files, trained = {}, {}
     for name, texts in make_candidates(reference, STEPS * STEP_TOKENS, work):
-        write_texts(files.setdefault(name, work / "candidates" / f"{name}.parquet"), texts)
+        files[name] = work / "candidates" / f"{name}.parquet"
+        write_texts(files[name], texts)
         trained[name] = reference.train(texts, steps=STEPS)
     tests = {f"{domain}_test": reference.texts.path(f"{domain}_test") for domain in DOMAINS}
     folder = start_project(work / "ranking", files | tests)
@@ -34,9 +35,7 @@ def rank(reference: Reference, work: Path) -> None:
             print(f"| {name} | {means[name][0]:.3f} | {means[name][1]:.3f} |")
         by_domain = (f"{domain} {spearman(proxy[:, n], real[:, n]):.2f}" for n, domain in enumerate(DOMAINS))
         print(f"\nSpearman: {spearman(proxy.mean(axis=1), real.mean(axis=1)):.3f} ({', '.join(by_domain)})")
-        swapped = [
-            pair for pair in combinations(means, 2) if np.subtract(*map(means.__getitem__, pair)).prod() < 0
-        ]
+        swapped = [(a, b) for a, b in combinations(means, 2) if np.subtract(means[a], means[b]).prod() < 0]
         print(f"In the other order: {'; '.join(map(' and '.join, swapped)) or 'no pair'}")
 
 

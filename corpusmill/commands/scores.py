@@ -85,7 +85,7 @@ def print_table(rows: Sequence[Sequence[str]], *, right: Sequence[int]) -> None:
 
 
 def _rows(target: str, scores: dict[str, Score]) -> list[list[str]]:
-    rows = []
+    rows: list[list[str]] = []
     for name, score in scores.items():
         compared = [f"{score.difference:+.4f}", f"{score.low:+.4f} to {score.high:+.4f}"]
         figures = [f"{score.bits_per_byte:.4f}", *(["", ""] if score.verdict == "baseline" else compared)]

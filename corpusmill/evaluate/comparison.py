@@ -18,6 +18,7 @@ from corpusmill.project.kinds.compare import FEWEST_TOKENS
 
 _DIGITS = 5
 _MUCH_LEAKED = 0.3
+_NEARLY_ALL = 0.98  # a mix of just the tokens asked for loses a few lines to the leak check
 
 
 @dataclass(frozen=True)
@@ -98,12 +99,16 @@ def compare(
     for name in sorted(candidates, key=lambda name: candidates[name].manifest["text_bytes"]):
         sample = samples[name] = draw(training_passages(candidates[name]), targets, budget)
         require_text(name, sample)
-        if tokens and sample.tokens < tokens:
+        if tokens and sample.tokens < min(budget, tokens * _NEARLY_ALL):
             raise CorpusmillError(
                 f"{setting} is {tokens}, but {name} has {sample.tokens} tokens apart from the scored text. "
                 f"Lower {setting}, or leave it out to train on what the smallest candidate has."
             )
         budget = sample.tokens
+    if tokens and budget < tokens:
+        warn(
+            f"{setting} is {tokens}, but a candidate has only {budget} to train on. Each trains on that many."
+        )
     return compare_samples({name: samples[name].head(budget) for name in candidates}, targets, model)
 
 
@@ -147,5 +152,6 @@ def require_text(name: str, sample: Sample) -> None:
 def _score(baseline: Measurement, candidate: Measurement, targets: Targets, target: int | None) -> Score:
     found = difference(baseline, candidate, targets, target)
     bits_per_byte = float((candidate.bits.mean(axis=0) * targets.weights(target)).sum())
-    figures = (round(figure, _DIGITS) + 0.0 for figure in (bits_per_byte, found.value, found.low, found.high))
-    return Score(*figures, verdict="baseline" if candidate is baseline else found.verdict)  # type: ignore[misc]
+    figures = (bits_per_byte, found.value, found.low, found.high)
+    bits_per_byte, value, low, high = (round(figure, _DIGITS) + 0.0 for figure in figures)  # never -0.0
+    return Score(bits_per_byte, value, low, high, "baseline" if candidate is baseline else found.verdict)

@@ -37,6 +37,7 @@ def test_without_held_out_a_source_that_is_trained_on_gives_a_fifth_of_its_docum
     sources()
     assert command("compare speeches code --on code --json")["targets"]["code"]["documents"] == 31
     assert command("compare speeches code --on more --json")["targets"]["more"]["documents"] == 180
+    assert "Each trains on that many" in command("compare speeches code --on more --tokens 151000")
     table = command("compare code speeches --on more --tokens 5e4")
     assert "50,000 bytes" in table and "speeches is better than code, and equals it with" in table
 
