@@ -4,14 +4,14 @@ Every section is optional. A mapping of names is a stage for each of its entries
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from corpusmill.project.kinds.base import Entry, Input, Kind, Output
 from corpusmill.project.kinds.chats import ChatSetSettings, SFTSettings
 from corpusmill.project.kinds.compare import CompareSettings
 from corpusmill.project.kinds.curated import CuratedSource
 from corpusmill.project.kinds.custom import CustomSource
-from corpusmill.project.kinds.held_out import HeldOutSettings
+from corpusmill.project.kinds.held_out import HeldOutCount, HeldOutSettings
 from corpusmill.project.kinds.inputs import HubSource, LocalSource
 from corpusmill.project.kinds.mixed import MixedSource
 from corpusmill.project.kinds.pretrained import PretrainedSettings
@@ -22,7 +22,7 @@ from corpusmill.project.kinds.streams import CommunicationSettings, QualitySetti
 from corpusmill.project.kinds.tokenizer import TokenizerSettings
 from corpusmill.project.kinds.vocab_bundle import VocabBundleSettings
 from corpusmill.project.kinds.windows import CorpusSettings, HoldoutSettings, WindowSettings
-from corpusmill.project.settings.base import Count, Name, Section
+from corpusmill.project.settings.base import Name, Section
 
 
 class Sources(Section):
@@ -39,7 +39,7 @@ class Sources(Section):
 
 class Params(Section):
     sources: Sources = Sources.model_construct()
-    held_out: dict[Name, Count | Literal["auto"] | None] = {}
+    held_out: dict[Name, HeldOutCount] = {}
     pretrained: dict[Name, PretrainedSettings] = {}
     tokenizer: TokenizerSettings | None = None
     vocab_bundle: VocabBundleSettings | None = None

@@ -1,15 +1,29 @@
 """`held_out`: documents that nothing in the project trains on."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import ValidationError, ValidatorFunctionWrapHandler, WrapValidator
 
 from corpusmill.core.files import require
 from corpusmill.project import layout
 from corpusmill.project.kinds.base import Entry, Input, Kind, Product, Stage
+from corpusmill.project.settings.base import Count
 
 if TYPE_CHECKING:
     from corpusmill.core.held_out import HeldOut
     from corpusmill.project.table import Params
+
+
+def _one_message(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic would give a message for each type of the union."""
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError("it is a number of documents from 1, `auto`, or null for all of them.") from None
+
+
+HeldOutCount = Annotated[Count | Literal["auto"] | None, WrapValidator(_one_message)]
 
 
 class HeldOutSettings(Kind):

@@ -46,7 +46,12 @@ def _delimiter(value: str) -> str:
 
 Text = Annotated[str, AfterValidator(_filled)]
 Names = Annotated[list[Text], Field(min_length=1)]
-Where = Annotated[dict[Text, Annotated[Any, AfterValidator(checked_condition)]], Field(min_length=1)]
+Where = Annotated[
+    dict[Text, Annotated[Any, AfterValidator(checked_condition)]],
+    Field(min_length=1),
+    # The first column that fails is the reason, and DVC is blind to the order of keys.
+    AfterValidator(lambda where: dict(sorted(where.items()))),
+]
 
 
 class ChatFields(Section):
