@@ -64,8 +64,8 @@ def run(arguments: argparse.Namespace) -> None:
         warn(f"git failed, so the files are not committed. Commit them yourself.\n{error.stderr.strip()}")
     if recipe == "crawl" and arguments.like is None:
         warn(
-            "The crawl will be selected by its likeness to the demo speeches. Set sources.local.examples.path "
-            "to text of the kind that you want, and run `corpusmill sync`."
+            "The crawl will be selected by its likeness to the demo speeches. Point the source `examples` "
+            "at text of the kind that you want, and run `corpusmill sync`."
         )
     print(printable(f"Build it with:\n\n  cd {shlex.quote(str(folder))}\n  dvc repro"))
 

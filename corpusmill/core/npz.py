@@ -20,7 +20,7 @@ _SEE_ZIP64_FIELD = struct.pack("<2L", 0xFFFFFFFF, 0xFFFFFFFF)
 
 class _Member(zipfile.ZipInfo):
     def FileHeader(self, zip64: bool | None = None) -> bytes:
-        self.extract_version = self.create_version = zipfile.ZIP64_VERSION  # type: ignore[attr-defined]
+        self.extract_version = self.create_version = zipfile.ZIP64_VERSION
         self.create_system = 3  # Unix, on Windows too
         header = bytearray(super().FileHeader(zip64))
         header[_SIZES] = _SEE_ZIP64_FIELD
