@@ -59,7 +59,7 @@ def _row(record: Any) -> Record | Event:
     if not (headers.get("Content-Length") or "").isdecimal():
         raise EOFError("a record's header is incomplete, or its lines don't end in CRLF")
     kind, media = headers.get("WARC-Type", "").lower(), headers.get("Content-Type", "").lower()
-    is_text = kind == "conversion" and media.startswith("text/plain")
+    is_text = kind == "conversion" and (not media or media.startswith("text/plain"))
     is_wanted = kind in _WITH_CONTENT and (is_text or record.is_http or media.startswith(PAGE_TYPES))
     body = record.reader.read(length) if is_wanted and 0 < length <= MAX_PAGE_BYTES else b""
     if len(body) + sum(map(len, iter(lambda: record.reader.read(_SKIP_BYTES), b""))) < length:

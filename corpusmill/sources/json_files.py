@@ -17,7 +17,7 @@ import orjson
 from corpusmill.sources.decoding import OpenFile, decoded, not_utf8
 from corpusmill.sources.fields import starts_chat
 from corpusmill.sources.json_blocks import uniform_texts
-from corpusmill.sources.json_tables import table_rows, wrapper_field
+from corpusmill.sources.json_tables import refuse_splits, table_rows, wrapper_field
 from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
 from corpusmill.sources.rows import TOO_DEEP, Rows
 
@@ -34,10 +34,15 @@ def json_rows(source: OpenFile) -> Rows:
     first, second = _FIRST_LINES.match(head).groups()  # type: ignore[union-attr]
     blocks = chain([head], blocks)
     if not options.rows_field and _is_lines(head, first.rstrip(), second, options):
-        return _line_rows(blocks, options)
-    rows = _top_level(_Scanner(decoded(blocks, options)), source)
-    # Where all rows share a line, a row's number stands for its line.
-    return rows if second else enumerate((row for _, row in rows), 1)
+        rows = _line_rows(blocks, options)
+    else:
+        rows = _top_level(_Scanner(decoded(blocks, options)), source)
+        if not second:  # where all rows share a line, a row's number stands for its line
+            rows = enumerate((row for _, row in rows), 1)
+    if options.html:  # a bare string is a page too, where a text file's would be prose
+        field = options.text_field or "text"
+        return ((line, {field: row} if isinstance(row, str) else row) for line, row in rows)
+    return rows
 
 
 def _is_lines(head: bytes, first: bytes, second: bytes, options: ReadOptions) -> bool:
@@ -184,7 +189,7 @@ def _top_level(scanner: _Scanner, source: OpenFile) -> Rows:
     while scanner.peek():
         line = scanner.line
         if options.rows_field:
-            yield from _items_under(scanner, options.rows_field.split("."), options)
+            yield from _items_under(scanner, options.rows_field.split("."), source)
         elif scanner.take("["):
             yield from _rows_or_chat(_array_items(scanner), line, options)
         else:
@@ -195,8 +200,9 @@ def _top_level(scanner: _Scanner, source: OpenFile) -> Rows:
             elif rows := table_rows(row, source):
                 yield from enumerate(rows, 1)
             elif (field := wrapper_field(row, source)) is not None:  # scanned again, for each row's line
-                yield from _items_under(_Scanner(iter([text]), line), [field], options)
+                yield from _items_under(_Scanner(iter([text]), line), [field], source)
             else:
+                refuse_splits(row, source)
                 yield line, row
         is_first = False
 
@@ -222,11 +228,14 @@ def _array_items(scanner: _Scanner) -> Rows:
             raise Unreadable("not valid JSON (expecting ',' delimiter). Fix the line.", scanner.line)
 
 
-def _items_under(scanner: _Scanner, path: list[str], options: ReadOptions) -> Rows:
-    """The rows of the list at `path` in the next value, as a stream."""
-    line, keys = scanner.line, []
+def _items_under(scanner: _Scanner, path: list[str], source: OpenFile) -> Rows:
+    """The rows of the list at `path` in the next value, as a stream, or of the table there."""
+    options, line, keys = source.options, scanner.line, []
     if not path and scanner.take("["):
         yield from _array_items(scanner)
+        return
+    if not path and scanner.peek() == "{" and (rows := table_rows(scanner.value(), source)):
+        yield from enumerate(rows, 1)
         return
     if path and scanner.take("{"):
         while not scanner.take("}"):
@@ -236,7 +245,7 @@ def _items_under(scanner: _Scanner, path: list[str], options: ReadOptions) -> Ro
                 )
             keys.append(key)
             if key == path[0]:
-                yield from _items_under(scanner, path[1:], options)
+                yield from _items_under(scanner, path[1:], source)
             else:
                 scanner.value()
             if not scanner.take(",") and scanner.peek() != "}":

@@ -8,6 +8,7 @@ from corpusmill.sources.options import Unreadable
 
 # Under these names, an object that would be a row among others is a row when alone, too.
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
+_SPLIT_KEYS = ("train", "validation", "valid", "val", "dev", "test", "eval")
 
 
 def table_rows(table: dict[str, Any], source: OpenFile) -> list[Any]:
@@ -31,6 +32,22 @@ def table_rows(table: dict[str, Any], source: OpenFile) -> list[Any]:
     if not all(map(str.isdecimal, index)):
         return []
     return [{name: cells.get(key) for name, cells in table.items()} for key in index]
+
+
+def refuse_splits(row: dict[str, Any], source: OpenFile) -> None:
+    """`{"train": ..., "test": ...}` is no row, be each split a list of texts or a table by its columns."""
+    options = source.options
+    texts, chat_like = fields_to_read(tuple(row), options)
+    if chat_like or any(name.lower() not in _SPLIT_KEYS for name in texts):
+        return
+    inner = [(f"{key}.", value) for key, value in row.items() if isinstance(value, dict)]
+    for prefix, fields in [("", row), *inner]:
+        names = [key for key in fields if key.lower() in _SPLIT_KEYS and isinstance(fields[key], list | dict)]
+        if len(names) > 1:
+            raise Unreadable(
+                f"it holds several lists of rows ({', '.join(prefix + name for name in names)}), such as "
+                f"splits. Set {options.setting}.rows_field to the one to read."
+            )
 
 
 def wrapper_field(row: dict[str, Any], source: OpenFile) -> str | None:

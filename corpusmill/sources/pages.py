@@ -14,6 +14,10 @@ PAGE_TYPES = ("text/html", "application/xhtml")
 _CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
 _RECORD_HEAD = b"WARC/1.1\r\nContent-Type: application/http\r\nContent-Length: %d\r\n\r\n"
 _TAG_FIRST = re.compile(rb"(\xef\xbb\xbf)?\s*<")
+# What servers send as text/html by mistake: gzip that no header announces, a PDF, an image, an archive.
+_NOT_TEXT = re.compile(
+    rb"\x1f\x8b\x08|%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|PK\x03\x04", re.DOTALL
+)
 
 
 @dataclass(frozen=True)
@@ -54,7 +58,10 @@ def decoded_page(body: bytes, encoding: str | None) -> str:
         return body.decode("utf-16", "replace")
     if b"\x1b$" not in body:  # ISO-2022 passes for UTF-8
         with suppress(UnicodeDecodeError):
-            return body.decode("utf-8-sig")
+            # A crawler may cut a page inside a character. After ASCII alone, that byte may be a letter.
+            text, used = codecs.utf_8_decode(body, "strict", False)
+            if used == len(body) or not text.isascii():
+                return text.removeprefix("\ufeff")
     known = map_encoding_to_html5(encoding, False) if encoding else None
     return bytes_to_str(body, known or detect_encoding(body, from_html_meta=True) or "utf-8", "replace", ())
 
@@ -78,6 +85,8 @@ def _payload(response: bytes) -> tuple[bytes, str]:
             body = record.reader.read(MAX_PAGE_BYTES + 1)
         except (OSError, ValueError):
             continue
+        if decoding == "all" and _NOT_TEXT.match(body):
+            raise UnusablePage("undecodable_page" if body.startswith(b"\x1f") else "not_a_page")
         if _TAG_FIRST.match(body) or (decoding == "all" and media_type):
             return body, media_type
         if decoding == "all":

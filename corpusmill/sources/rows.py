@@ -129,7 +129,7 @@ class BatchBuilder:
         if not content or (isinstance(content, str) and content.isspace()):
             return tally.drop("blank")
         if self.options.html and isinstance(row, dict) and isinstance(content, str) and not turns:
-            content = Page(content)
+            content = Page(self._without_surrogates(content, None))
         if isinstance(content, Page):
             self.batch.pages[self.documents] = content
             self.size += len(content.body)
