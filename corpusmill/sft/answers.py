@@ -32,6 +32,7 @@ class Memory:
     habits: dict[Any, Habits] = field(default_factory=dict)
     prompts: dict[Any, tuple[str, int]] = field(default_factory=dict)  # and how much of each was shared
     ends: dict[Any, tuple[str, int]] = field(default_factory=dict)  # a marker, and which one of that name
+    writes_calls: bool | None = None
 
 
 class Answers:

@@ -41,7 +41,7 @@ def conversation_of(turns: list[Turn], record: Mapping[str, Any], args: Mapping[
     return Conversation(messages, record.get("tools"), args)
 
 
-def forms_for(chat: Conversation, is_tagged: bool) -> Iterator[Form]:
+def forms_for(chat: Conversation, may_keep_tags: bool) -> Iterator[Form]:
     """The chat as it is, and then every mix of the changes that apply to it, the fewest first."""
     yield Form(0)
     contents = [message.get("content") for message in chat.messages]
@@ -57,7 +57,7 @@ def forms_for(chat: Conversation, is_tagged: bool) -> Iterator[Form]:
     changes = [change for change in applies if applies[change]]
     for count in range(1, len(changes) + 1):
         yield from (Form(sum(chosen)) for chosen in combinations(changes, count))
-    if is_tagged:
+    if may_keep_tags:
         yield Form.TAGS_AS_WRITTEN
 
 

@@ -33,6 +33,7 @@ from corpusmill.sft.tags import Seen, Tagged
 from corpusmill.sft.templates import Rendered
 from corpusmill.sources.chat_tools import SYSTEM_ARGS
 from corpusmill.sources.chat_values import UnusableChat, as_json
+from corpusmill.sources.chats import read_chat
 
 # In an answer these are its reasoning and its calls, and so no typed markers.
 _OWN_TAGS = re.compile(
@@ -101,7 +102,7 @@ class OwnTemplate:
         always = Form.ARGS_IN_SYSTEM if given and given - _reads(dialect) else Form(0)
         targets = [turn["train"] for turn in turns if turn["role"] == "assistant"]
         problems: list[UnusableChat] = []
-        for form in forms_for(chat, "tagged" in record):
+        for form in forms_for(chat, "tagged" in record and not self._writes_calls(memory)):
             try:
                 shaped = in_form(turns, record, self.args, form | always)
                 guarded = self._guarded(shaped, dialect) if may_spell else shaped
@@ -114,6 +115,16 @@ class OwnTemplate:
                 return written._replace(form=form | always)
         # That a template raises says the least: it may only want another form.
         raise next((one for one in problems if one.reason != "template_rejects_chat"), problems[0])
+
+    def _writes_calls(self, memory: Memory) -> bool:
+        """If it does, a call left in a row's own tags would teach a second format."""
+        if memory.writes_calls is None:
+            try:
+                self.write(*_one_call(), memory, may_spell=False)
+                memory.writes_calls = True
+            except UnusableChat:
+                memory.writes_calls = False
+        return memory.writes_calls
 
     def _write(
         self, dialect: Dialect, memory: Memory, chat: Conversation, targets: list[bool], form: Form
@@ -181,6 +192,15 @@ class OwnTemplate:
         real, broken = (dialect.write(one, _as_given(one.messages)) for one in (chat, guarded))
         if broken.replace(self.guard, "") != real:
             raise Unwritable("changes_turns", "it acts on a marker that is typed in a turn")
+
+
+def _one_call() -> tuple[list[Turn], dict[str, Any]]:
+    """The simplest chat with a call, as a snapshot holds it."""
+    tool = {"name": "now", "description": "The time.", "parameters": {"type": "object", "properties": {}}}
+    messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": [{"name": "now"}]}]
+    chat = read_chat({"messages": messages, "functions": [tool]})
+    assert chat and chat.extra
+    return chat.turns, json.loads(chat.extra)
 
 
 def _reads(dialect: Dialect) -> frozenset[str]:

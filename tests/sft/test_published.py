@@ -96,6 +96,17 @@ def test_a_call_that_the_template_leaves_out_is_no_empty_answer(tmp_path, capsys
     assert "template_omits_call" in capsys.readouterr().err
 
 
+def test_a_template_that_writes_calls_never_gets_them_in_hermes_tags(tmp_path):
+    def hermes(count):
+        turns = {"system": f"<tools>\n{json.dumps(TOOLS)}\n</tools>", "human": "Go"}
+        turns["gpt"] = '<tool_call>\n{"name": "add", "arguments": {"a": "1"}}\n</tool_call>' * count
+        return {"conversations": [{"from": role, "value": text} for role, text in turns.items()]}
+
+    _, targets, counts = run(tmp_path, "llama3_1", [hermes(1), hermes(2)])  # it takes one call at a time
+    assert targets == [['{"name": "add", "parameters": {"a": "1"}}<|eot_id|>']]
+    assert counts["dropped"] == {"template_rejects_chat": 1}
+
+
 @pytest.mark.parametrize("special", [False, True])
 def test_targets_start_where_the_generation_prompt_ends(tmp_path, special):
     rows = [
