@@ -116,6 +116,11 @@ def write_shards(
     # Of the train part alone, as held-out text from other sources could hide them.
     unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
     warn_of_unknown(tokenizer, unknown, tokens, f"{setting}.tokenizer")
+    if "anneal" in source.manifest and (tally.read < len(source) or tally.dropped["past_train_tokens"]):
+        warn(
+            f"{setting}.train_tokens cuts off the end of {source.name}, "
+            "which is its anneal. Set the budget on the mix."
+        )
     for warning in format.warnings(layout, manifest, setting):
         warn(warning)
     return manifest

@@ -20,7 +20,7 @@ from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.curate.dropped import read_dropped
 from corpusmill.mix import survey
 from corpusmill.mix.plan import phases_of, plan_mix
-from stages import held_out, mix
+from stages import held_out, mix, shards
 from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder
 
 BLEND = Path("data/raw/blend")
@@ -180,3 +180,14 @@ def test_auto_holds_out_a_twentieth_and_leaves_something_to_train_on(build, caps
 def test_a_share_that_whole_documents_cannot_meet_gets_a_warning(build, sentences, capsys):
     build({"sources": {"web": 9, "book": 1}, "bytes": 20_000}, {**sentences, "book": ["word " * 3600]})
     assert re.search(r"blend: book has 49\.\d% of the mix and not 10\.0%", capsys.readouterr().err)
+
+
+def test_shards_that_stop_before_the_anneal_say_so(build, prose, capsys):
+    anneal = {"share": 0.2, "sources": {"wiki": 1}}
+    build({"sources": {"web": 1}, "anneal": anneal}, {"web": prose[:20], "wiki": prose[20:30]})
+    params = json.loads(Path("params.yaml").read_text())
+    for budget in (None, 500):
+        params["shards"] = {"one": {"source": "blend", "tokenizer": GPT2, "train_tokens": budget}}
+        Path("params.yaml").write_text(json.dumps(params))
+        shards.main("one")
+        assert ("which is its anneal" in capsys.readouterr().err) == bool(budget)
