@@ -59,9 +59,24 @@ def open_targets(params: Params, names: Sequence[str], trained: Iterable[str], e
         if name in held_out:
             sources[name] = TargetSource(held_out[name])
         else:
+            _warn_if_selected_by(params, name, trained_on)
             share = _SCORED_SHARE if params.made_from(name) & trained_on else 1
             sources[name] = TargetSource(open_snapshot(layout.snapshot_path(name)), share)
     return choose_targets(sources, encoding, held_out=held_out.values())
+
+
+def _warn_if_selected_by(params: Params, target: str, trained_on: set[str]) -> None:
+    """The leak check guards the compared model, but not a classifier that chose its text."""
+    for name, selected in params.sources.selected.items():
+        if (
+            name in trained_on
+            and selected.like
+            and params.made_from(selected.like) & params.made_from(target)
+        ):
+            warn(
+                f"{name} was selected by examples that may be among the scored text of {target}, which "
+                f"flatters it. Add {target} to `held_out` in params.yaml, and run `dvc repro`."
+            )
 
 
 def warn_if_stale(params: Params, names: Iterable[str]) -> None:

@@ -8,7 +8,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stanzas import pipeline
 from stages import compare
-from tests.helpers import read_metrics
+from tests.helpers import make_snapshot, read_metrics
 
 GPT2 = {"gpt2": {"repo": "openai-community/gpt2"}}
 
@@ -40,6 +40,15 @@ def test_without_held_out_a_source_that_is_trained_on_gives_a_fifth_of_its_docum
     assert "Each trains on that many" in command("compare speeches code --on more --tokens 151000")
     table = command("compare code speeches --on more --tokens 5e4")
     assert "50,000 bytes" in table and "speeches is better than code, and equals it with" in table
+
+
+def test_a_selection_by_the_scored_text_gets_a_warning(sources, command, corpora):
+    made = {"selected": {"best": {"source": "speeches", "like": "more", "keep": 0.5}}}
+    sources(made)
+    make_snapshot(Path("data/raw/best"), corpora["speeches"][:90])
+    assert "flatters" in command("compare speeches best --on more --tokens 2e4")
+    sources(made, held_out={"more": 40})
+    assert "flatters" not in command("compare speeches best --on more --tokens 2e4")
 
 
 def test_the_stage_gives_the_figures_of_the_command_at_any_worker_count(
