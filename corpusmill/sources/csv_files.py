@@ -20,6 +20,7 @@ _HEADER_SEARCH = 50  # lines
 _SAMPLE_CHARS = 1 << 16
 _COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # not a date, nor the words after a title's comma
 _VALUE = re.compile(r"[-+]?\d.*|\w+://.*|\S+ \S+ .*", re.DOTALL)  # a number, date, URL or sentence
+_DIGITS = re.compile(r"\d+")
 _TIGHT_DELIMITER = re.compile(f"[{_DELIMITERS}](?! )")
 _LONE_BACKSLASH = re.compile(r'(\\[\\"])|\\')
 
@@ -59,9 +60,12 @@ def csv_rows(source: OpenFile) -> Rows:
     if quoting == "auto" and header.delimiter == "\t":
         quoting, in_doubt = _tsv_quoting(source, header, top)
     # Stray quotation marks join rows silently, and only where each line would also pass for a row.
-    all_fit, joined = quoting == "auto" and (len(header.names) > 1 or source.suffix == ".tsv"), False
+    all_fit, joined = quoting == "auto", False
+    one_column = len(header.names) == 1 and source.suffix != ".tsv"
     for line, raw, cells in _records(source, header, quoting):
         all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
+        if one_column and all_fit and raw[0].startswith('"'):  # every line fits, so look for a writer's hand
+            all_fit = '""' not in "".join(raw) and (len(raw) > 1 or "," not in raw[0])
         if options.quoting == "auto" and quoting == "none" and '\\"' in raw[0]:  # perhaps from Spark
             in_doubt = in_doubt or any(cell.startswith('"') for cell in raw[0].split("\t"))
         if isinstance(cells, csv.Error):
@@ -201,6 +205,10 @@ def _is_row(header: _Header, top: list[str], options: ReadOptions) -> bool:
     ]
     below = [row[place].strip() for row in rows if len(row) > place]
     is_value = names[0] in below or any(map(_VALUE.fullmatch, header.names))
+    for name, *cells in zip(header.names, *filter(None, rows), strict=False):  # a1, above a2 and a3
+        is_value |= bool(cells and _DIGITS.search(name)) and all(
+            _DIGITS.sub("0", cell.strip()) == _DIGITS.sub("0", name) for cell in cells
+        )
     return is_value and all(re.fullmatch(r"[\w/-]{0,20}( [a-z]{1,12})?", cell, re.ASCII) for cell in below)
 
 

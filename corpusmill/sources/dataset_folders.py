@@ -56,6 +56,13 @@ def card_files(top: Path, names: list[str]) -> set[str]:
     return found
 
 
+def notes_beside_rows(names: list[str]) -> list[str]:
+    """A README, a licence and the like, if all the other files are tables."""
+    notes = [name for name in names if _BESIDE_CARD.fullmatch(name) and not holds_rows(name)]
+    others = [name for name in names if name not in notes]
+    return notes if others and all(map(holds_rows, others)) else []
+
+
 def splits_of(top: Path, names: list[str], wanted: str | None) -> dict[str, str]:
     """The split of each file that has one: by the folder's card, else by the last such word in its path."""
     known = _SPLITS | ({wanted.lower(): canonical_split(wanted)} if wanted else {})

@@ -58,9 +58,10 @@ _HTML_START = re.compile(
 _MARKUP_START = re.compile(
     r"\s*(<\?xml|<!DOCTYPE|<(doc|DOC|mediawiki|rss|feed)\b|\{\\rtf|From \S+ +\w{3} \w{3} |MIME-Version:"
     r"|Received:|Return-Path:|From: <Saved|WEBVTT|\d+\r?\n\d\d:\d\d:\d\d,\d+ -->|--\s+(My|Postgre)SQL"
-    r"|filedesc://|%!PS|Delivered-To:|<(p|div|tmx|TEI)[ >])"
+    r"|WARC/\d|filedesc://|%!PS|Delivered-To:|<(p|div|tmx|TEI)[ >])"
 )
 _MARKUP_SUFFIXES = {".xml", ".tmx", ".sgm", ".sgml", ".eml", ".mbox", ".mht", ".mhtml", ".srt"}
+_ISO_2022 = re.compile(rb"\x1b\$(?:[@B]|\)[AC])")  # its escapes are ASCII, so it passes for UTF-8
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 _IMAGE_START = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"PK\x03\x04")
@@ -111,7 +112,8 @@ def _textual_rows(file: BinaryIO, suffix: str, head: bytes, options: ReadOptions
         kind, doubt = _textual_format(sample, suffix, options)
         if FORMATS[kind].first_bytes:
             raise damaged(kind, "it holds text, perhaps an error page")
-        for reason in filter(None, [doubt, "two_encodings" if in_doubt else None]):
+        is_escaped = not options.encoding and _ISO_2022.search(head) is not None
+        for reason in filter(None, [doubt, "two_encodings" * in_doubt, "iso_2022" * is_escaped]):
             yield WHOLE_FILE, Event("doubt", reason)
         yield from FORMATS[kind].read(OpenFile(file, suffix, options, encoding))
 

@@ -38,7 +38,11 @@ def refuse_splits(row: dict[str, Any], source: OpenFile) -> None:
     """`{"train": ..., "test": ...}` is no row, be each split a list of texts or a table by its columns."""
     options = source.options
     texts, chat_like = fields_to_read(tuple(row), options)
-    if chat_like or any(name.lower() not in _SPLIT_KEYS for name in texts):
+    # Beside splits of rows with text, a `content` only describes them.
+    has_rows = not options.text_field and any(
+        fields_to_read(tuple(row[key][0]), options)[0] for key in _lists_of_objects(row)
+    )
+    if chat_like or (any(name.lower() not in _SPLIT_KEYS for name in texts) and not has_rows):
         return
     inner = [(f"{key}.", value) for key, value in row.items() if isinstance(value, dict)]
     for prefix, fields in [("", row), *inner]:

@@ -13,9 +13,9 @@ import pyarrow as pa
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, printable, warn
 from corpusmill.core.snapshots import within_budget
-from corpusmill.sources.dataset_folders import canonical_split, card_files, splits_of
+from corpusmill.sources.dataset_folders import canonical_split, card_files, notes_beside_rows, splits_of
 from corpusmill.sources.folders import Folder, list_folder
-from corpusmill.sources.formats import holds_rows, suffix_of
+from corpusmill.sources.formats import suffix_of
 from corpusmill.sources.options import ReadOptions
 from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files, source_tables
 
@@ -107,8 +107,8 @@ def _files(
         [] if source.include else card_files(source.top, names), "skipped_dataset_metadata"
     )
     data = [name for name in names if name not in skipped]
-    if "README.md" in data and data[1:] and all(holds_rows(name) for name in data if name != "README.md"):
-        warn(f'{source.label}/README.md is read as a document. `include: ["!README.md"]` leaves it out.')
+    for name in notes_beside_rows(data):
+        warn(f'{source.label}/{name} is read as a document. `include: ["!{name}"]` leaves it out.')
     splits = splits_of(source.top, [name or source.top.name for name in data], options.split)
     found = ", ".join(sorted(set(splits.values())))
     if options.split is None:

@@ -21,6 +21,7 @@ _WARNINGS = {
     "raw_markup": "read as prose, but are XML, RTF, mail or the like (convert them, or set `format: text`)",
     "end_markers": "hold end-of-text markers, such as <|endoftext|> (set `separator` to cut them there)",
     "quotation_marks": "have quotation marks that can be read in two ways (set `quoting`)",
+    "iso_2022": "read as UTF-8, but hold the escapes of ISO-2022 (set `encoding`, as to iso-2022-jp)",
     "two_encodings": "valid in UTF-8 as well as in `encoding`, which wins only in a source of one file",
 }
 _NOT_A_NUMBER = "left out, as `where` found text that is no plain number (write 1200.5, not 1,200.5)"

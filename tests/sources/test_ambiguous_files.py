@@ -72,6 +72,8 @@ def test_a_bad_row_does_not_let_stray_marks_swallow_others():
         ("a.txt", "a<end_of_turn>b", "separator", {"separator": "<end_of_turn>"}),
         ("a.txt", "a<|endoftext|>b", "separator", {"separator": "<|endoftext|>"}),
         ("a.eml", "From: Ann\n\nHi", "format: text", {"format": "text"}),
+        ("a.csv", 'text\n"Open, he said\n6 ft 2"\n', "quoting", {"quoting": "none"}),
+        ("a.txt", "To 東京".encode("iso-2022-jp"), "`encoding`", {"encoding": "iso-2022-jp"}),
         ("a.html", "<p>Hello</p>", "html: main_text", {"format": "text"}),
         ("page", "<!-- x -->\n<!DOCTYPE html><p>Hello", "html: main_text", {"html": "main_text"}),
         ("a.log", '{"text": "a"}\n', "`format`", {"format": "json"}),
@@ -90,6 +92,18 @@ def test_a_doubt_is_a_warning_until_a_setting_settles_it(name, content, setting,
     assert not capsys.readouterr().err
 
 
+@pytest.mark.parametrize("quoted", ['"a, b"', '"a ""b"""'])
+def test_a_writers_quoting_settles_a_table_of_one_column(quoted, capsys):
+    assert texts_of("a.csv", f'text\n"two\nlines"\n{quoted}\n')[0] == "two\nlines"
+    assert not capsys.readouterr().err
+
+
+def test_a_licence_among_tables_gets_a_warning(capsys):
+    write({"p/README.md": "About", "p/LICENSE": "Free", "p/a.jsonl": LINES})
+    snapshot_of("p")
+    assert capsys.readouterr().err.count("is read as a document") == 2
+
+
 def test_backslashes_for_quotation_marks():
     content = 'id,text\n1,"Say \\"hi\\", then \\\\"\n2,C:\\temp\n'
     with pytest.raises(CorpusmillError, match=r"line 2: .*backslashes.*mine\.quoting"):
@@ -101,6 +115,7 @@ def test_backslashes_for_quotation_marks():
     "content",
     [
         "7,text,Hello\n",
+        "doc_9,text,Hello\ndoc_10,photo,Sun\n",
         "http://a.org,body,Hello\nhttp://b.org,status update,No\n",
         "7,image,Hello\n8,Text,Again\n",
         "a;message;Hello\nb;image;No\nc;message;Again\n",

@@ -37,6 +37,13 @@ def test_a_split_may_be_texts_or_columns(split):
     assert texts_of("a.json", json.dumps({"text": "A puzzle", **splits})) == ["A puzzle"]
 
 
+def test_a_description_beside_splits_is_no_document():
+    content = json.dumps({"content": "About", "train": [{"text": "a"}], "test": [{"text": "b"}]})
+    with pytest.raises(CorpusmillError, match="such as splits"):
+        snapshot_of("a.json", content)
+    assert texts_of("a.json", text_field="content") == ["About"]
+
+
 def test_html_in_json_may_be_bare_or_hold_half_a_surrogate_pair():
     rows = json.dumps([PAGE, {"html": PAGE + "\ud83d"}])
     assert texts_of("a.json", rows, html="main_text") == [SENTENCE, SENTENCE + "\ufffd"]
