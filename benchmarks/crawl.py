@@ -86,6 +86,6 @@ def _memory(inputs: Inputs) -> None:
         sources = {"local": local, "curated": curated, "selected": selected}
         folder = bare_project(inputs.work / f"every-rule-{megabytes}", sources=sources)
         in_turn(folder, "ingest text", "ingest examples")
-        runs.append((in_turn(folder, "curate clean"), in_turn(folder, "score best", "select best")))
+        runs.append((in_turn(folder, "curate clean"), in_turn(folder, "score best", "selected best")))
     for task, small, large in zip(("every rule", "the learned filter"), *runs, strict=True):
         report(f"{task}, {50 * inputs.scale:g} MB", small, "itself on ten times the text", large)

@@ -42,7 +42,7 @@ def _beside_fasttext(inputs: Inputs, path: Path, more: list[str] | None) -> None
     for name in local:
         stage(folder, "ingest", name)
 
-    ours = in_turn(folder, "score best", "select best")
+    ours = in_turn(folder, "score best", "selected best")
     theirs = peer(folder, "fasttext_filter", "data/raw/graded", "data/raw/pool", good, worker_count(), ".")
     is_good = np.array(unseen["score"].to_pylist()) >= good
     our_auc, their_auc = (

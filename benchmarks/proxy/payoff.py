@@ -37,7 +37,7 @@ def find_recipe(reference: Reference, work: Path) -> list[str]:
     for target, name in zip(TARGETS, selected, strict=True):
         stage(folder, "score", name)
         print(f"{name}: keep {command(folder, 'tune', name, '--on', target, '--write')['keep']}", flush=True)
-        stage(folder, "select", name)
+        stage(folder, "selected", name)
     tuned = command(folder, "tune", "recipe", "--write")
     print(f"recipe: weights {tuned['weights']}, passes {tuned['passes']}", flush=True)
     stage(folder, "mix", "recipe")

@@ -6,7 +6,7 @@ ingest: 2
 curate: 2
 custom: 1
 score: 1
-select: 1
+selected: 1
 mix: 1
 held_out: 1
 pretrained: 2

@@ -22,7 +22,7 @@ STAGES = [
         "held_out",
         "curate web",
         "score best",
-        "select best",
+        "selected best",
         "custom loud",
         "mix blend",
         "tokenizer",

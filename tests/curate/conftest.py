@@ -11,7 +11,7 @@ from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.curate.dropped import read_dropped
 from corpusmill.project import layout
 from stages import curate as stage
-from stages import score, select
+from stages import score, selected
 from tests.helpers import read_metrics, write_params
 
 
@@ -90,8 +90,8 @@ def selected(settle, made):
     def run(**settings):
         settle(**settings)
         score.main("best")
-        select.main("best")
-        return made("select", "best")
+        selected.main("best")
+        return made("selected", "best")
 
     return run
 

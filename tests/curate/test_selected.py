@@ -136,7 +136,7 @@ def test_same_bytes_at_any_worker_count_and_through_pickling(source, selected, s
 def test_the_cut_is_no_setting_of_the_stage_that_scores(settle):
     settle(like="good", keep=0.3, min_score=0.1)
     stages = pipeline(load_params())["stages"]
-    scored, cut = (str(stages[name]["do"]["params"]) for name in ("score", "select"))
+    scored, cut = (str(stages[name]["do"]["params"]) for name in ("score", "selected"))
     assert ".like" in scored and "keep" not in scored and "min_score" not in scored
     assert "'sources.selected.${key}'" in cut and "'sources.selected.${key}'" not in scored
 

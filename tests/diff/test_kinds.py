@@ -66,7 +66,7 @@ def test_held_out_documents_are_compared_by_source(folder, diff):
 
 def test_a_selection_says_why_a_document_went(folder, diff):
     tiny.change_params(folder, {"sources.selected.best.keep": 0.2})
-    tiny.run_stages(folder, "select best")
+    tiny.run_stages(folder, "selected best")
     found = diff("HEAD")["raw/best"]
     assert found[0] == "documents: 0 added, 3 removed, 12 in both" and "(dropped: low_score)" in found[1]
 

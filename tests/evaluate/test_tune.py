@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.evaluate.mix_search import descend
 from corpusmill.project.settings.params import load_params
-from stages import mix, score, select
+from stages import mix, score, selected
 from tests.helpers import read_metrics
 
 
@@ -88,7 +88,7 @@ def test_keep_goes_to_the_share_that_is_like_the_target_unless_the_budget_needs_
     found = command("tune best --tokens 70000 --write --json")
     assert found["keep"] == load_params().sources.selected["best"].keep == 0.2
     assert found["verdict"] == "better"
-    select.main("best")
+    selected.main("best")
     shards = {"s": {"source": "best", "tokenizer": "data/pretrained/gpt2", "train_tokens": 60_000}}
     sources(best, held_out={"examples": 40}, texts=texts, shards=shards)
     found = command("tune best --json")

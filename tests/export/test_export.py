@@ -161,8 +161,8 @@ def test_the_card_takes_no_benchmark_for_an_origin_and_has_all_that_is_held_out(
 def test_the_card_has_the_commit_of_a_classifier(prose):
     rows = {"web": [{"text": text} for text in prose[:10]], "wiki": [{"text": text} for text in prose[10:20]]}
     selected = {"selected": {"best": {"source": "web", "like": "wiki", "keep": 0.5}}}
-    build(rows, "score@best", "select@best", sources=selected)
-    path = Path("metrics/select_best_info.json")
+    build(rows, "score@best", "selected@best", sources=selected)
+    path = Path("metrics/selected_best_info.json")
     metrics = json.loads(path.read_text())
     path.write_text(
         json.dumps(metrics | {"scorer": metrics["scorer"] | {"model": "org/edu", "commit": "ab"}})

@@ -24,7 +24,7 @@ class SelectedSource(Kind):
             ignores=("keep", "min_score"),
             trains=True,
         ),
-        Stage(name="select", reads={"source": "source"}, deps=(_SCORES,), outs=SOURCE_OUTS),
+        Stage(name="selected", reads={"source": "source"}, deps=(_SCORES,), outs=SOURCE_OUTS),
     )
     PRODUCT = SOURCE
 

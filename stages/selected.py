@@ -18,7 +18,7 @@ def main(name: str) -> None:
         min_score=settings.min_score,
         setting=f"sources.selected.{name}",
     )
-    publish_source(manifest, "select", name)
+    publish_source(manifest, "selected", name)
 
 
 if __name__ == "__main__":
