@@ -22,6 +22,8 @@ _COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # not a date, nor the words after
 _VALUE = re.compile(r"[-+]?\d.*|\w+://.*|\S+ \S+ .*", re.DOTALL)  # a number, date, URL or sentence
 _DIGITS = re.compile(r"\d+")
 _TIGHT_DELIMITER = re.compile(f"[{_DELIMITERS}](?! )")
+_PLAIN_NAME = re.compile(r"[^\W\d][\w./-]{0,31}( [\w./-]{1,16}){0,2}|")
+_PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
 _LONE_BACKSLASH = re.compile(r'(\\[\\"])|\\')
 
 
@@ -49,6 +51,19 @@ def looks_like_table(head: str, options: ReadOptions) -> bool:
     return bool(rows) and all(len(row) == len(header.names) for row in rows[: max(1, len(rows) - 1)])
 
 
+def may_be_table(head: str) -> bool:
+    """Enough for a warning: a first line of any names, which at least half of the next rows fit."""
+    lines = head[:_SAMPLE_CHARS].splitlines(keepends=True)
+    for delimiter in _DELIMITERS:
+        rows = filter(None, _lenient_rows(lines, delimiter, skip_spaces=False))
+        names = next(rows, [])
+        if sum(map(bool, names)) > 1 and all(map(_PLAIN_NAME.fullmatch, names)):
+            fits = [len(row) == len(names) for row in islice(rows, _HEADER_SEARCH)]
+            if fits and 2 * sum(fits) >= len(fits):
+                return True
+    return False
+
+
 def csv_rows(source: OpenFile) -> Rows:
     csv.field_size_limit(MAX_DOCUMENT_BYTES)
     options, top = source.options, list(islice(_lines(source.parts()), 2 * _HEADER_SEARCH))
@@ -62,7 +77,18 @@ def csv_rows(source: OpenFile) -> Rows:
     # Stray quotation marks join rows silently, and only where each line would also pass for a row.
     all_fit, joined = quoting == "auto", False
     one_column = len(header.names) == 1 and source.suffix != ".tsv"
+    # A writer's hand in one row of a TSV says nothing of the marks in another, unless it quoted the header.
+    doubt_each_row = (
+        options.quoting == "auto"
+        and header.delimiter == "\t"
+        and len(header.names) > 1
+        and not (header.line and '"' in top[header.line - 1])
+    )
+    text_places = [header.names.index(name) for name in fields_to_read(tuple(header.names), options)[0]]
+    has_lists = False
     for line, raw, cells in _records(source, header, quoting):
+        if doubt_each_row and len(raw) > 1 and all(map(header.fits_unquoted, raw)):
+            in_doubt = True
         all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
         if one_column and all_fit and raw[0].startswith('"'):  # every line fits, so look for a writer's hand
             all_fit = '""' not in "".join(raw) and (len(raw) > 1 or "," not in raw[0])
@@ -73,6 +99,9 @@ def csv_rows(source: OpenFile) -> Rows:
         elif header.names == _trimmed(cells):  # it comes again where files were joined
             yield line, Event("note", "skipped_repeated_header")
         elif header.fits(cells) and any(cell.strip() for cell in cells):
+            for place in text_places:
+                if cells[place].startswith("[") and _PRINTED_LIST.fullmatch(cells[place]):
+                    has_lists = True
             # Of two columns with one name, the first counts.
             yield line, dict(zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True))
         elif any(cell.strip() for cell in cells):
@@ -80,6 +109,8 @@ def csv_rows(source: OpenFile) -> Rows:
             yield line, _bad_row(problem, raw, options)
     if in_doubt or (all_fit and joined):
         yield WHOLE_FILE, Event("doubt", "quotation_marks")
+    if has_lists:
+        yield WHOLE_FILE, Event("doubt", "list_in_cell")
 
 
 def _bad_row(problem: str, raw: list[str], options: ReadOptions) -> Unreadable:

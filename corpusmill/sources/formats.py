@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.sources.columnar import arrow_rows, parquet_rows
 from corpusmill.sources.crawls import html_rows, warc_rows
-from corpusmill.sources.csv_files import csv_rows, looks_like_table
+from corpusmill.sources.csv_files import csv_rows, looks_like_table, may_be_table
 from corpusmill.sources.decoding import OpenFile, encoding_of, unpacked_blocks, unpacker_for
 from corpusmill.sources.json_files import json_rows
 from corpusmill.sources.options import ReadOptions, Unreadable, damaged
@@ -140,6 +140,8 @@ def _textual_format(sample: str, suffix: str, options: ReadOptions) -> tuple[str
             (neutral and (options.delimiter or options.header)) or looks_like_table(sample, options)
         ):
             return "csv", None
+        if not named and may_be_table(sample):
+            return "text", "raw_table"
     if named:
         return named, None
     if _JSON_START.match(sample):

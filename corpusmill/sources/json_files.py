@@ -14,12 +14,13 @@ from typing import Any
 
 import orjson
 
+from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.sources.decoding import OpenFile, decoded, not_utf8
 from corpusmill.sources.fields import starts_chat
 from corpusmill.sources.json_blocks import uniform_texts
-from corpusmill.sources.json_tables import refuse_splits, table_rows, wrapper_field
+from corpusmill.sources.json_tables import may_be_columns, refuse_splits, table_rows, wrapper_field
 from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import TOO_DEEP, Rows
+from corpusmill.sources.rows import TOO_DEEP, Event, Rows
 
 _MOST_MESSAGES = 100_000
 _ROUNDING_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits
@@ -38,7 +39,9 @@ def json_rows(source: OpenFile) -> Rows:
     else:
         rows = _top_level(_Scanner(decoded(blocks, options)), source)
         if not second:  # where all rows share a line, a row's number stands for its line
-            rows = enumerate((row for _, row in rows), 1)
+            rows = (
+                (line if line == WHOLE_FILE else number, row) for number, (line, row) in enumerate(rows, 1)
+            )
     if options.html:  # a bare string is a page too, where a text file's would be prose
         field = options.text_field or "text"
         return ((line, {field: row} if isinstance(row, str) else row) for line, row in rows)
@@ -204,6 +207,8 @@ def _top_level(scanner: _Scanner, source: OpenFile) -> Rows:
             else:
                 refuse_splits(row, source)
                 yield line, row
+                if may_be_columns(row, source):
+                    yield WHOLE_FILE, Event("doubt", "json_columns")
         is_first = False
 
 

@@ -34,6 +34,18 @@ def table_rows(table: dict[str, Any], source: OpenFile) -> list[Any]:
     return [{name: cells.get(key) for name, cells in table.items()} for key in index]
 
 
+def may_be_columns(row: dict[str, Any], source: OpenFile) -> bool:
+    """Texts beside another list of their length may be a table's column, and not one row's paragraphs."""
+    lengths = [len(value) for value in row.values() if isinstance(value, list)]
+    return source.suffix not in _LINES_SUFFIXES and any(
+        isinstance(texts := row[name], list)
+        and len(texts) > 1
+        and lengths.count(len(texts)) > 1
+        and isinstance(texts[0], str)
+        for name in fields_to_read(tuple(row), source.options)[0]
+    )
+
+
 def refuse_splits(row: dict[str, Any], source: OpenFile) -> None:
     """`{"train": ..., "test": ...}` is no row, be each split a list of texts or a table by its columns."""
     options = source.options

@@ -19,6 +19,11 @@ _WARNINGS = {
     "raw_html": "read with their markup (`html: main_text` takes a page's text; `format: text` keeps all)",
     "raw_json": "read as prose, but look like JSON (set `format` to json or to text)",
     "raw_markup": "read as prose, but are XML, RTF, mail or the like (convert them, or set `format: text`)",
+    "raw_table": "read as prose, but look like tables (set `format` to csv or to text)",
+    "json_columns": "read as one document, but may be a table saved by columns (set `rows_field` to the "
+    "list of texts, or name the file .jsonl if they are paragraphs)",
+    "list_in_cell": "hold texts such as ['a', 'b'], which stay as typed (to join them as paragraphs, save "
+    "the table as JSON Lines or parquet)",
     "end_markers": "hold end-of-text markers, such as <|endoftext|> (set `separator` to cut them there)",
     "quotation_marks": "have quotation marks that can be read in two ways (set `quoting`)",
     "iso_2022": "read as UTF-8, but hold the escapes of ISO-2022 (set `encoding`, as to iso-2022-jp)",

@@ -149,3 +149,12 @@ def _counted(
             raise CorpusmillError(batch.fault)
     if tally.read > tally.dropped["empty_file"]:
         require_named_columns()
+    blank = tally.dropped["blank"]
+    if (
+        options.text_field
+        and 0 < blank == tally.read - tally.dropped["empty_file"] - tally.dropped["bad_row"]
+    ):
+        raise CorpusmillError(
+            f"params.yaml: {options.setting} gave no documents: {options.text_field!r} is missing or blank "
+            f"in every row ({blank} read). Check {options.setting}.text_field."
+        )

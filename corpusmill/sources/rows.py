@@ -67,6 +67,7 @@ class Batch:
 
     tables: list[pa.Table] = field(default_factory=list)
     pages: dict[int, Page] = field(default_factory=dict)  # by row: the HTML from which its text will come
+    page_rows: set[int] = field(default_factory=set)  # those, and the pages that came as text
     fields: set[str] = field(default_factory=set)  # those that its rows had, if columns are wanted
     own_columns: set[str] = field(default_factory=set)  # kept without a setting
     tally: Tally = field(default_factory=Tally)
@@ -130,6 +131,8 @@ class BatchBuilder:
             return tally.drop("blank")
         if self.options.html and isinstance(row, dict) and isinstance(content, str) and not turns:
             content = Page(self._without_surrogates(content, None))
+        if isinstance(content, Page) or isinstance(row, Record):
+            self.batch.page_rows.add(self.documents)
         if isinstance(content, Page):
             self.batch.pages[self.documents] = content
             self.size += len(content.body)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import as_text_array, to_numpy
-from corpusmill.core.documents import CHAT
+from corpusmill.core.documents import CHAT, COLUMN_PREFIX, column_names, column_values
 
 # What may stand between a key's lines: its headers, and the quotes and escapes of source code.
 _BETWEEN = r"""(?:\\[nr]|b["']|(?:Proc-Type|DEK-Info|Version|Comment|Charset):[^\n\\]*|\W)*"""
@@ -44,13 +44,34 @@ _OVERLAP = 1 << 15  # characters, more than the longest key
 
 
 def rows_with_secrets(table: pa.Table) -> list[int]:
-    """The documents with a secret in their text, their chat or one of their turns."""
+    """The documents with a secret in their text, their chat, one of their turns or a column."""
     rows = [row for name in ("text", CHAT) if name in table.column_names for row in _matches(table[name])]
     if table["turns"].null_count < len(table):
         turns = table["turns"].combine_chunks()
         in_turns = _matches(turns.flatten().field("content"))
         rows += to_numpy(pc.list_parent_indices(turns))[np.array(in_turns, np.intp)].tolist()
+    for name in column_names(table):
+        column = table[COLUMN_PREFIX + name]
+        if isinstance(column.type, pa.JsonType):  # parsed, since an escape could hide where a token starts
+            rows += _matches(as_text_array(list(map(_flattened, column_values(table, name)))))
+        elif pa.types.is_large_string(column.type):
+            rows += _matches(column)
     return sorted(set(rows))
+
+
+def _flattened(value: object) -> str:
+    """Every key and value in it, as lines."""
+    lines, waiting = [], [value]
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, dict):
+            for key, inner in item.items():
+                waiting += [f"{key}: {inner}"] if isinstance(inner, str) else [inner, key]
+        elif isinstance(item, list):
+            waiting += reversed(item)
+        else:
+            lines.append(str(item))
+    return "\n".join(lines)
 
 
 def secret_spans(parts: Iterable[str]) -> list[tuple[int, int]]:

@@ -68,6 +68,11 @@ def test_a_bad_row_does_not_let_stray_marks_swallow_others():
         ("a.csv", 'id,text\n1,"Open\n2,6 ft 2"\n', "quoting", {"quoting": "none"}),
         ("a.txt", "a" * 70_000 + "</s>b", "separator", {"separator": "</s>"}),
         ("a.tsv", 'id\ttext\n1\t"Say \\"hi\\" now"\n', "quoting", {"quoting": "backslash"}),
+        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"Open\n3\t6 ft 2"\n', "quoting", {"quoting": "none"}),
+        ("a.tsv", 'id\ttext\n1\t"a\nb"\n2\t"Open\n3\t6 ft 2"\n', "quoting", {"quoting": "double"}),
+        ("a.json", '{"version": 1, "text": ["a", "b"], "id": [1, 2]}', "rows_field", {"rows_field": "text"}),
+        ("a.txt", "id\tstory\n1\tOnce\n2\tTwice\n", "`format`", {"format": "csv", "text_field": "story"}),
+        ("a.txt", "id,text\nbroken\n1,Once\n2,Twice\n", "`format`", {"format": "text"}),
         ("a.raw", "a<|EOT|>b", "separator", {"separator": "<|EOT|>"}),
         ("a.txt", "a<end_of_turn>b", "separator", {"separator": "<end_of_turn>"}),
         ("a.txt", "a<|endoftext|>b", "separator", {"separator": "<|endoftext|>"}),
@@ -95,6 +100,28 @@ def test_a_doubt_is_a_warning_until_a_setting_settles_it(name, content, setting,
 @pytest.mark.parametrize("quoted", ['"a, b"', '"a ""b"""'])
 def test_a_writers_quoting_settles_a_table_of_one_column(quoted, capsys):
     assert texts_of("a.csv", f'text\n"two\nlines"\n{quoted}\n')[0] == "two\nlines"
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("cell", "warns"), [("['a', 'b']", True), ("['a' 'b']", True), ('["a"]', True), ("[1] See [2]", False)]
+)
+def test_a_list_in_a_cell_stays_as_typed_with_a_warning(cell, warns, capsys):
+    assert texts_of("a.csv", table([{"id": 1, "text": cell}])) == [cell]
+    assert ("stay as typed" in capsys.readouterr().err) == warns
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "Well, well\nYes, he said\nNo, she said\n"),
+        ("a.txt", "Dear Ann,\nall is well,\nBo\n"),
+        ("a.json", '{"text": ["a", "b"], "tags": ["x"], "id": 1}'),
+        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"two\nlines"\n'),
+    ],
+)
+def test_an_ordinary_file_raises_no_doubt(name, content, capsys):
+    snapshot_of(name, content)
     assert not capsys.readouterr().err
 
 

@@ -5,6 +5,7 @@ import json
 
 import pytest
 
+import corpusmill
 from corpusmill.core.errors import CorpusmillError
 from tests.sources.reading import column, snapshot_of, texts_of
 
@@ -60,6 +61,24 @@ def test_a_page_cut_inside_a_character_is_still_utf8():
     plain = "The old mill by the river is now a caf"
     bodies = [(PAGE + "é").encode()[:-1], f"<p>{plain}é".encode("latin-1")]
     assert texts_of("a.warc", b"".join(map(response, bodies))) == [SENTENCE, plain + "é"]
+
+
+def test_section_chars_cuts_pages():
+    page = f"{PAGE}<p>{SENTENCE.upper()}"
+    sections = [SENTENCE, SENTENCE.upper()]
+    assert texts_of("a.html", page, html="main_text", section_chars=70) == sections
+    assert texts_of("a.jsonl", json.dumps({"html": page}), html="main_text", section_chars=70) == sections
+    crawl = response(b"<p>") + response(page.encode()) + record("conversion", "\n".join(sections).encode())
+    snapshot = snapshot_of("a.warc", crawl, section_chars=70)
+    assert (column(snapshot), column(snapshot, "line")) == (sections * 2, [2, 2, 3, 3])
+    assert snapshot.manifest["dropped"] == {"no_main_text": 1}
+
+
+def test_a_nested_text_field_that_no_row_has_is_an_error():
+    rows = json.dumps([{"article": {"body": "a"}}, {"article": {}}])
+    assert texts_of("a.json", rows, text_field="article.body") == ["a"]
+    with pytest.raises(CorpusmillError, match=r"'article\.bdoy' is missing or blank.*text_field"):
+        list(corpusmill.read("a.json", text_field="article.bdoy"))
 
 
 def test_a_wet_record_needs_no_media_type():

@@ -48,6 +48,14 @@ def test_of_rows_only_the_one_with_the_secret_goes():
     assert snapshot.manifest["listed"] == {"secret": ["a.jsonl, line 2", "a.jsonl, line 3"]}
 
 
+@pytest.mark.parametrize("note", [KEY, ["a", f"b\n{SECRETS[4]}"], {"a": {"b": KEY}}], ids=range(3))
+def test_a_kept_column_is_searched(note):
+    rows = [{"text": "a", "note": note}, {"text": "b"}, {"text": "c", "note": "fine"}]
+    snapshot = snapshot_of("a.jsonl", jsonl(rows), columns=["note"])
+    assert (column(snapshot), snapshot.manifest["listed"]) == (["b", "c"], {"secret": ["a.jsonl, line 1"]})
+    assert texts_of("a.jsonl", where={"note": {"not": None}}) == ["a", "c"]
+
+
 @pytest.mark.parametrize("cut", [{"section_chars": 40}, {"separator": "\n"}, {"separator": "\n\n"}])
 @pytest.mark.parametrize(
     "key", [KEY, f"{KEY}\nab==\n-----END RSA PRIVATE KEY-----", SECRETS[2]], ids=range(3)
