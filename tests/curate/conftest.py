@@ -11,7 +11,8 @@ from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.curate.dropped import read_dropped
 from corpusmill.project import layout
 from stages import curate as stage
-from stages import score, selected
+from stages import score
+from stages import selected as selected_stage
 from tests.helpers import read_metrics, write_params
 
 
@@ -90,7 +91,7 @@ def selected(settle, made):
     def run(**settings):
         settle(**settings)
         score.main("best")
-        selected.main("best")
+        selected_stage.main("best")
         return made("selected", "best")
 
     return run
