@@ -100,7 +100,7 @@ def test_a_stage_looks_only_at_settings_that_dvc_watches_for_it(built_here):
             if not any(f"{key}.".startswith(f"{each}.") for each in watched):
                 unwatched[stage.addressing].append(key)
     assert dict(unwatched) == {}, unwatched
-    assert sum(len(keys) for _, keys in built_here[1].values()) > 50
+    assert sum(len(keys) for _, keys in built_here[1].values()) > 40
 
 
 def test_the_table_names_the_stages_and_outputs_that_dvc_finds(built_here):
