@@ -4,7 +4,6 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from corpusmill.core.where import checked_condition
 from corpusmill.project.kinds.base import SOURCE, SOURCE_OUTS, Entry, Kind, Stage
 from corpusmill.project.kinds.chats import feeds_kto
 from corpusmill.project.settings.base import HUB_REPO, Amount, Count, Location, Section, Seed, Whole
@@ -32,6 +31,12 @@ def _pattern(value: str) -> str:
     return value
 
 
+def _condition(value: Any) -> Any:
+    from corpusmill.core.where import checked_condition  # it brings Arrow, which most stages can spare
+
+    return checked_condition(value)
+
+
 def _dataset(value: str) -> str:
     if not HUB_REPO.fullmatch(value):
         raise ValueError("a dataset is named OWNER/NAME, as on its page. Files go under sources.local.")
@@ -47,7 +52,7 @@ def _delimiter(value: str) -> str:
 Text = Annotated[str, AfterValidator(_filled)]
 Names = Annotated[list[Text], Field(min_length=1)]
 Where = Annotated[
-    dict[Text, Annotated[Any, AfterValidator(checked_condition)]],
+    dict[Text, Annotated[Any, AfterValidator(_condition)]],
     Field(min_length=1),
     # The first column that fails is the reason, and DVC is blind to the order of keys.
     AfterValidator(lambda where: dict(sorted(where.items()))),
