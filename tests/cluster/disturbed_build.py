@@ -19,6 +19,7 @@ STAGES = [
     *(
         "curate_references clean",
         "curate clean",
+        "ingest crawl",
         "held_out",
         "curate web",
         "score best",

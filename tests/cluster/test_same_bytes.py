@@ -14,6 +14,7 @@ import pytest
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import ordered_map
 from tests.helpers import ROOT, folder_bytes, make_snapshot, run, write_params
+from tests.sources.crawling import page, response
 
 HERE = Path(__file__).parent
 BUILD = HERE / "disturbed_build.py"
@@ -21,6 +22,7 @@ ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc
 # Every budget ends inside a piece.
 SETTINGS = {
     "sources.curated.clean": {"source": "speeches", "dedup": "near"},
+    "sources.local.crawl": {"path": "pages.warc"},
     "held_out": {"speeches": 5},
     "sources.mixed": {
         "blend": {
@@ -78,6 +80,7 @@ def inputs(tmp_path_factory, prose, gpt2):
     shutil.copytree(gpt2, folder / "data/pretrained/gpt2")
     write_params(folder, SETTINGS)
     (folder / "loud.py").write_text("def process(document):\n    return document.text.upper()\n")
+    (folder / "pages.warc").write_bytes(b"".join(response(page(f"<p>{text}</p>")) for text in prose[:50]))
     chats = [
         [
             {"role": "user", "content": text[:99], "train": False},
