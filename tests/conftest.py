@@ -1,10 +1,12 @@
 import os
 import shutil
+import sys
 
 import pytest
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
+from corpusmill import cli
 from corpusmill.core.files import atomic_folder
 from tests import helpers, projects
 
@@ -61,3 +63,17 @@ def workspace(tmp_path, monkeypatch, gpt2):
     shutil.copytree(gpt2, tmp_path / "data" / "pretrained" / "gpt2")
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def command(monkeypatch, capsys):
+    """Run `corpusmill ...` in this process. Give its status or error message, its output and its warnings."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        monkeypatch.setattr(sys, "argv", ["corpusmill", *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            cli.main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run

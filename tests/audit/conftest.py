@@ -1,10 +1,8 @@
 import shutil
-import sys
 from functools import cache
 
 import pytest
 
-from corpusmill import cli
 from corpusmill.outputs import lock
 from tests.audit import blended as blended_project
 from tests.audit.small import make_project
@@ -42,17 +40,3 @@ def blended(blended_built, tmp_path, monkeypatch):
     folder = shutil.copytree(blended_built, tmp_path / "blended")
     monkeypatch.chdir(folder)
     return folder
-
-
-@pytest.fixture
-def command(monkeypatch, capsys):
-    """Run `corpusmill ...` in this process. Give its status or error message, its output and its warnings."""
-
-    def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["corpusmill", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code, *capsys.readouterr()
-
-    return run

@@ -1,21 +1,15 @@
-import sys
 from pathlib import Path
 
 import pytest
 
-from corpusmill import cli
-
 
 @pytest.fixture
-def command(monkeypatch, capsys):
-    """Run `corpusmill ...` in this process. Give its output, or its error."""
+def command(command):
+    """Here it gives only the error, or else the output on one line."""
 
     def run(*arguments):
-        capsys.readouterr()
-        monkeypatch.setattr(sys, "argv", ["corpusmill", *map(str, arguments)])
-        with pytest.raises(SystemExit) as stop:
-            cli.main()
-        return stop.value.code or " ".join(capsys.readouterr().out.split())
+        status, output, _ = command(*arguments)
+        return status or " ".join(output.split())
 
     return run
 
