@@ -1,16 +1,17 @@
-"""Run the benchmarks, and print a Markdown table."""
+"""Run the benchmarks in rounds, and print a Markdown table of medians with their range."""
 
 import argparse
 import importlib
 import tempfile
 from pathlib import Path
 
-from benchmarks.harness import ROOT
+from benchmarks.harness import ROOT, TABLE
 from benchmarks.inputs import Inputs
+from benchmarks.table import HEADING
 from corpusmill.core.errors import run_for_user
 from corpusmill.core.files import require
 
-# Each is a module here with `run(inputs)`.
+# Each is a module here with `run(inputs)`, which does one round.
 BENCHMARKS = (
     "ingest",
     "tokenizer",
@@ -44,17 +45,20 @@ def main() -> None:
     parser.add_argument("--data", type=Path, default=ROOT / "data/demo/speeches.jsonl", help="text to use")
     parser.add_argument("--chats", type=Path, default=ROOT / "data/demo/chats.jsonl", help="chats to use")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every input's size")
+    parser.add_argument("--repeats", type=int, default=3, help="rounds of each benchmark and its peers")
     parser.add_argument("--work", type=Path, help="keep the inputs in this folder, for runs on the same data")
     for name, holds in _SETS.items():
         parser.add_argument(f"--{name}", type=lambda path: require(Path(path)).resolve(), help=holds)
     arguments = parser.parse_args()
     data, chats = require(arguments.data).resolve(), require(arguments.chats).resolve()
     sets = {name: getattr(arguments, name) for name in _SETS}
-    print("| Task | corpusmill | Beside | Its time and memory | Its time / ours |\n|---|---|---|---|---|")
+    print(HEADING)
     with tempfile.TemporaryDirectory() as scratch:
         inputs = Inputs((arguments.work or Path(scratch)).resolve(), data, chats, arguments.scale, **sets)
         for name in arguments.only:
-            importlib.import_module(f"benchmarks.{name}").run(inputs)
+            for _ in range(arguments.repeats):
+                importlib.import_module(f"benchmarks.{name}").run(inputs)
+            print(*TABLE.take_lines(), sep="\n", flush=True)
 
 
 if __name__ == "__main__":

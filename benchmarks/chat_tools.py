@@ -13,7 +13,7 @@ from pathlib import Path
 import orjson
 from huggingface_hub import snapshot_download
 
-from benchmarks.harness import Run, agree, peer, project, report, stage
+from benchmarks.harness import agree, peer, project, report, stage, total
 from benchmarks.inputs import Inputs
 from corpusmill.core.files import atomic_file, atomic_folder
 from corpusmill.core.snapshots import open_snapshot
@@ -47,9 +47,9 @@ def run(inputs: Inputs) -> None:
     agree(len(found) > 0.99 * looped, f"`sft` kept {len(found)} of the first {looped} chats")
     agree(all(loop["checksums"][line - 1] == found[line] for line in found), "the ids of `sft` and the loop")
     theirs = replace(theirs, seconds=theirs.seconds + loop["seconds"] * (wanted / looped - 1))
-    beside = f"`apply_chat_template` loop, scaled up from {looped:,} chats"
+    beside = f"`apply_chat_template` loop (timed on {looped:,} chats, scaled up)"
     report(f"sft, {wanted:,} chats, Qwen3's template", ours, beside, theirs)
-    both = Run(ingest.seconds + ours.seconds, max(ingest.peak_mb, ours.peak_mb), "")
+    both = total(ingest, ours)
     report("ingest and sft of those", both, "the same loop", theirs)
 
 

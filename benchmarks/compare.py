@@ -3,11 +3,10 @@
 import shutil
 import sys
 from pathlib import Path
-from statistics import median
 
 import numpy as np
 
-from benchmarks.harness import ROOT, Run, measure, report, stage
+from benchmarks.harness import ROOT, Run, measure, report, stage, total
 from benchmarks.inputs import GPT2, Inputs
 from benchmarks.proxy.projects import start_project, texts_of
 from benchmarks.proxy.texts import write_texts
@@ -17,7 +16,6 @@ TOKENS = 5_000_000
 SOURCES = ("a", "b", "c", "d", "e", "f")
 _MEGABYTES_EACH = 30
 _HELD_OUT = 200
-_RUNS = 3
 
 
 def run(inputs: Inputs) -> None:
@@ -39,29 +37,12 @@ def run(inputs: Inputs) -> None:
     )
     stage(folder, "held_out")
 
-    pairs: dict[str, list[tuple[Run, Run]]] = {"compare": [], "tune": []}
-    for _ in range(_RUNS):
-        built = [stage(folder, "shards", name) for name in SOURCES]
-        pairs["compare"].append(
-            (_command(folder, "compare", "a", "b", "--tokens", str(tokens)), _total(built[:2]))
-        )
-        pairs["tune"].append((_command(folder, "tune", "blend"), _total(built)))
-    for name, count in (("compare", "two"), ("tune", "six")):
-        ours, theirs = (
-            Run(median(each.seconds for each in runs), max(each.peak_mb for each in runs), "")
-            for runs in zip(*pairs[name], strict=True)
-        )
-        report(
-            f"`{name}`, {count} sources, {tokens / 1e6:g} million tokens",
-            ours,
-            "`shards` of each, as large",
-            theirs,
-        )
+    built = [stage(folder, "shards", name) for name in SOURCES]
+    size, beside = f"{tokens / 1e6:g} million tokens", "`shards` of each, as large"
+    compared = _command(folder, "compare", "a", "b", "--tokens", str(tokens))
+    report(f"`compare`, two sources, {size}", compared, beside, total(*built[:2]))
+    report(f"`tune`, six sources, {size}", _command(folder, "tune", "blend"), beside, total(*built))
 
 
 def _command(folder: Path, *arguments: str) -> Run:
     return measure(folder, sys.executable, "-m", "corpusmill", *arguments)
-
-
-def _total(runs: list[Run]) -> Run:
-    return Run(sum(each.seconds for each in runs), max(each.peak_mb for each in runs), "")

@@ -49,6 +49,12 @@ def run(inputs: Inputs) -> None:
     known = {row.tobytes() for row in np.load(folder / "theirs.npy")}
     agree(len(rows) > 0 and all(row.tobytes() in known for row in rows), "the windows")
 
-    whole = replace(theirs, seconds=float(theirs.output) * metrics["documents_pulled"] / part)
+    loop = replace(theirs, seconds=float(theirs.output))
     task = f"`corpus`, {metrics['sequences']:,} windows from {MEGABYTES * inputs.scale:,.0f} MB"
-    report(task, ours, f"`transformers` per document (timed on {part:,} documents, scaled up)", whole)
+    report(
+        task,
+        ours,
+        "`transformers` per document, without start-up",
+        loop,
+        part=part / metrics["documents_pulled"],
+    )

@@ -11,7 +11,7 @@ from ruamel.yaml import YAML
 
 from benchmarks.harness import ROOT, peer, report, stage
 from benchmarks.inputs import GPT2, Inputs
-from benchmarks.steps import bare_project, in_turn, print_row, reasons_of, texts_of
+from benchmarks.steps import bare_project, in_turn, reasons_of, report_fact, texts_of
 from benchmarks.warc import write_warcs
 from corpusmill.core.files import require
 from corpusmill.core.parallel import worker_count
@@ -31,7 +31,7 @@ def run(inputs: Inputs) -> None:
     if inputs.pages:
         _agreement(_to_shards(inputs, write_warcs(inputs.pages, inputs.work / "warcs")))
     else:
-        print_row("WARC to shards: skipped, as there is no --pages")
+        report_fact("WARC to shards: skipped, as there is no --pages")
     _memory(inputs)
 
 
@@ -74,7 +74,7 @@ def _agreement(folder: Path) -> None:
             f"{1 - disputed.total() / len(texts):.1%} of {len(texts)} verdicts alike, {len(reasons)} drops"
         )
         details = ", ".join(f"{count} {what}" for what, count in disputed.most_common())
-        print_row(f"`{setting}`", alike, "datatrove", f"{details}; {other_texts} kept texts differ")
+        report_fact(f"`{setting}`", alike, "datatrove", f"{details}; {other_texts} kept texts differ")
 
 
 def _memory(inputs: Inputs) -> None:

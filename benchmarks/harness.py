@@ -6,27 +6,22 @@ import sys
 import tempfile
 import time
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
 from ruamel.yaml import YAML
 
+from benchmarks.table import Run as Run
+from benchmarks.table import Table
 from corpusmill.core.errors import CorpusmillError
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-
-
-@dataclass(frozen=True)
-class Run:
-    seconds: float
-    peak_mb: float  # resident memory of the process and its children
-    output: str
-
-    def __str__(self) -> str:
-        return f"{self.seconds:.2f} s, {self.peak_mb:.0f} MB"
+FIRST_RELEASE = "3d181c2"  # the commit of version 0.1.0
+TABLE = Table()
 
 
 def measure(folder: Path, *command: str | Path, env: dict[str, str] | None = None) -> Run:
@@ -53,6 +48,26 @@ def measure(folder: Path, *command: str | Path, env: dict[str, str] | None = Non
 
 def stage(project: Path, name: str, *arguments: str) -> Run:
     return measure(project, sys.executable, "-m", f"stages.{name}", *arguments)
+
+
+def released_stage(project: Path, name: str, *arguments: str) -> Run:
+    """The same stage of the first release."""
+    env = {"PYTHONPATH": _released_copy().name}
+    return measure(project, sys.executable, "-m", f"stages.{name}", *arguments, env=env)
+
+
+@cache
+def _released_copy() -> "tempfile.TemporaryDirectory[str]":
+    folder = tempfile.TemporaryDirectory()
+    check_out(FIRST_RELEASE, Path(folder.name))
+    return folder
+
+
+def check_out(commit: str, folder: Path) -> None:
+    """This repository's files at a commit, compiled as an installation's would be."""
+    measure(ROOT, "git", "clone", "--quiet", "--no-checkout", ".", folder)
+    measure(folder, "git", "checkout", "--quiet", commit)
+    measure(folder, sys.executable, "-m", "compileall", "-q", "corpusmill", "stages")
 
 
 def peer(folder: Path, name: str, *arguments: str | Path | int) -> Run:
@@ -82,6 +97,14 @@ def agree(same: bool, what: str) -> None:
         raise CorpusmillError(f"The outputs disagree: {what}.")
 
 
-def report(task: str, ours: Run, beside: str, theirs: Run) -> None:
-    """Print a row of the results table. The ratio is their time over ours."""
-    print(f"| {task} | {ours} | {beside} | {theirs} | {theirs.seconds / ours.seconds:.2f} |", flush=True)
+def report(task: str, ours: Run, beside: str = "", theirs: Run | None = None, *, part: float = 1.0) -> None:
+    """Add this round's timings to a row of the table. `part` is the share of the work that the peer did."""
+    if theirs and part < 1:
+        beside += f" (timed on {100 * part:.2g}%, scaled up)"
+        theirs = replace(theirs, seconds=theirs.seconds / part)
+    TABLE.add(task, ours, beside, theirs)
+
+
+def total(*runs: Run) -> Run:
+    """Of runs that follow one another."""
+    return Run(sum(run.seconds for run in runs), max(run.peak_mb for run in runs))

@@ -1,6 +1,7 @@
 """Benchmark input of any size, made from the text that the user names."""
 
 import shutil
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
@@ -11,10 +12,12 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from benchmarks.harness import ROOT, project, stage
+from benchmarks.new_words import measure_growth, with_new_words
 from corpusmill.core.arrays import as_text_array, text_buffers
 from corpusmill.core.files import atomic_folder, require
 from corpusmill.core.order import random_numbers
-from corpusmill.core.snapshots import open_snapshot
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Snapshot, open_snapshot
 
 GPT2 = "data/pretrained/gpt2"
 _FILE_BYTES = 100_000_000
@@ -32,7 +35,7 @@ class Inputs:
     domains: Path | None = None  # a parquet file of `text` for each kind of text
 
     def text(self, megabytes: float) -> Path:
-        """A folder of parquet files with a `text` column: the user's documents, then reordered copies."""
+        """A folder of parquet files with a `text` column: the user's documents, then altered copies."""
         wanted = int(megabytes * self.scale * 1e6)
         folder = self.work / f"text-{wanted}"
         if not folder.exists():
@@ -52,12 +55,9 @@ class Inputs:
     def _write(self, folder: Path, wanted: int) -> None:
         seed = project(self.work / "seed", {"sources.local.speeches": {"path": str(self.data)}})
         stage(seed, "ingest", "speeches")
-        pieces = open_snapshot(seed / "data/raw/speeches").pieces
         held: list[pa.Array] = []
         written = 0
-        for index in count():
-            copy, piece = divmod(index, len(pieces))
-            texts = reorder_words(pieces[piece].texts(), copy)
+        for index, texts in enumerate(_endless_text(open_snapshot(seed / "data/raw/speeches"))):
             ends = text_buffers(texts)[1][1:] + written
             held.append(texts.slice(0, int(np.searchsorted(ends, wanted)) + 1))
             written = int(ends[-1])
@@ -69,6 +69,19 @@ class Inputs:
                 held = []
             if written >= wanted:
                 return
+
+
+def _endless_text(seed: Snapshot) -> Iterator[pa.Array]:
+    """The seed's pieces, and then copies of them with new words and new n-grams."""
+    yield from (piece.texts() for piece in seed.pieces)
+    pieces = [piece.texts() for piece in seed.pieces]
+    growth = measure_growth(pieces)
+
+    def copied(index: int) -> pa.Array:
+        copy, piece = divmod(index, len(pieces))
+        return reorder_words(with_new_words(pieces[piece], copy, growth), copy)
+
+    yield from thread_map(copied, count(len(pieces)))
 
 
 def reorder_words(texts: pa.Array, copy: int) -> pa.Array:

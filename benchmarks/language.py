@@ -1,15 +1,16 @@
 """The `language` rule: how often it is right, and how much text it judges in a second of one core."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import stage
+from benchmarks.harness import report, stage
 from benchmarks.inputs import Inputs
-from benchmarks.steps import bare_project, print_row
+from benchmarks.steps import bare_project, report_fact
 from corpusmill.core.documents import column_values
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.curate.language import known_languages
@@ -21,7 +22,7 @@ def run(inputs: Inputs) -> None:
     if inputs.languages:
         _sentences(inputs, inputs.languages)
     else:
-        print_row("`language` on labelled sentences: skipped, as there is no --languages")
+        report_fact("`language` on labelled sentences: skipped, as there is no --languages")
     _label(inputs.work / "language-documents", inputs.text(84), "documents")
 
 
@@ -33,7 +34,7 @@ def _sentences(inputs: Inputs, path: Path) -> None:
     pq.write_table(pa.concat_tables([table.select(["text"])] * copies), folder / "sentences.parquet")
     found = _label(folder, Path("sentences.parquet"), "sentences")
     right = np.mean(np.array(found[: len(table)]) == np.array(table["language"].to_pylist()))
-    print_row(f"`language`, right on {len(table):,} sentences", f"{right:.1%}")
+    report_fact(f"`language`, right on {len(table):,} sentences", f"{right:.1%}")
 
 
 def _label(folder: Path, path: Path, what: str) -> list[str]:
@@ -46,7 +47,5 @@ def _label(folder: Path, path: Path, what: str) -> list[str]:
     cpu_seconds = after.children_user + after.children_system - before.children_user - before.children_system
     labelled = open_snapshot(folder / "data/raw/labelled")
     megabytes = labelled.manifest["text_bytes"] / 1e6
-    print_row(
-        f"`language`, {megabytes:.0f} MB of {what}: {megabytes / cpu_seconds:.1f} MB a CPU second", ours
-    )
+    report(f"`language`, {megabytes:.0f} MB of {what}, in CPU seconds", replace(ours, seconds=cpu_seconds))
     return [code for piece in labelled.pieces for code in column_values(piece.read(), "language")]

@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import peer, project, report, stage
 from benchmarks.inputs import Inputs
+from benchmarks.steps import report_fact
 from corpusmill.core.parallel import worker_count
 from corpusmill.core.snapshots import open_snapshot
 
@@ -19,7 +20,7 @@ Texts = dict[tuple[str, int], str]  # by file name and row, from 1
 
 def run(inputs: Inputs) -> None:
     if inputs.pages is None:
-        print("| Main text | skipped: it needs --pages | | | |")
+        report_fact("Main text: skipped, as there is no --pages")
         return
     folder, files = inputs.work / "main_text", sorted(inputs.pages.glob("*.parquet"))
     copies = max(1, round(3 * inputs.scale))
@@ -39,7 +40,7 @@ def run(inputs: Inputs) -> None:
     ]
     for file in files:
         our_score, their_score = (_scores(file, texts) for texts in found)
-        print(f"| Word F1 on {file.stem}: all, every second | {our_score} | trafilatura | {their_score} | |")
+        report_fact(f"Word F1 on {file.stem}: all, every second", our_score, "trafilatura", their_score)
     shutil.rmtree(folder)
 
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import peer, report, stage
 from benchmarks.inputs import Inputs
-from benchmarks.steps import bare_project, in_turn, print_row
+from benchmarks.steps import bare_project, in_turn, report_fact
 from corpusmill.core.parallel import worker_count
 from corpusmill.curate.scoring import auc
 from corpusmill.curate.selection import read_scores
@@ -20,7 +20,7 @@ _POOL_MEGABYTES = 84
 
 def run(inputs: Inputs) -> None:
     if not inputs.labelled:
-        print_row("the learned filter: skipped, as there is no --labelled")
+        report_fact("the learned filter: skipped, as there is no --labelled")
         return
     paths = sorted(inputs.labelled.glob("*.parquet"))
     for path in paths:

@@ -12,7 +12,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from benchmarks.harness import Run, agree, measure, peer, project, report, stage
+from benchmarks.harness import Run, agree, measure, peer, project, report, stage, total
 from benchmarks.inputs import Inputs, reorder_words
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
@@ -50,7 +50,7 @@ def run(inputs: Inputs) -> None:
     examples = map(data.example, range(len(data)))
     checksum = sum(zlib.crc32(ids.tobytes() + mask.tobytes()) for ids, mask in examples)
     agree(checksum == int(theirs.output), "the ids or masks of `sft` and of `apply_chat_template`")
-    both = Run(ingest.seconds + ours.seconds, max(ingest.peak_mb, ours.peak_mb), "")
+    both = total(ingest, ours)
     report(f"sft, {wanted:,} chats", ours, "`apply_chat_template` loop", theirs)
     report(f"ingest and sft, {wanted:,} chats", both, "the same loop", theirs)
     _compare_packing(folder, data.tokens.lengths)
@@ -64,7 +64,7 @@ def _ten_times(folder: Path, settings: dict[str, Any], chats: int) -> None:
     project(folder, settings | sources | {"sft.sources": dict.fromkeys(names, 1)})
     for name in names:
         shutil.copytree(folder / "data/raw/chats", folder / "data/raw" / name, dirs_exist_ok=True)
-    print(f"| sft, {10 * chats:,} chats | {stage(folder, 'sft')} | | | |")
+    report(f"sft, {10 * chats:,} chats", stage(folder, "sft"))
 
 
 def _compare_packing(folder: Path, lengths: Ids) -> None:
@@ -78,8 +78,7 @@ def _compare_packing(folder: Path, lengths: Ids) -> None:
         more = np.tile(lengths, times)
         start = time.perf_counter()
         pack(more, CAPACITY)
-        seconds = time.perf_counter() - start
-        print(f"| packing {len(more):,} examples, without start-up | {seconds:.2f} s | | | |")
+        report(f"packing {len(more):,} examples, without start-up", Run(time.perf_counter() - start, 0))
 
 
 def _tokenizer(inputs: Inputs) -> Path:

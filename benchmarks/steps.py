@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import Run, stage
+from benchmarks.harness import TABLE, Run, stage, total
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.curate.dropped import read_dropped
 
@@ -18,8 +18,7 @@ def bare_project(folder: Path, **sections: Any) -> Path:
 
 def in_turn(folder: Path, *stages: str) -> Run:
     """Run stages such as `curate clean`, and add up their times."""
-    runs = [stage(folder, *each.split()) for each in stages]
-    return Run(sum(run.seconds for run in runs), max(run.peak_mb for run in runs), "")
+    return total(*(stage(folder, *each.split()) for each in stages))
 
 
 def texts_of(folder: Path, source: str) -> list[str]:
@@ -31,5 +30,5 @@ def reasons_of(folder: Path, source: str) -> dict[int, str]:
     return {entry["row"]: entry["reason"] for entry in read_dropped(folder / "data/raw" / source)}
 
 
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, [*cells, *[""] * (5 - len(cells))])), "|", flush=True)
+def report_fact(*cells: object) -> None:
+    TABLE.add_fact(*cells)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from benchmarks.corpus import prepare
-from benchmarks.harness import Run, agree, measure, project, report, stage
+from benchmarks.harness import Run, agree, measure, project, report, stage, total
 from benchmarks.inputs import GPT2, Inputs
 from corpusmill.audit.verify.hashes import dvc_hash
 from corpusmill.core.files import read_json, write_json
@@ -28,7 +28,7 @@ HELD_OUT_DOCUMENTS = 200
 def run(inputs: Inputs) -> None:
     folder = prepare(inputs)
     stages = [stage(folder, "holdout", "test"), stage(folder, "holdout", "train"), stage(folder, "corpus")]
-    build = Run(sum(run.seconds for run in stages), max(run.peak_mb for run in stages), "")
+    build = total(*stages)
     rows = read_json(folder / "metrics/corpus_info.json")["sequences"]
 
     def command(*arguments: str) -> Run:
