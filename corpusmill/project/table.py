@@ -27,11 +27,18 @@ from corpusmill.project.settings.base import Name, Section
 
 class Sources(Section):
     hub: dict[Name, HubSource] = {}
+    """A dataset on the Hugging Face Hub, saved to `data/raw/NAME`. See [Hub datasets](hub.md)."""
     local: dict[Name, LocalSource] = {}
+    """Your own file or folder, saved to `data/raw/NAME`. See [file formats](formats.md)."""
     curated: dict[Name, CuratedSource] = {}
+    """A cleaned copy of a source. Every rule is off by default. See [cleaning rules](curate.md)."""
     custom: dict[Name, CustomSource] = {}
+    """A source that your own script makes from another. See [your own code](custom.md)."""
     selected: dict[Name, SelectedSource] = {}
+    """The documents that a classifier scores highest. Give `like` or `model`, and `keep` or `min_score`.
+    See [the learned filter](select.md)."""
     mixed: dict[Name, MixedSource] = {}
+    """A source that draws on several, by shares of tokens. See [mixes](mixing.md)."""
 
     def names(self) -> list[str]:
         return [name for _, group in self for name in group]
@@ -39,21 +46,43 @@ class Sources(Section):
 
 class Params(Section):
     sources: Sources = Sources.model_construct()
+    """Lists of documents. A setting that asks for a source takes the name of one of any kind."""
     held_out: dict[Name, HeldOutCount] = {}
+    """For each source named, how many of its first distinct documents to keep out of all training data. A
+    source with fewer is an error. `null` takes all, as for a benchmark. `auto` takes a twentieth, from 1 to
+    200, and nothing from a source of one document. See [held-out text](mixing.md#held-out-text)."""
     pretrained: dict[Name, PretrainedSettings] = {}
+    """A published tokenizer, saved to `data/pretrained/NAME`. If one is named `gpt2`, the metrics of
+    `tokenizer` compare with it."""
     tokenizer: TokenizerSettings | None = None
+    """The byte-level BPE to train, saved to `data/tokenizer`. See [the tokenizer](artifacts.md#tokenizer)."""
     vocab_bundle: VocabBundleSettings | None = None
+    """A lower-case ASCII vocabulary with priors, saved to `data/vocab_bundle`.
+    See [the vocab bundle](vocab-bundle.md)."""
     windows: WindowSettings | None = None
+    """What `holdout` and `corpus` share. It builds nothing by itself. See [windows](artifacts.md#windows)."""
     holdout: HoldoutSettings | None = None
+    """A test split and a small train split of windows: `data/test_tokens.npz` and `data/train_tokens.npz`."""
     corpus: CorpusSettings | None = None
+    """Training windows that avoid the test split: `data/corpus_300k.npz`."""
     communication: CommunicationSettings | None = None
+    """Sources joined into one tensor, `data/communication_corpus.pt`. See [streams](artifacts.md#streams)."""
     quality: QualitySettings | None = None
+    """A stream with more sources added, `data/quality_corpus.pt`."""
     sft: SFTSettings | None = None
+    """Chats as token ids with loss masks, saved to `data/sft`. See [chats](chat.md)."""
     chat_sets: dict[Name, ChatSetSettings] = {}
+    """More chat data, for SFT, DPO or KTO, saved to `data/chat_sets/NAME`.
+    See [preferences](chat.md#preferences)."""
     shards: dict[Name, ShardSettings] = {}
+    """Token files in one trainer's layout, saved to `data/shards/NAME`. See [trainers](trainers.md)."""
     compare: dict[Name, CompareSettings] = {}
+    """`corpusmill compare` as a stage, so that git tracks its verdicts.
+    See [compare and tune](compare.md)."""
     probe: dict[Name, ProbeSettings] = {}
-    user: Any = None  # for the user's own stages
+    """Tiny training runs that score a finished artifact. See [the probe](probe.md)."""
+    user: Any = None
+    """Anything, for [your own stages](custom.md#a-stage-of-your-own)."""
 
     def sections(self) -> Iterator[tuple[str, type[Kind], list[Entry]]]:
         """Each section that params.yaml has: its dotted key, its kind and its entries."""

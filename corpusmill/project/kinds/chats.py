@@ -37,16 +37,30 @@ class SFTSettings(Kind):
     )
 
     sources: Annotated[dict[Name, Annotated[float, Field(ge=0, le=1000)]], Field(min_length=1)]
+    """Each source's [weight](chat.md#splits-and-weights): 1 takes each chat once, 0.5 half of them, and 2
+    each twice."""
     tokenizer: Location = OUR_TOKENIZER
+    """A [tokenizer](#tokenizers) that has the template's markers."""
     template: Literal["chatml", "tags", "tokenizer"] = "chatml"
+    """The [chat template](chat-formats.md#templates). `tokenizer` is the tokenizer's own."""
     block_size: Annotated[Whole, Field(ge=1, le=2**24)] = 1024
+    """An example has up to `block_size + 1` tokens."""
     too_long: Literal["truncate", "drop", "drop_turns"] = "truncate"
+    """`truncate` cuts a longer chat, whose last answer then has no end marker. `drop` leaves it out.
+    `drop_turns` ends it at the last whole answer that fits."""
     loss: Literal["assistant", "last_turn", "all"] = "assistant"
+    """The targets: every answer, only the last, or every token but the first."""
     template_args: dict[str, JsonValue] = {}
+    """Variables for the tokenizer's template, such as `{enable_thinking: false}`. Their keys are sorted. A
+    row's `chat_template_kwargs` override them."""
     default_system: Annotated[str, Field(min_length=1)] | None = None
+    """The system prompt of each chat that has none."""
     split_by: Literal["chat", "prompt"] = "chat"
+    """`prompt` keeps chats in one split if their turns are equal up to the first answer."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
+    """The share of each source that goes to the validation split."""
     seed: Seed = 42
+    """Decides the split, the samples and the order."""
 
     @field_validator("sources")
     @classmethod
@@ -90,6 +104,7 @@ class ChatSetSettings(SFTSettings):
     )
 
     kind: Literal["sft", "dpo", "kto"] = "sft"
+    """`dpo` keeps a chosen and a rejected answer, and `kto` each answer with its label."""
 
     def problems(self, entry: Entry) -> Iterator[str]:
         yield from super().problems(entry)

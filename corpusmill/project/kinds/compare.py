@@ -50,10 +50,18 @@ class CompareSettings(Kind):
     PRODUCT = Product(name="compare/{name}", reader="metrics", reported="files")
 
     candidates: Annotated[Names, AfterValidator(_several)]
+    """Two or more sources to train on. The first is the baseline."""
     targets: Names = []
+    """The sources to score. Each counts equally in the mean. `[]` is all of `held_out`."""
     tokens: Annotated[Count, Field(ge=FEWEST_TOKENS, le=MOST_TOKENS)] | None = None
+    """What each candidate trains on. `null` is what the smallest has, up to 5 million tokens (1 million for
+    the transformer) or 10 million bytes. A candidate with over 2% fewer is an error."""
     model: Literal["ngram", "transformer"] = "ngram"
+    """`transformer` is the probe's default model with four seeds, on a GPU if there is one."""
     tokenizer: Location | None = None
+    """`null` is that of a candidate mix, else of the shards, else `data/tokenizer`, else a pretrained one,
+    and never the vocab bundle. With none of those, or with `bytes`, the models read UTF-8 bytes and `tokens`
+    counts bytes."""
 
     def tokenizer_in(self, params: "Params") -> str:
         return self.tokenizer or usual_tokenizers(params, self.candidates)[0]

@@ -39,25 +39,45 @@ class CuratedSource(Kind):
     PRODUCT = SOURCE
 
     source: Name
+    """The source to clean."""
     dedup: Literal["exact", "near"] | None = None
+    """`exact` drops identical texts. `near` drops those and [near copies](curate.md#duplicates)."""
     dedup_by: Literal["text", "prompt"] = "text"
+    """`prompt` compares chats up to their first answer. Without `dedup`, it drops identical prompts."""
     # Lower than this, a band of the signature is too short to tell documents apart.
     jaccard: Annotated[float, Field(ge=0.5, le=1)] = 0.8
+    """The similarity from which a document is a near copy."""
     shingle_words: Words = 5
+    """The length of the word n-grams that `near` compares."""
     decontaminate: Annotated[list[Name], BeforeValidator(_as_list)] = []
+    """Sources, such as benchmarks, whose [text must stay out](curate.md#decontamination). One name needs no
+    list."""
     decontaminate_words: Words = 13
+    """A document is dropped if it shares this many words in a row with one of those."""
     min_chars: Count | None = None
+    """Drop shorter documents."""
     max_chars: Count | None = None
+    """Drop longer documents. Nothing is cut."""
     gopher_quality: bool | Literal["fineweb"] = False
+    """Apply [Gopher's quality rules](curate.md#gopher-rules). `fineweb` counts words as FineWeb did."""
     gopher_repetition: bool = False
+    """Apply Gopher's repetition rules."""
     mask_emails: bool = False
+    """[Replace](curate.md#masking) e-mail addresses with `[EMAIL]`."""
     mask_phones: bool = False
+    """Replace phone numbers with `[PHONE]`."""
     where: Where | None = None
+    """[Conditions](formats.md#columns-and-conditions) that a document's columns must meet."""
     block_urls: list[str] | Location | None = None
+    """[Domains to drop](curate.md#blocked-domains), or a file of them."""
     language: Languages | None = None
+    """The [languages](curate.md#language) to keep, by ISO 639 code: `[en, de]`."""
     dedup_lines: bool | int = False
+    """Remove [lines that recur](curate.md#recurring-lines) in this many documents, from 2. `true` is 10."""
     c4: bool | Literal["fineweb"] = False
+    """Apply [C4's rules](curate.md#c4-rules). `fineweb` keeps lines that end without punctuation."""
     fineweb_quality: bool = False
+    """Apply [FineWeb's own rules](curate.md#fineweb-rules)."""
 
     # These three check first, since pydantic would give a message for each type of a union.
     @field_validator("block_urls", mode="before")

@@ -21,9 +21,13 @@ class CustomSource(Kind):
     PRODUCT = SOURCE
 
     source: Name
+    """The source that the script reads."""
     script: Annotated[Location, AfterValidator(_python_file)]
+    """A Python file that defines `process`. Editing it reruns the step."""
     options: dict[str, Any] = {}
+    """Keyword arguments for `process`. Changing the keys of a mapping among them needs a sync."""
     deps: list[Location] = []
+    """Other files or folders that the script reads or imports, so that DVC watches them."""
 
     def remarks(self, entry: Entry, stage: Stage) -> list[str]:
         return order_of(self.options)

@@ -20,7 +20,9 @@ Weights = Annotated[dict[Name, Annotated[float, Field(ge=0)]], AfterValidator(_u
 
 class Anneal(Section):
     share: Annotated[float, Field(gt=0, lt=1)]
+    """Its part of the whole mix."""
     sources: Weights
+    """Each source's weight in that part."""
 
 
 class MixedSource(Kind):
@@ -35,14 +37,26 @@ class MixedSource(Kind):
     PRODUCT = SOURCE
 
     sources: Weights
+    """Each source's weight. The weights are scaled to sum to 1, and 0 switches a source off."""
     tokenizer: Location | None = None
+    """The [tokenizer](#tokenizers) that counts the tokens. Without one, shares and the budget count UTF-8
+    bytes."""
     tokens: Count | None = None
+    """The budget, with a `tokenizer`. `null` is the most that needs no repeat."""
     bytes: Count | None = None
+    """The budget, without a `tokenizer`."""
     max_repeats: Annotated[float, Field(ge=1, le=1000)] = 4
+    """The most passes over a source. A budget that needs more is an error, which gives the largest that
+    fits."""
     dedup: Literal["exact", "near"] | None = "exact"
+    """Drop copies within and across the sources, before counting. `near` is a curated source's, at its
+    defaults."""
     anneal: Anneal | None = None
+    """A last part of the mix with weights of its own."""
     seed: Seed = 42
+    """Decides the samples and their order."""
     compress: bool = False
+    """Store the mix with zstd, like other sources. It takes under half the space, and longer to build."""
 
     def problems(self, entry: Entry) -> Iterator[str]:
         if self.tokens and not self.tokenizer:

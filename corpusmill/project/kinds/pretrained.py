@@ -13,7 +13,9 @@ class PretrainedSettings(Kind):
     PRODUCT = Product(name="pretrained/{name}", reader="tokenizer", reported="settings")
 
     repo: str
+    """A model on the Hub, as `OWNER/NAME`."""
     revision: str = "main"
+    """A branch, a tag or a commit."""
 
     @field_validator("repo")
     @classmethod

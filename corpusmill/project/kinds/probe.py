@@ -25,13 +25,26 @@ class ProbeSettings(Kind):
     PRODUCT = Product(name="probe/{name}", reader="metrics")
 
     artifact: Location
+    """Windows (`.npz`), a stream (`.pt`), `data/sft` or `data/shards/NAME`. Of a folder, the train part is
+    used."""
     tokenizer: Location
+    """The one that made the artifact. Its hash is checked; for a file of your own, only the range of the ids
+    is."""
     source: Name
+    """The source whose first documents are scored."""
     scored_bytes: Annotated[Count, Field(le=10**8)] = 100_000
+    """How much text to score. A source with less is an error."""
     seeds: Annotated[Count, Field(ge=2, le=100)] = 4
+    """How many models to train."""
     steps: Annotated[Count, Field(le=10**6)] = 800
+    """The updates of each model."""
     batch_size: Annotated[Count, Field(le=1024)] = 16
+    """The rows in a step."""
     context: Annotated[Count, Field(le=4096)] = 64
+    """The tokens in a row."""
     width: Annotated[Count, Field(le=2048), AfterValidator(_whole_heads)] = 64
+    """The model's width, a multiple of 16."""
     layers: Annotated[Count, Field(le=24)] = 2
+    """The model's depth."""
     learning_rate: Fraction = 0.005
+    """AdamW's rate. It warms up over 5% of the steps, and then falls linearly to zero."""

@@ -29,14 +29,24 @@ class SelectedSource(Kind):
     PRODUCT = SOURCE
 
     source: Name
+    """The source to select from."""
     like: Name | None = None
+    """A source of examples to learn from."""
     label: Annotated[str, Field(min_length=1)] | None = None
+    """With `like`: its column of grades, which its `columns` must keep. With `model`: the class that you
+    want."""
     model: Location | None = None
+    """A Hugging Face sequence classifier: `OWNER/NAME`, or a folder."""
     revision: Annotated[str, Field(pattern=r"^\S+$")] = "main"
+    """The model's branch, tag or commit."""
     distill: Annotated[Count, Field(ge=10, le=100_000)] | None = None
+    """`model` grades only this many documents, and the fast model learns from those grades."""
     keep: Fraction | None = None
+    """The share of the documents to keep. Of equal scores, the earlier document stays."""
     min_score: float | None = None
+    """The lowest score to keep. With `keep`, a document must pass both."""
     seed: Seed = 42
+    """Chooses the examples, where there are more than are used."""
 
     @property
     def model_folder(self) -> Path | None:

@@ -31,13 +31,22 @@ class ShardSettings(Kind):
     )
 
     source: Name
+    """The text to encode."""
     tokenizer: Location = OUR_TOKENIZER
+    """A [tokenizer](#tokenizers)."""
     format: Literal["nanogpt", "llmc", "megatron", "nanochat"] = "nanogpt"
+    """The [layout](artifacts.md#shards) of the files."""
     validation_tokens: Amount = 0
+    """The budget of the validation part, which takes the source's first documents. With 0, that part is the
+    `held_out` text, if there is any."""
     train_tokens: Count | None = None
+    """The budget of the train part."""
     shard_tokens: Annotated[Count, Field(lt=2**31)] = 10**8
+    """The tokens in each file of `llmc`, and roughly of `nanochat`."""
     prefix: Name | None = None
+    """Starts the names of `llmc` files. modded-nanogpt needs `fineweb`."""
     template: Literal["chatml", "tags", "tokenizer"] | None = None
+    """Write chats with their roles, in this [chat template](chat-formats.md#templates)."""
 
     def problems(self, entry: Entry) -> Iterator[str]:
         yield from lacks_end_token(entry, self.tokenizer)

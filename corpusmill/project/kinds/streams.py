@@ -33,9 +33,13 @@ class CommunicationSettings(Kind):
     )
 
     sources: Repeats
+    """How many times each source is repeated. They are joined in this order."""
     tokenizer: Location = OUR_TOKENIZER
+    """A [tokenizer](#tokenizers)."""
     min_chars: Amount = 40
+    """Drop shorter documents."""
     max_chars: Count | None = None
+    """Cut each document to this length."""
 
     @field_validator("sources")
     @classmethod
@@ -67,10 +71,15 @@ class QualitySettings(Kind):
     )
 
     base: Location = layout.COMMUNICATION.as_posix()
+    """The stream to add to: that of `communication`, or your own `.pt`."""
     sources: Annotated[Repeats, Field(min_length=1)]
+    """How many times each source is repeated. To add nothing, keep one with 0."""
     tokenizer: Location = OUR_TOKENIZER
+    """The [tokenizer](#tokenizers) that made the base."""
     shuffle: Literal["documents", "none", "tokens"] = "documents"
+    """Shuffle whole documents, nothing, or single tokens. The last destroys the text."""
     seed: Seed = 42
+    """Decides the order."""
 
     def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
         yield from super().inputs(entry, stage)

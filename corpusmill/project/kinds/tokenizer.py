@@ -26,10 +26,17 @@ class TokenizerSettings(Kind):
     )
 
     source: Name
+    """The text to train on."""
     split: Literal["gpt2", "gpt4", "o200k"] = "gpt2"
+    """How text is [cut into words](artifacts.md#tokenizer) before merging."""
     special_tokens: list[str] = ["<|pad|>", "<|bos|>", "<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>"]
+    """They get the ids 0, 1, 2 and so on, and must include `<|unk|>`. Each mixes letters or digits with
+    symbols, so that no text encodes to it."""
     vocab_size: int | Literal["auto"] = _USUAL_SIZE
+    """From 256 plus the special tokens, to 1,048,576. Too little text to fill it is an error. `auto` is
+    8,192, or what the text can fill."""
     documents: Count | None = None
+    """Train on this many of the source's first documents."""
 
     @field_validator("special_tokens")
     @classmethod

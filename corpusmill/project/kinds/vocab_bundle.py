@@ -19,14 +19,23 @@ class VocabBundleSettings(Kind):
     )
 
     source: Name
+    """The text to learn from."""
     vocab_size: Whole = 2000
+    """From 61, which is the fixed tokens and `a` to `z`, to 8,192."""
     bpe_train_chars: Count | None = None
+    """Learn the merges from this many folded characters."""
     final_token_budget: Count | None = None
+    """Take the statistics from this many tokens."""
     max_examples: Count | None = None
+    """The most documents that either of those passes reads, skipped ones included."""
     min_pair_count: Count = 5
+    """A pair is valid from this count up."""
     token_prior_clip: Clip = 3.0
+    """Tokens with z-scores of minus and plus this get priors of 0 and 1."""
     pair_prior_clip: Clip = 3.0
+    """The same for pairs."""
     pair_prior_baseline: Literal["valid", "all"] = "valid"
+    """What a pair's z-score is measured against: the valid pairs, or all cells."""
 
     @field_validator("vocab_size")
     @classmethod

@@ -20,9 +20,14 @@ class WindowSettings(Kind):
     STAGES = ()
 
     source: Name
+    """The text of both splits and the corpus."""
     tokenizer: Location = OUR_TOKENIZER
+    """A [tokenizer](#tokenizers)."""
     seq_len: Annotated[Whole, Field(ge=2, le=2**20)] = 128
+    """The tokens in a row, BOS included."""
     max_test_overlap: Fraction | None = 0.5
+    """Drop a window that has this share of its 13-grams, or more, in the test split. `null` drops identical
+    rows only."""
 
     def problems(self, entry: Entry) -> Iterator[str]:
         yield from lacks_end_token(entry, self.tokenizer, bos_will_do=True)
@@ -52,7 +57,9 @@ class HoldoutSettings(_Windows):
     PRODUCT = Product(name="{name}", reader="windows", reported="files")
 
     test_rows: Count = 500
+    """The rows of the test split."""
     train_rows: Count = 1000
+    """The rows of the train split."""
 
     def outputs(self, entry: Entry) -> Iterator[Output]:
         for split in SPLITS:
@@ -78,7 +85,9 @@ class CorpusSettings(_Windows):
     )
 
     rows: Count | None = None
+    """The budget, at least `holdout.train_rows`."""
     test_split: Location = layout.TEST_SPLIT.as_posix()
+    """The rows to avoid: the test split, or your own `.npz` of up to 4 GB."""
 
     def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
         yield from super().inputs(entry, stage)

@@ -1,4 +1,8 @@
-"""The value types that sections share. A validator's message follows "KEY is VALUE, but "."""
+"""The value types that sections share.
+
+The string under a field is its description in docs/settings.md: see reference.py.
+A validator's message is printed after "KEY is VALUE, but ", so it starts in lower case.
+"""
 
 import re
 from pathlib import PurePosixPath
@@ -8,6 +12,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 HUB_REPO = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 OUR_TOKENIZER = "data/tokenizer"
+LARGEST = 2**62  # of any integer setting, so that it fits an int64
 
 
 class Section(BaseModel):
@@ -33,7 +38,7 @@ def _location(value: str) -> str:
     return value
 
 
-Whole = Annotated[int, BeforeValidator(_whole), Field(le=2**62)]
+Whole = Annotated[int, BeforeValidator(_whole), Field(le=LARGEST)]
 Count = Annotated[Whole, Field(ge=1)]
 Amount = Annotated[Whole, Field(ge=0)]
 Seed = Amount

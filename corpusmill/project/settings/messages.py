@@ -57,17 +57,17 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
 def _settings_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:
     annotation: Any = model
     for part in location:
-        section = _model_in(annotation)
+        section = model_in(annotation)
         is_mapping = getattr(annotation, "__origin__", None) is dict
         if is_mapping:
             annotation = get_args(annotation)[1]
         elif section and part in section.model_fields:
             annotation = section.model_fields[str(part)].annotation
-    section = _model_in(annotation)
+    section = model_in(annotation)
     return list(section.model_fields) if section else []
 
 
-def _model_in(annotation: Any) -> type[BaseModel] | None:
+def model_in(annotation: Any) -> type[BaseModel] | None:
     """`Shuffle | None` -> `Shuffle`"""
     options = (annotation, *get_args(annotation))
     return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)

@@ -1,0 +1,47 @@
+"""The docs' links, and the generated reference of the settings."""
+
+import re
+
+import pytest
+
+from corpusmill.project.settings import reference
+from corpusmill.project.settings.base import Section
+from tests.helpers import ROOT
+
+SETTINGS = (ROOT / reference.PAGE).read_text("utf-8")
+
+
+def test_the_reference_of_the_settings_is_current():
+    assert reference.updated(SETTINGS) == SETTINGS, "Run `python -m corpusmill.project.settings.reference`."
+
+
+def test_every_setting_is_described():
+    models = [Section]
+    for model in models:
+        models += [each for each in model.__subclasses__() if each.__module__.startswith("corpusmill.")]
+        described = {
+            name for each in model.__mro__ if each in models for name in reference.descriptions(each)
+        }
+        assert described == set(model.model_fields), model
+        assert all(re.search(rf"[`.]{name}[`.]", SETTINGS) for name in described), model
+    assert len(models) > 20
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        "| `jaccard` | number ≥ 0.5, ≤ 1 | `0.8` |",
+        "| `seeds` | integer ≥ 2, ≤ 100 | `4` |",
+        "| `shuffle.buffer` | integer ≥ 1 | `30000` |",
+        "| `anneal.share` | number > 0, < 1 | required |",
+        "| `script` | path | required |",
+        "| `dedup` | `exact` / `near` / `null` | `exact` |",
+    ],
+)
+def test_the_reference_gives_types_limits_and_defaults(row):
+    assert row in SETTINGS
+
+
+def test_every_variable_of_ours_is_described():
+    code = "".join(path.read_text("utf-8") for path in (ROOT / "corpusmill").rglob("*.py"))
+    assert set(re.findall(r"\bCORPUSMILL_[A-Z_]+", code)) <= set(reference.ENVIRONMENT)
