@@ -8,8 +8,9 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError, warn
-from corpusmill.core.files import atomic_file, require
+from corpusmill.core.files import require
 from corpusmill.core.npz import write_npz
+from corpusmill.corpora.pt import pt_writer
 from corpusmill.corpora.stored import Shape, Stored, npz_array, pt_array
 from corpusmill.tokens.tokenizer import Tokenizer
 
@@ -60,11 +61,8 @@ def read_windows(path: Path, tokenizer: Tokenizer, *, seq_len: int) -> NDArray[n
 
 
 def write_stream(path: Path, tokens: Ids) -> None:
-    import torch
-
-    # An open file, since torch.save would put a path's name in the bytes.
-    with atomic_file(path) as file:
-        torch.save(torch.from_numpy(np.require(tokens, np.int32, ["C", "W"])), file)
+    with pt_writer(path) as append:
+        append(tokens)
 
 
 def read_stream(path: Path, tokenizer: Tokenizer) -> NDArray[np.int32]:

@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.npz import write_npz
+from corpusmill.corpora.pt import around_ids, pt_writer
 from corpusmill.corpora.token_files import write_stream, write_windows
 from corpusmill.loaders import TokenDataset
 
@@ -22,6 +23,44 @@ def test_an_npz_has_the_bytes_of_savez_on_a_new_python_on_every_python(tmp_path)
     if sys.version_info >= (3, 11, 4) and sys.platform != "win32":
         np.savez(file := io.BytesIO(), **arrays)
         assert content == file.getvalue()
+
+
+@pytest.mark.parametrize("count", [1, 255, 256, 65_535, 65_536, *range(1000, 1016)])
+def test_a_pt_has_the_bytes_of_torch_save(tmp_path, count):
+    ids = np.random.default_rng(count).integers(200_000, size=count)
+    with pt_writer(tmp_path / "a.pt") as append:
+        for part in np.array_split(ids, 3):
+            append(part)
+    torch.save(torch.from_numpy(ids.astype(np.int32)), file := io.BytesIO())
+    assert (tmp_path / "a.pt").read_bytes() == file.getvalue()
+    assert torch.load(tmp_path / "a.pt", weights_only=True).tolist() == ids.tolist()
+
+
+class Headers:
+    """A file that keeps all but the ids."""
+
+    def __init__(self):
+        self.parts = [b""]
+
+    def write(self, content):
+        if len(content) > 10_000:
+            self.parts.append(b"")
+        else:
+            self.parts[-1] += bytes(content)
+
+    def seek(self, *_):
+        self.parts.append(b"")
+
+    def flush(self):
+        pass
+
+
+# Past 4 GB lie only the directory; the last member; the last two; the end of the ids. Then 2^31 ids.
+@pytest.mark.parametrize("count", [2**30 - 220, 2**30 - 190, 2**30 - 1, 2**30, 2**31])
+def test_a_pt_past_4_gb_has_the_headers_of_torch_save(count):
+    with torch.serialization.skip_data():  # which takes the ids' CRC for 0, and touches no memory
+        torch.save(torch.empty(count, dtype=torch.int32), file := Headers())
+    assert list(around_ids(4 * count, 0)) == file.parts
 
 
 @pytest.fixture
