@@ -1,15 +1,19 @@
 """Join dialogue and prose into one token stream."""
 
-from corpusmill.core.origins import write_origins
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora.streams import distinct_documents, mix_streams, require_documents
-from corpusmill.corpora.token_files import write_stream
+from corpusmill.corpora.seen import SeenDigests
+from corpusmill.corpora.stream_files import write_parts
+from corpusmill.corpora.stream_order import repeated_sources
+from corpusmill.corpora.streams import Stream, distinct_parts, require_documents
 from corpusmill.project import layout
 from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.tokens.unknown import unknown_tokens
 
 
 def main() -> None:
@@ -17,30 +21,26 @@ def main() -> None:
     settings = present(params.communication, "communication")
     sources = [open_snapshot(layout.snapshot_path(name)) for name, times in settings.sources.items() if times]
     tokenizer = load_tokenizer(settings.tokenizer, sample=[text for s in sources for text in s.sample()])
-    held_out, seen = load_held_out(params), set[bytes]()
-    encoded = {
-        source.name: distinct_documents(
-            source,
-            tokenizer,
-            seen,
-            min_chars=settings.min_chars,
-            max_chars=settings.max_chars,
-            held_out=held_out,
-        )
-        for source in sources
-    }
-    stream, counts = mix_streams(encoded, settings.sources)
-    require_documents(counts, tokenizer, settings.min_chars)
-    write_stream(layout.COMMUNICATION, stream.documents.ids)
-    write_origins(layout.origins_path(layout.COMMUNICATION), stream.origins, **tokenizer.as_metrics())
-    metrics = {
-        **tokenizer.as_metrics(),
-        **held_out.as_metrics(),
-        **stream.as_metrics(),
-        "unknown_tokens": unknown_tokens(tokenizer, [stream.documents.ids], "communication.tokenizer"),
-        "sources": counts,
-    }
-    write_metrics(metrics, "communication")
+    held_out = load_held_out(params)
+    encode = partial(
+        distinct_parts,
+        tokenizer=tokenizer,
+        remember=SeenDigests().add,
+        min_chars=settings.min_chars,
+        max_chars=settings.max_chars,
+        held_out=held_out,
+    )
+    counts: dict[str, Any] = {}
+
+    def parts() -> Iterator[Stream]:
+        yield from repeated_sources(sources, settings.sources, encode, counts)
+        require_documents(counts, tokenizer, settings.min_chars)
+
+    path, about = layout.COMMUNICATION, tokenizer.as_metrics()
+    written = write_parts(
+        path, layout.origins_path(path), parts(), tokenizer, setting="communication.tokenizer", about=about
+    )
+    write_metrics({**about, **held_out.as_metrics(), **written, "sources": counts}, "communication")
 
 
 if __name__ == "__main__":

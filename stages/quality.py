@@ -1,33 +1,46 @@
 """Add the project's own code and docs, or any other sources, to a base stream, and shuffle."""
 
+from collections.abc import Iterator
+from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
+from corpusmill.core.counts import Tally
 from corpusmill.core.errors import warn
+from corpusmill.core.files import require
 from corpusmill.core.held_out import HeldOut
-from corpusmill.core.origins import read_origins, write_origins
+from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora import streams
-from corpusmill.corpora.token_files import read_stream, write_stream
+from corpusmill.corpora.stream_files import recorded_parts, write_parts
+from corpusmill.corpora.stream_order import expected_bytes, repeated_sources, shuffled_documents
+from corpusmill.corpora.streams import Stream, headed_parts, split_parts, without_held_out
+from corpusmill.corpora.token_files import checked_stream
 from corpusmill.project import layout
 from corpusmill.project.kinds.held_out import load_held_out
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
-from corpusmill.tokens.unknown import unknown_tokens
 
 
-def read_base(path: Path, tokenizer: Tokenizer, held_out: HeldOut) -> tuple[streams.Stream, dict[str, Any]]:
-    """The base, and its metrics."""
-    tokens = read_stream(path, tokenizer)
+def read_base(
+    path: Path, tokenizer: Tokenizer, held_out: HeldOut, counts: dict[str, Any]
+) -> Iterator[Stream]:
+    """The base's documents. Its metrics join `counts` as it is read."""
+    tokens, tally = checked_stream(path, tokenizer), Tally()
     if path == layout.COMMUNICATION:
-        origins, _ = read_origins(layout.origins_path(path))
-        base = streams.Stream(Ragged(tokens, offsets_of(to_numpy(origins["tokens"]))), origins)
-        return base, base.as_metrics()
-    base = streams.split_stream(tokens, tokenizer.eos_id, layout.portable(path))
-    base, tally = streams.without_held_out(base, tokenizer, held_out)
-    return base, base.as_metrics() | (tally.as_metrics() if held_out else {})
+        parts = recorded_parts(tokens, layout.origins_path(path))
+    else:
+        parts = split_parts(tokens, tokenizer.eos_id, layout.portable(path))
+        if held_out:
+            parts = without_held_out(parts, tokenizer, held_out, tally)
+    with progress("base", total=len(tokens), unit="token") as bar:
+        for part in parts:
+            counts |= {key: counts.get(key, 0) + count for key, count in part.as_metrics().items()}
+            bar.update(len(part.documents.ids))
+            yield part
+    if tally.read:
+        counts |= tally.as_metrics()
 
 
 def main() -> None:
@@ -35,33 +48,31 @@ def main() -> None:
     settings = present(params.quality, "quality")
     sources = [open_snapshot(layout.snapshot_path(name)) for name, times in settings.sources.items() if times]
     tokenizer = load_tokenizer(settings.tokenizer, sample=[text for s in sources for text in s.sample()])
-    held_out = load_held_out(params)
-    base, base_counts = read_base(Path(settings.base), tokenizer, held_out)
-    encoded = {
-        source.name: streams.headed_documents(source, tokenizer, held_out=held_out) for source in sources
-    }
-    stream, counts = streams.mix_streams(encoded, settings.sources, base=base)
+    held_out, base = load_held_out(params), require(Path(settings.base))
+    counts: dict[str, Any] = {"base": {}, "sources": {}}
+    encode = partial(headed_parts, tokenizer=tokenizer, held_out=held_out)
+    parts: Iterator[Stream] = chain(
+        read_base(base, tokenizer, held_out, counts["base"]),
+        repeated_sources(sources, settings.sources, encode, counts["sources"]),
+    )
     if settings.shuffle == "documents":
-        stream = streams.shuffle_stream(stream, tokenizer.eos_id, settings.seed)
-    tokens = stream.documents.ids
+        size = base.stat().st_size + expected_bytes(sources, settings.sources)
+        parts = shuffled_documents(parts, tokenizer.eos_id, settings.seed, size=size)
     if settings.shuffle == "tokens":
         warn(
             "quality.shuffle is `tokens`, which destroys the text. Use `documents` unless this is a control."
         )
-        tokens = tokens[streams.token_permutation(len(tokens), settings.seed)]
-    write_stream(layout.QUALITY, tokens)
-    # With `shuffle: tokens`, the origins describe the stream before `token_permutation`.
     about = {**tokenizer.as_metrics(), "shuffle": settings.shuffle, "seed": settings.seed}
-    write_origins(layout.origins_path(layout.QUALITY), stream.origins, **about)
-    metrics = {
-        **about,
-        **held_out.as_metrics(),
-        **stream.as_metrics(),
-        "unknown_tokens": unknown_tokens(tokenizer, [tokens], "quality.tokenizer"),
-        "base": base_counts,
-        "sources": counts,
-    }
-    write_metrics(metrics, "quality")
+    written = write_parts(
+        layout.QUALITY,
+        layout.origins_path(layout.QUALITY),
+        parts,
+        tokenizer,
+        setting="quality.tokenizer",
+        about=about,
+        token_seed=settings.seed if settings.shuffle == "tokens" else None,
+    )
+    write_metrics({**about, **held_out.as_metrics(), **written, **counts}, "quality")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,10 @@
-"""Token streams: documents end to end, each followed by the end-of-text id."""
+"""Token streams: documents end to end, each followed by the end-of-text id.
 
-from collections.abc import Mapping, Sequence
+The stages take a stream in parts, so that they never hold it all. The functions at the end of this file
+work on whole streams in memory, and the first release's stage scripts call them.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -10,19 +14,29 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, as_text_array, digests, text_buffers, to_arrow, to_numpy
+from corpusmill.core.arrays import (
+    Ids,
+    Ragged,
+    as_text_array,
+    digests,
+    offsets_of,
+    text_buffers,
+    to_arrow,
+    to_numpy,
+)
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut, Screen, count_drops, is_dropped
-from corpusmill.core.order import permutation, weighted
+from corpusmill.core.order import permutation
 from corpusmill.core.origins import origins_of
 from corpusmill.core.parallel import ordered_map
 from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.corpora.stored import Stored
 from corpusmill.tokens.tokenizer import Tokenizer
 
 BLOCK_TOKENS = 8192  # the unit of shuffling where a base has no end-of-text ids
-_DECODED_AT_ONCE = 500  # documents
+PART_TOKENS = 1 << 20  # read from a file at a time
 
 
 @dataclass(frozen=True)
@@ -44,76 +58,63 @@ class Stream:
         tally.drop("no_tokens", len(self.documents) - len(rows))
         return self if len(rows) == len(self.documents) else self.take(rows)
 
+    def is_finished(self, eos_id: int) -> NDArray[np.bool_]:
+        """Whether each document ends with the end-of-text id, which a user's own stream may lack."""
+        return np.equal(self.documents.ids[self.documents.offsets[1:] - 1], eos_id)
+
     def as_metrics(self) -> dict[str, int]:
         return {"documents": len(self.documents), "tokens": len(self.documents.ids)}
 
 
-# A source's documents, and what became of its rows.
-Encoded = tuple[list[Stream], Tally]
-
-
-def mix_streams(
-    sources: Mapping[str, Encoded], repeats: Mapping[str, int], *, base: Stream | None = None
-) -> tuple[Stream, dict[str, Any]]:
-    """`base`, then each source as often as `repeats` says; and the metrics of each source."""
-    joined = Stream.join(
-        [*([base] if base else []), *(part for parts, _ in sources.values() for part in parts)]
-    )
-    first = len(base.documents) if base else 0
-    rows: list[Ids] = [np.arange(first)]
-    for name, (_, tally) in sources.items():
-        rows.append(weighted(np.arange(first, first + tally.kept), repeats[name], 0, name))
-        first += tally.kept
-    metrics = {name: source_metrics(*source, repeats[name]) for name, source in sources.items()}
-    is_once = all(repeats[name] == 1 for name in sources)
-    return joined if is_once else joined.take(np.concatenate(rows)), metrics
-
-
-def distinct_documents(
+def distinct_parts(
     source: Snapshot,
-    tokenizer: Tokenizer,
-    seen: set[bytes],
+    tally: Tally,
     *,
+    tokenizer: Tokenizer,
+    remember: Callable[[list[bytes]], NDArray[np.bool_]],
     min_chars: int,
     max_chars: int | None,
     held_out: HeldOut = NOTHING_HELD_OUT,
-) -> Encoded:
-    """The source's documents, less the held-out, the short, the empty and those in `seen`, which grows."""
-    tally, parts = Tally(), []
+) -> Iterator[Stream]:
+    """The source's documents, less the held-out, the short, the empty and the copies.
+
+    `remember` takes the texts' digests, and says which of them it has not seen before.
+    """
     encode = partial(
         _encode_cut, source.name, tokenizer, max_chars, held_out.screen if max_chars else Screen()
     )
     for stream, characters, hashes, likeness in held_out.keep_out(source, tally).map(encode, source.name):
         count_drops(likeness, tally)
-        kept, is_empty = [], (stream.documents.lengths == 1).tolist()
-        lengths = characters.tolist()
-        for row in np.flatnonzero(~is_dropped(likeness)).tolist():
-            if lengths[row] < min_chars:
-                tally.drop("too_short")
-            elif is_empty[row]:
-                tally.drop("no_tokens")
-            elif hashes[row] in seen:
-                tally.drop("duplicate")
-            else:
-                seen.add(hashes[row])
-                kept.append(row)
+        kept = np.flatnonzero(~is_dropped(likeness))
+        kept = _passing(kept, characters[kept] >= min_chars, "too_short", tally)
+        kept = _passing(kept, stream.documents.lengths[kept] > 1, "no_tokens", tally)
+        kept = _passing(kept, remember([hashes[row] for row in kept.tolist()]), "duplicate", tally)
         tally.read += len(hashes)
         tally.kept += len(kept)
         tally.note("cut", int((characters[kept] > (max_chars or np.inf)).sum()))
-        parts.append(stream.take(kept))
-    return parts, tally
+        yield stream if len(kept) == len(hashes) else stream.take(kept)
 
 
-def headed_documents(
-    source: Snapshot, tokenizer: Tokenizer, *, held_out: HeldOut = NOTHING_HELD_OUT
-) -> Encoded:
+def _passing(rows: Ids, passes: NDArray[np.bool_], reason: str, tally: Tally) -> Ids:
+    tally.drop(reason, len(rows) - int(passes.sum()))
+    return rows[passes]
+
+
+def headed_parts(
+    source: Snapshot, tally: Tally, *, tokenizer: Tokenizer, held_out: HeldOut = NOTHING_HELD_OUT
+) -> Iterator[Stream]:
     """The source's documents, less the held-out. One that is a whole file starts with the file's name."""
-    tally, encode = Tally(), partial(_encode_headed, source.name, tokenizer)
     source = held_out.keep_out(source, tally)
     tally.read += len(source)
-    parts = [part.without_empty(tally) for part in source.map(encode, source.name)]
-    tally.kept = sum(len(part.documents) for part in parts)
-    return parts, tally
+    for part in source.map(partial(_encode_headed, source.name, tokenizer), source.name):
+        part = part.without_empty(tally)
+        tally.kept += len(part.documents)
+        yield part
+
+
+def repeated_metrics(tally: Tally, tokens: int, repeats: int) -> dict[str, Any]:
+    """Of a source that has `tokens` ids. The metrics' `tokens` counts the repeats; the tally doesn't."""
+    return {**tally.as_metrics(), "repeats": repeats, "tokens": repeats * tokens}
 
 
 def require_documents(counts: Mapping[str, Any], tokenizer: Tokenizer, min_chars: int) -> None:
@@ -134,39 +135,51 @@ def nothing_encoded(setting: str, tokenizer: Tokenizer) -> CorpusmillError:
     )
 
 
-def split_stream(tokens: Ids, eos_id: int, file: str) -> Stream:
+def document_parts(tokens: "Stored | Ids", offsets: Ids) -> Iterator[Ragged]:
+    """The documents between these positions, as int32 copies of about `PART_TOKENS` ids."""
+    while len(offsets) > 1:
+        count = int(np.searchsorted(offsets[:-1], offsets[0] + PART_TOKENS))
+        yield Ragged(
+            np.array(tokens[offsets[0] : offsets[count]], np.int32), offsets[: count + 1] - offsets[0]
+        )
+        offsets = offsets[count:]
+
+
+def split_parts(tokens: "Stored | Ids", eos_id: int, file: str) -> Iterator[Stream]:
     """The documents of a user's own stream, or blocks if it marks none. Their `line` is their number."""
-    ends = np.flatnonzero(tokens == eos_id) + 1
-    if len(ends) == 0:
-        ends = np.arange(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS)
-    documents = Ragged(tokens, np.union1d(ends, [0, len(tokens)]))
-    files = pa.repeat(as_text_array([file])[0], len(documents))
-    places = pa.Table.from_arrays([files, to_arrow(np.arange(1, len(documents) + 1))], ["file", "line"])
-    return Stream(documents, origins_of("base", places, documents.lengths))
+    start, first = 0, 1
+    for ends in filter(len, _document_ends(tokens, eos_id)):
+        for documents in document_parts(tokens, np.append(start, ends)):
+            files = pa.repeat(as_text_array([file])[0], len(documents))
+            lines = to_arrow(first + np.arange(len(documents)))
+            yield Stream(
+                documents, origins_of("base", pa.table([files, lines], ["file", "line"]), documents.lengths)
+            )
+            first += len(documents)
+        start = ends[-1]
 
 
-def without_held_out(stream: Stream, tokenizer: Tokenizer, held_out: HeldOut) -> tuple[Stream, Tally]:
+def _document_ends(tokens: "Stored | Ids", eos_id: int) -> Iterator[Ids]:
+    last = 0
+    for start in range(0, len(tokens), PART_TOKENS):
+        yield (ends := start + np.flatnonzero(tokens[start : start + PART_TOKENS] == eos_id) + 1)
+        last = ends.max(initial=last)
+    if last == 0:
+        yield np.arange(BLOCK_TOKENS, len(tokens), BLOCK_TOKENS)
+    if last < len(tokens):
+        yield np.array([len(tokens)])
+
+
+def without_held_out(
+    parts: Iterable[Stream], tokenizer: Tokenizer, held_out: HeldOut, tally: Tally
+) -> Iterator[Stream]:
     """A user's own stream has no snapshot, so its documents are decoded to be compared."""
-    tally = Tally(read=len(stream.documents), kept=len(stream.documents))
-    if not held_out:
-        return stream, tally
-    parts = (
-        stream.documents.rows(start, start + _DECODED_AT_ONCE)
-        for start in range(0, tally.read, _DECODED_AT_ONCE)
-    )
-    likeness = np.concatenate(
-        list(ordered_map(partial(_decoded_likeness, tokenizer, held_out.screen), parts))
-    )
-    count_drops(likeness, tally)
-    tally.kept -= tally.dropped.total()
-    return stream.take(np.flatnonzero(~is_dropped(likeness))), tally
-
-
-def shuffle_stream(stream: Stream, eos_id: int, seed: int) -> Stream:
-    """Reorder whole documents. A base's unfinished last one goes last, so that it runs into no other."""
-    order = permutation(len(stream.documents), seed, "quality")
-    unfinished = stream.documents.ids[stream.documents.offsets[1:] - 1][order] != eos_id
-    return stream.take(order[np.argsort(unfinished, kind="stable")] if unfinished.sum() == 1 else order)
+    for part, likeness in ordered_map(partial(_with_likeness, tokenizer, held_out.screen), parts):
+        count_drops(likeness, tally)
+        kept = np.flatnonzero(~is_dropped(likeness))
+        tally.read += len(likeness)
+        tally.kept += len(kept)
+        yield part.take(kept)
 
 
 def token_permutation(count: int, seed: int) -> Ids:
@@ -174,12 +187,6 @@ def token_permutation(count: int, seed: int) -> Ids:
     import torch
 
     return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).numpy()
-
-
-def source_metrics(parts: list[Stream], tally: Tally, repeats: int) -> dict[str, Any]:
-    """`tokens` counts the repeats; the tally doesn't."""
-    tokens = repeats * sum(len(part.documents.ids) for part in parts)
-    return {**tally.as_metrics(), "repeats": repeats, "tokens": tokens}
 
 
 def _encoded(source: str, tokenizer: Tokenizer, table: pa.Table, texts: pa.Array) -> Stream:
@@ -200,12 +207,11 @@ def _encode_cut(
     return _encoded(source, tokenizer, table, texts), characters, digests(*text_buffers(texts)), likeness
 
 
-def _decoded_likeness(tokenizer: Tokenizer, screen: Screen, documents: Ragged) -> NDArray[np.uint8]:
-    markers = set(tokenizer.markers.values())
-    texts = [
-        tokenizer.decode([token for token in ids if token not in markers]) for ids in documents.to_lists()
-    ]
-    return screen.of_texts(texts)
+def _with_likeness(tokenizer: Tokenizer, screen: Screen, part: Stream) -> tuple[Stream, NDArray[np.uint8]]:
+    is_text = ~np.isin(part.documents.ids, list(tokenizer.markers.values()))
+    rows = np.split(part.documents.ids[is_text], offsets_of(is_text)[part.documents.offsets[1:-1]])
+    texts = [tokenizer.decode(row) for row in rows]
+    return part, screen.of_texts(texts)
 
 
 def _encode_headed(source: str, tokenizer: Tokenizer, piece: Piece) -> Stream:
@@ -216,3 +222,56 @@ def _encode_headed(source: str, tokenizer: Tokenizer, piece: Piece) -> Stream:
     ]
     texts = pc.binary_join_element_wise(as_text_array(headers), table["text"], as_text_array([""])[0])
     return _encoded(source, tokenizer, table, texts)
+
+
+def distinct_documents(
+    source: Snapshot,
+    tokenizer: Tokenizer,
+    seen: set[bytes],
+    *,
+    min_chars: int,
+    max_chars: int | None,
+    held_out: HeldOut = NOTHING_HELD_OUT,
+) -> tuple[list[Stream], Tally]:
+    """All of `distinct_parts`. `seen` holds the digests of the texts so far, and grows."""
+
+    def remember(hashes: list[bytes]) -> NDArray[np.bool_]:
+        is_new = np.zeros(len(hashes), bool)
+        for row, digest in enumerate(hashes):
+            is_new[row] = digest not in seen
+            seen.add(digest)
+        return is_new
+
+    tally = Tally()
+    parts = distinct_parts(
+        source,
+        tally,
+        tokenizer=tokenizer,
+        remember=remember,
+        min_chars=min_chars,
+        max_chars=max_chars,
+        held_out=held_out,
+    )
+    return list(parts), tally
+
+
+def headed_documents(
+    source: Snapshot, tokenizer: Tokenizer, *, held_out: HeldOut = NOTHING_HELD_OUT
+) -> tuple[list[Stream], Tally]:
+    tally = Tally()
+    return list(headed_parts(source, tally, tokenizer=tokenizer, held_out=held_out)), tally
+
+
+def split_stream(tokens: Ids, eos_id: int, file: str) -> Stream:
+    return Stream.join(list(split_parts(tokens, eos_id, file)))
+
+
+def shuffle_stream(stream: Stream, eos_id: int, seed: int) -> Stream:
+    """Reorder whole documents. A base's unfinished last one goes last, so that it runs into no other."""
+    order = permutation(len(stream.documents), seed, "quality")
+    unfinished = ~stream.is_finished(eos_id)[order]
+    return stream.take(order[np.argsort(unfinished, kind="stable")] if unfinished.sum() == 1 else order)
+
+
+def source_metrics(parts: list[Stream], tally: Tally, repeats: int) -> dict[str, Any]:
+    return repeated_metrics(tally, sum(len(part.documents.ids) for part in parts), repeats)

@@ -14,6 +14,8 @@ from corpusmill.corpora.pt import pt_writer
 from corpusmill.corpora.stored import Shape, Stored, npz_array, pt_array
 from corpusmill.tokens.tokenizer import Tokenizer
 
+_CHECKED_AT_ONCE = 1 << 21
+
 
 def write_windows(path: Path, tokens: NDArray[np.int32]) -> None:
     write_npz(path, {"tokens": tokens})
@@ -51,7 +53,8 @@ def read_windows(path: Path, tokenizer: Tokenizer, *, seq_len: int) -> NDArray[n
         raise CorpusmillError(
             f"{path.as_posix()} holds {ids.dtype} of shape {shape}, and windows.seq_len is {seq_len}. {fix}"
         )
-    rows = _as_ids(path, ids[:], tokenizer).reshape(shape)
+    _check_range(path, ids, tokenizer)
+    rows = np.array(ids[:], np.int32).reshape(shape)  # a copy, so that the file may change
     if (rows[:, 0] != tokenizer.bos_id).any():
         warn(
             f"{path.as_posix()}: not every row starts with the BOS id, {tokenizer.bos_id}. Leaks can be "
@@ -66,7 +69,12 @@ def write_stream(path: Path, tokens: Ids) -> None:
 
 
 def read_stream(path: Path, tokenizer: Tokenizer) -> NDArray[np.int32]:
-    """A one-dimensional tensor of any integer dtype, as int32. No code in the file runs."""
+    """All of `checked_stream`, as int32."""
+    return np.array(checked_stream(path, tokenizer)[:], np.int32)
+
+
+def checked_stream(path: Path, tokenizer: Tokenizer) -> "Stored | Ids":
+    """A one-dimensional tensor of this tokenizer's ids, of any integer dtype. No code in the file runs."""
     require(path)
     try:
         ids = open_stream(path)
@@ -75,14 +83,16 @@ def read_stream(path: Path, tokenizer: Tokenizer) -> NDArray[np.int32]:
             f"{path.as_posix()} can't be read ({error}). "
             "Save a one-dimensional tensor of token ids with torch.save."
         ) from None
-    return _as_ids(path, ids[:], tokenizer)
+    _check_range(path, ids, tokenizer)
+    return ids
 
 
-def _as_ids(path: Path, tokens: Ids, tokenizer: Tokenizer) -> NDArray[np.int32]:
-    low, high = int(tokens.min()), int(tokens.max())
+def _check_range(path: Path, ids: "Stored | Ids", tokenizer: Tokenizer) -> None:
+    parts = (ids[start : start + _CHECKED_AT_ONCE] for start in range(0, len(ids), _CHECKED_AT_ONCE))
+    ends = [int(end) for part in parts for end in (part.min(), part.max())]
+    low, high = min(ends), max(ends)
     if low < 0 or high >= tokenizer.vocab_size:
         raise CorpusmillError(
             f"{path.as_posix()} has ids from {low} to {high}, outside the {tokenizer.vocab_size} of "
             f"{tokenizer.path}. Name the tokenizer that made it."
         )
-    return np.array(tokens, np.int32)  # a copy, so that the file may change
