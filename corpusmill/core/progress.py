@@ -1,9 +1,44 @@
-"""Progress bars that appear only on a terminal, and only once the work turns out to be long."""
+"""Long work says how far it is, its rate and the time left: as a bar on a terminal, and as lines in a log."""
 
+import sys
+from contextlib import closing
+from time import monotonic
 from typing import Any
 
-from tqdm import tqdm
+from corpusmill.core.errors import printable
+
+_SECONDS_TO_BAR = 2
+_SECONDS_BETWEEN_LINES = 30
 
 
-def progress(label: str, *, total: int | None = None, unit: str = "doc") -> "tqdm[Any]":
-    return tqdm(desc=label, total=total, unit=unit, unit_scale=True, delay=2, disable=None, leave=False)
+class Progress:
+    """It imports tqdm only once it has something to show, since most work is over before then."""
+
+    def __init__(self, label: str, total: int | None, unit: str) -> None:
+        self._look: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": True}
+        self._label, self._done, self._start = printable(label), 0, monotonic()
+        self._is_terminal = sys.stderr is not None and sys.stderr.isatty()
+        self._due = self._start + (_SECONDS_TO_BAR if self._is_terminal else _SECONDS_BETWEEN_LINES)
+        self._bar: Any = None
+
+    def update(self, count: int = 1) -> None:
+        self._done += count
+        if self._bar is not None:
+            self._bar.update(count)
+        elif (now := monotonic()) >= self._due:
+            from tqdm import tqdm
+
+            if self._is_terminal:
+                self._bar = tqdm(desc=self._label, initial=self._done, leave=False, **self._look)
+            else:
+                spent, self._due = now - self._start, now + _SECONDS_BETWEEN_LINES
+                line = tqdm.format_meter(self._done, elapsed=spent, prefix=self._label, ncols=0, **self._look)
+                print(line, file=sys.stderr, flush=True)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def progress(label: str, *, total: int | None = None, unit: str = "doc") -> "closing[Progress]":
+    return closing(Progress(label, total, unit))
