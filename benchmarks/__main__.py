@@ -29,6 +29,7 @@ BENCHMARKS = (
     "compare",
     "verify",
     "pipeline",
+    "repro",
 )
 # The benchmarks that need one of these are skipped without it.
 _SETS = {

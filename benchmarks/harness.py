@@ -27,6 +27,9 @@ TABLE = Table()
 def measure(folder: Path, *command: str | Path, env: dict[str, str] | None = None) -> Run:
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     environment = os.environ | {"PYTHONPATH": str(ROOT), "PATH": path, "HF_HUB_OFFLINE": "1"} | (env or {})
+    environment.pop(
+        "PYTHONDONTWRITEBYTECODE", None
+    )  # an installed package is compiled once, not at each start
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         start, peak = time.perf_counter(), 0
         child = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=errors)

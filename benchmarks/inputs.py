@@ -7,6 +7,7 @@ from itertools import count
 from pathlib import Path
 
 import numpy as np
+import orjson
 import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
@@ -14,7 +15,7 @@ import pyarrow.parquet as pq
 from benchmarks.harness import ROOT, project, stage
 from benchmarks.new_words import measure_growth, with_new_words
 from corpusmill.core.arrays import as_text_array, text_buffers
-from corpusmill.core.files import atomic_folder, require
+from corpusmill.core.files import atomic_file, atomic_folder, require
 from corpusmill.core.order import random_numbers
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot, open_snapshot
@@ -42,6 +43,17 @@ class Inputs:
             with atomic_folder(folder) as unfinished:
                 self._write(unfinished, wanted)
         return folder
+
+    def json_lines(self, megabytes: float) -> Path:
+        """One plain JSON Lines file with the documents of `text(megabytes)`."""
+        text = self.text(megabytes)
+        path = text.with_suffix(".jsonl")
+        if not path.exists():
+            with atomic_file(path) as file:
+                for part in sorted(text.iterdir()):
+                    rows = pq.ParquetFile(part).read().to_pylist()
+                    file.writelines(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows)
+        return path
 
     def snapshot(self, megabytes: float) -> Path:
         """A project whose source `speeches` is a snapshot of `text(megabytes)`."""
