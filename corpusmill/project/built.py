@@ -11,7 +11,7 @@ from ruamel.yaml.error import YAMLError
 
 from corpusmill.core.errors import CorpusmillError, first_line
 from corpusmill.project import layout, revisions
-from corpusmill.project.pipeline import UNREVISED, is_our_stage, read_pipeline, script_of, stages_in
+from corpusmill.project.pipeline import is_our_stage, read_pipeline, script_of, stages_in
 from corpusmill.project.stanzas import stage_names
 from corpusmill.project.table import Params
 
@@ -58,7 +58,7 @@ def lock_bytes(stages: dict[str, Any]) -> bytes:
 
 def gone_stages(params: Params, lock: dict[str, Any]) -> list[str]:
     """Our stages that the settings do not ask for. DVC keeps them in dvc.lock."""
-    ours, present = {*revisions.installed(), *UNREVISED}, stage_names(params)
+    ours, present = {*revisions.installed(), *layout.UNREVISED}, stage_names(params)
     theirs = _stanzas_of_user()
     return [
         name

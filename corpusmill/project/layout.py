@@ -9,6 +9,7 @@ STAGES = Path("stages")
 GITIGNORE = Path(".gitignore")
 DATA = Path("data")
 METRICS = Path("metrics")
+UNREVISED = ("check", "stamp", "curate_references")  # the scripts that build no data, and so have no revision
 
 CHECKED = DATA / "checked"
 IGNORED = DATA / "cards" / "ignored.txt"

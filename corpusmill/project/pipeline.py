@@ -22,7 +22,6 @@ HEADING = """\
 
 _LISTS = ("vars", "plots")  # the other blocks are mappings
 _USERS_KEYS = ("desc", "meta", "frozen")  # in a stanza of ours
-UNREVISED = ("check", "stamp", "curate_references")  # scripts that build no data
 _WIDTH = 110
 
 
@@ -71,7 +70,7 @@ def script_of(stanza: dict[str, Any]) -> str | None:
 def is_our_stage(name: str, stanza: dict[str, Any]) -> bool:
     """By its revision too, since the user's stage may have a name that a later release takes."""
     script = script_of(stanza)
-    if script in UNREVISED:
+    if script in layout.UNREVISED:
         return name == script or (script == "stamp" and name.endswith("_stamp"))
     files = [each for each in body_of(stanza).get("params") or [] if isinstance(each, dict)]
     return name == script and any(

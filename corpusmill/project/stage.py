@@ -16,7 +16,7 @@ from corpusmill.core import janitor
 from corpusmill.core.errors import CorpusmillError, run_for_user
 from corpusmill.core.files import unfinished, write_json
 from corpusmill.core.parallel import worker_count
-from corpusmill.project import layout, revisions
+from corpusmill.project import layout
 
 Settings = TypeVar("Settings")
 
@@ -28,11 +28,12 @@ def run_stage(main: Callable[..., None]) -> None:
 
     def start() -> None:
         names, script = _arguments(inspect.signature(main)), Path(sys.argv[0]).stem
-        revisions.refuse_other_behaviour([script])
+        if script not in layout.UNREVISED:
+            from corpusmill.project.revisions import refuse_other_behaviour  # it brings the YAML parser
+
+            refuse_other_behaviour([script])
         _limit_library_threads(worker_count())
-        # Stages make few cycles, and the default pace spends more on a parsed vocabulary than parsing did.
         gc.freeze()
-        gc.set_threshold(200_000)
         if not layout.PARAMS.exists():  # `main` says so, and a stray folder gets no files
             main(*names)
             return
@@ -42,6 +43,7 @@ def run_stage(main: Callable[..., None]) -> None:
             scratch.mkdir()
             tempfile.tempdir = str(scratch.absolute())
             main(*names)
+        gc.freeze()  # or Python searches all that the stage made for cycles, only to exit
 
     run_for_user(start)
 
