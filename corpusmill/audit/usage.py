@@ -1,9 +1,9 @@
 """Which entries of its vocabulary an artifact uses, and how often."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
 from corpusmill.outputs.artifacts import BATCH_TOKENS, Split
-from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.tokens.tokenizer import Engine, Tokenizer
 
 
 @dataclass(frozen=True)
@@ -36,12 +36,20 @@ def measure_usage(splits: Iterable[Split], tokenizer: Tokenizer) -> Usage:
         each.read(at, at + BATCH_TOKENS) for each in splits for at in range(0, len(each), BATCH_TOKENS)
     )
     counts = sum(thread_map(count, batches), np.zeros(tokenizer.vocab_size, np.int64))
-    vocabulary, markers = tokenizer.vocabulary(), set(tokenizer.markers.values())
-    pieces: Counter[bytes] = Counter()
-    for token in np.flatnonzero(counts).tolist():
+    used, markers = np.flatnonzero(counts), set(tokenizer.markers.values())
+    piece_of = _remembered_pieces(tokenizer.vocabulary())
+    pieces: dict[bytes, int] = {}
+    for token, times in zip(used.tolist(), counts[used].tolist(), strict=True):
         if token not in markers:
-            pieces[vocabulary.piece(token)] += int(counts[token])
-    return Usage(pieces, np.sort(counts[counts > 0])[::-1].tolist())
+            piece = piece_of(token)
+            pieces[piece] = pieces.get(piece, 0) + times
+    return Usage(Counter(pieces), np.sort(counts[used])[::-1].tolist())
+
+
+@cache
+def _remembered_pieces(vocabulary: Engine) -> Callable[[int], bytes]:
+    """Artifacts with one tokenizer use mostly the same entries, so each entry is spelled only once."""
+    return cache(vocabulary.piece)
 
 
 def piece_label(piece: bytes) -> str:

@@ -38,6 +38,7 @@ def render(facts: Facts) -> str:
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
+        optimized=False,  # each template runs once, so optimizing it costs more than it saves
     )
     filters: dict[str, Any] = {
         "number": "{:,}".format,
