@@ -21,4 +21,4 @@ chat_sets: 1
 shards: 2
 compare: 1
 probe: 2
-report: 2
+report: 3

@@ -19,7 +19,8 @@ def folder(tmp_path_factory, prose):
 
 def cut(folder, reason):
     """The dropped side, and the kept."""
-    markup = re.search(rf"<span>{reason}</span>.*?</details>", section(folder, "cleaning"), re.DOTALL)[0]
+    cleaning = section(folder, "cleaning").replace("<wbr>", "")
+    markup = re.search(rf"<span>{reason}</span>.*?</details>", cleaning, re.DOTALL)[0]
     return [words(f"<{side}") for side in markup.split('div class="side ')[1:]]
 
 
@@ -58,7 +59,8 @@ def test_held_out_drops_are_counted_for_each_reader(folder):
     assert "notes 12 " in text and "tokenizer 0 0 0" in text
     assert "raw/blend 12 0 1" in text and "shards/plain 12 0 1" in text and "shards/blend 0 0 0" in text
     assert re.search(
-        r"With held_out .* shards/blend \d+ \d+ 0 0 shards/plain", words(section(folder, "overlap"))
+        r"With the held-out documents .* shards/blend \d+ \d+ 0 0 shards/plain",
+        words(section(folder, "overlap")),
     )
 
 
@@ -119,3 +121,9 @@ def test_preference_sets_have_their_own_figures_and_samples(folder):
         assert all(f" {int(line) - 1}" in part for part in (prompt, *answers)) and "Bad" in answers[1]
     votes = re.findall(r"votes.jsonl, line (\d+) ?; (\w+)", samples)
     assert votes and all((label == "desirable") == (int(line) % 3 == 1) for line, label in votes)
+
+
+def test_what_a_mix_did_not_need_is_not_coloured_as_dropped(folder):
+    markup = section(folder, "sources")
+    assert "not_sampled" in markup
+    assert not any("not_sampled" in each for each in re.findall(r'class="reasons">(.*?)<', markup))

@@ -21,11 +21,17 @@ FRAME = """<!doctype html><iframe src="report.html" style="width: 360px; height:
 <script>onload = () => {
   const page = frames[0].document, all = selector => [...page.querySelectorAll(selector)];
   const style = frames[0].getComputedStyle(page.body);
+  const lineCount = cell => {
+    const range = page.createRange();
+    range.selectNodeContents(cell);
+    return range.getClientRects().length;
+  };
   document.body.textContent = JSON.stringify({
     title: page.title,
     overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
     active: all("script, [src], link, a:not([href^='#'])").length,
     brokenLinks: all("nav a").filter(link => !page.getElementById(link.hash.slice(1))).length,
+    brokenNumbers: all("td:not(.words, [colspan])").filter(cell => lineCount(cell) > 1).length,
     headings: all("h2").length,
     tallestBar: Math.max(...all(".histogram i").map(bar => bar.offsetHeight)),
     lines: all("polyline").filter(line => line.getBoundingClientRect().width > 50).length,
@@ -48,7 +54,7 @@ def test_the_page_fits_a_phone_and_shows_markup_as_text(reported, tmp_path, dark
     dom = run(tmp_path, CHROMIUM, *FLAGS, *options, "--dump-dom", (tmp_path / "frame.html").as_uri()).stdout
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
     assert seen["title"] == "corpusmill data report"
-    assert (seen["overflow"], seen["active"], seen["brokenLinks"]) == (0, 0, 0)
+    assert (seen["overflow"], seen["active"], seen["brokenLinks"], seen["brokenNumbers"]) == (0, 0, 0, 0)
     assert (seen["headings"], seen["lines"]) == (10, 5) and seen["tallestBar"] > 40
     assert "</pre></style><script>" in seen["sample"]
     assert (seen["text"] - seen["background"]) * (1 if dark else -1) > 150

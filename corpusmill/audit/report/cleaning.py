@@ -21,6 +21,7 @@ from corpusmill.project import layout
 
 _PER_SIDE = 2
 _CHARACTERS = 400
+_LINES = 12
 
 
 @dataclass(frozen=True)
@@ -107,5 +108,10 @@ def _quote(origin: Origin, document: Document | None, details: dict[str, Any]) -
     # address at the cut whole until it is masked.
     texts = as_text_array([each[: 2 * _CHARACTERS] for each in [document.text if document else "", *notes]])
     masked = mask_texts(mask_texts(texts, "emails"), "phones").to_pylist()
-    text, *notes = (each[:_CHARACTERS] + " […]" * (len(each) > _CHARACTERS) for each in masked)
+    text, *notes = map(_shortened, masked)
     return Quote(origin, text, notes)
+
+
+def _shortened(text: str) -> str:
+    head = "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
+    return head if head == text else f"{head} […]"

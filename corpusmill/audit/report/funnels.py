@@ -1,4 +1,4 @@
-"""Follow each source from the rows read to those that each reader of it kept."""
+"""For each source, the rows that its snapshot read and kept, and those of each stage that uses it."""
 
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -11,6 +11,8 @@ from corpusmill.project import layout
 from corpusmill.project.kinds.base import Output
 
 Metrics = Mapping[str, Any]
+# Reasons that only mean that a budget or a weight had no need of the document.
+_NOT_NEEDED = ("not_sampled", "past_max_documents", "left_out_by_weight")
 
 
 @dataclass(frozen=True)
@@ -20,6 +22,16 @@ class Step:
     kept: int
     dropped: Mapping[str, int]
     has_cuts: bool = False  # the page lists its reasons in full elsewhere
+
+    @property
+    def not_needed(self) -> dict[str, int]:
+        return {reason: count for reason in _NOT_NEEDED if (count := self.dropped.get(reason))}
+
+    @property
+    def rejected(self) -> dict[str, int]:
+        return {
+            reason: count for reason, count in self.dropped.items() if count and reason not in _NOT_NEEDED
+        }
 
 
 def funnel(facts: Facts, source: str) -> list[Step]:
