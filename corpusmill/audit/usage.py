@@ -11,7 +11,10 @@ from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
 from corpusmill.outputs.artifacts import BATCH_TOKENS, Split
-from corpusmill.tokens.tokenizer import Engine, Tokenizer
+from corpusmill.tokens.tokenizer import Tokenizer
+
+# By the tokenizer's hash. Its artifacts use mostly the same entries, so each is spelled only once.
+_spellers: dict[str, Callable[[int], bytes]] = {}
 
 
 @dataclass(frozen=True)
@@ -37,19 +40,13 @@ def measure_usage(splits: Iterable[Split], tokenizer: Tokenizer) -> Usage:
     )
     counts = sum(thread_map(count, batches), np.zeros(tokenizer.vocab_size, np.int64))
     used, markers = np.flatnonzero(counts), set(tokenizer.markers.values())
-    piece_of = _remembered_pieces(tokenizer.vocabulary())
+    piece_of = _spellers.setdefault(tokenizer.sha256, cache(tokenizer.vocabulary().piece))
     pieces: dict[bytes, int] = {}
     for token, times in zip(used.tolist(), counts[used].tolist(), strict=True):
         if token not in markers:
             piece = piece_of(token)
             pieces[piece] = pieces.get(piece, 0) + times
     return Usage(Counter(pieces), np.sort(counts[used])[::-1].tolist())
-
-
-@cache
-def _remembered_pieces(vocabulary: Engine) -> Callable[[int], bytes]:
-    """Artifacts with one tokenizer use mostly the same entries, so each entry is spelled only once."""
-    return cache(vocabulary.piece)
 
 
 def piece_label(piece: bytes) -> str:
