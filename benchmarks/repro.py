@@ -41,8 +41,8 @@ def _projects(folder: Path, source: str, *targets: str) -> tuple[Path, Path]:
             settings = (theirs / "params.yaml").read_text().replace(_DEMO_SOURCE, source)
             for project in (ours, theirs):
                 (project / "params.yaml").write_text(settings)
-        for project in ("ours", "theirs"):
-            measure(folder / project, "dvc", "repro", *targets)
+        for name in ("ours", "theirs"):
+            measure(folder / name, "dvc", "repro", *targets)
     return folder / "ours", folder / "theirs"
 
 
