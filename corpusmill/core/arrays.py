@@ -47,6 +47,13 @@ def texts_from(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> pa.Array:
     return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
 
 
+def batches(texts: pa.Array, size: int) -> list[pa.Array]:
+    """The texts in order, not copied, about `size` bytes at a time. A text counts 64 beside its own."""
+    starts = text_buffers(texts)[1][:-1] + 64 * np.arange(len(texts))
+    firsts = np.flatnonzero(np.diff(starts // size, prepend=-1)).tolist()
+    return [texts.slice(first, stop - first) for first, stop in pairwise([*firsts, len(texts)])]
+
+
 def to_arrow(numbers: ArrayLike) -> pa.Array:
     """Integers as an Arrow array. `pa.array` would import pandas, which costs each stage 0.3 s."""
     flat = np.ascontiguousarray(numbers)
@@ -123,6 +130,12 @@ class Ragged:
 
     def take(self, rows: ArrayLike) -> "Ragged":
         return self._from_bytes(self._as_bytes().take(to_arrow(np.asarray(rows, np.int64))))
+
+    def with_rows(self, rows: Ids, others: "Ragged") -> "Ragged":
+        """A copy in which `others` take the place of `rows`."""
+        order = np.arange(len(self))
+        order[rows] = len(self) + np.arange(len(others))
+        return Ragged.concatenate([self, others]).take(order)
 
     def delimited(self, token: int, *, before: bool = False) -> "Ragged":
         """Each row with `token` after it, or before it."""

@@ -1,48 +1,73 @@
-"""Lend gigatoken engines to threads, and keep their memory bounded.
+"""Share one gigatoken engine among the threads, and keep its memory bounded.
 
-An engine serves one thread at a time, and caches every distinct word that it meets, with no limit. A new
-one is slow for about 100 MB of text, so engines are replaced only once the process has really grown.
-No id depends on when that happens.
+An engine caches every distinct word that it meets, with no limit. A new one is slow for about 100 MB of
+text, so engines are replaced only once the process has really grown. No id depends on when that happens.
 """
 
+import ctypes
 import math
+import sys
 import threading
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+from corpusmill.core.parallel import worker_count
+
 Engine = TypeVar("Engine")
 
-MOST_GROWTH = 192 << 20  # bytes for each engine, which is over two million words
+# In bytes, for each worker. Its cache doubles to 128 MB at 1.6 million words, and must not double again.
+MOST_GROWTH = 112 << 20
 
 
 class _Pool:
     def __init__(self) -> None:
-        self.idle: dict[Hashable, list[Any]] = {}
-        self.engines = 0
+        self.engines: dict[Hashable, Any] = {}
+        self.threads: set[int] = set()
+        self.in_use = 0
         self.least_memory = math.inf
 
 
 _pool = _Pool()
-_lock = threading.Lock()
+_changed = threading.Condition()
 
 
 @contextmanager
 def borrowed_engine(key: Hashable, build: Callable[[], Engine]) -> Iterator[Engine]:
-    """An idle engine of the tokenizer that `key` stands for, or else a new one."""
-    global _pool
+    """The engine of the tokenizer that `key` stands for. Other threads may be using it too.
+
+    Keep no reference to it after the block, and borrow no other inside it.
+    """
+    with _changed:
+        _pool.threads.add(threading.get_ident())
+        allowance = MOST_GROWTH * min(len(_pool.threads), worker_count())
+        # Waiting frees the old engines before new ones are built.
+        while _resident_bytes() > _pool.least_memory + allowance:
+            if _pool.in_use:
+                _changed.wait()
+            else:
+                _pool.engines.clear()
+                _pool.least_memory = math.inf
+                _return_free_memory()
+        if key not in _pool.engines:
+            _pool.engines[key] = build()
+        _pool.least_memory = min(_pool.least_memory, _resident_bytes())
+        _pool.in_use += 1
+    try:
+        yield _pool.engines[key]
+    finally:
+        with _changed:
+            _pool.in_use -= 1
+            _changed.notify_all()
+
+
+def _resident_bytes() -> int:
     import psutil
 
-    with _lock:
-        memory = psutil.Process().memory_info().rss
-        if memory > _pool.least_memory + MOST_GROWTH * _pool.engines:
-            _pool = _Pool()  # an engine that is out now goes back to the old pool, and is freed with it
-        else:
-            _pool.least_memory = min(_pool.least_memory, memory)
-        idle = _pool.idle.setdefault(key, [])
-        engine = idle.pop() if idle else None
-        _pool.engines += engine is None
-    if engine is None:
-        engine = build()
-    yield engine
-    idle.append(engine)
+    return int(psutil.Process().memory_info().rss)
+
+
+def _return_free_memory() -> None:
+    """glibc keeps freed memory, which would count as in use and raise the limit at each replacement."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -30,28 +30,33 @@ _NEWLY_NORMALIZED = """
 """
 DISPUTED = NEW_LETTERS + _NEW_SIGNS + _NEWLY_NORMALIZED
 
-_LOWEST_FIRST_BYTE = 0xDF  # of them all in UTF-8, which rules out most scripts' letters at a glance
-_BYTES_AT_ONCE = 1 << 20  # to stay in the processor's cache
+_BYTES_AT_ONCE = 1 << 19  # to stay in the processor's cache
 
 
 def rows_with(characters: str, texts: Texts) -> NDArray[np.intp]:
-    """The texts that hold any of `characters`, which is one of the lists above."""
-    is_listed, may_start = _tables(characters)
+    """The texts that hold any of `characters`, which is a list like those above."""
     data, offsets = text_buffers(texts)
+    return np.unique(np.searchsorted(offsets, places_of(characters, data), side="right") - 1)
+
+
+def places_of(characters: str, data: NDArray[np.uint8]) -> NDArray[np.intp]:
+    """Where any of `characters` starts in UTF-8 text. None of them may be ASCII."""
+    is_listed, may_start, lowest_first_byte = _tables(characters)
     found = [np.zeros(0, np.intp)]
     for start in range(0, len(data), _BYTES_AT_ONCE):
-        found.append(start + np.flatnonzero(data[start : start + _BYTES_AT_ONCE] >= _LOWEST_FIRST_BYTE))
+        places = start + np.flatnonzero(data[start : start + _BYTES_AT_ONCE] >= lowest_first_byte)
+        found.append(places[may_start[data[places].astype(np.uint16) << 8 | data[places + 1]]])
     places = np.concatenate(found)
-    places = places[may_start[data[places], data[places + 1]]]
-    return np.unique(np.searchsorted(offsets, places[is_listed[code_points(data, places)]], side="right") - 1)
+    return places[is_listed[code_points(data, places)]]
 
 
 @cache
-def _tables(characters: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_]]:
-    """By code point, and by the first two bytes."""
-    is_listed, may_start = np.zeros(0x110000, np.bool_), np.zeros((256, 256), np.bool_)
+def _tables(characters: str) -> tuple[NDArray[np.bool_], NDArray[np.bool_], int]:
+    """By code point, by the first two bytes as a number, and the lowest first byte."""
+    is_listed, may_start = np.zeros(0x110000, np.bool_), np.zeros(1 << 16, np.bool_)
     for span in characters.split():
         first, _, last = span.partition("-")
-        for code in range(int(first, 16), int(last or first, 16) + 1):
-            is_listed[code] = may_start[tuple(chr(code).encode()[:2])] = True
-    return is_listed, may_start
+        codes = int(first, 16), int(last or first, 16)
+        low, high = (int.from_bytes(chr(code).encode()[:2]) for code in codes)
+        is_listed[codes[0] : codes[1] + 1] = may_start[low : high + 1] = True
+    return is_listed, may_start, int(may_start.argmax()) >> 8

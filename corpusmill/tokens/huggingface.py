@@ -1,24 +1,24 @@
-"""The two engines for a tokenizer.json: `tokenizers` as the reference, and gigatoken for speed."""
+"""Read a tokenizer.json, and run it on `tokenizers`, which is the reference for its ids."""
 
 import hashlib
 from collections.abc import Callable
-from functools import cached_property
 from typing import Any, cast
 
-import numpy as np
 import orjson
 import pyarrow as pa
 import tokenizers
 
-from corpusmill.core.arrays import Ragged, text_buffers
+from corpusmill.core.arrays import Ragged, batches
 from corpusmill.core.byte_level import byte_characters
 
-_REFERENCE_BATCH = 256  # texts a call: `tokenizers` keeps about 100 bytes for each token
+_BYTES_AT_ONCE = 1 << 20  # `tokenizers` keeps about 100 bytes for each token
+_BPE_OPTIONS = "unk_token continuing_subword_prefix end_of_word_suffix fuse_unk byte_fallback ignore_merges"
+_TOKEN_OPTIONS = "single_word lstrip rstrip normalized special"
 _SPELLED = frozenset(byte_characters())
 _BYTE_OF = {ord(character): byte for byte, character in enumerate(byte_characters())}
 
 
-def _parse(definition: bytes) -> dict[str, Any]:
+def parse(definition: bytes) -> dict[str, Any]:
     """The definition, less what would cut, pad or randomize a text's ids."""
     parsed: dict[str, Any] = orjson.loads(definition.removeprefix(b"\xef\xbb\xbf"))
     parsed |= {"truncation": None, "padding": None, "post_processor": None}
@@ -28,20 +28,22 @@ def _parse(definition: bytes) -> dict[str, Any]:
     return parsed
 
 
-def _hide_markers(parsed: dict[str, Any]) -> None:
+def hide_markers(parsed: dict[str, Any]) -> dict[str, Any]:
     """Rename the special tokens, ids kept, so that the model can't match one that a text spells out.
 
     `encode_special_tokens` is not enough: a Unigram model has `</s>` among its own pieces.
+    It changes `parsed` and returns it.
     """
     names = [token["content"] for token in parsed["added_tokens"] if token["special"]]
     _rename(parsed, {name: f"<{hashlib.sha256(name.encode()).hexdigest()}>" for name in names})
+    return parsed
 
 
 def with_aliases(
     definition: bytes, secret: bytes, looks_like_marker: Callable[[str], object]
 ) -> tuple[bytes, dict[str, tuple[str, int]]]:
     """A definition whose markers are matched under secret names, and each marker's alias and id."""
-    parsed = _parse(definition)
+    parsed = parse(definition)
     model, aliases = parsed["model"], {}
     for token in parsed["added_tokens"]:
         name = token["content"]
@@ -62,52 +64,88 @@ def _rename(parsed: dict[str, Any], hidden: dict[str, str]) -> None:
     if isinstance(model["vocab"], list):
         model["vocab"] = [[hidden.get(piece, piece), score] for piece, score in model["vocab"]]
         return
-    for name in hidden.keys() & model["vocab"].keys():
+    entries = hidden.keys() & model["vocab"].keys()
+    for name in entries:
         model["vocab"][hidden[name]] = model["vocab"].pop(name)
-    if "merges" in model:
-        pairs = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+    if entries and "merges" in model:
         model["merges"] = [
             (left, right)
-            for left, right in pairs
-            if not (left + right in hidden or left in hidden or right in hidden)
+            for left, right in _pairs(model["merges"])
+            if not (left + right in entries or left in entries or right in entries)
         ]
+
+
+def _pairs(merges: list[Any]) -> list[Any]:
+    """A file has each merge as `"a b"` or as `["a", "b"]`."""
+    return list(
+        map(tuple, (m.split(" ") for m in merges) if merges and isinstance(merges[0], str) else merges)
+    )
+
+
+def _build(parsed: dict[str, Any]) -> tokenizers.Tokenizer:
+    model = parsed["model"]
+    if "merges" not in model or model.get("type", "BPE") != "BPE":
+        return tokenizers.Tokenizer.from_buffer(orjson.dumps(parsed))
+    # A BPE loads about twice as fast from Python's objects as from JSON.
+    rest = parsed | {"model": {"type": "BPE", "vocab": {}, "merges": []}, "added_tokens": []}
+    built = tokenizers.Tokenizer.from_buffer(orjson.dumps(rest))
+    options = {key: model[key] for key in _BPE_OPTIONS.split() if model.get(key) is not None}
+    built.model = tokenizers.models.BPE(model["vocab"], _pairs(model["merges"]), **options)
+    built.add_tokens(
+        [
+            tokenizers.AddedToken(token["content"], **{key: token[key] for key in _TOKEN_OPTIONS.split()})
+            for token in parsed["added_tokens"]
+        ]
+    )
+    return built
 
 
 class ReferenceEngine:
     def __init__(self, definition: bytes) -> None:
         self._definition = definition
-        parsed = _parse(definition)
+        parsed = parse(definition)
         self.markers = {t["content"]: t["id"] for t in parsed["added_tokens"] if t["special"]}
         self.roles: dict[str, int] = {}
         self.cuts_at_spaces = _splits_like_gpt2(parsed)
         self.unknown_id = _unknown_id(parsed)
-        self.may_skip = "merges" in parsed["model"] and self.unknown_id is None and not _has_all_bytes(parsed)
+        self._skipped_bytes = _skipped_bytes(parsed)
         self._marker_names = {token: name for name, token in self.markers.items()}
         self._is_byte_level = "ByteLevel" in str(parsed.get("decoder"))
-        _hide_markers(parsed)
-        self._encoder = tokenizers.Tokenizer.from_buffer(orjson.dumps(parsed))
+        self._encoder = _build(hide_markers(parsed))
         self._encoder.encode_special_tokens = True
-        vocab = parsed["model"]["vocab"]
-        last = len(vocab) - 1 if isinstance(vocab, list) else max(vocab.values())
-        self.size: int = max([last, *(token["id"] for token in parsed["added_tokens"])]) + 1
+        self.size = vocabulary_size(parsed)
+        if "merges" in parsed["model"]:  # as JSON they take a tenth of the memory
+            parsed["model"]["merges"] = orjson.Fragment(orjson.dumps(parsed["model"]["merges"]))
+        self.parsed = parsed  # with its markers hidden, which spares the fast engine a second parse
 
     def encode(self, texts: pa.Array) -> Ragged:
         parts = []
-        for start in range(0, len(texts), _REFERENCE_BATCH):
-            batch = texts.slice(start, _REFERENCE_BATCH).to_pylist()
-            encodings = self._encoder.encode_batch_fast(batch, add_special_tokens=False)
+        for batch in batches(texts, _BYTES_AT_ONCE):
+            encodings = self._encoder.encode_batch_fast(batch.to_pylist(), add_special_tokens=False)
             parts.append(Ragged.from_lists([encoding.ids for encoding in encodings]))
         return Ragged.concatenate(parts)
 
-    @cached_property
-    def _decoder(self) -> tokenizers.Tokenizer:
-        return tokenizers.Tokenizer.from_buffer(orjson.dumps(_parse(self._definition)))
+    def lost_share(self, texts: list[str]) -> float:
+        """The share of tokens lost to a BPE with no unknown token, which skips what it has no entry for."""
+        if not self._skipped_bytes or self._skipped_bytes.isdisjoint("".join(texts).encode()):
+            return 0.0
+        parsed = parse(self._definition)
+        model = parsed["model"]
+        model["unk_token"] = name = f"<{hashlib.sha256(self._definition).hexdigest()}>"
+        model["vocab"][name] = unknown = max(model["vocab"].values()) + 1
+        model["fuse_unk"], parsed["added_tokens"] = False, []
+        ids = [token for encoding in _build(parsed).encode_batch_fast(texts) for token in encoding.ids]
+        return ids.count(unknown) / max(1, len(ids))
 
     def decode(self, ids: list[int]) -> str:
-        return str(self._decoder.decode(ids, skip_special_tokens=False))
+        names, decoder = [name for name in map(self._name, ids) if name], self._encoder.decoder
+        return str(decoder.decode(names)) if decoder else " ".join(names)
+
+    def _name(self, token: int) -> str:
+        return self._marker_names.get(token) or self._encoder.id_to_token(token) or ""
 
     def piece(self, token: int) -> bytes:
-        name: str = self._marker_names.get(token) or self._encoder.id_to_token(token) or ""
+        name = self._name(token)
         if self._is_byte_level and token not in self._marker_names and _SPELLED.issuperset(name):
             return name.translate(_BYTE_OF).encode("latin-1")
         return name.replace("▁", " ").encode()
@@ -117,25 +155,30 @@ def _unknown_id(parsed: dict[str, Any]) -> int | None:
     model = parsed["model"]
     if isinstance(model["vocab"], list):
         return cast("int | None", model.get("unk_id"))
-    if _has_all_bytes(parsed):  # nothing is unknown, though the token may have another job
+    if not missing_bytes(parsed):  # nothing is unknown, though the token may have another job
         return None
     return cast("int | None", model["vocab"].get(model.get("unk_token")))
 
 
-def _has_all_bytes(parsed: dict[str, Any]) -> bool:
-    return "ByteLevel" in str(parsed.get("pre_tokenizer")) and parsed["model"]["vocab"].keys() >= _SPELLED
+def vocabulary_size(parsed: dict[str, Any]) -> int:
+    vocab = parsed["model"]["vocab"]
+    last = len(vocab) - 1 if isinstance(vocab, list) else max(vocab.values())
+    return int(max([last, *(token["id"] for token in parsed["added_tokens"])])) + 1
 
 
-def lost_share(definition: bytes, texts: list[str]) -> float:
-    """The share of tokens lost to a BPE with no unknown token, which skips what it has no entry for."""
-    parsed = _parse(definition)
-    model = parsed["model"]
-    model["unk_token"] = name = f"<{hashlib.sha256(definition).hexdigest()}>"
-    model["vocab"][name] = unknown = max(model["vocab"].values()) + 1
-    model["fuse_unk"], parsed["added_tokens"] = False, []
-    encoder = tokenizers.Tokenizer.from_buffer(orjson.dumps(parsed))
-    ids = [token for encoding in encoder.encode_batch_fast(texts) for token in encoding.ids]
-    return ids.count(unknown) / max(1, len(ids))
+def missing_bytes(parsed: dict[str, Any]) -> set[int]:
+    """The bytes that have no entry of their own. Only a byte-level model has any such entries."""
+    if "ByteLevel" not in str(parsed.get("pre_tokenizer")):
+        return set(range(256))
+    return {byte for byte, name in enumerate(byte_characters()) if name not in parsed["model"]["vocab"]}
+
+
+def _skipped_bytes(parsed: dict[str, Any]) -> set[int]:
+    """A text with none of these loses nothing."""
+    if "merges" not in parsed["model"] or _unknown_id(parsed) is not None:
+        return set()
+    missing = missing_bytes(parsed)
+    return set(range(256)) if missing and parsed.get("normalizer") else missing  # it may write any byte
 
 
 def _splits_like_gpt2(parsed: dict[str, Any]) -> bool:
@@ -147,27 +190,3 @@ def _splits_like_gpt2(parsed: dict[str, Any]) -> bool:
         and splitter.get("use_regex", True)
         and all(token["special"] for token in parsed["added_tokens"])
     )
-
-
-class FastEngine:
-    def __init__(self, definition: bytes) -> None:
-        import gigatoken
-
-        parsed = _parse(definition)
-        _hide_markers(parsed)
-        parsed["added_tokens"] = [token for token in parsed["added_tokens"] if not token["special"]]
-        self._encoder = gigatoken.Tokenizer.from_json(orjson.dumps(parsed))
-
-    def encode(self, texts: pa.Array) -> Ragged:
-        import awkward as ak
-
-        if len(texts) == 0:
-            return Ragged.from_lists([])
-        data, offsets = text_buffers(texts)
-        characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
-        batch = ak.contents.ListOffsetArray(
-            ak.index.Index64(offsets), characters, parameters={"__array__": "string"}
-        )
-        # The ordered map already fills the cores.
-        rows = self._encoder.encode_batch(ak.Array(batch), parallel=False).layout
-        return Ragged(np.asarray(rows.content.data).view(np.int32), np.asarray(rows.offsets.data))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder
-from corpusmill.hub.models import download_model
+from corpusmill.hub.cached_models import cached_model
 from corpusmill.tokens.definitions import TWO_PARTS
 
 _DEFINITIONS = ("tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model")
@@ -37,10 +37,15 @@ def download_tokenizer(
                 f"params.yaml: {setting}: {repo} has no tokenizer.json, no SentencePiece model, and no "
                 f"vocab.json with merges.txt. Choose another {setting}.repo."
             )
-        chosen.extend(name for name in wanted if name in names)
+        chosen[:] = (name for name in wanted if name in names)
         return chosen
 
-    cached, commit = download_model(repo, revision, choose, setting=setting, commit=commit)
+    if cached := cached_model(repo, commit or revision, choose):  # which lists no branch, only commits
+        commit = commit or revision
+    else:
+        from corpusmill.hub.models import download_model
+
+        cached, commit = download_model(repo, revision, choose, setting=setting, commit=commit)
     with atomic_folder(folder) as unfinished:
         for name in chosen:
             (unfinished / name).parent.mkdir(exist_ok=True)

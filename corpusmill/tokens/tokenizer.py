@@ -8,19 +8,20 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, to_arrow
-from corpusmill.core.engines import borrowed_engine
+from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.fallback import checked_engine
 from corpusmill.core.files import read_json, require
 from corpusmill.core.markers import USUAL_NAMES
 from corpusmill.tokens.definitions import ACCEPTED, find_definition
-from corpusmill.tokens.disputed import DISPUTED, rows_with
+
+if TYPE_CHECKING:
+    from corpusmill.tokens.fast_engine import FastEngine
 
 EngineKind = Literal["huggingface", "bundle", "sentencepiece"]
 
@@ -31,6 +32,7 @@ _AWKWARD_TEXTS = (
     "",
     " Don't   I'LL\t'em\r\n\n  1234567 3.14\n",
     "naïve e\u0301 ﬁ Ａ 日本語 Привет नमस्ते 👩‍👩‍👧 \u00a0\u2028\x00\x1c\x85 x",
+    "x  1 ²½ ٣٤ 5th 6.",
     "-" * 300 + " " * 70 + "a" * 200,
 )
 _SAMPLE_CHARACTERS = 1000  # of each sampled text: the reference engine is slow
@@ -53,6 +55,7 @@ class Engine(Protocol):
 
 
 _vocabularies: dict[str, Engine] = {}
+_fast_engines: dict[str, "FastEngine"] = {}
 
 
 @dataclass(frozen=True)
@@ -74,17 +77,7 @@ class Tokenizer:
         array = as_text_array(texts)
         if not self.fast:
             return self.vocabulary().encode(array)
-        from corpusmill.tokens.huggingface import FastEngine
-
-        with borrowed_engine(self.sha256, lambda: FastEngine(self.definition)) as engine:
-            rows = engine.encode(array)
-        if len(disputed := rows_with(DISPUTED, array)) == 0:
-            return rows
-        order = np.arange(len(rows))
-        order[disputed] = len(rows) + np.arange(len(disputed))
-        return Ragged.concatenate([rows, self.vocabulary().encode(array.take(to_arrow(disputed)))]).take(
-            order
-        )
+        return self.fast_engine().encode(array, lambda disputed: self.vocabulary().encode(disputed))
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
         """The text of the ids, markers included."""
@@ -94,6 +87,16 @@ class Tokenizer:
         if self.sha256 not in _vocabularies:
             _vocabularies[self.sha256] = _open_vocabulary(self.kind, self.definition)
         return _vocabularies[self.sha256]
+
+    def fast_engine(self) -> "FastEngine":
+        from corpusmill.tokens.fast_engine import FastEngine
+        from corpusmill.tokens.huggingface import hide_markers, parse
+
+        if self.sha256 not in _fast_engines:
+            # A worker process has no reference engine, and seldom needs one.
+            parsed = getattr(_vocabularies.get(self.sha256), "parsed", None)
+            _fast_engines.setdefault(self.sha256, FastEngine(parsed or hide_markers(parse(self.definition))))
+        return _fast_engines[self.sha256]
 
     @property
     def eos_id(self) -> int:
@@ -154,15 +157,12 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
         cuts_at_spaces=vocabulary.cuts_at_spaces,
         unknown_id=vocabulary.unknown_id,
     )
-    if sample and getattr(vocabulary, "may_skip", False):
-        _warn_of_skipped_text(tokenizer, sample)
+    if lost_share := getattr(vocabulary, "lost_share", None):
+        _warn_of_skipped_text(tokenizer, lost_share([text[:_SAMPLE_CHARACTERS] for text in sample]))
     return on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
 
 
-def _warn_of_skipped_text(tokenizer: Tokenizer, sample: Sequence[str]) -> None:
-    from corpusmill.tokens.huggingface import lost_share
-
-    share = lost_share(tokenizer.definition, [text[:_SAMPLE_CHARACTERS] for text in sample])
+def _warn_of_skipped_text(tokenizer: Tokenizer, share: float) -> None:
     if share > MOST_UNKNOWN:
         warn(
             f"{tokenizer.path} has no entries for some of this text, and no unknown token to stand for it: "

@@ -14,7 +14,7 @@ from corpusmill.core import engines
 from corpusmill.core.arrays import Ragged
 from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.tokens.huggingface import FastEngine
+from corpusmill.tokens.fast_engine import FastEngine
 from corpusmill.tokens.splits import pre_tokenizer
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.tokens.unknown import unknown_tokens
@@ -45,8 +45,8 @@ def test_any_text_gets_the_reference_ids_and_no_marker(pair, texts):
 def test_a_fast_engine_that_disagrees_on_the_sample_is_dropped(gpt2, monkeypatch, capsys):
     right = FastEngine.encode
 
-    def wrong_on_zebras(engine, texts):
-        rows = right(engine, texts)
+    def wrong_on_zebras(engine, texts, reference):
+        rows = right(engine, texts, reference)
         return Ragged(rows.ids + ("zebra" in texts.to_pylist()), rows.offsets)
 
     monkeypatch.setattr(FastEngine, "encode", wrong_on_zebras)
@@ -84,6 +84,7 @@ def test_an_engine_is_kept_until_memory_has_grown(monkeypatch):
     memory = SimpleNamespace(rss=0)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: memory)
     monkeypatch.setattr(engines, "_pool", engines._Pool())
+    monkeypatch.setenv("CORPUSMILL_WORKERS", "2")
 
     def engine_at(megabytes):
         memory.rss = megabytes << 20

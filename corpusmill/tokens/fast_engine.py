@@ -1,0 +1,177 @@
+"""Encode with gigatoken, in bounded memory. The few words that it would get wrong go to the reference."""
+
+import threading
+from collections.abc import Callable, Iterator
+from itertools import pairwise
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.core.arrays import Ids, Ragged, batches, offsets_of, text_buffers, texts_from, to_arrow
+from corpusmill.core.engines import borrowed_engine
+from corpusmill.tokens.cuts import cut_at
+from corpusmill.tokens.disputed import DISPUTED, places_of, rows_with
+from corpusmill.tokens.fast_definition import fast_definition, numerals
+
+Encode = Callable[[pa.Array], Ragged]
+
+_BYTES_AT_ONCE = 9 << 20  # a snapshot's piece. The engine's memory is checked between calls
+_FRAGMENT_BYTES = 1 << 19  # a longer text is cut. gigatoken takes over 20 bytes for each byte of a word
+_REFERENCE_BYTES = 256  # about this much goes to the reference with each word that needs it
+_OVERLAP_TOKENS = 256  # of the windows on a long word
+_BYTES_WORTH_BATCHES = 64 << 20
+_CALL_BYTES = 300  # a call for one text costs as much as this much more text
+
+
+class FastEngine:
+    def __init__(self, parsed: dict[str, Any]) -> None:
+        """`parsed` comes from `hide_markers`."""
+        self._definition = fast_definition(parsed)
+        self._lock = threading.Lock()  # gigatoken's `encode` fails while any other of its calls runs
+        self._bytes_one_by_one = 0
+        self._uses_batches = False
+
+    def encode(self, texts: pa.Array, reference: Encode) -> Ragged:
+        fragments, firsts = self._definition.cuts.fragments(texts, _FRAGMENT_BYTES)
+        parts = (self._mended(batch, reference) for batch in batches(fragments, _BYTES_AT_ONCE))
+        return _joined(_collected(parts), firsts)
+
+    def _mended(self, texts: pa.Array, reference: Encode) -> Ragged:
+        """The reference is some 50 times slower, so it gets only short fragments of the doubtful texts."""
+        rows = self._unchecked(texts)
+        if len(doubtful := self._doubtful(texts, rows)) == 0:
+            return rows
+        fragments, firsts = self._definition.cuts.fragments(texts.take(to_arrow(doubtful)), _REFERENCE_BYTES)
+        parts = self._unchecked(fragments)
+        wrong = self._doubtful(fragments, parts)
+        parts = parts.with_rows(wrong, reference(fragments.take(to_arrow(wrong))))
+        return rows.with_rows(doubtful, _joined(parts, firsts))
+
+    def _doubtful(self, texts: pa.Array, rows: Ragged) -> Ids:
+        found, stand_in = rows_with(DISPUTED, texts), self._definition.first_stand_in
+        if stand_in is None or rows.ids.max(initial=0) < stand_in:
+            return found
+        places = np.flatnonzero(rows.ids >= stand_in)
+        return np.union1d(found, np.searchsorted(rows.offsets, places, side="right") - 1)
+
+    def _unchecked(self, texts: pa.Array) -> Ragged:
+        places = _around_numerals(texts) if self._definition.splits_numerals else np.zeros(0, np.int64)
+        fragments, firsts = cut_at(texts, places)
+        return _joined(_collected(self._parts(fragments)), firsts)
+
+    def _parts(self, texts: pa.Array) -> Iterator[Ragged]:
+        """The rows in order. A text that could not be cut short is a part of its own."""
+        start, is_long = 0, np.diff(text_buffers(texts)[1]) > 2 * _FRAGMENT_BYTES
+        for row in np.flatnonzero(is_long & bool(self._definition.cuts.run_kinds)).tolist():
+            if start < row:
+                yield self._call(texts.slice(start, row - start))
+            yield self._in_windows(texts.slice(row, 1))
+            start = row + 1
+        if start < len(texts):
+            yield self._call(texts.slice(start))
+
+    def _in_windows(self, text: pa.Array) -> Ragged:
+        """Encode one text with a very long word, a window at a time.
+
+        Ids are those of a BPE if each pair of neighbours is what the BPE makes of that pair's bytes. So two
+        windows can be joined at a token that the first has after another, and that the second starts with.
+        """
+        data, ids = text_buffers(text)[0], bytearray()
+        start, size, expected = 0, _FRAGMENT_BYTES, list[int]()
+        while start < len(data):
+            end = min(start + size, len(data))
+            while end < len(data) and _continues_character(data[end]):
+                end += 1
+            window = self._call(texts_from(data[start:end], np.array([0, end - start]))).ids
+            if expected and window[0] != expected[0]:
+                return self._call(text)
+            kept, place = (len(window), end) if end == len(data) else self._joint(window, data, end)
+            if kept:
+                ids += window[:kept].data
+                start, size, expected = place, _FRAGMENT_BYTES, window[kept : kept + 1].tolist()
+            else:
+                size *= 2
+        whole = np.frombuffer(ids, np.int32)
+        return Ragged(whole, np.array([0, len(whole)]))
+
+    def _joint(self, window: Ids, data: Ids, end: int) -> tuple[int, int]:
+        """How many ids of a window to keep, and where the next one starts. None are kept outside a word."""
+        for kept in range(max(1, len(window) - _OVERLAP_TOKENS), len(window) - _OVERLAP_TOKENS // 2):
+            tail = self._with_gigatoken(methodcaller("decode", window[kept:]))
+            if not _continues_character(tail[0]):
+                place = end - len(tail)
+                stretch = data[max(0, place - len(tail)) : end].tobytes()
+                if stretch.endswith(tail) and self._definition.cuts.is_inside_word(stretch):
+                    return kept, place
+                break
+        return 0, end
+
+    def _call(self, texts: pa.Array) -> Ragged:
+        """Batches use every core, but take 0.2 s to start, so threads turn to them only after much text.
+
+        A main thread never does: in a worker process it has one core, and each core's cache takes memory.
+        """
+        with self._lock:
+            is_main = threading.current_thread() is threading.main_thread()
+            self._uses_batches |= not is_main and self._bytes_one_by_one >= _BYTES_WORTH_BATCHES
+            if not self._uses_batches:
+                return self._one_by_one(texts)
+        return self._as_batch(texts)
+
+    def _one_by_one(self, texts: pa.Array) -> Ragged:
+        data, offsets = text_buffers(texts)
+        self._bytes_one_by_one += len(data) + _CALL_BYTES * len(texts)
+        each = (data[start:end].tobytes() for start, end in pairwise(offsets.tolist()))
+        rows = self._with_gigatoken(lambda engine: list(map(engine.backend.encode, each)))
+        return Ragged(np.concatenate(rows).view(np.int32), offsets_of(list(map(len, rows))))
+
+    def _as_batch(self, texts: pa.Array) -> Ragged:
+        import awkward as ak
+
+        data, offsets = text_buffers(texts)
+        characters = ak.contents.NumpyArray(data, parameters={"__array__": "char"})
+        batch = ak.contents.ListOffsetArray(
+            ak.index.Index64(offsets), characters, parameters={"__array__": "string"}
+        )
+        # Serial calls to a byte-level model share one cache of words, and so would wait for each other.
+        # `None` is parallel except after a fork, which loses gigatoken's threads.
+        parallel = None if self._definition.is_byte_level else False
+        encode = methodcaller("encode_batch", ak.Array(batch), parallel=parallel)
+        rows = self._with_gigatoken(encode).layout
+        return Ragged(np.asarray(rows.content.data).view(np.int32), np.asarray(rows.offsets.data))
+
+    def _with_gigatoken(self, work: Callable[[Any], Any]) -> Any:
+        import gigatoken
+
+        with borrowed_engine(self, lambda: gigatoken.Tokenizer.from_json(self._definition.json)) as engine:
+            return work(engine)
+
+
+def _continues_character(byte: int) -> bool:
+    return byte & 0xC0 == 0x80
+
+
+def _around_numerals(texts: pa.Array) -> Ids:
+    data = text_buffers(texts)[0]
+    starts = places_of(numerals(), data)
+    return np.union1d(starts, starts + 2 + (data[starts] >= 0xE0) + (data[starts] >= 0xF0))
+
+
+def _collected(parts: Iterator[Ragged]) -> Ragged:
+    """Like `Ragged.concatenate`, but it holds one part at a time, and doesn't copy a lone one."""
+    first = next(parts, Ragged.from_lists([]))
+    ids, lengths = bytearray(), [first.lengths]
+    for part in parts:
+        if len(lengths) == 1:
+            ids += first.ids.data
+        ids += part.ids.data
+        lengths.append(part.lengths)
+    if len(lengths) == 1:
+        return first
+    return Ragged(np.frombuffer(ids, np.int32), offsets_of(np.concatenate(lengths)))
+
+
+def _joined(fragments: Ragged, firsts: Ids) -> Ragged:
+    return Ragged(fragments.ids, fragments.offsets[firsts])
