@@ -1,5 +1,6 @@
 """Encode folded text with gigatoken, or with `tokenizers` if the two disagree on a sample."""
 
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -51,12 +52,14 @@ class _Encoder:
         self._definition = orjson.dumps(_byte_level(vocabulary))
         self._reference = tokenizers.Tokenizer.from_buffer(self._definition)
         self._encode: Callable[[bytes], Ids] | None = None
+        self._lock = threading.Lock()  # threads share an encoder, which takes one call at a time
 
     def encode(self, folded: bytes) -> Ids:
         folded = folded.replace(_APOSTROPHE.encode(), _STAND_IN.encode())
-        if self._encode is None:
-            self._encode = self._choose(f"{ALPHABET}{'a' * 99}".encode() + folded[:_SAMPLE_BYTES])
-        return self._encode(folded)
+        with self._lock:
+            if self._encode is None:
+                self._encode = self._choose(f"{ALPHABET}{'a' * 99}".encode() + folded[:_SAMPLE_BYTES])
+            return self._encode(folded)
 
     def _choose(self, sample: bytes) -> Callable[[bytes], Ids]:
         fast = checked_engine(

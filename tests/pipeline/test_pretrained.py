@@ -12,6 +12,7 @@ from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import ByteLevel
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.hub.cached_models import cached_model
 from corpusmill.hub.models import download_model
 from stages import pretrained
 from tests.helpers import folder_bytes, read_metrics, write_params
@@ -55,6 +56,15 @@ def test_only_the_tokenizer_of_the_pinned_commit_is_fetched(server):
     assert not [entry for entry in server.log if "/model." in entry.route]
     assert download() == newer
     assert read_metrics("pretrained_tiny")["commit"] == latest
+
+
+def test_a_cached_commit_needs_no_client_until_a_file_is_lost(server, monkeypatch):
+    download(revision=server.first)
+    with monkeypatch.context() as patched:
+        patched.delattr("corpusmill.hub.models.download_model")
+        assert download(revision=server.first) == FILES
+    (cached_model("acme/tiny", server.first, lambda names: []) / "tokenizer.json").unlink()
+    assert download(revision=server.first) == FILES
 
 
 @pytest.mark.parametrize("route", ["/revision/", "/tree/", "^HEAD ", "^GET .*/resolve/"])
