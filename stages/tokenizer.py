@@ -28,9 +28,8 @@ def main() -> None:
     def measure_gpt2() -> dict[str, float]:
         if "gpt2" not in params.pretrained:
             return {}
-        return {
-            "gpt2_bytes_per_token": bytes_per_token(load_tokenizer(layout.pretrained_path("gpt2")), sample)
-        }
+        gpt2 = load_tokenizer(layout.pretrained_path("gpt2"), fast=False)
+        return {"gpt2_bytes_per_token": bytes_per_token(gpt2, sample)}
 
     tokenizer, counts = train_tokenizer(
         training,
@@ -40,6 +39,7 @@ def main() -> None:
         special_tokens=settings.special_tokens,
         split=settings.split,
         meanwhile=measure_gpt2,
+        fast=False,  # starting gigatoken takes longer than encoding the sample without it
     )
     metrics = {
         "source": settings.source,

@@ -7,22 +7,22 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 import numpy as np
-import pyarrow.compute as pc
 
 from corpusmill.ascii.encoding import encode_folded
 from corpusmill.ascii.folding import BOUNDARY, fold_batch
-from corpusmill.ascii.merges import learn_merges
 from corpusmill.ascii.statistics import Counts, TokenCounts, count_tokens, count_tokens_of_words
 from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary
-from corpusmill.ascii.words import WordCounts, count_words, sum_word_counts
-from corpusmill.core.arrays import Ids, text_buffers, to_numpy
+from corpusmill.ascii.words import count_words
+from corpusmill.core import merging
+from corpusmill.core.arrays import Ids, Ragged, batches, text_buffers
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
-from corpusmill.core.long_words import MAX_WORD_CHARACTERS, warn_of_cut_words
-from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.core.word_counts import BYTES_AT_ONCE, WordCounts, sum_word_counts
 
 Found = TypeVar("Found")
+
+_ASCII = [chr(code) for code in range(128)]
 
 
 @dataclass(frozen=True)
@@ -66,23 +66,12 @@ def read_words(
 
 
 def learn_vocabulary(words: WordCounts, *, size: int) -> Vocabulary:
-    merges = []
-    with progress("merges", total=size - MIN_SIZE, unit="merge") as bar:
-        for merge in learn_merges(_cut_short(words), size - MIN_SIZE):
-            merges.append(merge)
-            bar.update()
-    vocabulary = Vocabulary(tuple(merges))
+    spelled = Ragged(*text_buffers(words.words))
+    learned = merging.learn(spelled, words.counts, alphabet=_ASCII, wanted=size - MIN_SIZE, min_count=2)
+    vocabulary = Vocabulary(tuple(learned.merges))
     if len(vocabulary) < size:
         raise budget_missed("vocab_bundle.vocab_size", size, len(vocabulary), "entries")
     return vocabulary
-
-
-def _cut_short(words: WordCounts) -> WordCounts:
-    is_long = to_numpy(pc.binary_length(words.words)) > MAX_WORD_CHARACTERS
-    warn_of_cut_words("vocab_bundle", int(words.counts[is_long].sum()))
-    if not is_long.any():
-        return words
-    return replace(words, words=pc.utf8_slice_codeunits(words.words, 0, MAX_WORD_CHARACTERS))
 
 
 def read_tokens(
@@ -91,7 +80,7 @@ def read_tokens(
     """The counts of tokens and of pairs. `words` and `first_pass` are what `read_words` gave."""
     reading = Reading("final_token_budget", "tokens", tokens, first_pass.max_examples)
     parts: Iterable[TokenCounts]
-    if tokens is None and first_pass.budget is None:  # the same documents, so the words tell it all
+    if tokens is None and first_pass.budget is None:  # both passes read the same documents
         parts = [counts := count_tokens_of_words(words, vocabulary)]
         reading.documents, reading.text_bytes = first_pass.documents, first_pass.text_bytes
         reading.amount = int(counts.tokens.sum())
@@ -107,8 +96,9 @@ def read_tokens(
 
 def _words_of(piece: Piece) -> _Counted[WordCounts]:
     texts = piece.texts()
-    folded = fold_batch(texts)
-    return _Counted(count_words(folded), _lengths(folded), len(text_buffers(texts)[0]))
+    folded = [fold_batch(batch) for batch in batches(texts, BYTES_AT_ONCE)]
+    lengths = np.concatenate([_lengths(batch) for batch in folded])
+    return _Counted(count_words(folded), lengths, len(text_buffers(texts)[0]))
 
 
 def _tokens_of(vocabulary: Vocabulary, piece: Piece) -> _Counted[TokenCounts]:

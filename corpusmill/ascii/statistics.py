@@ -6,12 +6,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.ascii.encoding import encode
+from corpusmill.ascii.encoding import encode_folded
 from corpusmill.ascii.folding import BOUNDARY
-from corpusmill.ascii.vocabulary import FIRST_LETTER_ID, SPECIAL_TOKENS, Vocabulary
-from corpusmill.ascii.words import WordCounts
-from corpusmill.core.arrays import Ids
+from corpusmill.ascii.vocabulary import FIRST_LETTER_ID, Vocabulary
+from corpusmill.core.arrays import Ids, Ragged, text_buffers
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.word_counts import WordCounts
 
 Arrays = dict[str, NDArray[Any]]
 Counts = NDArray[np.int64]
@@ -39,14 +39,12 @@ def count_tokens(ids: Ids, size: int) -> TokenCounts:
 
 def count_tokens_of_words(words: WordCounts, vocabulary: Vocabulary) -> TokenCounts:
     """The counts of the text that the words came from, with each distinct word encoded once."""
-    rows = encode(vocabulary, words.words).delimited(BOUNDARY)
-    weights = np.repeat(words.counts, rows.lengths)
+    ids = encode_folded(vocabulary, Ragged(*text_buffers(words.words)).delimited(BOUNDARY).ids.view(np.uint8))
+    weights = words.counts.repeat(np.diff(np.flatnonzero(ids == BOUNDARY), prepend=-1))
     tokens = np.zeros(len(vocabulary), np.int64)
-    np.add.at(tokens, rows.ids, weights)
+    np.add.at(tokens, ids, weights)
     tokens[BOUNDARY] = 0
-    for token in range(len(SPECIAL_TOKENS), FIRST_LETTER_ID):
-        tokens[token] = words.others[ord(vocabulary.tokens[token])]
-    firsts, cells = _pairs(rows.ids, len(vocabulary))
+    firsts, cells = _pairs(ids, len(vocabulary))
     return TokenCounts(tokens, cells, weights[firsts])
 
 

@@ -6,14 +6,13 @@ from functools import cached_property
 from typing import Any
 
 from corpusmill.ascii.alphabet import DIGITS, LETTERS, NEWLINE, PUNCTUATION, SPACE
+from corpusmill.core.merging import Merge
 
 SPECIAL_TOKENS = ("<pad>", "<bos>", "<eos>", "<unk>")
 _FIXED_TOKENS = (*SPECIAL_TOKENS, SPACE, NEWLINE, *DIGITS, *PUNCTUATION)
 
 FIRST_LETTER_ID = len(_FIXED_TOKENS)
 MIN_SIZE = FIRST_LETTER_ID + len(LETTERS)
-
-Merge = tuple[str, str]
 
 
 @dataclass(frozen=True)

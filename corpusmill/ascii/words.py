@@ -1,47 +1,28 @@
-"""Count words: the runs of letters in folded text. With the other characters, they are all of it."""
+"""Count the words of folded text. A word is a run of letters, or any other single character."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from corpusmill.ascii.folding import Bytes
-from corpusmill.core.arrays import as_text_array, offsets_of, texts_from, to_numpy
+from corpusmill.ascii.folding import BOUNDARY, Bytes
+from corpusmill.core.arrays import text_buffers, texts_from, to_arrow
+from corpusmill.core.word_counts import WordCounts, count_distinct, split_counted
 
 _FIRST_LETTER = ord("a")  # the rest of the alphabet sorts before it
 
 
-@dataclass(frozen=True)
-class WordCounts:
-    words: pa.Array  # distinct
-    counts: NDArray[np.int64]
-    others: NDArray[np.int64]  # the count of each byte that is no letter, by its value
+def count_words(batches: Iterable[Bytes]) -> WordCounts:
+    chunks = count_distinct(map(_chunks, batches))
+    counted = split_counted(chunks, text_buffers(chunks.words)[0] < _FIRST_LETTER)
+    data, offsets = text_buffers(counted.words)
+    kept = np.flatnonzero(data[offsets[:-1]] != BOUNDARY)
+    return WordCounts(counted.words.take(to_arrow(kept)), counted.counts[kept])
 
 
-def count_words(folded: Bytes) -> WordCounts:
+def _chunks(folded: Bytes) -> pa.Array:
+    """Each run of letters with all that follows it up to the next, which halves what there is to count."""
     is_letter = folded >= _FIRST_LETTER
-    edges = np.flatnonzero(is_letter[1:] != is_letter[:-1])  # a batch starts and ends with a boundary
-    counted = pc.value_counts(texts_from(folded.compress(is_letter), offsets_of(edges[1::2] - edges[::2])))
-    others = np.bincount(folded.compress(~is_letter), minlength=_FIRST_LETTER)
-    return WordCounts(counted.field("values"), to_numpy(counted.field("counts")).astype(np.int64), others)
-
-
-def sum_word_counts(parts: Iterable[WordCounts]) -> WordCounts:
-    total = WordCounts(as_text_array([]), np.zeros(0, np.int64), np.zeros(_FIRST_LETTER, np.int64))
-    waiting: list[WordCounts] = []
-    for part in parts:
-        waiting.append(part)
-        # Adding hashes the total again, so parts wait until they outweigh it. That keeps time linear.
-        if sum(len(held.counts) for held in waiting) > 2 * len(total.counts):
-            total, waiting = _add([total, *waiting]), []
-    return _add([total, *waiting])
-
-
-def _add(parts: Sequence[WordCounts]) -> WordCounts:
-    encoded = pc.dictionary_encode(pa.concat_arrays([part.words for part in parts]))
-    counts = np.zeros(len(encoded.dictionary), np.int64)
-    np.add.at(counts, to_numpy(encoded.indices), np.concatenate([part.counts for part in parts]))
-    return WordCounts(encoded.dictionary, counts, np.sum([part.others for part in parts], axis=0))
+    return texts_from(
+        folded, np.flatnonzero(np.concatenate([[True], is_letter[1:] > is_letter[:-1], [True]]))
+    )

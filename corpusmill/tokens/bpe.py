@@ -1,7 +1,7 @@
 """Train a byte-level BPE with the vocabulary and merges of `BpeTrainer`, and save it for `transformers`."""
 
 from collections.abc import Callable
-from functools import partial
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -9,13 +9,13 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer as HuggingFaceTokenizer
 from tokenizers import decoders, models, processors
 
-from corpusmill.core.byte_level import byte_characters
-from corpusmill.core.errors import budget_missed
+from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.files import atomic_folder, write_bytes, write_json
 from corpusmill.core.markers import USUAL_NAMES
-from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.core.merging import Merge
+from corpusmill.core.snapshots import Snapshot
 from corpusmill.tokens.chat_templates import chat_template_for
-from corpusmill.tokens.merges import Merge, learn_merges
+from corpusmill.tokens.merges import ALPHABET, learn_merges
 from corpusmill.tokens.splits import pre_tokenizer
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
@@ -31,47 +31,42 @@ def train_tokenizer(
     meanwhile: Callable[[], object] = lambda: None,
     split: str = "gpt2",
     may_be_smaller: bool = False,
+    fast: bool = True,
 ) -> tuple[Tokenizer, NDArray[np.int64]]:
     """Train, and save to `folder`. Return the tokenizer and each token's count in the text.
 
-    `meanwhile` is other work, which is done beside the trainer if that leaves a core idle.
+    `meanwhile` is other work, which is done in a thread beside the trainer.
     With `may_be_smaller`, a text that can't fill `vocab_size` gives as many entries as it can.
+    `fast` is passed to `load_tokenizer`.
     """
-    fixed = len(special_tokens) + 256
-    merges = learn_merges(text, vocab_size - fixed, meanwhile, split=split)
+    fixed = len(special_tokens) + len(ALPHABET)
+    with ThreadPoolExecutor(1) as beside:
+        other_work = beside.submit(meanwhile)
+        merges, counts = learn_merges(text, vocab_size - fixed, split)
+        other_work.result()
+    entries = [*special_tokens, *ALPHABET, *(left + right for left, right in merges)]
+    if len(entries) < vocab_size and not may_be_smaller:
+        raise budget_missed("tokenizer.vocab_size", vocab_size, len(entries), "entries")
+    if spelled := set(special_tokens).intersection(entries[len(special_tokens) :]):
+        raise CorpusmillError(
+            f"params.yaml: tokenizer.special_tokens has {min(spelled)!r}, which is also a token of ordinary "
+            "text. Write it like `<|name|>`."
+        )
     with atomic_folder(folder) as unfinished:
-        _save(unfinished, merges, special_tokens, split)
-        tokenizer = load_tokenizer(unfinished, sample=text.sample())
-        counts = np.zeros(tokenizer.vocab_size, np.int64)
-        for piece_counts in text.map(partial(_count_tokens, tokenizer), "counting tokens"):
-            counts += piece_counts
-        # Merges past the last one in use joined pairs that the text doesn't have.
-        reached = max(fixed, int(np.flatnonzero(counts)[-1]) + 1)
-        if reached < vocab_size:
-            if not may_be_smaller:
-                raise budget_missed("tokenizer.vocab_size", vocab_size, reached, "entries")
-            _save(unfinished, merges[: reached - fixed], special_tokens, split)
-            tokenizer = load_tokenizer(unfinished, sample=text.sample())
-    return tokenizer, counts[:reached]
+        _save(unfinished, entries, merges, special_tokens, split)
+        tokenizer = load_tokenizer(unfinished, sample=text.sample() if fast else (), fast=fast)
+    return tokenizer, np.pad(counts, (len(special_tokens), 0))
 
 
 def bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float:
     return round(sum(len(text.encode()) for text in texts) / len(tokenizer.encode(texts).ids), 4)
 
 
-def _count_tokens(tokenizer: Tokenizer, piece: Piece) -> NDArray[np.int64]:
-    return np.bincount(tokenizer.encode(piece.texts()).ids, minlength=tokenizer.vocab_size)
-
-
-def _save(folder: Path, merges: list[Merge], special_tokens: list[str], split: str) -> None:
-    characters = byte_characters()
-    pairs = [
-        (a.decode("latin-1").translate(characters), b.decode("latin-1").translate(characters))
-        for a, b in merges
-    ]
-    entries = dict.fromkeys([*special_tokens, *sorted(characters), *(left + right for left, right in pairs)])
+def _save(
+    folder: Path, entries: list[str], merges: list[Merge], special_tokens: list[str], split: str
+) -> None:
     vocab = {entry: token for token, entry in enumerate(entries)}
-    tokenizer = HuggingFaceTokenizer(models.BPE(vocab, pairs, unk_token=_UNKNOWN))
+    tokenizer = HuggingFaceTokenizer(models.BPE(vocab, merges, unk_token=_UNKNOWN))
     tokenizer.pre_tokenizer = pre_tokenizer(split)
     tokenizer.decoder = decoders.ByteLevel()
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)

@@ -1,30 +1,42 @@
+import random
+
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.ascii.encoding import decode, encode
 from corpusmill.ascii.folding import fold_batch
-from corpusmill.ascii.merges import learn_merges
-from corpusmill.ascii.vocabulary import Vocabulary
-from corpusmill.ascii.words import count_words, sum_word_counts
+from corpusmill.ascii.passes import learn_vocabulary
+from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary
+from corpusmill.ascii.words import count_words
+from corpusmill.core.errors import CorpusmillError
 from tests.ascii import naive
 
 
 def learn(texts, wanted):
-    return list(learn_merges(sum_word_counts(count_words(fold_batch([text])) for text in texts), wanted))
+    words = count_words(fold_batch([text]) for text in texts)
+    return list(learn_vocabulary(words, size=MIN_SIZE + wanted).merges)
 
 
 def test_real_text_gives_the_merges_of_bpe_trainer_until_no_pair_occurs_twice(prose):
-    merges = learn(prose[:150], 8131)
+    merges = naive.trainer_merges(prose[:150], 8131)
     assert 2000 < len(merges) < 8131
-    assert merges == naive.trainer_merges(prose[:150], 8131)
+    assert learn(prose[:150], len(merges)) == merges
+    with pytest.raises(CorpusmillError, match=f"at {MIN_SIZE + len(merges)} entries"):
+        learn(prose[:150], 8131)
 
 
 @settings(max_examples=150)
 @given(st.lists(st.text("aaabbc  ", max_size=60), max_size=6), st.integers(0, 30))
 def test_ties_and_overlapping_pairs_go_as_in_bpe_trainer(texts, wanted):
-    merges = learn(texts, wanted)
-    assert merges == naive.trainer_merges(texts, wanted)
+    merges = naive.trainer_merges(texts, wanted)
+    assert learn(texts, len(merges)) == merges
     assert encode(Vocabulary(tuple(merges)), texts).to_lists() == list(map(naive.encoder(merges), texts))
+
+
+def test_a_long_word_counts_whole(prose):
+    texts = [*prose[:20], "".join(random.Random(0).choices("ACGT", k=20_000))]
+    assert learn(texts, 150) == naive.trainer_merges(texts, 150)
 
 
 def test_one_run_of_five_million_letters():

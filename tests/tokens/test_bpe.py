@@ -1,16 +1,16 @@
 import json
 import random
-import signal
-import subprocess
 from pathlib import Path
 
+import gigatoken
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
+from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.tokens import merges
+from corpusmill.tokens.bpe import train_tokenizer
 from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import held_out, vocab_bundle
 from stages import tokenizer as stage
@@ -57,16 +57,13 @@ def train(texts, compare=False, **settings):
     return json.loads(Path("data/tokenizer/tokenizer.json").read_bytes())
 
 
-@pytest.mark.parametrize("in_memory", [0, 1000])
-def test_the_file_equals_bpetrainers_on_the_first_documents(
-    workspace, prose, small_pieces, gpt2, capfd, monkeypatch, in_memory
-):
-    monkeypatch.setattr(merges, "IN_MEMORY_PIECES", in_memory)
+def test_the_file_equals_bpetrainers_on_the_first_documents(workspace, prose, small_pieces, gpt2, capfd):
     texts = ["naïve 日本語 <|im_end|> 🙂\x00" * 40, *prose]
     assert train(texts, True, vocab_size=2000, documents=333) == trained_by_tokenizers(texts[:333], 2000)
     assert capfd.readouterr() == ("", "")
     metrics, ours = read_metrics("tokenizer"), reference_encoder(workspace / "data/tokenizer")
     assert metrics["unused_tokens"] == 2000 - 6 - len({token for text in texts[:333] for token in ours(text)})
+    assert metrics["training_tokens"] == sum(len(ours(text)) for text in texts[:333])
     assert metrics["measured_on"] == "held_out_text"
     unseen = texts[333 : 333 + metrics["measured_documents"]]
     for key, encode in (("bytes_per_token", ours), ("gpt2_bytes_per_token", reference_encoder(gpt2))):
@@ -122,24 +119,32 @@ def test_a_marker_that_a_word_could_spell_is_refused(workspace):
         train(HINDI, split="gpt4", special_tokens=["<|unk|>", "#end"])
 
 
-@pytest.mark.parametrize(
-    ("split", "letters", "in_memory"),
-    [("gpt2", "ACGT", 0), ("gpt2", " \n\u00a0", 9), ("gpt4", "=-\x01", 9), ("o200k", "กิา", 9)],
-)
-def test_merges_are_learned_from_the_start_of_an_overlong_word(
-    workspace, prose, monkeypatch, capsys, split, letters, in_memory
-):
-    monkeypatch.setattr(merges, "IN_MEMORY_PIECES", in_memory)
-    word = "".join(random.Random(0).choices(letters, k=30_000))
-    saved = train([*prose[:20], f"1{word}1 and after"], vocab_size=600, split=split)
-    assert saved == trained_by_tokenizers([*prose[:20], f"1{word[:4096]}", "1 and after"], 600, split)
-    assert "words of over 4,096 characters (1 in all)" in capsys.readouterr().err
+def test_a_marker_that_the_merges_spell_is_refused(workspace):
+    with pytest.raises(CorpusmillError, match="special_tokens has 'Ã©', which is also a token"):
+        train(["été"], vocab_size="auto", special_tokens=["<|unk|>", "Ã©"])
 
 
-def test_held_out_documents_teach_neither_the_tokenizer_nor_the_bundle(
-    workspace, prose, small_pieces, monkeypatch
-):
-    monkeypatch.setattr(merges, "IN_MEMORY_PIECES", 0)
+def with_odd_and_long_words(prose):
+    generator = random.Random(0)
+    long = ["".join(generator.choices(letters, k=6000)) for letters in ("ACGT", " \n\u00a0", "=-\x01", "กิา")]
+    return [*prose[:20], *HINDI, *(f"1{word}1 and" for word in long), "a" * 5001, "É'ſ ǅ\x85\x00²٣ 👩‍👧" * 30]
+
+
+@pytest.mark.parametrize("split", ["gpt2", "gpt4", "o200k"])
+def test_odd_and_very_long_words_give_bpetrainers_file(workspace, prose, small_pieces, split):
+    texts = [*with_odd_and_long_words(prose), " a\u088fb" * 500]  # a letter only from Unicode 17 on
+    assert train(texts, vocab_size=1500, split=split) == trained_by_tokenizers(texts, 1500, split)
+
+
+def test_the_merges_equal_those_of_gigatoken_which_trained_the_first_release(workspace, prose):
+    texts = with_odd_and_long_words(prose)
+    Path("text").write_bytes(b"\xff".join(text.encode() for text in texts))
+    _, merges = gigatoken.train_bpe(Path("text"), 1500 - len(SPECIALS), [], separator=b"\xff")
+    spelled = [[token.decode("latin-1").translate(byte_characters()) for token in merge] for merge in merges]
+    assert train(texts, vocab_size=1500)["model"]["merges"] == spelled
+
+
+def test_held_out_documents_teach_neither_the_tokenizer_nor_the_bundle(workspace, prose, small_pieces):
     secret = "qzx " * 3000
     make_snapshot(Path("data/raw/web"), [secret, *prose[:30], f"{secret}!", *prose[30:50]])
     params = {
@@ -158,12 +163,6 @@ def test_held_out_documents_teach_neither_the_tokenizer_nor_the_bundle(
     assert read_metrics("tokenizer")["dropped"] == read_metrics("vocab_bundle")["dropped"] == {"held_out": 2}
 
 
-def test_letters_that_gigatoken_splits_otherwise_get_bpetrainers_merges(workspace, prose, capsys):
-    texts = [*prose[:30], prose[30] + " a\u088fb" * 500]  # past the sample on which the trainers are compared
-    assert train(texts, vocab_size=300) == trained_by_tokenizers(texts, 300)
-    assert "new in Unicode 17" in capsys.readouterr().err
-
-
 def test_other_usual_names_reach_the_configuration(workspace, prose):
     train(prose[:20], vocab_size=300, special_tokens=["<|unk|>", "<s>", "</s>"])
     config = json.loads(Path("data/tokenizer/tokenizer_config.json").read_bytes())
@@ -175,32 +174,11 @@ def test_too_few_documents_are_a_missed_budget(workspace, prose):
         train(prose[:5], documents=9)
 
 
-def test_a_fast_trainer_that_disagrees_is_dropped(workspace, prose, monkeypatch, capsys):
-    monkeypatch.setattr(merges, "_wait_for_merges", lambda *_: [(b"q", b"x")] * 150)
-    assert train(prose[:50], vocab_size=400) == trained_by_tokenizers(prose[:50], 400)
-    assert "gigatoken can't be used" in capsys.readouterr().err
-
-
-def replace_the_trainer(monkeypatch, code):
-    Path("stand-in").mkdir()
-    Path("stand-in/gigatoken.py").write_text(code)
-    monkeypatch.setenv("PYTHONPATH", str(Path("stand-in").resolve()))
-
-
-def test_a_fast_trainer_that_crashes_is_dropped(workspace, prose, monkeypatch, capsys):
-    replace_the_trainer(monkeypatch, "raise SystemExit(7)")
-    assert train(prose[:50], vocab_size=400) == trained_by_tokenizers(prose[:50], 400)
-    assert "its trainer ended with status 7" in capsys.readouterr().err
-
-
-def test_an_error_in_the_work_beside_it_stops_the_trainer(workspace, prose, monkeypatch):
-    replace_the_trainer(monkeypatch, "import time; time.sleep(60)")
-    started, start = [], subprocess.Popen.__enter__
-    monkeypatch.setattr(subprocess.Popen, "__enter__", lambda self: started.append(self) or start(self))
-    text = make_snapshot(Path("text"), prose)
+def test_an_error_in_the_work_beside_the_trainer_leaves_no_tokenizer(workspace, prose):
+    text, folder = make_snapshot(Path("text"), prose[:20]), Path("tokenizer")
     with pytest.raises(ZeroDivisionError):
-        merges.learn_merges(text, 1000, lambda: 1 / 0)
-    assert [trainer.wait() for trainer in started] == [-signal.SIGKILL]
+        train_tokenizer(text, folder, vocab_size=300, special_tokens=SPECIALS, meanwhile=lambda: 1 / 0)
+    assert not folder.exists()
 
 
 @pytest.fixture(scope="module")

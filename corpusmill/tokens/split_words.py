@@ -1,0 +1,134 @@
+"""Count the words that a split finds in texts, exactly as `tokenizers` finds them.
+
+A regex is too slow to run over all the text, so the text is reduced twice. It is cut before spaces into
+chunks, and only the distinct chunks go on. Each of those has a shape, such as ` Aa's!` for ` Émile's,`,
+and only the distinct shapes meet the regex.
+"""
+
+from functools import cache, lru_cache
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import regex
+from numpy.typing import NDArray
+from tokenizers import Regex, normalizers
+
+from corpusmill.core.arrays import Ids, batches, code_points, text_buffers, texts_from, to_numpy
+from corpusmill.core.word_counts import BYTES_AT_ONCE, WordCounts, count_distinct, split_counted
+from corpusmill.tokens.splits import PATTERNS
+
+Bytes = NDArray[np.uint8]
+
+# What stands in a shape for each kind of character that the patterns tell apart. A shape is Latin-1.
+_MARK, _LONG_S = "\x01", "\x02"
+_STAND_INS = {
+    r"[^\s\p{L}\p{N}\p{M}'/]": "!",
+    r"[^\S \r\n]": "\t",
+    r"\p{N}": "0",
+    r"\p{M}": _MARK,
+    "ſ": _LONG_S,  # which matches `s` where case is ignored
+    r"[\p{Lu}\p{Lt}]": "A",
+    r"\p{Ll}": "a",
+    r"[\p{Lm}\p{Lo}]": "ª",
+}
+_MAY_BE_IN_ENDING = np.isin(np.arange(256), list(b"strevmldSTREVMLD"))
+_SHORT_SHAPE = 64  # symbols. Longer shapes seldom come again
+
+_known_symbols = np.zeros(0x110000, np.uint8)  # by code point, and 0 until it is needed
+
+
+def count_words(texts: pa.Array, split: str) -> WordCounts:
+    chunks = count_distinct(map(_chunks, batches(texts, BYTES_AT_ONCE)))
+    data, offsets = text_buffers(chunks.words)
+    is_first = np.zeros(len(data) + 1, np.bool_)  # of a chunk's bytes
+    is_first[offsets] = True
+    places, symbols = _shape_symbols(data, is_first[:-1])
+    shapes = pc.dictionary_encode(texts_from(symbols, np.flatnonzero(np.append(is_first[places], True))))
+    flags = [
+        (_remembered_word_starts if len(shape) <= _SHORT_SHAPE else _word_starts)(split, shape)
+        for shape in shapes.dictionary.cast(pa.large_binary()).to_pylist()
+    ]
+    flags_of_shape = texts_from(np.frombuffer(b"".join(flags), np.uint8), text_buffers(shapes.dictionary)[1])
+    starts_word = np.zeros(len(data), np.bool_)
+    starts_word[places] = text_buffers(flags_of_shape.take(shapes.indices))[0]
+    return split_counted(chunks, starts_word)
+
+
+def mark_share(counted: WordCounts) -> float:
+    """The share of combining marks among the characters of the text."""
+    data, offsets = text_buffers(counted.words)
+    wide = np.flatnonzero(data >= 0xC0)
+    marks = wide[_symbols_of(code_points(data, wide)) == ord(_MARK)]
+    characters = counted.counts @ to_numpy(pc.utf8_length(counted.words))
+    return float(counted.counts[np.searchsorted(offsets, marks, side="right") - 1].sum() / max(1, characters))
+
+
+def _chunks(texts: pa.Array) -> pa.Array:
+    """The texts, cut at places where a word starts in every split, whatever else lies around them."""
+    data, offsets = text_buffers(texts)
+    before, after = data[:-1], data[1:]
+    is_cut = np.zeros(len(data) + 1, np.bool_)
+    # Before a space, unless white space may follow. Beyond ASCII, that starts with 0xC2 or 0xE1 to 0xE3.
+    is_cut[:-2] = (before == ord(" ")) & (after > ord(" ")) & (after != 0xC2) & (after - 0xE1 > 2)
+    is_cut[offsets[1:] - 1] = False  # what follows a text's last byte is another text
+    # After a small letter, before white space or punctuation that can't begin an ending such as 's.
+    is_cut[1:-1] |= (before - ord("a") < 26) & (after <= ord(".")) & (after != ord("'"))
+    is_cut[offsets] = True
+    return texts_from(data, np.flatnonzero(is_cut))
+
+
+def _shape_symbols(data: Bytes, is_first: NDArray[np.bool_]) -> tuple[Ids, Bytes]:
+    """The byte at which each symbol of the chunks' shapes starts, and the symbols."""
+    symbols = np.frombuffer(bytearray(data).translate(_byte_symbols()), np.uint8)
+    wide = np.flatnonzero(data >= 0xC0)
+    codes = code_points(data, wide)
+    last_bytes = wide + 1 + (codes >= 0x800) + (codes >= 0x10000)
+    symbols[wide] = symbols[last_bytes] = _symbols_of(codes)
+    # The letters of an ending, such as 'll, stand for themselves.
+    endings = (np.flatnonzero(data == ord("'"))[:, None] + [1, 2]).clip(max=len(data) - 1)
+    endings = endings[_MAY_BE_IN_ENDING[data[endings]]]
+    symbols[endings] = data[endings]
+
+    # No word ends inside a run of one kind of letter, so its first letter stands for it.
+    is_kept = (symbols != ord("a")) & (symbols != ord("A")) & (symbols != ord("ª"))
+    is_kept[1:] |= symbols[1:] != symbols[:-1]
+    is_kept &= data & 0xC0 != 0x80  # the later bytes of a character
+    places = np.flatnonzero(is_kept | is_first)
+    return places, symbols[places]
+
+
+@cache
+def _byte_symbols() -> bytes:
+    return _symbols_of(np.arange(128)).tobytes().ljust(256)
+
+
+def _symbols_of(codes: Ids) -> Bytes:
+    """As `tokenizers` classes the characters: other libraries know other versions of Unicode."""
+    if len(unknown := codes[_known_symbols[codes] == 0]):
+        unknown = np.flatnonzero(np.bincount(unknown))
+        shape = _stand_in_normalizer().normalize_str("".join(map(chr, unknown.tolist())))
+        _known_symbols[unknown] = np.frombuffer(shape.encode("latin-1"), np.uint8)
+    return _known_symbols[codes]
+
+
+@cache
+def _stand_in_normalizer() -> normalizers.Normalizer:
+    return normalizers.Sequence([normalizers.Replace(Regex(kind), new) for kind, new in _STAND_INS.items()])
+
+
+def _word_starts(split: str, shape: bytes) -> bytes:
+    """For each symbol, 1 if a word starts at it, and else 0."""
+    text = shape.decode("latin-1").replace(_MARK, "\u0301").replace(_LONG_S, "ſ")
+    flags = bytearray(len(shape))
+    for word in _pattern(split).finditer(text):
+        flags[word.start()] = 1
+    return bytes(flags)
+
+
+_remembered_word_starts = lru_cache(1 << 16)(_word_starts)
+
+
+@cache
+def _pattern(split: str) -> "regex.Pattern[str]":
+    return regex.compile(PATTERNS[split])
