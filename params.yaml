@@ -1,5 +1,5 @@
 # The demo recipe: it downloads no dataset.
-# corpusmill's docs/settings.md explains every setting. Any section may be left out.
+# corpusmill's docs/reference/settings.md explains every setting. Any section may be left out.
 # Every budget is a promise: a source that runs out first is an error. null takes all.
 
 sources:
@@ -78,5 +78,5 @@ sft:
 shards:
   pretrain: {source: speeches, tokenizer: data/tokenizer, format: nanogpt, validation_tokens: 100000}
 
-# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/probe.md.
+# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/reference/probe.md.
 probe: {}

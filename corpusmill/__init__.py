@@ -1,4 +1,7 @@
-"""corpusmill: reproducible training data for small language models. docs/api.md describes these names."""
+"""corpusmill: reproducible training data for small language models.
+
+docs/reference/custom.md describes these names.
+"""
 
 from typing import TYPE_CHECKING, Any
 

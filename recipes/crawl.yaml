@@ -1,5 +1,5 @@
 # WARC files to cleaned, deduplicated and selected shards, with held-out text.
-# corpusmill's docs/curate.md explains each rule, and docs/select.md the learned filter.
+# corpusmill's docs/reference/curate.md explains each rule, and docs/reference/select.md the learned filter.
 
 sources:
   local:

@@ -1,7 +1,7 @@
 # The full recipe, plus all of FineWeb-Edu's 10-billion-token sample as llm.c shards.
 # `dvc repro shards@fineweb_10bt` builds just those; docs/scale.md gives the time and the disk they need.
 #
-# corpusmill's docs/settings.md explains every setting. Any section may be left out.
+# corpusmill's docs/reference/settings.md explains every setting. Any section may be left out.
 # Every budget is a promise: a source that runs out first is an error. null takes all.
 
 sources:
@@ -111,5 +111,5 @@ shards:
     shard_tokens: 100000000
     validation_tokens: 99000000     # under one file, so that its last document fits too
 
-# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/probe.md.
+# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/reference/probe.md.
 probe: {}

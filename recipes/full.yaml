@@ -1,5 +1,5 @@
 # The full recipe: it reads four datasets from the Hugging Face Hub.
-# corpusmill's docs/settings.md explains every setting. Any section may be left out.
+# corpusmill's docs/reference/settings.md explains every setting. Any section may be left out.
 # Every budget is a promise: a source that runs out first is an error. null takes all.
 
 sources:
@@ -104,5 +104,5 @@ sft:
 shards:
   pretrain: {source: fineweb_edu, tokenizer: data/tokenizer, format: nanogpt}
 
-# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/probe.md.
+# Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/reference/probe.md.
 probe: {}

@@ -17,7 +17,7 @@ def test_importing_the_package_imports_nothing_else():
 
 
 def test_every_name_is_in_the_docs():
-    page = (ROOT / "docs/api.md").read_text()
+    page = (ROOT / "docs/reference/custom.md").read_text()
     assert all(getattr(corpusmill, name) and re.search(rf"\b{name}\b", page) for name in corpusmill.__all__)
 
 

@@ -9,6 +9,45 @@ from corpusmill.project.settings.base import Section
 from tests.helpers import ROOT
 
 SETTINGS = (ROOT / reference.PAGE).read_text("utf-8")
+README = ROOT / "README.md"
+PAGES = sorted((ROOT / "docs").rglob("*.md"))
+
+
+def prose(page):
+    return re.sub(r"(?ms)^ *```.*?^ *```", "", page.read_text("utf-8"))
+
+
+def links(page):
+    """The file and the anchor of each link within the repository."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose(page))
+    return [((page.parent / path).resolve() if path else page, anchor) for path, anchor in found]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    headings = re.findall(r"(?m)^#+ (.*)", prose(page))
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def test_every_link_leads_to_a_file_and_a_heading():
+    broken = [
+        f"{page.name}: {file.name}#{anchor}"
+        for page in [README, *PAGES]
+        for file, anchor in links(page)
+        if not file.exists() or (anchor and anchor not in anchors(file))
+    ]
+    assert broken == []
+
+
+def test_the_readme_leads_to_every_page():
+    assert set(PAGES) <= {file for file, _ in links(README)}
+
+
+def test_the_pages_that_messages_and_comments_name_exist():
+    patterns = ("corpusmill/**/*.py", "stages/*.py", "benchmarks/**/*.py", "recipes/*.yaml")
+    text = "".join(file.read_text("utf-8") for pattern in patterns for file in ROOT.glob(pattern))
+    named = set(re.findall(r"\bdocs/[\w/-]+\.md", text))
+    assert named and [name for name in named if not (ROOT / name).exists()] == []
 
 
 def test_the_reference_of_the_settings_is_current():

@@ -1,4 +1,4 @@
-"""Rerun the experiments of docs/compare.md, which also says what the data folder holds."""
+"""Rerun the experiments of docs/proxy.md, which also says what the data folder holds."""
 
 import argparse
 from pathlib import Path

@@ -1,6 +1,7 @@
 """The one held-out rule: which documents no mix, artifact or tokenizer may train on.
 
-It compares words and not ids, so every tokenizer loses the same documents. docs/mixing.md gives the rule.
+It compares words and not ids, so every tokenizer loses the same documents.
+docs/reference/mixing.md gives the rule.
 """
 
 import hashlib

@@ -36,7 +36,7 @@ _REASONS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Rules:
-    """What to remove. docs/curate.md explains each."""
+    """What to remove. docs/reference/curate.md explains each."""
 
     dedup: str | None = None
     dedup_by: str = "text"

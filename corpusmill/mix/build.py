@@ -31,7 +31,7 @@ _SAMPLE_CHARACTERS = 5000  # of each text from which a source's size is guessed
 
 @dataclass(frozen=True, kw_only=True)
 class Mix:
-    """The settings of a mix. docs/mixing.md explains each."""
+    """The settings of a mix. docs/reference/mixing.md explains each."""
 
     phases: list[Phase]
     tokenizer: Path | None = None

@@ -34,7 +34,7 @@ Training data, made with corpusmill. `params.yaml` says what to build, and DVC b
 pip install -r requirements.txt   # the versions that give the same bytes
 dvc repro                         # build what is out of date
 corpusmill verify                 # audit the result
-corpusmill show                   # list what you can look into
+corpusmill show --find TEXT       # is this in the data, and where from?
 ```
 
 `data/report.html` describes the build on one page, and `metrics/` counts every dropped row.

@@ -75,7 +75,8 @@ class Params(Section):
     """More chat data, for SFT, DPO or KTO, saved to `data/chat_sets/NAME`.
     See [preferences](chat.md#preferences)."""
     shards: dict[Name, ShardSettings] = {}
-    """Token files in one trainer's layout, saved to `data/shards/NAME`. See [trainers](trainers.md)."""
+    """Token files in one trainer's layout, saved to `data/shards/NAME`.
+    See [trainers](../guides/trainers.md)."""
     compare: dict[Name, CompareSettings] = {}
     """`corpusmill compare` as a stage, so that git tracks its verdicts.
     See [compare and tune](compare.md)."""

@@ -185,7 +185,8 @@ def _tell_user(key: str, tally: Tally, truncated: int) -> None:
     reasons = ", ".join(f"{count} {reason}" for reason, count in dropped.most_common())
     if not tally.kept:
         raise CorpusmillError(
-            f"params.yaml: {key} gave no examples (dropped: {reasons}). docs/chat.md explains each reason. "
+            f"params.yaml: {key} gave no examples (dropped: {reasons}). "
+            "corpusmill's docs/reference/chat.md explains each reason. "
             "Mend the source, raise block_size if its chats are too long, or remove it."
         )
     lost = sum(count for reason, count in dropped.items() if reason not in _NO_LOSS)

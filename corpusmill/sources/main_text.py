@@ -4,7 +4,7 @@
 2. Narrow to the element that the page marks as its content, and then to the one around its prose.
 3. Drop runs of links and repeated paragraphs.
 
-The words and thresholds were chosen on half of two public sets, which docs/crawls.md names.
+The words and thresholds were chosen on half of two public sets, which docs/performance.md names.
 """
 
 import re

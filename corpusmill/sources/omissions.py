@@ -41,4 +41,4 @@ def warn_of_omissions(tally: Tally, doubts: Tally, setting: str) -> None:
             warn(f"{setting}: {count} {what}: {'; '.join(listed[kind][:5])}{'; ...' * (count > 5)}")
     others = sorted(kind for kind in +tally.dropped if kind not in (*_WARNINGS, *_ROUTINE))
     if chats := [f"{tally.dropped[kind]} {kind}" for kind in others if not kind.startswith("where_")]:
-        warn(f"{setting}: chats left out: {', '.join(chats)}. docs/chat.md explains each reason.")
+        warn(f"{setting}: chats left out: {', '.join(chats)}. docs/reference/chat.md explains each reason.")

@@ -8,7 +8,7 @@ def test_the_commands_of_the_page_lead_to_a_tuned_mix(corpora, tmp_path):
         tmp_path / "web/text.jsonl", [{"text": text} for text in corpora["speeches"] + corpora["more"]]
     )
     write_jsonl(tmp_path / "code/text.jsonl", [{"text": text} for text in corpora["code"]])
-    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/walkthrough.md").read_text(), re.DOTALL))
+    script = "".join(re.findall(r"```sh\n(.*?)```", (ROOT / "docs/guides/mix.md").read_text(), re.DOTALL))
     author = {f"GIT_{role}_{key}": "test" for role in ("AUTHOR", "COMMITTER") for key in ("NAME", "EMAIL")}
     printed = run(tmp_path, "bash", "-ec", script, env=author | {"PYTHONPATH": str(ROOT)}).stdout
     assert "blend is better than web" in printed and "tuned is better than present" in printed

@@ -10,7 +10,7 @@ from tests.projects import stages_run
 
 
 def documented(start):
-    page = (ROOT / "docs/experiments.md").read_text("utf-8")
+    page = (ROOT / "docs/guides/experiments.md").read_text("utf-8")
     return shlex.split(re.search(f"^{start}.*", page, re.MULTILINE)[0])
 
 

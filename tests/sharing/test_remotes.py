@@ -1,4 +1,4 @@
-"""The commands of docs/sharing.md."""
+"""The commands of docs/guides/sharing.md."""
 
 from tests.helpers import folder_bytes, run, run_module, write_params
 from tests.projects import stages_run

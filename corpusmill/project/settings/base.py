@@ -1,6 +1,6 @@
 """The value types that sections share.
 
-The string under a field is its description in docs/settings.md: see reference.py.
+The string under a field is its description in docs/reference/settings.md: see reference.py.
 A validator's message is printed after "KEY is VALUE, but ", so it starts in lower case.
 """
 

@@ -1,4 +1,4 @@
-"""Write the tables of docs/settings.md from the models: `python -m corpusmill.project.settings.reference`.
+"""Run this module to write the tables of docs/reference/settings.md from the models.
 
 A setting's meaning is the string under its field. Only this module reads those strings, from the source.
 pydantic's `use_attribute_docstrings` would parse the source at the start of every stage.
@@ -21,11 +21,11 @@ from corpusmill.project.settings.base import LARGEST, Location, Name
 from corpusmill.project.settings.messages import model_in
 from corpusmill.project.table import Params, Sources
 
-PAGE = Path("docs/settings.md")
+PAGE = Path("docs/reference/settings.md")
 MARK = "<!-- `python -m corpusmill.project.settings.reference` writes the rest of this page. -->\n"
 ENVIRONMENT = {
     "CORPUSMILL_WORKERS": "How many workers a stage uses. The default is the cores that it may run on.",
-    "CORPUSMILL_RAY_ADDRESS": "Run the work on [this Ray cluster](scale.md).",
+    "CORPUSMILL_RAY_ADDRESS": "Run the work on [this Ray cluster](../scale.md).",
     "CUDA_VISIBLE_DEVICES": "Set it empty to keep transformers and classifiers on the CPU.",
     "HF_TOKEN": "Access to [gated or private](hub.md#access) datasets and models.",
     "HF_ENDPOINT": "A mirror of the Hub.",
