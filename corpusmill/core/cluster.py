@@ -7,15 +7,18 @@ file system and run the same code as the driver.
 import logging
 import os
 import socket
-from collections.abc import Callable
+from collections.abc import Callable, Generator, Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.parallel import in_order
 
 _CONNECT_SECONDS = 4
 _RETRIES = 5  # of a piece whose worker or node died
+_FETCHED_AT_ONCE = 8  # items of a streamed result
 _HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
 _SETTINGS_FRAME = b"\4"
 
@@ -47,6 +50,16 @@ class Cluster:
                 f"requirements.txt installed.\n{error}"
             ) from None
 
+    def fetch(self, stored: list[Any]) -> Iterator[Any]:
+        """Take items out of the object store, and free them. They end early if their worker has died."""
+        while stored:
+            try:
+                items = self._ray.get(stored[:_FETCHED_AT_ONCE])
+            except self._ray.exceptions.RayError:
+                return
+            del stored[:_FETCHED_AT_ONCE]
+            yield from items
+
     def __enter__(self) -> "Cluster":
         return self
 
@@ -54,6 +67,23 @@ class Cluster:
         if self._ray.is_initialized():
             for job in self._pending:
                 self._ray.cancel(job)
+
+
+def streamed_map(
+    address: str, function: Callable[[Any], Iterable[Any]], pieces: Iterable[Any]
+) -> Generator[Iterator[Any], None, None]:
+    """The ordered map for results too large to hold: each is a run of items, which are fetched as needed.
+
+    They wait in Ray's object store, which spills to disk. A run can break off, so let it mark its own end.
+    """
+    with Cluster(address, partial(_stored, function)) as cluster:
+        yield from map(cluster.fetch, in_order(cluster.submit, cluster.collect, pieces, cluster.in_flight))
+
+
+def _stored(function: Callable[[Any], Iterable[Any]], piece: Any) -> list[Any]:
+    import ray
+
+    return [ray.put(item) for item in function(piece)]
 
 
 def _apply(function: Callable[[Any], Any], piece: list[Any]) -> Any:

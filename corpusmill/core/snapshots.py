@@ -120,12 +120,13 @@ def write_snapshot(
     max_documents: int | None = None,
     check: Callable[[], None] | None = None,
     compressed: bool = True,
+    quiet: bool = False,
 ) -> dict[str, Any]:
     """Write tables of `DOCUMENTS`, and return the manifest.
 
     Whatever makes `tables` counts `tally.read` and its drops; this counts the kept. `about` describes
     the source (at least `dataset`), and `setting` is its dotted key, for errors. `check` runs once all
-    is read, and may refuse the snapshot.
+    is read, and may refuse the snapshot. `quiet` is for a caller that shows its own progress.
     """
     digest, pieces, text_bytes = hashlib.sha256(), [], 0
     codec = "zstd" if compressed else "none"
@@ -138,7 +139,8 @@ def write_snapshot(
             pieces.append(len(lengths))
             text_bytes += int(lengths.sum())
             histogram += doubling_counts(lengths, len(histogram))
-            bar.update(len(lengths))
+            if not quiet:
+                bar.update(len(lengths))
         if check:
             check()
         tally.kept = sum(pieces)

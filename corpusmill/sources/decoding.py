@@ -2,16 +2,16 @@
 
 import bz2
 import codecs
-import gzip
 import io
 import lzma
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
+
+from zlib_ng import zlib_ng
 
 from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable, check_expansion, damaged
 
@@ -31,15 +31,13 @@ _MARKS = {
     codecs.BOM_UTF16_BE: "utf-16",
 }
 _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # as `zstd --long=31` needs
-_UNPACKERS: dict[bytes, Callable[[BinaryIO], Iterator[bytes]]] = {
-    rb"\x1f\x8b\x08": lambda file: iter(
-        partial(gzip.GzipFile(fileobj=file, mode="rb").read, BLOCK_BYTES), b""
-    ),
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": lambda file: _joined_streams(file, bz2.BZ2Decompressor),
-    rb"\xfd7zXZ\x00": lambda file: _joined_streams(file, lzma.LZMADecompressor),
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": lambda file: _joined_streams(
-        file, partial(zstd.ZstdDecompressor, options=_LONG_WINDOW)
-    ),
+_GZIP_WRAPPER = 16 + zlib_ng.MAX_WBITS
+_UNPACKERS: dict[bytes, Callable[[], Any]] = {
+    # Three times as fast as zlib. This class, unlike `decompressobj`, has the interface of the others.
+    rb"\x1f\x8b\x08": partial(zlib_ng._ZlibDecompressor, _GZIP_WRAPPER),
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,
+    rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.ZstdDecompressor, options=_LONG_WINDOW),
 }
 
 
@@ -64,25 +62,25 @@ def size_of(file: BinaryIO) -> int:
     return size
 
 
-def unpacker_for(head: bytes) -> Callable[[BinaryIO], Iterator[bytes]] | None:
+def unpacker_for(head: bytes) -> Callable[[], Any] | None:
     return next((unpack for magic, unpack in _UNPACKERS.items() if re.match(magic, head)), None)
 
 
 def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
     """The file's content from its start, decompressed if it starts as a compressed file does."""
     size = size_of(file)
-    unpack = unpacker_for(file.read(16))
+    new_unpacker = unpacker_for(file.read(16))
     file.seek(0)
-    if unpack is None:
+    if new_unpacker is None:
         yield from iter(lambda: file.read(min(BLOCK_BYTES, size)), b"")
         return
     unpacked = 0
     try:
-        for block in unpack(file):
+        for block in _joined_streams(file, new_unpacker):
             unpacked += len(block)
             check_expansion(unpacked, size)
             yield block
-    except (EOFError, OSError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except (EOFError, OSError, zlib_ng.error, lzma.LZMAError, zstd.ZstdError) as error:
         raise damaged("compressed", error) from None
 
 

@@ -78,6 +78,10 @@ def holds_rows(name: str) -> bool:
     return _NAMED.get(suffix_of(name)) in ("parquet", "Arrow", "json", "csv")
 
 
+def is_packed_json(name: str) -> bool:
+    return name.lower().endswith(tuple(_PACKED_SUFFIXES)) and _NAMED.get(suffix_of(name)) == "json"
+
+
 def file_rows(file: BinaryIO, name: str, options: ReadOptions) -> Rows:
     """Read a seekable file of any format."""
     start, suffix = file.read(16), suffix_of(name)

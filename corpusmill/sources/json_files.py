@@ -12,6 +12,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import Any
 
+import numpy as np
 import orjson
 
 from corpusmill.core.documents import WHOLE_FILE
@@ -20,7 +21,7 @@ from corpusmill.sources.fields import starts_chat
 from corpusmill.sources.json_blocks import uniform_texts
 from corpusmill.sources.json_tables import may_be_columns, refuse_splits, table_rows, wrapper_field
 from corpusmill.sources.options import BLOCK_BYTES, MAX_DOCUMENT_BYTES, ReadOptions, Unreadable, too_large
-from corpusmill.sources.rows import TOO_DEEP, Event, Rows
+from corpusmill.sources.rows import TOO_DEEP, Event, JsonLines, Rows, Texts
 
 _MOST_MESSAGES = 100_000
 _ROUNDING_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits
@@ -35,13 +36,23 @@ def json_rows(source: OpenFile) -> Rows:
     first, second = _FIRST_LINES.match(head).groups()  # type: ignore[union-attr]
     blocks = chain([head], blocks)
     if not options.rows_field and _is_lines(head, first.rstrip(), second, options):
-        rows = _line_rows(blocks, options)
-    else:
-        rows = _top_level(_Scanner(decoded(blocks, options)), source)
-        if not second:  # where all rows share a line, a row's number stands for its line
-            rows = (
-                (line if line == WHOLE_FILE else number, row) for number, (line, row) in enumerate(rows, 1)
-            )
+        return _whole_lines(blocks)
+    rows = _top_level(_Scanner(decoded(blocks, options)), source)
+    if not second:  # where all rows share a line, a row's number stands for its line
+        rows = ((line if line == WHOLE_FILE else number, row) for number, (line, row) in enumerate(rows, 1))
+    return _with_pages(rows, options)
+
+
+def parsed_at_once(lines: JsonLines, first: int, options: ReadOptions) -> Texts | JsonLines:
+    """The texts of lines that are all alike. Other lines come back as they are, for `line_by_line`."""
+    return uniform_texts(lines.content, first, options) or lines
+
+
+def line_by_line(lines: JsonLines, first: int, options: ReadOptions) -> Rows:
+    return _with_pages(_parsed_lines(lines.content, first, options), options)
+
+
+def _with_pages(rows: Rows, options: ReadOptions) -> Rows:
     if options.html:  # a bare string is a page too, where a text file's would be prose
         field = options.text_field or "text"
         return ((line, {field: row} if isinstance(row, str) else row) for line, row in rows)
@@ -78,23 +89,21 @@ def _may_go_on(error: json.JSONDecodeError) -> bool:
     return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
 
 
-def _line_rows(blocks: Iterable[bytes], options: ReadOptions) -> Rows:
+def _whole_lines(blocks: Iterable[bytes]) -> Rows:
     first, rest = 1, b""
-    for block in chain(blocks, [b"\n"]):
+    for block in blocks:
         if end := block.rfind(b"\n") + 1:
             lines, rest = rest + memoryview(block)[:end], b""
-            if texts := uniform_texts(lines, first, options):
-                yield first, texts
-                first += len(texts.lines) + texts.blank
-            else:
-                yield from _line_by_line(lines, first, options)
-                first += lines.count(b"\n")
+            yield first, JsonLines(lines)
+            first += int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))  # faster than `count`
         rest += block[end:]
         if len(rest) > MAX_DOCUMENT_BYTES:
             raise too_large(first)
+    if rest:
+        yield first, JsonLines(rest + b"\n")
 
 
-def _line_by_line(lines: bytes, first: int, options: ReadOptions) -> Rows:
+def _parsed_lines(lines: bytes, first: int, options: ReadOptions) -> Rows:
     for number, line in enumerate(io.BytesIO(lines), first):
         try:
             yield number, orjson.loads(line)

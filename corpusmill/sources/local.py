@@ -16,8 +16,8 @@ from corpusmill.core.snapshots import within_budget
 from corpusmill.sources.dataset_folders import canonical_split, card_files, notes_beside_rows, splits_of
 from corpusmill.sources.folders import Folder, list_folder
 from corpusmill.sources.formats import suffix_of
-from corpusmill.sources.options import ReadOptions
-from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files, source_tables
+from corpusmill.sources.options import ReadOptions, SourceFile
+from corpusmill.sources.reading import in_reading_order, snapshot_files, source_tables
 
 _CLOCK_STEP = 3 * 10**9  # nanoseconds: more than any file system rounds its times by
 
@@ -45,7 +45,7 @@ def ingest(
         """DVC hashes the files after the stage, and would file the old rows under the new files."""
         # Listing costs as much as reading small files, so it is repeated only if a folder is recent.
         is_settled = all(
-            version and max(version[-2:]) < started - _CLOCK_STEP
+            len(version) > 1 and max(version[-2:]) < started - _CLOCK_STEP
             for version in _versions(source, consulted).values()
         )
         after = _versions(source, names if is_settled else _names(source, Tally(), []))
@@ -55,7 +55,7 @@ def ingest(
                 "Let whatever writes it finish, and run again."
             )
 
-    files, options = _files(source, names, options, tally)
+    files, options = _files(source, before, options, tally)
     about = {"dataset": source.label, "files": len(files)}
     return snapshot_files(files, folder, options, about, tally, check=refuse_changes)
 
@@ -65,7 +65,7 @@ def read_path(
 ) -> Iterator[pa.Table]:
     """The documents that `ingest` would write, as tables, with nothing written."""
     source, tally = _source(path, include, gitignore, in_dvc=False), Tally()
-    files, options = _files(source, _names(source, tally, []), options, tally)
+    files, options = _files(source, _versions(source, _names(source, tally, [])), options, tally)
     # A worker process would import the caller's script again.
     with source_tables(files, options, tally, processes=False) as tables:
         yield from within_budget(tables, options.max_documents, tally)
@@ -83,21 +83,22 @@ def _names(source: Folder, tally: Tally, consulted: list[str]) -> list[str]:
 
 
 def _versions(source: Folder, names: list[str]) -> dict[str, tuple[int, ...]]:
-    """What any write to each file changes."""
+    """What any write to each file changes. Its size comes first."""
     versions: dict[str, tuple[int, ...]] = {}
     for name in names:
         try:
             status = os.stat(_path(source, name))  # noqa: PTH116
-            versions[name] = status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+            versions[name] = status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
         except OSError:  # reading it gives the message
-            versions[name] = ()
+            versions[name] = (0,)
     return versions
 
 
 def _files(
-    source: Folder, names: list[str], options: ReadOptions, tally: Tally
+    source: Folder, versions: dict[str, tuple[int, ...]], options: ReadOptions, tally: Tally
 ) -> tuple[list[SourceFile], ReadOptions]:
     """The files to read, in reading order, and how to read them."""
+    names = list(versions)
     if not source.top.is_dir() and not names:
         raise CorpusmillError(
             f"params.yaml: {options.setting}.path is {source.label}, but there is no such file or folder. "
@@ -127,7 +128,9 @@ def _files(
         tally.note(reason)
         tally.name(reason, _name(source, name))
     files = [
-        SourceFile(_name(source, name), partial(_open, source, name)) for name in names if name not in skipped
+        SourceFile(_name(source, name), partial(_open, source, name), versions[name][0], _path(source, name))
+        for name in names
+        if name not in skipped
     ]
     if not files:
         counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(tally.noted.items()))

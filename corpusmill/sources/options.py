@@ -1,14 +1,22 @@
-"""How a source is read, and the limits that every reader keeps."""
+"""A source's files, how they are read, and the limits that every reader keeps."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
-from typing import Any
+from typing import Any, BinaryIO
 
 MAX_DOCUMENT_BYTES = 64 << 20
 # A file may always unpack to MAX_EXPANSION times its size, or to this if it is more.
 UNPACKED_ALLOWANCE = 256 << 20
 MAX_EXPANSION = 200  # text compresses 3 to 30 times
 BLOCK_BYTES = 2 << 20  # input read at a time
+
+
+@dataclass(frozen=True)
+class SourceFile:
+    name: str  # as origins record it
+    open: Callable[[], BinaryIO]
+    size: int
+    path: str | None = None  # absolute, if it is on a disk
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)  # hashed by identity, as a cache key for each row

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import chain
 from math import inf
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, TypeVar
 
 import pyarrow as pa
 
@@ -16,24 +16,19 @@ from corpusmill.core.documents import shuffle_documents
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.order import permutation
 from corpusmill.core.parallel import ordered_map, thread_map
+from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import write_snapshot
 from corpusmill.core.where import require_columns
-from corpusmill.sources.formats import file_rows
+from corpusmill.sources.file_sequence import FileFault, FileRow, rows_of_files
 from corpusmill.sources.omissions import warn_of_omissions
-from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, Unreadable
-from corpusmill.sources.rows import Batch, BatchBuilder, BlockEnd, place
+from corpusmill.sources.options import BLOCK_BYTES, ReadOptions, SourceFile, Unreadable
+from corpusmill.sources.rows import Batch, BatchBuilder, BlockEnd, FileEnd, place
 from corpusmill.sources.sifting import sifted
 from corpusmill.sources.trees import join_trees
 
 Item = TypeVar("Item")
 
 _ROWS_TO_FIND_A_COLUMN = 100_000
-
-
-@dataclass(frozen=True)
-class SourceFile:
-    name: str  # as origins record it
-    open: Callable[[], BinaryIO]
 
 
 def in_reading_order(files: Sequence[Item], options: ReadOptions) -> list[Item]:
@@ -44,7 +39,7 @@ def in_reading_order(files: Sequence[Item], options: ReadOptions) -> list[Item]:
 
 
 def snapshot_files(
-    files: Iterable[SourceFile],
+    files: Sequence[SourceFile],
     folder: Path,
     options: ReadOptions,
     about: dict[str, Any],
@@ -55,23 +50,38 @@ def snapshot_files(
     """Write the snapshot of these files, and return its manifest. `check` may still refuse it, at the end."""
     about = about | {"seed": options.seed, "shuffle_buffer": options.shuffle_buffer}
     setting, budget = options.setting, options.max_documents
-    with source_tables(files, options, tally) as tables:
+    with (
+        progress(folder.name, total=sum(file.size for file in files), unit="B") as bar,
+        # With a budget, the documents written tell the time left. Without one, the bytes read do.
+        source_tables(files, options, tally, advance=None if budget else bar.update) as tables,
+    ):
         return write_snapshot(
-            folder, tables, tally=tally, about=about, setting=setting, max_documents=budget, check=check
+            folder,
+            tables,
+            tally=tally,
+            about=about,
+            setting=setting,
+            max_documents=budget,
+            check=check,
+            quiet=not budget,
         )
 
 
 @contextmanager
 def source_tables(
-    files: Iterable[SourceFile], options: ReadOptions, tally: Tally, *, processes: bool = True
+    files: Sequence[SourceFile],
+    options: ReadOptions,
+    tally: Tally,
+    *,
+    processes: bool = True,
+    advance: Callable[[int], None] | None = None,
 ) -> Iterator[Iterable[pa.Table]]:
     """The documents in their final order. Leaving the block stops the reading, and warns of omissions."""
-    files, doubts = iter(files), Tally()
-    first = list(islice(files, 2))
-    options = replace(options, lone_file=len(first) == 1)
-    batches = _sifted_batches(_batches(chain(first, files), options), options, processes)
+    options, doubts = replace(options, lone_file=len(files) == 1), Tally()
+    rows = rows_of_files(files, options, advance or (lambda _: None))
+    batches = _sifted_batches(_batches(rows, options), options, processes)
     try:
-        with closing(batches):
+        with closing(rows), closing(batches):
             tables = join_trees(_counted(batches, options, tally, doubts), tally)
             if options.seed is not None and options.shuffle_buffer:
                 buffer, wanted = options.shuffle_buffer, options.max_documents
@@ -83,29 +93,25 @@ def source_tables(
         warn_of_omissions(tally, doubts, options.setting)
 
 
-def _batches(files: Iterable[SourceFile], options: ReadOptions) -> Generator[Batch, None, None]:
+def _batches(rows: Iterable[FileRow], options: ReadOptions) -> Generator[Batch, None, None]:
     """A fault travels in the last batch. Reading runs ahead, and the budget may end before the fault."""
     builder, wanted = BatchBuilder(options), (options.max_documents or inf) + (options.shuffle_buffer or 0)
-    for source in files:
-        try:
-            with source.open() as file:
-                for line, row in file_rows(file, source.name, options):
-                    builder.add(source.name, line, row)
-                    if builder.size >= BLOCK_BYTES or (options.max_documents and isinstance(row, BlockEnd)):
-                        wanted -= builder.documents
-                        yield builder.finish()
-        except Unreadable as fault:
-            yield builder.finish(f"{place(source.name, fault.line)}: {fault}")
-            return
-        except OSError as error:
-            yield builder.finish(
-                f"{source.name}: can't be read ({error.strerror or error}). Fix or remove it."
-            )
-            return
-        if builder.documents >= max(1, wanted):  # the next file may not be needed
-            wanted -= builder.documents
-            yield builder.finish()
-    yield builder.finish()
+    try:
+        for source, line, row in rows:
+            if isinstance(row, FileEnd):
+                is_due = builder.documents >= max(1, wanted)  # the next file may not be needed
+            else:
+                builder.add(source.name, line, row)
+                is_due = builder.size >= BLOCK_BYTES or (wanted != inf and isinstance(row, BlockEnd))
+            if is_due:
+                wanted -= builder.documents
+                yield builder.finish()
+    except Unreadable as fault:
+        yield builder.finish(f"{place(source.name, fault.line)}: {fault}")
+    except FileFault as fault:
+        yield builder.finish(str(fault))
+    else:
+        yield builder.finish()
 
 
 def _sifted_batches(

@@ -44,6 +44,16 @@ class Texts(NamedTuple):
     fields: list[dict[str, Any]]  # each text's row, if columns are wanted
 
 
+class JsonLines(NamedTuple):
+    """Whole lines of JSON, each with its newline. They are left unparsed, so that any core can take them."""
+
+    content: bytes
+
+
+class FileEnd:
+    """The end of a file's rows."""
+
+
 class BlockEnd(NamedTuple):
     """The end of some rows of a table, where a budget may end before more is downloaded."""
 

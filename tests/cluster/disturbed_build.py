@@ -1,7 +1,7 @@
 """Run the parallel stages in the current project, each with a slow first piece.
 
 Given a folder, the worker that gets the third piece of each map also kills itself, once, and leaves a
-file there.
+file there. Each file that `ingest` reads in this process is printed.
 """
 
 import itertools
@@ -14,12 +14,15 @@ from functools import partial
 from pathlib import Path
 
 from corpusmill.core import parallel, snapshots
+from corpusmill.sources import file_sequence
 
 STAGES = [
     *(
         "curate_references clean",
         "curate clean",
         "ingest crawl",
+        "ingest packed",
+        "ingest private",
         "held_out",
         "curate web",
         "score best",
@@ -45,6 +48,11 @@ def disturbed(function, grave, numbered):
     return function(piece)
 
 
+def announced(read, file, name, options):
+    print(f"{options.setting} read {name} here")
+    return read(file, name, options)
+
+
 def main(graves=None):
     maps = itertools.count()
 
@@ -53,6 +61,7 @@ def main(graves=None):
         return parallel.ordered_map(partial(disturbed, function, grave), enumerate(pieces), **options)
 
     snapshots.ordered_map = disturbed_map
+    file_sequence.file_rows = partial(announced, file_sequence.file_rows)
     for name, *arguments in map(str.split, STAGES):
         runpy.run_module(f"stages.{name}")["main"](*arguments)
 

@@ -1,6 +1,8 @@
 """Every output has the same bytes at any worker count and on a Ray cluster."""
 
+import gzip
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -15,6 +17,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import ordered_map
 from tests.helpers import ROOT, folder_bytes, make_snapshot, run, write_params
 from tests.sources.crawling import page, response
+from tests.sources.reading import jsonl
 
 HERE = Path(__file__).parent
 BUILD = HERE / "disturbed_build.py"
@@ -23,6 +26,9 @@ ISOLATED = ["unshare", "--net", "--pid", "--fork", "--kill-child", "--mount-proc
 SETTINGS = {
     "sources.curated.clean": {"source": "speeches", "dedup": "near"},
     "sources.local.crawl": {"path": "pages.warc"},
+    "sources.local.packed": {"path": "packed"},
+    # On Linux, the same folder by a path that leads elsewhere in a worker.
+    "sources.local.private": {"path": "/proc/self/cwd/packed" if sys.platform == "linux" else "packed"},
     "held_out": {"speeches": 5},
     "sources.mixed": {
         "blend": {
@@ -81,6 +87,10 @@ def inputs(tmp_path_factory, prose, gpt2):
     write_params(folder, SETTINGS)
     (folder / "loud.py").write_text("def process(document):\n    return document.text.upper()\n")
     (folder / "pages.warc").write_bytes(b"".join(response(page(f"<p>{text}</p>")) for text in prose[:50]))
+    (folder / "packed").mkdir()
+    for index in range(3):
+        rows = jsonl({"text": text} for text in prose[index::3])
+        (folder / f"packed/{index}.jsonl.gz").write_bytes(gzip.compress(rows.encode(), 1))
     chats = [
         [
             {"role": "user", "content": text[:99], "train": False},
@@ -135,12 +145,15 @@ def test_a_cluster_that_loses_workers_changes_no_byte(inputs, with_one_worker, t
         shutil.copytree(ROOT / package, project / package)
     (project / "corpusmill/core/edited.py").write_text(EDITED)
     (project / "where.py").write_text(WHERE_AM_I)
-    script = f"python {BUILD} {graves} && CORPUSMILL_RAY_ADDRESS=ray://127.0.0.1:10001 python where.py"
+    outside = "export CORPUSMILL_RAY_ADDRESS=ray://127.0.0.1:10001"
+    script = f"python {BUILD} {graves} && {outside} && python -m stages.ingest packed && python where.py"
     with tempfile.TemporaryDirectory() as short:  # Ray's socket paths have a length limit
         env = {"RAY_TMPDIR": short, "CORPUSMILL_RAY_ADDRESS": "127.0.0.1:6379"}
         result = run(project, *ISOLATED, sys.executable, HERE / "two_nodes.py", script, env=env)
     assert outputs(project) == with_one_worker
     assert len(list(graves.iterdir())) >= 6
+    assert re.findall(r"(\w+) read packed/.* here", result.stdout) == ["private"] * 3
+    assert re.findall(r"(\w+): a Ray worker can't reach packed/0", result.stderr) == ["private"]
     assert result.stdout.split()[-1] == "2"  # both nodes worked, also for a driver outside the cluster
 
 

@@ -36,6 +36,14 @@ def test_an_error_arrives_after_the_results_before_it():
         next(results)
 
 
+def test_an_error_in_making_the_pieces_arrives_after_the_results_before_it(monkeypatch):
+    monkeypatch.setenv("CORPUSMILL_WORKERS", "3")
+    results = ordered_map(abs, map(refuse_three, range(10)))
+    assert [next(results) for _ in range(3)] == [0, 1, 2]
+    with pytest.raises(CorpusmillError, match="three"):
+        next(results)
+
+
 def test_few_pieces_are_in_flight(monkeypatch):
     monkeypatch.setenv("CORPUSMILL_WORKERS", "3")
     pieces = iter(range(1000))

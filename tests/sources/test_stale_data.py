@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.sources import reading
+from corpusmill.sources import file_sequence
 from tests.sources.reading import jsonl, snapshot_of, texts_of, write
 
 pytestmark = pytest.mark.usefixtures("in_project")
@@ -24,7 +24,7 @@ def replace():
     [replace, lambda: write({"p/a.txt": "longer"}), lambda: write({"p/0.txt": "0"}), Path("p/a.txt").unlink],
 )
 def test_a_source_that_changes_while_it_is_read_is_refused(change, budget, monkeypatch):
-    def change_after(*arguments, read=reading.file_rows):
+    def change_after(*arguments, read=file_sequence.file_rows):
         yield from read(*arguments)
         change()
 
@@ -32,7 +32,7 @@ def test_a_source_that_changes_while_it_is_read_is_refused(change, budget, monke
     if budget:  # a folder that is not recent
         monkeypatch.setattr("corpusmill.sources.local._CLOCK_STEP", 50_000_000)
         time.sleep(0.1)
-    monkeypatch.setattr(reading, "file_rows", change_after)
+    monkeypatch.setattr(file_sequence, "file_rows", change_after)
     with pytest.raises(CorpusmillError, match=r"p/.\.txt changed while it was being read"):
         snapshot_of("p", max_documents=budget)
     assert not Path("data/raw/mine").exists()

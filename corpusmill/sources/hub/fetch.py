@@ -17,8 +17,8 @@ from corpusmill.sources.hub.cards import with_card_options
 from corpusmill.sources.hub.crawls import asks_for_crawls
 from corpusmill.sources.hub.listing import Request, list_files
 from corpusmill.sources.hub.remote_files import Downloads, RemoteFile
-from corpusmill.sources.options import ReadOptions
-from corpusmill.sources.reading import SourceFile, in_reading_order, snapshot_files
+from corpusmill.sources.options import ReadOptions, SourceFile
+from corpusmill.sources.reading import in_reading_order, snapshot_files
 
 
 def fetch(
@@ -57,7 +57,10 @@ def fetch(
             setting=setting,
             rows_wanted=partial(_rows_wanted, options, tally),
         )
-        files = (SourceFile(name, partial(_open, downloads, index)) for index, name in enumerate(names))
+        files = [
+            SourceFile(name, partial(_open, downloads, index), listing.sizes[name])
+            for index, name in enumerate(names)
+        ]
         about = asdict(request) | {"config": listing.config, "commit": listing.commit, "files": len(names)}
         if listing.is_partial:
             about["partial"] = True
