@@ -33,7 +33,7 @@ def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document
         key: list(value) if isinstance(value, tuple) else value for key, value in source_settings.items()
     }
     try:
-        # A project's rules for paths are DVC's, which plays no part here.
+        # A placeholder for the path: its checks exist for DVC's sake, and `read` takes any path.
         settings = LocalSource.model_validate(listed | {"path": "any"})
     except ValidationError as error:
         refuse([explain(detail, LocalSource) for detail in error.errors()], _READ)

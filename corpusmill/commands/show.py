@@ -85,7 +85,7 @@ def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
         raise CorpusmillError(f"Name one artifact, or give --find TEXT. The names are: {', '.join(views)}.")
     (view,) = views.values()
     split = arguments.split or "train"
-    if split in ("val", "validation"):  # each trainer's own word is on disk
+    if split in ("val", "validation"):  # shards call it `val`, and chat data `validation`
         split = "val" if view.unit == "position" else "validation"
     rows = _rows(arguments.row, view.count(split), view.unit)
     excerpts = view.show(split, rows, _CONTEXT if arguments.context is None else arguments.context)

@@ -53,8 +53,8 @@ def difference(
     scored = _scored_variances(by_unit, weights, targets)
     trained = jackknife * float(np.square((shifts * weights).sum(axis=1)).sum())
     if seeds == 1:
-        # The luck of one training document resembling one scored document is in both, and counts once.
-        # A transformer's shifts are the n-gram model's, so they can't say how much of its luck is in both.
+        # A chance likeness of a training document to a scored one adds to both variances, so count it once.
+        # A transformer borrows the n-gram model's shifts, so its own overlap is unknown and stays in.
         in_both = jackknife * sum(_scored_variances(row, weights, targets) for row in shifts)
         scored, trained = np.maximum(scored - in_both, 0), max(trained, float(np.sum(in_both)))
     # Pairs of a variance and its degrees of freedom.

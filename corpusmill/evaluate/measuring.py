@@ -42,8 +42,8 @@ def measure_ngrams(name: str, sample: Sample, model: NgramModel, targets: Target
 
     whole = bits_without(range(0))
     changes = np.array(list(thread_map(bits_without, (range(n, n + 1) for n in range(GROUPS))))) - whole
-    # Leaving a group out also leaves fewer tokens, which is no matter of chance: the budget is fixed.
-    # That cost grows with the log of the tokens lost, and is taken off.
+    # Leaving a group out also costs tokens. A real run has a fixed budget, so that is not sampling noise.
+    # Subtract that cost, which is proportional to the log of the share of tokens that remain.
     shrinkage = -np.log1p(-sizes / sample.tokens)
     shifts = changes - np.outer(shrinkage, changes.sum(axis=0) / shrinkage.sum())
     firsts = {int(sizes[:count].sum()): range(count, GROUPS) for count in _CURVE_GROUPS}

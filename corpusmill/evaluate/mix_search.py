@@ -134,7 +134,7 @@ def _improve(loss: Callable[[Parts], float], parts: Parts, limits: list[int], st
         amount = min(step, parts[giver], limits[taker] - parts[taker])
         return changed(parts, {giver: -amount, taker: amount})
 
-    # Two trials a source foretell the outcome of every pair.
+    # Measure each source's slope down and up once, rank all pairs by the sum, and try only the best pairs.
     giving = [slope(place, -min(step, part)) for place, part in enumerate(parts)]
     taking = [slope(place, min(step, limits[place] - part)) for place, part in enumerate(parts)]
     pairs = sorted(permutations(range(len(parts)), 2), key=lambda pair: giving[pair[0]] + taking[pair[1]])
@@ -170,7 +170,7 @@ def _size(supply: Supply, passages: Passages, built: Mapping[str, Any] | None) -
 
 
 def _limit(most: float, present: float) -> int:
-    """A present weight that may well be within the limit is allowed to stay."""
+    """The highest weight to try. `most` is an estimate, so a present weight just over it may stay."""
     allowed = max(most * _SAFE, present if present * _SAFE <= most else 0)
     return min(math.floor(allowed * _WHOLE + 1e-6), _WHOLE)
 

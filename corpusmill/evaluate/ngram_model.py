@@ -41,7 +41,7 @@ class NgramModel:
     places: Ids  # [n - 1, position]: where `Counts` has the n-gram that ends at this scored position
     starts: Ids  # the position of each scored passage's delimiter
     copied: NDArray[np.float32]  # the chance that copying gives each scored token
-    uncopied_share: NDArray[np.float32]  # of all chance there, which is left to the counts
+    uncopied_share: NDArray[np.float32]  # the weight that copying leaves to the counts, at each token
 
     @classmethod
     def for_scoring(cls, passages: Ragged, vocab_size: int) -> "NgramModel":
@@ -108,7 +108,7 @@ def earlier_copies(values: Ids) -> Ids:
 
 
 def _copying(passages: Ragged, places: Ids) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """It depends on the scored text alone. It goes by the two sizes of n-gram below the longest."""
+    """`copied` and `uncopied_share`, from repeats within each passage of the two next-longest n-grams."""
     depths, order = ranks_within(passages.lengths), len(places)
     passage_keys = np.repeat(np.arange(len(passages)) << 32, passages.lengths)
     seen = {size: earlier_copies(passage_keys + places[size - 1]) for size in range(max(order - 3, 1), order)}

@@ -20,7 +20,7 @@ from corpusmill.evaluate.passages import Passages, hashes_and_sizes, independent
 SCORED_BYTES = 1_000_000  # of each target
 _PASSAGE_BYTES = 2000  # so that no one document decides the score
 _GUARDED_BYTES = 8_000_000  # of each target: the scored passages, and the rest of their documents
-_FEWEST_UNITS = 4  # `tune` halves them, and a spread takes two
+_FEWEST_UNITS = 4  # `tune` splits them in half, and a variance needs two
 _ENOUGH_UNITS, _ENOUGH_BYTES = 30, 20_000
 _PASSAGES_DECODED = 100
 

@@ -97,7 +97,7 @@ def plan_upgrade() -> Upgrade:
 def renew(
     upgrade: Upgrade, text: str, stages: dict[str, Any], scripts: dict[str, bytes], written: dict[str, str]
 ) -> None:
-    """Add what every upgrade writes. Its revision speaks for a script, so a new text reruns nothing."""
+    """Add what every upgrade writes. New scripts are entered in dvc.lock, so only revisions cause reruns."""
     for name, content in scripts.items():
         upgrade.write(script_path(name), content)
         for run in upgrade.lock.values():
@@ -140,7 +140,7 @@ def refuse_edits(edited: list[str]) -> None:
 
 
 def _was_run_as_written(dep: dict[str, Any]) -> bool:
-    """Not so if the user's edit built the data, and has been put aside since."""
+    """Whether the script on disk built the data. The user may have built with an edit, and undone it."""
     path = Path(dep["path"])
     return path.is_file() and _md5(path.read_bytes()) == dep.get("md5")
 

@@ -30,7 +30,7 @@ class Memory:
     """What one piece of chats has shown of a template."""
 
     habits: dict[Any, Habits] = field(default_factory=dict)
-    prompts: dict[Any, tuple[str, int]] = field(default_factory=dict)  # and how much of each was shared
+    prompts: dict[Any, tuple[str, int]] = field(default_factory=dict)  # a prompt, and how far it matched
     ends: dict[Any, tuple[str, int]] = field(default_factory=dict)  # a marker, and which one of that name
     writes_calls: bool | None = None
 
@@ -82,7 +82,7 @@ class Answers:
         key = self.shape, roles, self._flags(self.last_users[index]), before is None or self.tags[before][1:]
         if before is not None and (known := self.memory.prompts.get(key)):
             prompt, least = known
-            # Less is shared if the prompt quotes something of its own chat, such as a call's id.
+            # A remembered prompt matches less far if it quotes its own chat, such as a call's id.
             if (shared := self.dialect.shared(prompt, self.seen.text, place)) >= least:
                 return place + shared
         prompt, closing = self._prompt(index, before, self._earlier(index, before))
@@ -145,7 +145,7 @@ class Answers:
         return closers[-1], closers.count(closers[-1])
 
     def _earlier(self, index: int, before: int | None) -> list[Message]:
-        """What a template may look at before `index`: the system turn, the last question, the nearest."""
+        """The turns before `index` that a template may use: the system's, the last user's, the latest."""
         nearest = 0 if before is None else self.tags[before].message
         while nearest and self.messages[nearest]["role"] == "tool":
             nearest -= 1

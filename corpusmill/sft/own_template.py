@@ -113,11 +113,11 @@ class OwnTemplate:
                 problems.append(problem)
             else:
                 return written._replace(form=form | always)
-        # That a template raises says the least: it may only want another form.
+        # Prefer any other reason to `template_rejects_chat`, which may only mean that the form was wrong.
         raise next((one for one in problems if one.reason != "template_rejects_chat"), problems[0])
 
     def _writes_calls(self, memory: Memory) -> bool:
-        """If it does, a call left in a row's own tags would teach a second format."""
+        """Whether the template can write a call. If so, calls in a row's own tags would be a second format."""
         if memory.writes_calls is None:
             try:
                 self.write(*_one_call(), memory, may_spell=False)

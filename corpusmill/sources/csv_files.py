@@ -77,7 +77,7 @@ def csv_rows(source: OpenFile) -> Rows:
     # Stray quotation marks join rows silently, and only where each line would also pass for a row.
     all_fit, joined = quoting == "auto", False
     one_column = len(header.names) == 1 and source.suffix != ".tsv"
-    # A writer's hand in one row of a TSV says nothing of the marks in another, unless it quoted the header.
+    # In a TSV, one properly quoted row does not prove that the others are quoted. A quoted header does.
     doubt_each_row = (
         options.quoting == "auto"
         and header.delimiter == "\t"
@@ -90,7 +90,7 @@ def csv_rows(source: OpenFile) -> Rows:
         if doubt_each_row and len(raw) > 1 and all(map(header.fits_unquoted, raw)):
             in_doubt = True
         all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
-        if one_column and all_fit and raw[0].startswith('"'):  # every line fits, so look for a writer's hand
+        if one_column and all_fit and raw[0].startswith('"'):  # any line fits, so judge by the escapes
             all_fit = '""' not in "".join(raw) and (len(raw) > 1 or "," not in raw[0])
         if options.quoting == "auto" and quoting == "none" and '\\"' in raw[0]:  # perhaps from Spark
             in_doubt = in_doubt or any(cell.startswith('"') for cell in raw[0].split("\t"))

@@ -6,7 +6,7 @@ from corpusmill.sources.decoding import OpenFile
 from corpusmill.sources.fields import fields_to_read, starts_chat
 from corpusmill.sources.options import Unreadable
 
-# Under these names, an object that would be a row among others is a row when alone, too.
+# With these suffixes, a file's only object is read as one row, and not as a table of columns.
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
 _SPLIT_KEYS = ("train", "validation", "valid", "val", "dev", "test", "eval")
 
@@ -50,7 +50,7 @@ def refuse_splits(row: dict[str, Any], source: OpenFile) -> None:
     """`{"train": ..., "test": ...}` is no row, be each split a list of texts or a table by its columns."""
     options = source.options
     texts, chat_like = fields_to_read(tuple(row), options)
-    # Beside splits of rows with text, a `content` only describes them.
+    # If the splits' rows have text, a top-level field such as `content` is a description, not a document.
     has_rows = not options.text_field and any(
         fields_to_read(tuple(row[key][0]), options)[0] for key in _lists_of_objects(row)
     )

@@ -130,7 +130,7 @@ def _size(node: Any) -> int:
 
 
 def _remove(root: Any, groups: Iterable[list[Any]]) -> None:
-    """A group with half of the text, or nearly all that is left, is spared: many pages are one form."""
+    """Spare a group with half of the text, or nearly all that is left: a <form> may wrap a whole page."""
     left = whole = _size(root)
     spared = 0
     main, has_code = (

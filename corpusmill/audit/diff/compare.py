@@ -74,7 +74,7 @@ class Comparison:
 
     def _source_changes(self, old: _Side, new: _Side) -> Iterator[str]:
         assert old.place and new.place
-        # What the step read. A source from outside stands for itself.
+        # The source that each side was made from. A local or Hub source has none, so take the side itself.
         inputs = [_source(side.revision, side.metrics.get("source")) or side for side in (old, new)]
 
         def same_input(place: Keys) -> bool:

@@ -67,7 +67,7 @@ def _best_dropped(snapshot: Snapshot) -> list[Drop]:
 
 
 def _kept_rows(snapshot: Snapshot, reason: str) -> tuple[str, list[int]]:
-    """The nearest to the cut, where a snapshot can tell. Otherwise some from where the first drops are."""
+    """A label, and kept rows to quote: the nearest to a score's or length's limit, else random ones."""
     if "threshold" in snapshot.manifest:
         column = f"{COLUMN_PREFIX}score"
         scores = thread_map(lambda piece: to_numpy(piece.read([column])[column]), snapshot.pieces)

@@ -109,7 +109,7 @@ def _describe_artifacts(
     with progress("report", total=len(wanted), unit="artifact") as bar:
         for output in wanted:
             assert output.tokenizer
-            # The corpus speaks for the two small splits that are cut from the same source.
+            # `test` and `train` come from the corpus's source, so their frequencies would add nothing.
             in_full = not (output.entry.section == "holdout" and params.corpus)
             artifacts[output.name] = describe(output, tokenizers[output.tokenizer], in_full=in_full)
             bar.update()

@@ -74,7 +74,7 @@ def _label(output: Output) -> str:
 
 
 def _dropped(metrics: Metrics) -> Mapping[str, int]:
-    if "documents_pulled" in metrics:  # the corpus has names of its own
+    if "documents_pulled" in metrics:  # the corpus's metrics have flat `dropped_*` keys, and no tally
         dropped = {
             key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")
         }

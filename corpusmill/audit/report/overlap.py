@@ -104,7 +104,7 @@ def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str
 
 
 def _ngrams_by_text(texts: Ragged) -> tuple[Hashes, NDArray[np.int64]]:
-    """The hashes end to end, and how many each text has that has any."""
+    """All the texts' n-gram hashes, and each text's count. A text too short for one is left out."""
     hashes = token_ngrams(texts.ids)
     ends = np.repeat(texts.offsets[1:], texts.lengths)[: len(hashes)]
     return hashes[np.arange(len(hashes)) + NGRAM <= ends], texts.lengths[texts.lengths >= NGRAM] - NGRAM + 1

@@ -55,7 +55,7 @@ def lengths(subject: Subject) -> str:
 
 def where(subject: Subject) -> str:
     conditions = dict(subject.settings.where or {})
-    if subject.settings.language:  # which has written that column since
+    if subject.settings.language:  # that rule overwrites the column `language`
         conditions.pop("language", None)
     if not conditions:
         raise NotAsked

@@ -140,7 +140,7 @@ def _label(path: Path, reader: Output) -> str:
 
 
 def _stages(output: Output) -> list[Stage]:
-    """But those that only write a stamp, which run again when any source changes."""
+    """The output's stages, except those that only write a stamp: they rerun when any source changes."""
     stages = output.entry.settings.STAGES
     return [stage for stage in stages if not (stage.outs and Path(stage.outs[0]).is_relative_to(_STAMPS))]
 

@@ -45,7 +45,7 @@ def encode_texts(texts: Sequence[str], tokenizer: Tokenizer, setting: str) -> Sc
     changed = sum(
         tokenizer.decode(ids) != text for ids, text in zip(documents.to_lists(), texts, strict=True)
     )
-    # By way of the tokenizer, since a training document can only be read that way.
+    # Training documents exist only as ids, so compare them with text that was encoded and decoded too.
     leaks = LeakCheck.against(decoded(documents, tokenizer))
     return ScoredText(documents, sum(len(text.encode()) for text in texts), changed, leaks)
 

@@ -13,9 +13,9 @@ from corpusmill.project.settings.base import Section
 if TYPE_CHECKING:
     from corpusmill.project.table import Params
 
-# What a setting names. All but a source are paths, which `check` glances at.
+# What a setting names. All but a source are paths, and `check` tests that each is of its kind.
 Role = Literal["source", "tokenizer", "file", "split", "stream", "artifact"]
-# What opens an output. `metrics` has no file but those.
+# What opens an output. `metrics` is for one that writes nothing but metrics.
 Reader = Literal[
     "snapshot", "tokenizer", "bundle", "windows", "stream", "sft", "shards", "held_out", "metrics"
 ]

@@ -58,7 +58,7 @@ class TokenizerSettings(Kind):
     def _holds_bytes(cls, value: object, info: ValidationInfo) -> object:
         if value == "auto":
             return value
-        size = _SIZE.validate_python(value, strict=True)  # apart, so that a mistake gets one message
+        size = _SIZE.validate_python(value, strict=True)  # a union would give two messages
         least = 256 + len(info.data.get("special_tokens", []))
         if size < least:
             raise ValueError(f"the 256 bytes and the special tokens need {least}. Set it to {least} or more.")
