@@ -1,26 +1,35 @@
-"""The whole `tokenizer` stage, beside processes that only read the same text and train."""
+"""The whole `tokenizer` stage, beside processes that only read the same text and train.
+
+The peers get all the text. Their time grows more slowly than the text, so a scaled part would flatter us.
+"""
 
 import json
+from itertools import product
 
-from benchmarks.harness import agree, peer, report, stage
+from benchmarks.harness import agree, peer, project, report, stage
 from benchmarks.inputs import Inputs
 from corpusmill.core.files import read_json
+from corpusmill.tokens.splits import PATTERNS
 
 MEGABYTES = 92
-ENTRIES = 8192 - 6  # the peers have no special tokens
+SIZES = (8192, 32768)
+SPECIAL_TOKENS = 6  # which the peers lack
+SNAPSHOT = "data/raw/speeches"
 
 
 def run(inputs: Inputs) -> None:
-    project = inputs.snapshot(MEGABYTES)
-    ours = stage(project, "tokenizer")
-    merges = read_json(project / "data/tokenizer/tokenizer.json")["model"]["merges"]
-    task = f"`tokenizer`, 8,192 entries from {MEGABYTES * inputs.scale:.0f} MB"
+    folder = inputs.snapshot(MEGABYTES)
+    for split, size in product(PATTERNS, SIZES):
+        project(folder, {"tokenizer.split": split, "tokenizer.vocab_size": size})
+        ours = stage(folder, "tokenizer")
+        merges = read_json(folder / "data/tokenizer/tokenizer.json")["model"]["merges"]
+        task = f"`tokenizer`, `{split}`, {size:,} entries from {MEGABYTES * inputs.scale:.0f} MB"
 
-    theirs = peer(project, "training_alone", "bytes", "data/raw/speeches", ENTRIES)
-    agree(json.loads(theirs.output)["merges"] == merges, "the merges of BpeTrainer")
-    report(task, ours, "`tokenizers` `BpeTrainer`", theirs)
+        theirs = peer(folder, "rustbpe_training", SNAPSHOT, size - SPECIAL_TOKENS, PATTERNS[split])
+        shared = {left + right for left, right in merges} & set(json.loads(theirs.output))
+        agree(len(shared) > 0.98 * len(merges), "the pieces of rustbpe, beyond its other order of ties")
+        report(task, ours, "rustbpe", theirs)
 
-    theirs = peer(project, "rustbpe_training", "data/raw/speeches", ENTRIES)
-    shared = {left + right for left, right in merges} & set(json.loads(theirs.output))
-    agree(len(shared) > 0.98 * len(merges), "the pieces of rustbpe, beyond its other order of ties")
-    report(task, ours, "rustbpe", theirs)
+        theirs = peer(folder, "training_alone", split, SNAPSHOT, size - SPECIAL_TOKENS)
+        agree(json.loads(theirs.output)["merges"] == merges, "the merges of BpeTrainer")
+        report(task, ours, "`tokenizers` `BpeTrainer`", theirs)

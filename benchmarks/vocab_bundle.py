@@ -23,7 +23,7 @@ def run(inputs: Inputs) -> None:
     merges = read_json(project / "data/vocab_bundle/vocab.json")["merges"]
     task = f"`vocab_bundle`, whole stage, {MEGABYTES * inputs.scale:.0f} MB"
 
-    theirs, _ = _train(project, "bytes", project / SNAPSHOT, 8192)
+    theirs, _ = _train(project, "gpt2", project / SNAPSHOT, 8192)
     report(task, ours, "`BpeTrainer`'s training alone: 8,192 byte-level entries from the same text", theirs)
     theirs, their_merges = _train(project, "letters", _write_words(project), len(LETTERS) + len(merges))
     agree(their_merges == merges, "the letter merges")

@@ -6,13 +6,13 @@ from itertools import chain
 
 import rustbpe
 
-from benchmarks.peers.gpt2 import PATTERN, text_batches
+from benchmarks.peers.gpt2 import text_batches
 from corpusmill.core.byte_level import byte_characters
 
 
-def main(folder: str, size: str) -> None:
+def main(folder: str, size: str, pattern: str) -> None:
     tokenizer = rustbpe.Tokenizer()
-    tokenizer.train_from_iterator(chain.from_iterable(text_batches(folder)), int(size), pattern=PATTERN)
+    tokenizer.train_from_iterator(chain.from_iterable(text_batches(folder)), int(size), pattern=pattern)
     pieces = (bytes(piece).decode("latin-1") for piece, _ in tokenizer.get_mergeable_ranks())
     print(json.dumps([piece.translate(byte_characters()) for piece in pieces]))
 

@@ -1,6 +1,6 @@
 """Time `BpeTrainer`'s training, without start-up or reading, and print the seconds and the merges.
 
-`bytes` learns a byte-level BPE from a snapshot. `letters` learns from a file of words already folded.
+A split's name learns a byte-level BPE from a snapshot. `letters` learns from a file of words already folded.
 """
 
 import json
@@ -12,6 +12,8 @@ from string import ascii_lowercase
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
+from corpusmill.tokens.splits import pre_tokenizer
+
 
 def main(kind: str, path: str, size: str) -> None:
     tokenizer = Tokenizer(models.BPE())
@@ -19,11 +21,14 @@ def main(kind: str, path: str, size: str) -> None:
         tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
         alphabet, texts = list(ascii_lowercase), Path(path).read_text().split("\n")
     else:
-        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+        tokenizer.pre_tokenizer = pre_tokenizer(kind)
         alphabet = pre_tokenizers.ByteLevel.alphabet()
         texts = pq.read_table(path, columns=["text"])["text"].to_pylist()
     trainer = trainers.BpeTrainer(
-        vocab_size=int(size), min_frequency=2, initial_alphabet=alphabet, show_progress=False
+        vocab_size=int(size),
+        min_frequency=2 if kind == "letters" else 0,
+        initial_alphabet=alphabet,
+        show_progress=False,
     )
     start = time.perf_counter()
     tokenizer.train_from_iterator(texts, trainer)
