@@ -117,7 +117,7 @@ class OwnTemplate:
         raise next((one for one in problems if one.reason != "template_rejects_chat"), problems[0])
 
     def _writes_calls(self, memory: Memory) -> bool:
-        """Whether the template can write a call. If so, calls in a row's own tags would be a second format."""
+        """Whether the template can write a call. If so, a row's own tags would be a second format."""
         if memory.writes_calls is None:
             try:
                 self.write(*_one_call(), memory, may_spell=False)
