@@ -104,9 +104,10 @@ def _choose(
             text_bytes += sum(
                 len(text.encode()) for text, clean in zip(texts, is_clean, strict=True) if clean
             )
-            spent += int(lengths[chosen[-1]].sum())
+            tokens = int(lengths[chosen[-1]].sum())
+            spent += tokens
             tally.read += len(rows)
             tally.kept += len(chosen[-1])
             tally.drop("shares_scored_text", len(rows) - len(chosen[-1]))
-            bar.update(spent - bar.n)
+            bar.update(tokens)
     return np.sort(np.concatenate(chosen)), text_bytes, tally
