@@ -40,6 +40,7 @@ class Targets:
     passages: Ragged
     unit_of_passage: Ids
     target_of_unit: Ids
+    document_of_unit: Hashes
     unit_bytes: Floats  # of the source's own text, whatever the tokenizer makes of it
     reserved: Hashes  # documents that nothing may train on
     leaks: LeakCheck
@@ -58,9 +59,13 @@ class Targets:
         return self._only(~is_odd), self._only(is_odd)
 
     def as_metrics(self) -> dict[str, dict[str, int]]:
-        units, sizes = np.bincount(self.target_of_unit), np.bincount(self.target_of_unit, self.unit_bytes)
+        sizes = np.bincount(self.target_of_unit, self.unit_bytes)
         return {
-            name: {"documents": int(units[n]), "bytes": int(sizes[n])} for n, name in enumerate(self.names)
+            name: {
+                "documents": len(np.unique(self.document_of_unit[self.target_of_unit == n])),
+                "bytes": int(sizes[n]),
+            }
+            for n, name in enumerate(self.names)
         }
 
     def _only(self, units: NDArray[np.bool_]) -> "Targets":
@@ -70,6 +75,7 @@ class Targets:
             passages=self.passages.take(rows),
             unit_of_passage=(np.cumsum(units) - 1)[self.unit_of_passage[rows]],
             target_of_unit=self.target_of_unit[units],
+            document_of_unit=self.document_of_unit[units],
             unit_bytes=self.unit_bytes[units],
         )
 
@@ -78,7 +84,7 @@ def choose_targets(
     sources: Mapping[str, TargetSource], encoding: Encoding, *, held_out: Iterable[Snapshot] = ()
 ) -> Targets:
     """Nothing will train on the scored documents, nor on those in `held_out`."""
-    scored, guarded, reserved, units = zip(*(_choose(*each) for each in sources.items()), strict=True)
+    scored, guarded, documents, units = zip(*(_choose(*each) for each in sources.items()), strict=True)
     unit_counts = [int(each.max()) + 1 for each in units]
     unit_of_passage = np.concatenate([each + sum(unit_counts[:n]) for n, each in enumerate(units)])
     texts = pa.concat_arrays(scored)
@@ -90,14 +96,15 @@ def choose_targets(
         passages,
         unit_of_passage,
         np.repeat(np.arange(len(sources)), unit_counts),
+        np.concatenate(documents),
         np.bincount(unit_of_passage, np.diff(text_buffers(texts)[1])).astype(np.float64),
-        np.concatenate([*reserved, *(hashes_and_sizes(snapshot)[0] for snapshot in held_out)]),
+        np.concatenate([*documents, *(hashes_and_sizes(snapshot)[0] for snapshot in held_out)]),
         LeakCheck.against(pa.concat_arrays(guarded)),
     )
 
 
 def _choose(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes, Ids]:
-    """The scored texts, all the text of their documents, those documents, and each scored text's unit."""
+    """The scored texts, all the text of their documents, each unit's document, and each text's unit."""
     passages = shuffled_passages(source.snapshot, _PASSAGE_BYTES, "scored").distinct()
     if source.share < 1:
         keys = np.unique(scramble(passages.documents))
@@ -112,7 +119,8 @@ def _choose(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes
         if text_bytes >= SCORED_BYTES:
             break
     scored = passages[np.concatenate(places)] if places else passages
-    distinct, units = np.unique(independent_units(scored.documents, scored.hashes), return_inverse=True)
+    keys = independent_units(scored.documents, scored.hashes)
+    distinct, firsts, units = np.unique(keys, return_index=True, return_inverse=True)
     more = "Hold out more of it, or score a larger source."
     if len(distinct) < _FEWEST_UNITS:
         raise CorpusmillError(
@@ -128,7 +136,7 @@ def _choose(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes
     is_guarded = np.isin(passages.documents, documents)
     is_guarded &= np.cumsum(passages.sizes * is_guarded) <= _GUARDED_BYTES
     is_guarded[np.concatenate(places)] = True
-    return pa.concat_arrays(parts), _joined(passages[is_guarded]), documents, units
+    return pa.concat_arrays(parts), _joined(passages[is_guarded]), scored.documents[firsts], units
 
 
 def _joined(passages: Passages) -> pa.Array:

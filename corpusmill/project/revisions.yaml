@@ -19,6 +19,6 @@ quality: 2
 sft: 2
 chat_sets: 1
 shards: 2
-compare: 1
+compare: 2
 probe: 2
 report: 3

@@ -71,3 +71,10 @@ def test_passages_are_cut_between_characters_and_lose_nothing(tmp_path, small_pi
     for place in np.lexsort((passages.parts, passages.rows)):
         joined[passages.rows[place]] += parts[place].as_py()
     assert joined == texts
+
+
+def test_a_target_of_few_long_documents_counts_documents_and_not_passages(corpora, tmp_path):
+    texts = [" ".join(corpora["speeches"][start : start + 12]) for start in (0, 12, 24)]
+    targets = choose_targets({"t": TargetSource(make_snapshot(tmp_path / "t", texts))}, Encoding(None))
+    assert len(targets.unit_bytes) > 3
+    assert targets.as_metrics()["t"]["documents"] == 3
