@@ -49,7 +49,7 @@ def main() -> None:
         "unused_tokens": int((counts[len(settings.special_tokens) :] == 0).sum()),
         "measured_on": "held_out_text" if has_unseen else "training_text",
         "measured_documents": len(sample),
-        "bytes_per_token": bytes_per_token(tokenizer, sample),
+        "bytes_per_token": bytes_per_token(tokenizer, sample, split=settings.split),
         **measure_gpt2(),
     }
     if held_out:

@@ -19,7 +19,7 @@ from corpusmill.core.progress import progress
 
 _MOST_IN_ROUND = 128
 _SHORTLIST = 2048
-_GROUPS = 16  # a power of two. The first pairs are sorted a group at a time, which halves the peak memory
+_GROUPS = 8  # a power of two. The first pairs are sorted a group at a time, which halves the peak memory
 _NO_PAIR = 0  # what a closed joint holds, and the place between two words
 
 
@@ -37,7 +37,7 @@ def learn(
 ) -> Learned:
     """`wanted` merges, or fewer if no pair is left that occurs `min_count` times.
 
-    `words` are spelled in uint8 indices of `alphabet`.
+    `words` are spelled in uint8 indices of `alphabet`, and none is empty.
     """
     joints = _Joints(words, counts, len(alphabet), wanted)
     pairs, ranking = joints.pairs, _Ranking(joints.pairs, min_count)
@@ -164,18 +164,19 @@ class _Joints:
         self._pair = np.zeros(len(words.ids) + 1, _index_type(len(words.ids)))
         self.pairs = _Pairs(len(words.ids), alphabet + merges)
 
-        is_inside = np.ones(len(self._pair), np.bool_)
-        is_inside[words.offsets] = False
+        codes = np.zeros(len(self._pair), np.uint16)
+        codes[1:-1] = words.ids[:-1].astype(np.uint16) << 8 | words.ids[1:]
+        groups = codes.astype(np.uint8) & (_GROUPS - 1)
+        groups[words.offsets] = _GROUPS  # between words, so in no group
         for group in range(_GROUPS):
-            places = np.flatnonzero(words.ids & (_GROUPS - 1) == group)
-            np.add.at(self.token_counts, words.ids[places], self._weight[places].astype(np.int64))
-            if len(joints := places[is_inside[1:][places]] + 1):
-                codes = words.ids[joints - 1].astype(np.uint16) << 8 | words.ids[joints]
-                order = codes.argsort(kind="stable")
-                codes, joints = codes[order], joints[order]
-                starts, ends = _runs(codes[1:] != codes[:-1])
-                left, right = np.divmod(codes[starts], 256)
-                self._add_pairs(left, right, joints, self._weight[joints], starts, ends)
+            if len(joints := np.flatnonzero(groups == group)):
+                joints = joints.take(codes.take(joints).argsort(kind="stable"))
+                in_order = codes.take(joints)
+                starts, ends = _runs(in_order[1:] != in_order[:-1])
+                left, right = np.divmod(in_order[starts], 256)
+                pair_counts = self._add_pairs(left, right, joints, self._weight.take(joints), starts, ends)
+                np.add.at(self.token_counts, right, pair_counts)
+        np.add.at(self.token_counts, words.ids[words.offsets[:-1]], counts)  # the bytes that end no pair
 
     def merge(self, chosen: Ids, first_token: int) -> None:
         """Close the joints of the chosen pairs, no two of which may overlap."""

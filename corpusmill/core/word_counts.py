@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import as_text_array, offsets_of, text_buffers, texts_from, to_arrow, to_numpy
 
 BYTES_AT_ONCE = 1 << 19  # a batch of this much text stays in the processor's cache
+_FEW_WORDS = 1 << 20
 _PAD = 0xFF  # never part of UTF-8
 _PADDING = np.array([bytes(length).ljust(8, bytes([_PAD])) for length in range(9)]).view("<u8")  # by length
 
@@ -65,7 +66,7 @@ def sum_word_counts(parts: Iterable[WordCounts]) -> WordCounts:
     for part in parts:
         waiting.append(part)
         # Adding hashes the total again, so parts wait until they outweigh it. That keeps time linear.
-        if sum(len(held.counts) for held in waiting) > 2 * len(total.counts):
+        if sum(len(held.counts) for held in waiting) > max(2 * len(total.counts), _FEW_WORDS):
             total, waiting = _add([total, *waiting]), []
     return _add([total, *waiting])
 

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from tokenizers import Tokenizer as HuggingFaceTokenizer
 from tokenizers import decoders, models, processors
 
+from corpusmill.core.arrays import as_text_array
 from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.files import atomic_folder, write_bytes, write_json
 from corpusmill.core.markers import USUAL_NAMES
@@ -16,6 +17,7 @@ from corpusmill.core.merging import Merge
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.tokens.chat_templates import chat_template_for
 from corpusmill.tokens.merges import ALPHABET, learn_merges
+from corpusmill.tokens.split_words import count_words
 from corpusmill.tokens.splits import pre_tokenizer
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
@@ -35,15 +37,17 @@ def train_tokenizer(
 ) -> tuple[Tokenizer, NDArray[np.int64]]:
     """Train, and save to `folder`. Return the tokenizer and each token's count in the text.
 
-    `meanwhile` is other work, which is done in a thread beside the trainer.
+    `meanwhile` is other work, which is done in a thread once the trainer leaves cores idle.
     With `may_be_smaller`, a text that can't fill `vocab_size` gives as many entries as it can.
     `fast` is passed to `load_tokenizer`.
     """
     fixed = len(special_tokens) + len(ALPHABET)
     with ThreadPoolExecutor(1) as beside:
-        other_work = beside.submit(meanwhile)
-        merges, counts = learn_merges(text, vocab_size - fixed, split)
-        other_work.result()
+        jobs = []
+        merges, counts = learn_merges(
+            text, vocab_size - fixed, split, lambda: jobs.append(beside.submit(meanwhile))
+        )
+        jobs[0].result()
     entries = [*special_tokens, *ALPHABET, *(left + right for left, right in merges)]
     if len(entries) < vocab_size and not may_be_smaller:
         raise budget_missed("tokenizer.vocab_size", vocab_size, len(entries), "entries")
@@ -58,8 +62,14 @@ def train_tokenizer(
     return tokenizer, np.pad(counts, (len(special_tokens), 0))
 
 
-def bytes_per_token(tokenizer: Tokenizer, texts: list[str]) -> float:
-    return round(sum(len(text.encode()) for text in texts) / len(tokenizer.encode(texts).ids), 4)
+def bytes_per_token(tokenizer: Tokenizer, texts: list[str], *, split: str | None = None) -> float:
+    """Given the `split` that the tokenizer was trained with, each distinct word is encoded only once."""
+    if split is None:
+        tokens = len(tokenizer.encode(texts).ids)
+    else:
+        counted = count_words(as_text_array(texts), split)
+        tokens = int(counted.counts @ tokenizer.encode(counted.words).lengths)
+    return round(sum(len(text.encode()) for text in texts) / tokens, 4)
 
 
 def _save(

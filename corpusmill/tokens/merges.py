@@ -1,5 +1,6 @@
 """Learn the merges of a byte-level BPE from a snapshot: count its words, and then merge their bytes."""
 
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import numpy as np
@@ -17,9 +18,19 @@ ALPHABET = sorted(byte_characters())  # in the order of their ids, which decides
 _MANY_MARKS = 0.02  # of the characters; Hindi has about 0.3
 
 
-def learn_merges(text: Snapshot, count: int, split: str) -> tuple[list[merging.Merge], NDArray[np.int64]]:
-    """Up to `count` merges, and how often the text has each token: `ALPHABET`'s, and then the merges'."""
-    counted = sum_word_counts(text.map(partial(_words_of, split), "words"))
+def learn_merges(
+    text: Snapshot, count: int, split: str, once_read: Callable[[], object]
+) -> tuple[list[merging.Merge], NDArray[np.int64]]:
+    """Up to `count` merges, and how often the text has each token: `ALPHABET`'s, and then the merges'.
+
+    Reading takes every core, and the rest only one. `once_read` is called between the two.
+    """
+
+    def parts() -> Iterator[WordCounts]:
+        yield from text.map(partial(_words_of, split), "words")
+        once_read()
+
+    counted = sum_word_counts(parts())
     if split != "o200k" and (share := mark_share(counted)) > _MANY_MARKS:
         warn(
             f"params.yaml: tokenizer.split is {split}, which never joins a letter to a vowel sign or another "

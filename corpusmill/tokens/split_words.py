@@ -1,7 +1,7 @@
 """Count the words that a split finds in texts, exactly as `tokenizers` finds them.
 
 A regex is too slow to run over all the text, so the text is reduced twice. It is cut before spaces into
-chunks, and only the distinct chunks go on. Each of those has a shape, such as ` Aa's!` for ` Émile's,`,
+chunks, and only the distinct chunks go on. Each of those has a shape, such as ` Aa's` for ` Émile's`,
 and only the distinct shapes meet the regex.
 """
 
@@ -33,6 +33,8 @@ _STAND_INS = {
     r"[\p{Lm}\p{Lo}]": "ª",
 }
 _MAY_BE_IN_ENDING = np.isin(np.arange(256), list(b"strevmldSTREVMLD"))
+_IS_LETTER = np.isin(np.arange(256), list("Aaª".encode("latin-1")))
+_ENDS_LETTERS = np.isin(np.arange(256), list(b"!/0 \t\r\n"))
 _SHORT_SHAPE = 64  # symbols. Longer shapes seldom come again
 
 _known_symbols = np.zeros(0x110000, np.uint8)  # by code point, and 0 until it is needed
@@ -44,7 +46,7 @@ def count_words(texts: pa.Array, split: str) -> WordCounts:
     is_first = np.zeros(len(data) + 1, np.bool_)  # of a chunk's bytes
     is_first[offsets] = True
     places, symbols = _shape_symbols(data, is_first[:-1])
-    shapes = pc.dictionary_encode(texts_from(symbols, np.flatnonzero(np.append(is_first[places], True))))
+    shapes = pc.dictionary_encode(_shapes(symbols, is_first[places]))
     flags = [
         (_remembered_word_starts if len(shape) <= _SHORT_SHAPE else _word_starts)(split, shape)
         for shape in shapes.dictionary.cast(pa.large_binary()).to_pylist()
@@ -96,6 +98,15 @@ def _shape_symbols(data: Bytes, is_first: NDArray[np.bool_]) -> tuple[Ids, Bytes
     is_kept &= data & 0xC0 != 0x80  # the later bytes of a character
     places = np.flatnonzero(is_kept | is_first)
     return places, symbols[places]
+
+
+def _shapes(symbols: Bytes, is_first: NDArray[np.bool_]) -> pa.Array:
+    """The chunks' symbols, cut again where a number or letters end in every split. Far fewer are distinct."""
+    before, after = symbols[:-1], symbols[1:]
+    is_cut = np.append(is_first, True)
+    is_cut[1:-1] |= (before == ord("0")) & (after != ord("0"))
+    is_cut[1:-1] |= _IS_LETTER.take(before) & _ENDS_LETTERS.take(after)
+    return texts_from(symbols, np.flatnonzero(is_cut))
 
 
 @cache

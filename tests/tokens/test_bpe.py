@@ -10,7 +10,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.tokens.bpe import train_tokenizer
+from corpusmill.tokens.bpe import bytes_per_token, train_tokenizer
 from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import held_out, vocab_bundle
 from stages import tokenizer as stage
@@ -134,6 +134,9 @@ def with_odd_and_long_words(prose):
 def test_odd_and_very_long_words_give_bpetrainers_file(workspace, prose, small_pieces, split):
     texts = [*with_odd_and_long_words(prose), " a\u088fb" * 500]  # a letter only from Unicode 17 on
     assert train(texts, vocab_size=1500, split=split) == trained_by_tokenizers(texts, 1500, split)
+    ours = load_tokenizer("data/tokenizer", fast=False)
+    assert read_metrics("tokenizer")["training_tokens"] == len(ours.encode(texts).ids)
+    assert bytes_per_token(ours, texts, split=split) == bytes_per_token(ours, texts)
 
 
 def test_the_merges_equal_those_of_gigatoken_which_trained_the_first_release(workspace, prose):
