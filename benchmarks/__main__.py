@@ -17,6 +17,7 @@ BENCHMARKS = (
     "tokenizer",
     "vocab_bundle",
     "corpus",
+    "streams",
     "shards",
     "sft",
     "chat_tools",

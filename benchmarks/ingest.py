@@ -1,29 +1,46 @@
-"""`ingest` beside a bare pyarrow read and zstd write, at two sizes, to show that memory stays flat."""
+"""`ingest` beside a bare pyarrow read and zstd write, and of compressed files on two cores beside one."""
 
 import hashlib
+import os
 import shutil
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 
 import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
+from zlib_ng import gzip_ng
 
-from benchmarks.harness import agree, peer, project, report, stage
+from benchmarks.harness import Run, agree, measure, peer, project, report, stage
 from benchmarks.inputs import Inputs
 from corpusmill.core.arrays import text_buffers
 from corpusmill.core.files import atomic_folder
+from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import open_snapshot
+
+MEGABYTES = 200
+PACKED_MEGABYTES = 850
+_ROWS_A_FILE = 4000
+_PACKERS: dict[str, Callable[[bytes], bytes]] = {
+    ".jsonl": bytes,
+    ".jsonl.gz": partial(gzip_ng.compress, compresslevel=6),
+    ".jsonl.zst": partial(pa.compress, codec="zstd", asbytes=True),
+}
 
 
 def run(inputs: Inputs) -> None:
-    for megabytes in (200, 2000):
-        parquet = inputs.text(megabytes)
-        for label, source in (("parquet", parquet), ("JSON Lines", _as_json_lines(parquet))):
-            _compare(f"Ingest {megabytes * inputs.scale:.0f} MB of {label}", source, inputs.work / "ingest")
+    folder, parquet = inputs.work / "ingest", inputs.text(MEGABYTES)
+    for label, source in (("parquet", parquet), ("JSON Lines", _as_json_lines(parquet, ".jsonl"))):
+        _beside_pyarrow(f"`ingest`, {MEGABYTES * inputs.scale:.0f} MB of {label}", source, folder)
+    for suffix in (".jsonl.gz", ".jsonl.zst"):
+        source = _as_json_lines(inputs.text(PACKED_MEGABYTES), suffix)
+        size = f"{PACKED_MEGABYTES * inputs.scale:.0f} MB in {len(list(source.iterdir()))} `{suffix}` files"
+        _beside_one_core(f"`ingest`, {size}, on two cores", source, folder)
 
 
-def _compare(task: str, source: Path, folder: Path) -> None:
+def _beside_pyarrow(task: str, source: Path, folder: Path) -> None:
     project(folder, {"sources.local.speeches": {"path": str(source)}})
     ours = stage(folder, "ingest", "speeches")
     theirs = peer(folder, "bare_pyarrow", source, "bare.parquet")
@@ -35,14 +52,37 @@ def _compare(task: str, source: Path, folder: Path) -> None:
     shutil.rmtree(folder)
 
 
-def _as_json_lines(parquet: Path) -> Path:
-    folder = parquet.with_name(f"{parquet.name}-jsonl")
+def _beside_one_core(task: str, source: Path, folder: Path) -> None:
+    (two, of_two), (one, of_one) = (_on_cores(count, source, folder) for count in (2, 1))
+    agree(of_two == of_one, "one core gives another snapshot than two")
+    report(task, two, "itself on one core", one)
+
+
+def _on_cores(count: int, source: Path, folder: Path) -> tuple[Run, object]:
+    """The run, and its snapshot's manifest, which has a hash of the files."""
+    project(folder, {"sources.local.speeches": {"path": str(source)}})
+    cores = ",".join(map(str, sorted(os.sched_getaffinity(0))[:count]))
+    timing = measure(folder, "taskset", "-c", cores, sys.executable, "-m", "stages.ingest", "speeches")
+    manifest = open_snapshot(folder / "data/raw/speeches").manifest
+    shutil.rmtree(folder)
+    return timing, manifest
+
+
+def _as_json_lines(parquet: Path, suffix: str) -> Path:
+    def write(numbered: tuple[int, pa.RecordBatch]) -> None:
+        index, rows = numbered
+        lines = b"".join(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE) for row in rows.to_pylist())
+        (unfinished / f"{index:06d}{suffix}").write_bytes(_PACKERS[suffix](lines))
+
+    folder = parquet.with_name(parquet.name + suffix.replace(".", "-"))
     if not folder.exists():
+        files = map(pq.ParquetFile, sorted(parquet.iterdir()))
         with atomic_folder(folder) as unfinished:
-            for path in parquet.iterdir():
-                with (unfinished / f"{path.stem}.jsonl").open("wb") as file:
-                    for row in pq.ParquetFile(path).read().to_pylist():
-                        file.write(orjson.dumps(row, option=orjson.OPT_APPEND_NEWLINE))
+            list(
+                thread_map(
+                    write, enumerate(rows for file in files for rows in file.iter_batches(_ROWS_A_FILE))
+                )
+            )
     return folder
 
 

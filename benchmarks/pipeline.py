@@ -9,7 +9,7 @@ from benchmarks.inputs import Inputs
 MEGABYTES = 85
 STAGES = (
     *("ingest speeches", "curate clean", "tokenizer", "vocab_bundle", "holdout test", "corpus"),
-    *("communication", "quality", "shards pretrain"),
+    "shards pretrain",
 )
 _COPIED = (
     ".dvc/config",

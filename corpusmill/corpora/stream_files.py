@@ -26,7 +26,7 @@ def recorded_parts(tokens: "Stored | Ids", origins_path: Path) -> Iterator[Strea
     start = 0
     with open_origins(require(origins_path)) as (file, _):
         for batch in file.iter_batches(use_threads=False):
-            origins, first = pa.table(batch).replace_schema_metadata(None), 0
+            origins, first = pa.Table.from_batches([batch]).replace_schema_metadata(None), 0
             offsets = start + offsets_of(to_numpy(origins["tokens"]))
             for documents in document_parts(tokens, offsets):
                 yield Stream(documents, origins.slice(first, len(documents)))

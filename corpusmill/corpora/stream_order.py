@@ -86,11 +86,13 @@ def _as_rows(part: Stream) -> pa.RecordBatch:
     ids = texts_from(
         np.ascontiguousarray(part.documents.ids, np.int32).view(np.uint8), 4 * part.documents.offsets
     )
-    return pa.record_batch(
+    return pa.RecordBatch.from_arrays(
         [*(column.combine_chunks() for column in part.origins.columns), ids], _DOCUMENTS.names
     )
 
 
 def _as_stream(rows: pa.RecordBatch) -> Stream:
     data, offsets = text_buffers(rows["ids"])
-    return Stream(Ragged(data.view(np.int32), offsets // 4), pa.table(rows.select(ORIGINS.names)))
+    return Stream(
+        Ragged(data.view(np.int32), offsets // 4), pa.Table.from_batches([rows.select(ORIGINS.names)])
+    )

@@ -152,9 +152,8 @@ def split_parts(tokens: "Stored | Ids", eos_id: int, file: str) -> Iterator[Stre
         for documents in document_parts(tokens, np.append(start, ends)):
             files = pa.repeat(as_text_array([file])[0], len(documents))
             lines = to_arrow(first + np.arange(len(documents)))
-            yield Stream(
-                documents, origins_of("base", pa.table([files, lines], ["file", "line"]), documents.lengths)
-            )
+            places = pa.Table.from_arrays([files, lines], ["file", "line"])
+            yield Stream(documents, origins_of("base", places, documents.lengths))
             first += len(documents)
         start = ends[-1]
 

@@ -98,10 +98,8 @@ class _Shuffle:
     def _send(self, files: Buckets, positions: Ids, *columns: Ids) -> None:
         blocks = positions // self._size
         places = (positions - blocks * self._size).astype(np.int32)
-        files.deal(
-            pa.record_batch(list(map(to_arrow, [places, *columns])), _REQUESTS.names[: 1 + len(columns)]),
-            blocks,
-        )
+        arrays = list(map(to_arrow, [places, *columns]))
+        files.deal(pa.RecordBatch.from_arrays(arrays, _REQUESTS.names[: len(arrays)]), blocks)
 
 
 def _order_after(partners: Ids) -> Ids:

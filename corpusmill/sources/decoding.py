@@ -39,6 +39,7 @@ _UNPACKERS: dict[bytes, Callable[[], Any]] = {
     rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
     rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.ZstdDecompressor, options=_LONG_WINDOW),
 }
+_DAMAGE: tuple[Any, ...] = (EOFError, OSError, zlib_ng.error, lzma.LZMAError, zstd.ZstdError)
 
 
 class OpenFile(NamedTuple):
@@ -80,7 +81,7 @@ def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
             unpacked += len(block)
             check_expansion(unpacked, size)
             yield block
-    except (EOFError, OSError, zlib_ng.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except _DAMAGE as error:
         raise damaged("compressed", error) from None
 
 
