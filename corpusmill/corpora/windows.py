@@ -1,5 +1,6 @@
 """Fixed windows, one a document: BOS and its first tokens, distinct and disjoint from the test split."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -62,11 +63,39 @@ def build_windows(
     """The first `rows` windows that are not in `test`, not near it, not held out and not repeats."""
     index = NgramIndex.of(token_ngrams(test[:, 1:])) if test is not None and max_test_overlap else None
     in_test = set(row_digests(test)) if test is not None else set()
-    ngrams = max(1, seq_len - NGRAM)
+    find = partial(_candidates, tokenizer, seq_len, index, held_out.screen)
+    choose = partial(_choose, in_test=in_test, rows=rows, max_test_overlap=max_test_overlap)
+    # A small split seldom needs a whole piece encoded, so try the first few documents alone.
+    likely = 2 * (rows + len(in_test)) if rows else len(source)
+    for part in [source.head(likely), source] if likely < source.pieces[0].documents else [source]:
+        windows = choose(part, part.map(find, setting))
+        if windows.tally.kept == rows:
+            break
+    tally = windows.tally
+    if rows is not None and tally.kept < rows:
+        detail = f"windows ({tally.read} documents; dropped: {dict(+tally.dropped) or 'none'})"
+        raise budget_missed(setting, rows, tally.kept, detail)
+    if tally.kept == 0:
+        raise CorpusmillError(
+            f"params.yaml: {source.name} gave no windows (dropped: {dict(+tally.dropped)}). "
+            "Lower windows.seq_len, or give it more text."
+        )
+    return windows
+
+
+def _choose(
+    source: Snapshot,
+    pieces: Iterable[_Candidates],
+    *,
+    in_test: set[bytes],
+    rows: int | None,
+    max_test_overlap: float | None,
+) -> Windows:
+    """There may be fewer than `rows`."""
     seen: set[bytes] = set()
     tally, tokens, origins = Tally(), [], []
-    pieces = source.map(partial(_candidates, tokenizer, seq_len, index, held_out.screen), setting)
     for piece, found in zip(source.pieces, pieces, strict=True):
+        ngrams = max(1, found.tokens.shape[1] - NGRAM)
         near = (found.shared_ngrams / ngrams >= (max_test_overlap or np.inf)).tolist()
         kept, pulled, judged = [], piece.documents, len(near)
         for row, digest in enumerate(found.digests):
@@ -90,15 +119,8 @@ def build_windows(
         origins.append(found.origins.take(to_arrow(np.array(kept, np.int64))))
         if tally.kept == rows:
             break
-    if rows is not None and tally.kept < rows:
-        detail = f"windows ({tally.read} documents; dropped: {dict(+tally.dropped) or 'none'})"
-        raise budget_missed(setting, rows, tally.kept, detail)
-    if tally.kept == 0:
-        raise CorpusmillError(
-            f"params.yaml: {source.name} gave no windows (dropped: {dict(+tally.dropped)}). "
-            "Lower windows.seq_len, or give it more text."
-        )
-    return Windows(np.concatenate(tokens), origins_of(source.name, pa.concat_tables(origins), seq_len), tally)
+    chosen = np.concatenate(tokens)
+    return Windows(chosen, origins_of(source.name, pa.concat_tables(origins), chosen.shape[1]), tally)
 
 
 def corpus_metrics(windows: Windows, test: Rows, train: Rows) -> dict[str, int]:

@@ -9,8 +9,9 @@ from corpusmill.core.arrays import as_text_array
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.ngrams import NgramIndex, token_ngrams
 from corpusmill.core.origins import read_origins
+from corpusmill.core.snapshots import open_snapshot
 from corpusmill.corpora.heads import first_tokens
-from corpusmill.corpora.windows import count_rows_in
+from corpusmill.corpora.windows import build_windows, count_rows_in
 from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import corpus, held_out, holdout
 from tests.helpers import download_tokenizer, make_snapshot, read_metrics, reference_encoder, write_params
@@ -176,3 +177,11 @@ def test_held_out_text_stays_in_the_test_split_alone_even_as_the_head_of_a_page(
     counts = {"documents_pulled": 7, "documents_too_short": 1, "dropped_held_out": 2}
     counts |= {"dropped_near_held_out": 1, "dropped_contains_held_out": 1}
     assert read_metrics("corpus").items() >= counts.items()
+
+
+@pytest.mark.parametrize("short", [0, 40])
+def test_a_small_split_is_the_same_wherever_in_a_piece_it_ends(tmp_path, tokenizer, encode, prose, short):
+    make_snapshot(tmp_path / "source", ["Too short."] * short + prose[:30])
+    built = build_windows(open_snapshot(tmp_path / "source"), tokenizer, seq_len=128, rows=5, setting="rows")
+    assert built.tokens.tolist() == windows(encode, prose[:5])
+    assert built.tally.read == short + 5
