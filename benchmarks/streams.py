@@ -1,7 +1,8 @@
 """`communication` and `quality` at one size and at ten times that size, to show that memory stays flat."""
 
-import filecmp
 import shutil
+from functools import cache
+from hashlib import sha256
 from pathlib import Path
 
 from benchmarks.harness import ROOT, Run, agree, project, released_stage, report, stage
@@ -9,9 +10,16 @@ from benchmarks.inputs import GPT2, Inputs
 
 MEGABYTES = 85
 SHUFFLES = ("documents", "none", "tokens")
+_OUTPUTS = ("data/quality_corpus.pt", "data/origins/quality_corpus.parquet")
+_SETTINGS = {
+    "communication.sources": {"speeches": 1},
+    "quality.sources": {"docs": 3},
+    "sources.local.docs.path": str(ROOT / "docs"),
+}
 
 
 def run(inputs: Inputs) -> None:
+    _check_against_release(inputs)
     small, large = (_runs(inputs, size) for size in (MEGABYTES, 10 * MEGABYTES))
     for task, ours in small.items():
         report(
@@ -20,29 +28,37 @@ def run(inputs: Inputs) -> None:
 
 
 def _runs(inputs: Inputs, megabytes: int) -> dict[str, Run]:
-    folder = inputs.work / "streams"
-    shutil.rmtree(folder, ignore_errors=True)
-    settings = {"communication.sources": {"speeches": 1}, "quality.sources": {"docs": 3}}
-    project(folder, settings | {"sources.local.docs.path": str(ROOT / "docs")})
-    shutil.copytree(ROOT / GPT2, folder / GPT2)
-    stage(folder, "ingest", "docs")
-    (folder / "data/raw/speeches").symlink_to(inputs.snapshot(megabytes) / "data/raw/speeches")
+    folder = _project(inputs, megabytes)
     runs = {"`communication`": stage(folder, "communication")}
     for shuffle in SHUFFLES:
-        project(folder, settings | {"quality.shuffle": shuffle})
+        project(folder, _SETTINGS | {"quality.shuffle": shuffle})
         runs[f"`quality`, `shuffle: {shuffle}`"] = stage(folder, "quality")
-    if megabytes == MEGABYTES:
-        _check_against_release(folder)
+        (folder / _OUTPUTS[0]).unlink()
     shutil.rmtree(folder)
     return runs
 
 
-def _check_against_release(folder: Path) -> None:
+@cache  # one round is enough
+def _check_against_release(inputs: Inputs) -> None:
     """The first release held the whole stream, and shuffled and saved it with torch."""
-    files = [Path("data/quality_corpus.pt"), Path("data/origins/quality_corpus.parquet")]
-    for file in files:
-        (folder / file).rename(folder / file.name)
-    released_stage(folder, "communication")
-    released_stage(folder, "quality")
-    for file in files:
-        agree(filecmp.cmp(folder / file, folder / file.name, shallow=False), f"{file} is not the release's")
+    folder = _project(inputs, MEGABYTES)
+    digests: dict[str, list[bytes]] = {"documents": [], "tokens": []}
+    for run_stage in (stage, released_stage):
+        run_stage(folder, "communication")
+        for shuffle, found in digests.items():
+            project(folder, _SETTINGS | {"quality.shuffle": shuffle})
+            run_stage(folder, "quality")
+            found.append(sha256(b"".join((folder / file).read_bytes() for file in _OUTPUTS)).digest())
+    for shuffle, (ours, theirs) in digests.items():
+        agree(ours == theirs, f"`quality` with `shuffle: {shuffle}` is not the release's")
+    shutil.rmtree(folder)
+
+
+def _project(inputs: Inputs, megabytes: int) -> Path:
+    folder = inputs.work / "streams"
+    shutil.rmtree(folder, ignore_errors=True)
+    project(folder, _SETTINGS)
+    shutil.copytree(ROOT / GPT2, folder / GPT2)
+    stage(folder, "ingest", "docs")
+    (folder / "data/raw/speeches").symlink_to(inputs.snapshot(megabytes) / "data/raw/speeches")
+    return folder
