@@ -1,7 +1,7 @@
 """Run the ordered map's pieces on the user's Ray cluster. This only ever connects; it starts no cluster.
 
-Pieces travel as bytes and the package's own source is sent along, so the workers need no shared
-file system and run the same code as the driver.
+Pieces travel as bytes and the package's own source is sent along, so the workers run the same code as
+the driver, and need no shared file system. Only `ingest` uses one, if it is there.
 """
 
 import logging

@@ -1,4 +1,4 @@
-"""The one parallel seam: map a pure function over fixed pieces, and yield the results in order.
+"""All parallel work: map a pure function over fixed pieces, and yield the results in order.
 
 Pieces never depend on the worker count. Budgets, duplicate removal, randomness and float arithmetic
 stay with the caller, so the bytes of an output don't depend on where its pieces were computed.

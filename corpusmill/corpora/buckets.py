@@ -16,7 +16,7 @@ _LEAST_WRITE_BYTES = 32 << 10
 
 
 def bucket_bytes(total_bytes: int) -> int:
-    """How much to hold at a time. Dealing that much to all the buckets must still give each a fair write."""
+    """How much to hold at a time. It grows with the total, or each bucket's writes would become tiny."""
     return max(LEAST_BUCKET_BYTES, math.isqrt(total_bytes * _LEAST_WRITE_BYTES))
 
 

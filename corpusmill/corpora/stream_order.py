@@ -54,7 +54,8 @@ def shuffled_documents(parts: Iterable[Stream], eos_id: int, seed: int, *, size:
     That order sorts the documents by random keys. So each bucket gets a range of keys, and is sorted alone.
     """
     at_once = bucket_bytes(size)
-    bucket_count, count, unfinished_keys = size // at_once + 1, 0, []
+    bucket_count, count = size // at_once + 1, 0
+    unfinished_keys: list[int] = []  # of up to two documents that lack the end-of-text id
 
     def keyed() -> Iterator[pa.RecordBatch]:
         nonlocal count

@@ -85,7 +85,7 @@ def distinct_parts(
     )
     for stream, characters, hashes, likeness in held_out.keep_out(source, tally).map(encode, source.name):
         count_drops(likeness, tally)
-        kept = np.flatnonzero(~is_dropped(likeness))
+        kept: Ids = np.flatnonzero(~is_dropped(likeness))
         kept = _passing(kept, characters[kept] >= min_chars, "too_short", tally)
         kept = _passing(kept, stream.documents.lengths[kept] > 1, "no_tokens", tally)
         kept = _passing(kept, remember([hashes[row] for row in kept.tolist()]), "duplicate", tally)

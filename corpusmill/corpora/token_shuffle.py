@@ -55,7 +55,7 @@ class _Shuffle:
 
     def swap(self, block: int) -> int:
         tokens, start = self._read(block), block * self._size
-        places = np.arange(len(tokens))
+        places: Ids = np.arange(len(tokens))
         if self.count < MANY_TOKENS:
             # Partners are later, so the block has had all its requests, and they precede its own swaps.
             self._answer(block, tokens)
@@ -126,6 +126,6 @@ def _exchange(values: Ids, places: Ids, new: Ids) -> Ids:
     again = np.flatnonzero(places[1:] == places[:-1])
     old[again + 1] = new[again]
     values[places] = new  # where a place is repeated, NumPy keeps the last
-    displaced = np.empty_like(old)
+    displaced: Ids = np.empty_like(old)
     displaced[order] = old
     return displaced

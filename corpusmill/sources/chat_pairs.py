@@ -8,7 +8,7 @@ from corpusmill.sources.messages import Said, read_message, role_name
 
 MESSAGE_FIELDS = ("messages", "conversations", "conversation")
 PROMPT_FIELDS = ("instruction", "prompt", "question", "input")
-QUESTION_FIELDS = ("prompt", "question", "query", "problem")  # these follow a general instruction
+QUESTION_FIELDS = ("prompt", "question", "query", "problem")  # placed after the row's `instruction`
 CONTEXT_FIELDS = ("input", "context")
 ANSWER_FIELDS = ("output", "response", "completion", "answer", "chosen")
 REJECTED_FIELDS = ("rejected", "rejected_response")
@@ -104,7 +104,7 @@ def _repeats_prompt(answer: list[Said]) -> bool:
 
 
 def _continued(asked: list[Said], answer: list[Said], notes: Counter[str]) -> list[Said]:
-    """A prompt and its answer, once each: the answer may hold the whole chat. No prompt is a target."""
+    """The prompt, not trained on, and then its answer. An answer may repeat the prompt, which comes once."""
     if not answer or not asked:
         return asked + answer
     if not _repeats_prompt(answer):

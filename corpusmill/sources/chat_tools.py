@@ -23,7 +23,7 @@ _SENTENCE_END = re.compile(r"(?<=[.!?])(?=\s)|(?<=\0)(?=\n)")
 
 
 def tools_text(tools: list[Any]) -> str:
-    """The definitions as a plain turn holds them."""
+    """The definitions as text, for a template that takes no `tools`."""
     return "\n".join(["<tools>", *(t if isinstance(t, str) else as_json(t) for t in tools), "</tools>"])
 
 

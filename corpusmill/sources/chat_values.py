@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-# The closing quotes are optional, so that an open one is passed once, and not once for each escape.
+# The closing quotes are optional. Otherwise an unclosed string would be scanned again from each escape.
 _STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
 _NUMPY_NOTATION = re.compile(
     rf"""(?P<value>{_STRING}|[}}\])])(?P<gap>\s++(?=['"{{\[]|array\())?"""

@@ -186,7 +186,7 @@ def _with_tool_names(messages: list[Message]) -> list[Message]:
 
 
 def _pair_sides(row: dict[str, Any], rejected_field: str, turns: list[Turn]) -> dict[str, Any]:
-    """Nothing if a side can't be read, since the chat itself can still be used."""
+    """A preference pair's answers. None of them if one can't be read, since the chat itself is usable."""
     sides = {"rejected": rejected_field} | ({"chosen": "chosen"} if first_filled(row, ["chosen"]) else {})
     records = {}
     with suppress(UnusableChat):
@@ -206,7 +206,7 @@ def _texts(turns: list[Turn]) -> list[str]:
 
 
 def _labelled(record: dict[str, Any], row: dict[str, Any], is_good: bool) -> dict[str, Any]:
-    """A bad answer leaves the turns, so that nothing but a KTO set can train on it."""
+    """Add the label. A bad answer moves from `turns` to `rejected`, so that only a KTO set trains on it."""
     turns = record["turns"]
     answers = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
     is_completion = first_filled(row, chat_pairs.MESSAGE_FIELDS) is None and "history" not in row

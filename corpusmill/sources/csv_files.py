@@ -226,7 +226,11 @@ def _header(top: list[str], options: ReadOptions) -> _Header:
 
 
 def _is_row(header: _Header, top: list[str], options: ReadOptions) -> bool:
-    """`1,text,Once` is a row: a value stands beside `text`, or it recurs, in a column of short labels."""
+    """Whether a supposed header, such as `1,text,Once`, is really a row.
+
+    It is if the column under `text` holds only short labels, and either `text` is one of them or another
+    cell of the line looks like a value.
+    """
     names, _ = fields_to_read(tuple(header.names), options)
     if not names or len(header.names) < 2:
         return False
@@ -266,7 +270,7 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:
 
 
 def _is_under_header(above: list[str], width: int) -> bool:
-    """Under `id,type,story`, the line `1,text,Once` is a row. An empty row parts a title from its table."""
+    """Whether a line above, up to the nearest empty row, looks like a header such as `id,type,story`."""
     for delimiter in _DELIMITERS:
         rows = list(_lenient_rows(above, delimiter, skip_spaces=False))
         for cells in takewhile(any, reversed(rows)):

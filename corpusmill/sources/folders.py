@@ -10,12 +10,14 @@ import re
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-
-from pathspec import GitIgnoreSpec, PathSpec
+from typing import TYPE_CHECKING
 
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.sources.dataset_folders import saved_dataset_files
+
+if TYPE_CHECKING:  # a source of one file needs no patterns
+    from pathspec import GitIgnoreSpec
 
 _CLUTTER = re.compile(
     r"(?is)\..*|~\$.*|.*\.dvc|__pycache__|__macosx|thumbs\.db|desktop\.ini|_snapshot\.json"
@@ -23,13 +25,15 @@ _CLUTTER = re.compile(
 )
 
 # Each ignore file's rules, outermost first, with the folder that they are relative to.
-Ignores = tuple[tuple[str, GitIgnoreSpec], ...]
+Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 
 def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
     """Patterns as in .gitignore, in any letter case. The last one that matches a path decides."""
     if not patterns:
         return lambda _: True
+    from pathspec import PathSpec
+
     lines = [pattern.lower().removeprefix("./") for pattern in patterns]
     spec = PathSpec.from_lines("gitignore", ["*", *lines] if lines[0].startswith("!") else lines)
     return lambda path: spec.match_file(path.lower())
@@ -160,6 +164,8 @@ def _inherited_ignores(top: Path, root: Path, name: str) -> Ignores:
 def _ignores_in(file: Path) -> Ignores:
     if not file.is_file():
         return ()
+    from pathspec import GitIgnoreSpec
+
     content = file.read_bytes()
     encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
     lines = content.decode(encoding, "replace").splitlines()
@@ -168,6 +174,8 @@ def _ignores_in(file: Path) -> Ignores:
 
 def _is_pattern(line: str) -> bool:
     """Git passes over a malformed pattern, where pathspec raises."""
+    from pathspec import GitIgnoreSpec
+
     try:
         GitIgnoreSpec.from_lines([line])
     except ValueError:

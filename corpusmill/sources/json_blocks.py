@@ -1,6 +1,6 @@
 """The fast way through JSON Lines: Arrow parses a block whose rows all look like its first few.
 
-Any surprise returns None, and the block is then read row by row. So this path never decides what an
+Anything unusual returns None, and the block is then read row by row. So this path never decides what an
 odd row means, and it never infers a schema, which deep or sparse rows could make enormous.
 """
 

@@ -47,7 +47,7 @@ def may_be_columns(row: dict[str, Any], source: OpenFile) -> bool:
 
 
 def refuse_splits(row: dict[str, Any], source: OpenFile) -> None:
-    """`{"train": ..., "test": ...}` is no row, be each split a list of texts or a table by its columns."""
+    """Refuse an object such as `{"train": ..., "test": ...}`, which holds splits and is not one row."""
     options = source.options
     texts, chat_like = fields_to_read(tuple(row), options)
     # If the splits' rows have text, a top-level field such as `content` is a description, not a document.
@@ -74,7 +74,7 @@ def wrapper_field(row: dict[str, Any], source: OpenFile) -> str | None:
     if options.text_field in lists or any(starts_chat(row[key][0], options) for key in lists):
         return None
     others = [key for key in row if key not in lists]
-    # Beside rows with text, an API's `"message": "ok"` is no document.
+    # If the rows have text, a top-level field such as an API's `"message": "ok"` is not a document.
     if (
         not options.text_field
         and source.suffix not in _LINES_SUFFIXES

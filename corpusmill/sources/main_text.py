@@ -104,7 +104,7 @@ def _parsed(html: str) -> Any:
 
 
 def _has_too_many_attributes(tag: str) -> bool:
-    """The parser compares each with all those before it."""
+    """The parser compares each attribute with all before it, which takes quadratic time."""
     return len(re.sub("\"[^\"]*+\"|'[^']*+'", " ", tag).split(None, MAX_ATTRIBUTES)) > MAX_ATTRIBUTES
 
 
@@ -166,20 +166,20 @@ def _marked_content(body: Any) -> Any:
 
 
 def _article_body(content: Any) -> Any:
-    """A page with several, such as a forum's, has no one article."""
+    """The element marked as the article's body, unless it is small or there are several, as on a forum."""
     found = _select(content, _ARTICLE_BODY)
     is_one = found and all(map(found[0].contains, found))
     return found[0] if is_one and _size(found[0]) >= 0.25 * _size(content) else content
 
 
 def _around_prose(content: Any) -> Any:
-    """The smallest element that holds nine tenths of the prose, code and plain lists, on a page of those."""
+    """If much of the page is prose, code or plain lists, the smallest element with nine tenths of them."""
     blocks = _select(content, "p,pre,td:not(:has(a,p,td)),li:not(:has(a,p,li))")
     sized = [(node, size) for node in blocks if (size := _size(node)) >= _PARAGRAPH or node.tag != "p"]
     ends = list(accumulate(size for _, size in sized))
     if not ends or ends[-1] < 0.35 * _size(content):
         return content
-    # Whatever holds most of the prose holds the block in its middle.
+    # Any such element contains the middle block, so search upward from there.
     node = sized[bisect_left(ends, ends[-1] / 2)][0].parent
     for _ in range(_MOST_MEASURED):
         if node == content:

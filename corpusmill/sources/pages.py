@@ -58,7 +58,8 @@ def decoded_page(body: bytes, encoding: str | None) -> str:
         return body.decode("utf-16", "replace")
     if b"\x1b$" not in body:  # ISO-2022 passes for UTF-8
         with suppress(UnicodeDecodeError):
-            # A crawler may cut a page inside a character. After ASCII alone, that byte may be a letter.
+            # A crawler may cut a page inside a character. But if all else is ASCII, the odd last
+            # byte may be a letter in another encoding.
             text, used = codecs.utf_8_decode(body, "strict", False)
             if used == len(body) or not text.isascii():
                 return text.removeprefix("\ufeff")
