@@ -1,6 +1,5 @@
 """How like a held-out text another text is, by their words and their 13-word n-grams."""
 
-from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import pairwise
@@ -9,11 +8,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, digests, offsets_of, text_buffers
+from corpusmill.core.arrays import Ids, Ragged, Texts, digests, offsets_of, text_buffers
 from corpusmill.core.ngrams import NGRAM, NgramIndex
-from corpusmill.core.words import Words, ranks_within, words_of
-
-_BYTES_AT_ONCE = 1 << 20  # so that the intermediate arrays stay in the processor's cache
+from corpusmill.core.words import Words, ranks_within, small_batches, words_of
 
 
 class Likeness(IntEnum):
@@ -37,7 +34,7 @@ class HeldTexts:
     def of(cls, texts: Texts) -> "HeldTexts":
         ngrams, owners, word_counts = [], [], []
         sizes, fingerprints, first = set[int](), set[bytes](), 0
-        for batch in _batches(texts):
+        for batch in small_batches(texts):
             words = words_of(batch)
             hashes, rows, batch_sizes = words.sought(NGRAM)
             order = np.lexsort((hashes, rows))
@@ -63,7 +60,7 @@ class HeldTexts:
 
     def likeness(self, texts: Texts) -> NDArray[np.uint8]:
         """The highest `Likeness` that holds for each text."""
-        return np.concatenate([self._batch_likeness(batch) for batch in _batches(texts)])
+        return np.concatenate([self._batch_likeness(batch) for batch in small_batches(texts)])
 
     def _batch_likeness(self, texts: pa.Array) -> NDArray[np.uint8]:
         words = words_of(texts)
@@ -95,15 +92,6 @@ class HeldTexts:
             if (counts >= self.halves[owners]).any():
                 found.append(int(rows[start]))
         return found
-
-
-def _batches(texts: Texts) -> Iterator[pa.Array]:
-    """At least one batch, which may be empty."""
-    array = as_text_array(texts)
-    offsets = text_buffers(array)[1]
-    starts = np.flatnonzero(np.diff(offsets[:-1] // _BYTES_AT_ONCE)) + 1
-    for start, end in pairwise([0, *starts.tolist(), len(array)]):
-        yield array.slice(start, end - start)
 
 
 def _fingerprints(texts: pa.Array, words: Words, rows: Ids) -> list[bytes]:

@@ -4,7 +4,10 @@ Scripts without spaces get no dictionary. A Chinese or Japanese character is a w
 Lao, Burmese or Khmer ends at a vowel or tone mark. Unicode's tables come from Arrow, which is pinned.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -21,13 +24,14 @@ from corpusmill.core.arrays import (
     texts_from,
     to_arrow,
 )
+from corpusmill.core.characters import CharacterTable
 from corpusmill.core.ngrams import MULTIPLIER, Hashes, NgramIndex, ngram_hashes
 from corpusmill.core.order import scramble
 
-# A text under the n-gram's size is searched for whole. Under this, it would be found by chance.
+# A text that is shorter than an n-gram is searched for whole, unless it is so short as to match by chance.
 FEWEST_WORDS = 8
 
-_SPACE = ord(" ")
+_BYTES_AT_ONCE = 2 << 20
 # Accents, and the vowel points and lengthening strokes that Hebrew, Arabic and Syriac may leave out.
 _OPTIONAL_MARKS = (
     r"\x{300}-\x{36f}\x{483}-\x{489}\x{591}-\x{5bd}\x{5bf}\x{5c1}\x{5c2}\x{5c4}\x{5c5}\x{5c7}\x{610}-\x{61a}"
@@ -41,9 +45,6 @@ _CHARACTER_RULES = (
     (r"[^\PM\P{Thai}]|[^\PM\P{Lao}]|[^\PM\P{Myanmar}]|[^\PM\P{Khmer}]", " "),  # their marks
     (r"[\p{Han}\p{Hiragana}\p{Katakana}]", r" \0 "),
 )
-_FOLD_ASCII = bytes(c if c > 127 else ord(chr(c).lower()) if chr(c).isalnum() else _SPACE for c in range(256))
-_BLOCK = 256  # code points; no block has both surrogates and characters
-_folded: dict[int, str] = {}
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 
 
@@ -89,16 +90,62 @@ class Words:
 
 
 def words_of(texts: Texts) -> Words:
+    data, offsets = _fold_beyond_ascii(*separated(texts))
+    is_letter = ascii_letters(data)
+    starts, ends = runs_of(is_letter | ascii_digits(data) | (data >= 0x80))
+    lower_case = data | is_letter.view(np.uint8) * np.uint8(0x20)
+    return Words(hash_ranges(lower_case, starts, ends - starts), np.searchsorted(starts, offsets))
+
+
+def small_batches(texts: Texts) -> Iterator[pa.Array]:
+    """At least one batch, each so small that the arrays made from it stay in the processor's cache."""
+    _keep_freed_memory()
+    array = as_text_array(texts)
+    offsets = text_buffers(array)[1]
+    starts = np.flatnonzero(np.diff(offsets[:-1] // _BYTES_AT_ONCE)) + 1
+    for start, end in pairwise([0, *starts.tolist(), len(array)]):
+        yield array.slice(start, end - start)
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Or glibc returns each batch's arrays to the system, and a third of the time goes on page faults.
+
+    It keeps up to twice the largest block that was ever freed, of those under 32 MiB (see mallopt(3)).
+    """
+    np.empty(30 << 20, np.uint8)
+
+
+def separated(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The texts' bytes with a line break before each, and the places of those breaks and of a last one.
+
+    Seven more follow, so that eight bytes can be read from any place.
+    """
     data, offsets = text_buffers(texts)
-    data, offsets = _fold_beyond_ascii(data, offsets)
-    # A space goes around each text, and the padding lets eight bytes be read from any position.
-    spaced = np.insert(data, offsets, _SPACE).tobytes()
-    folded = np.frombuffer(spaced.translate(_FOLD_ASCII) + b" " * 8, np.uint8)
-    is_space = folded == _SPACE
-    edges = np.flatnonzero(is_space[1:] != is_space[:-1]) + 1
-    starts, ends = edges[::2], edges[1::2]
-    first_words = np.searchsorted(starts, offsets + np.arange(len(offsets)))
-    return Words(_hash_ranges(folded, starts, ends - starts), first_words)
+    places = np.concatenate([offsets, np.full(7, len(data))])
+    return inserted(data, places, "\n"), offsets + np.arange(len(offsets))
+
+
+def inserted(data: NDArray[np.uint8], places: Ids, text: str) -> NDArray[np.uint8]:
+    """`np.insert` at sorted places, but several times faster."""
+    parts = texts_from(data, np.concatenate([[0], places, [len(data)]]))
+    one_list = pa.LargeListArray.from_arrays(to_arrow([0, len(parts)]), parts)
+    return text_buffers(pc.binary_join(one_list, as_text_array([text])[0]))[0]
+
+
+# Comparisons are much faster than a table of 256 flags. A byte below the range wraps around to above it.
+def ascii_letters(data: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return (data | np.uint8(0x20)) - np.uint8(ord("a")) < 26
+
+
+def ascii_digits(data: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return data - np.uint8(ord("0")) < 10
+
+
+def runs_of(flags: NDArray[np.bool_]) -> tuple[Ids, Ids]:
+    """Where each run of true flags starts and ends. The first flag and the last must be false."""
+    edges = np.flatnonzero(flags[1:] != flags[:-1])
+    return edges[::2] + 1, edges[1::2] + 1
 
 
 def ranks_within(counts: Ids) -> Ids:
@@ -107,15 +154,27 @@ def ranks_within(counts: Ids) -> Ids:
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
 
 
-def _hash_ranges(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
+def first_bytes(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
+    """Up to eight bytes of each range, as a little-endian number. Seven bytes must follow the last range."""
+    numbers: Hashes = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))[starts]
+    numbers &= _FIRST_BYTES.take(lengths, mode="clip")
+    return numbers
+
+
+def hash_ranges(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
     """Hash eight bytes at a time, which is all that most words have."""
-    blocks = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-    hashes = scramble(blocks[starts] & _FIRST_BYTES[np.minimum(lengths, 8)])
+
+    def further(words: Ids, skipped: Ids) -> Hashes:
+        block = first_bytes(data, starts.take(words) + skipped, lengths.take(words) - skipped)
+        return scramble(block + skipped.astype(np.uint64) * MULTIPLIER)
+
+    hashes = scramble(first_bytes(data, starts, lengths))
     long = np.flatnonzero(lengths > 8)
-    further = (lengths[long] - 1) // 8
-    word, skipped = np.repeat(long, further), 8 * (ranks_within(further) + 1)
-    block = blocks[starts[word] + skipped] & _FIRST_BYTES[np.minimum(lengths[word] - skipped, 8)]
-    np.add.at(hashes, word, scramble(block + skipped.astype(np.uint64) * MULTIPLIER))
+    np.add.at(hashes, long, further(long, np.array([8])))
+    longer = long.compress(lengths.take(long) > 16)
+    blocks = (lengths.take(longer) - 9) // 8
+    words = np.repeat(longer, blocks)
+    np.add.at(hashes, words, further(words, 8 * ranks_within(blocks) + 16))
     return hashes
 
 
@@ -127,31 +186,25 @@ def _fold_beyond_ascii(
     if len(starts) == 0:
         return data, offsets
     lengths = 2 + (data[starts] >= 0xE0).astype(np.int64) + (data[starts] >= 0xF0)
-    points = code_points(data, starts)
-    present = np.bincount(points) > 0
-    replacements = _fold_points(np.flatnonzero(present).tolist())
+    replacements, which = _FOLDED.look_up(code_points(data, starts))
 
     # Cut the bytes into an ASCII run, a character, an ASCII run and so on, and swap the characters.
     bounds = np.concatenate([[0], np.column_stack([starts, starts + lengths]).ravel(), [len(data)]])
     parts = texts_from(data, bounds)
     order = np.arange(len(parts))
-    order[1::2] = len(parts) + (np.cumsum(present) - 1)[points]
-    folded, new_bounds = text_buffers(pa.concat_arrays([parts, replacements]).take(to_arrow(order)))
+    order[1::2] = len(parts) + which.astype(np.int64)
+    choices = pa.concat_arrays([parts, as_text_array(replacements)])
+    folded, new_bounds = text_buffers(choices.take(to_arrow(order)))
     run = 2 * np.searchsorted(starts, offsets)
     return folded, new_bounds[run] + offsets - bounds[run]
 
 
-def _fold_points(points: list[int]) -> pa.Array:
-    """Compiling the rules takes longer than splitting a batch, so the results are kept, a block at a time."""
-    if blocks := sorted({point // _BLOCK for point in points if point not in _folded}):
-        new = [point for block in blocks for point in range(block * _BLOCK, (block + 1) * _BLOCK)]
-        _folded.update(zip(new, _fold_characters([chr(point) for point in new]).to_pylist(), strict=True))
-    return as_text_array([_folded[point] for point in points])
-
-
-def _fold_characters(characters: list[str]) -> pa.Array:
-    folded = pc.utf8_normalize(as_text_array(characters), "NFKD")
+def _fold_characters(characters: pa.Array) -> list[str]:
+    folded = pc.utf8_normalize(characters, "NFKD")
     folded = pc.utf8_lower(pc.utf8_upper(folded))  # by way of upper case, the two small sigmas become one
     for pattern, replacement in _CHARACTER_RULES:
         folded = pc.replace_substring_regex(folded, pattern, replacement)
-    return folded
+    return list(folded.to_pylist())
+
+
+_FOLDED = CharacterTable(_fold_characters)

@@ -1,6 +1,7 @@
 """Which documents of a source are copies of earlier ones: what is compared, and the verdicts."""
 
 from collections.abc import Iterable, Iterator
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,22 +16,17 @@ from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import warn
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.core.turns import has_role, prompts_of, turn_offsets
-from corpusmill.core.words import words_of
+from corpusmill.core.words import small_batches, words_of
 from corpusmill.curate.dropped import Matches, find_matches
-from corpusmill.curate.duplicates import (
-    SLOTS,
-    Signatures,
-    digests_of,
-    first_copies,
-    near_copies,
-    signatures_of,
-)
+from corpusmill.curate.duplicates import Signatures, digests_of, first_copies, signatures_of
+from corpusmill.curate.near import NearCopies
 from corpusmill.curate.operators import spell_operators
 from corpusmill.curate.parts import joined_lines
 from corpusmill.curate.rule import Batch, Failure, Findings, Flags, Rule, as_booleans
 from corpusmill.curate.step import Decision
 
 _SUSPICIOUS_COPIES = 10  # of one document, if they are also a tenth of all
+_VERDICT = np.dtype([("copy", np.int64), ("original", np.int64), ("similarity", np.float32)])
 
 
 @dataclass(frozen=True)
@@ -71,29 +67,27 @@ def fingerprints(table: pa.Table, *, near: bool, shingle_words: int, by_prompt: 
 def find_copies(measured: Iterable[tuple[Ids, Fingerprints]], documents: int, jaccard: float) -> Copies:
     """`measured` gives rows in rising order with their fingerprints, `documents` of them at most."""
     rows, digests = np.zeros(documents, np.int64), np.zeros(documents, "V16")
-    signatures, has_shingles = np.zeros((0, SLOTS), np.uint16), np.zeros(documents, bool)
-    whole, count = None, 0
-    for some_rows, prints in measured:
-        span = slice(count, count := count + len(some_rows))
-        rows[span], digests[span] = some_rows, prints.digests
-        if prints.signatures is not None:
-            if not len(signatures):
-                signatures = np.zeros((documents, SLOTS), np.uint16)
-            if whole is None and prints.whole_signatures is not None:
-                whole = signatures.copy()
-            signatures[span], has_shingles[span] = prints.signatures, prints.has_shingles
-            if whole is not None:
-                whole[span] = (
-                    prints.signatures if prints.whole_signatures is None else prints.whole_signatures
-                )
-    firsts, originals = first_copies(digests[:count]), np.arange(count)
-    similarity = np.zeros(count, np.float32)
-    compared = np.flatnonzero((firsts == originals) & has_shingles[:count])
-    for copy, original, estimate in near_copies(signatures, compared, jaccard, also=whole):
-        originals[copy], similarity[copy] = original, estimate
+    compared, count = np.zeros(documents, bool), 0
+    with closing(NearCopies(jaccard)) as search:
+        for some_rows, prints in measured:
+            span = slice(count, count := count + len(some_rows))
+            rows[span], digests[span] = some_rows, prints.digests
+            if prints.signatures is not None:
+                compared[span] = prints.has_shingles
+                search.add(prints.signatures, prints.whole_signatures)
+        firsts = first_copies(digests[:count])
+        del digests
+        is_copy, compared = firsts != np.arange(count), compared[:count]
+        compared &= ~is_copy
+        near = np.fromiter(search.find(compared) if compared.any() else (), _VERDICT)
+    is_copy[near["copy"]] = True
+    copies = np.flatnonzero(is_copy)
+    originals, similarity = firsts[copies], np.zeros(len(copies), np.float32)
     # An exact copy of a near-duplicate shares its verdict, so that a match is always a kept document.
-    copies = np.flatnonzero(originals[firsts] != np.arange(count))
-    return Copies(rows[copies], rows[originals[firsts[copies]]], similarity[firsts[copies]])
+    is_near = is_copy[originals]
+    verdicts = near[np.searchsorted(near["copy"], originals[is_near])]
+    originals[is_near], similarity[is_near] = verdicts["original"], verdicts["similarity"]
+    return Copies(rows[copies], rows[originals], similarity)
 
 
 def deduplication(source: Snapshot, jaccard: float, setting: str, **options: Any) -> Decision:
@@ -113,8 +107,12 @@ def _measure(options: dict[str, Any], batch: Batch) -> Fingerprints:
 
 
 def _signatures(texts: pa.Array, shingle_words: int) -> tuple[Signatures, Flags]:
-    shingles = words_of(spell_operators(texts)).shingles(shingle_words)
-    return signatures_of(shingles), shingles.counts > 0
+    signatures, has_shingles = [], []
+    for batch in small_batches(texts):
+        shingles = words_of(spell_operators(batch)).shingles(shingle_words)
+        signatures.append(signatures_of(shingles))
+        has_shingles.append(shingles.counts > 0)
+    return np.concatenate(signatures), np.concatenate(has_shingles)
 
 
 def _chosen_turns(chats: pa.ListArray, chosen: Flags) -> pa.ListArray:

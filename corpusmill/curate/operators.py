@@ -9,10 +9,11 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.core.arrays import text_buffers, texts_from
+from corpusmill.core.words import ascii_digits, ascii_letters, inserted
 
 _ASCII_OPERATORS = b"!%&*+/<=>^|~"
 _SPACE = ord(" ")
-_MARKS = bytes(byte in _ASCII_OPERATORS + b"-\xc2\xc3\xe2" for byte in range(256))
+_MAY_START_OPERATOR = np.array([byte in _ASCII_OPERATORS + b"-\xc2\xc3\xe2" for byte in range(256)])
 _LETTERS = np.array([ord("m") + byte % 14 for byte in range(256)], np.uint8)
 _LETTERS[list(_ASCII_OPERATORS)] = list(b"abcedfghijkl")
 _LATIN_OPERATORS = [int.from_bytes(sign.encode()) for sign in "¬±×÷"]
@@ -25,9 +26,11 @@ _IS_OPERAND = np.array(
 def spell_operators(texts: pa.Array) -> pa.Array:
     data, offsets = text_buffers(texts)
     # Line breaks around each text keep its neighbours from counting as operands.
-    data = np.insert(data, np.repeat(offsets, 2), ord("\n"))
+    data = inserted(data, np.repeat(offsets, 2), "\n").copy()
     offsets = offsets + 2 * np.arange(len(offsets))
-    marks = np.flatnonzero(np.frombuffer(data.tobytes().translate(_MARKS), bool))
+    is_common = (data <= _SPACE) | ascii_letters(data) | ascii_digits(data)
+    marks = np.flatnonzero(~(is_common | (data == ord(".")) | (data == ord(","))))
+    marks = marks.compress(_MAY_START_OPERATOR.take(data.take(marks)))
     first, pair = data[marks], data[marks].astype(np.int32) << 8 | data[marks + 1]
     long, latin = np.isin(pair, _MATHEMATICAL_OPERATORS), np.isin(pair, _LATIN_OPERATORS)
     whole = marks[long | latin | (first < 128) & (first != ord("-"))]
@@ -42,4 +45,4 @@ def spell_operators(texts: pa.Array) -> pa.Array:
     places = np.concatenate([places[np.repeat(between, ends - starts)], signs])
     data[places] = _LETTERS[data[places]]
     edges = np.sort(np.concatenate([starts[between], ends[between], signs]))
-    return texts_from(np.insert(data, edges, _SPACE), offsets + np.searchsorted(edges, offsets))
+    return texts_from(inserted(data, edges, " "), offsets + np.searchsorted(edges, offsets))

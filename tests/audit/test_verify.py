@@ -87,7 +87,7 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
         "corpora.windows",
         "corpora.heads",
         "ascii.statistics",
-        "curate.duplicates",
+        *(f"curate.{name}" for name in ("duplicates", "near", "repeats")),
     ]
     builders += [f"sft.{name}" for name in ("build", "examples", "templates", "jinja", "markers", "packing")]
     assert not imported & {f"corpusmill.{name}" for name in builders}

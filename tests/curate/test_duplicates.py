@@ -1,11 +1,13 @@
 import random
+import tracemalloc
 import unicodedata
 
 import numpy as np
 import pytest
 
 from benchmarks.planted import exact_jaccard, plant_copies, score
-from corpusmill.curate import duplicates
+from corpusmill.curate import duplicates, near
+from corpusmill.curate.copies import Fingerprints, find_copies
 
 
 def numbered(start, stop):
@@ -71,18 +73,85 @@ def test_copies_are_found_among_many_pages_of_one_template(curate, monkeypatch):
     assert result.matches == {line + 50: line for line in range(951, 1001)}
 
 
-def test_one_crowded_bucket_does_not_take_quadratic_work():
-    class Counting(np.ndarray):
-        compared = 0
+def copies_among(signatures, digests, jaccard, *, also=None, block=100):
+    """{copy: (original, similarity)}. The first block has no second signatures."""
 
-        def __eq__(self, other):
-            Counting.compared += len(self)
-            return np.asarray(self) == np.asarray(other)
+    def measured():
+        for start in range(0, len(signatures), block):
+            rows = np.arange(start, min(start + block, len(signatures)))
+            whole = also[rows] if also is not None and start else None
+            yield rows, Fingerprints(digests[rows], signatures[rows], rows % 50 != 7, whole)
 
-    signatures = np.random.default_rng(0).integers(0, 2**16, (2000, duplicates.SLOTS), np.uint16)
+    found = find_copies(measured(), len(signatures), jaccard)
+    return dict(zip(found.rows.tolist(), zip(found.originals, found.similarity, strict=True), strict=True))
+
+
+def naive_copies(signatures, digests, jaccard, also):
+    size, firsts, buckets, copies = near.band_size(jaccard), {}, {}, {}
+    for row, signature in enumerate(signatures):
+        if (first := firsts.setdefault(digests[row].tobytes(), row)) != row:
+            copies[row] = copies.get(first, (first, 0))
+        elif row % 50 != 7:
+            bands = [(start, *signature[start : start + size]) for start in range(0, 129 - size, size)]
+            earlier = sorted({other for band in bands for other in buckets.setdefault(band, [])[:32]})
+            shares = np.minimum(*((each[earlier] == each[row]).mean(axis=1) for each in (signatures, also)))
+            if earlier and shares.max() >= jaccard:
+                copies[row] = earlier[shares.argmax()], shares.max()
+            else:
+                for band in bands:
+                    buckets[band].append(row)
+    return copies
+
+
+def random_signatures(count):
+    chance = np.random.default_rng(0)
+    digests = np.frombuffer(bytearray(chance.bytes(16 * count)), "V16")
+    return chance.integers(0, 2**16, (count, duplicates.SLOTS), np.uint16), digests
+
+
+@pytest.mark.parametrize("jaccard", [0.5, 0.8, 0.9])
+def test_copies_equal_those_of_a_naive_search(jaccard):
+    (signatures, digests), chance = random_signatures(650), np.random.default_rng(1)
+    signatures[::3, :40] = 0  # a template, which fills its buckets
+    for row in range(1, len(signatures)):
+        model = chance.integers(row)
+        if row % 2:
+            taken = chance.random(duplicates.SLOTS) < chance.uniform(0.5, 1.1)
+            signatures[row, taken] = signatures[model, taken]
+        elif row % 10 == 0:
+            digests[row] = digests[model]
+    also = signatures.copy()
+    also[100::4, -20:] = 1
+    for second in (None, also):
+        expected = naive_copies(signatures, digests, jaccard, signatures if second is None else second)
+        assert copies_among(signatures, digests, jaccard, also=second) == expected
+        assert sum(similarity > 0 for _, similarity in expected.values()) > 50
+
+
+def test_digests_that_share_one_half_are_different():
+    halves = np.array([[1, 1], [1, 2], [1, 3], [2, 1], [1, 2], [1, 1], [1, 3]], np.uint64)
+    assert duplicates.first_copies(halves.view("V16")[:, 0]).tolist() == [0, 1, 2, 3, 1, 0, 2]
+
+
+def test_one_crowded_bucket_does_not_take_quadratic_work(monkeypatch):
+    compared, agreeing = [], near._SignatureFile.agreeing
+    monkeypatch.setattr(
+        near._SignatureFile, "agreeing", lambda *given: compared.append(len(given[-1])) or agreeing(*given)
+    )
+    signatures, digests = random_signatures(2000)
     signatures[:, :8] = 0
-    assert list(duplicates.near_copies(signatures.view(Counting), np.arange(2000), 0.8)) == []
-    assert 0 < Counting.compared <= 2000 * 32
+    assert copies_among(signatures, digests, 0.8) == {}
+    assert len(compared) > 1900 and max(compared) == 32
+
+
+def test_the_search_holds_far_less_than_a_signature_for_each_document():
+    signatures, digests = random_signatures(50_000)
+    tracemalloc.start()
+    try:
+        assert copies_among(signatures, digests, 0.8, block=500) == {}
+        assert tracemalloc.get_traced_memory()[1] < 64 * len(signatures)
+    finally:
+        tracemalloc.stop()
 
 
 @pytest.mark.parametrize("spacing", ["{}", " {} "])
