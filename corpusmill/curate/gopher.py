@@ -9,17 +9,25 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_numpy
+from corpusmill.core.arrays import Ids, offsets_of, to_numpy
 from corpusmill.core.ngrams import MULTIPLIER, Hashes
 from corpusmill.core.order import scramble
-from corpusmill.curate.parts import SPACES, Parts, lengths_of, lines_of, occurrences, parts_of
-from corpusmill.curate.rule import Batch, Failure, Findings, Flags, flags_of, found, over
+from corpusmill.core.words import hash_ranges, small_batches
+from corpusmill.curate.parts import SPACES, occurrences
+from corpusmill.curate.repeats import find_repeats
+from corpusmill.curate.rule import Batch, Failure, Findings, Flags, found, joined_failures, over
+from corpusmill.curate.spans import Characters, Sort, Spans, lines_and_paragraphs
 
 _FEWEST_WORDS, _MOST_WORDS = 50, 100_000
 _HUGE_BYTES = 1 << 20
 _REST_OF_TOKEN = r"[\pL\pN\pM]*(?:[.,:'’_@][\pL\pN][\pL\pN\pM]*)*"  # as in 1,000.50 and don't
 _TOKEN, _LETTERED_TOKEN = rf"[\pL\pN]{_REST_OF_TOKEN}|\.+|-+|.", rf"\pL{_REST_OF_TOKEN}"
-_STOP_WORDS = ("the", "be", "to", "of", "and", "that", "have", "with")
+_STOP_WORDS = (b"the", b"be", b"to", b"of", b"and", b"that", b"have", b"with")
+_FEWEST_STOP_WORDS = 2
+_EARLY_WORDS = 50  # most texts have enough stop words among these
+_CASE_BITS = np.array([int.from_bytes(b"\x20" * count) for count in range(9)], np.uint64)
+_NO_LETTER = Sort.NUMBER | Sort.ACCENT | Sort.PUNCTUATION
+_BULLETS = "-*•‣◦▪●"
 _TOP_NGRAM_PERCENT = {2: 20, 3: 18, 4: 16}
 _REPEATED_NGRAM_PERCENT = {5: 15, 6: 14, 7: 13, 8: 12, 9: 11, 10: 10}
 
@@ -33,16 +41,21 @@ def huge_word_count(batch: Batch) -> Findings:
 
 def gopher(batch: Batch, *, quality: bool | str, repetition: bool) -> Findings:
     """With `quality="fineweb"`, each punctuation mark counts as a word without letters, as it did there."""
-    texts = batch.texts
-    words, lines = parts_of(pc.utf8_split_whitespace(texts)), lines_of(texts)
+    failures = (list(_failures(texts, quality, repetition)) for texts in small_batches(batch.texts))
+    return map(joined_failures, zip(*failures, strict=True))
+
+
+def _failures(texts: pa.Array, quality: bool | str, repetition: bool) -> Iterator[Failure]:
+    characters = Characters.of(texts)
+    words = characters.words()
+    lines, paragraphs = lines_and_paragraphs(words)
     if quality:
-        yield from _quality(texts, words, lines, count_marks=quality == "fineweb")
+        yield from _quality(words, lines, count_marks=quality == "fineweb")
     if repetition:
-        characters = lengths_of(texts)
-        paragraphs = parts_of(pc.split_pattern_regex(texts, r"\n\s*\n"))
-        yield from _repeated_parts("paragraph", paragraphs, characters)
-        yield from _repeated_parts("line", lines, characters)
-        yield from _repeated_ngrams(words, characters)
+        lengths = to_numpy(pc.binary_length(texts)) - characters.count(characters.continuations)
+        yield from _repeated_parts("paragraph", paragraphs, lengths)
+        yield from _repeated_parts("line", lines, lengths)
+        yield from _repeated_ngrams(words, lengths)
 
 
 def _word_count(count: Ids) -> Failure:
@@ -50,80 +63,143 @@ def _word_count(count: Ids) -> Failure:
     return Failure("gopher_word_count", failed, found(lambda i: f"{count[i]} words"))
 
 
-def _quality(texts: pa.Array, words: Parts, lines: Parts, *, count_marks: bool) -> Iterator[Failure]:
-    bare = pc.replace_substring_regex(words.distinct, r"^[^\pL\pN]+|[^\pL\pN\pM]+$", "")
-    lengths = lengths_of(bare)[words.ids]
-    count, characters = words.total(lengths > 0), words.total(lengths)
+def _quality(words: Spans, lines: Spans, *, count_marks: bool) -> Iterator[Failure]:
+    characters, bare = words.characters, _without_punctuation(words)
+    count, length = bare.total(bare.ends > bare.starts), bare.total(bare.lengths())
     yield _word_count(count)
     yield Failure(
         "gopher_word_length",
-        (characters < 3 * count) | (characters > 10 * count),
-        found(lambda i: f"{characters[i]} characters in {count[i]} words"),
+        (length < 3 * count) | (length > 10 * count),
+        found(lambda i: f"{length[i]} characters in {count[i]} words"),
     )
-    for reason, pattern in (("gopher_hashes", "#"), ("gopher_ellipses", r"\.\.\.|…")):
-        yield over(reason, 10, words.total(words.counting(pattern)), words.counts, "words")
-    bulleted, cut_off = (lines.total(lines.matching(pattern)) for pattern in ("^[-*•‣◦▪●]", r"(\.\.\.|…)$"))
-    yield over("gopher_bullet_lines", 90, bulleted, lines.counts, "lines")
+    yield over("gopher_hashes", 10, characters.count(characters.find("#")), words.counts, "words")
+    dots = characters.runs(characters.find("."))
+    ellipses = dots.total((dots.ends - dots.starts) // 3) + characters.count(characters.find("…"))
+    yield over("gopher_ellipses", 10, ellipses, words.counts, "words")
+    yield over("gopher_bullet_lines", 90, lines.total(lines.start_with(*_BULLETS)), lines.counts, "lines")
+    cut_off = lines.total(lines.end_with("...") | lines.end_with("…"))
     yield over("gopher_ellipsis_lines", 30, cut_off, lines.counts, "lines")
-    if count_marks:
-        tokens, with_letters = (words.total(words.counting(pattern)) for pattern in (_TOKEN, _LETTERED_TOKEN))
-    else:
-        tokens, with_letters = words.counts, words.total(words.matching(r"\pL"))
-    yield over("gopher_words_without_letters", 20, tokens - with_letters, tokens, "words")
-    which = pc.index_in(pc.ascii_lower(bare), as_text_array(_STOP_WORDS))
-    bits = np.zeros(len(bare), np.uint8)
-    bits[flags_of(which.is_valid())] = 1 << to_numpy(which.drop_null())
-    present = np.zeros(len(texts), np.uint8)
-    np.bitwise_or.at(present, words.document, bits[words.ids])
-    stop_words = np.bitwise_count(present)
-    yield Failure("gopher_stop_words", stop_words < 2, found(lambda i: f"{stop_words[i]} of the stop words"))
+    letterless, tokens = _letterless_tokens(words) if count_marks else (_letterless(characters), words.counts)
+    yield over("gopher_words_without_letters", 20, letterless, tokens, "words")
+    stop_words = _stop_words(bare)
+    described = found(lambda i: f"{stop_words[i]} of the stop words")
+    yield Failure("gopher_stop_words", stop_words < _FEWEST_STOP_WORDS, described)
 
 
-def _repeated_parts(name: str, parts: Parts, characters: Ids) -> Iterator[Failure]:
-    repeats = parts.repeats()
-    yield over(f"gopher_repeated_{name}s", 30, parts.total(repeats), parts.counts, f"{name}s")
-    repeated = parts.total(repeats * parts.lengths())
-    yield over(f"gopher_repeated_{name}_chars", 20, repeated, characters, "characters")
+def _without_punctuation(words: Spans) -> Spans:
+    """Each word from its first letter or number to its last, with that one's accents. It may be empty."""
+    characters, starts, ends = words.characters, words.starts.copy(), words.ends.copy()
+    runs = characters.runs(characters.of_sort(Sort.PUNCTUATION | Sort.ACCENT))
+    leading = runs.only(runs.after_space())
+    starts[np.searchsorted(words.starts, leading.starts)] = leading.ends
+    runs = characters.runs(characters.of_sort(Sort.PUNCTUATION))
+    trailing = runs.only(runs.before_space())
+    # Too many words end in punctuation to search for each.
+    ends[np.flatnonzero(_flags(trailing.ends, len(characters.data)).take(ends))] = trailing.starts
+    return Spans(characters, starts, np.maximum(starts, ends, out=ends), words.offsets)
 
 
-def _repeated_ngrams(words: Parts, characters: Ids) -> Iterator[Failure]:
-    lengths = words.lengths()
-    characters_before = offsets_of(lengths)
-    ends = offsets_of(words.counts)[1:]
-    # With the document in the hash, an n-gram repeats only within its own.
-    word_hashes = scramble((words.document * len(words.distinct) + words.ids + 1).astype(np.uint64))
-    starts, hashes = np.arange(len(lengths)), word_hashes
+def _letterless(characters: Characters) -> Ids:
+    runs = characters.runs(characters.of_sort(_NO_LETTER))
+    return runs.only(runs.after_space() & runs.before_space()).counts
+
+
+def _letterless_tokens(words: Spans) -> tuple[Ids, Ids]:
+    """The tokens without letters, and all tokens. A word of letters alone is one token."""
+    others = words.characters.of_sort(_NO_LETTER)
+    mixed = words.only(_flags(np.searchsorted(words.starts, others, "right") - 1, len(words.starts)))
+    encoded = pc.dictionary_encode(mixed.texts())
+    tokens, lettered = (
+        mixed.total(
+            to_numpy(pc.count_substring_regex(encoded.dictionary, pattern))[to_numpy(encoded.indices)]
+        )
+        for pattern in (_TOKEN, _LETTERED_TOKEN)
+    )
+    return tokens - lettered, tokens + words.counts - mixed.counts
+
+
+def _stop_words(bare: Spans) -> Ids:
+    """How many of the stop words each text has, in either case. The count may stop once it is enough."""
+    early = _count_stop_words(bare.first(_EARLY_WORDS))
+    return np.maximum(early, _count_stop_words(bare.first(bare.counts * (early < _FEWEST_STOP_WORDS))))
+
+
+def _count_stop_words(bare: Spans) -> Ids:
+    # This bit makes a letter lower case, and turns no other byte into a letter.
+    spelled = bare.heads() | _CASE_BITS.take(bare.ends - bare.starts, mode="clip")
+    counts: Ids = np.zeros(len(bare.counts), np.int64)
+    for word in _STOP_WORDS:
+        places = np.flatnonzero(spelled == int.from_bytes(word, "little"))
+        counts += np.diff(places.searchsorted(bare.offsets)) > 0
+    return counts
+
+
+def _repeated_parts(name: str, parts: Spans, text_lengths: Ids) -> Iterator[Failure]:
+    # Few parts have the size and the start of another in their text, and only those are compared whole.
+    sizes = parts.ends - parts.starts
+    outlines = scramble(parts.heads()) + sizes.astype(np.uint64)
+    suspects = parts.only(_flags(find_repeats(outlines + _salts(parts)).places, len(sizes)))
+    ids = to_numpy(pc.dictionary_encode(suspects.texts()).indices).astype(np.uint64)
+    repeats = suspects.only(_flags(find_repeats(ids + _salts(suspects)).laters, len(ids)))
+    yield over(f"gopher_repeated_{name}s", 30, repeats.counts, parts.counts, f"{name}s")
+    repeated = repeats.total(repeats.lengths())
+    yield over(f"gopher_repeated_{name}_chars", 20, repeated, text_lengths, "characters")
+
+
+def _repeated_ngrams(words: Spans, text_lengths: Ids) -> Iterator[Failure]:
+    before = np.zeros(len(words.starts) + 1, np.int64)  # the characters of the words before each word
+    np.cumsum(words.lengths(), out=before[1:])
+    sizes = words.ends - words.starts
+    word_hashes = hash_ranges(words.characters.data, words.starts, sizes)
+    word_hashes += sizes.view(np.uint64)  # or NUL characters at a word's end would not count
+    hashes = word_hashes + _salts(words)
+    hashes *= MULTIPLIER
+    hashes[:-1] += word_hashes[1:]
+    # A text's last word starts no pair, so it gets a hash that nothing repeats.
+    last_words = words.offsets[1:][words.counts > 0] - 1
+    hashes[last_words] = scramble(~last_words.astype(np.uint64))
+    starts = np.arange(len(hashes))
     for size in range(2, max(_REPEATED_NGRAM_PERCENT) + 1):
-        fits = starts + size <= ends[words.document[starts]]
-        starts = starts[fits]
-        hashes = hashes[fits] * MULTIPLIER + word_hashes[starts + size - 1]
-        maybe = _may_repeat(hashes)
-        starts, hashes = starts[maybe], hashes[maybe]
-        _, group, counts = np.unique(hashes, return_inverse=True, return_counts=True)
-        # Only an n-gram that repeats can start a longer one that does, so each round is smaller.
-        again = counts[group] > 1
-        starts, hashes, times = starts[again], hashes[again], counts[group][again]
+        repeats = find_repeats(hashes)
         if size in _TOP_NGRAM_PERCENT:
-            documents = words.document[starts]
-            with_spaces = characters_before[starts + size] - characters_before[starts] + size - 1
-            most, taken = np.zeros((2, len(ends)), np.int64)
-            np.maximum.at(most, documents, times)
-            np.maximum.at(taken, documents, np.where(times == most[documents], times * with_spaces, 0))
-            yield over(f"gopher_top_{size}gram", _TOP_NGRAM_PERCENT[size], taken, characters, "characters")
+            firsts = np.sort(starts.take(repeats.firsts) << 32 | repeats.sizes)
+            taken = _top_ngram(words, before, size, firsts >> 32, firsts & 0xFFFFFFFF)
+            yield over(f"gopher_top_{size}gram", _TOP_NGRAM_PERCENT[size], taken, text_lengths, "characters")
         else:
-            repeats = np.delete(starts, np.unique(hashes, return_index=True)[1])
-            covered = np.zeros(len(lengths), bool)
-            for offset in range(size):
-                covered[repeats + offset] = True
-            repeated, percent = words.total(covered * lengths), _REPEATED_NGRAM_PERCENT[size]
-            yield over(f"gopher_repeated_{size}grams", percent, repeated, characters, "characters")
+            covered = _covered(words, before, size, np.sort(starts.take(repeats.laters)))
+            percent = _REPEATED_NGRAM_PERCENT[size]
+            yield over(f"gopher_repeated_{size}grams", percent, covered, text_lengths, "characters")
+        # A longer n-gram can repeat only if both of the shorter ones in it do, so each round is smaller.
+        places = np.flatnonzero(_flags(repeats.places, len(starts)))
+        places = places[:-1].compress(np.diff(starts.take(places)) == 1)
+        starts = starts.take(places)
+        hashes = hashes.take(places) * MULTIPLIER + word_hashes.take(starts + size)
 
 
-def _may_repeat(hashes: Hashes) -> Flags:
-    """True for each hash that occurs twice, and a few others. A plain sort is far faster than `np.unique`."""
-    cells = (hashes >> np.uint64(32)).astype(np.uint32)
-    ordered = np.sort(cells)
-    shift = 32 - min(len(cells).bit_length() + 2, 24)
-    sieve = np.zeros(1 << (32 - shift), bool)
-    sieve[ordered[1:][ordered[1:] == ordered[:-1]] >> shift] = True
-    return sieve.take(cells >> shift)
+def _top_ngram(words: Spans, before: Ids, size: int, starts: Ids, times: Ids) -> Ids:
+    """The characters that each text spends on its most repeated n-gram, or the longest of several."""
+    with_spaces = before.take(starts + size) - before.take(starts) + size - 1
+    texts = np.repeat(np.arange(len(words.counts)), np.diff(np.searchsorted(starts, words.offsets)))
+    best = np.zeros(len(words.counts), np.int64)
+    np.maximum.at(best, texts, times << 32 | with_spaces)
+    return (best >> 32) * (best & 0xFFFFFFFF)
+
+
+def _covered(words: Spans, before: Ids, size: int, starts: Ids) -> Ids:
+    """The characters of each text's words that lie in any of these n-grams."""
+    ends = starts + size
+    ends[:-1] = np.minimum(ends[:-1], starts[1:])
+    return np.diff(
+        offsets_of(before.take(ends) - before.take(starts))[np.searchsorted(starts, words.offsets)]
+    )
+
+
+def _salts(spans: Spans) -> Hashes:
+    """A number for each span's text. Added to their hashes, it makes spans repeat only within a text."""
+    return np.repeat(scramble(np.arange(len(spans.counts), dtype=np.uint64)), spans.counts)
+
+
+def _flags(places: Ids, count: int) -> Flags:
+    flags = np.zeros(count, bool)
+    flags[places] = True
+    return flags

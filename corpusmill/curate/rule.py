@@ -7,6 +7,7 @@ A rule sees only the documents that the rules before it kept, with their changes
 has a value for every document of the batch. It must pickle: a module's function, or a `partial` of one.
 """
 
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Texts, as_text_array, to_arrow, to_numpy
+from corpusmill.core.arrays import Ids, Texts, as_text_array, offsets_of, to_arrow, to_numpy
 from corpusmill.core.snapshots import Piece
 
 Flags = NDArray[np.bool_]
@@ -94,6 +95,18 @@ def found(describe: Callable[[int], str]) -> Details:
 def over(reason: str, percent: int, part: Ids, whole: Ids, unit: str) -> Failure:
     """Thresholds are whole percentages, so that no verdict rests on a worker's float arithmetic."""
     return Failure(reason, 100 * part > percent * whole, found(lambda i: f"{part[i]} of {whole[i]} {unit}"))
+
+
+def joined_failures(failures: Sequence[Failure]) -> Failure:
+    """One reason's failure for a whole batch, from those for its consecutive parts."""
+    offsets = offsets_of([len(failure.failed) for failure in failures]).tolist()
+
+    def details(place: int) -> Mapping[str, Any]:
+        part = bisect_right(offsets, place) - 1
+        describe = failures[part].details
+        return describe(place - offsets[part]) if describe else {}
+
+    return Failure(failures[0].reason, np.concatenate([failure.failed for failure in failures]), details)
 
 
 def flags_of(booleans: "pa.Array | pa.ChunkedArray") -> Flags:

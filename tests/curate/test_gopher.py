@@ -1,18 +1,26 @@
-import re
-from collections import Counter
+import random
+import sys
 
-import pyarrow.compute as pc
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
+from corpusmill.core import words
+from corpusmill.core.arrays import as_text_array
 from corpusmill.curate.gopher import gopher
+from corpusmill.curate.spans import Characters
 from tests.curate.batches import batch_of
+from tests.curate.naive_gopher import naive_quality, naive_repetition
 
 
-def failed(texts, *, quality=False, repetition=False):
+def findings(texts, *, quality=False, repetition=False):
     rules = list(gopher(batch_of(texts), quality=quality, repetition=repetition))
-    return [{name.removeprefix("gopher_") for name, flags, _ in rules if flags[i]} for i in range(len(texts))]
+    return [
+        {name.removeprefix("gopher_"): details(i)["found"] for name, flags, details in rules if flags[i]}
+        for i in range(len(texts))
+    ]
+
+
+def failed(texts, **rules):
+    return list(map(set, findings(texts, **rules)))
 
 
 def plain(count, word="word"):
@@ -52,46 +60,56 @@ def test_as_in_fineweb_each_mark_is_a_word_without_letters():
 
 
 def test_a_huge_text_is_dropped_for_its_word_count_without_being_split(curate, monkeypatch):
-    sizes, split = [], pc.utf8_split_whitespace
-    monkeypatch.setattr(pc, "utf8_split_whitespace", lambda texts: sizes.append(len(texts)) or split(texts))
+    sizes, split = [], Characters.of
+    monkeypatch.setattr(Characters, "of", lambda texts: sizes.append(len(texts)) or split(texts))
     texts = [plain(100_001, "wordswords"), "- " * 600_000, plain(100_000, "wordswords")]
     assert curate(texts, gopher_quality=True).found == {1: "100001 words", 2: "0 words"}
     assert sizes == [1]
 
 
-def naive_repetition(text):
-    shares = {}
-    for name, separator in (("paragraph", r"\n\s*\n"), ("line", "\n")):
-        parts = [part.strip() for part in re.split(separator, text) if part.strip()]
-        repeats = [part for index, part in enumerate(parts) if part in parts[:index]]
-        shares[f"repeated_{name}s"] = len(repeats), len(parts), 30
-        shares[f"repeated_{name}_chars"] = len("".join(repeats)), len(text), 20
-    words = text.split()
-    for size, percent in zip(range(2, 11), (20, 18, 16, 15, 14, 13, 12, 11, 10), strict=True):
-        ngrams = [" ".join(words[i : i + size]) for i in range(len(words) - size + 1)]
-        if size <= 4:
-            repeated = [(count, len(ngram)) for ngram, count in Counter(ngrams).items() if count > 1]
-            count, length = max(repeated, default=(0, 0))
-            shares[f"top_{size}gram"] = count * length, len(text), percent
-        else:
-            covered = {i + k for i, ngram in enumerate(ngrams) if ngram in ngrams[:i] for k in range(size)}
-            shares[f"repeated_{size}grams"] = sum(len(words[i]) for i in covered), len(text), percent
-    return {name for name, (part, whole, percent) in shares.items() if 100 * part > percent * whole}
+PARTS = [
+    *" \n\t\r\f\v\x1c\x85\xa0\u2028\u3000",
+    *"aZé中𠀀7²\u0301#.…-•●'(’😀@[\0\x1b\u200b",
+    *(" ", "\n", "\n\n", "...", " the ", " Of", "with", " dd ee ff gg hh ii jj ", "x" * 8, "y" * 17),
+]
 
 
-PARTS = ["a ", "béé ", "cc\n", "\n", " \n", "dd ee ff gg hh ii jj ", "x" * 40 + " "]
+def odd_texts(seed, count):
+    """Each is made of a few of the parts, so that they repeat."""
+    chance = random.Random(seed)
+    choices = (chance.sample(PARTS, chance.randint(1, 12)) for _ in range(count))
+    return ["".join(chance.choices(parts, k=chance.choice([0, 1, 5, 30, 150]))) for parts in choices]
 
 
-@given(st.lists(st.lists(st.sampled_from(PARTS), max_size=25).map("".join), min_size=1, max_size=5))
-def test_repetition_rules_equal_a_naive_version(texts):
-    assert failed(texts, repetition=True) == [naive_repetition(text) for text in texts]
+@pytest.mark.parametrize("quality", [True, "fineweb"])
+def test_every_rule_and_count_equals_a_naive_version(quality, prose, monkeypatch):
+    monkeypatch.setattr(words, "_BYTES_AT_ONCE", 20_000)
+    texts = [*odd_texts(0, 1000), *prose[:20], "word " * 80 + "(THE) to", "word " * 80 + "of"]
+    expected = [
+        naive_quality(text, count_marks=quality == "fineweb") | naive_repetition(text) for text in texts
+    ]
+    assert findings(texts, quality=quality, repetition=True) == expected
+    assert len(set().union(*expected)) == 21
+
+
+def test_a_text_alone_in_its_batch_equals_the_naive_version():
+    for text in ["", " ", "a", "é", "-", *odd_texts(1, 30)]:
+        assert findings([text], quality=True, repetition=True) == [
+            naive_quality(text) | naive_repetition(text)
+        ]
+
+
+def test_words_end_at_each_space_that_python_knows():
+    spaces = [chr(point) for point in range(sys.maxunicode + 1) if chr(point).isspace()]
+    text = "x".join(map(chr, range(ord(spaces[-1]) + 100)))
+    assert Characters.of(as_text_array([text])).words().texts().to_pylist() == text.split()
 
 
 def test_repetition_rules_on_prose_that_repeats_more_and_more(prose):
     texts = [prose[0] + separator + prose[0][:cut] for cut in range(0, 600, 7) for separator in (" ", "\n\n")]
-    results = failed(texts, repetition=True)
+    results = findings(texts, repetition=True)
     assert results == [naive_repetition(text) for text in texts]
-    assert results[0] == set() and {f"repeated_{size}grams" for size in range(5, 11)} <= results[-1]
+    assert results[0] == {} and {f"repeated_{size}grams" for size in range(5, 11)} <= set(results[-1])
 
 
 def test_ordinary_prose_passes(prose):
