@@ -22,7 +22,7 @@ UNICODE_VERSION = "14.0.0"  # Python 3.11's
 
 _SOURCES_OF = {
     "\n": "\r\x85\u2028\u2029",
-    # The signs would decompose to letters that join the word before, or to their own opposite.
+    # Decomposed, `™` would add `tm` to the word before it, and `≠` would become `=`.
     " ": "\t\v\f™℠🅪🅫🅬≠≮≯",
     "'": "‘’‚‛‹›❛❜❟❮❯`´ʹʻʼʽʾʿˈˊˋ՚′‵Ꞌꞌ",
     '"': "“”„‟«»❝❞❠⹂〝〞〟🙶🙷🙸ʺˮ″‶",

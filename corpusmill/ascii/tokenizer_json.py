@@ -44,7 +44,7 @@ def tokenizer_definition(vocabulary: Vocabulary) -> dict[str, Any]:
         "version": "1.0",
         "truncation": None,
         "padding": None,
-        # The library finds added tokens in any text. As plain entries, which no merge makes, it can't.
+        # Special tokens are plain entries. As added tokens, they would match a `<bos>` typed in a text.
         "added_tokens": [],
         "normalizer": {"type": "Sequence", "normalizers": _folding_steps()},
         "pre_tokenizer": {
@@ -70,7 +70,7 @@ def _folding_steps() -> list[Step]:
         _replace(r"\r\n", "\n"),
         _replace(f"[^{_members(known)}]", ""),
         *(_replace(f"[{_members(spans)}]", result) for result, spans in table.replaced.items()),
-        # Inserting at the very start makes the library panic, and no number comes before that.
+        # `tokenizers` panics on inserting at a text's start. No mark is needed there: no number precedes.
         *(_replace(rf"(?=[{_members(spans)}])(?!\A)", mark) for mark, spans in marked.items()),
         *(_replace(f"(?<=[{_members(spans)}])", mark) for mark, spans in marked.items()),
         *DECOMPOSITION,

@@ -1,4 +1,4 @@
-"""A small process that outlives a killed stage, to remove its unfinished files and end its workers.
+"""A small process that outlives a killed stage, to remove its unfinished files.
 
 The stage tells it through a pipe what to watch and what to forget. The pipe closes however the stage ends.
 """
@@ -43,9 +43,9 @@ def on_duty() -> Iterator[None]:
 
 
 @contextmanager
-def watching(thing: "os.PathLike[str] | int") -> Iterator[None]:
-    """If this process dies inside the block, the path is removed, or the process with that id is ended."""
-    name = thing if isinstance(thing, int) else os.path.abspath(thing)  # noqa: PTH100
+def watching(path: "os.PathLike[str]") -> Iterator[None]:
+    """If this process dies inside the block, the path is removed."""
+    name = os.path.abspath(path)  # noqa: PTH100
     _tell(name, is_watched=True)
     try:
         yield
@@ -53,7 +53,7 @@ def watching(thing: "os.PathLike[str] | int") -> Iterator[None]:
         _tell(name, is_watched=False)
 
 
-def _tell(name: str | int, *, is_watched: bool) -> None:
+def _tell(name: str, *, is_watched: bool) -> None:
     for pipe in _pipes[-1:]:
         with suppress(OSError):  # the build matters more than a janitor that has been killed
             os.write(pipe, json.dumps([name, is_watched]).encode() + b"\n")
@@ -61,11 +61,9 @@ def _tell(name: str | int, *, is_watched: bool) -> None:
 
 def _sweep() -> None:
     watched = [name for name, is_watched in dict(map(json.loads, sys.stdin)).items() if is_watched]
-    for name in sorted(watched, key=lambda name: isinstance(name, str)):
+    for name in watched:
         with suppress(OSError):
-            if isinstance(name, int):
-                os.kill(name, signal.SIGTERM)
-            elif os.path.isdir(name):  # noqa: PTH112
+            if os.path.isdir(name):  # noqa: PTH112
                 # Out of the way first, since the stage's next run takes the same name.
                 aside = f"{name}.{os.getpid()}.unfinished"
                 os.replace(name, aside)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import as_text_array, offsets_of, text_buffers, texts_from, to_arrow, to_numpy
 
 BYTES_AT_ONCE = 1 << 19  # a batch of this much text stays in the processor's cache
-_FEW_WORDS = 1 << 20
+_FEW_WORDS = 1 << 20  # this many may always wait to be added up
 _PAD = 0xFF  # never part of UTF-8
 _PADDING = np.array([bytes(length).ljust(8, bytes([_PAD])) for length in range(9)]).view("<u8")  # by length
 

@@ -19,7 +19,7 @@ PATTERNS = {
 
 
 def pre_tokenizer(split: str) -> pre_tokenizers.PreTokenizer:
-    if split == "gpt2":  # which is built in
+    if split == "gpt2":  # ByteLevel has GPT-2's pattern built in
         return pre_tokenizers.ByteLevel(add_prefix_space=False)
     words = pre_tokenizers.Split(Regex(PATTERNS[split]), "isolated")
     return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
