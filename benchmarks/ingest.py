@@ -53,6 +53,8 @@ def _beside_pyarrow(task: str, source: Path, folder: Path) -> None:
 
 
 def _beside_one_core(task: str, source: Path, folder: Path) -> None:
+    for path in source.iterdir():  # or the first run alone might wait for the disk
+        path.read_bytes()
     (two, of_two), (one, of_one) = (_on_cores(count, source, folder) for count in (2, 1))
     agree(of_two == of_one, "one core gives another snapshot than two")
     report(task, two, "itself on one core", one)

@@ -20,7 +20,7 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-_PACKED_BYTES = 1 << 16  # compressed input read at a time
+_PACKED_BYTES = 1 << 18  # compressed input read at a time
 
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 _MARKS = {
@@ -87,7 +87,8 @@ def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
 
 def _joined_streams(file: BinaryIO, new_unpacker: Callable[[], Any]) -> Iterator[bytes]:
     """`bz2.open` and `lzma.open` take padding, or a later stream that is damaged, for the file's end."""
-    block, packed = bytearray(), b""
+    parts: list[bytes] = []
+    room, packed = BLOCK_BYTES, b""
     while packed or (packed := file.read(_PACKED_BYTES)):
         if not (packed := packed.lstrip(b"\0")):
             continue
@@ -95,14 +96,14 @@ def _joined_streams(file: BinaryIO, new_unpacker: Callable[[], Any]) -> Iterator
         while not unpacker.eof:
             if unpacker.needs_input and not (packed := packed or file.read(_PACKED_BYTES)):
                 raise EOFError("it has no end marker")
-            block += unpacker.decompress(packed, BLOCK_BYTES - len(block))
-            packed = b""
-            if len(block) == BLOCK_BYTES:
-                yield bytes(block)
-                block.clear()
+            parts.append(unpacker.decompress(packed, room))
+            room, packed = room - len(parts[-1]), b""
+            if room == 0:
+                yield b"".join(parts)  # which, unlike a bytearray's copies, lets other threads run
+                parts, room = [], BLOCK_BYTES
         packed = unpacker.unused_data
-    if block:
-        yield bytes(block)
+    if block := b"".join(parts):
+        yield block
 
 
 def encoding_of(file: BinaryIO, head: bytes, options: ReadOptions) -> tuple[str, bool]:
