@@ -127,22 +127,17 @@ class _Ranking:
         """Up to `most` pairs, best first. Empty only if no pair is left."""
         listed = np.concatenate([self._shortlist, np.arange(self._seen, self._pairs.size)])
         listed = listed[self._pairs.count[listed] >= self._last_count]
-        is_listed = (self._pairs.count[listed] > self._last_count) | (
-            self._tie_order(listed) <= self._last_tie
-        )
+        is_above = self._pairs.count[listed] > self._last_count
+        is_listed = is_above | (self._tie_order(listed) <= self._last_tie)
         self._shortlist, self._seen = listed[is_listed], self._pairs.size
         if len(self._shortlist) == 0:
-            self._refill()
-        return self._top(self._shortlist, most)
-
-    def _refill(self) -> None:
-        self._seen = self._pairs.size
-        frequent = np.flatnonzero(self._pairs.count[: self._seen] >= self._min_count)
-        self._shortlist = self._top(frequent, _SHORTLIST)
-        self._last_count, self._last_tie = self._min_count, np.iinfo(np.int64).max
-        if len(frequent) > _SHORTLIST:
+            self._shortlist = np.flatnonzero(self._pairs.count[: self._seen] >= self._min_count)
+            self._last_count, self._last_tie = self._min_count, np.iinfo(np.int64).max
+        if len(self._shortlist) > 2 * _SHORTLIST:
+            self._shortlist = self._top(self._shortlist, _SHORTLIST)
             last = self._shortlist[-1:]
             self._last_count, self._last_tie = int(self._pairs.count[last][0]), int(self._tie_order(last)[0])
+        return self._top(self._shortlist, most)
 
     def _top(self, pairs: Ids, most: int) -> Ids:
         counts = self._pairs.count[pairs]
