@@ -1,72 +1,137 @@
-"""Near-duplicate removal: what it finds, its speed beside datatrove's MinHash, and how it scales."""
+"""Gopher's rules and near-duplicate removal: what they find, their speed beside others', and their memory."""
 
-import json
 import shutil
+from dataclasses import replace
+from functools import cache
 from pathlib import Path
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import Run, agree, peer, project, report, stage
+from benchmarks.harness import Run, agree, peer, project, released_stage, report, stage
 from benchmarks.inputs import Inputs
 from benchmarks.planted import exact_jaccard, plant_copies, score
+from benchmarks.steps import reasons_of, report_fact, texts_of
 from corpusmill.core.parallel import worker_count
-from corpusmill.curate.dropped import DROPPED
+from corpusmill.core.snapshots import open_snapshot
 
-_NEAR = {"sources.curated": {"clean": {"source": "speeches", "dedup": "near"}}}
-_PEER_TOKENIZERS = {"spacy": "its default words (spaCy)", "split": "words by `str.split`"}
+_NEAR = {"dedup": "near"}
+_GOPHER_AND_NEAR = {"gopher_quality": True, "gopher_repetition": True, **_NEAR}
+# How datatrove splits words, and the share of the text that it is timed on.
+_PEER_WORDS = {"spacy": ("its default words (spaCy)", 0.08), "split": ("words by `str.split`", 0.25)}
+_SHORT_WORDS = 20
 
 
 def run(inputs: Inputs) -> None:
-    _accuracy(inputs, 84)
-    _beside_datatrove(inputs, 26)
-    small, large = (_curate(inputs.snapshot(megabytes)) for megabytes in (50, 500))
+    _gopher_and_near(inputs, 92)
+    _planted_copies(inputs, 26)
+    _short_documents(inputs, 1_000_000)
+    small, large = (_curate(inputs.snapshot(megabytes), _NEAR) for megabytes in (50, 500))
     report(f"near-duplicates, {50 * inputs.scale:g} MB", small, "itself on ten times the text", large)
 
 
-def _accuracy(inputs: Inputs, megabytes: float) -> None:
+def _gopher_and_near(inputs: Inputs, megabytes: float) -> None:
+    folder = inputs.snapshot(megabytes)
+    task = f"both Gopher rules and near-duplicates, {megabytes * inputs.scale:g} MB"
+    ours = _beside_release(task, folder, _GOPHER_AND_NEAR)
+    texts = texts_of(folder, "speeches")
+    for words, (label, share) in _PEER_WORDS.items():
+        chosen = texts[:: round(1 / share)]
+        part = _size(chosen) / _size(texts)
+        theirs = _datatrove(folder, chosen, words, "gopher")
+        # `report` scales the whole time up, but a whole run would start only once.
+        start_up = _datatrove(folder, _one_kept_text(folder) * worker_count(), words, "gopher").seconds
+        theirs = replace(theirs, seconds=theirs.seconds - start_up * (1 - part))
+        report(task, ours, f"datatrove, {label}", theirs, part=part)
+
+
+def _planted_copies(inputs: Inputs, megabytes: float) -> None:
     folder, similarities = _planted_project(inputs, megabytes)
-    ours = _curate(folder)
-    copies = {line - 1 - len(similarities) for line in _dropped_lines(folder)}
-    print(f"| planted copies dropped: {score(similarities, copies)} | {ours} | | | |", flush=True)
+    ours = _curate(folder, _NEAR)
+    found = score(similarities, {row - len(similarities) for row in reasons_of(folder, "clean")})
+    texts = texts_of(folder, "speeches")
+    theirs = _datatrove(folder, texts, "split")
+    kept = {line - 1 for line in pq.read_table(folder / "datatrove/kept", columns=["id"])["id"].to_pylist()}
+    # It may keep either of a pair.
+    their_found = score(similarities, {row % len(similarities) for row in set(range(len(texts))) - kept})
+    gap = abs(found.alike_dropped - their_found.alike_dropped)
+    agree(gap <= 0.02 * found.alike_dropped, f"we dropped {found}, datatrove {their_found}")
+    beside = f"datatrove MinHash, {_PEER_WORDS['split'][0]}"
+    report(f"near-duplicates, {_size(texts) / 1e6:.0f} MB", ours, beside, theirs)
+    report_fact("planted copies dropped", found, beside, their_found)
 
 
-def _beside_datatrove(inputs: Inputs, megabytes: float) -> None:
-    folder, similarities = _planted_project(inputs, megabytes)
-    ours = _curate(folder)
-    lines = set(range(1, 2 * len(similarities) + 1))
-
-    def pairs_found(dropped: set[int]) -> int:
-        # datatrove may keep either of a pair.
-        return score(similarities, {(line - 1) % len(similarities) for line in dropped}).alike_dropped
-
-    found = pairs_found(_dropped_lines(folder))
-    size = json.loads((folder / "data/raw/speeches/_snapshot.json").read_text())["text_bytes"] / 1e6
-    for tokenizer, label in _PEER_TOKENIZERS.items():
-        work = folder / "datatrove"
-        shutil.rmtree(work, ignore_errors=True)  # it would skip the tasks that it has logged as done
-        theirs = peer(folder, "datatrove_minhash", "data/raw/speeches", work, worker_count(), tokenizer)
-        kept = set(pq.read_table(work / "kept", columns=["id"])["id"].to_pylist())
-        their_found = pairs_found(lines - kept)
-        agree(abs(found - their_found) <= 0.02 * found, f"we found {found} copies, datatrove {their_found}")
-        report(f"near-duplicates, {size:.0f} MB", ours, f"datatrove MinHash, {label}", theirs)
+def _short_documents(inputs: Inputs, count: int) -> None:
+    count = int(count * inputs.scale)
+    task = f"near-duplicates, {count:,} documents of {_SHORT_WORDS} words, a fifth of them copies"
+    _beside_release(task, _short_project(inputs, count), _NEAR)
 
 
+def _curate(folder: Path, rules: dict[str, object]) -> Run:
+    settings = {"sources.curated": {"clean": {"source": "speeches", **rules}}}
+    return stage(project(folder, settings), "curate", "clean")
+
+
+def _beside_release(task: str, folder: Path, rules: dict[str, object]) -> Run:
+    def written() -> tuple[dict[str, int], int, str]:
+        manifest = open_snapshot(folder / "data/raw/clean").manifest
+        by_rules = {reason: n for reason, n in manifest["dropped"].items() if reason.startswith("gopher_")}
+        return by_rules, manifest["kept"], manifest["sha256"]
+
+    ours, (by_rules, kept, digest) = _curate(folder, rules), written()
+    theirs, (their_rules, their_kept, their_digest) = released_stage(folder, "curate", "clean"), written()
+    agree(by_rules == their_rules, f"the rules dropped {by_rules}, and in version 0.1.0 {their_rules}")
+    # That version did not count operators as words, so a pair near the threshold may go the other way.
+    agree(abs(kept - their_kept) <= 0.01 * kept, f"we kept {kept} documents, version 0.1.0 {their_kept}")
+    outcome = "the same bytes" if digest == their_digest else f"{their_kept:,} kept"
+    report_fact(task, f"{kept:,} kept", "version 0.1.0", outcome)
+    report(task, ours, "version 0.1.0", theirs)
+    return ours
+
+
+def _datatrove(folder: Path, texts: list[str], *options: str) -> Run:
+    """It gets a file for each worker, with an even share of the texts."""
+    work, workers = folder / "datatrove", worker_count()
+    shutil.rmtree(work, ignore_errors=True)  # it would skip the tasks that it has logged as done
+    (work / "source").mkdir(parents=True)
+    for worker in range(workers):
+        lines = range(worker + 1, len(texts) + 1, workers)  # from 1, since it takes an id of 0 for none
+        table = pa.table({"text": texts[worker::workers], "line": lines})
+        pq.write_table(table, work / "source" / f"{worker}.parquet")
+    return peer(folder, "datatrove_minhash", work / "source", work, workers, *options)
+
+
+def _one_kept_text(folder: Path) -> list[str]:
+    return open_snapshot(folder / "data/raw/clean").sample(1)
+
+
+def _size(texts: list[str]) -> int:
+    return sum(len(text.encode()) for text in texts)
+
+
+@cache
 def _planted_project(inputs: Inputs, megabytes: float) -> tuple[Path, list[float | None]]:
     """A project whose source is some documents and then a copy of each, and each copy's similarity."""
     originals = pq.read_table(inputs.text(megabytes))["text"].to_pylist()
     copies = plant_copies(originals)
-    changes = {"sources.local.speeches": {"path": "planted.parquet"}}
-    folder = project(inputs.work / f"planted-{megabytes:g}", changes)
-    pq.write_table(pa.table({"text": originals + copies}), folder / "planted.parquet", row_group_size=1000)
-    stage(folder, "ingest", "speeches")
+    folder = _ingested(inputs.work / f"planted-{megabytes:g}", originals + copies)
     return folder, [exact_jaccard(*pair) for pair in zip(originals, copies, strict=True)]
 
 
-def _curate(folder: Path) -> Run:
-    return stage(project(folder, _NEAR), "curate", "clean")
+@cache
+def _short_project(inputs: Inputs, count: int) -> Path:
+    """Random words of the user's text. Every fifth document is an earlier one with another last word."""
+    text = " ".join(pq.read_table(inputs.text(26))["text"].to_pylist()[:200])
+    words, chance = np.array(sorted(set(text.split())), object), np.random.default_rng(0)
+    chosen = chance.integers(len(words), size=(count, _SHORT_WORDS))
+    copies = np.arange(4, count, 5)
+    chosen[copies, :-1] = chosen[chance.integers(copies), :-1]
+    return _ingested(inputs.work / f"short-{count}", [" ".join(words[row]) for row in chosen])
 
 
-def _dropped_lines(folder: Path) -> set[int]:
-    with (folder / "data/raw/clean" / DROPPED).open() as file:
-        return {json.loads(entry)["line"] for entry in file}
+def _ingested(folder: Path, texts: list[str]) -> Path:
+    project(folder, {"sources.local.speeches": {"path": "texts.parquet"}})
+    pq.write_table(pa.table({"text": texts}), folder / "texts.parquet", row_group_size=1000)
+    stage(folder, "ingest", "speeches")
+    return folder
