@@ -1,6 +1,6 @@
 """Batches of texts and of token rows as flat buffers, so that no Python loop touches a character."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, pairwise
 from typing import Any, TypeAlias, cast
@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import xxhash
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Ids: TypeAlias = NDArray[np.integer[Any]]
 Texts: TypeAlias = "pa.Array | pa.ChunkedArray | Sequence[str]"
@@ -113,6 +113,20 @@ class Ragged:
         lengths = np.concatenate([part.lengths for part in parts])
         return cls(np.concatenate([part.ids for part in parts]), offsets_of(lengths))
 
+    @classmethod
+    def collect(cls, parts: Iterator["Ragged"]) -> "Ragged":
+        """Like `concatenate`, but it holds one part at a time, and doesn't copy a lone one."""
+        first = next(parts, cls.from_lists([]))
+        ids, lengths = bytearray(), [first.lengths]
+        for part in parts:
+            if len(lengths) == 1:
+                ids += first.ids.data
+            ids += part.ids.data
+            lengths.append(part.lengths)
+        if len(lengths) == 1:
+            return first
+        return cls(np.frombuffer(ids, first.ids.dtype), offsets_of(np.concatenate(lengths)))
+
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
@@ -137,10 +151,18 @@ class Ragged:
         order[rows] = len(self) + np.arange(len(others))
         return Ragged.concatenate([self, others]).take(order)
 
-    def delimited(self, token: int, *, before: bool = False) -> "Ragged":
-        """Each row with `token` after it, or before it."""
-        mark = np.array([token], self.ids.dtype).view(np.uint8)
-        delimiter, nothing = texts_from(mark, np.array([0, len(mark), len(mark)]))
+    def joined(self, firsts: Ids) -> "Ragged":
+        """Row `i` of the result is rows `firsts[i]` to `firsts[i + 1]`, end to end. Nothing is copied."""
+        return Ragged(self.ids, self.offsets[firsts])
+
+    def astype(self, dtype: DTypeLike) -> "Ragged":
+        return Ragged(self.ids.astype(dtype, copy=False), self.offsets)
+
+    def delimited(self, token: int, *, before: bool = False, where: ArrayLike = True) -> "Ragged":
+        """Each row with `token` after it, or before it. `where` may be false for rows that get none."""
+        offsets = offsets_of(np.broadcast_to(where, len(self)))
+        delimiter = Ragged(np.full(offsets[-1], token, self.ids.dtype), offsets)._as_bytes()
+        nothing = as_text_array([""])[0]
         parts = (delimiter, self._as_bytes()) if before else (self._as_bytes(), delimiter)
         return self._from_bytes(pc.binary_join_element_wise(*parts, nothing))
 

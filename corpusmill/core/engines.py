@@ -12,12 +12,15 @@ from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, TypeVar
 
+import pyarrow as pa
+
 from corpusmill.core.parallel import worker_count
 
 Engine = TypeVar("Engine")
 
-# In bytes, for each worker. Its cache doubles to 128 MB at 1.6 million words, and must not double again.
-MOST_GROWTH = 112 << 20
+# For each thread, and for two at least. A thread's cache doubles to 128 MB at 1.6 million words.
+MOST_GROWTH = 80 << 20
+_SMALL_PROCESS = 256 << 20  # up to this size, growth does no harm
 
 
 class _Pool:
@@ -40,9 +43,9 @@ def borrowed_engine(key: Hashable, build: Callable[[], Engine]) -> Iterator[Engi
     """
     with _changed:
         _pool.threads.add(threading.get_ident())
-        allowance = MOST_GROWTH * min(len(_pool.threads), worker_count())
+        threads = max(2, min(len(_pool.threads), worker_count()))
         # Waiting frees the old engines before new ones are built.
-        while _resident_bytes() > _pool.least_memory + allowance:
+        while _resident_bytes() > max(_SMALL_PROCESS * threads, _pool.least_memory + MOST_GROWTH * threads):
             if _pool.in_use:
                 _changed.wait()
             else:
@@ -68,6 +71,7 @@ def _resident_bytes() -> int:
 
 
 def _return_free_memory() -> None:
-    """glibc keeps freed memory, which would count as in use and raise the limit at each replacement."""
+    """Allocators keep freed memory, which would count as in use and raise the limit at each replacement."""
+    pa.default_memory_pool().release_unused()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
         trim(0)

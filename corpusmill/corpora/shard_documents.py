@@ -1,22 +1,28 @@
 """From a source to the documents of a shard set: leave out the held-out ones, encode and delimit the rest."""
 
-from collections.abc import Generator
-from contextlib import closing
+from collections.abc import Callable, Generator
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol
+from pathlib import Path
+from typing import Protocol, TypeVar
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 
 from corpusmill.core.arrays import Ids, Ragged, to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.held_out import COMPARED, Screen, count_drops, is_dropped
 from corpusmill.core.origins import MIXED_FROM, origins_of
-from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.core.snapshots import PIECE_BYTES, Piece, Snapshot
 from corpusmill.corpora.shard_formats import ShardFormat
 from corpusmill.corpora.streams import Stream
 from corpusmill.tokens.tokenizer import Tokenizer
+
+Result = TypeVar("Result")
+
+_HUGE_BYTES = 2 * PIECE_BYTES
 
 
 class ChatEncoder(Protocol):
@@ -40,9 +46,11 @@ class ShardEncoder:
     ) -> Generator[Stream, None, None]:
         """Each piece's documents. `tally` counts those that are left out, as read and as dropped."""
         holds_gil = self.chats is not None and self.chats.holds_gil
-        encoded = source.map(partial(self._encode, source.name, screen), label, holds_gil=holds_gil)
+        encode = partial(self._encode, source.name, screen)
+        encoded = source.map(partial(_unless_among, _huge_pieces(source), encode), label, holds_gil=holds_gil)
         with closing(encoded):
-            for part, drops in encoded:
+            for piece, result in zip(source.pieces, encoded, strict=True):
+                part, drops = result or encode(piece)  # huge ones one at a time, for their memory
                 tally.add(drops)
                 if len(part.documents):
                     yield part
@@ -56,21 +64,34 @@ class ShardEncoder:
         likeness = screen.of_documents(table)
         count_drops(likeness, drops)
         table = _with_rows(table, np.flatnonzero(~is_dropped(likeness)))
+        dtype, before = self.format.dtype(self.tokenizer.vocab_size), self.format.delimiter_first
         if self.chats is None:
-            encoded = self.tokenizer.encode(table["text"])
+            documents = self.tokenizer.encode_delimited(table["text"], dtype, before=before)
         else:
             rows, encoded = self.chats.documents(table, drops)
             table = _with_rows(table, rows)
-        ids = encoded.ids.astype(self.format.dtype(self.tokenizer.vocab_size), copy=False)
-        documents = Ragged(ids, encoded.offsets).delimited(
-            self.tokenizer.eos_id, before=self.format.delimiter_first
-        )
+            documents = encoded.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
         origins = origins_of(source, table, documents.lengths)
         if self.format.needs_text:
             origins = origins.append_column("text", table["text"])
         part = Stream(documents, origins).without_empty(drops)
         drops.read = drops.dropped.total()
         return part, drops
+
+
+def _huge_pieces(source: Snapshot) -> set[Path]:
+    """Those that a very long document makes several times the usual size."""
+    huge = set[Path]()
+    if 2 ** len(source.manifest.get("length_histogram", ())) > _HUGE_BYTES:
+        for piece in source.pieces:
+            with suppress(OSError, pa.ArrowException):  # reading the piece gives the better error
+                if pq.read_metadata(piece.path).row_group(0).total_byte_size > _HUGE_BYTES:
+                    huge.add(piece.path)
+    return huge
+
+
+def _unless_among(paths: set[Path], work: Callable[[Piece], Result], piece: Piece) -> Result | None:
+    return None if piece.path in paths else work(piece)
 
 
 def _with_rows(table: pa.Table, rows: Ids) -> pa.Table:

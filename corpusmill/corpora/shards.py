@@ -23,6 +23,7 @@ from corpusmill.core.files import atomic_folder, write_json
 from corpusmill.core.held_out import NOTHING_HELD_OUT, REASONS, HeldOut, Screen, all_held_out
 from corpusmill.core.origins import ORIGINS, origins_writer
 from corpusmill.core.parallel import thread_map
+from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.corpora.shard_documents import ChatEncoder, ShardEncoder
 from corpusmill.corpora.shard_folders import FORMAT_VERSION, MANIFEST
@@ -58,6 +59,7 @@ def write_shards(
             f"params.yaml: {setting}.format is {layout.format}, whose ids end at 65535, but {tokenizer.path} "
             f"has {tokenizer.vocab_size} entries. Use megatron, or a smaller tokenizer."
         )
+    tokenizer.expect(source.manifest["text_bytes"])
     encoder, tally, splits = ShardEncoder(tokenizer, format, chats), Tally(), {}
     checksums: dict[str, str] = {}
     with (
@@ -72,7 +74,8 @@ def write_shards(
         validation, leftover = _Validation(), list[Stream]()
         if (start := next(encoded, None)) is None:
             raise _nothing_left(source, tokenizer, tally, setting)
-        parts = chain([start], encoded)
+        parts = chain(iter([start]), encoded)
+        del start  # so that it is freed once written
         if validation_tokens:
             first = _up_to(parts, validation_tokens, leftover.append, f"{setting}.validation_tokens")
             splits["val"] = writer.split("val", validation.remember(first, tally))
@@ -95,7 +98,7 @@ def write_shards(
                 "train on. Lower it, or give it more text."
             )
         format.write_extras(unfinished, tokenizer)
-        checksums |= _checksums(unfinished)
+        checksums |= _checksums(unfinished, writer.checksums, setting)
         manifest = {
             "format_version": FORMAT_VERSION,
             "format": layout.format,
@@ -135,6 +138,7 @@ class _Writer:
     tokenizer: Tokenizer
     append_origins: Callable[[pa.Table], None]
     unknown_tokens: Counter[str] = field(default_factory=Counter)  # by split
+    checksums: dict[str, str] = field(default_factory=dict)  # of the files that hold ids and nothing else
 
     def split(self, name: str, parts: Iterable[Stream]) -> dict[str, Any]:
         def recorded() -> Iterator[Stream]:
@@ -152,25 +156,35 @@ class _Writer:
         return entry | {"dropped": tally.as_metrics()["dropped"]}
 
     def _write(self, name: str, parts: Iterable[Stream]) -> dict[str, Any]:
+        format, digest = FORMATS[self.layout.format], hashlib.sha256()
         counts = {"documents": 0, "tokens": 0}
 
         def counted() -> Iterator[Stream]:
             for part in parts:
                 for key, count in part.as_metrics().items():
                     counts[key] += count
+                if not format.header_bytes:  # now, while the workers encode, and not alone at the end
+                    digest.update(part.documents.ids.data)
                 yield part
 
-        files = FORMATS[self.layout.format].write(self.layout, self.folder, name, counted())
+        files = format.write(self.layout, self.folder, name, counted())
+        if not format.header_bytes and len(files["files"]) == 1:
+            self.checksums[files["files"][0]] = digest.hexdigest()
         return counts | files
 
 
-def _checksums(folder: Path) -> dict[str, str]:
+def _checksums(folder: Path, known: dict[str, str], label: str) -> dict[str, str]:
     def sha256(name: str) -> str:
         with (folder / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    return dict(zip(names, thread_map(sha256, names), strict=True))
+    unknown, found = [name for name in names if name not in known], dict(known)
+    with progress(f"{label} checksums", total=len(unknown), unit="file") as bar:
+        for name, checksum in zip(unknown, thread_map(sha256, unknown), strict=True):
+            found[name] = checksum
+            bar.update(1)
+    return {name: found[name] for name in names}
 
 
 def _nothing_left(source: Snapshot, tokenizer: Tokenizer, tally: Tally, setting: str) -> CorpusmillError:

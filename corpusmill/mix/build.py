@@ -59,6 +59,8 @@ def write_mix(
     samples = {name: _sample(sources[name]) for name in shares}
     texts = [text for sample in samples.values() for text in sample[:: len(shares)]]
     tokenizer = load_tokenizer(mix.tokenizer, sample=texts) if mix.tokenizer else None
+    if tokenizer:
+        tokenizer.expect(sum(sources[name].manifest["text_bytes"] for name in shares))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         surveys = {
             name: Survey(name, sources[name], Path(scratch, name), share, seed=mix.seed, tokenizer=tokenizer)

@@ -17,11 +17,11 @@ from corpusmill.tokens.fast_definition import fast_definition, numerals
 
 Encode = Callable[[pa.Array], Ragged]
 
-_BYTES_AT_ONCE = 9 << 20  # a snapshot's piece. The engine's memory is checked between calls
+_BYTES_AT_ONCE = 9 << 19  # half of a snapshot's piece. The engine's memory is checked between calls
 _FRAGMENT_BYTES = 1 << 19  # a longer text is cut. gigatoken takes over 20 bytes for each byte of a word
 _REFERENCE_BYTES = 256  # about this much goes to the reference with each word that needs it
 _OVERLAP_TOKENS = 256  # of the windows on a long word
-_BYTES_WORTH_BATCHES = 64 << 20
+_BYTES_WORTH_BATCHES = 32 << 20
 _CALL_BYTES = 300  # a call for one text costs as much as this much more text
 
 
@@ -33,10 +33,18 @@ class FastEngine:
         self._bytes_one_by_one = 0
         self._uses_batches = False
 
+    def expect(self, text_bytes: int) -> None:
+        with self._lock:
+            self._uses_batches |= text_bytes >= _BYTES_WORTH_BATCHES
+
     def encode(self, texts: pa.Array, reference: Encode) -> Ragged:
+        parts, firsts = self.encode_fragments(texts, reference)
+        return Ragged.collect(parts).joined(firsts)
+
+    def encode_fragments(self, texts: pa.Array, reference: Encode) -> tuple[Iterator[Ragged], Ids]:
+        """The ids of the texts' fragments, a part at a time, and the offsets of each text's fragments."""
         fragments, firsts = self._definition.cuts.fragments(texts, _FRAGMENT_BYTES)
-        parts = (self._mended(batch, reference) for batch in batches(fragments, _BYTES_AT_ONCE))
-        return _joined(_collected(parts), firsts)
+        return (self._mended(batch, reference) for batch in batches(fragments, _BYTES_AT_ONCE)), firsts
 
     def _mended(self, texts: pa.Array, reference: Encode) -> Ragged:
         """The reference is some 50 times slower, so it gets only short fragments of the doubtful texts."""
@@ -47,7 +55,7 @@ class FastEngine:
         parts = self._unchecked(fragments)
         wrong = self._doubtful(fragments, parts)
         parts = parts.with_rows(wrong, reference(fragments.take(to_arrow(wrong))))
-        return rows.with_rows(doubtful, _joined(parts, firsts))
+        return rows.with_rows(doubtful, parts.joined(firsts))
 
     def _doubtful(self, texts: pa.Array, rows: Ragged) -> Ids:
         found, stand_in = rows_with(DISPUTED, texts), self._definition.first_stand_in
@@ -59,7 +67,7 @@ class FastEngine:
     def _unchecked(self, texts: pa.Array) -> Ragged:
         places = _around_numerals(texts) if self._definition.splits_numerals else np.zeros(0, np.int64)
         fragments, firsts = cut_at(texts, places)
-        return _joined(_collected(self._parts(fragments)), firsts)
+        return Ragged.collect(self._parts(fragments)).joined(firsts)
 
     def _parts(self, texts: pa.Array) -> Iterator[Ragged]:
         """The rows in order. A text that could not be cut short is a part of its own."""
@@ -109,7 +117,7 @@ class FastEngine:
         return 0, end
 
     def _call(self, texts: pa.Array) -> Ragged:
-        """Batches use every core, but take 0.2 s to start, so threads turn to them only after much text.
+        """Batches use every core, but take 0.1 s to start, so threads turn to them only after much text.
 
         A main thread never does: in a worker process it has one core, and each core's cache takes memory.
         """
@@ -157,21 +165,3 @@ def _around_numerals(texts: pa.Array) -> Ids:
     data = text_buffers(texts)[0]
     starts = places_of(numerals(), data)
     return np.union1d(starts, starts + 2 + (data[starts] >= 0xE0) + (data[starts] >= 0xF0))
-
-
-def _collected(parts: Iterator[Ragged]) -> Ragged:
-    """Like `Ragged.concatenate`, but it holds one part at a time, and doesn't copy a lone one."""
-    first = next(parts, Ragged.from_lists([]))
-    ids, lengths = bytearray(), [first.lengths]
-    for part in parts:
-        if len(lengths) == 1:
-            ids += first.ids.data
-        ids += part.ids.data
-        lengths.append(part.lengths)
-    if len(lengths) == 1:
-        return first
-    return Ragged(np.frombuffer(ids, np.int32), offsets_of(np.concatenate(lengths)))
-
-
-def _joined(fragments: Ragged, firsts: Ids) -> Ragged:
-    return Ragged(fragments.ids, fragments.offsets[firsts])

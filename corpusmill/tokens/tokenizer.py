@@ -5,13 +5,14 @@ since `tokenizers` loses options when pickled.
 """
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import DTypeLike, NDArray
 
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array
 from corpusmill.core.errors import CorpusmillError, warn
@@ -75,9 +76,30 @@ class Tokenizer:
     def encode(self, texts: Texts) -> Ragged:
         """int32 ids of each text, with no BOS or EOS. A marker typed in a text stays ordinary text."""
         array = as_text_array(texts)
+        return self.fast_engine().encode(array, self._reference) if self.fast else self._reference(array)
+
+    def encode_delimited(self, texts: Texts, dtype: DTypeLike, *, before: bool = False) -> Ragged:
+        """`encode(texts).astype(dtype).delimited(eos_id)`, with no second copy of a long text's ids."""
         if not self.fast:
-            return self.vocabulary().encode(array)
-        return self.fast_engine().encode(array, lambda disputed: self.vocabulary().encode(disputed))
+            return self.encode(texts).astype(dtype).delimited(self.eos_id, before=before)
+        parts, firsts = self.fast_engine().encode_fragments(as_text_array(texts), self._reference)
+        at_edge = np.zeros(firsts[-1], np.bool_)
+        at_edge[firsts[:-1] if before else firsts[1:] - 1] = True
+
+        def delimited(rest: NDArray[np.bool_]) -> Iterator[Ragged]:
+            for part in parts:
+                where, rest = np.split(rest, [len(part)])
+                yield part.astype(dtype).delimited(self.eos_id, before=before, where=where)
+
+        return Ragged.collect(delimited(at_edge)).joined(firsts).astype(dtype)
+
+    def _reference(self, texts: pa.Array) -> Ragged:
+        return self.vocabulary().encode(texts)
+
+    def expect(self, text_bytes: int) -> None:
+        """Say how much text this process is about to encode. Only the speed depends on it."""
+        if self.fast:
+            self.fast_engine().expect(text_bytes)
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
         """The text of the ids, markers included."""

@@ -4,6 +4,7 @@ import hashlib
 import json
 import pickle
 import struct
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_about, read_origins
+from corpusmill.corpora import shard_documents
 from corpusmill.corpora.shard_formats import FORMATS, megatron, nanochat
 from corpusmill.loaders import TokenDataset
 from corpusmill.outputs.artifacts import open_artifact
@@ -61,6 +63,23 @@ def read_megatron(prefix):
         assert np.fromfile(index, "<i8").tolist() == list(range(documents))
     data, dtype = Path(f"{prefix}.bin").read_bytes(), {8: "<u2", 4: "<i4"}[code]
     return [np.frombuffer(data, dtype, *place).tolist() for place in zip(lengths, offsets, strict=True)]
+
+
+def test_a_huge_piece_is_encoded_alone_in_its_place(workspace, prose, gpt2, small_pieces, monkeypatch):
+    texts, alone = [*prose[:20], " ".join(prose[:60]), *prose[20:40]], []
+    encode = shard_documents.ShardEncoder._encode
+
+    def watched(encoder, source, screen, piece):
+        if threading.current_thread() is threading.main_thread():
+            alone.extend(piece.texts().to_pylist())
+        return encode(encoder, source, screen, piece)
+
+    monkeypatch.setenv("CORPUSMILL_WORKERS", "2")
+    monkeypatch.setattr(shard_documents, "_HUGE_BYTES", len(texts[20]))
+    monkeypatch.setattr(shard_documents.ShardEncoder, "_encode", watched)
+    build(texts, format="megatron", validation_tokens=0)
+    assert read_megatron(FOLDER / "train") == [[*ids, END] for ids in map(reference_encoder(gpt2), texts)]
+    assert alone[-1] == texts[20] and len(alone) <= 21
 
 
 def test_nanogpt(expected):

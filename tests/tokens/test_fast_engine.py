@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import random
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
@@ -80,13 +81,16 @@ def pair(request, tmp_path_factory):
     return tokenizer, reference_encoder(folder)
 
 
-@settings(max_examples=20)
+@settings(max_examples=12)
 @given(st.randoms(use_true_random=True), st.integers(1, 9))
 def test_any_cuts_keep_the_reference_ids(pair, draw, size):
     tokenizer, reference = pair
     texts = ["".join(draw.choices(BITS, k=draw.choice([0, 1, 5, 60]))) for _ in range(20)]
     with patch.multiple(fast_engine, _REFERENCE_BYTES=size, _FRAGMENT_BYTES=20 * size, _BYTES_AT_ONCE=900):
-        assert tokenizer.encode(texts).to_lists() == [reference(text) for text in texts]
+        rows, ending = [reference(text) for text in texts], replace(tokenizer, roles={"eos": 7})
+        assert tokenizer.encode(texts).to_lists() == rows
+        assert ending.encode_delimited(texts, "<u2").to_lists() == [[*row, 7] for row in rows]
+        assert ending.encode_delimited(texts, "<i4", before=True).to_lists() == [[7, *row] for row in rows]
 
 
 @pytest.mark.parametrize("run", ["a", "abAB", "字国é", "-.'😀", "0", "0129", " ", " \n", "ab-"])

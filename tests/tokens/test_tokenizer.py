@@ -42,6 +42,25 @@ def test_any_text_gets_the_reference_ids_and_no_marker(pair, texts):
     assert [ours.decode(row) for row in rows] == texts
 
 
+@pytest.fixture(scope="module")
+def smollm2():
+    folder = download_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    return load_tokenizer(folder), reference_encoder(folder)
+
+
+NUMERALS = st.text(st.characters(categories=["Nd", "Nl", "No"]) | st.sampled_from("0123456789 \n."))
+ODD_BITS = st.sampled_from(
+    ["<|im_end|>", "<repo_name>", "  ", "\n\n", "\r\t", "'s", "\x04", "\u088f", "\xa0"]
+)
+
+
+@given(st.lists(st.lists(st.text() | NUMERALS | ODD_BITS).map("".join), max_size=5))
+def test_smollm2_gets_the_reference_ids_on_the_fast_engine(smollm2, texts):
+    ours, reference = smollm2
+    assert ours.fast
+    assert ours.encode(texts).to_lists() == [reference(text) for text in texts]
+
+
 def test_a_fast_engine_that_disagrees_on_the_sample_is_dropped(gpt2, monkeypatch, capsys):
     right = FastEngine.encode
 
@@ -96,6 +115,8 @@ def test_an_engine_is_kept_until_memory_has_grown(monkeypatch):
     assert (second := engine_at(800)) is not first
     assert engine_at(550) is second
     assert engine_at(800) is not second
+    small = engine_at(100)
+    assert engine_at(500) is small
 
 
 @pytest.mark.parametrize("splitter", ["ByteLevel", "Whitespace"])
