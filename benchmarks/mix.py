@@ -7,19 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.harness import Run, agree, peer, project, report, stage
+from benchmarks.harness import Run, agree, peer, project, report, stage, total
 from benchmarks.inputs import GPT2, Inputs
 from corpusmill.core.arrays import to_arrow
 from corpusmill.core.counts import Tally
 from corpusmill.core.origins import read_origins
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
 
-MEGABYTES = 2200
-TOKENS = 400_000_000
+MEGABYTES = 1700
+TOKENS = 300_000_000
 WEIGHTS = {"first": 0.7, "second": 0.2, "third": 0.1}
 TENTHS = {"first": range(6), "second": range(6, 9), "third": range(9, 10)}  # of the documents
-PEER_SHARE = 1 / 40  # the peer does this part of the tokens, and its time is scaled up
-REPEATS = 3
+PEER_SHARE = 1 / 100  # of the tokens
 
 
 def run(inputs: Inputs) -> None:
@@ -33,8 +32,7 @@ def run(inputs: Inputs) -> None:
         "mixed": {"source": "blend", "tokenizer": GPT2},
     }
     project(folder, settings)
-    pairs = [(_mixed_shards(folder), _shards(folder, "plain")) for _ in range(REPEATS)]
-    ours, plain = sorted(pairs, key=lambda pair: pair[0].seconds / pair[1].seconds)[REPEATS // 2]
+    ours, plain = _mixed_shards(folder), _shards(folder, "plain")
     task = f"`mix` and `shards`, {tokens / 1e6:.0f} million tokens from three sources"
     report(task, ours, "plain `shards` of that size", plain)
 
@@ -48,10 +46,8 @@ def run(inputs: Inputs) -> None:
     sources = (f"data/raw/{name}={weight}" for name, weight in WEIGHTS.items())
     theirs = peer(folder, "interleave", GPT2, int(tokens * PEER_SHARE), *sources)
     written, seconds = map(float, theirs.output.split())
-    beside = (
-        f"`datasets.interleave_datasets` and a fast tokenizer (timed on {written / tokens:.1%}, scaled up)"
-    )
-    report(task, ours, beside, replace(theirs, seconds=seconds * tokens / written))
+    beside = "`datasets.interleave_datasets` and a fast tokenizer, without start-up"
+    report(task, ours, beside, replace(theirs, seconds=seconds), part=written / tokens)
 
 
 def _split(folder: Path) -> None:
@@ -77,5 +73,4 @@ def _shards(folder: Path, name: str) -> Run:
 
 def _mixed_shards(folder: Path) -> Run:
     shutil.rmtree(folder / "data/raw/blend", ignore_errors=True)
-    runs = stage(folder, "mix", "blend"), _shards(folder, "mixed")
-    return Run(sum(run.seconds for run in runs), max(run.peak_mb for run in runs), "")
+    return total(stage(folder, "mix", "blend"), _shards(folder, "mixed"))

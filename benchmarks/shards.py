@@ -1,66 +1,86 @@
-"""The `shards` stage, beside other tools that encode the same parquet files."""
+"""The `shards` stage, beside other tools that encode the same parquet files, and its memory on hard text."""
 
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import ROOT, agree, peer, project, report, stage
+from benchmarks.hard_text import HARD_TEXTS
+from benchmarks.harness import ROOT, Run, agree, peer, project, report, stage
 from benchmarks.inputs import GPT2, Inputs
-from corpusmill.core.arrays import texts_from
+from corpusmill.core.arrays import Ids
+from corpusmill.core.files import read_json
 from corpusmill.core.snapshots import open_snapshot
+from corpusmill.tokens.pretrained import download_tokenizer
 
 MEGABYTES = 1700
-NEW_WORDS = 20_000_000
-SNAPSHOT = "data/raw/speeches"
-TOKENIZER = "data/pretrained/gpt2/tokenizer.json"
-# The slow peers do a part of the text, and their time is scaled up.
-PEERS = {"tiktoken": ("tiktoken", 1 / 4), "datatrove": ("datatrove's `DocumentTokenizer`", 1 / 12)}
-
-
-def _new_words(inputs: Inputs) -> None:
-    """Copies of a text bring no new words, so they never fill gigatoken's cache. These words all differ."""
-    count = int(NEW_WORDS * inputs.scale) // 1000 * 1000
-    letters = np.random.default_rng(0).integers(ord("a"), ord("z") + 1, (count, 9), np.uint8)
-    letters[:, 0] = ord(" ")
-    shards = {"source": "speeches", "tokenizer": GPT2}
-    changes = {"sources.local.speeches": {"path": "words.parquet"}, "shards.pretrain": shards}
-    folder = project(inputs.work / "new-words", changes)
-    texts = texts_from(letters.ravel(), np.arange(0, letters.size + 1, 9000))
-    pq.write_table(pa.table({"text": texts}), folder / "words.parquet", row_group_size=1000)
-    shutil.copytree(ROOT / GPT2, folder / GPT2, dirs_exist_ok=True)
-    stage(folder, "ingest", "speeches")
-    ours = stage(folder, "shards", "pretrain")
-    theirs = peer(folder, "encode_all", "gigatoken", SNAPSHOT, TOKENIZER, "theirs")
-    tokens = (folder / "data/shards/pretrain/train.bin").stat().st_size // 2
-    agree(int(theirs.output) == tokens, "gigatoken's count of tokens")
-    report(f"`shards`, {count / 1e6:.0f} million distinct words", ours, "gigatoken, writing nothing", theirs)
+SNAPSHOT, SHARDS = "data/raw/speeches", "data/shards/pretrain"
+PUBLISHED = {"SmolLM2": "HuggingFaceTB/SmolLM2-135M", "SmolLM3": "HuggingFaceTB/SmolLM3-3B"}
+# Each slow peer's name, and how many of the snapshot's files it encodes.
+SLOW_PEERS = {
+    "tiktoken": ("tiktoken", 4),
+    "datatrove": ("datatrove's `DocumentTokenizer`", 2),
+    "tokenizers": ("`tokenizers`' `encode_batch_fast` alone", 2),
+}
 
 
 def run(inputs: Inputs) -> None:
-    folder = inputs.snapshot(MEGABYTES)
-    project(folder, {"shards.pretrain": {"source": "speeches", "tokenizer": "data/pretrained/gpt2"}})
-    shutil.rmtree(folder / "data/shards", ignore_errors=True)  # as DVC does before a stage
-    ours = stage(folder, "shards", "pretrain")
-    tokens = np.memmap(folder / "data/shards/pretrain/train.bin", np.uint16, "r")
-    task = f"`shards`, {MEGABYTES * inputs.scale:,.0f} MB to {len(tokens) / 1e6:.0f} million tokens"
-
-    theirs = peer(folder, "encode_all", "gigatoken", SNAPSHOT, TOKENIZER, "theirs")
-    agree(int(theirs.output) == len(tokens), "gigatoken's count of tokens")
+    folder, size = inputs.snapshot(MEGABYTES), f"{MEGABYTES * inputs.scale:,.0f} MB"
+    ours = _shards(folder, GPT2)
+    task = f"`shards`, {size} to {len(_tokens(folder)) / 1e6:.0f} million tokens"
+    theirs = peer(folder, "encode_all", "gigatoken", SNAPSHOT, f"{GPT2}/tokenizer.json", "theirs")
+    agree(int(theirs.output) == len(_tokens(folder)), "gigatoken's count of tokens")
     report(task, ours, "gigatoken, writing nothing", theirs)
+    for tool in ("tiktoken", "datatrove"):
+        _beside_slow_peer(folder, task, ours, tool, GPT2)
 
-    _new_words(inputs)
+    for name, repo in PUBLISHED.items():
+        if not (folder / name).exists():
+            download_tokenizer(repo, "main", folder / name, setting=name)
+        task = f"`shards`, {size} with {name}'s tokenizer"
+        _beside_slow_peer(folder, task, _shards(folder, name, "megatron"), "tokenizers", name)
+    shutil.rmtree(folder / SHARDS)
 
-    pieces = open_snapshot(folder / SNAPSHOT).pieces
-    for tool, (name, share) in PEERS.items():
-        shutil.rmtree(folder / "theirs")
-        (folder / "theirs/part").mkdir(parents=True)
-        for piece in pieces[: int(len(pieces) * share) + 1]:
-            shutil.copy(piece.path, folder / "theirs/part")
-        theirs = peer(folder, "encode_all", tool, "theirs/part", TOKENIZER, "theirs")
-        part = np.memmap(folder / "theirs/tokens.bin", np.uint16, "r")
-        agree(np.array_equal(part, tokens[: len(part)]), f"the tokens of {tool}")
-        whole = replace(theirs, seconds=theirs.seconds * len(tokens) / len(part))
-        report(task, ours, f"{name} (timed on {len(part) / len(tokens):.0%}, scaled up)", whole)
+    for kind in HARD_TEXTS:
+        _hard_text(inputs, kind)
+
+
+def _shards(folder: Path, tokenizer: str, format: str = "nanogpt") -> Run:
+    project(folder, {"shards.pretrain": {"source": "speeches", "tokenizer": tokenizer, "format": format}})
+    shutil.rmtree(folder / SHARDS, ignore_errors=True)  # as DVC does before a stage
+    return stage(folder, "shards", "pretrain")
+
+
+def _tokens(folder: Path) -> Ids:
+    return np.memmap(folder / SHARDS / "train.bin", read_json(folder / SHARDS / "shards.json")["dtype"], "r")
+
+
+def _beside_slow_peer(folder: Path, task: str, ours: Run, tool: str, tokenizer: str) -> None:
+    """The peer times itself, so that its start-up is not scaled up with its work."""
+    name, files = SLOW_PEERS[tool]
+    shutil.rmtree(folder / "theirs", ignore_errors=True)
+    (folder / "theirs/part").mkdir(parents=True)
+    for piece in open_snapshot(folder / SNAPSHOT).pieces[:files]:
+        shutil.copy(piece.path, folder / "theirs/part")
+    theirs = peer(folder, "encode_all", tool, "theirs/part", f"{tokenizer}/tokenizer.json", "theirs")
+    tokens = _tokens(folder)
+    part = np.fromfile(folder / "theirs/tokens.bin", "<i4" if tool == "tokenizers" else "<u2")
+    same = np.where(part == -1, tokens[-1], part) == tokens[: len(part)]  # -1 stands for the delimiter
+    agree(len(part) > 0 and bool(same.all()), f"the tokens of {tool}")
+    theirs = replace(theirs, seconds=float(theirs.output.split()[-1]))
+    report(task, ours, f"{name}, without start-up", theirs, part=len(part) / len(tokens))
+
+
+def _hard_text(inputs: Inputs, kind: str) -> None:
+    make, megabytes = HARD_TEXTS[kind]
+    size = int(megabytes * min(1, inputs.scale) * 1e6)
+    folder = inputs.work / f"{make.__name__}-{size}"
+    if not (folder / SNAPSHOT).exists():
+        project(folder, {"sources.local.speeches": {"path": "text.parquet"}})
+        pq.write_table(pa.table({"text": make(size)}), folder / "text.parquet", row_group_size=1000)
+        shutil.copytree(ROOT / GPT2, folder / GPT2, dirs_exist_ok=True)
+        stage(folder, "ingest", "speeches")
+    report(f"`shards`, {size / 1e6:.0f} MB of {kind}", _shards(folder, GPT2))
