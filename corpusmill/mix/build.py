@@ -16,6 +16,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file
 from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut, Screen
 from corpusmill.core.origins import MIXED_FROM
+from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import PIECE_BYTES, Snapshot, write_snapshot
 from corpusmill.curate.copies import Fingerprints, find_copies
 from corpusmill.curate.dropped import DROPPED, dropped_line
@@ -90,9 +91,9 @@ def write_mix(
         }
         warn_of_missed_shares(about, setting)
         tally = total_tally(surveys, plan)
-        tables = _documents(surveys, plan)
+        tables = _documents(surveys, plan, f"write {folder.name}")
         manifest = write_snapshot(
-            folder, tables, tally=tally, about=about, setting=setting, compressed=mix.compress
+            folder, tables, tally=tally, about=about, setting=setting, compressed=mix.compress, quiet=True
         )
     with atomic_file(folder / DROPPED) as file:
         for survey in surveys.values():
@@ -149,7 +150,7 @@ def _require_documents(survey: Survey, setting: str) -> None:
         )
 
 
-def _documents(surveys: Mapping[str, Survey], plan: Plan) -> Iterator[pa.Table]:
+def _documents(surveys: Mapping[str, Survey], plan: Plan, label: str) -> Iterator[pa.Table]:
     """The mix, about a piece at a time."""
     weights = np.empty(len(plan.rows), np.int64)
     for number, name in enumerate(plan.names):
@@ -160,19 +161,23 @@ def _documents(surveys: Mapping[str, Survey], plan: Plan) -> Iterator[pa.Table]:
     cuts = np.unique([0, *np.searchsorted(ends, np.arange(0, ends[-1], PIECE_BYTES)), len(ends)])
     del weights, ends, rows
     spills, names = [surveys[name].spill for name in plan.names], as_text_array(plan.names)
-    for start, end in pairwise(cuts.tolist()):
-        sources = plan.sources[start:end]
-        table = gather(spills, sources, plan.rows[start:end])
-        yield table.append_column(MIXED_FROM, names.take(to_arrow(sources)))
+    with progress(label, total=len(plan.rows)) as bar:
+        for start, end in pairwise(cuts.tolist()):
+            sources = plan.sources[start:end]
+            table = gather(spills, sources, plan.rows[start:end])
+            yield table.append_column(MIXED_FROM, names.take(to_arrow(sources)))
+            bar.update(end - start)
 
 
 def _dropped_lines(survey: Survey) -> Iterator[bytes]:
-    for piece in survey.source.pieces:
-        verdicts = survey.verdicts[piece.first : piece.first + piece.documents]
-        if len(rows := np.flatnonzero(verdicts != KEPT)):
-            origins = piece.read(["file", "line"]).take(to_arrow(rows)).to_pylist()
-            for row, origin in zip(rows.tolist(), origins, strict=True):
-                reason = VERDICTS[verdicts[row]]
-                yield dropped_line(
-                    origin["file"], origin["line"], reason, piece.first + row, {"source": survey.name}
-                )
+    with progress(f"list drops of {survey.name}", total=len(survey.source)) as bar:
+        for piece in survey.source.pieces:
+            verdicts = survey.verdicts[piece.first : piece.first + piece.documents]
+            if len(rows := np.flatnonzero(verdicts != KEPT)):
+                origins = piece.read(["file", "line"]).take(to_arrow(rows)).to_pylist()
+                for row, origin in zip(rows.tolist(), origins, strict=True):
+                    reason = VERDICTS[verdicts[row]]
+                    yield dropped_line(
+                        origin["file"], origin["line"], reason, piece.first + row, {"source": survey.name}
+                    )
+            bar.update(piece.documents)

@@ -1,7 +1,7 @@
 """A source's documents on disk, in buckets by their place in its deck, so that a mix needs little memory.
 
-A mix deals from the top of the deck, so it reads one bucket after another. Copying the text would take
-as long as encoding it, so on the way back it is only pointed at, as Arrow's views, until it is in order.
+A mix deals from the top of the deck, so it reads one bucket after another. Copying text takes about as
+long as encoding it, so documents are put in order as Arrow's string views, and copied once at the end.
 """
 
 from collections import defaultdict

@@ -1,6 +1,7 @@
 """Read a mix's source once: judge every document, and count and set aside those that the mix may take.
 
-Counting tokens is the slow part, so only the top of the deck is counted, as deep as the quota should reach.
+A source's deck is its documents in seeded order, and the mix takes them from the top. Counting tokens is the
+slow part, so the deck is counted only as deep as the source's quota should reach.
 """
 
 import math
