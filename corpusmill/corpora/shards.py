@@ -1,4 +1,4 @@
-"""Stream a whole source into a trainer's files, in constant memory.
+"""Stream a whole source into a trainer's files, in bounded memory.
 
 The validation part is the source's first documents, whose later copies are kept out of the train part.
 Without `validation_tokens` it is the project's held-out documents.

@@ -30,7 +30,7 @@ _NEWLY_NORMALIZED = """
 """
 DISPUTED = _NEW_LETTERS + _NEW_SIGNS + _NEWLY_NORMALIZED
 
-_BYTES_AT_ONCE = 1 << 19  # to stay in the processor's cache
+_BYTES_AT_ONCE = 1 << 18  # to stay in the processor's cache
 
 
 def rows_with(characters: str, texts: Texts) -> NDArray[np.intp]:
@@ -43,8 +43,14 @@ def places_of(characters: str, data: NDArray[np.uint8]) -> NDArray[np.intp]:
     """Where any of `characters` starts in UTF-8 text. None of them may be ASCII."""
     is_listed, may_start, lowest_first_byte = _tables(characters)
     found = [np.zeros(0, np.intp)]
+    # Curly quotes and dashes are most of what English has past ASCII, and their second byte is 0x80.
+    skips_quotes = not may_start[0x80::256].any()
     for start in range(0, len(data), _BYTES_AT_ONCE):
-        places = start + np.flatnonzero(data[start : start + _BYTES_AT_ONCE] >= lowest_first_byte)
+        part = data[start : start + _BYTES_AT_ONCE + 1]
+        is_suspect = part[:-1] >= lowest_first_byte
+        if skips_quotes:
+            is_suspect &= part[1:] != 0x80
+        places = start + np.flatnonzero(is_suspect)
         found.append(places[may_start[data[places].astype(np.uint16) << 8 | data[places + 1]]])
     places = np.concatenate(found)
     return places[is_listed[code_points(data, places)]]

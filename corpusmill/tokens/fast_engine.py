@@ -17,7 +17,8 @@ from corpusmill.tokens.fast_definition import fast_definition, numerals
 
 Encode = Callable[[pa.Array], Ragged]
 
-_BYTES_AT_ONCE = 9 << 19  # half of a snapshot's piece. The engine's memory is checked between calls
+_BYTES_AT_ONCE = 9 << 20  # a snapshot's piece. The engine's memory is checked between calls
+_MANY_TOKENS_A_BYTE = 0.4  # English has about 0.25
 _FRAGMENT_BYTES = 1 << 19  # a longer text is cut. gigatoken takes over 20 bytes for each byte of a word
 _REFERENCE_BYTES = 256  # about this much goes to the reference with each word that needs it
 _OVERLAP_TOKENS = 256  # of the windows on a long word
@@ -32,6 +33,7 @@ class FastEngine:
         self._lock = threading.Lock()  # gigatoken's `encode` fails while any other of its calls runs
         self._bytes_one_by_one = 0
         self._uses_batches = False
+        self._tokens_a_byte = 0.0  # of the latest text
 
     def expect(self, text_bytes: int) -> None:
         with self._lock:
@@ -44,11 +46,14 @@ class FastEngine:
     def encode_fragments(self, texts: pa.Array, reference: Encode) -> tuple[Iterator[Ragged], Ids]:
         """The ids of the texts' fragments, a part at a time, and the offsets of each text's fragments."""
         fragments, firsts = self._definition.cuts.fragments(texts, _FRAGMENT_BYTES)
-        return (self._mended(batch, reference) for batch in batches(fragments, _BYTES_AT_ONCE)), firsts
+        # Text that takes many tokens is full of new words, and fills the cache fast.
+        size = _BYTES_AT_ONCE // (2 if self._tokens_a_byte > _MANY_TOKENS_A_BYTE else 1)
+        return (self._mended(batch, reference) for batch in batches(fragments, size)), firsts
 
     def _mended(self, texts: pa.Array, reference: Encode) -> Ragged:
         """The reference is some 50 times slower, so it gets only short fragments of the doubtful texts."""
         rows = self._unchecked(texts)
+        self._tokens_a_byte = len(rows.ids) / max(1, len(text_buffers(texts)[0]))
         if len(doubtful := self._doubtful(texts, rows)) == 0:
             return rows
         fragments, firsts = self._definition.cuts.fragments(texts.take(to_arrow(doubtful)), _REFERENCE_BYTES)
