@@ -1,13 +1,17 @@
 """Run whole processes in scratch projects, and print their time and memory side by side."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -31,22 +35,37 @@ def measure(folder: Path, *command: str | Path, env: dict[str, str] | None = Non
         "PYTHONDONTWRITEBYTECODE", None
     )  # an installed package is compiled once, not at each start
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        start, peak = time.perf_counter(), 0
+        start, has_ended = time.perf_counter(), threading.Event()
         child = subprocess.Popen(command, cwd=folder, env=environment, stdout=output, stderr=errors)
-        process = psutil.Process(child.pid)
-        while True:
+        with ThreadPoolExecutor(1) as sampler:
+            peak = sampler.submit(_peak_memory, psutil.Process(child.pid), has_ended)
             try:
-                status = child.wait(0.03)
-                break
-            except subprocess.TimeoutExpired:
-                with suppress(psutil.Error):
-                    peak = max(peak, sum(p.memory_info().rss for p in (process, *process.children(True))))
-        seconds = time.perf_counter() - start
+                status, seconds = child.wait(), time.perf_counter() - start
+            finally:
+                has_ended.set()
         output.seek(0)
         errors.seek(0)
         if status:
             raise CorpusmillError(f"{' '.join(map(str, command))} failed:\n{errors.read()[-3000:]}")
-        return Run(seconds, peak / 1e6, output.read())
+        return Run(seconds, peak.result() / 1e6, output.read())
+
+
+def _peak_memory(process: psutil.Process, has_ended: threading.Event) -> int:
+    """The search for children is slow, and would take a share of the cores if it ran at every sample."""
+    peak, samples, children = 0, count(), list[psutil.Process]()
+    while not has_ended.wait(0.03):
+        with suppress(psutil.Error):
+            if next(samples) % 8 == 0:
+                children = process.children(recursive=True)
+            peak = max(peak, sum(map(_memory, (process, *children))))
+    return peak
+
+
+def _memory(process: psutil.Process) -> int:
+    try:
+        return int(process.memory_info().rss)
+    except psutil.Error:  # it has ended
+        return 0
 
 
 def stage(project: Path, name: str, *arguments: str) -> Run:
@@ -71,6 +90,16 @@ def check_out(commit: str, folder: Path) -> None:
     measure(ROOT, "git", "clone", "--quiet", "--no-checkout", ".", folder)
     measure(folder, "git", "checkout", "--quiet", commit)
     measure(folder, sys.executable, "-m", "compileall", "-q", "corpusmill", "stages")
+
+
+def copy_working_tree(folder: Path) -> None:
+    """This repository's files as they stand, as a project of their own."""
+    names = measure(ROOT, "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").output
+    for name in names.split("\0"):
+        if (ROOT / name).is_file():
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copy(ROOT / name, folder / name)
+    measure(folder, "git", "init")
 
 
 def peer(folder: Path, name: str, *arguments: str | Path | int) -> Run:

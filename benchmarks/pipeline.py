@@ -3,23 +3,13 @@
 import shutil
 from pathlib import Path
 
-from benchmarks.harness import ROOT, Run, measure, project, report, stage
+from benchmarks.harness import Run, copy_working_tree, measure, project, report, stage
 from benchmarks.inputs import Inputs
 
 MEGABYTES = 85
 STAGES = (
     *("ingest speeches", "curate clean", "tokenizer", "vocab_bundle", "holdout test", "corpus"),
     "shards pretrain",
-)
-_COPIED = (
-    ".dvc/config",
-    ".dvcignore",
-    "README.md",
-    "dvc.yaml",
-    "requirements.txt",
-    "corpusmill",
-    "docs",
-    "stages",
 )
 
 
@@ -37,12 +27,9 @@ def run(inputs: Inputs) -> None:
 def _repro(inputs: Inputs) -> tuple[Path, Run]:
     folder = inputs.work / "pipeline"
     shutil.rmtree(folder, ignore_errors=True)
-    (folder / ".dvc").mkdir(parents=True)
-    for name in _COPIED:
-        (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, folder / name)
+    copy_working_tree(folder)
     shutil.copytree(inputs.text(MEGABYTES), folder / "text")
     project(folder, _settings(Path("text")) | {"sources.local.chats.path": str(inputs.chats)})
-    measure(folder, "git", "init")
     return folder, measure(folder, "dvc", "repro")
 
 

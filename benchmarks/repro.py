@@ -1,9 +1,8 @@
 """The wait for a whole `dvc repro -f`, beside the first release's, on that release's settings."""
 
-import shutil
 from pathlib import Path
 
-from benchmarks.harness import FIRST_RELEASE, ROOT, Run, agree, check_out, measure, report
+from benchmarks.harness import FIRST_RELEASE, Run, agree, check_out, copy_working_tree, measure, report
 from benchmarks.inputs import Inputs
 from corpusmill.core.files import atomic_folder
 from corpusmill.project.editing import inline
@@ -37,22 +36,13 @@ def _projects(folder: Path, source: str, *targets: str) -> tuple[Path, Path]:
         with atomic_folder(folder) as unfinished:
             ours, theirs = unfinished / "ours", unfinished / "theirs"
             check_out(FIRST_RELEASE, theirs)
-            _copy_working_tree(ours)
+            copy_working_tree(ours)
             settings = (theirs / "params.yaml").read_text().replace(_DEMO_SOURCE, source)
             for project in (ours, theirs):
                 (project / "params.yaml").write_text(settings)
         for name in ("ours", "theirs"):
             measure(folder / name, "dvc", "repro", *targets)
     return folder / "ours", folder / "theirs"
-
-
-def _copy_working_tree(folder: Path) -> None:
-    names = measure(ROOT, "git", "ls-files", "-z", "--cached", "--others", "--exclude-standard").output
-    for name in names.split("\0"):
-        if (ROOT / name).is_file():
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(ROOT / name, folder / name)
-    measure(folder, "git", "init")
 
 
 def _beside(what: str, ours: Path, theirs: Path, *targets: str) -> None:

@@ -10,8 +10,8 @@ selected: 1
 mix: 1
 held_out: 1
 pretrained: 2
-tokenizer: 2
-vocab_bundle: 2
+tokenizer: 3
+vocab_bundle: 3
 holdout: 2
 corpus: 2
 communication: 2
