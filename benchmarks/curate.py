@@ -1,6 +1,7 @@
 """Gopher's rules and near-duplicate removal: what they find, their speed beside others', and their memory."""
 
 import shutil
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -68,12 +69,12 @@ def _short_documents(inputs: Inputs, count: int) -> None:
     _beside_release(task, _short_project(inputs, count), _NEAR)
 
 
-def _curate(folder: Path, rules: dict[str, object]) -> Run:
+def _curate(folder: Path, rules: Mapping[str, object]) -> Run:
     settings = {"sources.curated": {"clean": {"source": "speeches", **rules}}}
     return stage(project(folder, settings), "curate", "clean")
 
 
-def _beside_release(task: str, folder: Path, rules: dict[str, object]) -> Run:
+def _beside_release(task: str, folder: Path, rules: Mapping[str, object]) -> Run:
     def written() -> tuple[dict[str, int], int, str]:
         manifest = open_snapshot(folder / "data/raw/clean").manifest
         by_rules = {reason: n for reason, n in manifest["dropped"].items() if reason.startswith("gopher_")}

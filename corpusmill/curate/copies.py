@@ -25,7 +25,7 @@ from corpusmill.curate.parts import joined_lines
 from corpusmill.curate.rule import Batch, Failure, Findings, Flags, Rule, as_booleans
 from corpusmill.curate.step import Decision
 
-_SUSPICIOUS_COPIES = 10  # of one document, if they are also a tenth of all
+_SUSPICIOUS_COPIES = 10  # warn of this many near copies of one document, if they are a tenth of the source
 _VERDICT = np.dtype([("copy", np.int64), ("original", np.int64), ("similarity", np.float32)])
 
 

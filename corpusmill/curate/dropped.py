@@ -12,6 +12,7 @@ import pyarrow as pa
 from corpusmill.core.arrays import Ids, to_arrow
 from corpusmill.core.origins import origins_of
 from corpusmill.core.parallel import thread_map
+from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Piece, Snapshot
 
 DROPPED = "_dropped.jsonl"  # part of the snapshot's format, whose version is in its manifest
@@ -51,7 +52,12 @@ def find_matches(snapshots: Sequence[Snapshot], rows: Ids) -> Matches:
             if stop > start or not wanted:
                 wanted.append((snapshot.name, piece, rows[start:stop] - first))
             first += piece.documents
-    return Matches(rows, pa.concat_tables(thread_map(_origins, wanted)).combine_chunks())
+    origins = []
+    with progress("origins of matches", total=len(wanted), unit="file") as bar:
+        for table in thread_map(_origins, wanted):
+            origins.append(table)
+            bar.update()
+    return Matches(rows, pa.concat_tables(origins).combine_chunks())
 
 
 def _origins(wanted: tuple[str, Piece, Ids]) -> pa.Table:

@@ -19,8 +19,8 @@ Signatures = NDArray[np.uint16]
 
 SLOTS = 128
 _SEED = 42
-_BATCH = 2048  # rensa returns Python integers, so few signatures are made at once
-_pack_slots = Struct(f"{SLOTS}Q").pack
+_BATCH = 256  # rensa returns Python integers, so few signatures are made at once
+_pack_slots = Struct(f"{SLOTS}I").pack  # faster than any way that NumPy has to read a list
 
 
 def digests_of(texts: pa.Array) -> NDArray[np.void]:
@@ -51,6 +51,6 @@ def signatures_of(shingles: Words) -> Signatures:
         matrix = RMinHash.digest_matrix_from_flat_token_hashes(
             hashes, (offsets - offsets[0]).tolist(), SLOTS, _SEED
         )
-        slots = np.frombuffer(b"".join(starmap(_pack_slots, matrix.to_rows())), np.uint64).reshape(-1, SLOTS)
-        signatures[start : start + _BATCH] = scramble(slots) >> np.uint64(48)
+        slots = np.frombuffer(b"".join(starmap(_pack_slots, matrix.to_rows())), np.uint32).reshape(-1, SLOTS)
+        signatures[start : start + _BATCH] = scramble(slots.astype(np.uint64)) >> np.uint64(48)
     return signatures

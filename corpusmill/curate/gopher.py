@@ -33,7 +33,7 @@ _REPEATED_NGRAM_PERCENT = {5: 15, 6: 14, 7: 13, 8: 12, 9: 11, 10: 10}
 
 
 def huge_word_count(batch: Batch) -> Findings:
-    """The rule on the number of words, for texts whose split would take 30 times their size in memory."""
+    """The rule on the number of words, for texts that are too large to split into words cheaply."""
     huge = to_numpy(pc.binary_length(batch.texts)) > _HUGE_BYTES
     failure = _word_count(occurrences(batch.texts, rf"[\pL\pN][^{SPACES}]*", huge))
     yield failure._replace(failed=failure.failed & huge)

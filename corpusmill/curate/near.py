@@ -7,7 +7,7 @@ B, which was dropped for being like A, though nothing like C would remain.
 
 import shutil
 from collections.abc import Iterator, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from itertools import pairwise
 from tempfile import TemporaryFile
 
@@ -62,16 +62,16 @@ class NearCopies:
         count = self._assign_buckets(compared)
         cells = np.full(count, _EMPTY, np.int32 if len(compared) < 2**31 else np.int64).data
         for row, buckets in self._suspects():
-            members = [cells[start:end].tolist() for start, end in buckets]
+            members = [cells[bucket].tolist() for bucket in buckets]
             if earlier := sorted(set().union(*members) - {_EMPTY}):
-                agreeing = np.minimum.reduce([each.agreeing(row, earlier) for each in self._signatures])
+                agreeing = reduce(np.minimum, [each.agreeing(row, earlier) for each in self._signatures])
                 best = int(agreeing.argmax())
                 if (similarity := int(agreeing[best]) / SLOTS) >= self._jaccard:
                     yield row, earlier[best], similarity
                     continue
-            for (start, _), kept in zip(buckets, members, strict=True):
+            for bucket, kept in zip(buckets, members, strict=True):
                 if kept[-1] == _EMPTY:
-                    cells[start + kept.index(_EMPTY)] = row
+                    cells[bucket.start + kept.index(_EMPTY)] = row
 
     def close(self) -> None:
         for each in self._signatures:
@@ -98,13 +98,17 @@ class NearCopies:
                 bar.update()
         return count
 
-    def _suspects(self) -> Iterator[tuple[int, list[tuple[int, int]]]]:
-        """Each document that shares a bucket, and where the cells of its buckets start and end."""
+    def _suspects(self) -> Iterator[tuple[int, list[slice]]]:
+        """Each document that shares a bucket, and the cells of its buckets."""
         with progress("near-duplicates: comparing", total=self._bands.bounds[-1]) as bar:
             for first, block in self._bands.blocks():
-                for place in np.flatnonzero((block != _ALONE).any(axis=0)).tolist():
-                    shared = (divmod(n, _BUCKET_LIMIT + 1) for n in block[:, place].tolist() if n != _ALONE)
-                    yield first + place, [(start, start + room) for start, room in shared]
+                places, bands = np.nonzero(block.T != _ALONE)
+                starts, room = np.divmod(block[bands, places], _BUCKET_LIMIT + 1)
+                buckets = list(map(slice, starts.tolist(), (starts + room).tolist()))
+                rows, bounds = np.unique(first + places, return_index=True)
+                spans = pairwise([*bounds.tolist(), len(places)])
+                for row, (start, end) in zip(rows.tolist(), spans, strict=True):
+                    yield row, buckets[start:end]
                 bar.update(block.shape[1])
 
 

@@ -1,8 +1,8 @@
 """Spell operators as words, so that code and sums that differ only in them are not near copies.
 
 `a+b` and `a + b` both become `a d b`. A mark with a space on one side only is markup or punctuation, as in
-`a **bold** word`, and so is one at either end of a line. A minus between operands needs no word: it is then
-the one operator without one, and can't be told from a hyphen anyway.
+`a **bold** word`, and so is one at either end of a line. A minus between operands can't be told from a
+hyphen, so it gets no word. `a - b` still differs from the others, since every other operator has one.
 """
 
 import numpy as np

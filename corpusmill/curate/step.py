@@ -8,6 +8,7 @@ import pickle
 import shutil
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from corpusmill.core.arrays import Ids, to_arrow, to_numpy
 from corpusmill.core.counts import Tally
 from corpusmill.core.files import atomic_file
 from corpusmill.core.parallel import thread_map
+from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Piece, Snapshot, write_snapshot
 from corpusmill.curate.dropped import DROPPED, dropped_line
 from corpusmill.curate.rule import Batch, Census, Change, Failure, Note, Rule
@@ -141,7 +143,11 @@ def _decided(
 
     last_rule = decision.decide(measures())
     waiting.seek(0)
-    yield from thread_map(finish, ((piece, pickle.load(waiting)) for piece in source.pieces))
+    finished = thread_map(finish, ((piece, pickle.load(waiting)) for piece in source.pieces))
+    with progress(f"filter {source.name}", total=len(source)) as bar, closing(finished):
+        for piece, outcome in zip(source.pieces, finished, strict=True):
+            bar.update(piece.documents)
+            yield outcome
 
 
 def _accounted(
