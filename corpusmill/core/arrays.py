@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import chain, pairwise
 from typing import Any, TypeAlias, cast
 
@@ -173,3 +174,12 @@ class Ragged:
     def _from_bytes(self, rows: pa.Array) -> "Ragged":
         data, offsets = text_buffers(rows)
         return Ragged(data.view(self.ids.dtype), offsets // self.ids.itemsize)
+
+
+@cache
+def keep_freed_memory() -> None:
+    """Or glibc returns each batch's arrays to the system, and the next batch pays for page faults.
+
+    It keeps up to twice the largest block that was ever freed, of those under 32 MiB (see mallopt(3)).
+    """
+    np.empty(30 << 20, np.uint8)

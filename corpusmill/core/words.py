@@ -6,7 +6,6 @@ Lao, Burmese or Khmer ends at a vowel or tone mark. Unicode's tables come from A
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cache
 from itertools import pairwise
 
 import numpy as np
@@ -19,6 +18,7 @@ from corpusmill.core.arrays import (
     Texts,
     as_text_array,
     code_points,
+    keep_freed_memory,
     offsets_of,
     text_buffers,
     texts_from,
@@ -99,21 +99,12 @@ def words_of(texts: Texts) -> Words:
 
 def small_batches(texts: Texts) -> Iterator[pa.Array]:
     """At least one batch, each so small that the arrays made from it stay in the processor's cache."""
-    _keep_freed_memory()
+    keep_freed_memory()
     array = as_text_array(texts)
     offsets = text_buffers(array)[1]
     starts = np.flatnonzero(np.diff(offsets[:-1] // _BYTES_AT_ONCE)) + 1
     for start, end in pairwise([0, *starts.tolist(), len(array)]):
         yield array.slice(start, end - start)
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """Or glibc returns each batch's arrays to the system, and a third of the time goes on page faults.
-
-    It keeps up to twice the largest block that was ever freed, of those under 32 MiB (see mallopt(3)).
-    """
-    np.empty(30 << 20, np.uint8)
 
 
 def separated(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:

@@ -9,9 +9,9 @@ from math import inf
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import pyarrow as pa
 
+from corpusmill.core.arrays import keep_freed_memory
 from corpusmill.core.counts import Tally
 from corpusmill.core.documents import shuffle_documents
 from corpusmill.core.errors import CorpusmillError
@@ -51,7 +51,7 @@ def snapshot_files(
     """Write the snapshot of these files, and return its manifest. `check` may still refuse it, at the end."""
     about = about | {"seed": options.seed, "shuffle_buffer": options.shuffle_buffer}
     setting, budget = options.setting, options.max_documents
-    _keep_freed_blocks()
+    keep_freed_memory()
     with (
         progress(folder.name, total=sum(file.size for file in files), unit="B") as bar,
         # With a budget, the documents written tell the time left. Without one, the bytes read do.
@@ -67,14 +67,6 @@ def snapshot_files(
             check=check,
             quiet=not budget,
         )
-
-
-def _keep_freed_blocks() -> None:
-    """glibc gives freed blocks back to the system, and threads then spend 5% of their time on page faults.
-
-    It keeps up to twice the largest allocation that it has seen freed, so show it one. No page is touched.
-    """
-    np.empty(12 * BLOCK_BYTES, np.uint8)
 
 
 @contextmanager
