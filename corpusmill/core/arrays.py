@@ -49,7 +49,7 @@ def texts_from(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> pa.Array:
 
 
 def batches(texts: pa.Array, size: int) -> list[pa.Array]:
-    """The texts in order, not copied, about `size` bytes at a time. A text counts 64 beside its own."""
+    """The texts in order, not copied, about `size` bytes at a time. Each counts as 64 bytes longer."""
     starts = text_buffers(texts)[1][:-1] + 64 * np.arange(len(texts))
     firsts = np.flatnonzero(np.diff(starts // size, prepend=-1)).tolist()
     return [texts.slice(first, stop - first) for first, stop in pairwise([*firsts, len(texts)])]

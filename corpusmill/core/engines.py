@@ -18,7 +18,8 @@ from corpusmill.core.parallel import worker_count
 
 Engine = TypeVar("Engine")
 
-# For each thread, and for two at least. A thread's cache doubles to 128 MB at 1.6 million words.
+# Both limits count once for each thread, and twice at least.
+# A thread's cache doubles to 128 MB at 1.6 million words.
 MOST_GROWTH = 80 << 20
 _SMALL_PROCESS = 256 << 20  # up to this size, growth does no harm
 

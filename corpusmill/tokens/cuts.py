@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from corpusmill.core.arrays import Ids, text_buffers, texts_from
 
-# The first part lists the bytes that can be the last of a white-space character in UTF-8.
+# A space that follows no white space. The bytes listed are those that can end white space in UTF-8.
 _BEFORE_SPACE = rb"(?<![\x00-\x20\x80-\x8e\x9f\xa0\xa8\xa9\xaf]) "
 _HAN = rb"[\xe5-\xe9][\x80-\xbf]{2}"
 _AFTER_WORD = rb"(?:(?<=[A-Za-z0-9])|(?<=%b))(?:[\n,.\"]|%b)" % (_HAN, "，|。|、".encode())

@@ -12,7 +12,7 @@ import pyarrow as pa
 from corpusmill.core.arrays import Ids, Ragged, batches, offsets_of, text_buffers, texts_from, to_arrow
 from corpusmill.core.engines import borrowed_engine
 from corpusmill.tokens.cuts import cut_at
-from corpusmill.tokens.disputed import DISPUTED, places_of, rows_with
+from corpusmill.tokens.disputed import places_of, rows_with
 from corpusmill.tokens.fast_definition import fast_definition, numerals
 
 Encode = Callable[[pa.Array], Ragged]
@@ -51,7 +51,10 @@ class FastEngine:
         return (self._mended(batch, reference) for batch in batches(fragments, size)), firsts
 
     def _mended(self, texts: pa.Array, reference: Encode) -> Ragged:
-        """The reference is some 50 times slower, so it gets only short fragments of the doubtful texts."""
+        """gigatoken's ids, with the reference's wherever they may be wrong.
+
+        The reference is some 50 times slower, so it gets only short fragments of the doubtful texts.
+        """
         rows = self._unchecked(texts)
         self._tokens_a_byte = len(rows.ids) / max(1, len(text_buffers(texts)[0]))
         if len(doubtful := self._doubtful(texts, rows)) == 0:
@@ -63,7 +66,7 @@ class FastEngine:
         return rows.with_rows(doubtful, parts.joined(firsts))
 
     def _doubtful(self, texts: pa.Array, rows: Ragged) -> Ids:
-        found, stand_in = rows_with(DISPUTED, texts), self._definition.first_stand_in
+        found, stand_in = rows_with(self._definition.disputed, texts), self._definition.first_stand_in
         if stand_in is None or rows.ids.max(initial=0) < stand_in:
             return found
         places = np.flatnonzero(rows.ids >= stand_in)
@@ -88,8 +91,8 @@ class FastEngine:
     def _in_windows(self, text: pa.Array) -> Ragged:
         """Encode one text with a very long word, a window at a time.
 
-        Ids are those of a BPE if each pair of neighbours is what the BPE makes of that pair's bytes. So two
-        windows can be joined at a token that the first has after another, and that the second starts with.
+        A row of tokens is a BPE's own if each two neighbours are what it makes of their bytes alone. So the
+        next window starts at a token near this one's end, and the two join if it begins with that same token.
         """
         data, ids = text_buffers(text)[0], bytearray()
         start, size, expected = 0, _FRAGMENT_BYTES, list[int]()
@@ -122,9 +125,10 @@ class FastEngine:
         return 0, end
 
     def _call(self, texts: pa.Array) -> Ragged:
-        """Batches use every core, but take 0.1 s to start, so threads turn to them only after much text.
+        """Encode text by text at first. Batches use every core, but take 0.1 s to start.
 
-        A main thread never does: in a worker process it has one core, and each core's cache takes memory.
+        They begin once much text is expected, or has been encoded. The latter doesn't count in a main thread:
+        a worker process has one core to itself, and a cache for every core would waste memory.
         """
         with self._lock:
             is_main = threading.current_thread() is threading.main_thread()

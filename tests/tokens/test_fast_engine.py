@@ -81,6 +81,11 @@ def pair(request, tmp_path_factory):
     return tokenizer, reference_encoder(folder)
 
 
+@pytest.fixture(scope="module")
+def qwen_json(tmp_path_factory):
+    return (write_shape(tmp_path_factory.mktemp("nfc"), **SHAPES["qwen"]) / "tokenizer.json").read_text()
+
+
 @settings(max_examples=12)
 @given(st.randoms(use_true_random=True), st.integers(1, 9))
 def test_any_cuts_keep_the_reference_ids(pair, draw, size):
@@ -133,6 +138,29 @@ def test_an_added_token_for_whole_words_stays_on_the_reference(tmp_path, capsys)
     file.write_text(json.dumps(definition))
     assert load_tokenizer(file).encode(["a<b>"]).to_lists() == [reference_encoder(tmp_path)("a<b>")]
     assert "single_word" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("changes", "text", "stays_fast"),
+    [
+        ({"added": "cafe"}, "cafe\u0301 cafe", True),
+        ({"added": "OK;"}, "O\u212a\u037e OK;", True),
+        ({"added": "café"}, "cafe\u0301", False),
+        ({"added": "a<"}, "a<b>", False),
+        ({"added": "<b>a"}, "<b>a", False),
+        ({"use_regex": True}, ".b ,B 'B", False),
+    ],
+)
+def test_what_gigatoken_would_misread_gets_the_reference_ids(qwen_json, tmp_path, changes, text, stays_fast):
+    built = tokenizers.Tokenizer.from_str(qwen_json)
+    if "added" in changes:
+        built.add_tokens([AddedToken(changes["added"], normalized=True)])
+    else:
+        built.pre_tokenizer = Sequence([built.pre_tokenizer[0], ByteLevel(add_prefix_space=False)])
+    built.save(str(tmp_path / "tokenizer.json"))
+    tokenizer = load_tokenizer(tmp_path)
+    assert tokenizer.encode([text]).to_lists() == [built.encode(text).ids]
+    assert tokenizer.fast == stays_fast
 
 
 def test_threads_get_the_same_ids_as_they_turn_to_batches(tmp_path):
