@@ -2,14 +2,13 @@
 
 from collections.abc import Iterator
 from functools import partial
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from corpusmill.core.counts import Tally
 from corpusmill.core.errors import warn
 from corpusmill.core.files import require
-from corpusmill.core.held_out import HeldOut
+from corpusmill.core.held_out import HeldOut, all_held_out
 from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.corpora.stream_files import recorded_parts, write_parts
@@ -51,10 +50,14 @@ def main() -> None:
     held_out, base = load_held_out(params), require(Path(settings.base))
     counts: dict[str, Any] = {"base": {}, "sources": {}}
     encode = partial(headed_parts, tokenizer=tokenizer, held_out=held_out)
-    parts: Iterator[Stream] = chain(
-        read_base(base, tokenizer, held_out, counts["base"]),
-        repeated_sources(sources, settings.sources, encode, counts["sources"]),
-    )
+
+    def base_and_sources() -> Iterator[Stream]:
+        yield from read_base(base, tokenizer, held_out, counts["base"])
+        yield from repeated_sources(sources, settings.sources, encode, counts["sources"])
+        if not any(each["tokens"] for each in [counts["base"], *counts["sources"].values()]):
+            raise all_held_out(layout.portable(base))
+
+    parts = base_and_sources()
     if settings.shuffle == "documents":
         size = base.stat().st_size + expected_bytes(sources, settings.sources)
         parts = shuffled_documents(parts, tokenizer.eos_id, settings.seed, size=size)

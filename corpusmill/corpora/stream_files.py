@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from corpusmill.core.arrays import Ids, offsets_of, to_numpy
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import require
 from corpusmill.core.origins import ORIGINS, open_origins, origins_writer
 from corpusmill.corpora.buckets import temporary_buckets
@@ -18,13 +19,21 @@ from corpusmill.corpora.token_shuffle import token_shuffler
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.tokens.unknown import count_unknown, warn_of_unknown
 
-GROUP_ROWS = 1 << 20  # of the origins: Arrow's own size of a row group, had it been given them all at once
+# Arrow's default for a row group, so that origins written in parts have the bytes of those written at once.
+GROUP_ROWS = 1 << 20
 
 
 def recorded_parts(tokens: "Stored | Ids", origins_path: Path) -> Iterator[Stream]:
     """The documents of a stream that we wrote, whose origins give their lengths."""
     start = 0
     with open_origins(require(origins_path)) as (file, _):
+        lengths = file.iter_batches(columns=["tokens"], use_threads=False)
+        if (recorded := sum(int(to_numpy(batch["tokens"]).sum()) for batch in lengths)) != len(tokens):
+            raise CorpusmillError(
+                f"{origins_path.as_posix()} describes {recorded:,} tokens, but its stream has "
+                f"{len(tokens):,} tokens. Rebuild both with `dvc repro`, or, if the stream is your own, "
+                "move it to another path and name that in quality.base."
+            )
         for batch in file.iter_batches(use_threads=False):
             origins, first = pa.Table.from_batches([batch]).replace_schema_metadata(None), 0
             offsets = start + offsets_of(to_numpy(origins["tokens"]))

@@ -138,3 +138,24 @@ def test_an_unusable_base_is_refused_and_no_code_runs(build, save, message):
     with pytest.raises(CorpusmillError, match=f"base.pt.*{message}"):
         build({"quality.base": "base.pt"})
     assert not Path("code_ran").exists()
+
+
+@pytest.mark.parametrize("shuffle", ["none", "documents"])
+@pytest.mark.parametrize("count", [100, 50_000])
+def test_a_base_that_its_origins_do_not_describe_is_refused(build, count, shuffle):
+    build({"quality.shuffle": shuffle})
+    before = Path("data/quality_corpus.pt").read_bytes()
+    torch.save(torch.arange(count), "data/communication_corpus.pt")
+    with pytest.raises(CorpusmillError, match=f"communication_corpus.parquet .* {count:,} tokens"):
+        quality.main()
+    assert Path("data/quality_corpus.pt").read_bytes() == before
+
+
+def test_a_base_that_is_all_held_out_needs_a_source_beside_it(build, stream_of, prose):
+    make_snapshot(Path("data/raw/readme"), [prose[0]])
+    torch.save(torch.tensor(stream_of([prose[0]])), "base.pt")
+    changes = {"held_out": {"readme": None}, "quality.base": "base.pt", "quality.shuffle": "none"}
+    with pytest.raises(CorpusmillError, match=r"held_out leaves nothing of base\.pt"):
+        build(changes | {"quality.sources": {"speeches": 0}})
+    assert not Path("data/quality_corpus.pt").exists()
+    assert build(changes | {"quality.sources": {"speeches": 1}})[1] == stream_of(prose[1:60])
