@@ -21,7 +21,8 @@ _ALIGNMENT = 64
 _IDS_START = 704  # for any count: the padding absorbs the few bytes by which the pickle and headers grow
 _ZIP64 = 0xFFFFFFFF  # a size or an offset of this or more moves to a 64-bit field
 _FLAGS = 0x808  # of each member: its name is UTF-8, and its sizes follow its content
-_HASH_OF_NAMES = 15728199511854643026  # torch's on Linux, of the names of the members below
+# A file's serialization id starts with a hash of its members' names. This is what torch computes on Linux.
+_HASH_OF_NAMES = 15728199511854643026
 # Pickles `torch._utils._rebuild_tensor_v2(storage "0" of COUNT ints, 0, (COUNT,), (1,), False, {})`.
 _TENSOR = (
     b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nq\x00((X\x07\x00\x00\x00storageq\x01ctorch\nIntStorage\n"

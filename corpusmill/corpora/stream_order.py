@@ -43,7 +43,7 @@ def repeated_sources(
 
 
 def expected_bytes(sources: Sequence[Snapshot], repeats: Mapping[str, int]) -> int:
-    """Roughly, once they are encoded: an id takes four bytes, and stands for about four bytes of text."""
+    """The sources' rough size once encoded. An id takes four bytes, and stands for about four of text."""
     sizes = {s.name: s.manifest["text_bytes"] + _ORIGIN_BYTES * len(s) for s in sources}
     return sum(size * repeats[name] for name, size in sizes.items())
 
@@ -55,7 +55,8 @@ def shuffled_documents(parts: Iterable[Stream], eos_id: int, seed: int, *, size:
     """
     at_once = bucket_bytes(size)
     bucket_count, count = size // at_once + 1, 0
-    unfinished_keys: list[int] = []  # of up to two documents that lack the end-of-text id
+    # A document without the end-of-text id goes last if it is the only one, so two keys are enough to know.
+    unfinished_keys: list[int] = []
 
     def keyed() -> Iterator[pa.RecordBatch]:
         nonlocal count

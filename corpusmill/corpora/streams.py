@@ -113,7 +113,7 @@ def headed_parts(
 
 
 def repeated_metrics(tally: Tally, tokens: int, repeats: int) -> dict[str, Any]:
-    """Of a source that has `tokens` ids. The metrics' `tokens` counts the repeats; the tally doesn't."""
+    """The metrics of a source of `tokens` ids. Their `tokens` counts the repeats; the tally doesn't."""
     return {**tally.as_metrics(), "repeats": repeats, "tokens": repeats * tokens}
 
 

@@ -80,7 +80,7 @@ class _Shuffle:
         tokens = self._read(block)
         for replies in self._replies.drain(block):
             tokens[to_numpy(replies["place"])] = to_numpy(replies["token"])
-        self._answer(block, tokens)  # those of later blocks, if partners are earlier
+        self._answer(block, tokens)  # with `MANY_TOKENS` or more, later blocks have sent requests here
         return tokens
 
     def _draws(self, count: int) -> Ids:

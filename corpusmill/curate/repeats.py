@@ -14,7 +14,7 @@ class Repeats:
     """A group for each hash that occurs more than once."""
 
     places: Ids  # in the array: one group after another, and rising within each
-    is_first: Flags  # of its group
+    is_first: Flags  # for each of `places`, whether it starts its group
 
     @property
     def firsts(self) -> Ids:

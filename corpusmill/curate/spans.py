@@ -16,7 +16,7 @@ from corpusmill.curate.rule import Flags
 
 
 class Sort(IntFlag):
-    """Of a character."""
+    """The kind of a character. Each is one bit, so that several kinds can be sought at once."""
 
     LETTER = 1
     NUMBER = 2

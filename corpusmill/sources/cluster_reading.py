@@ -55,7 +55,7 @@ def _suits(file: SourceFile) -> bool:
 
 
 def _fingerprint(path: str) -> _Fingerprint | None:
-    """A node may have another file at the same path. The end of a compressed one mostly has its checksum."""
+    """Tells a file from another that a node has at its path. Most compressed files end with a checksum."""
     try:
         with Path(path).open("rb") as file:
             status, start = os.fstat(file.fileno()), file.read(_HASHED_BYTES)

@@ -99,7 +99,7 @@ def _joined_streams(file: BinaryIO, new_unpacker: Callable[[], Any]) -> Iterator
             parts.append(unpacker.decompress(packed, room))
             room, packed = room - len(parts[-1]), b""
             if room == 0:
-                yield b"".join(parts)  # which, unlike a bytearray's copies, lets other threads run
+                yield b"".join(parts)  # `join` releases the GIL, and copying a bytearray doesn't
                 parts, room = [], BLOCK_BYTES
         packed = unpacker.unused_data
     if block := b"".join(parts):
