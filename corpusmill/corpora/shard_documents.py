@@ -50,10 +50,11 @@ class ShardEncoder:
         encoded = source.map(partial(_unless_among, _huge_pieces(source), encode), label, holds_gil=holds_gil)
         with closing(encoded):
             for piece, result in zip(source.pieces, encoded, strict=True):
-                part, drops = result or encode(piece)  # huge ones one at a time, for their memory
+                part, drops = result or encode(piece)  # a huge piece is encoded here, alone, to save memory
                 tally.add(drops)
                 if len(part.documents):
                     yield part
+                del part  # free its ids before the next piece is encoded
 
     def _encode(self, source: str, screen: Screen, piece: Piece) -> tuple[Stream, Tally]:
         drops = Tally()

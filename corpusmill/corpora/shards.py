@@ -2,6 +2,8 @@
 
 The validation part is the source's first documents, whose later copies are kept out of the train part.
 Without `validation_tokens` it is the project's held-out documents.
+
+Each loop over parts ends with `del part`, so that a huge document's ids are freed before the next is encoded.
 """
 
 import hashlib
@@ -146,6 +148,7 @@ class _Writer:
                 self.append_origins(part.origins.select(ORIGINS.names))
                 self.unknown_tokens[name] += count_unknown(self.tokenizer, part.documents.ids)
                 yield part
+                del part
 
         return self._write(name, recorded())
 
@@ -163,9 +166,10 @@ class _Writer:
             for part in parts:
                 for key, count in part.as_metrics().items():
                     counts[key] += count
-                if not format.header_bytes:  # now, while the workers encode, and not alone at the end
+                if not format.header_bytes:  # hashing here overlaps with the workers' encoding
                     digest.update(part.documents.ids.data)
                 yield part
+                del part
 
         files = format.write(self.layout, self.folder, name, counted())
         if not format.header_bytes and len(files["files"]) == 1:
@@ -211,6 +215,7 @@ def _up_to(
             return
         spent += len(part.documents.ids)
         yield part
+        del part
     raise budget_missed(setting, budget, spent, "tokens")
 
 
@@ -227,6 +232,7 @@ class _Validation:
             self._digests.update(digests(part.documents.ids, part.documents.offsets))
             self._lengths.update(part.documents.lengths.tolist())
             yield part
+            del part
 
     def keep_out(self, parts: Iterator[Stream], tally: Tally) -> Iterator[Stream]:
         lengths = np.array(sorted(self._lengths), np.int64)
@@ -237,3 +243,4 @@ class _Validation:
             tally.read += len(part.documents)
             tally.drop("copy_of_validation", len(copies))
             yield part.take(np.delete(np.arange(len(part.documents)), copies)) if len(copies) else part
+            del part, suspects

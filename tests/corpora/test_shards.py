@@ -5,6 +5,8 @@ import json
 import pickle
 import struct
 import threading
+import weakref
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -80,6 +82,23 @@ def test_a_huge_piece_is_encoded_alone_in_its_place(workspace, prose, gpt2, smal
     build(texts, format="megatron", validation_tokens=0)
     assert read_megatron(FOLDER / "train") == [[*ids, END] for ids in map(reference_encoder(gpt2), texts)]
     assert alone[-1] == texts[20] and len(alone) <= 21
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_huge_piece_is_freed_before_the_next_is_encoded(expected, format, monkeypatch):
+    encode, earlier, still_held = shard_documents.ShardEncoder._encode, [], []
+
+    def watched(encoder, source, screen, piece):
+        still_held.append(sum(ids() is not None for ids in earlier))
+        part, drops = encode(encoder, source, screen, piece)
+        ids = part.documents.ids.copy()  # it owns its memory, so any view of it keeps it alive
+        earlier.append(weakref.ref(ids))
+        return replace(part, documents=replace(part.documents, ids=ids)), drops
+
+    monkeypatch.setattr(shard_documents, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(shard_documents.ShardEncoder, "_encode", watched)
+    build(expected[0], format=format, train_tokens=15_000)
+    assert len(still_held) > 2 and not any(still_held)
 
 
 def test_nanogpt(expected):

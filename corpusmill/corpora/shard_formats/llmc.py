@@ -38,6 +38,8 @@ def _write(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
                 file.seek(_HEADER_BYTES + filled * ids.itemsize)
                 file.write(ids.data)
             filled = (filled + len(ids)) % layout.shard_tokens
+            del ids
+        del part, rest
     return {"files": files}
 
 

@@ -22,6 +22,7 @@ def _write(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
         for part in parts:
             tokens.write(part.documents.ids.data)
             index.write(part.documents.lengths.astype("<i4").data)
+            del part
         index.flush()
         count = (index.tell() - _HEADER.size) // 4
         position = 0

@@ -33,6 +33,7 @@ def _write(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
             for part in parts:
                 ids.write(part.documents.ids.data)
                 yield part.origins.select(["text", "tokens"])
+                del part
 
         for table in _rounds(tables(), min(_ROUND_TOKENS, layout.shard_tokens)):
             if not filled:

@@ -23,7 +23,9 @@ _BLOCK_SIZE = 1024  # train.py's default
 
 def _write(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
     with (folder / f"{name}.bin").open("wb") as file:
-        file.writelines(part.documents.ids.data for part in parts)
+        for part in parts:
+            file.write(part.documents.ids.data)
+            del part
     return {"files": [f"{name}.bin"]}
 
 

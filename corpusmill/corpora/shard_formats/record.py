@@ -15,7 +15,9 @@ if TYPE_CHECKING:  # a reader of shards needs neither
 
 UINT16_IDS = 1 << 16
 
-Parts: TypeAlias = "Iterable[Stream]"  # documents, already delimited and of the format's dtype
+# Documents, already delimited and of the format's dtype. One part can take hundreds of megabytes,
+# so a writer lets go of its ids before it asks for the next.
+Parts: TypeAlias = "Iterable[Stream]"
 Files: TypeAlias = dict[str, list[str]]  # for the manifest: `files` hold the ids, in order
 Manifest: TypeAlias = Mapping[str, Any]
 
