@@ -6,6 +6,8 @@ A round trip through ruamel.yaml would rewrite other lines. Each edit is read ba
 import json
 import re
 from collections.abc import Mapping
+from copy import deepcopy
+from functools import lru_cache
 from typing import Any
 
 from ruamel.yaml import YAML
@@ -24,6 +26,11 @@ _WORD = re.compile(r"[A-Za-z_][\w./-]*( [\w./-]+)*|\d*[a-df][\da-f]*", re.ASCII)
 
 
 def load(text: str) -> Any:
+    return deepcopy(_parsed(text))
+
+
+@lru_cache(4)  # `check` reads dvc.yaml several times, and parsing it is most of that stage's work
+def _parsed(text: str) -> Any:
     return YAML(typ="safe", pure=True).load(text)
 
 
