@@ -32,7 +32,7 @@ BENCHMARKS = (
     "pipeline",
     "repro",
 )
-_ONCE = "billion"  # so long that it runs only when named, and for one round
+_LONG = ("billion", "many_documents")  # these run only when named
 # The benchmarks that need one of these are skipped without it.
 _SETS = {
     "pages": "a folder of parquet files with url, html and gold, the main text",
@@ -44,7 +44,7 @@ _SETS = {
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=(*BENCHMARKS, _ONCE), default=BENCHMARKS)
+    parser.add_argument("--only", nargs="+", choices=(*BENCHMARKS, *_LONG), default=BENCHMARKS)
     parser.add_argument("--data", type=Path, default=ROOT / "data/demo/speeches.jsonl", help="text to use")
     parser.add_argument("--chats", type=Path, default=ROOT / "data/demo/chats.jsonl", help="chats to use")
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every input's size")
@@ -59,7 +59,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         inputs = Inputs((arguments.work or Path(scratch)).resolve(), data, chats, arguments.scale, **sets)
         for name in arguments.only:
-            for _ in range(1 if name == _ONCE else arguments.repeats):
+            for _ in range(arguments.repeats):
                 importlib.import_module(f"benchmarks.{name}").run(inputs)
             print(*TABLE.take_lines(), sep="\n", flush=True)
 

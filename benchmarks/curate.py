@@ -6,13 +6,13 @@ from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchmarks.harness import Run, agree, peer, project, released_stage, report, stage
 from benchmarks.inputs import Inputs
 from benchmarks.planted import exact_jaccard, plant_copies, score
+from benchmarks.short_texts import WORDS, short_texts
 from benchmarks.steps import reasons_of, report_fact, texts_of
 from corpusmill.core.parallel import worker_count
 from corpusmill.core.snapshots import open_snapshot
@@ -21,7 +21,6 @@ _NEAR = {"dedup": "near"}
 _GOPHER_AND_NEAR = {"gopher_quality": True, "gopher_repetition": True, **_NEAR}
 # How datatrove splits words, and the share of the text that it is timed on.
 _PEER_WORDS = {"spacy": ("its default words (spaCy)", 0.08), "split": ("words by `str.split`", 0.25)}
-_SHORT_WORDS = 20
 
 
 def run(inputs: Inputs) -> None:
@@ -65,7 +64,7 @@ def _planted_copies(inputs: Inputs, megabytes: float) -> None:
 
 def _short_documents(inputs: Inputs, count: int) -> None:
     count = int(count * inputs.scale)
-    task = f"near-duplicates, {count:,} documents of {_SHORT_WORDS} words, a fifth of them copies"
+    task = f"near-duplicates, {count:,} documents of {WORDS} words, a fifth of them copies"
     _beside_release(task, _short_project(inputs, count), _NEAR)
 
 
@@ -116,23 +115,17 @@ def _planted_project(inputs: Inputs, megabytes: float) -> tuple[Path, list[float
     """A project whose source is some documents and then a copy of each, and each copy's similarity."""
     originals = pq.read_table(inputs.text(megabytes))["text"].to_pylist()
     copies = plant_copies(originals)
-    folder = _ingested(inputs.work / f"planted-{megabytes:g}", originals + copies)
+    path = inputs.work / f"planted-{megabytes:g}.parquet"
+    pq.write_table(pa.table({"text": originals + copies}), path, row_group_size=1000)
+    folder = _ingested(inputs.work / f"planted-{megabytes:g}", path)
     return folder, [exact_jaccard(*pair) for pair in zip(originals, copies, strict=True)]
 
 
 @cache
 def _short_project(inputs: Inputs, count: int) -> Path:
-    """Random words of the user's text. Every fifth document is an earlier one with another last word."""
-    text = " ".join(pq.read_table(inputs.text(26))["text"].to_pylist()[:200])
-    words, chance = np.array(sorted(set(text.split())), object), np.random.default_rng(0)
-    chosen = chance.integers(len(words), size=(count, _SHORT_WORDS))
-    copies = np.arange(4, count, 5)
-    chosen[copies, :-1] = chosen[chance.integers(copies), :-1]
-    return _ingested(inputs.work / f"short-{count}", [" ".join(words[row]) for row in chosen])
+    return _ingested(inputs.work / f"short-{count}", short_texts(inputs, count))
 
 
-def _ingested(folder: Path, texts: list[str]) -> Path:
-    project(folder, {"sources.local.speeches": {"path": "texts.parquet"}})
-    pq.write_table(pa.table({"text": texts}), folder / "texts.parquet", row_group_size=1000)
-    stage(folder, "ingest", "speeches")
+def _ingested(folder: Path, texts: Path) -> Path:
+    stage(project(folder, {"sources.local.speeches": {"path": str(texts)}}), "ingest", "speeches")
     return folder
