@@ -51,6 +51,6 @@ def _beside_fasttext(inputs: Inputs, path: Path, more: list[str] | None) -> None
     )
     scored = f"{len(unseen) + len(more or []):,}"
     task = f"learn {len(examples):,} of `{path.stem}`, select from {scored}"
-    report(
-        f"{task}: AUC {our_auc:.3f} for grades from {good:g}", ours, f"fastText: AUC {their_auc:.3f}", theirs
-    )
+    report(task, ours, "fastText", theirs)
+    # fastText's threads race, so its AUC can differ by round, and must not name the row of timings.
+    report_fact(f"{task}: AUC for grades from {good:g}", f"{our_auc:.3f}", "fastText", f"{their_auc:.3f}")
