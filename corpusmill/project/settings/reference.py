@@ -53,8 +53,10 @@ def updated(page: str) -> str:
 def _blocks() -> Iterator[str]:
     first_seen: dict[tuple[type, str], str] = {}  # the heading under which each field was described
     # Local sources come first, so that the settings that both kinds of input share are listed there.
-    sections = [(Sources, name) for name in sorted(Sources.model_fields, key=lambda name: name != "local")]
-    for parent, section in [*sections, *((Params, name) for name in Params.model_fields)]:
+    kinds = sorted(Sources.model_fields, key=lambda name: name != "local")
+    sections: list[tuple[type[BaseModel], str]] = [(Sources, name) for name in kinds]
+    sections += [(Params, name) for name in Params.model_fields]
+    for parent, section in sections:
         annotation = parent.model_fields[section].annotation
         if annotation is Sources:
             continue
