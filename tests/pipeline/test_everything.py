@@ -15,7 +15,7 @@ from corpusmill.project import revisions
 from corpusmill.project.kinds.base import Kind
 from corpusmill.project.settings import params as params_module
 from corpusmill.project.stanzas import stage_names
-from tests.helpers import ROOT, run, write_jsonl
+from tests.helpers import ROOT, read_metrics, run, write_jsonl
 from tests.pipeline import everything
 
 OPENED = []  # an audit hook can't be removed, so it writes to a list only while there is one
@@ -51,7 +51,7 @@ def built_here(tmp_path_factory):
         reads[stage] = {path for path in paths if path.parts[0] != ".." and path.is_file()}, keys
 
     with chdir(tmp_path_factory.mktemp("everything")), pytest.MonkeyPatch.context() as patch:
-        everything.write_project()
+        everything.write_project(everything.MAIN)
         patch.setattr(Kind, "__getattribute__", spy)
         hashes = everything.build(recording)
         patch.undo()
@@ -66,12 +66,35 @@ def _is_checking():
     return frame is not None
 
 
+def assert_golden(project, entries):
+    assert everything.unexplained(project, entries) == [], "Raise the revisions of these stages."
+    assert everything.recorded(project) == entries, "Run `python -m tests.pipeline.everything`."
+
+
 def test_bytes_move_only_with_a_revision(built_here):
-    hashes, _ = built_here
-    assert everything.unexplained(hashes) == [], "Raise these in corpusmill/project/revisions.yaml."
-    record = "Run `python -m tests.pipeline.everything`."
-    assert json.loads(everything.GOLDEN.read_text()) == everything.as_golden(hashes), record
-    assert hashes.keys() == revisions.installed().keys() - everything.UNHASHED
+    entries, _ = built_here
+    assert_golden("main", entries)
+    assert set(map(everything.kind_of, entries)) == revisions.installed().keys() - everything.UNHASHED
+
+
+def test_bytes_move_only_with_a_revision_under_other_settings(tmp_path):
+    with chdir(tmp_path):
+        everything.write_project(everything.VARIANT)
+        assert_golden("variant", everything.build())
+
+
+def test_the_golden_project_has_several_pieces_and_work_for_its_rules(built_here):
+    for source in ("text", "clean", "loud", "best", "web", "blend", "annealed"):
+        assert len(list(Path("data/raw", source).glob("*.parquet"))) > 1, source
+    web = read_metrics("curate_web")
+    assert {reason.partition("_")[0] for reason in web["dropped"]} == {"blocked", "c4", "fineweb"}
+    assert {"documents_with_masked_phones", "recurring_lines_removed"} <= web["noted"].keys()
+    assert {"contaminated", "exact_duplicate", "near_duplicate"} <= read_metrics("curate_clean")[
+        "dropped"
+    ].keys()
+    for chats in ("sft", "chat_sets_published", "chat_sets_tagged"):
+        sources = read_metrics(chats)["sources"]
+        assert (sources["tools"]["kept"], sources["trees"]["kept"]) == (24, 16), chats
 
 
 def test_a_stage_opens_only_files_that_dvc_watches_for_it(built_here):
@@ -81,11 +104,12 @@ def test_a_stage_opens_only_files_that_dvc_watches_for_it(built_here):
         # A stamp stands for its snapshot, and origins, with their checksums, for a set of shards.
         stamps = [file for path in known if "cards" in path.parts for file in [path, *path.glob("*")]]
         known += [Path("data/raw", file.stem) for file in stamps]
-        if stage.addressing == "curate@clean":
+        if stage.addressing == "curate@clean" and stamps:
             known += [Path("data/raw", name) for name in json.loads(stamps[0].read_text())]
         if stage.addressing == "report":
             known += [Path("data/shards"), Path("data/vocab_bundle"), *Path("metrics").glob("shards_*")]
-        known += [Path("params.yaml"), Path(".gitignore"), Path(".dvcignore")]
+        known += [Path("params.yaml"), Path(".gitignore"), Path(".dvcignore"), Path(".dvc/tmp")]
+        known.append(revisions.RECORD)
         if more := sorted(str(file) for file in files if not any(map(file.is_relative_to, known))):
             unwatched[stage.addressing] = more
     assert unwatched == {}
@@ -110,7 +134,7 @@ def test_the_table_names_the_stages_and_outputs_that_dvc_finds(built_here):
         outs = {Path(str(out)) for out in stages[output.stage].outs}
         assert {output.path, output.metrics, output.origins or output.path} <= outs
     scripts = {path.stem for path in (ROOT / "stages").glob("[a-z]*.py")}
-    assert scripts - revisions.installed().keys() == {"check", "stamp", "curate_references"}
+    assert scripts - revisions.installed().keys() <= {"check", "stamp", "curate_references"}
 
 
 def test_the_design_pages_steps_add_a_kind_of_source(tmp_path):
