@@ -14,7 +14,7 @@ from corpusmill.core.files import write_bytes
 
 DATA, CARD = "data", "README.md"
 FILE_BYTES = 500 << 20  # before compression
-_OUR_FILE = re.compile(r"\w+-\d{5}-of-\d{5}\.parquet")
+_RECEIPT = "<!-- file {} {} -->\n"  # The card has one for each data file, with its name and its hash.
 _SEAL = "\n<!-- corpusmill export {} -->\n"  # ends the card, with a hash of the rest
 
 
@@ -22,19 +22,40 @@ def refuse_other_files(folder: Path) -> None:
     """An export replaces an earlier one, and nothing else. Hidden files, such as .git, stay."""
     if folder.exists() and not folder.is_dir():
         raise CorpusmillError(f"{folder} is a file. Name a new or empty folder.")
-    shown = (path for path in folder.glob("*") if not path.name.startswith("."))
-    has_card = (folder / CARD).is_file()
-    for path in sorted(shown):
-        if path.name == CARD:
-            is_ours = has_card and _is_sealed(path.read_bytes())
+    content = (folder / CARD).read_bytes() if (folder / CARD).is_file() else b""
+    card = content.decode().replace("\r\n", "\n") if _is_sealed(content) else ""
+    for path in sorted(path for path in folder.glob("*") if not path.name.startswith(".")):
+        if card and path.name == DATA and path.is_dir():
+            others = [file for file in sorted(path.iterdir()) if not _is_exported(file, card)]
         else:
-            is_ours = has_card and path.name == DATA and path.is_dir()
-            is_ours = is_ours and all(_OUR_FILE.fullmatch(file.name) for file in path.iterdir())
-        if not is_ours:
+            others = [] if card and path.name == CARD else [path]
+        if others:
             raise CorpusmillError(
-                f"{path} is not as an earlier export left it, so {folder} won't be written to. "
+                f"{others[0]} is not as an earlier export left it, so {folder} won't be written to. "
                 "Name a new or empty folder, or move that away."
             )
+
+
+def _is_exported(file: Path, card: str) -> bool:
+    if not file.is_file():
+        return False
+    if _RECEIPT.partition("{")[0] in card:
+        return _receipt(file) in card
+    # The card of an earlier release records only the rows of each split.
+    if not (name := re.fullmatch(r"(train|validation)-\d{5}-of-(\d{5})\.parquet", file.name)):
+        return False
+    split, count = name.groups()
+    series = [file.with_name(f"{split}-{index:05d}-of-{count}.parquet") for index in range(int(count))]
+    try:
+        rows = sum(pq.read_metadata(each).num_rows for each in series)
+    except (OSError, pa.ArrowException):
+        return False
+    return file in series and f"| {split} | {rows:,} |" in card
+
+
+def _receipt(file: Path) -> str:
+    with file.open("rb") as content:
+        return _RECEIPT.format(file.name, hashlib.file_digest(content, "sha256").hexdigest()[:16])
 
 
 def write_split(folder: Path, split: str, tables: Iterable[pa.Table]) -> int:
@@ -57,7 +78,8 @@ def write_split(folder: Path, split: str, tables: Iterable[pa.Table]) -> int:
 
 
 def write_card(folder: Path, text: str) -> None:
-    write_bytes(folder / CARD, _sealed(text.encode()))
+    receipts = "".join(map(_receipt, sorted((folder / DATA).iterdir())))
+    write_bytes(folder / CARD, _sealed(f"{text}\n{receipts}".encode()))
 
 
 def _sealed(card: bytes) -> bytes:

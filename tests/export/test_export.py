@@ -107,7 +107,15 @@ def test_chat_sets_give_their_trainers_columns_and_no_empty_split():
     assert "DPOTrainer" in (OUT / "README.md").read_text()
 
 
-@pytest.mark.parametrize("other", ["notes.txt", "README.md", "data/mine.parquet"])
+@pytest.mark.parametrize(
+    "other",
+    [
+        "notes.txt",
+        "README.md",
+        "data/mine.parquet",
+        *(f"data/{split}-00000-of-00001.parquet" for split in ("test", "validation", "train")),
+    ],
+)
 def test_it_replaces_an_earlier_export_and_nothing_else(other):
     build({"web": [{"text": "one"}]})
     export(load_params(), "web", OUT)
@@ -120,6 +128,24 @@ def test_it_replaces_an_earlier_export_and_nothing_else(other):
     with pytest.raises(CorpusmillError, match="is not as an earlier export left it"):
         export(load_params(), "web", OUT)
     assert folder_bytes(OUT) == before
+
+
+@pytest.mark.parametrize(
+    "other", ["test-00000-of-00001", "validation-00000-of-00001", "train-00001-of-00002"]
+)
+def test_an_export_whose_card_lists_no_files_is_judged_by_its_rows(other):
+    build({"web": [{"text": "one"}]})
+
+    def export_as_before():
+        export(load_params(), "web", OUT)
+        card = (OUT / "README.md").read_bytes().partition(b"\n<!-- file")[0]
+        (OUT / "README.md").write_bytes(folder._sealed(card))
+
+    export_as_before()
+    export_as_before()
+    (OUT / f"data/{other}.parquet").write_bytes((OUT / "data/train-00000-of-00001.parquet").read_bytes())
+    with pytest.raises(CorpusmillError, match=f"{other}.parquet is not as an earlier export left it"):
+        export(load_params(), "web", OUT)
 
 
 def test_data_that_other_settings_built_is_refused():
