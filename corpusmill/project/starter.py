@@ -19,11 +19,23 @@ from corpusmill.project.settings.base import HUB_REPO
 from corpusmill.project.settings.params import Params, parse_params
 from corpusmill.project.sync import sync
 
+GIT_ATTRIBUTES = """\
+# Git must not alter the line ends of inputs. The pipeline's own files have LF on every system.
+* -text
+/stages/**/*.py text eol=lf
+/revisions.yaml text eol=lf
+/commits.json text eol=lf
+/params.yaml text eol=lf
+/dvc.yaml text eol=lf
+/dvc.lock text eol=lf
+/metrics/** text eol=lf
+/data/checked text eol=lf
+"""
 FILES = {
     ".dvc/.gitignore": "/config.local\n/tmp\n/cache\n",
     ".dvc/config": "[core]\n    analytics = false\n    check_update = false\n",
     ".dvcignore": "__pycache__\n.*.unfinished\n.DS_Store\n",
-    ".gitattributes": "# DVC hashes the scripts, so they must not vary by system.\n* text=auto eol=lf\n",
+    ".gitattributes": GIT_ATTRIBUTES,
     "Makefile": ".PHONY: repro\nrepro:\n\tcorpusmill sync\n\tdvc repro\n",
     "README.md": """\
 # Training data

@@ -16,6 +16,13 @@ from corpusmill.project.settings.params import load_params
 from corpusmill.project.stanzas import pipeline, stage_names
 from corpusmill.project.table import Params
 
+_ATTRIBUTES = Path(".gitattributes")
+_OLD_ATTRIBUTE_RULE = b"* text=auto eol=lf"
+_OLD_ATTRIBUTE_COMMENTS = (
+    b"# DVC hashes the scripts, so they must not vary by system.",
+    b"# DVC hashes the code and the docs, so their bytes must be the same on every system.",
+)
+
 
 @dataclass
 class Upgrade:
@@ -111,6 +118,7 @@ def renew(
     written = written | {name: fingerprint(content) for name, content in scripts.items()}
     upgrade.write(revisions.RECORD, revisions.record_bytes(stages, written))
     _renew_requirements(upgrade)
+    _mend_git_attributes(upgrade)
     if upgrade.lock and upgrade.lock != read_lock():
         upgrade.write(layout.LOCK, lock_bytes(upgrade.lock))
     upgrade.write(layout.PIPELINE, text.encode())
@@ -128,6 +136,22 @@ def _renew_requirements(upgrade: Upgrade) -> None:
     if lost := [line for line in current.splitlines() if line not in renewed.splitlines() and line[0] != "#"]:
         upgrade.notes.append(f"requirements.txt: newer lines take the place of {', '.join(lost)}.")
     upgrade.write(starter.REQUIREMENTS, renewed.encode())
+
+
+def _mend_git_attributes(upgrade: Upgrade) -> None:
+    """Replace the rule of earlier releases where it stands, so that the user's later lines still win."""
+    lines = _ATTRIBUTES.read_bytes().splitlines(keepends=True) if _ATTRIBUTES.is_file() else []
+    rules = [line.strip() for line in lines]
+    if _OLD_ATTRIBUTE_RULE not in rules or b"* -text" in rules:
+        return
+    replacements = dict.fromkeys(_OLD_ATTRIBUTE_COMMENTS, b"")
+    replacements[_OLD_ATTRIBUTE_RULE] = starter.GIT_ATTRIBUTES.encode()
+    upgrade.write(_ATTRIBUTES, b"".join(replacements.get(line.strip(), line) for line in lines))
+    upgrade.notes.append(
+        ".gitattributes: `* -text` takes the place of `* text=auto eol=lf`, which let git alter line ends "
+        "in your inputs. Your own lines stay. Where the original inputs are, run `git add --renormalize .` "
+        "to commit them as they are."
+    )
 
 
 def refuse_edits(edited: list[str]) -> None:
