@@ -39,7 +39,7 @@ plots:
 stages:
   check:
     cmd: python -m stages.check
-    deps: [stages/check.py, params.yaml, ".gitignore"]
+    always_changed: true
     outs:
       - data/checked: {cache: false}
       - data/cards/ignored.txt: {persist: true}

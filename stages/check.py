@@ -2,7 +2,12 @@
 
 from corpusmill.core.files import write_bytes
 from corpusmill.project import layout
-from corpusmill.project.checks import ignore_rules, refuse_missing_paths, remove_stale_stamps
+from corpusmill.project.checks import (
+    ignore_rules,
+    refuse_foreign_files,
+    refuse_missing_paths,
+    remove_stale_stamps,
+)
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.stage import run_stage
 from corpusmill.project.sync import refuse_unsynced
@@ -12,6 +17,7 @@ def main() -> None:
     params = load_params()
     refuse_unsynced(params)
     refuse_missing_paths(params)
+    refuse_foreign_files(params)
     remove_stale_stamps(params)
     write_bytes(layout.IGNORED, ignore_rules(params))
     # Constant, so that running this stage reruns no other.

@@ -1,12 +1,12 @@
 """`corpusmill sync`: write our stanzas of dvc.yaml from the sections of params.yaml."""
 
 import argparse
-import shutil
+from pathlib import Path
 
 from corpusmill.core.errors import printable
 from corpusmill.core.files import write_bytes
 from corpusmill.project import layout
-from corpusmill.project.built import leftovers, lock_bytes, read_lock
+from corpusmill.project.built import leftovers, lock_bytes, read_lock, remove_output
 from corpusmill.project.settings.params import load_params
 from corpusmill.project.sync import sync
 
@@ -22,14 +22,23 @@ def run(arguments: argparse.Namespace) -> None:
     changed = sync(params)
     print(f"dvc.yaml: updated {', '.join(changed)}." if changed else "dvc.yaml is up to date.")
     stages, paths = leftovers(params)
-    listing = printable("".join(f"\n  {path.as_posix()}" for path in paths))
     if not arguments.prune:
         if paths:
-            print(f"No stage makes these any more. `corpusmill sync --prune` removes them:{listing}")
+            print(f"No stage makes these any more. `corpusmill sync --prune` removes them:{_listing(paths)}")
         return
-    for path in paths:
-        shutil.rmtree(path) if path.is_dir() and not path.is_symlink() else path.unlink()
+    foreign = [file for path in paths for file in remove_output(path)]
     if stages:
         kept = {name: stage for name, stage in read_lock().items() if name not in stages}
         write_bytes(layout.LOCK, lock_bytes(kept))
-    print(f"Removed what no stage makes any more:{listing}" if paths else "There is nothing to remove.")
+    removed = [path for path in paths if path not in foreign]
+    print(
+        f"Removed what no stage makes any more:{_listing(removed)}"
+        if removed
+        else "There is nothing to remove."
+    )
+    if foreign:
+        print(f"Kept these files, which corpusmill did not write:{_listing(foreign)}")
+
+
+def _listing(paths: list[Path]) -> str:
+    return printable("".join(f"\n  {path.as_posix()}" for path in paths))

@@ -4,7 +4,7 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -14,6 +14,9 @@ from corpusmill.core.errors import CorpusmillError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_ROOM = 1 << 16
+
+# Each is called with a finished file or folder, and the path that it is about to take.
+before_publishing: list[Callable[[Path, Path], None]] = []
 
 
 @contextmanager
@@ -57,12 +60,18 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
+def _publish(finished: Path, path: Path) -> None:
+    for observe in before_publishing:
+        observe(finished, path)
+    os.replace(finished, path)
+
+
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     with unfinished(path) as temporary:
         with temporary.open("wb") as file:
             yield file
-        os.replace(temporary, path)
+        _publish(temporary, path)
 
 
 @contextmanager
@@ -72,7 +81,7 @@ def atomic_folder(path: Path) -> Iterator[Path]:
         temporary.mkdir()
         yield temporary
         _remove(path)
-        os.replace(temporary, path)
+        _publish(temporary, path)
 
 
 def write_bytes(path: Path, content: bytes) -> None:

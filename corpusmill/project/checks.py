@@ -4,31 +4,63 @@ import os
 import re
 from pathlib import Path
 
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import layout
+from corpusmill.project.built import foreign_files, outputs_of_user
+from corpusmill.project.pipeline import body_of, read_pipeline, stages_in
 from corpusmill.project.settings.params import refuse
 from corpusmill.project.settings.paths import missing_paths
-from corpusmill.project.stage import remove_leftovers
+from corpusmill.project.stanzas import output_paths
 from corpusmill.project.table import Params
+
+_MOST_NAMED = 20
 
 
 def refuse_missing_paths(params: Params) -> None:
     problems = list(missing_paths(params))
     if problems and layout.PIPELINE.exists():
-        from corpusmill.project.built import outputs_of_user
-
         problems = list(missing_paths(params, outputs_of_user()))
     refuse(problems)
 
 
+def refuse_foreign_files(params: Params) -> None:
+    """Stop a build that would delete a file that we did not write."""
+    stanzas = stages_in(read_pipeline())
+    frozen = {name for name, stanza in stanzas.items() if body_of(stanza).get("frozen")}
+    at_risk = [
+        path
+        for stage, paths in output_paths(params).items()
+        if stage.partition("@")[0] not in {"check", *frozen}
+        for path in paths
+    ]
+    if foreign := foreign_files([*at_risk, *_stale_stamps(params)]):
+        listing = "".join(f"\n  {file.as_posix()}" for file in foreign[:_MOST_NAMED])
+        if len(foreign) > _MOST_NAMED:
+            listing += f"\n  and {len(foreign) - _MOST_NAMED:,} more"
+        raise CorpusmillError(
+            f"The build would delete these files, which are not as corpusmill wrote them:{listing}\n"
+            "Move those that you want out of data/ and metrics/, and correct any path in params.yaml that "
+            "names them. Delete the others, then build again."
+        )
+
+
 def remove_stale_stamps(params: Params) -> None:
-    """Those of removed entries, and their origins: other stages depend on these folders whole."""
+    """Remove the stamps and origins of removed entries, since other stages depend on these folders whole."""
+    for file in _stale_stamps(params):
+        file.unlink()
+
+
+def _stale_stamps(params: Params) -> list[Path]:
     outside = [*params.sources.hub, *params.sources.local]
-    for group, sources in {"sources": params.sources.names(), "inputs": outside, **params.mixes()}.items():
-        remove_leftovers(layout.stamps_path(group), sources)
+    groups = {"sources": params.sources.names(), "inputs": outside, **params.mixes()}
+    stamps = [
+        file
+        for group, sources in groups.items()
+        for file in layout.stamps_path(group).glob("*.*")
+        if file.stem not in sources
+    ]
     origins = {output.origins for output in params.outputs()}
-    for file in layout.ORIGINS.rglob("*.parquet"):
-        if file not in origins:
-            file.unlink()
+    return stamps + [file for file in layout.ORIGINS.rglob("*.parquet") if file not in origins]
 
 
 def ignore_rules(params: Params) -> bytes:

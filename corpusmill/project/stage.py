@@ -1,6 +1,7 @@
 """What every stage script does around its recipe."""
 
 import gc
+import hashlib
 import inspect
 import os
 import re
@@ -14,13 +15,14 @@ from typing import Any, TypeVar
 
 from corpusmill.core import janitor
 from corpusmill.core.errors import CorpusmillError, run_for_user
-from corpusmill.core.files import unfinished, write_json
+from corpusmill.core.files import before_publishing, unfinished, write_json
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import layout
 
 Settings = TypeVar("Settings")
 
 _LOCKS = Path(".dvc/tmp/corpusmill")
+_RECEIPTS = Path(".dvc/tmp/corpusmill-written")
 
 
 def run_stage(main: Callable[..., None]) -> None:
@@ -42,6 +44,7 @@ def run_stage(main: Callable[..., None]) -> None:
         with _only_run(stage), janitor.on_duty(), unfinished(layout.DATA / f"{stage}.scratch") as scratch:
             scratch.mkdir()
             tempfile.tempdir = str(scratch.absolute())
+            before_publishing.append(write_receipts)
             main(*names)
         gc.freeze()  # or Python searches all that the stage made for cycles, only to exit
 
@@ -76,6 +79,33 @@ def _only_run(stage: str) -> Iterator[None]:
         ) from None
     with closing(lock):
         yield
+
+
+def write_receipts(finished: Path, path: Path) -> None:
+    """Note the size and date of each file that `path` gets, as DVC misses a stage that is run by hand."""
+    if any(part.endswith(".unfinished") for part in path.parts):
+        return
+    with suppress(OSError):  # The build matters more than its receipts.
+        _RECEIPTS.mkdir(parents=True, exist_ok=True)
+        for file in finished.rglob("*") if finished.is_dir() else [finished]:
+            _receipt_path(path / file.relative_to(finished)).write_bytes(_size_and_date(file))
+
+
+def has_receipt(file: Path) -> bool:
+    """Tell whether a file is still as a stage left it."""
+    try:
+        return _receipt_path(file).read_bytes() == _size_and_date(file)
+    except OSError:
+        return False
+
+
+def _receipt_path(file: Path) -> Path:
+    return _RECEIPTS / hashlib.sha256(os.fsencode(os.path.relpath(file))).hexdigest()[:32]
+
+
+def _size_and_date(file: Path) -> bytes:
+    status = file.stat()
+    return f"{status.st_size} {status.st_mtime_ns}".encode()
 
 
 def _limit_library_threads(count: int) -> None:

@@ -45,7 +45,8 @@ def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
         "check",
         {
             "cmd": "python -m stages.check",
-            "deps": ["stages/check.py", layout.PARAMS.name, layout.GITIGNORE.name],
+            # A file that the user puts into an output changes no dep, yet DVC would delete it.
+            "always_changed": True,
             "outs": [{_CHECKED: {"cache": False}}, {layout.IGNORED.as_posix(): {"persist": True}}],
         },
     )
@@ -260,3 +261,15 @@ def stage_names(params: Params) -> set[str]:
     return names | {
         f"{stage}_stamp@{source}" for stage, sources in params.mixes().items() for source in sources
     }
+
+
+def output_paths(params: Params) -> dict[str, list[Path]]:
+    """List what DVC deletes before it runs each of our stages, by the stage's name."""
+    stanzas, paths = dict(_stanzas(params)), {}
+    for name in sorted(stage_names(params)):
+        group, _, key = name.partition("@")
+        body = stanzas[group].get("do", stanzas[group])
+        outs = [out for part in ("outs", "metrics", "plots") for out in body.get(part, [])]
+        spelled = (out if isinstance(out, str) else next(iter(out)) for out in outs)
+        paths[name] = [Path(out.replace("${key}", key)) for out in spelled]
+    return paths

@@ -29,7 +29,7 @@ def sync(params: Params) -> list[str]:
     edited = synced(text, wanted)
     if not revisions.holds_library():
         _write_scripts(wanted["stages"])
-    if not layout.GITIGNORE.exists():  # `check` depends on it
+    if not layout.GITIGNORE.exists():
         write_bytes(layout.GITIGNORE, _IGNORED)
     if edited != text or not layout.PIPELINE.exists():
         write_bytes(layout.PIPELINE.resolve(), edited.encode())

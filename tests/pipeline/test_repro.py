@@ -10,7 +10,7 @@ from tests.helpers import ROOT, folder_bytes, read_metrics, run, write_params
 from tests.projects import stages_run
 
 
-def test_after_a_build_nothing_runs_and_git_is_clean(project):
+def test_after_a_build_only_check_runs_and_git_is_clean(project):
     run(
         project,
         "python",
@@ -22,7 +22,7 @@ def test_after_a_build_nothing_runs_and_git_is_clean(project):
         env={"PYTHONDONTWRITEBYTECODE": ""},
     )
     assert list(project.rglob("__pycache__"))
-    assert stages_run(run(project, "dvc", "repro").stdout) == []
+    assert stages_run(run(project, "dvc", "repro").stdout) == ["check"]
     assert run(project, "git", "status", "--porcelain").stdout == ""
     assert run(project, "git", "ls-files", "data").stdout.split() == ["data/checked"]
 

@@ -65,7 +65,7 @@ def test_a_project_from_an_older_library_stops_until_it_is_upgraded(new_project,
     command("upgrade")
     assert Path("stages/ingest.py").read_bytes() == ingest
     assert Path("requirements.txt").read_text().endswith("\nmine==1  # for my stage\n")
-    assert stages_run(run(project, "dvc", "repro").stdout) == ["vocab_bundle"]
+    assert stages_run(run(project, "dvc", "repro").stdout) == ["check", "vocab_bundle"]
     assert folder_bytes(project / "data") == before
     assert command("upgrade") == "This project is up to date."
 
@@ -120,7 +120,7 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
         for name, changes in status.items()
         if any("changed deps" in each or each == "changed command" for each in changes)
     }
-    assert {name for name in stale if name not in said and "_stamp@" not in name} == {"check", "ingest@own"}
+    assert {name for name in stale if name not in said and "_stamp@" not in name} == {"ingest@own"}
     assert "pretrained@gpt2" not in said
     ran = stages_run(run(old, "dvc", "repro", "mine", "shards@megatron", "corpus").stdout)
     assert {"mine", "ingest@tales", "corpus"} <= set(ran)

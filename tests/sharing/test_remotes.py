@@ -14,7 +14,7 @@ def test_colleagues_get_the_data_without_building_it(published, built, tmp_path)
     assert list(folder_bytes(clone / ".dvc" / "cache" / "files").values()) == [corpus]
 
     run(clone, "dvc", "pull")
-    assert stages_run(run(clone, "dvc", "repro").stdout) == []
+    assert stages_run(run(clone, "dvc", "repro").stdout) == ["check"]
     assert folder_bytes(clone / "data") == folder_bytes(built / "data")
     assert run(clone, "git", "status", "--porcelain").stdout == ""
     run_module(clone, "corpusmill", "verify")
@@ -37,4 +37,4 @@ def test_the_last_good_outputs_come_back_after_a_failed_run(project, built):
     run(project, "git", "restore", "params.yaml", "dvc.lock", "metrics", "data/checked")
     run(project, "dvc", "checkout", "--force")
     assert folder_bytes(project / "data") == folder_bytes(built / "data")
-    assert run(project, "dvc", "status", "--json").stdout.strip() == "{}"
+    assert run(project, "dvc", "status", "--json").stdout.strip() == '{"check": ["always changed"]}'
