@@ -164,15 +164,16 @@ def is_hashed(path):
     return not path.is_relative_to("data/cards")
 
 
+def stages_in_order():
+    with dvc_index() as index:
+        return list(networkx.lexicographical_topological_sort(index.graph.reverse(), lambda s: s.addressing))
+
+
 def build(around=lambda stage: nullcontext()):
     """Run each of DVC's stages here, and give each one's revision and the hash of what it wrote."""
-    with dvc_index() as index:
-        stages = list(
-            networkx.lexicographical_topological_sort(index.graph.reverse(), lambda s: s.addressing)
-        )
     now, entries = revisions.installed(), {}
     with small_pieces():
-        for stage in stages:
+        for stage in stages_in_order():
             if stage.addressing == "check":  # It writes no data, and reads every file and setting.
                 continue
             with around(stage):

@@ -1,10 +1,16 @@
 import pytest
 
-from tests.released.frozen import unpack
+from tests.released.frozen import FIRST, RELEASES, unpack
+
+
+@pytest.fixture(params=RELEASES)
+def release(request):
+    return request.param
 
 
 @pytest.fixture
-def released(tmp_path, monkeypatch, gpt2):
+def released(release, request, tmp_path, monkeypatch):
     """The project that the release built, as the current folder."""
-    monkeypatch.chdir(unpack(tmp_path, gpt2))
-    return tmp_path
+    gpt2 = request.getfixturevalue("gpt2") if release == FIRST else None
+    monkeypatch.chdir(unpack(tmp_path / "released", gpt2, release))
+    return tmp_path / "released"

@@ -1,25 +1,43 @@
-"""Release 3d181c2 as freeze.py saved it."""
+"""The releases as freeze.py saved them."""
 
 import json
 import shutil
 import tarfile
 from pathlib import Path
 
-FOLDER = Path(__file__).parent / "3d181c2"
+HERE = Path(__file__).parent
+RELEASES = FIRST, SECOND = "3d181c2", "5c2bea2"
 
 
-def recorded(name):
-    return json.loads((FOLDER / f"{name}.json").read_text())
+def recorded(name, release=FIRST):
+    return json.loads((HERE / release / f"{name}.json").read_text())
 
 
-def unpack(folder, gpt2):
-    """The built project, without its copy of the library, its demo data, git, or DVC's cache."""
-    with tarfile.open(FOLDER / "project.tar.xz") as archive:
+def unpack(folder, gpt2=None, release=FIRST):
+    """The built project, without git, DVC's cache, or data/demo, which no stage reads.
+
+    The first release's also lacks its copy of the library. Only that one needs `gpt2`, the folder of
+    GPT-2's tokenizer, which is other people's work and so is not in the archive.
+    """
+    with tarfile.open(HERE / release / "project.tar.xz") as archive:
         archive.extractall(folder, filter="data")
-    pretrained = folder / "data/pretrained/gpt2"
-    pretrained.mkdir()
-    for name in recorded("gpt2_files"):
-        shutil.copyfile(gpt2 / name, pretrained / name)
+    if release == FIRST:
+        pretrained = folder / "data/pretrained/gpt2"
+        pretrained.mkdir()
+        for name in recorded("gpt2_files"):
+            shutil.copyfile(gpt2 / name, pretrained / name)
+    return folder
+
+
+def start_again(project, folder):
+    """A new folder with a project's settings, inputs and downloads, and nothing that a release wrote."""
+    (folder / ".dvc").mkdir(parents=True)
+    (folder / ".dvc/config").write_text("[core]\nno_scm = true\nanalytics = false\n")
+    for file in (project / "params.yaml", *project.glob("*.py")):
+        shutil.copy(file, folder)
+    for name in ("inputs", "data/pretrained"):
+        if (project / name).exists():
+            shutil.copytree(project / name, folder / name)
     return folder
 
 

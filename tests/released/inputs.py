@@ -99,3 +99,7 @@ def write_inputs(folder):
     (rows / "b.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": prose(3)}).encode(), mtime=0))
     with (folder / "table.csv").open("w", encoding="utf-8", newline="") as file:
         csv.writer(file).writerows([("id", "body"), *((n, f'{prose(1)}\n"{prose(1)}"') for n in range(4))])
+    pairs = [{"prompt": prose(1), "chosen": prose(2), "rejected": prose(1)} for _ in range(15)]
+    write_jsonl(folder / "pairs.jsonl", pairs)
+    votes = [{"prompt": prose(1), "completion": prose(1), "label": n % 3 > 0} for n in range(15)]
+    write_jsonl(folder / "votes.jsonl", votes)

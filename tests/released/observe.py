@@ -1,52 +1,45 @@
 """What a program sees of the project in the current folder, and of the library.
 
-It uses only what the release offered, so that the release and today's code can both run it.
-As a script, it prints all of that as JSON.
+It uses what the docs promise, so that a release and today's code can both run it. The exception is
+`load_params`, since no command prints the settings with their defaults. As a script, it prints JSON.
 """
 
 import argparse
-import ast
 import hashlib
-import importlib
-import inspect
 import io
 import json
+import runpy
 import sys
-from contextlib import redirect_stdout, suppress
+from contextlib import redirect_stdout
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
-import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from pydantic import BaseModel
 from tokenizers import Tokenizer
 
-from corpusmill import cli
+import corpusmill
 from corpusmill.ascii.bundle import load_bundle
-from corpusmill.core.origins import read_origins
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.loaders import PackedCollator, PackedSFTDataset, SFTDataset
+from corpusmill.loaders import PackedCollator, PackedSFTDataset, SFTDataset, TokenDataset
 from corpusmill.project.settings.params import load_params
 from corpusmill.sft.store import open_split
 
 DATA = Path("data")
 TEXT = "The miller hid 1½ maps in Łódź™."
-COMMANDS = ("init", "pin", "verify", "show", "diff")
+COMMANDS = ("init", "sync", "upgrade", "pin", "verify", "show", "diff", "compare", "tune", "export")
 JSON_COMMANDS = (
     "verify",
-    *(f"show {name} 1" for name in ("corpus", "communication", "quality", "sft", "raw/chats", "raw/clean")),
-    *(f"show shards/{name} 40 --context 8" for name in ("nanogpt", "llmc", "megatron")),
+    *(f"show {name} 1" for name in ("corpus", "communication", "quality", "sft")),
+    *(f"show raw/{name} 1" for name in ("chats", "clean", "renamed", "best", "blend")),
+    *(f"show chat_sets/{name} 1" for name in ("liked", "voted")),
+    *(f"show shards/{name} 40 --context 8" for name in ("nanogpt", "llmc", "megatron", "nanochat")),
     "show sft 0 --split validation",
+    "show raw/clean --dropped",
     "show --find beekeeper --limit 1 --context 3",
+    "compare tales clean --tokens 4000",
 )
-IN_DOCS = {
-    "corpusmill.loaders": ["IGNORED", "PackedCollator", "PackedSFTDataset", "SFTDataset"],
-    "corpusmill.ascii.bundle": ["load_bundle", "Bundle.encode", "Bundle.encode_batch", "Bundle.decode"],
-    "corpusmill.ascii.folding": ["fold"],
-    "corpusmill.ascii.make_table": ["main"],
-    "corpusmill.sft.store": ["open_split", "Split.example", "Split.origins"],
-}
 
 
 def digest(value):
@@ -66,12 +59,23 @@ def columns(table):
 
 def content():
     """A digest of each part of each snapshot and artifact."""
-    found = {}
+    found, project = {}, corpusmill.Project()
     for folder in sorted(DATA.glob("raw/*")):
-        pieces = open_snapshot(folder).pieces
-        found[f"raw/{folder.name}"] = columns(pa.concat_tables(piece.read() for piece in pieces))
-    for file in sorted(DATA.glob("origins/**/*.parquet")):
-        found[file.as_posix()] = columns(read_origins(file)[0])
+        documents = list(project.documents(folder.name))
+        found[f"raw/{folder.name}"] = {
+            field: digest([getattr(document, field) for document in documents])
+            for field in ("text", "file", "line", "turns", "columns")
+        }
+    for file in sorted([*DATA.glob("origins/**/*.parquet"), *DATA.glob("shards/*/*.parquet")]):
+        found[file.as_posix()] = columns(pq.read_table(file))
+    for file in sorted([*DATA.glob("scores/*/*.npy"), *DATA.glob("chat_sets/**/*.npy")]):
+        found[file.as_posix()] = digest(np.load(file))
+    for file in sorted(DATA.glob("chat_sets/**/*.parquet")):
+        found[file.as_posix()] = columns(pq.read_table(file))
+    for folder in sorted(DATA.glob("shards/*")):
+        found[folder.as_posix()] = {
+            split: digest(list(TokenDataset(folder, 16, split))) for split in ("train", "validation")
+        }
     for file in sorted(DATA.glob("*.npz")):
         found[file.name] = digest(np.load(file)["tokens"])
     for file in sorted(DATA.glob("*.pt")):
@@ -99,18 +103,29 @@ def content():
     return found
 
 
-def json_output(command):
-    arguments = ["corpusmill", *command.split(), "--json"]
-    stream = io.TextIOWrapper(io.BytesIO(), "utf-8")
-    with patch.object(sys, "argv", arguments), redirect_stdout(stream), suppress(SystemExit):
-        cli.main()
+def command_line(*arguments):
+    """Run `corpusmill ...` in this process, and give its exit status and what it prints."""
+    stream, status = io.TextIOWrapper(io.BytesIO(), "utf-8"), None
+    with patch.object(sys, "argv", ["corpusmill", *arguments]), redirect_stdout(stream):
+        try:
+            runpy.run_module("corpusmill", run_name="__main__")
+        except SystemExit as stop:
+            status = stop.code
     stream.seek(0)
-    return json.load(stream)
+    return status or 0, stream.read()
+
+
+def json_output(command):
+    status, printed = command_line(*command.split(), "--json")
+    assert printed, f"`corpusmill {command}` failed: {status}"
+    return json.loads(printed)
 
 
 def flags(command):
-    parser = argparse.ArgumentParser()
-    importlib.import_module(f"corpusmill.commands.{command}").add_arguments(parser)
+    """The arguments that `corpusmill COMMAND --help` would describe."""
+    with patch.object(argparse.ArgumentParser, "print_help", autospec=True) as print_help:
+        command_line(command, "--help")
+    parser = print_help.call_args.args[0]
     return {
         name: {"required": action.required, "nargs": action.nargs, "choices": action.choices}
         for action in parser._actions
@@ -129,47 +144,11 @@ def settings(path):
     return json.loads(json.dumps(plain(load_params(Path(path)))))
 
 
-def look_up(name):
-    """ "corpusmill.sft.store:Split.example" -> that method"""
-    module, _, attributes = name.partition(":")
-    value = importlib.import_module(module)
-    for attribute in attributes.split("."):
-        value = getattr(value, attribute)
-    return value
-
-
-def parameters(value):
-    """Each parameter's name and kind, and whether it has a default. None for a constant or an error."""
-    if not callable(value) or (isinstance(value, type) and issubclass(value, Exception)):
-        return None
-    found = inspect.signature(value).parameters.values()
-    return [[one.name, one.kind.name, one.default is not one.empty] for one in found]
-
-
-def python_names():
-    """The names in the docs, and those that stages/ imports or takes from an imported module."""
-    names = {f"{module}:{name}" for module, offered in IN_DOCS.items() for name in offered}
-    for script in Path("stages").glob("*.py"):
-        nodes = list(ast.walk(ast.parse(script.read_text())))
-        for node in nodes:
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("corpusmill"):
-                for name in (alias.name for alias in node.names):
-                    if not Path(*node.module.split("."), f"{name}.py").exists():
-                        names.add(f"{node.module}:{name}")
-                        continue
-                    uses = (one for one in nodes if isinstance(one, ast.Attribute))
-                    used = (use.attr for use in uses if getattr(use.value, "id", None) == name)
-                    names |= {f"{node.module}.{name}:{attribute}" for attribute in used}
-    return sorted(names)
-
-
 if __name__ == "__main__":
-    files = ["params.yaml", *sorted(map(str, Path("recipes").glob("*.yaml")))]
     observed = {
         "content": content(),
         "json": {command: json_output(command) for command in JSON_COMMANDS},
         "flags": {command: flags(command) for command in COMMANDS},
-        "settings": {file: settings(file) for file in files},
-        "python": {name: parameters(look_up(name)) for name in python_names()},
+        "settings": {"params.yaml": settings("params.yaml")},
     }
     print(json.dumps(observed))

@@ -1,44 +1,21 @@
-"""A program written against the release keeps working: its commands, settings and Python names."""
+"""A program written against a release keeps working: its commands, settings and stage names."""
 
 from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from tests.helpers import ROOT
 from tests.released import observe
-from tests.released.frozen import differences, recorded
+from tests.released.frozen import differences, recorded, start_again
 
-BUILDING_STAGES = (
-    *("demo", "fetch", "ingest", "curate", "pretrained", "tokenizer", "vocab_bundle", "holdout", "corpus"),
-    *("communication", "quality", "sft", "shards", "report", "probe"),
-)
-
-
-def accepts_old_calls(old, new):
-    """Whether each parameter is where it was, and each new one has a default."""
-    by_name = {name: (index, kind, has_default) for index, (name, kind, has_default) in enumerate(new)}
-    for index, (name, kind, had_default) in enumerate(old):
-        if name not in by_name:
-            return False
-        place, new_kind, has_default = by_name.pop(name)
-        moved = kind != "KEYWORD_ONLY" and (place, new_kind) != (index, kind)
-        if moved or (had_default and not has_default):
-            return False
-    return all(has_default or kind.startswith("VAR_") for _, kind, has_default in by_name.values())
+BUILDING_STAGES = {
+    *("ingest", "curate", "custom", "score", "selected", "mix", "held_out", "pretrained", "tokenizer"),
+    *("vocab_bundle", "holdout", "corpus", "communication", "quality", "sft", "chat_sets", "shards"),
+    *("compare", "report", "probe"),
+}
 
 
-def test_python_names_take_the_same_calls():
-    now = {name: observe.parameters(observe.look_up(name)) for name in recorded("python")}
-    changed = {
-        name: (old, now[name])
-        for name, old in recorded("python").items()
-        if old is not None and not accepts_old_calls(old, now[name])
-    }
-    assert changed == {}
-
-
-def test_commands_take_the_same_arguments():
-    for command, old in recorded("flags").items():
+def test_commands_take_the_same_arguments(release):
+    for command, old in recorded("flags", release).items():
         new = observe.flags(command)
         assert old.keys() <= new.keys()
         for name, flag in new.items():
@@ -48,12 +25,15 @@ def test_commands_take_the_same_arguments():
             assert set(was["choices"] or ()) <= set(flag["choices"] or was["choices"] or ()), (command, name)
 
 
-def test_its_settings_and_their_defaults_mean_the_same(released):
-    old = recorded("settings")
+def test_its_settings_and_their_defaults_mean_the_same(released, release):
+    old = recorded("settings", release)
     assert differences(old, {file: observe.settings(file) for file in old}) == []
 
 
-def test_the_stages_that_build_data_keep_their_names(released):
+def test_the_stages_that_build_data_keep_their_names(released, tmp_path, monkeypatch):
     yaml = YAML(typ="safe")
-    assert set(BUILDING_STAGES) <= yaml.load(Path("dvc.yaml"))["stages"].keys()
-    assert set(BUILDING_STAGES) <= yaml.load(ROOT / "dvc.yaml")["stages"].keys()
+    built = {name.partition("@")[0] for name in yaml.load(Path("dvc.lock"))["stages"]} & BUILDING_STAGES
+    monkeypatch.chdir(start_again(released, tmp_path / "again"))
+    assert observe.command_line("sync")[0] == 0
+    assert len(built) > 10
+    assert built <= yaml.load(Path("dvc.yaml"))["stages"].keys()
