@@ -16,7 +16,7 @@ from benchmarks.inputs import GPT2, Inputs
 from benchmarks.steps import bare_project, report_fact
 from corpusmill.core.files import atomic_folder, read_json
 from corpusmill.core.parallel import thread_map
-from corpusmill.project.settings.params import load_params
+from corpusmill.settings.params import load_params
 
 TOKENS = 1_000_000_000
 MEGABYTES = 5500  # enough for those after cleaning, with no document twice

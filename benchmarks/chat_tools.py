@@ -15,10 +15,10 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.harness import agree, peer, project, report, stage, total
 from benchmarks.inputs import Inputs
+from corpusmill.chat.cleaning import chats_in, records_of
+from corpusmill.chat.forms import Conversation, Form, in_form
 from corpusmill.core.files import atomic_file, atomic_folder
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.sft.cleaning import chats_in, records_of
-from corpusmill.sft.forms import Conversation, Form, in_form
 from corpusmill.sft.store import open_split
 
 CHATS = 100_000

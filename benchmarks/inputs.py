@@ -14,9 +14,8 @@ import pyarrow.parquet as pq
 
 from benchmarks.harness import ROOT, project, stage
 from benchmarks.new_words import measure_growth, with_new_words
-from corpusmill.core.arrays import as_text_array, text_buffers
+from corpusmill.core.arrays import as_text_array, random_numbers, text_buffers
 from corpusmill.core.files import atomic_file, atomic_folder, require
-from corpusmill.core.order import random_numbers
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot, open_snapshot
 

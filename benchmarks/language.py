@@ -13,7 +13,7 @@ from benchmarks.inputs import Inputs
 from benchmarks.steps import bare_project, report_fact
 from corpusmill.core.documents import column_values
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.curate.language import known_languages
+from corpusmill.curate.rules import known_languages
 
 _COPIES = 20  # of the sentences, so that Python's start is not most of the time
 

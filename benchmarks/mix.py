@@ -10,7 +10,7 @@ import numpy as np
 from benchmarks.harness import Run, agree, peer, project, report, stage, total
 from benchmarks.inputs import GPT2, Inputs
 from corpusmill.core.arrays import to_arrow
-from corpusmill.core.counts import Tally
+from corpusmill.core.documents import Tally
 from corpusmill.core.origins import read_origins
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
 

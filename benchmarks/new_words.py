@@ -13,8 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import as_text_array, to_arrow, to_numpy
-from corpusmill.core.order import random_numbers
+from corpusmill.core.arrays import as_text_array, random_numbers, to_arrow, to_numpy
 
 
 @dataclass(frozen=True)

@@ -14,20 +14,20 @@ import pyarrow as pa
 
 from benchmarks.harness import Run, agree, measure, peer, project, report, stage, total
 from benchmarks.inputs import Inputs, reorder_words
+from corpusmill.artifacts.chat_sets import pack
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present
-from corpusmill.sft.packing import pack
+from corpusmill.settings.params import load_params
 from corpusmill.sft.store import open_split
-from corpusmill.tokens.bpe import train_tokenizer
+from corpusmill.stage import present
+from corpusmill.tokens.train import train_tokenizer
 
 CHATS = 100_000
 CAPACITY = 1025
 _PACK = (
-    "import sys, numpy; from corpusmill.sft.packing import pack; "
+    "import sys, numpy; from corpusmill.artifacts.chat_sets import pack; "
     "print(len(pack(numpy.load(sys.argv[1]), int(sys.argv[2]))))"
 )
 

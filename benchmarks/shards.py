@@ -14,7 +14,7 @@ from benchmarks.inputs import GPT2, Inputs
 from corpusmill.core.arrays import Ids
 from corpusmill.core.files import read_json
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.tokens.pretrained import download_tokenizer
+from corpusmill.hub.models import download_tokenizer
 
 MEGABYTES = 1700
 SNAPSHOT, SHARDS = "data/raw/speeches", "data/shards/pretrain"

@@ -9,7 +9,7 @@ from itertools import product
 from benchmarks.harness import agree, peer, project, report, stage
 from benchmarks.inputs import Inputs
 from corpusmill.core.files import read_json
-from corpusmill.tokens.splits import PATTERNS
+from corpusmill.tokens.train import PATTERNS
 
 MEGABYTES = 92
 SIZES = (8192, 32768)

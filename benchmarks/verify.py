@@ -9,17 +9,9 @@ from pathlib import Path
 from benchmarks.corpus import prepare
 from benchmarks.harness import Run, agree, measure, project, report, stage, total
 from benchmarks.inputs import GPT2, Inputs
-from corpusmill.audit.verify.hashes import dvc_hash
 from corpusmill.core.files import read_json, write_json
-from corpusmill.project.layout import (
-    CORPUS,
-    HELD_OUT,
-    LOCK,
-    TEST_SPLIT,
-    TRAIN_SPLIT,
-    origins_path,
-    shards_path,
-)
+from corpusmill.core.layout import CORPUS, HELD_OUT, LOCK, TEST_SPLIT, TRAIN_SPLIT, origins_path, shards_path
+from corpusmill.verify.record import dvc_hash
 
 SHARD_MEGABYTES = 200
 HELD_OUT_DOCUMENTS = 200

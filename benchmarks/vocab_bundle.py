@@ -8,8 +8,7 @@ import numpy as np
 
 from benchmarks.harness import Run, agree, peer, report, stage
 from benchmarks.inputs import Inputs
-from corpusmill.ascii.alphabet import LETTERS
-from corpusmill.ascii.folding import BOUNDARY, fold_batch
+from corpusmill.ascii.folding import BOUNDARY, LETTERS, fold_batch
 from corpusmill.core.files import read_json
 from corpusmill.core.snapshots import open_snapshot
 

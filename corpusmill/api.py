@@ -9,25 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
-from corpusmill.core.document import Document as Document
-from corpusmill.core.document import each_document
+from corpusmill.core import layout
+from corpusmill.core.documents import Document as Document
+from corpusmill.core.documents import each_document
 from corpusmill.core.errors import CorpusmillError as CorpusmillError
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project import layout
-from corpusmill.project.kinds.inputs import LocalSource
-from corpusmill.project.settings.messages import explain, suggestion
-from corpusmill.project.settings.params import load_params, refuse
+from corpusmill.settings.inputs import LocalSource
+from corpusmill.settings.params import explain, load_params, refuse, suggestion
 
 if TYPE_CHECKING:
-    from corpusmill.audit.verify.run import Result
+    from corpusmill.verify.run import Result
 
 _READ = "corpusmill.read"
 
 
 def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document]:
     """The documents of a file or folder, as a local source with these settings would hold them."""
-    from corpusmill.sources.local import read_path
-    from corpusmill.sources.options import read_options
+    from corpusmill.readers.files import read_options
+    from corpusmill.readers.local import read_path
 
     listed = {
         key: list(value) if isinstance(value, tuple) else value for key, value in source_settings.items()
@@ -135,7 +134,7 @@ class Project:
 
     def verify(self, *names: str) -> Verification:
         """Check the named outputs, or all that are here. It changes the working directory while it runs."""
-        from corpusmill.audit.verify.run import verify
+        from corpusmill.verify.run import verify
 
         with chdir(self.root):
             return Verification(list(verify(load_params(), names)))

@@ -6,17 +6,18 @@ import sys
 
 from corpusmill.core.errors import CorpusmillError, run_for_user
 
+# Each command has its module, which defines `add_arguments` and `run`, and its summary.
 COMMANDS = {
-    "init": "make a new project",
-    "sync": "write the stages of dvc.yaml from the sections of params.yaml",
-    "upgrade": "move a project to the installed corpusmill",
-    "pin": "replace each moving revision in params.yaml by its commit",
-    "verify": "audit the artifacts from their content",
-    "show": "print decoded rows and where they came from, or find a text",
-    "diff": "show what changed in the data between two revisions",
-    "compare": "say which source trains the better model, with an interval",
-    "tune": "find the best weights of a mix, or the best `keep` of a selected source",
-    "export": "write a source, mix or chat set as a Hugging Face dataset folder",
+    "init": ("project.init", "make a new project"),
+    "sync": ("project.sync", "write the stages of dvc.yaml from the sections of params.yaml"),
+    "upgrade": ("project.upgrade", "move a project to the installed corpusmill"),
+    "pin": ("project.pin", "replace each moving revision in params.yaml by its commit"),
+    "verify": ("verify.run", "audit the artifacts from their content"),
+    "show": ("inspect.show", "print decoded rows and where they came from, or find a text"),
+    "diff": ("inspect.diff", "show what changed in the data between two revisions"),
+    "compare": ("evaluate.compare", "say which source trains the better model, with an interval"),
+    "tune": ("evaluate.tune", "find the best weights of a mix, or the best `keep` of a selected source"),
+    "export": ("export.run", "write a source, mix or chat set as a Hugging Face dataset folder"),
 }
 
 
@@ -37,10 +38,10 @@ def _run() -> int | None:
     )
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version and exit")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
-    for name, summary in COMMANDS.items():
+    for name, (module, summary) in COMMANDS.items():
         subparser = subparsers.add_parser(name, help=summary, description=summary)
         if sys.argv[1:2] == [name]:
-            command = importlib.import_module(f"corpusmill.commands.{name}")
+            command = importlib.import_module(f"corpusmill.{module}")
             command.add_arguments(subparser)
             # Intermixed, so that an option may stand between two positional arguments.
             status: int | None = command.run(subparser.parse_intermixed_args(sys.argv[2:]))

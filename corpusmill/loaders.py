@@ -1,7 +1,4 @@
-"""torch datasets over chat data, shards and streams.
-
-They are memory-mapped, so they open at once and workers share the pages.
-"""
+"""Load chat data, shards and streams as torch datasets."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -14,16 +11,50 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 from torch.utils.data import Dataset
 
+from corpusmill.artifacts.open import open_artifact
+from corpusmill.artifacts.shard_formats import open_shards
+from corpusmill.artifacts.token_files import Joined
+from corpusmill.chat.trl import IGNORED
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.corpora.shard_folders import open_shards
-from corpusmill.corpora.stored import Joined
-from corpusmill.outputs.artifacts import open_artifact
-from corpusmill.sft.export import IGNORED
-from corpusmill.sft.isolation import packing_leaks
 from corpusmill.sft.store import open_split
 
-__all__ = ["IGNORED", "PackedCollator", "PackedSFTDataset", "SFTDataset", "TokenDataset", "packing_leaks"]
+# MERGED Whether a model keeps the examples of a packed row apart.
+
+_LENGTH = 8  # of each example
+
+
+def packing_leaks(model: Any) -> bool:
+    """True if a `transformers` model lets one packed example see another. It must then get no packed rows.
+
+    It changes the first example of a row and looks at the logits of the second, with the batch that
+    `PackedCollator()` makes. The model's weights and its training mode stay as they were.
+    """
+    import torch
+
+    ids = torch.arange(3, 3 + 2 * _LENGTH, device=model.device)
+    changed = torch.cat([ids[:_LENGTH] + 2 * _LENGTH, ids[_LENGTH:]])
+    positions = torch.arange(_LENGTH, device=model.device).repeat(2)[None]
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            before, after = (
+                model(input_ids=row[None], position_ids=positions, use_cache=False).logits[0, _LENGTH:]
+                for row in (ids, changed)
+            )
+    except TypeError as error:
+        if "position_ids" not in str(error):
+            raise
+        return True
+    finally:
+        model.train(was_training)
+    return not torch.allclose(before, after, rtol=1e-4, atol=1e-5)
+
+
+# MERGED torch datasets over chat data, shards and streams.
+#
+# They are memory-mapped, so they open at once and workers share the pages.
 
 
 class TokenDataset(Dataset[dict[str, Tensor]]):

@@ -1,12 +1,12 @@
 """Build one more set of chats: for supervised training, or of preferences for DPO or KTO."""
 
+from corpusmill.artifacts.chat_sets import build_sft
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project import layout
-from corpusmill.project.kinds.chats import CHAT_SETS
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, run_stage, write_metrics
-from corpusmill.sft.build import build_sft
+from corpusmill.settings.artifacts import CHAT_SETS
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import entry, run_stage, write_metrics
 
 
 def main(name: str) -> None:

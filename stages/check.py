@@ -1,16 +1,16 @@
 """Stop a mistake in params.yaml here: DVC deletes a stage's outputs before it runs the stage."""
 
+from corpusmill.core import layout
 from corpusmill.core.files import write_bytes
-from corpusmill.project import layout
 from corpusmill.project.checks import (
     ignore_rules,
     refuse_foreign_files,
     refuse_missing_paths,
     remove_stale_stamps,
 )
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage
 from corpusmill.project.sync import refuse_unsynced
+from corpusmill.settings.params import load_params
+from corpusmill.stage import run_stage
 
 
 def main() -> None:

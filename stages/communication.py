@@ -4,15 +4,19 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
+from corpusmill.artifacts.stream_files import write_parts
+from corpusmill.artifacts.streams import (
+    SeenDigests,
+    Stream,
+    distinct_parts,
+    repeated_sources,
+    require_documents,
+)
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora.seen import SeenDigests
-from corpusmill.corpora.stream_files import write_parts
-from corpusmill.corpora.stream_order import repeated_sources
-from corpusmill.corpora.streams import Stream, distinct_parts, require_documents
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present, run_stage, write_metrics
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 

@@ -1,11 +1,9 @@
 """Train the same small model on each candidate source, and say which is better than the first."""
 
-from corpusmill.evaluate.comparison import compare
-from corpusmill.evaluate.inputs import open_encoding, open_sources, open_targets
-from corpusmill.evaluate.plots import write_plot
-from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, run_stage, write_metrics
+from corpusmill.core import layout
+from corpusmill.evaluate.compare import compare, open_encoding, open_sources, open_targets, write_plot
+from corpusmill.settings.params import load_params
+from corpusmill.stage import entry, run_stage, write_metrics
 
 
 def main(name: str) -> None:

@@ -2,16 +2,15 @@
 
 from pathlib import Path
 
+from corpusmill.artifacts.token_files import read_windows, write_windows
+from corpusmill.artifacts.windows import build_windows, corpus_metrics
+from corpusmill.core import layout
 from corpusmill.core.origins import write_origins
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora.token_files import read_windows, write_windows
-from corpusmill.corpora.windows import build_windows, corpus_metrics
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.tokens.unknown import unknown_tokens
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import present, run_stage, write_metrics
+from corpusmill.tokens.tokenizer import load_tokenizer, unknown_tokens
 
 
 def main() -> None:

@@ -1,10 +1,10 @@
 """Make a cleaned copy of a source: filter, decontaminate, remove duplicates and mask."""
 
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.curate.recipe import Rules, curate
-from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, publish_source, run_stage
+from corpusmill.curate.rules import Rules, curate
+from corpusmill.settings.params import load_params
+from corpusmill.stage import entry, publish_source, run_stage
 
 
 def main(name: str) -> None:

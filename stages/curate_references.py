@@ -4,10 +4,10 @@ DVC can't turn an optional setting into a dep. This quick stage runs when any so
 output, on which `curate` depends, changes only when one of those snapshots does.
 """
 
+from corpusmill.core import layout
 from corpusmill.core.files import read_json
-from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, run_stage, write_stamp
+from corpusmill.settings.params import load_params
+from corpusmill.stage import entry, run_stage, write_stamp
 
 
 def main(name: str) -> None:

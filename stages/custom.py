@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.curate.custom import run_script
-from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, publish_source, run_stage
+from corpusmill.curate.script import run_script
+from corpusmill.settings.params import load_params
+from corpusmill.stage import entry, publish_source, run_stage
 
 
 def main(name: str) -> None:

@@ -2,11 +2,11 @@
 
 import orjson
 
-from corpusmill.core.counts import Tally
+from corpusmill.core import layout
+from corpusmill.core.documents import Tally
 from corpusmill.core.files import write_bytes
-from corpusmill.project import layout
-from corpusmill.project.stage import run_stage, write_metrics
-from corpusmill.sources.demo import dialogues, speeches
+from corpusmill.readers.demo import dialogues, speeches
+from corpusmill.stage import run_stage, write_metrics
 
 
 def main() -> None:

@@ -1,13 +1,13 @@
 """Snapshot a Hugging Face dataset, downloading only as much of it as the budget needs."""
 
-from corpusmill.project import layout
-from corpusmill.project.commits import record_commit, recorded_commit
-from corpusmill.project.kinds.chats import feeds_kto
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, publish_source, run_stage
-from corpusmill.sources.hub.fetch import fetch
-from corpusmill.sources.hub.listing import Request
-from corpusmill.sources.options import read_options
+from corpusmill.core import layout
+from corpusmill.hub.cache import record_commit, recorded_commit
+from corpusmill.hub.datasets import Request
+from corpusmill.hub.fetch import fetch
+from corpusmill.readers.files import read_options
+from corpusmill.settings.artifacts import feeds_kto
+from corpusmill.settings.params import load_params
+from corpusmill.stage import entry, publish_source, run_stage
 
 
 def main(name: str) -> None:

@@ -1,10 +1,10 @@
 """Set aside the documents that nothing in the project may train on."""
 
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.mix.holding_out import write_held_out
-from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present, run_stage, write_metrics
+from corpusmill.matching.held_out import write_held_out
+from corpusmill.settings.params import load_params
+from corpusmill.stage import present, run_stage, write_metrics
 
 
 def main() -> None:

@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from corpusmill.project import layout
-from corpusmill.project.kinds.chats import feeds_kto
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, publish_source, run_stage
-from corpusmill.sources.local import ingest
-from corpusmill.sources.options import read_options
+from corpusmill.core import layout
+from corpusmill.readers.files import read_options
+from corpusmill.readers.local import ingest
+from corpusmill.settings.artifacts import feeds_kto
+from corpusmill.settings.params import load_params
+from corpusmill.stage import entry, publish_source, run_stage
 
 
 def main(name: str) -> None:

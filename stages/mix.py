@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.mix.build import Mix, write_mix
 from corpusmill.mix.plan import overall_shares, phases_of
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, publish_source, run_stage
+from corpusmill.mix.write import Mix, write_mix
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import entry, publish_source, run_stage
 
 
 def main(name: str) -> None:

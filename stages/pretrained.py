@@ -1,10 +1,10 @@
 """Download a published tokenizer at a fixed revision."""
 
-from corpusmill.project import layout
-from corpusmill.project.commits import record_commit, recorded_commit
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, run_stage, write_metrics
-from corpusmill.tokens.pretrained import download_tokenizer
+from corpusmill.core import layout
+from corpusmill.hub.cache import record_commit, recorded_commit
+from corpusmill.hub.models import download_tokenizer
+from corpusmill.settings.params import load_params
+from corpusmill.stage import entry, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 

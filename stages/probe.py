@@ -3,14 +3,14 @@
 from pathlib import Path
 from typing import Any
 
+from corpusmill.core import layout
 from corpusmill.core.origins import read_about
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.evaluate.plots import write_plot
-from corpusmill.evaluate.probe.recipe import probe
-from corpusmill.evaluate.training import Budget
-from corpusmill.project import layout
-from corpusmill.project.settings.params import Params, load_params
-from corpusmill.project.stage import entry, run_stage, write_metrics
+from corpusmill.evaluate.compare import write_plot
+from corpusmill.evaluate.probe import probe
+from corpusmill.evaluate.transformer import Budget
+from corpusmill.settings.params import Params, load_params
+from corpusmill.stage import entry, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 

@@ -5,20 +5,27 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from corpusmill.core.counts import Tally
+from corpusmill.artifacts.stream_files import recorded_parts, write_parts
+from corpusmill.artifacts.streams import (
+    Stream,
+    expected_bytes,
+    headed_parts,
+    repeated_sources,
+    shuffled_documents,
+    split_parts,
+    without_held_out,
+)
+from corpusmill.artifacts.token_files import checked_stream
+from corpusmill.core import layout
+from corpusmill.core.documents import Tally
 from corpusmill.core.errors import warn
 from corpusmill.core.files import require
-from corpusmill.core.held_out import HeldOut, all_held_out
-from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora.stream_files import recorded_parts, write_parts
-from corpusmill.corpora.stream_order import expected_bytes, repeated_sources, shuffled_documents
-from corpusmill.corpora.streams import Stream, headed_parts, split_parts, without_held_out
-from corpusmill.corpora.token_files import checked_stream
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present, run_stage, write_metrics
+from corpusmill.core.terminal import progress
+from corpusmill.matching.held_out import HeldOut, all_held_out
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 

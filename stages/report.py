@@ -1,12 +1,11 @@
 """Describe the built project on one HTML page, and write the token coverage that `dvc plots` draws."""
 
-from corpusmill.audit.report.charts import coverage_csv
-from corpusmill.audit.report.facts import gather
-from corpusmill.audit.report.page import render
+from corpusmill.core import layout
 from corpusmill.core.files import write_bytes
-from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import run_stage, write_metrics
+from corpusmill.inspect.report import coverage_csv, render
+from corpusmill.inspect.report_facts import gather
+from corpusmill.settings.params import load_params
+from corpusmill.stage import run_stage, write_metrics
 
 
 def main() -> None:

@@ -1,13 +1,11 @@
 """Score each document of a source, with a filter learned here or with a published classifier."""
 
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.curate.scoring import score_like, score_with_model
-from corpusmill.curate.selection import write_scores
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.kinds.selected import fetch_model, scores_path
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, run_stage, write_metrics
+from corpusmill.curate.select import score_like, score_with_model, write_scores
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import fetch_model, load_held_out, scores_path
+from corpusmill.stage import entry, run_stage, write_metrics
 
 
 def main(name: str) -> None:

@@ -1,11 +1,11 @@
 """Keep the documents with the best scores. A new cut reruns this stage alone, and not the scoring."""
 
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.curate.selection import select
-from corpusmill.project import layout
-from corpusmill.project.kinds.selected import scores_path
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, publish_source, run_stage
+from corpusmill.curate.select import select
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import scores_path
+from corpusmill.stage import entry, publish_source, run_stage
 
 
 def main(name: str) -> None:

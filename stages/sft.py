@@ -1,11 +1,11 @@
 """Build chat data with assistant-only loss masks, mixed by weight and packed."""
 
+from corpusmill.artifacts.chat_sets import build_sft
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present, run_stage, write_metrics
-from corpusmill.sft.build import build_sft
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import present, run_stage, write_metrics
 
 
 def main() -> None:

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
+from corpusmill.artifacts.shard_formats import Layout
+from corpusmill.artifacts.shards import write_shards
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.corpora.shard_formats import Layout
-from corpusmill.corpora.shards import write_shards
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import entry, run_stage, write_metrics
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import entry, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 
@@ -19,7 +19,7 @@ def main(name: str) -> None:
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     chats = None
     if settings.template:
-        from corpusmill.sft.encoder import chat_encoder
+        from corpusmill.chat.encoder import chat_encoder
 
         chats = chat_encoder(Path(settings.tokenizer), settings.template, [source], setting=f"shards.{name}")
     manifest = write_shards(

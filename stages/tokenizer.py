@@ -2,15 +2,15 @@
 
 from functools import cache
 
-from corpusmill.core.counts import Tally
+from corpusmill.core import layout
+from corpusmill.core.documents import Tally
 from corpusmill.core.errors import budget_missed
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present, run_stage, write_metrics
-from corpusmill.tokens.bpe import bytes_per_token, train_tokenizer
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import present, run_stage, write_metrics
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.tokens.train import bytes_per_token, train_tokenizer
 
 
 def main() -> None:

@@ -3,15 +3,20 @@
 import numpy as np
 
 from corpusmill.ascii.bundle import write_bundle
-from corpusmill.ascii.passes import learn_vocabulary, read_tokens, read_words
-from corpusmill.ascii.statistics import pair_statistics, token_statistics
+from corpusmill.ascii.learn import (
+    learn_vocabulary,
+    pair_statistics,
+    read_tokens,
+    read_words,
+    token_statistics,
+)
 from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
-from corpusmill.core.counts import Tally
+from corpusmill.core import layout
+from corpusmill.core.documents import Tally
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project import layout
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import present, run_stage, write_metrics
+from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.stage import present, run_stage, write_metrics
 
 
 def main() -> None:

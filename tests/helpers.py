@@ -9,8 +9,7 @@ from pathlib import Path
 
 from ruamel.yaml import YAML
 
-from corpusmill.core.counts import Tally
-from corpusmill.core.documents import documents
+from corpusmill.core.documents import Tally, documents
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
 
 ROOT = Path(__file__).parent.parent

@@ -4,8 +4,8 @@ import re
 
 import pytest
 
-from corpusmill.project.settings import reference
-from corpusmill.project.settings.base import Section
+from corpusmill.settings.base import Section
+from docs import settings_reference as reference
 from tests.helpers import ROOT
 
 SETTINGS = (ROOT / reference.PAGE).read_text("utf-8")
@@ -51,7 +51,7 @@ def test_the_pages_that_messages_and_comments_name_exist():
 
 
 def test_the_reference_of_the_settings_is_current():
-    assert reference.updated(SETTINGS) == SETTINGS, "Run `python -m corpusmill.project.settings.reference`."
+    assert reference.updated(SETTINGS) == SETTINGS, "Run `python -m docs.settings_reference`."
 
 
 def test_every_setting_is_described():

@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.peers.gpt2 import END, PATTERN, parquet_files, text_batches
-from corpusmill.core.byte_level import byte_characters
+from corpusmill.bpe.tokenizer_json import byte_characters
 
 CORES = len(os.sched_getaffinity(0))
 

@@ -7,7 +7,7 @@ from itertools import chain
 import rustbpe
 
 from benchmarks.peers.gpt2 import text_batches
-from corpusmill.core.byte_level import byte_characters
+from corpusmill.bpe.tokenizer_json import byte_characters
 
 
 def main(folder: str, size: str, pattern: str) -> None:

@@ -12,7 +12,7 @@ from string import ascii_lowercase
 import pyarrow.parquet as pq
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
-from corpusmill.tokens.splits import pre_tokenizer
+from corpusmill.tokens.train import pre_tokenizer
 
 
 def main(kind: str, path: str, size: str) -> None:

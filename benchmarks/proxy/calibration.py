@@ -8,13 +8,17 @@ import numpy as np
 
 from benchmarks.inputs import reorder_words
 from benchmarks.proxy.texts import Texts, shuffled, snapshot_of
-from corpusmill.core.arrays import as_text_array
-from corpusmill.core.order import permutation
-from corpusmill.evaluate.encoding import Encoding
-from corpusmill.evaluate.intervals import Difference, difference
-from corpusmill.evaluate.measuring import measure_ngrams, ngram_model
-from corpusmill.evaluate.samples import Sample, draw, training_passages
-from corpusmill.evaluate.targets import TargetSource, choose_targets
+from corpusmill.core.arrays import as_text_array, permutation
+from corpusmill.evaluate.measure import (
+    Difference,
+    Sample,
+    difference,
+    draw,
+    measure_ngrams,
+    ngram_model,
+    training_passages,
+)
+from corpusmill.evaluate.targets import Encoding, TargetSource, choose_targets
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 # A domain, how many of its documents, the splits and the plantings. The last shows what more text can tell.

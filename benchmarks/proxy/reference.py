@@ -11,9 +11,9 @@ import numpy as np
 
 from benchmarks.proxy.texts import DOMAINS, KEPT_OUT, Texts, snapshot_of
 from corpusmill.core.files import read_json, write_json
-from corpusmill.evaluate.training import Budget, pick_device, train_and_score
-from corpusmill.tokens.bpe import train_tokenizer
+from corpusmill.evaluate.transformer import Budget, pick_device, train_and_score
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
+from corpusmill.tokens.train import train_tokenizer
 
 VOCAB_SIZE = 2048
 STEPS, STEP_TOKENS = 2400, 32 * 64

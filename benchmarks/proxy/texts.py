@@ -9,14 +9,12 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from corpusmill.core.arrays import as_text_array
-from corpusmill.core.counts import Tally
-from corpusmill.core.documents import documents
+from corpusmill.core.arrays import as_text_array, permutation
+from corpusmill.core.documents import Tally, documents
 from corpusmill.core.files import atomic_folder, require
-from corpusmill.core.order import permutation
 from corpusmill.core.snapshots import Snapshot, open_snapshot, write_snapshot
-from corpusmill.evaluate.leaks import LeakCheck
-from corpusmill.evaluate.probe.scored import DOCUMENT_CHARACTERS
+from corpusmill.evaluate.probe import DOCUMENT_CHARACTERS
+from corpusmill.matching.leaks import LeakCheck
 
 DOMAINS = ("web", "books", "code", "encyclopedia", "forum", "science")
 KEPT_OUT = 100  # documents of each domain in `test`, and as many in `examples`

@@ -10,12 +10,10 @@ from zipfile import BadZipFile
 
 import numpy as np
 
-from corpusmill.ascii import encoding
-from corpusmill.ascii.alphabet import DIGITS, LETTERS, PUNCTUATION
-from corpusmill.ascii.statistics import Arrays
-from corpusmill.ascii.table import folding_table
-from corpusmill.ascii.tokenizer_json import tokenizer_definition
-from corpusmill.ascii.vocabulary import SPECIAL_TOKENS, Vocabulary, parse_vocabulary
+from corpusmill.ascii import vocabulary as encoding
+from corpusmill.ascii.folding import DIGITS, LETTERS, PUNCTUATION, folding_table
+from corpusmill.ascii.learn import Arrays
+from corpusmill.ascii.vocabulary import SPECIAL_TOKENS, Vocabulary, parse_vocabulary, tokenizer_definition
 from corpusmill.core.arrays import Ids, Texts
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json

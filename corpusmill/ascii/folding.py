@@ -1,18 +1,66 @@
-"""Fold any text to the alphabet: a table for each code point, then passes over numbers and white space.
+"""Fold any text to the bundle's alphabet."""
 
-A batch is folded as one array of bytes, with `BOUNDARY` before, between and after its texts.
-"""
-
+import json
 from dataclasses import dataclass
 from functools import cache
+from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.ascii.alphabet import MARKS, WHOLE_NUMBER
-from corpusmill.ascii.table import CODE_POINTS, folding_table
 from corpusmill.core.arrays import Ragged, Texts, code_points, text_buffers
+
+# MERGED The characters that folded text is made of, and the marks that folding uses on the way.
+
+LETTERS = "abcdefghijklmnopqrstuvwxyz"
+DIGITS = "0123456789"
+PUNCTUATION = ".,!?'\"-():;@#+%=/\\*"
+SPACE = " "
+NEWLINE = "\n"
+ALPHABET = SPACE + NEWLINE + DIGITS + PUNCTUATION + LETTERS
+
+# The table puts a mark on both sides of a number that is not set on the line: `²` is `~2~`.
+# A later pass makes the marks a space where two numbers would meet, and removes the rest.
+SUPERSCRIPT = "~"
+SUBSCRIPT = "{"
+WHOLE_NUMBER = "|"  # a fraction or an enclosed number, which never continues its neighbour
+MARKS = SUPERSCRIPT + SUBSCRIPT + WHOLE_NUMBER
+
+
+# MERGED The frozen folding table. It is read from a file, so that no Python upgrade changes a vocabulary.
+
+TABLE_FILE = Path(__file__).with_name("folding_table.json")
+CODE_POINTS = 0x110000
+
+
+@dataclass(frozen=True)
+class Table:
+    unicode_version: str
+    # Both map a result to its code points. A code point in neither folds to nothing.
+    replaced: dict[str, list[range]]
+    decomposed: dict[str, list[range]]  # those that tokenizer.json can leave to its NFKD step
+
+
+@cache
+def folding_table() -> Table:
+    stored = json.loads(TABLE_FILE.read_bytes())
+    replaced, decomposed = (
+        {result: _parse_ranges(ranges) for result, ranges in stored[part].items()}
+        for part in ("replaced", "decomposed")
+    )
+    return Table(stored["unicode_version"], replaced, decomposed)
+
+
+def _parse_ranges(text: str) -> list[range]:
+    """`41 c0-c5` -> [range(0x41, 0x42), range(0xC0, 0xC6)]"""
+    bounds = (part.split("-") for part in text.split())
+    return [range(int(ends[0], 16), int(ends[-1], 16) + 1) for ends in bounds]
+
+
+# MERGED Fold any text to the alphabet: a table for each code point, then passes over numbers and white space.
+#
+# A batch is folded as one array of bytes, with `BOUNDARY` before, between and after its texts.
 
 Bytes = NDArray[np.uint8]
 

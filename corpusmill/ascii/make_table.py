@@ -12,9 +12,16 @@ from typing import Any
 import orjson
 from tokenizers import Tokenizer
 
-from corpusmill.ascii.alphabet import ALPHABET, MARKS, SUBSCRIPT, SUPERSCRIPT, WHOLE_NUMBER
-from corpusmill.ascii.table import CODE_POINTS, TABLE_FILE
-from corpusmill.ascii.tokenizer_json import DECOMPOSITION
+from corpusmill.ascii.folding import (
+    ALPHABET,
+    CODE_POINTS,
+    MARKS,
+    SUBSCRIPT,
+    SUPERSCRIPT,
+    TABLE_FILE,
+    WHOLE_NUMBER,
+)
+from corpusmill.ascii.vocabulary import DECOMPOSITION
 from corpusmill.core.errors import CorpusmillError, run_for_user
 from corpusmill.core.files import write_json
 

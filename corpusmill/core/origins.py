@@ -1,8 +1,9 @@
-"""Where each row or document of an artifact came from, as a parquet file beside the artifact."""
+"""Write and read origins: where each row or document of an artifact came from."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
-from corpusmill.core.arrays import as_text_array, to_arrow
+from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow, to_numpy
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file, check_version, require
+
+# MERGED Where each row or document of an artifact came from, as a parquet file beside the artifact.
 
 FORMAT_VERSION = 1
 _AFTERWARDS = b"corpusmill.afterwards"
@@ -84,3 +87,55 @@ def read_about(path: Path) -> dict[str, Any]:
     """What the stage recorded with the origins, such as its tokenizer's hash."""
     with open_origins(require(path)) as (_, about):
         return about
+
+
+# MERGED Read a split's origins a row group at a time: those of ten billion tokens would fill the memory.
+
+
+@dataclass(frozen=True)
+class Origin:
+    source: str
+    file: str
+    line: int
+
+
+@dataclass(frozen=True)
+class Origins:
+    """A split's part of a file of origins. The splits of shards share one file."""
+
+    path: Path  # which may not be here
+    tokens: int  # of the split
+    before: int = 0  # tokens that the file lists ahead of the split's
+    after: int = 0
+
+    def parts(self, columns: Sequence[str] = ORIGINS.names) -> Iterator[pa.Table]:
+        """One row for each window, example or document. `tokens`, its length, always comes along."""
+        listed, names = 0, list(dict.fromkeys([*columns, "tokens"]))
+        with open_origins(self.path) as (file, _):
+            for group in range(file.num_row_groups):
+                table = file.read_row_group(group, names, use_threads=False)
+                bounds = listed + offsets_of(to_numpy(table["tokens"]))
+                first, stop = np.searchsorted(bounds[:-1], [self.before, self.before + self.tokens]).tolist()
+                listed = int(bounds[-1])
+                if first < stop:
+                    yield table.slice(first, stop - first)
+        if listed != (due := self.before + self.tokens + self.after):
+            raise CorpusmillError(
+                f"{self.path.as_posix()} lists other lengths than the content has: {listed:,} tokens in all, "
+                f"not {due:,}. Restore both with `dvc checkout --force`."
+            )
+
+    def table(self) -> pa.Table:
+        tables = [part.replace_schema_metadata(None) for part in self.parts()]
+        return pa.concat_tables(tables) if tables else ORIGINS.empty_table()
+
+    def at(self, positions: Sequence[int]) -> list[Origin]:
+        """Where the tokens at these positions of the split came from."""
+        found, first = {}, 0
+        for table in self.parts():
+            bounds = first + offsets_of(to_numpy(table["tokens"]))
+            for position in (position for position in positions if first <= position < bounds[-1]):
+                [row] = table.slice(int(np.searchsorted(bounds, position, side="right")) - 1, 1).to_pylist()
+                found[position] = Origin(row["source"], row["file"], row["line"])
+            first = int(bounds[-1])
+        return [found[position] for position in positions]

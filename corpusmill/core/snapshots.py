@@ -17,12 +17,11 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from corpusmill.core.arrays import Ids, as_text_array, doubling_counts, to_numpy
-from corpusmill.core.counts import Tally
-from corpusmill.core.documents import DOCUMENTS, column_names, join_documents
+from corpusmill.core.documents import DOCUMENTS, Tally, column_names, join_documents
 from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
 from corpusmill.core.parallel import ordered_map, thread_map
-from corpusmill.core.progress import progress
+from corpusmill.core.terminal import progress
 
 Result = TypeVar("Result")
 

@@ -12,7 +12,7 @@ import pyarrow as pa
 from corpusmill.core.errors import CorpusmillError, first_line
 from corpusmill.core.files import read_json, require
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.progress import progress
+from corpusmill.core.terminal import progress
 from corpusmill.curate.linear import Scores
 
 _MOST_TOKENS = 2048  # of a document, if the model takes more

@@ -9,14 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import Ids, offsets_of, to_numpy
-from corpusmill.core.ngrams import MULTIPLIER, Hashes
-from corpusmill.core.order import scramble
-from corpusmill.core.words import hash_ranges, small_batches
-from corpusmill.curate.parts import SPACES, occurrences
-from corpusmill.curate.repeats import find_repeats
-from corpusmill.curate.rule import Batch, Failure, Findings, Flags, found, joined_failures, over
-from corpusmill.curate.spans import Characters, Sort, Spans, lines_and_paragraphs
+from corpusmill.core.arrays import Ids, offsets_of, scramble, to_numpy
+from corpusmill.curate.minhash import find_repeats
+from corpusmill.curate.parts import SPACES, Characters, Sort, Spans, lines_and_paragraphs, occurrences
+from corpusmill.curate.step import Batch, Failure, Findings, Flags, found, joined_failures, over
+from corpusmill.matching.ngrams import MULTIPLIER, Hashes
+from corpusmill.matching.words import hash_ranges, small_batches
 
 _FEWEST_WORDS, _MOST_WORDS = 50, 100_000
 _HUGE_BYTES = 1 << 20

@@ -9,9 +9,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import as_text_array, to_numpy
-from corpusmill.core.documents import CHAT, chat_values, with_chat
-from corpusmill.core.turns import map_chat_texts
-from corpusmill.curate.rule import Batch, Change, Findings, Note, flags_of, with_field
+from corpusmill.core.documents import CHAT, chat_values, map_chat_texts, with_chat
+from corpusmill.curate.step import Batch, Change, Findings, Note, flags_of, with_field
 
 # Web pages spell each of these in many ways: other characters, entities, and escapes of URLs and JSON.
 _AT = r"(?:\\?@|[＠﹫]|%(?:25)?40|&#0*64;|&#[xX]0*40;|&commat;|\\u0040| ?[\[({](?i:at)[\])}] ?)"

@@ -1,13 +1,26 @@
-"""The words, lines or paragraphs of many documents, as flat arrays for rules to count."""
+"""Split many documents into words, lines or paragraphs, as flat arrays for rules to count."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from enum import IntFlag
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow, to_numpy
-from corpusmill.curate.rule import Flags, flags_of
+from corpusmill.core.arrays import Ids, as_text_array, code_points, offsets_of, slices, to_arrow, to_numpy
+from corpusmill.curate.step import Flags, flags_of
+from corpusmill.matching.ngrams import Hashes
+from corpusmill.matching.words import (
+    CharacterTable,
+    ascii_letters,
+    first_bytes,
+    ranks_within,
+    runs_of,
+    separated,
+)
+
+# MERGED The words, lines or paragraphs of many documents, as flat arrays for rules to count.
 
 # What Arrow splits and trims at, for use between brackets. RE2's own `\s` is ASCII.
 SPACES = r"\s\x0b\x1c-\x1f\x{85}\p{Z}"
@@ -75,3 +88,179 @@ def occurrences(texts: pa.Array, pattern: str, among: Flags) -> Ids:
     counts = np.zeros(len(texts), np.int64)
     counts[among] = to_numpy(pc.count_substring_regex(texts.take(to_arrow(np.flatnonzero(among))), pattern))
     return counts
+
+
+# MERGED Words, lines and paragraphs as ranges of a batch's bytes: several times faster to count than `Parts`.
+
+
+class Sort(IntFlag):
+    """The kind of a character. Each is one bit, so that several kinds can be sought at once."""
+
+    LETTER = 1
+    NUMBER = 2
+    ACCENT = 4  # or another combining mark
+    PUNCTUATION = 8  # or anything else
+    SPACE = 16  # a space, tab, line break, form feed or carriage return
+    RARE_SPACE = 32
+
+
+# Where several match, the last counts.
+_PATTERNS = {
+    Sort.LETTER: r"\pL",
+    Sort.NUMBER: r"\pN",
+    Sort.ACCENT: r"\pM",
+    Sort.RARE_SPACE: f"[{SPACES}]",
+    Sort.SPACE: r"\s",
+}
+
+
+@dataclass(frozen=True)
+class Characters:
+    """The UTF-8 of some texts, with a line break around each.
+
+    Most bytes of English are ASCII letters and plain spaces, so only the others are listed and classified.
+    """
+
+    data: NDArray[np.uint8]
+    offsets: Ids  # of the line break before each text, and of the last
+    is_space: Flags  # for each byte
+    listed: Ids  # the places of those other bytes
+    values: NDArray[np.uint8]  # for each listed byte
+    sorts: NDArray[np.uint8]  # for each listed byte, the `Sort` of its character
+    continuations: Ids  # the places of the bytes that are not the first of their character
+
+    @classmethod
+    def of(cls, texts: pa.Array) -> "Characters":
+        data, offsets = separated(texts)
+        is_space = data == ord(" ")
+        listed = np.flatnonzero(~(is_space | ascii_letters(data)))
+        values = data.take(listed)
+        sorts = _sorts(np.arange(256, dtype=np.int32)).take(values)
+        beyond_ascii = np.flatnonzero(values >= 0x80)
+        places, is_first = listed.take(beyond_ascii), values.take(beyond_ascii) >= 0xC0
+        sorts[beyond_ascii] = _sorts(code_points(data, places.compress(is_first)))[np.cumsum(is_first) - 1]
+        is_space[listed.compress(sorts >= Sort.SPACE.value)] = True
+        return cls(data, offsets, is_space, listed, values, sorts, places.compress(~is_first))
+
+    def of_sort(self, sorts: Sort) -> Ids:
+        """The places of the listed bytes of these sorts."""
+        return self.listed.compress(self.sorts & sorts.value != 0)
+
+    def find(self, character: str) -> Ids:
+        """The places of a character other than an ASCII letter or a plain space."""
+        first, *rest = character.encode()
+        places = self.listed.compress(self.values == first)
+        for step, byte in enumerate(rest, 1):
+            places = places.compress(self.data.take(places + step) == byte)
+        return places
+
+    def count(self, places: Ids) -> Ids:
+        """How many of these sorted places each text has."""
+        return np.diff(np.searchsorted(places, self.offsets))
+
+    def spans(self, starts: Ids, ends: Ids) -> "Spans":
+        return Spans(self, starts, ends, np.searchsorted(starts, self.offsets))
+
+    def words(self) -> "Spans":
+        return self.spans(*runs_of(~self.is_space))
+
+    def runs(self, places: Ids) -> "Spans":
+        """Sorted places, joined wherever they are adjacent."""
+        is_edge = np.ones(len(places) + 1, bool)
+        is_edge[1:-1] = places[1:] - places[:-1] != 1
+        return self.spans(places.compress(is_edge[:-1]), places.compress(is_edge[1:]) + 1)
+
+
+@dataclass(frozen=True)
+class Spans:
+    """Ranges of bytes, in order. Text `i` has the spans from `offsets[i]` to `offsets[i + 1]`."""
+
+    characters: Characters
+    starts: Ids
+    ends: Ids
+    offsets: Ids
+
+    @property
+    def counts(self) -> Ids:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    def total(self, values: Ids | Flags) -> Ids:
+        """Sum a value for each span over each text."""
+        totals, filled = np.zeros(len(self.offsets) - 1, np.int64), self.counts > 0
+        totals[filled] = np.add.reduceat(values, self.offsets[:-1][filled], dtype=np.int64)
+        return totals
+
+    def lengths(self) -> Ids:
+        """In characters."""
+        lengths, continuations = self.ends - self.starts, self.characters.continuations
+        if len(lengths) <= len(continuations):  # search for whichever are fewer
+            lengths -= np.searchsorted(continuations, self.ends) - np.searchsorted(continuations, self.starts)
+        else:
+            spans = np.searchsorted(self.starts, continuations, "right") - 1
+            np.subtract.at(lengths, spans[(spans >= 0) & (continuations < self.ends[spans])], 1)
+        return lengths
+
+    def only(self, chosen: Flags) -> "Spans":
+        return self.characters.spans(self.starts.compress(chosen), self.ends.compress(chosen))
+
+    def first(self, most: Ids | int) -> "Spans":
+        """The first `most` spans of each text."""
+        counts = np.minimum(self.counts, most)
+        chosen = np.repeat(self.offsets[:-1], counts) + ranks_within(counts)
+        return Spans(self.characters, self.starts.take(chosen), self.ends.take(chosen), offsets_of(counts))
+
+    def after_space(self) -> Flags:
+        return self.characters.is_space.take(self.starts - 1)
+
+    def before_space(self) -> Flags:
+        return self.characters.is_space.take(self.ends)
+
+    def texts(self) -> pa.Array:
+        return slices(self.characters.data, self.starts, self.ends)
+
+    def heads(self) -> Hashes:
+        """The first eight bytes of each span, as a little-endian number."""
+        return first_bytes(self.characters.data, self.starts, self.ends - self.starts)
+
+    def start_with(self, *prefixes: str) -> Flags:
+        """Each prefix has at most eight bytes, and no NUL."""
+        heads, starts_so = self.heads(), np.zeros(len(self.starts), bool)
+        for prefix in map(str.encode, prefixes):
+            starts_so |= heads & np.uint64(256 ** len(prefix) - 1) == int.from_bytes(prefix, "little")
+        return starts_so
+
+    def end_with(self, suffix: str) -> Flags:
+        starts = np.maximum(self.starts, self.ends - len(suffix.encode()))
+        return replace(self, starts=starts).start_with(suffix)
+
+
+def lines_and_paragraphs(words: Spans) -> tuple[Spans, Spans]:
+    """Without blank ones, and without the white space at their ends."""
+    breaks = words.characters.find("\n")
+    next_words = np.searchsorted(words.starts, breaks)
+    # Two breaks end a paragraph unless a word or a rare space lies between them.
+    rare_spaces = np.searchsorted(words.characters.of_sort(Sort.RARE_SPACE), breaks)
+    is_blank = (np.diff(next_words) == 0) & (np.diff(rare_spaces) == 0)
+    paragraphs = np.concatenate([words.offsets, next_words[1:].compress(is_blank)])
+    return _joined(words, next_words), _joined(words, np.sort(paragraphs))
+
+
+def _joined(words: Spans, bounds: Ids) -> Spans:
+    """The words from each bound to the next, if there are any."""
+    filled = np.flatnonzero(np.diff(bounds))
+    return words.characters.spans(words.starts[bounds[filled]], words.ends[bounds[filled + 1] - 1])
+
+
+def _classify(characters: pa.Array) -> NDArray[np.uint8]:
+    sorts = np.full(len(characters), Sort.PUNCTUATION, np.uint8)
+    for sort, pattern in _PATTERNS.items():
+        sorts[matching(characters, pattern)] = sort
+    return sorts
+
+
+_SORTS = CharacterTable(_classify)
+
+
+def _sorts(points: NDArray[np.int32]) -> NDArray[np.uint8]:
+    sorts, which = _SORTS.look_up(points)
+    return np.array(sorts, np.uint8).take(which)

@@ -1,11 +1,9 @@
-"""Every step from source to source: apply rules to each piece, and account for every document.
+"""Apply rules to each piece of a source, and account for every document."""
 
-Curation, a user's script and a learned filter differ only in their rules. Counting, the list of drops,
-origins, carried columns and parallelism are here.
-"""
-
+import json
 import pickle
 import shutil
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -17,15 +15,178 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, to_arrow, to_numpy
-from corpusmill.core.counts import Tally
+from corpusmill.core.arrays import Ids, Texts, as_text_array, offsets_of, to_arrow, to_numpy
+from corpusmill.core.documents import Tally
 from corpusmill.core.files import atomic_file
+from corpusmill.core.origins import origins_of
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.progress import progress
 from corpusmill.core.snapshots import Piece, Snapshot, write_snapshot
-from corpusmill.curate.dropped import DROPPED, dropped_line
-from corpusmill.curate.rule import Batch, Census, Change, Failure, Note, Rule
+from corpusmill.core.terminal import progress
+
+# MERGED What a rule is: a pure function from a batch of documents to what it finds.
+#
+#     def shouting(batch: Batch) -> Findings:
+#         yield Failure("shouting", flags_of(pc.utf8_is_upper(batch.texts)))
+#
+# A rule sees only the documents that the rules before it kept, with their changes. Each of its findings
+# has a value for every document of the batch. It must pickle: a module's function, or a `partial` of one.
+
+Flags = NDArray[np.bool_]
+Details = Callable[[int], Mapping[str, Any]]
+
+QUOTED_CHARS = 80  # of what a rule matched, in the list of drops
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The documents of one piece that are still kept."""
+
+    table: pa.Table
+    rows: Ids  # each one's place in the source
+    piece: Piece
+    notes: Mapping[str, Ids] = field(default_factory=dict)
+    changed: bool = False
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def texts(self) -> pa.Array:
+        return as_text_array(self.table["text"])
+
+    def as_read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """The same documents as the source has them."""
+        return self.piece.read(columns).take(to_arrow(self.rows - self.piece.first))
+
+
+class Failure(NamedTuple):
+    """Drop these documents. The first reason given for one stands."""
+
+    reason: str
+    failed: Flags
+    details: Details | None = None  # from a place in the batch to more keys for its entry in the list
+
+
+class Change(NamedTuple):
+    """The same documents in the same order, with other texts, turns or columns."""
+
+    table: pa.Table
+
+
+class Note(NamedTuple):
+    """A count for each document. The metrics give its sum over those that are kept in the end."""
+
+    event: str
+    counts: Ids | Flags
+
+
+class Census(NamedTuple):
+    """A value for each document. The metrics count each value, whether or not its document is kept."""
+
+    key: str
+    values: Sequence[str]
+
+
+Findings = Iterable[Failure | Change | Note | Census]
+Rule = Callable[[Batch], Findings]
+
+
+def new_texts(batch: Batch, texts: Texts) -> Change:
+    return Change(with_field(batch.table, "text", as_text_array(texts)))
+
+
+def with_field(table: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index(name), name, values)
+
+
+def found(describe: Callable[[int], str]) -> Details:
+    """Details that say in a few words what a rule matched, such as `31 words`."""
+    return lambda place: {"found": describe(place)}
+
+
+def over(reason: str, percent: int, part: Ids, whole: Ids, unit: str) -> Failure:
+    """Thresholds are whole percentages, so that no verdict rests on a worker's float arithmetic."""
+    return Failure(reason, 100 * part > percent * whole, found(lambda i: f"{part[i]} of {whole[i]} {unit}"))
+
+
+def joined_failures(failures: Sequence[Failure]) -> Failure:
+    """One reason's failure for a whole batch, from those for its consecutive parts."""
+    offsets = offsets_of([len(failure.failed) for failure in failures]).tolist()
+
+    def details(place: int) -> Mapping[str, Any]:
+        part = bisect_right(offsets, place) - 1
+        describe = failures[part].details
+        return describe(place - offsets[part]) if describe else {}
+
+    return Failure(failures[0].reason, np.concatenate([failure.failed for failure in failures]), details)
+
+
+def flags_of(booleans: "pa.Array | pa.ChunkedArray") -> Flags:
+    return to_numpy(booleans.cast(pa.uint8())).astype(bool)
+
+
+def as_booleans(flags: Flags) -> pa.Array:
+    return to_arrow(flags.astype(np.uint8)).cast(pa.bool_())
+
+
+# MERGED The file that lists why each document was dropped and what it matched.
+
+DROPPED = "_dropped.jsonl"  # part of the snapshot's format, whose version is in its manifest
+
+
+def dropped_line(file: str, line: int, reason: str, row: int, details: Mapping[str, Any]) -> bytes:
+    """`row` is the document's place in the source, as several documents can share a file and a line."""
+    return json.dumps({"file": file, "line": line, "reason": reason, **details, "row": row}).encode() + b"\n"
+
+
+def read_dropped(folder: Path) -> Iterator[dict[str, Any]]:
+    """The entries, in reading order. Those of older snapshots have no `row` and no `found`."""
+    if (folder / DROPPED).is_file():
+        with (folder / DROPPED).open("rb") as file:
+            yield from map(json.loads, file)
+
+
+@dataclass(frozen=True)
+class Matches:
+    """Where the documents that others may match came from."""
+
+    rows: Ids  # sorted
+    origins: pa.Table
+
+    def details(self, row: int) -> dict[str, Any]:
+        place = int(np.searchsorted(self.rows, row))
+        return {"matched": self.origins.slice(place, 1).to_pylist()[0]}
+
+
+def find_matches(snapshots: Sequence[Snapshot], rows: Ids) -> Matches:
+    """`rows` is sorted, and counts through all the snapshots."""
+    wanted: list[tuple[str, Piece, Ids]] = []
+    first = 0
+    for snapshot in snapshots:
+        for piece in snapshot.pieces:
+            start, stop = np.searchsorted(rows, [first, first + piece.documents])
+            if stop > start or not wanted:
+                wanted.append((snapshot.name, piece, rows[start:stop] - first))
+            first += piece.documents
+    origins = []
+    with progress("origins of matches", total=len(wanted), unit="file") as bar:
+        for table in thread_map(_origins, wanted):
+            origins.append(table)
+            bar.update()
+    return Matches(rows, pa.concat_tables(origins).combine_chunks())
+
+
+def _origins(wanted: tuple[str, Piece, Ids]) -> pa.Table:
+    name, piece, places = wanted
+    return origins_of(name, piece.read(["file", "line"]).take(to_arrow(places)), 0).drop_columns("tokens")
+
+
+# MERGED Every step from source to source: apply rules to each piece, and account for every document.
+#
+# Curation, a user's script and a learned filter differ only in their rules. Counting, the list of drops,
+# origins, carried columns and parallelism are here.
 
 _INHERITED = ("dataset", "config", "split", "revision", "commit", "seed", "shuffle_buffer")
 

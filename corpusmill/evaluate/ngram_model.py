@@ -15,10 +15,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, offsets_of
-from corpusmill.core.ngrams import Hashes, ngram_hashes
-from corpusmill.core.order import scramble
-from corpusmill.core.words import ranks_within
+from corpusmill.core.arrays import Ids, Ragged, offsets_of, scramble
+from corpusmill.matching.ngrams import Hashes, ngram_hashes
+from corpusmill.matching.words import ranks_within
 
 Counts = NDArray[np.int32]  # of each token, then of each entry of the table, then a 0
 Floats = NDArray[np.float64]

@@ -1,13 +1,29 @@
-"""A tiny decoder-only transformer.
+"""Train a tiny decoder-only transformer for each seed, and score each."""
 
-A plain softmax over GPT-2's 50,257 ids would cost many times what the layers do. The adaptive softmax
-(Grave et al., 2017) is still an exact distribution over the whole vocabulary, but rare ids cost little.
-It needs ids numbered from the most frequent.
-"""
+import math
+import os
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from threading import Event
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional
+
+from corpusmill.core.arrays import Ids, Ragged, permutation
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.parallel import worker_count
+from corpusmill.core.terminal import progress
+
+# MERGED A tiny decoder-only transformer.
+#
+# A plain softmax over GPT-2's 50,257 ids would cost many times what the layers do. The adaptive softmax
+# (Grave et al., 2017) is still an exact distribution over the whole vocabulary, but rare ids cost little.
+# It needs ids numbered from the most frequent.
 
 HEAD_WIDTH = 16
 _FREQUENCY_BANDS = (512, 2048, 8192, 20000)
@@ -56,3 +72,156 @@ class Transformer(nn.Module):
         states = self.layers(self.embedding(inputs) + self.positions[: inputs.shape[1]])
         log_probabilities: Tensor = self.softmax(states.flatten(0, 1), targets.flatten()).output
         return -log_probabilities.view(targets.shape)
+
+
+# MERGED Train one model for each seed, and score each.
+#
+# A seed has one CPU thread, and seeds run side by side. Sums that are split among threads round differently,
+# so this is what keeps the result the same at any worker count.
+
+_WARMUP_SHARE = 0.05
+
+
+@dataclass(frozen=True)
+class Budget:
+    seeds: int
+    steps: int
+    batch_size: int
+    context: int
+    width: int
+    layers: int
+    learning_rate: float
+
+    @property
+    def tokens(self) -> int:
+        """The predictions that one seed trains on."""
+        return self.steps * self.batch_size * self.context
+
+
+@dataclass(frozen=True)
+class Run:
+    losses: NDArray[np.float64]  # of each step, in nats a token
+    document_bits: NDArray[np.float64]  # a row for each time that the scored documents were scored
+    parameters: int
+
+    @property
+    def scored_bits(self) -> float:
+        return float(self.document_bits[-1].sum())
+
+
+def budget_for(tokens: int) -> Budget:
+    """The probe's default model, for one pass over this many tokens."""
+    usual = Budget(seeds=4, steps=1, batch_size=16, context=64, width=64, layers=2, learning_rate=0.005)
+    return replace(usual, steps=(tokens - 1) // usual.tokens)
+
+
+def pick_device() -> str:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def train_and_score(
+    tokens: Ids,
+    scored: Ragged,
+    *,
+    start_id: int,
+    vocab_size: int,
+    budget: Budget,
+    device: str,
+    setting: str,
+    scorings: int = 1,
+) -> list[Run]:
+    """One run for each seed, scored at `scorings` even intervals, the last at its end.
+
+    `start_id` goes before each scored document, and is not itself scored.
+    """
+    by_frequency = np.argsort(-np.bincount(tokens, minlength=vocab_size), kind="stable")
+    ranks = np.argsort(by_frequency).astype(np.int32)
+    rows = _rows(ranks[tokens], budget.context)
+    scored_rows, is_scored = scoring_rows(scored, start_id, budget.context)
+    document_of_target = np.repeat(np.arange(len(scored)), scored.lengths)
+    scored_steps = {budget.steps * n // scorings for n in range(1, scorings + 1)}
+    stopped = Event()
+
+    def run(seed: int) -> Run:
+        shape = {"width": budget.width, "layers": budget.layers, "context": budget.context}
+        model = Transformer(vocab_size, **shape, seed=seed).to(device)
+        losses, document_bits = [], []
+        for loss in _train(model, rows, budget, seed):
+            if stopped.is_set():
+                raise InterruptedError
+            if not math.isfinite(loss):
+                raise CorpusmillError(f"params.yaml: training diverged. Lower {setting}.learning_rate.")
+            losses.append(loss)
+            bar.update()
+            if len(losses) in scored_steps:
+                bits = _bits(model, ranks[scored_rows], budget.batch_size)[is_scored]
+                document_bits.append(np.bincount(document_of_target, bits, len(scored)))
+        parameters = sum(weights.numel() for weights in model.parameters())
+        return Run(np.array(losses), np.array(document_bits), parameters)
+
+    with (
+        _repeatable(device),
+        progress(setting, total=budget.seeds * budget.steps, unit="step") as bar,
+        ThreadPoolExecutor(worker_count() if device == "cpu" else 1) as pool,
+    ):
+        try:
+            return list(pool.map(run, range(budget.seeds)))
+        except torch.OutOfMemoryError:
+            raise CorpusmillError(f"The GPU is out of memory. Lower {setting}.batch_size.") from None
+        finally:
+            stopped.set()  # or Ctrl-C would wait for the seeds that are running
+
+
+def scoring_rows(documents: Ragged, start_id: int, context: int) -> tuple[Ids, NDArray[np.bool_]]:
+    """Rows in which each id of the documents is a target once, and which targets those are."""
+    joined = documents.delimited(start_id, before=True)
+    is_text = np.ones(len(joined.ids), bool)
+    is_text[joined.offsets[:-1]] = False
+    padding = (0, -(len(joined.ids) - 1) % context)
+    return _rows(np.pad(joined.ids, padding), context), np.pad(is_text, padding)[1:].reshape(-1, context)
+
+
+@torch.no_grad()
+def _bits(model: Transformer, rows: Ids, batch_size: int) -> NDArray[np.float64]:
+    """The bits that the model needs for each target."""
+    batches = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
+    losses = np.concatenate([model(_on_device(batch, model)).cpu().numpy() for batch in batches])
+    return losses.astype(np.float64) / math.log(2)
+
+
+def _train(model: Transformer, rows: Ids, budget: Budget, seed: int) -> Iterator[float]:
+    """Take one step for each loss that is yielded."""
+    wanted = budget.steps * budget.batch_size
+    passes = [permutation(len(rows), seed, f"probe pass {n}") for n in range(-(-wanted // len(rows)))]
+    batches = np.concatenate(passes)[:wanted].reshape(budget.steps, budget.batch_size)
+    optimizer = torch.optim.AdamW(model.parameters(), betas=(0.9, 0.99), weight_decay=0, fused=True)
+    for step, batch in enumerate(batches):
+        rising, falling = (step + 1) / (_WARMUP_SHARE * budget.steps), 1 - step / budget.steps
+        optimizer.param_groups[0]["lr"] = budget.learning_rate * min(rising, falling)
+        loss = model(_on_device(rows[batch], model)).mean()
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        yield loss.item()
+
+
+def _rows(ids: Ids, context: int) -> Ids:
+    """Rows of `context + 1` ids, each starting with the last of the one before."""
+    return np.lib.stride_tricks.sliding_window_view(ids, context + 1)[::context]
+
+
+def _on_device(rows: Ids, model: Transformer) -> torch.Tensor:
+    return torch.from_numpy(rows.astype(np.int64)).to(model.positions.device)
+
+
+@contextmanager
+def _repeatable(device: str) -> Iterator[None]:
+    if device == "cuda":
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is repeatable only with this
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)

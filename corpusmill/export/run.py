@@ -1,5 +1,6 @@
-"""Export one source or chat set of the project."""
+"""Export one source or chat set as a Hugging Face dataset folder."""
 
+import argparse
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import chain
@@ -7,18 +8,24 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from corpusmill.core.counts import Tally
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.documents import Tally
+from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import atomic_folder
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.export.card import card
-from corpusmill.export.documents import choose_columns, document_rows
-from corpusmill.export.folder import DATA, refuse_other_files, write_card, write_split
-from corpusmill.export.lineage import lineage, refuse_stale
-from corpusmill.project.kinds.base import Output
-from corpusmill.project.kinds.held_out import load_held_out
-from corpusmill.project.settings.messages import suggestion
-from corpusmill.project.table import Params
+from corpusmill.export.card import card, lineage, refuse_stale
+from corpusmill.export.folder import (
+    DATA,
+    choose_columns,
+    document_rows,
+    refuse_other_files,
+    write_card,
+    write_split,
+)
+from corpusmill.settings.base import Output
+from corpusmill.settings.params import Params, load_params, suggestion
+from corpusmill.settings.sources import load_held_out
+
+# MERGED Export one source or chat set of the project.
 
 
 @dataclass(frozen=True)
@@ -96,7 +103,7 @@ def _documents(output: Output) -> _Dataset:
 
 
 def _chats(output: Output, *, packed: bool, messages: bool) -> _Dataset:
-    from corpusmill.sft.export import describe, export_rows
+    from corpusmill.chat.trl import describe, export_rows
     from corpusmill.sft.store import SPLITS, read_manifest
 
     readers = {split: export_rows(output.path, split, packed=packed, messages=messages) for split in SPLITS}
@@ -127,3 +134,27 @@ _CHAT_COLUMNS = {
     "chat_template_kwargs": "arguments for the chat template",
     "source": "the source that it came from",
 }
+
+
+# MERGED `corpusmill export`: write a source, a mix or a chat set as a folder for `datasets` and the Hub.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("name", metavar="NAME", help="a source, a mix, `sft` or a chat set")
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, help="a new or empty folder, or an earlier export"
+    )
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--packed", action="store_true", help="chats: whole examples packed into full rows")
+    form.add_argument("--messages", action="store_true", help="chats: the cleaned chats, and not their ids")
+
+
+def run(arguments: argparse.Namespace) -> None:
+
+    rows = export(
+        load_params(), arguments.name, arguments.folder, packed=arguments.packed, messages=arguments.messages
+    )
+    counts = ", ".join(f"{count:,} in {split}" for split, count in rows.items())
+    print(
+        printable(f"Wrote {arguments.folder}, with rows: {counts}. Read its README.md before you upload it.")
+    )

@@ -1,8 +1,7 @@
-"""One HTTP client under every call to the Hub, so that every route is retried alike.
+"""Call the Hub through one HTTP client, and explain its failures in the user's terms."""
 
-The Hub's libraries retry some routes and not others, and they swallow some failures while listing files.
-"""
-
+import json
+import re
 import threading
 import time
 from collections.abc import Iterator
@@ -10,10 +9,18 @@ from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from huggingface_hub import constants, get_session, set_client_factory
-from huggingface_hub.utils import httpx, parse_ratelimit_headers  # type: ignore[attr-defined]
+from huggingface_hub import HfApi, constants, errors, get_session, get_token, set_client_factory
+from huggingface_hub.utils import (  # type: ignore[attr-defined]
+    build_hf_headers,
+    httpx,
+    parse_ratelimit_headers,
+)
 
 from corpusmill.core.errors import CorpusmillError, warn
+
+# MERGED One HTTP client under every call to the Hub, so that every route is retried alike.
+#
+# The Hub's libraries retry some routes and not others, and they swallow some failures while listing files.
 
 FIRST_WAIT = 0.5  # seconds; it doubles after each failure
 _LONGEST_BACKOFF = 60
@@ -116,3 +123,132 @@ def hub_client() -> Iterator[HubClient]:
     finally:
         client.finished.set()
         set_client_factory(lambda: httpx.Client(**options))
+
+
+# MERGED The Hub libraries' errors, in the user's terms.
+
+_LOGIN = "set HF_TOKEN or run `hf auth login`"
+_LONGEST_QUOTE = 300
+
+
+@contextmanager
+def explained(setting: str, repo: str, revision: str) -> Iterator[None]:
+    """Explain what goes wrong with one repository. `setting` is the dotted key that names it."""
+    try:
+        yield
+    except (
+        httpx.HTTPError,
+        httpx.InvalidURL,
+        errors.OfflineModeIsEnabled,
+        errors.LocalEntryNotFoundError,
+        errors.HFValidationError,
+    ) as error:
+        raise CorpusmillError(f"params.yaml: {_explain(error, setting, repo, revision)}") from None
+    except UnicodeEncodeError:
+        raise CorpusmillError("HF_TOKEN has characters that no token has. Copy it again.") from None
+
+
+def explain_gate(setting: str, repo: str) -> str:
+    return f"{setting} names {repo}, which is gated. Accept its terms on its Hub page, then {_LOGIN}."
+
+
+def _explain(error: BaseException, setting: str, repo: str, revision: str) -> str:
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__  # why the library turned to its cache
+    if isinstance(error, errors.GatedRepoError):
+        return explain_gate(setting, repo)
+    if isinstance(error, errors.RevisionNotFoundError):
+        return f"{setting}.revision is {revision}, but {repo} has no such branch, tag or commit. Fix it."
+    if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
+        return f"{setting} needs the Hub for {repo}, but HF_HUB_OFFLINE is set. Unset it."
+    if isinstance(error, errors.HfHubHTTPError) and not is_on_hub(error.response.url):
+        return (
+            f"{setting}: the Hub's storage at {error.response.url.host} refused a fresh link to a file of "
+            f"{repo} (HTTP {error.response.status_code}). Check that no proxy blocks it, and run again."
+        )
+    if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return f"{setting} names {repo}, which is not on the Hub. Check the name. If it is private, {_LOGIN}."
+    if isinstance(error, errors.HfHubHTTPError):
+        answer = _answer(error)
+        if error.response.status_code in (401, 403):
+            fix = "Check that your token is valid and may read it" if get_token() else f"To sign in, {_LOGIN}"
+            return f"{setting}: the Hub refused access to {repo} ({answer}). {fix}."
+        return f"{setting}: the Hub refused a request for {repo} ({answer}). Check its page, and run again."
+    # The error's own words are left out, since they can quote the token or a signed address.
+    return (
+        f"{setting}: the request failed ({type(error).__name__}). Check HF_ENDPOINT, HF_TOKEN and any proxy."
+    )
+
+
+def _answer(error: errors.HfHubHTTPError) -> str:
+    """The status, with the Hub's own words if it gave any."""
+    words = " ".join((error.server_message or "").split())
+    if token := get_token():
+        words = words.replace(token, "HF_TOKEN")
+    return f"HTTP {error.response.status_code}" + (f": {words[:_LONGEST_QUOTE]}" if words else "")
+
+
+# MERGED Where a file's bytes are. The Hub limits requests to /resolve/, so its answer is kept while it holds.
+
+_LINK_ATTEMPTS = 4  # links that the storage may refuse in a row
+
+
+class FileLink:
+    """One file, for many ranged requests from many threads."""
+
+    def __init__(self, client: HubClient, resolve_url: str) -> None:
+        self._client, self._resolve_url = client, httpx.URL(resolve_url)
+        self._url: httpx.URL | None = None
+        self._lock = threading.Lock()
+
+    def get(self, headers: dict[str, str]) -> httpx.Response:
+        headers = build_hf_headers(library_name="corpusmill") | headers
+        for _ in range(_LINK_ATTEMPTS):
+            with self._lock:
+                if self._url is None:
+                    self._url, answer = self._resolve(headers)
+                    if answer is not None:
+                        return answer
+                url = self._url
+            response = self._client.get(url, headers=headers)
+            if not response.is_client_error or is_on_hub(response.url):
+                break
+            with self._lock:  # a signed link expires
+                if self._url is url:
+                    self._url = None
+        return response
+
+    def _resolve(self, headers: dict[str, str]) -> tuple[httpx.URL, httpx.Response | None]:
+        """The file's address, and the answer too if the Hub gave it without its storage."""
+        url = self._resolve_url
+        for _ in range(self._client.max_redirects):
+            response = self._client.get(url, headers=headers, follow_redirects=False)
+            if response.next_request is None:
+                return url, response
+            url = response.next_request.url
+            if not is_on_hub(url):
+                break
+        return url, None
+
+
+# MERGED Resolve a branch or a tag to its commit.
+
+
+def is_commit(revision: str) -> bool:
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def resolve_revision(repo: str, revision: str, *, repo_type: str, setting: str) -> tuple[str, str]:
+    """The repository's present name, and the commit that `revision` stands for now."""
+    with explained(setting, repo, revision):
+        try:
+            api = HfApi(endpoint=constants.ENDPOINT)
+            ask = api.dataset_info if repo_type == "dataset" else api.model_info
+            info = ask(repo, revision=revision, expand=["sha"], timeout=60)
+        except (json.JSONDecodeError, KeyError, TypeError):
+            info = None
+    if info is None or not is_commit(info.sha or ""):
+        raise CorpusmillError(
+            f"{setting}: the answer about {repo} is not the Hub's. Check HF_ENDPOINT and any proxy."
+        )
+    return info.id, str(info.sha)

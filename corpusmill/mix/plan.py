@@ -13,9 +13,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids
+from corpusmill.core.arrays import Ids, random_numbers
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.order import random_numbers
 
 # How far the sources together may run past their quotas: as a part of a phase, and of a tenth of the mix.
 _PHASE_SLACK = Fraction(4, 1000)

@@ -14,10 +14,10 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 from ruamel.yaml.nodes import Node
 
+from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import write_bytes
-from corpusmill.project import layout
-from corpusmill.project.settings.params import parse_params
+from corpusmill.settings.params import parse_params
 
 REMOVED = object()  # as a value: take the key out
 

@@ -8,11 +8,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from corpusmill.project import layout, revisions
-from corpusmill.project.kinds.base import Entry, Input, Kind, Stage
-from corpusmill.project.kinds.probe import ProbeSettings
-from corpusmill.project.kinds.windows import SPLITS, CorpusSettings, HoldoutSettings
-from corpusmill.project.table import Params
+from corpusmill.core import layout
+from corpusmill.project import revisions
+from corpusmill.settings.artifacts import SPLITS, CorpusSettings, HoldoutSettings
+from corpusmill.settings.base import Entry, Input, Kind, Stage
+from corpusmill.settings.evaluation import ProbeSettings
+from corpusmill.settings.params import Params
 
 Stanza = dict[str, Any]
 

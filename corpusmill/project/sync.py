@@ -1,14 +1,49 @@
 """Bring dvc.yaml, the stage scripts and the revisions in line with params.yaml."""
 
+import argparse
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import write_bytes
-from corpusmill.project import layout, revisions
-from corpusmill.project.pipeline import body_of, read_pipeline, stages_in, stale_stages, synced
-from corpusmill.project.scripts import fingerprint, is_edited, our_scripts, script_path
+from corpusmill.project import revisions
+from corpusmill.project.dvc_yaml import body_of, read_pipeline, script_of, stages_in, stale_stages, synced
+from corpusmill.project.lock import leftovers, lock_bytes, read_locked_stages, remove_output
 from corpusmill.project.stanzas import pipeline
-from corpusmill.project.table import Params
+from corpusmill.settings.params import Params, load_params
+
+# MERGED A project's stage scripts: copies of ours, which the user may edit and `upgrade` renews.
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+
+
+def template_root() -> Path:
+    """The folder that a wheel installs beside the package, else the checkout that holds it."""
+    installed = _PACKAGE.with_name("corpusmill_template")
+    return installed if installed.is_dir() else _PACKAGE.parent
+
+
+def script_path(name: str) -> Path:
+    return layout.STAGES / f"{name}.py"
+
+
+def our_scripts(stages: Mapping[str, Any]) -> dict[str, bytes]:
+    """What these stanzas of ours run, by name."""
+    names = dict.fromkeys(["__init__", *(str(script_of(stanza)) for stanza in stages.values())])
+    return {name: (template_root() / script_path(name)).read_bytes() for name in names}
+
+
+def fingerprint(content: bytes) -> str:
+    """The same for a file that git checked out with CRLF."""
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+
+def is_edited(path: Path, ours: str | None) -> bool:
+    return path.is_file() and fingerprint(path.read_bytes()) != ours
+
 
 _IGNORED = b"/data/*\n!/data/checked\n!/data/*.dvc\n/.venv*/\n/dvc_plots/\n.*.unfinished\n__pycache__/\n"
 
@@ -68,3 +103,39 @@ def _write_scripts(stages: dict[str, Any]) -> None:
     record = revisions.record_bytes(stages, written)
     if not revisions.RECORD.is_file() or revisions.RECORD.read_bytes() != record:
         write_bytes(revisions.RECORD, record)
+
+
+# MERGED `corpusmill sync`: write our stanzas of dvc.yaml from the sections of params.yaml.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--prune", action="store_true", help="remove the outputs that no stage makes any more"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    params = load_params()
+    changed = sync(params)
+    print(f"dvc.yaml: updated {', '.join(changed)}." if changed else "dvc.yaml is up to date.")
+    stages, paths = leftovers(params)
+    if not arguments.prune:
+        if paths:
+            print(f"No stage makes these any more. `corpusmill sync --prune` removes them:{_listing(paths)}")
+        return
+    foreign = [file for path in paths for file in remove_output(path)]
+    if stages:
+        kept = {name: stage for name, stage in read_locked_stages().items() if name not in stages}
+        write_bytes(layout.LOCK, lock_bytes(kept))
+    removed = [path for path in paths if path not in foreign]
+    print(
+        f"Removed what no stage makes any more:{_listing(removed)}"
+        if removed
+        else "There is nothing to remove."
+    )
+    if foreign:
+        print(f"Kept these files, which corpusmill did not write:{_listing(foreign)}")
+
+
+def _listing(paths: list[Path]) -> str:
+    return printable("".join(f"\n  {path.as_posix()}" for path in paths))

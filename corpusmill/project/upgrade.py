@@ -1,20 +1,39 @@
-"""Move a project to the installed corpusmill. `plan_upgrade` only looks, and `Upgrade.apply` writes."""
+"""Move a project to the installed corpusmill, and say what that will rerun."""
 
+import argparse
 import hashlib
+import json
 import shutil
+import textwrap
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.files import write_bytes
-from corpusmill.project import layout, revisions, starter
-from corpusmill.project.built import lock_bytes, read_lock
-from corpusmill.project.pipeline import read_pipeline, script_of, stages_in, synced
-from corpusmill.project.scripts import fingerprint, is_edited, our_scripts, script_path
-from corpusmill.project.settings.params import load_params
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError, printable
+from corpusmill.core.files import read_json, write_bytes
+from corpusmill.hub import cache as commits
+from corpusmill.project import init as starter
+from corpusmill.project import revisions
+from corpusmill.project.dvc_yaml import (
+    HEADING,
+    body_of,
+    edit_block,
+    read_pipeline,
+    script_of,
+    stages_in,
+    synced,
+    without_users_keys,
+)
+from corpusmill.project.editing import REMOVED, inline, with_changes
+from corpusmill.project.lock import lock_bytes, read_locked_stages
 from corpusmill.project.stanzas import pipeline, stage_names
-from corpusmill.project.table import Params
+from corpusmill.project.sync import fingerprint, is_copy_of_library, is_edited, our_scripts, script_path
+from corpusmill.readers.local import include_filter
+from corpusmill.settings.params import Params, load_params, parse_params
+
+# MERGED Move a project to the installed corpusmill. `plan_upgrade` only looks, and `Upgrade.apply` writes.
 
 _ATTRIBUTES = Path(".gitattributes")
 _OLD_ATTRIBUTE_RULE = b"* text=auto eol=lf"
@@ -95,7 +114,7 @@ def plan_upgrade() -> Upgrade:
             if all(is_edited(script_path(name), ours) for ours in (written.get(name), fingerprint(content)))
         ]
     )
-    upgrade = Upgrade(params, lock=read_lock())
+    upgrade = Upgrade(params, lock=read_locked_stages())
     renewed |= {name: content for name, content in scripts.items() if not script_path(name).exists()}
     renew(upgrade, synced(read_pipeline(), blocks), blocks["stages"], renewed, written)
     return upgrade
@@ -119,7 +138,7 @@ def renew(
     upgrade.write(revisions.RECORD, revisions.record_bytes(stages, written))
     _renew_requirements(upgrade)
     _mend_git_attributes(upgrade)
-    if upgrade.lock and upgrade.lock != read_lock():
+    if upgrade.lock and upgrade.lock != read_locked_stages():
         upgrade.write(layout.LOCK, lock_bytes(upgrade.lock))
     upgrade.write(layout.PIPELINE, text.encode())
     upgrade.users_stanzas = set(stages_in(text)) - set(stages)
@@ -179,3 +198,178 @@ def _paths(run: dict[str, Any], role: str) -> list[Path]:
 
 def _overlap(some: set[Path], others: set[Path]) -> bool:
     return any(a.is_relative_to(b) or b.is_relative_to(a) for a in some for b in others)
+
+
+# MERGED Upgrade a project of the first release, whose `init` copied the whole repository.
+#
+# first_release.json has a fingerprint of each file and each stanza that it wrote.
+
+_STAYING = (".dvc/.gitignore", ".dvcignore", ".gitattributes", ".gitignore", "dvc.yaml", "requirements.txt")
+_README = Path("README.md")
+_DOWNLOADS = ("fetch", "pretrained")
+_HEADING = """\
+# The pipeline, top to bottom. docs/design.md explains the choices that look odd:
+# every stage depends on data/checked, and a stage that mixes sources depends on a folder of cards.
+"""
+
+
+def stanza_fingerprint(stanza: dict[str, Any]) -> str:
+    return fingerprint(json.dumps(without_users_keys(stanza), sort_keys=True).encode())
+
+
+def plan_first_upgrade() -> Upgrade:
+    released, text, before = read_json(Path(__file__).with_suffix(".json")), read_pipeline(), load_params()
+    files = {Path(name): digest for name, digest in released["files"].items() if name not in _STAYING}
+    upgrade = Upgrade(before)
+    if is_edited(_README, files[_README]):
+        del files[_README]
+        upgrade.notes.append("README.md has your edits, so it stays as it is.")
+    scripts = our_scripts(pipeline(before)["stages"])
+    new = {script_path(name): content for name, content in scripts.items()}
+    new |= {Path(name): content.encode() for name, content in starter.FILES.items() if Path(name) in files}
+    edited = [
+        path.as_posix()
+        for path in {*files, *new, *Path("corpusmill").rglob("*.py")}
+        if is_edited(path, files.get(path)) and not (path in new and path.read_bytes() == new[path])
+    ]
+    stanzas = {name: stanza for name, stanza in stages_in(text).items() if name in released["stanzas"]}
+    edited += [
+        f"dvc.yaml: the stage {name}"
+        for name, stanza in stanzas.items()
+        if stanza_fingerprint(stanza) != released["stanzas"][name]
+    ]
+    refuse_edits(edited)
+    upgrade.removed = [path for path in files if path not in new and path.is_file()]
+    for path, content in new.items():
+        upgrade.write(path, content)
+
+    removed = set(files) - set(new)
+    upgrade.params = _mend_settings(upgrade, removed)
+    text = _mend_users_stages(upgrade, text.replace(_HEADING, HEADING), set(stanzas), removed)
+    blocks = pipeline(upgrade.params)
+    upgrade.lock = dict(_carried_over(upgrade, set(stanzas), removed))
+    _record_commits(upgrade)
+    renew(upgrade, synced(text, blocks, lambda name, _: name in stanzas), blocks["stages"], scripts, {})
+    return upgrade
+
+
+def _is_gone(path: Path, removed: set[Path], include: list[str] | None = None) -> bool:
+    """Whether the path was ours, and nothing in it will be left to read."""
+    if not any(each.is_relative_to(path) for each in removed) or path == layout.STAGES:
+        return False
+    is_included = include_filter(include)
+    left = (each.relative_to(path) for each in path.rglob("*") if each.is_file() and each not in removed)
+    return not any(
+        is_included(each.as_posix()) and "__pycache__" not in each.parts and each.name[0] != "."
+        for each in left
+    )
+
+
+def _mend_settings(upgrade: Upgrade, removed: set[Path]) -> Params:
+    content = layout.PARAMS.read_bytes()
+    changes = starter.without_sources(
+        content, lambda source: _is_gone(Path(source.path), removed, source.include)
+    )
+    for key, value in changes.items():
+        change = "is removed" if value is REMOVED else f"becomes {inline(value)}"
+        upgrade.notes.append(f"params.yaml: {key} {change}, as the files that it read are removed.")
+        upgrade.stale.add(f"ingest@{key.rpartition('.')[2]}" if key.startswith("sources.") else "quality")
+    content = with_changes(content, changes) if changes else content
+    upgrade.write(layout.PARAMS, content)
+    return parse_params(content)
+
+
+def _mend_users_stages(upgrade: Upgrade, text: str, ours: set[str], removed: set[Path]) -> str:
+    """Those modelled on ours list the package's folders as deps."""
+    mended = {}
+    for name, stanza in stages_in(text).items():
+        body = body_of(stanza)
+        gone = [dep for dep in body.get("deps", []) if isinstance(dep, str) and _is_gone(Path(dep), removed)]
+        if gone and name not in ours:
+            body["deps"] = [dep for dep in body["deps"] if dep not in gone]
+            mended[name] = stanza | {"do": body} if "do" in stanza else body
+            upgrade.notes.append(f"dvc.yaml: your stage {name} stops depending on {', '.join(gone)}.")
+    return edit_block(text, "stages", mended, lambda name, _: name in mended)
+
+
+def _carried_over(upgrade: Upgrade, ours: set[str], removed: set[Path]) -> Iterator[tuple[str, Any]]:
+    """The runs of dvc.lock as if the new stanzas had made them, at revision 1."""
+    for name, run in read_locked_stages().items():
+        stanza, _, entry = name.partition("@")
+        script = script_of(run) if stanza in ours else None
+        if script == "card":  # now `stamp`, which takes no time to run again
+            continue
+        run["deps"] = [dep for dep in run.get("deps", []) if not _is_gone(Path(dep["path"]), removed)]
+        if script in revisions.installed():
+            run["cmd"] = run["cmd"].replace(" # ", " ")
+            run["deps"] = [dep for dep in run["deps"] if Path(dep["path"]) != starter.REQUIREMENTS]
+            revision = revisions.installed()[script] if script in _DOWNLOADS else 1
+            run.setdefault("params", {})[revisions.RECORD.name] = {script: revision}
+        if script == "fetch" and entry in upgrade.params.sources.hub:
+            upgrade.notes.append(f"{entry} stays as it was downloaded. `dvc repro -fs {name}` reads it anew.")
+        yield name, run
+
+
+def _record_commits(upgrade: Upgrade) -> None:
+    params, found = upgrade.params, {}
+    for name, source in params.sources.hub.items():
+        built = _metrics("fetch", name)
+        if (built.get("dataset"), built.get("revision")) == (source.dataset, source.revision):
+            found[commits.key_of(source.dataset, source.revision, "dataset")] = built["commit"]
+    for name, tokenizer in params.pretrained.items():
+        asked = upgrade.lock.get(f"pretrained@{name}", {}).get("params", {}).get(layout.PARAMS.name, {})
+        built = _metrics("pretrained", name)
+        if (
+            built.get("repo") == tokenizer.repo
+            and asked.get(f"pretrained.{name}", {}).get("revision", "main") == tokenizer.revision
+        ):
+            found[commits.key_of(tokenizer.repo, tokenizer.revision, "model")] = built["commit"]
+    if moving := {key: commit for key, commit in found.items() if not key.endswith(commit)}:
+        upgrade.write(commits.FILE, (json.dumps(moving, indent=2, sort_keys=True) + "\n").encode())
+
+
+def _metrics(stage: str, name: str) -> dict[str, Any]:
+    path = layout.metrics_path(stage, name)
+    return dict(read_json(path)) if path.is_file() else {}
+
+
+# MERGED `corpusmill upgrade`: move a project to the installed corpusmill, and say what that will rerun.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--dry-run", action="store_true", help="say what would change, and change nothing")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if revisions.holds_library():
+        raise CorpusmillError(
+            "This is corpusmill's own repository, which has nothing to upgrade to. Run `make`."
+        )
+    upgrade = plan_first_upgrade() if is_copy_of_library(read_pipeline()) else plan_upgrade()
+    if not upgrade.written and not upgrade.removed:
+        print("This project is up to date.")
+        return
+    certain, possible = upgrade.reruns()
+    lines = [f"It writes {_places(upgrade.written)}.", *upgrade.notes]
+    if upgrade.removed:
+        lines.insert(
+            0, f"It removes {len(upgrade.removed)} unchanged files of ours: {_places(upgrade.removed)}."
+        )
+    lines.append(
+        f"These stages will rerun: {', '.join(certain)}."
+        if certain
+        else "No stage that builds data will rerun."
+    )
+    if possible:
+        lines.append(f"These will rerun if what they read then differs: {', '.join(possible)}.")
+    for line in lines:
+        print(textwrap.fill(printable(line), 100, subsequent_indent="  ", break_on_hyphens=False), flush=True)
+    if arguments.dry_run:
+        print("Nothing was changed.")
+    else:
+        upgrade.apply()
+        print("Upgraded. Run `dvc repro`, and commit the result.")
+
+
+def _places(paths: Iterable[Path]) -> str:
+    return ", ".join(sorted({path.parts[0] + "/" * (len(path.parts) > 1) for path in paths}))

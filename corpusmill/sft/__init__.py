@@ -1,1 +1,1 @@
-"""Chat data: templates, masks, mixing and packing."""
+"""The stored form of a chat set, which trainers open with `corpusmill.sft.store.open_split`."""

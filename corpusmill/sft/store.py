@@ -39,7 +39,7 @@ from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import check_version, read_json, require, write_json
 from corpusmill.core.origins import ORIGINS, origins_writer, read_origins
-from corpusmill.core.progress import progress
+from corpusmill.core.terminal import progress
 
 SetKind = Literal["sft", "dpo", "kto"]
 

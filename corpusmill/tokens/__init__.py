@@ -1,1 +1,1 @@
-"""One interface to every kind of tokenizer, and byte-level BPE training."""
+"""Tokenizers: load any kind behind one class, and train the project's own."""

@@ -1,12 +1,10 @@
-"""One interface to any tokenizer: a Hugging Face folder or tokenizer.json, a vocab bundle, or a .model.
-
-A `Tokenizer` is plain data, so it pickles to any worker. Each process builds its own engines from it,
-since `tokenizers` loses options when pickled.
-"""
+"""Load any tokenizer behind one interface."""
 
 import hashlib
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -14,15 +12,21 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array
+from corpusmill.bpe.gigatoken import checked_engine
+from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, offsets_of, texts_from, to_arrow
 from corpusmill.core.errors import CorpusmillError, warn
-from corpusmill.core.fallback import checked_engine
 from corpusmill.core.files import read_json, require
-from corpusmill.core.markers import USUAL_NAMES
+from corpusmill.settings.base import USUAL_NAMES
 from corpusmill.tokens.definitions import ACCEPTED, find_definition
 
 if TYPE_CHECKING:
-    from corpusmill.tokens.fast_engine import FastEngine
+    from corpusmill.bpe.gigatoken import FastEngine
+
+
+# MERGED One interface to any tokenizer: a Hugging Face folder or tokenizer.json, a vocab bundle, or a .model.
+#
+# A `Tokenizer` is plain data, so it pickles to any worker. Each process builds its own engines from it,
+# since `tokenizers` loses options when pickled.
 
 EngineKind = Literal["huggingface", "bundle", "sentencepiece"]
 
@@ -111,8 +115,8 @@ class Tokenizer:
         return _vocabularies[self.sha256]
 
     def fast_engine(self) -> "FastEngine":
-        from corpusmill.tokens.fast_engine import FastEngine
-        from corpusmill.tokens.huggingface import hide_markers, parse
+        from corpusmill.bpe.gigatoken import FastEngine
+        from corpusmill.bpe.tokenizer_json import hide_markers, parse
 
         if self.sha256 not in _fast_engines:
             # A worker process has no reference engine, and seldom needs one.
@@ -148,14 +152,14 @@ class Tokenizer:
 
 def _open_vocabulary(kind: EngineKind, definition: bytes) -> Engine:
     if kind == "bundle":
-        from corpusmill.tokens.bundle import BundleEngine
+        from corpusmill.tokens.engines import BundleEngine
 
         return BundleEngine(definition)
     if kind == "sentencepiece":
-        from corpusmill.tokens.sentence_piece import SentencePieceEngine
+        from corpusmill.tokens.engines import SentencePieceEngine
 
         return SentencePieceEngine(definition)
-    from corpusmill.tokens.huggingface import ReferenceEngine
+    from corpusmill.bpe.tokenizer_json import ReferenceEngine
 
     return ReferenceEngine(definition)
 
@@ -204,7 +208,7 @@ def _read(path: Path) -> tuple[EngineKind, bytes, dict[str, Any]]:
     if file.stat().st_size > MAX_FILE_BYTES:
         raise _not_a_tokenizer(file, f"it is over the limit of {MAX_FILE_BYTES >> 20} MB")
     if kind == "vocab_and_merges":
-        from corpusmill.tokens.vocab_and_merges import joined_definition
+        from corpusmill.bpe.tokenizer_json import joined_definition
 
         config = _read_config(file.parent)
         return "huggingface", joined_definition(file.parent, config), config
@@ -253,3 +257,78 @@ def on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
         lambda fast: fast.encode(texts).to_lists() == reference.encode(texts).to_lists(),
     )
     return fast or reference
+
+
+# MERGED Count unknown tokens: text that a tokenizer has no entries for, and that a model would never see.
+
+
+def unknown_tokens(tokenizer: Tokenizer, parts: Iterable[Ids], setting: str) -> int:
+    """The count in all of an artifact's ids, with a warning if it is high. `setting` names the tokenizer."""
+    unknown = total = 0
+    for ids in parts:
+        unknown, total = unknown + count_unknown(tokenizer, ids), total + ids.size
+    warn_of_unknown(tokenizer, unknown, total, setting)
+    return unknown
+
+
+def count_unknown(tokenizer: Tokenizer, ids: Ids) -> int:
+    return 0 if tokenizer.unknown_id is None else int(np.count_nonzero(ids == tokenizer.unknown_id))
+
+
+def warn_of_unknown(tokenizer: Tokenizer, unknown: int, total: int, setting: str) -> None:
+    if unknown > MOST_UNKNOWN * total:
+        warn(
+            f"{setting} is {tokenizer.path}, which has no entries for some of this text: "
+            f"{unknown / total:.1%} of the tokens ({unknown:,} of {total:,}) are its unknown token. "
+            "Name a tokenizer that knows the script, or train one with the `tokenizer` section."
+        )
+
+
+# MERGED The bytes that each id stands for, so that ids can be read and searched one by one.
+
+_BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
+_UNKNOWN = (b"<unk>", b"<|unk|>", b"[UNK]")
+
+
+@dataclass(frozen=True)
+class Spelling:
+    tokenizer: Tokenizer
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        """By id. A marker is spelled by its name."""
+        vocabulary = self.tokenizer.vocabulary()
+        pieces = [vocabulary.piece(token) for token in range(self.tokenizer.vocab_size)]
+        if self.tokenizer.kind != "huggingface":
+            return pieces
+        pieces = [bytes.fromhex(m[1].decode()) if (m := _BYTE_PIECE.fullmatch(p)) else p for p in pieces]
+        if any(b" " in piece for piece in pieces):
+            return pieces
+        # A vocabulary without spaces marks where its words end, or where they go on.
+        if any(piece.endswith(b"</w>") for piece in pieces):
+            return [piece.replace(b"</w>", b" ") for piece in pieces]
+        return [piece[2:] if piece.startswith(b"##") else b" " + piece for piece in pieces]
+
+    @cached_property
+    def unknown_ids(self) -> set[int]:
+        return {token for token, piece in enumerate(self.pieces) if piece.strip() in _UNKNOWN}
+
+    @cached_property
+    def widths(self) -> Ids:
+        return np.array([len(piece) for piece in self.pieces])
+
+    def of(self, ids: Ids) -> list[bytes]:
+        """An id outside the vocabulary is spelled `<id 70000>`."""
+        size = len(self.pieces)
+        return [self.pieces[token] if 0 <= token < size else b"<id %d>" % token for token in ids.tolist()]
+
+    def of_rows(self, rows: Ragged) -> pa.Array:
+        """The bytes of each row. An id outside the vocabulary raises `IndexError`."""
+        _, offsets, data = self._table.take(to_arrow(rows.ids)).buffers()
+        bounds = np.frombuffer(offsets, np.int64)[rows.offsets]
+        return texts_from(np.frombuffer(data, np.uint8), bounds).view(pa.large_binary())
+
+    @cached_property
+    def _table(self) -> pa.Array:
+        data = np.frombuffer(b"".join(self.pieces), np.uint8)
+        return texts_from(data, offsets_of(self.widths))

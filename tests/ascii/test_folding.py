@@ -5,9 +5,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corpusmill.ascii.folding import BOUNDARY, fold, fold_batch
+from corpusmill.ascii.folding import BOUNDARY, TABLE_FILE, fold, fold_batch
 from corpusmill.ascii.make_table import UNICODE_VERSION, make_table
-from corpusmill.ascii.table import TABLE_FILE
 from corpusmill.core.arrays import as_text_array
 from tests.ascii import naive
 

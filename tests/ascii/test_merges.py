@@ -4,11 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corpusmill.ascii.encoding import decode, encode
 from corpusmill.ascii.folding import fold_batch
-from corpusmill.ascii.passes import learn_vocabulary
-from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary
-from corpusmill.ascii.words import count_words
+from corpusmill.ascii.learn import count_words, learn_vocabulary
+from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary, decode, encode
 from corpusmill.core.errors import CorpusmillError
 from tests.ascii import naive
 

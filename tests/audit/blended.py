@@ -6,8 +6,8 @@ from dvc.repo import Repo
 from networkx import dfs_postorder_nodes
 from ruamel.yaml import YAML
 
-from corpusmill.project.settings.params import load_params
 from corpusmill.project.sync import sync
+from corpusmill.settings.params import load_params
 from tests.audit.small import build, chats_from
 from tests.helpers import write_jsonl
 

@@ -3,7 +3,7 @@ from functools import cache
 
 import pytest
 
-from corpusmill.outputs import lock
+from corpusmill.project import lock
 from tests.audit import blended as blended_project
 from tests.audit.small import make_project
 

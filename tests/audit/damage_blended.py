@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.core.counts import Tally
+from corpusmill.core.documents import Tally
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.tokens.tokenizer import load_tokenizer
 from tests.audit import damage

@@ -6,12 +6,12 @@ import shutil
 from contextlib import chdir
 from pathlib import Path
 
-from corpusmill.audit.verify.record import Record
-from corpusmill.audit.verify.run import RECORDED, checks_of, run_check, verify
-from corpusmill.audit.verify.subject import Subject
 from corpusmill.core.files import write_json
-from corpusmill.project.settings.params import load_params
+from corpusmill.settings.params import load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.verify.record import Record
+from corpusmill.verify.run import RECORDED, checks_of, run_check, verify
+from corpusmill.verify.subject import Subject
 from tests.helpers import write_jsonl, write_params
 
 OURS = "data/tokenizer"

@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corpusmill.artifacts.open import Split, open_artifact
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.outputs.artifacts import Split, open_artifact
 
 ROWS = np.arange(60).reshape(5, 12)
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from corpusmill.audit.verify.run import BY_KIND, BY_READER, checks_of
-from corpusmill.project.settings.params import load_params
+from corpusmill.settings.params import load_params
+from corpusmill.verify.run import BY_KIND, BY_READER, checks_of
 from tests.audit import damage_blended
 from tests.audit.damage import DAMAGE, main_file
 from tests.audit.small import outcome, outcomes, with_status

@@ -5,13 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.audit.verify.matcher import Known, ngrams
-from corpusmill.audit.verify.sought import Sought
-from corpusmill.audit.verify.words import Lexicon
 from corpusmill.core.arrays import Ragged, texts_from
-from corpusmill.core.held_out import is_dropped
-from corpusmill.core.likeness import HeldTexts
-from corpusmill.core.words import words_of
+from corpusmill.matching.held_out import is_dropped
+from corpusmill.matching.leaks import HeldTexts
+from corpusmill.matching.words import words_of
+from corpusmill.verify.matcher import Known, Lexicon, Sought, ngrams
 
 bits = st.lists(st.lists(st.integers(0, 1), max_size=9), min_size=1, max_size=9)
 

@@ -11,11 +11,9 @@ from dvc.repo import Repo
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
-from corpusmill.audit.verify import record
-from corpusmill.audit.verify.hashes import dvc_hash
-from corpusmill.audit.verify.outcome import Failed, Skipped
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.table import Params
+from corpusmill.settings.params import Params, load_params
+from corpusmill.verify import record
+from corpusmill.verify.record import Failed, Skipped, dvc_hash
 from tests.audit.blended import NOTHING_HELD_OUT
 from tests.audit.damage import flip_byte
 from tests.audit.small import build, change, outcome, with_status

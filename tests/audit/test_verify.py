@@ -16,9 +16,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.audit.verify.rows import among, ngram_shares, repeats
-from corpusmill.audit.verify.text import judge
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.verify.matcher import among, ngram_shares, repeats
+from corpusmill.verify.subject import judge
 from tests.audit import damage
 from tests.audit.small import ALL_SHARDS, INGEST, STREAMS, TAGS, WINDOWS, build, change, outcomes, with_status
 from tests.helpers import ROOT, download_tokenizer, write_jsonl
@@ -78,7 +78,7 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
     graph = grimp.build_graph("corpusmill", cache_dir=None)
     ours = graph.find_children("corpusmill.audit.verify") | graph.find_children("corpusmill.outputs")
     imported = {module for name in ours for module in graph.find_modules_directly_imported_by(name)}
-    assert "corpusmill.audit.verify.rows" in imported
+    assert "corpusmill.verify.matcher" in imported
     builders = [
         *(f"core.{name}" for name in ("ngrams", "words", "likeness", "held_out")),
         "mix.plan",

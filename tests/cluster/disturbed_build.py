@@ -14,7 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from corpusmill.core import parallel, snapshots
-from corpusmill.sources import file_sequence
+from corpusmill.readers import source
 
 STAGES = [
     *(
@@ -61,7 +61,7 @@ def main(graves=None):
         return parallel.ordered_map(partial(disturbed, function, grave), enumerate(pieces), **options)
 
     snapshots.ordered_map = disturbed_map
-    file_sequence.file_rows = partial(announced, file_sequence.file_rows)
+    source.file_rows = partial(announced, source.file_rows)
     for name, *arguments in map(str.split, STAGES):
         runpy.run_module(f"stages.{name}")["main"](*arguments)
 

@@ -16,8 +16,8 @@ import pytest
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import ordered_map
 from tests.helpers import ROOT, folder_bytes, make_snapshot, run, write_params
-from tests.sources.crawling import page, response
-from tests.sources.reading import jsonl
+from tests.readers.crawling import page, response
+from tests.readers.reading import jsonl
 
 HERE = Path(__file__).parent
 BUILD = HERE / "disturbed_build.py"

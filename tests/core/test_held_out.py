@@ -5,14 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.core.counts import Tally
-from corpusmill.core.documents import documents, with_chat
+from corpusmill.core.documents import Tally, documents, text_of_turns, with_chat
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.held_out import NOTHING_HELD_OUT, HeldOut, is_dropped, open_held_out
-from corpusmill.core.likeness import HeldTexts, Likeness
 from corpusmill.core.snapshots import write_snapshot
-from corpusmill.core.turns import text_of_turns
-from corpusmill.mix.holding_out import write_held_out
+from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, is_dropped, open_held_out, write_held_out
+from corpusmill.matching.leaks import HeldTexts, Likeness
 from tests.helpers import make_snapshot
 
 QUESTION = "Which river flows through the capital city of Hungary?"
@@ -41,7 +38,7 @@ TEXTS = st.lists(WORDS, min_size=1, max_size=6)
 
 @given(TEXTS, TEXTS)
 def test_likeness_equals_that_of_plain_sets(monkeypatch, texts, held):
-    monkeypatch.setattr("corpusmill.core.words._BYTES_AT_ONCE", 100)
+    monkeypatch.setattr("corpusmill.matching.words._BYTES_AT_ONCE", 100)
     texts = [*texts, held[0], [*held[-1], *range(50, 99)]]
     found = HeldTexts.of([str(text) for text in held]).likeness([str(text) for text in texts])
     assert found.tolist() == [naive_likeness(text, held) for text in texts]
@@ -117,6 +114,6 @@ def test_a_view_lacks_the_first_distinct_documents_and_counts_them(tmp_path, pro
 
 
 def test_too_much_held_out_text_is_refused(tmp_path, prose, monkeypatch):
-    monkeypatch.setattr("corpusmill.mix.holding_out.MAX_BYTES", 5000)
+    monkeypatch.setattr("corpusmill.matching.held_out.MAX_BYTES", 5000)
     with pytest.raises(CorpusmillError, match=r"held_out\.web takes the held-out text over the limit"):
         write_held_out(tmp_path / "held", {"web": make_snapshot(tmp_path / "web", prose[:9])}, {"web": None})

@@ -5,7 +5,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from corpusmill.core import merging
+from corpusmill.bpe import merges as merging
 from corpusmill.core.arrays import Ragged, offsets_of
 
 

@@ -2,8 +2,8 @@ import sys
 
 import pytest
 
-from corpusmill.core import progress as module
-from corpusmill.core.progress import progress
+from corpusmill.core import terminal
+from corpusmill.core.terminal import progress
 
 
 @pytest.fixture
@@ -12,7 +12,7 @@ def work(monkeypatch):
 
     def run(steps, seconds_each):
         now = 0
-        monkeypatch.setattr(module, "monotonic", lambda: now)
+        monkeypatch.setattr(terminal, "monotonic", lambda: now)
         with progress("web\x1b", total=10_000) as bar:
             for _ in range(steps):
                 now += seconds_each

@@ -9,8 +9,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.core.counts import Tally
+from corpusmill.core.arrays import permutation, random_numbers, scramble
 from corpusmill.core.documents import (
+    Tally,
     chat_values,
     column_values,
     columns_by_row,
@@ -21,7 +22,6 @@ from corpusmill.core.documents import (
     with_column,
 )
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.order import permutation, random_numbers, scramble
 from corpusmill.core.snapshots import MANIFEST, open_snapshot, write_snapshot
 from tests.helpers import folder_bytes, make_snapshot
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from corpusmill.core.documents import documents
-from corpusmill.curate.rule import Batch, Change, Failure
+from corpusmill.curate.step import Batch, Change, Failure
 
 
 def batch_of(texts, turns=None):

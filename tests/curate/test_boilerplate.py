@@ -1,12 +1,12 @@
 import pytest
 
-from corpusmill.curate import boilerplate
+from corpusmill.curate import web
 
 FOOTER = "© Example Ltd. All rights reserved."
 
 
 def test_recurring_lines_go_and_the_rest_stays(curate, prose, small_pieces, monkeypatch):
-    monkeypatch.setattr(boilerplate, "_PAIRS_AT_ONCE", 20)
+    monkeypatch.setattr(web, "_PAIRS_AT_ONCE", 20)
     bodies = [f"{text}\n}}\n\n\n    Rare line {number // 9}" for number, text in enumerate(prose[:40])]
     pages = [f"Home\r\n\n{body}\n\n  {FOOTER} \n" for body in bodies]
     result = curate([*pages, f"Home\n\n{FOOTER}", "\nUntouched\n\n"], dedup_lines=True)

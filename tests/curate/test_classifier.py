@@ -5,7 +5,7 @@ import pytest
 
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.settings.params import load_params
+from corpusmill.settings.params import load_params
 from tests.helpers import read_metrics
 
 WORDS = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", "good", "bad", "plain", "sep", "[", "]"]

@@ -7,8 +7,8 @@ import pytest
 from corpusmill.core.arrays import as_text_array
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.curate.language import languages_of
-from corpusmill.project.settings.params import load_params
+from corpusmill.curate.rules import languages_of
+from corpusmill.settings.params import load_params
 
 SENTENCES = {
     "en": "The old bridge was closed for repairs, so the children walked to school along the river.",

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from benchmarks.planted import exact_jaccard, plant_copies, score
-from corpusmill.curate import duplicates, near
-from corpusmill.curate.copies import Fingerprints, find_copies
+from corpusmill.curate import minhash
+from corpusmill.curate.dedup import Fingerprints, find_copies
 
 
 def numbered(start, stop):
@@ -67,7 +67,7 @@ def test_scripts_without_spaces(curate, letters):
 
 
 def test_copies_are_found_among_many_pages_of_one_template(curate, monkeypatch):
-    monkeypatch.setattr(duplicates, "_BATCH", 100)
+    monkeypatch.setattr(minhash, "_BATCH", 100)
     pages = [f"{numbered(0, 140)} {numbered(1000 * page, 1000 * page + 60)}" for page in range(1, 1001)]
     result = curate([*pages, *(f"Print {page}" for page in pages[-50:])], dedup="near")
     assert result.matches == {line + 50: line for line in range(951, 1001)}
@@ -87,7 +87,7 @@ def copies_among(signatures, digests, jaccard, *, also=None, block=100):
 
 
 def naive_copies(signatures, digests, jaccard, also):
-    size, firsts, buckets, copies = near.band_size(jaccard), {}, {}, {}
+    size, firsts, buckets, copies = minhash.band_size(jaccard), {}, {}, {}
     for row, signature in enumerate(signatures):
         if (first := firsts.setdefault(digests[row].tobytes(), row)) != row:
             copies[row] = copies.get(first, (first, 0))
@@ -106,7 +106,7 @@ def naive_copies(signatures, digests, jaccard, also):
 def random_signatures(count):
     chance = np.random.default_rng(0)
     digests = np.frombuffer(bytearray(chance.bytes(16 * count)), "V16")
-    return chance.integers(0, 2**16, (count, duplicates.SLOTS), np.uint16), digests
+    return chance.integers(0, 2**16, (count, minhash.SLOTS), np.uint16), digests
 
 
 @pytest.mark.parametrize("jaccard", [0.5, 0.8, 0.9])
@@ -116,7 +116,7 @@ def test_copies_equal_those_of_a_naive_search(jaccard):
     for row in range(1, len(signatures)):
         model = chance.integers(row)
         if row % 2:
-            taken = chance.random(duplicates.SLOTS) < chance.uniform(0.5, 1.1)
+            taken = chance.random(minhash.SLOTS) < chance.uniform(0.5, 1.1)
             signatures[row, taken] = signatures[model, taken]
         elif row % 10 == 0:
             digests[row] = digests[model]
@@ -130,13 +130,13 @@ def test_copies_equal_those_of_a_naive_search(jaccard):
 
 def test_digests_that_share_one_half_are_different():
     halves = np.array([[1, 1], [1, 2], [1, 3], [2, 1], [1, 2], [1, 1], [1, 3]], np.uint64)
-    assert duplicates.first_copies(halves.view("V16")[:, 0]).tolist() == [0, 1, 2, 3, 1, 0, 2]
+    assert minhash.first_copies(halves.view("V16")[:, 0]).tolist() == [0, 1, 2, 3, 1, 0, 2]
 
 
 def test_one_crowded_bucket_does_not_take_quadratic_work(monkeypatch):
-    compared, agreeing = [], near._SignatureFile.agreeing
+    compared, agreeing = [], minhash._SignatureFile.agreeing
     monkeypatch.setattr(
-        near._SignatureFile, "agreeing", lambda *given: compared.append(len(given[-1])) or agreeing(*given)
+        minhash._SignatureFile, "agreeing", lambda *given: compared.append(len(given[-1])) or agreeing(*given)
     )
     signatures, digests = random_signatures(2000)
     signatures[:, :8] = 0

@@ -3,10 +3,10 @@ import sys
 
 import pytest
 
-from corpusmill.core import words
 from corpusmill.core.arrays import as_text_array
 from corpusmill.curate.gopher import gopher
-from corpusmill.curate.spans import Characters
+from corpusmill.curate.parts import Characters
+from corpusmill.matching import words
 from tests.curate.batches import batch_of
 from tests.curate.naive_gopher import naive_quality, naive_repetition
 

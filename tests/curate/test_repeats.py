@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.core.ngrams import MULTIPLIER
-from corpusmill.curate.repeats import find_repeats
+from corpusmill.curate.minhash import find_repeats
+from corpusmill.matching.ngrams import MULTIPLIER
 
 # Once multiplied, these differ only in the low bits, which the first sort gives up.
 ALIKE = [number * pow(int(MULTIPLIER), -1, 2**64) % 2**64 for number in range(4)]

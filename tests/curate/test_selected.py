@@ -8,11 +8,11 @@ import pytest
 from corpusmill.core.arrays import as_text_array
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.held_out import HeldOut
-from corpusmill.curate import linear, scoring
-from corpusmill.curate.selection import read_scores, selected_flags
-from corpusmill.project.settings.params import load_params
+from corpusmill.curate import linear, select
+from corpusmill.curate.select import read_scores, selected_flags
+from corpusmill.matching.held_out import HeldOut
 from corpusmill.project.stanzas import pipeline
+from corpusmill.settings.params import load_params
 from tests.helpers import folder_bytes, read_metrics
 
 
@@ -66,21 +66,21 @@ def test_examples_that_teach_nothing_get_a_warning_even_if_repeated(source, sele
 
 
 def test_being_drawn_as_a_counter_example_costs_a_document_nothing(source, monkeypatch):
-    monkeypatch.setattr(scoring, "_FEWEST_COUNTER_EXAMPLES", 100)
+    monkeypatch.setattr(select, "_FEWEST_COUNTER_EXAMPLES", 100)
     pool, good = source("pool", pages(200, 0, "pool")), source("good", pages(100, 0, "good"))
-    scores, _ = scoring.score_like(pool, good, setting="best")
-    drawn = scoring.draw_examples(pool, 100, HeldOut().screen, 42).texts.to_pylist()
-    assert 0.4 < scoring.auc(scores, np.isin(pages(200, 0, "pool"), drawn)) < 0.6
+    scores, _ = select.score_like(pool, good, setting="best")
+    drawn = select.draw_examples(pool, 100, HeldOut().screen, 42).texts.to_pylist()
+    assert 0.4 < select.auc(scores, np.isin(pages(200, 0, "pool"), drawn)) < 0.6
 
 
 def test_held_out_documents_and_their_near_copies_are_not_learned_from(source, monkeypatch):
     good, learned = pages(30, 8, "good"), []
     held_out = HeldOut({"test": source("test", [good[0], good[1] + " and more", POOL[0]])})
-    features_of = scoring.features_of
+    features_of = select.features_of
     monkeypatch.setattr(
-        scoring, "features_of", lambda texts: learned.extend(texts.to_pylist()) or features_of(texts)
+        select, "features_of", lambda texts: learned.extend(texts.to_pylist()) or features_of(texts)
     )
-    scores, metrics = scoring.score_like(
+    scores, metrics = select.score_like(
         source("pool", POOL), source("good", good), held_out=held_out, setting="best"
     )
     assert learned == good[2:] + POOL[1:]
@@ -113,9 +113,9 @@ def test_the_model_is_ridge_regression(monkeypatch):
 def test_auc_and_rank_correlation_count_ties_as_halves():
     scores, good = np.array([1, 2, 2, 3, 0, 2.0]), np.array([0, 1, 0, 1, 1, 0], bool)
     pairs = [(a > b) + (a == b) / 2 for a, b in product(scores[good], scores[~good])]
-    assert scoring.auc(scores, good) == pytest.approx(np.mean(pairs))
+    assert select.auc(scores, good) == pytest.approx(np.mean(pairs))
     expected = np.corrcoef([2, 4, 4, 6, 1, 4], [2, 5, 2, 5, 5, 2])[0, 1]
-    assert scoring.rank_correlation(scores, good * 1.0) == pytest.approx(expected)
+    assert select.rank_correlation(scores, good * 1.0) == pytest.approx(expected)
 
 
 def test_keep_is_exact_among_equal_scores_and_joins_min_score():

@@ -4,11 +4,11 @@ from pathlib import Path
 
 import pytest
 
+from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project import layout
-from corpusmill.project.settings.params import load_params
-from corpusmill.project.stage import publish_source
+from corpusmill.settings.params import load_params
+from corpusmill.stage import publish_source
 from stages import curate as stage
 from stages import curate_references
 from tests.helpers import folder_bytes, make_snapshot, write_params

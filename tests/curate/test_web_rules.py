@@ -5,8 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.curate.c4 import c4
-from corpusmill.curate.fineweb import fineweb_quality
+from corpusmill.curate.web import c4, fineweb_quality
 from tests.curate.batches import verdicts
 
 GOOD = "The ferry leaves at nine."

@@ -3,7 +3,7 @@ import shutil
 
 import pytest
 
-from corpusmill.commands import diff as command
+from corpusmill.inspect import diff as command
 from tests import projects
 from tests.helpers import run
 from tests.report import tiny

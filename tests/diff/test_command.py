@@ -6,7 +6,7 @@ import pytest
 from tokenizers import Tokenizer
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.stage import write_metrics
+from corpusmill.stage import write_metrics
 from tests.helpers import folder_bytes, run, run_module, write_jsonl
 from tests.projects import commit
 from tests.report import tiny

@@ -7,7 +7,7 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
-from corpusmill.project.settings.params import load_params
+from corpusmill.settings.params import load_params
 from tests.helpers import run, write_jsonl
 from tests.released import frozen
 from tests.report import blended, tiny

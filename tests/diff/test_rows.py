@@ -4,8 +4,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.audit.diff.rows import Change
-from corpusmill.audit.diff.values import metric_changes, setting_changes
+from corpusmill.inspect.diff_contents import Change
+from corpusmill.inspect.diff_revisions import metric_changes, setting_changes
 
 KEYS = st.lists(st.sampled_from([0, 1, 2, 3, 2**63, 2**64 - 2, 2**64 - 1]))
 

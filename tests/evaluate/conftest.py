@@ -7,6 +7,7 @@ from importlib import import_module
 import pytest
 from ruamel.yaml import YAML
 
+from corpusmill.cli import COMMANDS
 from stages import communication, held_out, quality, tokenizer
 from tests.helpers import make_snapshot, write_params
 
@@ -70,7 +71,7 @@ def command(capsys):
 
     def command(line):
         name, *words = line.split()
-        module, parser = import_module(f"corpusmill.commands.{name}"), argparse.ArgumentParser()
+        module, parser = import_module(f"corpusmill.{COMMANDS[name][0]}"), argparse.ArgumentParser()
         module.add_arguments(parser)
         capsys.readouterr()
         module.run(parser.parse_intermixed_args(words))

@@ -7,10 +7,15 @@ import numpy as np
 import pytest
 import torch
 
+from corpusmill.artifacts.open import Split
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.evaluate.probe.sample import PASSAGE_TOKENS, draw_sample
-from corpusmill.evaluate.probe.scored import DOCUMENT_CHARACTERS, choose_texts, encode_texts
-from corpusmill.outputs.artifacts import Split
+from corpusmill.evaluate.probe import (
+    DOCUMENT_CHARACTERS,
+    PASSAGE_TOKENS,
+    choose_texts,
+    draw_sample,
+    encode_texts,
+)
 from corpusmill.tokens.tokenizer import load_tokenizer
 from stages import vocab_bundle
 from tests.helpers import make_snapshot, write_params

@@ -5,8 +5,8 @@ import pytest
 from tokenizers import Tokenizer, normalizers
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.settings.params import load_params
 from corpusmill.project.stanzas import pipeline
+from corpusmill.settings.params import load_params
 from stages import compare
 from tests.helpers import make_snapshot, read_metrics
 

@@ -5,10 +5,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from corpusmill.evaluate.encoding import Encoding
-from corpusmill.evaluate.passages import shuffled_passages
-from corpusmill.evaluate.samples import draw, training_passages
-from corpusmill.evaluate.targets import TargetSource, choose_targets
+from corpusmill.evaluate.measure import draw, training_passages
+from corpusmill.evaluate.targets import Encoding, TargetSource, choose_targets, shuffled_passages
 from tests.evaluate.test_artifact_sample import runs_of_words
 from tests.helpers import make_snapshot
 

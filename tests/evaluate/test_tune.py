@@ -6,8 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.evaluate.mix_search import descend
-from corpusmill.project.settings.params import load_params
+from corpusmill.evaluate.search import descend
+from corpusmill.settings.params import load_params
 from stages import mix, score, selected
 from tests.helpers import read_metrics
 

@@ -5,12 +5,18 @@ import random
 import numpy as np
 import pytest
 
-from corpusmill.evaluate.comparison import compare, compare_samples
-from corpusmill.evaluate.encoding import Encoding
-from corpusmill.evaluate.intervals import Measurement, difference, student_quantile
-from corpusmill.evaluate.measuring import measure_ngrams, ngram_model
-from corpusmill.evaluate.samples import Sample, draw, training_passages
-from corpusmill.evaluate.targets import TargetSource, choose_targets
+from corpusmill.evaluate.compare import compare, compare_samples
+from corpusmill.evaluate.measure import (
+    Measurement,
+    Sample,
+    difference,
+    draw,
+    measure_ngrams,
+    ngram_model,
+    student_quantile,
+    training_passages,
+)
+from corpusmill.evaluate.targets import Encoding, TargetSource, choose_targets
 from corpusmill.tokens.tokenizer import load_tokenizer
 from tests.helpers import make_snapshot
 

@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.export import folder
 from corpusmill.export.run import export
-from corpusmill.project.settings.params import load_params, parse_params
+from corpusmill.settings.params import load_params, parse_params
 from tests.helpers import folder_bytes, write_jsonl
 
 OUT = Path("out")

@@ -1,7 +1,7 @@
 import pytest
 
+from corpusmill.core import layout
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project import layout
 from stages import fetch as fetch_stage
 from tests.helpers import write_params
 from tests.hub.standin import StandInHub

@@ -18,7 +18,7 @@ from corpusmill.hub.client import HubClient
 from tests.helpers import ROOT, folder_bytes, run_module, write_params
 from tests.hub.repositories import card, noise, parquet, shards
 from tests.hub.standin import STORAGE, TOKEN, Fault
-from tests.sources.reading import column
+from tests.readers.reading import column
 
 TEXTS = noise(40)
 FILES = {"README.md": card({"default": {"train": "data/*"}})} | shards("data/{}.parquet", {"text": TEXTS}, 5)

@@ -8,11 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.sources.hub.remote_files import BLOCK
+from corpusmill.hub.fetch import BLOCK
 from tests.helpers import folder_bytes
 from tests.hub.repositories import card, noise, parquet, shards
 from tests.hub.standin import TOKEN
-from tests.sources.reading import column, jsonl
+from tests.readers.reading import column, jsonl
 
 TEXTS = noise(70)
 FILES = shards("data/train-{}.parquet", {"text": TEXTS}, 7, rows_per_group=4)

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from corpusmill.commands import pin
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.settings.params import load_params
+from corpusmill.project import pin
+from corpusmill.settings.params import load_params
 from tests.helpers import GPT2_REVISION, ROOT
 from tests.hub.repositories import parquet
 

@@ -14,15 +14,15 @@ import pytest
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.export.run import export
-from corpusmill.project.settings.params import load_params
-from corpusmill.sources.hub import remote_files
-from corpusmill.sources.hub.fetch import fetch as fetch_dataset
-from corpusmill.sources.hub.listing import Request
-from corpusmill.sources.options import ReadOptions
+from corpusmill.hub import fetch as remote_files
+from corpusmill.hub.datasets import Request
+from corpusmill.hub.fetch import fetch as fetch_dataset
+from corpusmill.readers.files import ReadOptions
+from corpusmill.settings.params import load_params
 from tests.helpers import folder_bytes
 from tests.hub.repositories import card, noise, parquet, shards
 from tests.hub.standin import STORAGE, TOKEN, Fault
-from tests.sources.reading import column, jsonl
+from tests.readers.reading import column, jsonl
 
 TEXTS = noise(70)
 FILES = shards("data/train-{}.parquet", {"text": TEXTS}, 7)

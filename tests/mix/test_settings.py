@@ -1,7 +1,7 @@
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.settings.params import parse_params
+from corpusmill.settings.params import parse_params
 
 
 @pytest.mark.parametrize("count", ["0", "0.1", "all"])

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from corpusmill.core.counts import Tally
 from corpusmill.core.documents import (
+    Tally,
     chat_values,
     column_values,
     documents,
@@ -17,8 +17,8 @@ from corpusmill.core.documents import (
 )
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
-from corpusmill.curate.dropped import read_dropped
-from corpusmill.mix import survey
+from corpusmill.curate.step import read_dropped
+from corpusmill.mix import count
 from corpusmill.mix.plan import phases_of, plan_mix
 from stages import held_out, mix, shards
 from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder
@@ -29,10 +29,10 @@ GPT2 = "data/pretrained/gpt2"
 
 @pytest.fixture
 def build(workspace, small_pieces, monkeypatch):
-    monkeypatch.setattr("corpusmill.mix.survey._BUCKETS_BYTES", 1)
-    monkeypatch.setattr("corpusmill.mix.survey._LEAST_BUCKET_BYTES", 20_000)
-    monkeypatch.setattr("corpusmill.mix.spill._BUFFER_BYTES", 30_000)
-    monkeypatch.setattr("corpusmill.mix.build.PIECE_BYTES", 15_000)
+    monkeypatch.setattr("corpusmill.mix.count._BUCKETS_BYTES", 1)
+    monkeypatch.setattr("corpusmill.mix.count._LEAST_BUCKET_BYTES", 20_000)
+    monkeypatch.setattr("corpusmill.mix.count._BUFFER_BYTES", 30_000)
+    monkeypatch.setattr("corpusmill.mix.write.PIECE_BYTES", 15_000)
 
     def build(settings, sources=None, held=None):
         """The rows of the mix. `sources` maps names to texts, and is written first."""
@@ -85,7 +85,7 @@ def test_the_bytes_depend_on_no_key_order_worker_count_or_guess(build, sentences
     build({"sources": {"web": 3, "wiki": 1}, "bytes": budget}, sentences)
     first = folder_bytes(BLEND)
     monkeypatch.setenv("CORPUSMILL_WORKERS", "1")
-    monkeypatch.setattr(survey.Survey, "guess_total", lambda self, _: 10**9 if self.name == "web" else 1)
+    monkeypatch.setattr(count.Survey, "guess_total", lambda self, _: 10**9 if self.name == "web" else 1)
     build({"bytes": budget, "sources": {"wiki": 0.25, "web": 0.75}})
     assert folder_bytes(BLEND) == first
 

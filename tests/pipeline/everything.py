@@ -23,9 +23,9 @@ import networkx
 import pyarrow
 
 from corpusmill.project import revisions
-from corpusmill.project.built import dvc_index
-from corpusmill.project.settings.params import load_params
+from corpusmill.project.lock import dvc_index
 from corpusmill.project.sync import sync
+from corpusmill.settings.params import load_params
 from tests.helpers import ROOT
 from tests.pipeline.golden_inputs import write_inputs
 

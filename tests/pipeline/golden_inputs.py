@@ -11,7 +11,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from tests import helpers
-from tests.sources import crawling
+from tests.readers import crawling
 
 ODD = "Zażółć 日本語 1½ “quoted” 🙂 <|endoftext|> <|im_end|>\tand a tab."
 BANNER = "Subscribe to our newsletter for more of these speeches."

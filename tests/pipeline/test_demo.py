@@ -3,7 +3,7 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.sources.demo import sections
+from corpusmill.readers.demo import sections
 
 
 def rows(path):

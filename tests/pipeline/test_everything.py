@@ -12,9 +12,9 @@ from pathlib import Path
 import pytest
 
 from corpusmill.project import revisions
-from corpusmill.project.kinds.base import Kind
-from corpusmill.project.settings import params as params_module
 from corpusmill.project.stanzas import stage_names
+from corpusmill.settings import params as params_module
+from corpusmill.settings.base import Kind
 from tests.helpers import ROOT, read_metrics, run, write_jsonl
 from tests.pipeline import everything
 
@@ -61,7 +61,7 @@ def built_here(tmp_path_factory):
 def _is_checking():
     """Loading checks every setting. And what a kind makes of other sections, `sync` writes down."""
     frame = sys._getframe()
-    while frame and not re.search(r"settings/params|project/(table|kinds/)", frame.f_code.co_filename):
+    while frame and not re.search(r"corpusmill/settings/", frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None
 

@@ -12,7 +12,7 @@ from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import ByteLevel
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.hub.cached_models import cached_model
+from corpusmill.hub.cache import cached_model
 from corpusmill.hub.models import download_model
 from stages import pretrained
 from tests.helpers import folder_bytes, read_metrics, write_params

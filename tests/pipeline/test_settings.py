@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.settings.params import load_params, parse_params
+from corpusmill.settings.params import load_params, parse_params
 from stages import check
 from tests.helpers import ROOT, write_params
 

@@ -7,11 +7,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.built import dvc_index
+from corpusmill.project.dvc_yaml import HEADING, body_of, stale_stages, synced
 from corpusmill.project.editing import REMOVED, inline, load, with_changes
-from corpusmill.project.pipeline import HEADING, body_of, stale_stages, synced
-from corpusmill.project.settings.params import load_params, parse_params
+from corpusmill.project.lock import dvc_index
 from corpusmill.project.stanzas import pipeline, stage_names
+from corpusmill.settings.params import load_params, parse_params
 from stages import check
 from tests.helpers import ROOT, folder_bytes, run, write_jsonl, write_params
 from tests.projects import stages_run

@@ -7,9 +7,9 @@ import pytest
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import revisions
-from corpusmill.project.built import lock_bytes, read_lock
-from corpusmill.project.scripts import fingerprint
-from corpusmill.project.settings.params import load_params
+from corpusmill.project.lock import lock_bytes, read_locked_stages
+from corpusmill.project.sync import fingerprint
+from corpusmill.settings.params import load_params
 from stages import check
 from tests.helpers import folder_bytes, run, write_jsonl, write_params
 from tests.projects import stages_run
@@ -135,7 +135,7 @@ def test_a_first_release_download_is_kept_with_its_commit(old, command):
     Path("metrics/fetch_web_info.json").write_text(
         json.dumps({"dataset": "a/b", "revision": "main", "commit": "c" * 40})
     )
-    lock = read_lock()
+    lock = read_locked_stages()
     Path("dvc.lock").write_bytes(lock_bytes(lock | {"fetch@web": {"cmd": "python -m stages.fetch web"}}))
     said = command("upgrade")
     assert "web stays as it was downloaded" in said and "fetch@web" not in said.partition("will rerun")[2]

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from corpusmill.project import starter
+from corpusmill.project import init
 from tests.helpers import ROOT, run, run_module, write_jsonl
 from tests.projects import commit, stages_run
 
@@ -102,5 +102,5 @@ def test_an_upgrade_replaces_our_old_git_rule_and_keeps_the_users(new_project, c
     new_project(TEXT)
     put(".gitattributes", f"{comment}\n* text=auto eol=lf\n*.bin filter=lfs\n".encode())
     assert "Your own lines stay" in command("upgrade")
-    assert Path(".gitattributes").read_text() == starter.GIT_ATTRIBUTES + "*.bin filter=lfs\n"
+    assert Path(".gitattributes").read_text() == init.GIT_ATTRIBUTES + "*.bin filter=lfs\n"
     assert command("upgrade") == "This project is up to date."

@@ -23,7 +23,7 @@ from tokenizers import Tokenizer
 import corpusmill
 from corpusmill.ascii.bundle import load_bundle
 from corpusmill.loaders import PackedCollator, PackedSFTDataset, SFTDataset, TokenDataset
-from corpusmill.project.settings.params import load_params
+from corpusmill.settings.params import load_params
 from corpusmill.sft.store import open_split
 
 DATA = Path("data")

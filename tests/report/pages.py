@@ -5,9 +5,9 @@ import re
 import shutil
 from contextlib import chdir
 
-from corpusmill.outputs.lock import setting_at
-from corpusmill.project.settings.params import load_params
+from corpusmill.project.lock import setting_at
 from corpusmill.project.stanzas import pipeline
+from corpusmill.settings.params import load_params
 
 OUTPUTS = ["data/report.html", "metrics/report_info.json", "metrics/token_coverage.csv"]
 

@@ -3,13 +3,13 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from corpusmill.audit.report import overlap
+from corpusmill.artifacts.open import Contents, Split
 from corpusmill.core.arrays import Ragged
-from corpusmill.outputs.artifacts import Contents, Split
+from corpusmill.inspect import report_artifacts
 
 
 def count(texts, contents):
-    return overlap.count_by_overlap({"": Ragged.from_lists(texts)}, contents)[""]
+    return report_artifacts.count_by_overlap({"": Ragged.from_lists(texts)}, contents)[""]
 
 
 def ngrams(ids):
@@ -18,8 +18,8 @@ def ngrams(ids):
 
 @pytest.mark.parametrize("length", [5, 13, 139, 140, 141, 300, 312, 313, 2000])
 def test_overlap_with_a_stream_matches_sets_of_ngrams(length, monkeypatch):
-    monkeypatch.setattr(overlap, "BATCH_TOKENS", 300)
-    monkeypatch.setattr(overlap, "_TOKENS_AT_ONCE", 128)
+    monkeypatch.setattr(report_artifacts, "BATCH_TOKENS", 300)
+    monkeypatch.setattr(report_artifacts, "_TOKENS_AT_ONCE", 128)
     random = np.random.default_rng(length)
     stream = random.integers(0, 1000, length)
     test = random.integers(1000, 2000, (200, 33))

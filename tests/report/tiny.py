@@ -6,7 +6,7 @@ from contextlib import chdir
 
 from tokenizers import Tokenizer
 
-from corpusmill.project.settings.params import load_params
+from corpusmill.settings.params import load_params
 from tests.helpers import write_jsonl, write_params
 
 MARKUP = '</pre></style><script>document.title = "ran"</script><img src="x.png"> \x1b[2J\u202e &amp;'

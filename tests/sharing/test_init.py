@@ -4,8 +4,8 @@ from pathlib import Path
 import pytest
 
 from corpusmill import cli
-from corpusmill.project import starter
-from corpusmill.project.settings.params import load_params
+from corpusmill.project import init as starter
+from corpusmill.settings.params import load_params
 from stages import check
 from tests.helpers import ROOT, folder_bytes, run, run_module
 

@@ -8,10 +8,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
-from corpusmill.core.byte_level import byte_characters
+from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.tokens.bpe import bytes_per_token, train_tokenizer
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.tokens.train import bytes_per_token, train_tokenizer
 from stages import held_out, vocab_bundle
 from stages import tokenizer as stage
 from tests.helpers import make_snapshot, read_metrics, reference_encoder

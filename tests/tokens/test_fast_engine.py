@@ -14,11 +14,11 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, normalizers
 from tokenizers.pre_tokenizers import ByteLevel, Digits, Sequence, Split
 
+from corpusmill.bpe import gigatoken
+from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.arrays import as_text_array
-from corpusmill.core.byte_level import byte_characters
-from corpusmill.tokens import fast_engine
-from corpusmill.tokens.splits import PATTERNS, pre_tokenizer
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.tokens.train import PATTERNS, pre_tokenizer
 from tests.helpers import reference_encoder
 
 BITS = [
@@ -91,7 +91,7 @@ def qwen_json(tmp_path_factory):
 def test_any_cuts_keep_the_reference_ids(pair, draw, size):
     tokenizer, reference = pair
     texts = ["".join(draw.choices(BITS, k=draw.choice([0, 1, 5, 60]))) for _ in range(20)]
-    with patch.multiple(fast_engine, _REFERENCE_BYTES=size, _FRAGMENT_BYTES=20 * size, _BYTES_AT_ONCE=900):
+    with patch.multiple(gigatoken, _REFERENCE_BYTES=size, _FRAGMENT_BYTES=20 * size, _BYTES_AT_ONCE=900):
         rows, ending = [reference(text) for text in texts], replace(tokenizer, roles={"eos": 7})
         assert tokenizer.encode(texts).to_lists() == rows
         assert ending.encode_delimited(texts, "<u2").to_lists() == [[*row, 7] for row in rows]
@@ -103,16 +103,16 @@ def test_a_long_word_gets_the_reference_ids_from_windows(pair, run):
     tokenizer, reference = pair
     word = "".join(random.Random(0).choices(run, k=3001))
     texts = ["a", f"字\n{word}<b>", "", f"{word}\nA"]
-    with patch.multiple(fast_engine, _FRAGMENT_BYTES=700, _OVERLAP_TOKENS=16):
+    with patch.multiple(gigatoken, _FRAGMENT_BYTES=700, _OVERLAP_TOKENS=16):
         assert tokenizer.encode(texts).to_lists() == [reference(text) for text in texts]
 
 
 def test_gigatoken_never_gets_a_long_word_whole(gpt2):
     tokenizer, word = load_tokenizer(gpt2), "".join(random.Random(0).choices("ACGT", k=20_000))
-    call = fast_engine.FastEngine._call
+    call = gigatoken.FastEngine._call
     with (
-        patch.object(fast_engine, "_FRAGMENT_BYTES", 2000),
-        patch.object(fast_engine.FastEngine, "_call", autospec=True, side_effect=call) as calls,
+        patch.object(gigatoken, "_FRAGMENT_BYTES", 2000),
+        patch.object(gigatoken.FastEngine, "_call", autospec=True, side_effect=call) as calls,
     ):
         assert tokenizer.encode([word]).to_lists() == [reference_encoder(gpt2)(word)]
     assert max(len(each.args[1][0].as_py()) for each in calls.call_args_list) == 2000
@@ -166,8 +166,8 @@ def test_what_gigatoken_would_misread_gets_the_reference_ids(qwen_json, tmp_path
 def test_threads_get_the_same_ids_as_they_turn_to_batches(tmp_path):
     tokenizer, draw = load_tokenizer(write_shape(tmp_path, **SHAPES["smollm2"])), random.Random(0)
     pieces = [["".join(draw.choices(BITS, k=count)) for count in (0, 300, 5)] for _ in range(40)]
-    engine = fast_engine.FastEngine(tokenizer.vocabulary().parsed)
-    with patch.object(fast_engine, "_BYTES_WORTH_BATCHES", 10_000), ThreadPoolExecutor(3) as pool:
+    engine = gigatoken.FastEngine(tokenizer.vocabulary().parsed)
+    with patch.object(gigatoken, "_BYTES_WORTH_BATCHES", 10_000), ThreadPoolExecutor(3) as pool:
         rows = list(pool.map(engine.encode, map(as_text_array, pieces), [tokenizer.vocabulary().encode] * 40))
     reference = reference_encoder(tmp_path)
     assert [each.to_lists() for each in rows] == [list(map(reference, texts)) for texts in pieces]

@@ -5,10 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.arrays import as_text_array
-from corpusmill.core.byte_level import byte_characters
-from corpusmill.tokens.split_words import count_words, mark_share
-from corpusmill.tokens.splits import PATTERNS, pre_tokenizer
+from corpusmill.tokens.train import PATTERNS, count_words, mark_share, pre_tokenizer
 
 # Of every kind that a pattern tells apart, and few enough that they often meet.
 PARTS = [

@@ -10,14 +10,13 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.core import engines
+from corpusmill.bpe import gigatoken
+from corpusmill.bpe.gigatoken import FastEngine
+from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.arrays import Ragged
-from corpusmill.core.byte_level import byte_characters
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.tokens.fast_engine import FastEngine
-from corpusmill.tokens.splits import pre_tokenizer
-from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.tokens.unknown import unknown_tokens
+from corpusmill.tokens.tokenizer import load_tokenizer, unknown_tokens
+from corpusmill.tokens.train import pre_tokenizer
 from tests.helpers import download_tokenizer, reference_encoder
 
 
@@ -102,12 +101,12 @@ def test_new_letters_get_the_reference_ids_among_other_texts(pair):
 def test_an_engine_is_kept_until_memory_has_grown(monkeypatch):
     memory = SimpleNamespace(rss=0)
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: memory)
-    monkeypatch.setattr(engines, "_pool", engines._Pool())
+    monkeypatch.setattr(gigatoken, "_pool", gigatoken._Pool())
     monkeypatch.setenv("CORPUSMILL_WORKERS", "2")
 
     def engine_at(megabytes):
         memory.rss = megabytes << 20
-        with engines.borrowed_engine("key", object) as engine:
+        with gigatoken.borrowed_engine("key", object) as engine:
             return engine
 
     first = engine_at(500)

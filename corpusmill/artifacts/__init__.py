@@ -1,0 +1,1 @@
+"""What a trainer loads: windows, streams, chat sets and shards."""

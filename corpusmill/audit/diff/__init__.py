@@ -1,1 +1,0 @@
-"""What changed in the data between two revisions. `compare.py` puts the parts together."""

@@ -1,1 +1,0 @@
-"""The former place of the probe, for stage scripts that import it from here."""

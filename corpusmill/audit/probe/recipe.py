@@ -1,1 +1,0 @@
-from corpusmill.evaluate.probe.recipe import probe as probe

@@ -1,1 +1,0 @@
-from corpusmill.evaluate.training import Budget as Budget

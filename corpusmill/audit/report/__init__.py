@@ -1,1 +1,0 @@
-"""The report: one HTML page that describes a built project, with no script and nothing to fetch."""

@@ -1,1 +1,0 @@
-"""What `corpusmill show` prints: excerpts of the data, each with its origin."""

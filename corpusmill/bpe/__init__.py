@@ -1,0 +1,1 @@
+"""The BPE code that both tokenizers share: the trainer of merges, and the guard around gigatoken."""

@@ -1,0 +1,1 @@
+"""Chats: their layouts in files, their templates and their loss masks."""

@@ -1,0 +1,293 @@
+"""Rewrite the layouts of single public datasets as the common ones."""
+
+import json
+import math
+import re
+from collections.abc import Generator, Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from corpusmill.chat.chat import UnusableChat, as_list, first_filled, from_string, lowered
+from corpusmill.chat.messages import standard_tools, with_schema
+from corpusmill.core.arrays import as_text_array, to_arrow
+from corpusmill.core.documents import (
+    CHAT,
+    TURNS,
+    Message,
+    Tally,
+    Turn,
+    chat_values,
+    join_documents,
+    text_of_turns,
+    with_chat,
+)
+
+# MERGED Layouts of single public sets, rewritten as the common ones: `messages`, or a prompt with its
+# answers.
+
+GEMINI_SYSTEM_FIELDS = ("systeminstruction", "system_instruction")
+# A row or a table with all the fields of one entry may have such a layout.
+LAYOUT_FIELDS = (
+    {"input", "preferred_output", "non_preferred_output"},
+    {"chat", "system"},
+    {"query", "answers", "tools"},
+    *({"contents", other} for other in ("tools", *GEMINI_SYSTEM_FIELDS)),
+)
+
+_FIRST_SPEAKER = re.compile(r"\s*(Human|User|System):")
+_SPEAKERS = [
+    re.compile(rf"(?:\A|(?:\r?\n){{{breaks}}})(Human|User|System|Assistant): ?") for breaks in (2, 1)
+]
+_GLAIVE_SPEAKER = re.compile(r"(?:\A|\n)(USER|ASSISTANT|FUNCTION RESPONSE):")
+_GLAIVE_CALL = re.compile(r"""\{\s*+"name":\s*+"([^"]++)",\s*+"arguments":\s*+'(.*)'\s*+\}""", re.DOTALL)
+_SPACE = re.compile(r"[\s,]*")
+
+
+def common_layout(row: dict[str, Any]) -> dict[str, Any]:
+    """`row` has lower-case field names. It comes back as it is, unless it has one of these layouts."""
+    if "preferred_output" in row:
+        return _openai_preference(row)
+    if "chosen" in row:
+        return _transcripts(row)
+    if isinstance(row.get("chat"), str) and row["chat"].lstrip().startswith("USER:"):
+        return _glaive(row) | {key: value for key, value in row.items() if key != "system"}
+    if "answers" in row and "query" in row and "tools" in row:
+        return _xlam(row)
+    contents = from_string(row.get("contents"))
+    if isinstance(contents, list) and contents and isinstance(contents[0], dict) and "parts" in contents[0]:
+        return {"messages": contents, "system": first_filled(row, GEMINI_SYSTEM_FIELDS)} | row
+    return row
+
+
+def named_layout(row: dict[str, Any], fields: Mapping[str, str | None]) -> dict[str, Any] | None:
+    """The layout that `chat_fields` describes, or None if the row lacks one of its two main fields."""
+    values = {str(key).strip().lower(): value for key, value in row.items()}
+    names = {role: name.strip().lower() for role, name in fields.items() if name}
+    if names["user"] not in values or names["assistant"] not in values:
+        return None
+    found = lowered({role: row.get(fields[role] or "", values.get(name)) for role, name in names.items()})
+    if first_filled(found, ["user"]) is None:
+        raise UnusableChat("no_prompt")
+    beside = ("system", "system_prompt", "rejected", "label", "kto_tag", "tools", "chat_template_kwargs")
+    kept = {name: values.get(name) for name in beside if name not in names.values()}
+    system = {"system": found.get("system"), "system_prompt": None} if "system" in names else {}
+    return lowered(kept | system | {"prompt": found["user"], "response": found.get("assistant", "")})
+
+
+def _openai_preference(row: dict[str, Any]) -> dict[str, Any]:
+    request = from_string(row.get("input"))
+    request = lowered(request) if isinstance(request, dict) else {"messages": request}
+    answers = {"chosen": row["preferred_output"], "rejected": row.get("non_preferred_output")}
+    return lowered({"prompt": request.get("messages"), "tools": request.get("tools"), **answers})
+
+
+def _transcripts(row: dict[str, Any]) -> dict[str, Any]:
+    """hh-rlhf has each whole chat in one string. Copies of it put the part that both share in `prompt`."""
+    row = row | {name: turns for name in ("chosen", "rejected") if (turns := _transcript(row.get(name)))}
+    asked = _transcript(row.get("prompt"))
+    if not asked or asked[-1]["role"] != "Assistant" or asked[-1]["content"].strip():
+        return row
+    names = [name for name in ("chosen", "rejected", "response") if isinstance(row.get(name), str)]
+    return row | {name: row[name].removeprefix(" ") for name in names} | {"prompt": asked[:-1]}
+
+
+def _transcript(text: Any) -> list[Message]:
+    if isinstance(text, str) and _FIRST_SPEAKER.match(text):
+        for speaker in _SPEAKERS:
+            _, *parts = speaker.split(text.lstrip())
+            if "Assistant" in parts[::2]:
+                return [{"role": r, "content": said} for r, said in zip(parts[::2], parts[1::2], strict=True)]
+    return []
+
+
+def _glaive(row: dict[str, Any]) -> dict[str, Any]:
+    _, *parts = _GLAIVE_SPEAKER.split(row["chat"].lstrip())
+    messages: list[Message] = []
+    for speaker, text in zip(parts[::2], parts[1::2], strict=True):
+        role = "tool" if speaker == "FUNCTION RESPONSE" else speaker.lower()
+        text = text.strip().removesuffix("<|endoftext|>").strip()
+        said, *calls = text.split("<functioncall>") if role == "assistant" else [text]
+        called = {"tool_calls": [_glaive_call(call.strip()) for call in calls]} if calls else {}
+        messages.append({"role": role, "content": said.strip(), **called})
+    system, tools = _glaive_system(str(row.get("system", "")).strip().removeprefix("SYSTEM:"))
+    return {"messages": messages, "system": system, "functions": tools}
+
+
+def _glaive_call(text: str) -> Any:
+    """Its arguments are JSON between single quotes, and may hold an apostrophe."""
+    if not (found := _GLAIVE_CALL.fullmatch(text)):
+        return from_string(text)
+    for written in (found[2], found[2].replace("\\'", "'")):
+        if isinstance(arguments := from_string(written), dict):
+            return {"name": found[1], "arguments": arguments}
+    raise UnusableChat("malformed_tool_call")
+
+
+def _glaive_system(text: str) -> tuple[str, list[Any]]:
+    """The prompt, and the JSON definitions that follow it."""
+    start = position = text.find("{")
+    tools, decoder = [], json.JSONDecoder()
+    while start >= 0 and text.startswith("{", position):
+        try:
+            tool, end = decoder.raw_decode(text, position)
+        except ValueError:
+            break
+        tools.append(tool)
+        position = _SPACE.match(text, end).end()  # type: ignore[union-attr]  # it can match nothing
+    if not tools or not all("name" in tool for tool in tools):
+        return text.strip(), []
+    return (text[:start] + text[position:]).strip(), tools
+
+
+def _xlam(row: dict[str, Any]) -> dict[str, Any]:
+    messages = [
+        {"role": "user", "content": row["query"]},
+        {"role": "assistant", "tool_calls": row["answers"]},
+    ]
+    tools = [with_schema(tool) for tool in as_list(from_string(row["tools"] or []))]
+    return {"messages": messages} | row | {"tools": standard_tools(tools)}
+
+
+# MERGED Open Assistant's trees of ranked replies, whole in a row or one message a row. Each gives its best
+# path.
+
+NODE_FIELDS = ("message_id", "parent_id", "message_tree_id", "text", "role", "replies")
+JUDGING_FIELDS = ("rank", "deleted", "review_result")
+
+_ROLES = {"prompter": "user", "user": "user", "assistant": "assistant"}
+_WAITING = '{"waiting":'  # starts the `chat` of a message that `join_trees` has yet to place
+_CHATS_A_TABLE = 2000
+
+Node = dict[str, Any]
+
+
+def may_be_node(names: set[str]) -> bool:
+    return {"message_id", "role", "text"} <= names and not names.isdisjoint(("message_tree_id", "replies"))
+
+
+def root_of(row: dict[str, Any]) -> Node | None:
+    """The first message of a row that holds a whole tree."""
+    if "message_tree_id" in row and isinstance(root := from_string(row.get("prompt")), dict):
+        return root
+    return row if "replies" in row and "message_id" in row and "role" in row else None
+
+
+def waiting_cell(row: dict[str, Any]) -> str:
+    """The `chat` of a row that is one message. It lasts until `join_trees`."""
+    _role(row)
+    fields = {name: row.get(name) for name in ("message_id", "parent_id", "role", *JUDGING_FIELDS)}
+    fields = {name: str(value) for name, value in fields.items() if value is not None}
+    return _WAITING + json.dumps(fields) + "}"
+
+
+def best_path(root: Node) -> list[Turn]:
+    """From the root, the best usable reply each time, up to the last answer."""
+    node: Node | None = lowered(root)
+    if not _is_usable(node or {}):
+        raise UnusableChat("deleted_or_failed")
+    turns: list[Turn] = []
+    while node is not None:
+        role, text = _role(node), node["text"]
+        turns.append({"role": role, "content": text, "train": role == "assistant"})
+        node = min(filter(_is_usable, _replies(node)), key=_rank, default=None)
+    while turns and turns[-1]["role"] == "user":
+        turns.pop()
+    if not turns:
+        raise UnusableChat("no_answer")
+    return turns
+
+
+def size_of_tree(root: Node) -> int:
+    nodes = [lowered(root)]
+    for node in nodes:
+        nodes += _replies(node)
+    return len(nodes)
+
+
+def join_trees(tables: Iterable[pa.Table], tally: Tally) -> Generator[pa.Table, None, None]:
+    """Pass documents on, but keep single messages until the end, as a reply may stand anywhere.
+
+    A chat takes the file, line and columns of its first message.
+    """
+    held: list[pa.Table] = []
+    unsent = 0
+    try:
+        for table in tables:
+            waits = pc.starts_with(table[CHAT], _WAITING) if CHAT in table.column_names else None
+            if waits is not None and waits.combine_chunks().true_count:
+                held.append(table.filter(waits))
+                unsent += len(held[-1])
+                table = table.filter(pc.invert(waits.fill_null(False)))
+            if len(table):
+                yield table
+        if not held:
+            return
+        messages = join_documents(held).combine_chunks()
+        chats = _chats_of(messages, tally)
+        for start in range(0, len(chats), _CHATS_A_TABLE):
+            rows, turns = zip(*chats[start : start + _CHATS_A_TABLE], strict=True)
+            table = with_chat(messages.take(to_arrow(np.array(rows))), [])
+            table = table.set_column(0, "text", as_text_array([text_of_turns(chat) for chat in turns]))
+            unsent = len(chats) - start - len(rows)
+            yield table.set_column(3, "turns", pa.array(turns, TURNS))
+    except GeneratorExit:
+        tally.drop("past_max_documents", unsent)
+        raise
+
+
+def _chats_of(messages: pa.Table, tally: Tally) -> list[tuple[int, list[Turn]]]:
+    """Each tree's first row and its turns. Every other row is counted."""
+    nodes: dict[str, Node] = {}
+    for row, (cell, text) in enumerate(zip(chat_values(messages), messages["text"].to_pylist(), strict=True)):
+        node = json.loads(cell or "")["waiting"] | {"text": text, "row": row, "replies": []}
+        nodes.setdefault(node["message_id"], node)
+    tally.drop("repeated_message", len(messages) - len(nodes))
+    roots = []
+    for node in nodes.values():
+        if node.get("parent_id", "") in ("", "None", "nan"):
+            roots.append(node)
+        elif node["parent_id"] in nodes:
+            nodes[node["parent_id"]]["replies"].append(node)
+    chats, placed = [], 0
+    for root in roots:
+        placed += (size := size_of_tree(root))
+        try:
+            chats.append((root["row"], turns := best_path(root)))
+        except UnusableChat as unusable:
+            tally.drop(unusable.reason, size)
+        else:
+            tally.drop("joined_into_chat", len(turns) - 1)
+            tally.drop("other_branch", size - len(turns))
+    tally.drop("no_parent_message", len(nodes) - placed)
+    return chats
+
+
+def _role(node: Node) -> str:
+    if (name := str(node.get("role")).strip().lower()) not in _ROLES:
+        raise UnusableChat("unknown_role")
+    return _ROLES[name]
+
+
+def _replies(node: Node) -> list[Node]:
+    replies = from_string(node.get("replies") or [])
+    if not isinstance(replies, list) or not all(isinstance(reply, dict) for reply in replies):
+        raise UnusableChat("malformed_turn")
+    return [lowered(reply) for reply in replies]
+
+
+def _is_usable(node: Node) -> bool:
+    """In a CSV file, each value is text."""
+    is_deleted = str(node.get("deleted")).lower() in ("true", "1")
+    has_failed = str(node.get("review_result")).lower() in ("false", "0")
+    return isinstance(node.get("text"), str) and bool(node["text"].strip()) and not (is_deleted or has_failed)
+
+
+def _rank(node: Node) -> float:
+    """0 is the best, and an unranked reply comes last."""
+    try:
+        return min(math.inf, float(node["rank"]))
+    except (KeyError, TypeError, ValueError, OverflowError):
+        return math.inf

@@ -1,1 +1,0 @@
-"""Token corpora: windows, streams and trainer shards."""

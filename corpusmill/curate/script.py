@@ -1,0 +1,165 @@
+"""A step of the user's own: a script whose `process(document, **options)` keeps, changes or drops each one.
+
+The script travels as text, so a cluster's workers need no copy. It is run anew for each piece: a global that
+lasted longer would make the result depend on which worker took which piece.
+"""
+
+import inspect
+import linecache
+import sys
+import sysconfig
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from copy import deepcopy
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import decode_source
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.core.arrays import as_text_array
+from corpusmill.core.documents import TURNS, Document, chat_values, each_document, text_of_turns, with_chat
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.curate.step import Batch, Change, Failure, Findings, Note, run_step, with_field
+
+_MODULE = "corpusmill_user_script"
+_OURS = ("corpusmill", "__main__", "__mp_main__", _MODULE)
+
+
+@dataclass(frozen=True)
+class _Script:
+    path: Path
+    code: str
+    options: Mapping[str, Any]
+    watched: Sequence[Path]  # by DVC
+    imported: frozenset[str]  # before the script ran
+    root: Path
+    setting: str
+
+
+def run_script(
+    folder: Path,
+    source: Snapshot,
+    path: Path,
+    options: Mapping[str, Any],
+    *,
+    deps: Sequence[Path] = (),
+    setting: str,
+) -> dict[str, Any]:
+    """Write the snapshot that the script at `path` makes of `source`, and return its manifest."""
+    try:
+        code = decode_source(path.read_bytes())
+    except (SyntaxError, UnicodeError) as error:
+        raise CorpusmillError(f"{path.as_posix()} can't be read ({error}). Save it as UTF-8.") from None
+    watched = [each.resolve() for each in (path, *deps)]
+    script = _Script(path, code, options, watched, frozenset(sys.modules), Path.cwd().resolve(), setting)
+    rule = partial(_process_all, script)
+    manifest = run_step(folder, source, [rule], setting=setting, about={"script": path.name}, holds_gil=True)
+    if count := manifest.get("noted", {}).get("chats_made_plain"):
+        warn(
+            f"{path.as_posix()} changed the text of {count} chats. Their turns would lack your change, so "
+            "they are now plain documents. Return `document.text` as it is to keep a chat."
+        )
+    return manifest
+
+
+def _process_all(script: _Script, batch: Batch) -> Findings:
+    script = replace(script, options=deepcopy(dict(sorted(script.options.items()))))
+    process, documents = _load(script), list(each_document(batch.table))
+    results = [_process(script, process, document) for document in documents]
+    _refuse_unwatched_imports(script)
+    yield Failure("script", np.array([text is None for text in results]))
+    yield Failure("empty", np.array([text is not None and not text.strip() for text in results]))
+    texts = [old.text if text is None else text for old, text in zip(documents, results, strict=True)]
+    changed = np.array([text != old.text for old, text in zip(documents, texts, strict=True)])
+    if not changed.any():
+        return
+    table, turns = with_field(batch.table, "text", as_text_array(texts)), batch.table["turns"].to_pylist()
+    is_chat = [
+        bool(chat) and old.text == text_of_turns(chat) for old, chat in zip(documents, turns, strict=True)
+    ]
+    if (plain := changed & is_chat).any():
+        table = with_field(table, "turns", pa.array(turns, TURNS, mask=plain))
+        table = with_chat(
+            table, [None if lost else chat for lost, chat in zip(plain, chat_values(table), strict=True)]
+        )
+    yield from (Change(table), Note("changed", changed), Note("chats_made_plain", plain))
+
+
+def _load(script: _Script) -> Callable[..., Any]:
+    name = script.path.as_posix()
+    linecache.cache[name] = (len(script.code), None, script.code.splitlines(keepends=True), name)
+    if (beside := str(script.watched[0].parent)) not in sys.path:
+        sys.path.append(beside)
+    module = sys.modules[_MODULE] = ModuleType(_MODULE)
+    module.__file__ = name
+    try:
+        exec(compile(script.code, name, "exec"), vars(module))
+    except (Exception, SystemExit) as error:
+        raise _failure(f"{name} could not be loaded.", error) from None
+    process: Callable[..., Any] | None = getattr(module, "process", None)
+    if not callable(process):
+        raise CorpusmillError(
+            f"{name} defines no function `process`. Add `def process(document, **options)`."
+        )
+    try:
+        inspect.signature(process).bind(None, **script.options)
+    except TypeError as error:
+        raise CorpusmillError(
+            f"{name}: process{inspect.signature(process)} does not fit {script.setting}.options ({error}). "
+            "Change one of them."
+        ) from None
+    return process
+
+
+def _process(script: _Script, process: Callable[..., Any], document: Document) -> str | None:
+    try:
+        text = process(document, **script.options)
+    except (Exception, SystemExit) as error:
+        raise _failure(
+            f"{_place(document)}: {script.path.as_posix()} failed on this document.", error
+        ) from None
+    if text is None or text is document.text:
+        return text
+    try:
+        str.encode(text)
+    except (TypeError, UnicodeError):
+        found = "text with a lone surrogate" if isinstance(text, str) else type(text).__name__
+        raise CorpusmillError(
+            f"{_place(document)}: {script.path.as_posix()} returned {found}. "
+            "Return the text to keep, or None to drop the document."
+        ) from None
+    return str(text)
+
+
+def _place(document: Document) -> str:
+    return f"{document.file}, line {document.line}" if document.line else document.file
+
+
+def _failure(heading: str, error: BaseException) -> CorpusmillError:
+    """With the user's frames, and not ours."""
+    assert error.__traceback__
+    lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)
+    return CorpusmillError(f"{heading}\n{''.join(lines).rstrip()}")
+
+
+def _refuse_unwatched_imports(script: _Script) -> None:
+    """An edit to such a module would change the result, and DVC would not know."""
+    standard = Path(sysconfig.get_path("stdlib")).resolve()
+    for name, module in list(sys.modules.items()):
+        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        if not file or name in script.imported or name.partition(".")[0] in _OURS:
+            continue
+        path = Path(file).resolve()
+        is_installed = path.is_relative_to(standard) or {"site-packages", "dist-packages"} & set(path.parts)
+        if path.is_file() and not is_installed and not any(map(path.is_relative_to, script.watched)):
+            shown = path.relative_to(script.root) if path.is_relative_to(script.root) else path
+            raise CorpusmillError(
+                f"{script.path.as_posix()} imports {shown.as_posix()}, which DVC does not watch. "
+                f"List it, or its folder, in {script.setting}.deps, and run `corpusmill sync`."
+            )

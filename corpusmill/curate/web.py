@@ -1,0 +1,286 @@
+"""Apply the rules for web pages: C4's, FineWeb's, recurring lines and blocked domains."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryFile
+from urllib.parse import unquote
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from xxhash import xxh3_64_intdigest
+
+from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow, to_numpy
+from corpusmill.core.documents import column_values
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import require
+from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.curate.minhash import short_digests
+from corpusmill.curate.parts import SPACES, joined_lines, lengths_of, lines_of, matching, occurrences
+from corpusmill.curate.step import (
+    QUOTED_CHARS,
+    Batch,
+    Failure,
+    Findings,
+    Flags,
+    Note,
+    Rule,
+    as_booleans,
+    flags_of,
+    found,
+    new_texts,
+    over,
+)
+from corpusmill.matching.ngrams import Hashes
+
+# MERGED The rules of C4 (Raffel et al., 2020, arXiv:1910.10683), which remove lines and then drop pages.
+
+_LONGEST_WORD = 1000
+_FEWEST_SENTENCES = 5
+_CITATION = r"\[\d*\]|\[edit\]|\[citation needed\]"
+_THREE_WORDS = f"^(?:[^{SPACES}]+[{SPACES}]+){{2}}"  # of a trimmed line
+_POLICY = "(?i)terms of use|privacy policy|cookie policy|use(?:s| of)? cookies"
+_NEXT_SENTENCE = rf"""[.!?]["'”’)\]]*[{SPACES}]+[^{SPACES}]"""
+
+
+def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
+    """Chats are left alone, as removing a line from their text would not remove it from their turns."""
+    is_chat = flags_of(batch.table["turns"].is_valid())
+    lines = lines_of(batch.texts)
+    cleaned = pc.replace_substring_regex(lines.distinct, _CITATION, "")
+    kept = matching(lines.distinct, _THREE_WORDS) & ~_has_long_word(lines.distinct)
+    if end_punctuation:
+        ends = pc.utf8_slice_codeunits(cleaned, -3)
+        kept &= matching(ends, r"""[.?!"']$""") & ~matching(ends, r"\.\.\.$")
+
+    def page_failure(reason: str, bad: Flags) -> Failure:
+        places = np.flatnonzero(bad[lines.ids])[::-1]
+        first = dict(zip(lines.document[places].tolist(), lines.ids[places].tolist(), strict=True))
+        failed = (lines.total(bad[lines.ids]) > 0) & ~is_chat
+        return Failure(reason, failed, found(lambda place: cleaned[first[place]].as_py()[:QUOTED_CHARS]))
+
+    suspect = kept & matching(cleaned, _POLICY + r"|lorem ipsum|javascript|\{")
+    yield page_failure("c4_lorem_ipsum", occurrences(cleaned, "(?i)lorem ipsum", suspect) > 0)
+    kept &= occurrences(cleaned, "(?i)javascript", suspect) == 0
+    yield page_failure("c4_curly_bracket", occurrences(cleaned, r"\{", suspect & kept) > 0)
+    kept = (kept & ~suspect)[lines.ids]
+
+    counts, left = lines.total(kept), cleaned.take(to_arrow(lines.ids[kept]))
+    few = np.repeat(counts < _FEWEST_SENTENCES, counts)
+    further = np.bincount(lines.document[kept], occurrences(left, _NEXT_SENTENCE, few), len(batch))
+    sentences = counts + further.astype(np.int64)
+    failed = (sentences < _FEWEST_SENTENCES) & ~is_chat
+    yield Failure("c4_too_few_sentences", failed, found(lambda place: f"{sentences[place]} sentences"))
+    texts = as_text_array(pc.utf8_trim_whitespace(joined_lines(left, counts)))
+    yield new_texts(batch, pc.if_else(as_booleans(is_chat), batch.texts, texts))
+    yield Note("lines_removed_by_c4", (lines.counts - counts) * ~is_chat)
+
+
+def _has_long_word(lines: pa.Array) -> Flags:
+    long = np.flatnonzero(to_numpy(pc.binary_length(lines)) > _LONGEST_WORD)
+    words = pc.utf8_split_whitespace(lines.take(to_arrow(long)))
+    has = np.zeros(len(lines), bool)
+    has[long[to_numpy(pc.list_parent_indices(words))[lengths_of(words.flatten()) > _LONGEST_WORD]]] = True
+    return has
+
+
+# MERGED FineWeb's own quality rules (Penedo et al., 2024, arXiv:2406.17557), with the thresholds of its code.
+
+_SENTENCE_END = "[.!?‼‽⁇⁈⁉。．｡！？؟۔։।॥።፧။។]"
+_SHORT_LINE = 30
+_WORD_OR_MARK = rf"[\pL\pN\pM]+|[^\pL\pN\pM{SPACES}]"
+
+
+def fineweb_quality(batch: Batch) -> Findings:
+    texts = batch.texts
+    lines = lines_of(texts)
+    ended = lines.total(matching(pc.utf8_slice_codeunits(lines.distinct, -1), _SENTENCE_END)[lines.ids])
+    yield Failure(
+        "fineweb_line_punctuation",
+        100 * ended < 12 * np.maximum(lines.counts, 1),
+        found(lambda place: f"{ended[place]} of {lines.counts[place]} lines end a sentence"),
+    )
+    lengths = lines.lengths()
+    yield over("fineweb_short_lines", 67, lines.total(lengths <= _SHORT_LINE), lines.counts, "lines")
+    breaks = to_numpy(pc.count_substring(texts, "\n"))
+    repeated, characters = lines.total(lines.repeats() * lengths), lengths_of(texts) - breaks
+    yield over("fineweb_repeated_line_chars", 1, repeated, characters, "characters")
+    # Counting words and marks is slow. The parts between spaces are fewer, and for most texts enough.
+    words = to_numpy(pc.list_value_length(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(texts))))
+    words = np.maximum(words, occurrences(texts, _WORD_OR_MARK, 100 * breaks > 30 * words))
+    described = found(lambda place: f"{breaks[place]} line breaks for {words[place]} words")
+    yield Failure("fineweb_list", 100 * breaks > 30 * words, described)
+
+
+# MERGED Remove the lines that recur across many documents, such as menus and footers, and keep the rest.
+#
+# Lines are counted in a pass of their own, through a file, so that memory does not grow with the source.
+
+DEFAULT_DOCUMENTS = 10  # that a line must be in
+
+_PAIR = np.dtype([("line", np.uint64), ("document", np.uint64)])
+_RANGE_BITS = 10
+_PAIRS_AT_ONCE = 1 << 20
+
+
+def boilerplate_removal(source: Snapshot, documents: int, scratch: Path) -> Rule:
+    return partial(_remove_lines, _recurring_lines(source, documents, scratch))
+
+
+def _recurring_lines(source: Snapshot, documents: int, scratch: Path) -> Hashes:
+    """The sorted hashes of the lines that so many different texts have. Identical texts count as one."""
+    range_starts = np.arange(1 << _RANGE_BITS, dtype=np.uint64) << np.uint64(64 - _RANGE_BITS)
+    scratch.mkdir(parents=True, exist_ok=True)
+    with TemporaryFile(dir=scratch) as file:
+        bounds, written = [], 0  # for each piece, where each range of hashes starts in the file
+        for pairs in source.map(_line_pairs, f"count lines of {source.name}"):
+            file.write(pairs.tobytes())
+            bounds.append(written + np.append(np.searchsorted(pairs["line"], range_starts), len(pairs)))
+            written += len(pairs)
+        step = max(1, len(range_starts) * _PAIRS_AT_ONCE // max(written, 1))
+        recurring = []
+        for first in range(0, len(range_starts), step):
+            chunks = []
+            for places in bounds:
+                start, stop = places[first], places[min(first + step, len(range_starts))]
+                file.seek(start * _PAIR.itemsize)
+                chunks.append(file.read((stop - start) * _PAIR.itemsize))
+            recurring.append(_frequent(np.frombuffer(b"".join(chunks), _PAIR), documents))
+    return np.concatenate(recurring)
+
+
+def _line_pairs(piece: Piece) -> np.ndarray:
+    table = piece.read(["text", "turns"])
+    texts = table["text"].filter(table["turns"].is_null()).combine_chunks()
+    lines = lines_of(texts)
+    # A closing bracket or a table's rule recurs too, but belongs to its document.
+    counted = lines.matching(r"[\pL\pN]") & ~lines.matching("^(?:```|~~~)")
+    pairs = np.empty(counted.sum(), _PAIR)
+    pairs["line"] = short_digests(lines.distinct)[lines.ids[counted]]
+    pairs["document"] = short_digests(texts)[lines.document[counted]]
+    return pairs[np.argsort(pairs["line"])]
+
+
+def _frequent(pairs: np.ndarray, documents: int) -> Hashes:
+    _, firsts = np.unique(pairs["line"] ^ pairs["document"] * np.uint64(3), return_index=True)
+    lines, counts = np.unique(pairs["line"][firsts], return_counts=True)
+    return lines[counts >= documents]
+
+
+def _remove_lines(recurring: Hashes, batch: Batch) -> Findings:
+    if not len(recurring):
+        return
+    split = pc.split_pattern(batch.texts, "\n")
+    lines, document = split.flatten(), to_numpy(pc.list_parent_indices(split))
+    trimmed = pc.utf8_trim_whitespace(lines)
+    hashes = short_digests(trimmed)
+    removed = recurring.take(np.searchsorted(recurring, hashes), mode="clip") == hashes
+    removed &= flags_of(batch.table["turns"].is_null())[document]
+    if not removed.any():
+        return
+    content = (to_numpy(pc.binary_length(trimmed)) > 0) & ~removed
+    kept = content | _blanks_to_keep(content, removed, document)
+    lost, left, counts = (
+        np.bincount(document[flags], minlength=len(batch)) for flags in (removed, content, kept)
+    )
+    yield new_texts(batch, joined_lines(lines.take(to_arrow(np.flatnonzero(kept))), counts))
+    yield Note("recurring_lines_removed", lost)
+    yield Failure(
+        "only_recurring_lines", (lost > 0) & (left == 0), found(lambda place: f"{lost[place]} lines")
+    )
+
+
+def _blanks_to_keep(content: Flags, removed: Flags, document: Ids) -> Flags:
+    """Where lines go from between two that stay, one blank line may remain. At a text's edge, none does."""
+    starts_text = np.diff(document, prepend=-1) > 0
+    gap = np.cumsum(content | starts_text) - 1  # a gap runs from a line of content, or from a text's start
+    starts = np.flatnonzero(content | starts_text)
+    inner = content[starts] & ~np.append(starts_text[starts[1:]], True)
+    blank = ~content & ~removed
+    blanks_before = offsets_of(blank)
+    is_first = blanks_before[:-1] == blanks_before[starts][gap]
+    untouched = np.bincount(gap[removed], minlength=len(starts)) == 0
+    keep: Flags = blank & (untouched[gap] | inner[gap] & is_first)
+    return keep
+
+
+# MERGED Drop documents whose `url` is at a blocked domain, or at any of its subdomains.
+
+# Browsers take a backslash for a slash. A host name has at most 253 characters.
+_HOST = re.compile(r"\s*(?:(?:[a-z][a-z0-9+.-]*:)?[/\\]{2})?(?:[^/\\?#]*@)?([^/\\?#:\s]{0,999})", re.I)
+# `example.com`, also as hosts files and ad blockers list it.
+_ENTRY = re.compile(
+    r"(?:(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|\|\||https?://)?(?:\*?\.)?([^\x00-\x2c/:-@\[-^`{-\xa0]+)[/^]?",
+    re.I,
+)
+
+
+def url_blocking(domains: Sequence[str] | str, setting: str) -> Rule:
+    """`domains` is a list, or the path of a file with one a line."""
+    names = _read_domains(Path(domains)) if isinstance(domains, str) else map(blocked_domain, domains)
+    # Public lists have millions of names, and their hashes take a tenth of the memory.
+    blocked = np.sort(_hashes(names))
+    if not len(blocked):
+        raise CorpusmillError(f"params.yaml: {setting} is {domains}, which lists no domain. Add one a line.")
+    return partial(_blocked_urls, blocked)
+
+
+def blocked_domain(entry: str) -> str:
+    if not (match := _ENTRY.fullmatch(entry.strip())):
+        raise ValueError(
+            f"{entry[:QUOTED_CHARS]!r} is not a domain. Give one such as example.com, with no path."
+        )
+    return _canonical(match[1])
+
+
+def _read_domains(path: Path) -> Iterator[str]:
+    number = 0
+    try:
+        with require(path).open(encoding="utf-8-sig") as file:
+            for line in file:
+                number += 1
+                if (entry := line.partition("#")[0].strip()) and not entry.startswith("!"):
+                    yield blocked_domain(entry)
+    except UnicodeDecodeError:
+        raise CorpusmillError(
+            f"{path.as_posix()} is not UTF-8 text. Unpack it if it is compressed, and save it as UTF-8."
+        ) from None
+    except ValueError as error:
+        raise CorpusmillError(f"{path.as_posix()}, line {number}: {error}") from None
+
+
+def _blocked_urls(blocked: Hashes, batch: Batch) -> Findings:
+    hosts = [_host(url) for url in column_values(batch.table, "url")]
+    domains = [(place, domain) for place, host in enumerate(hosts) for domain in _domains_of(host)]
+    hashes = _hashes(domain for _, domain in domains)
+    hits = np.flatnonzero(blocked.take(np.searchsorted(blocked, hashes), mode="clip") == hashes)
+    matched = dict(domains[hit] for hit in hits)
+    yield Failure("blocked_url", np.isin(np.arange(len(batch)), list(matched)), found(matched.__getitem__))
+    yield Note("documents_without_url", np.array([not host for host in hosts]))
+
+
+def _host(url: object) -> str:
+    match = _HOST.match(url) if isinstance(url, str) else None
+    return _canonical(unquote(match[1])) if match else ""
+
+
+def _canonical(host: str) -> str:
+    """`Bücher.Example.` -> `xn--bcher-kva.example`"""
+    host = host.lower().rstrip(".")
+    try:
+        return host if host.isascii() else host.encode("idna").decode()
+    except UnicodeError:
+        return host
+
+
+def _domains_of(host: str) -> Iterator[str]:
+    """`a.example.com`, `example.com`, `com`"""
+    while host:
+        yield host
+        host = host.partition(".")[2]
+
+
+def _hashes(names: Iterable[str]) -> Hashes:
+    return np.fromiter((xxh3_64_intdigest(name.encode()) for name in names), np.uint64)

@@ -1,0 +1,405 @@
+"""Train the same model on each candidate, and say which did better than the first."""
+
+import argparse
+import csv
+import io
+import json
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.files import write_bytes
+from corpusmill.core.snapshots import Snapshot, open_snapshot
+from corpusmill.core.terminal import one_line, prepare_output
+from corpusmill.evaluate.measure import (
+    Measurement,
+    Model,
+    Sample,
+    Verdict,
+    difference,
+    draw,
+    measure_ngrams,
+    measure_transformer,
+    ngram_model,
+    tokens_to_equal,
+    training_passages,
+)
+from corpusmill.evaluate.targets import FEWEST_DOCUMENTS, Encoding, Targets, TargetSource, choose_targets
+from corpusmill.project.lock import read_lock
+from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS, MOST_TOKENS, usual_tokenizers
+from corpusmill.settings.params import Params, load_params, suggestion
+from corpusmill.settings.sources import load_held_out
+from corpusmill.tokens.tokenizer import load_tokenizer
+
+# MERGED The files that `dvc plots` draws.
+
+
+def write_plot(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_bytes(path, text.getvalue().encode())
+
+
+# MERGED Open what `compare` and `tune` need from a project: its sources, a tokenizer and the text to score.
+
+_SCORED_SHARE = 0.2  # at most, of a source that is trained on and has nothing held out
+
+
+def require_sources(params: Params, names: Sequence[str]) -> None:
+    known = params.sources.names()
+    for name in names:
+        if name not in known:
+            raise CorpusmillError(f"params.yaml has no source {name!r}. {suggestion(name, known)}")
+        if names.count(name) > 1:
+            raise CorpusmillError(f"{name} is named twice. Name each source once.")
+
+
+def open_sources(params: Params, names: Sequence[str]) -> dict[str, Snapshot]:
+    require_sources(params, names)
+    return {name: open_snapshot(layout.snapshot_path(name)) for name in names}
+
+
+def built_tokenizer(params: Params, sources: Sequence[str]) -> str:
+    """A command can go on without a tokenizer that is not built yet. It prints which it took."""
+    return next(path for path in usual_tokenizers(params, sources) if path == BYTES or Path(path).exists())
+
+
+def open_encoding(path: str, sources: Mapping[str, Snapshot]) -> Encoding:
+    if path == BYTES:
+        return Encoding(None)
+    return Encoding(
+        load_tokenizer(path, sample=[text for each in sources.values() for text in each.sample(16)])
+    )
+
+
+def open_targets(params: Params, names: Sequence[str], trained: Iterable[str], encoding: Encoding) -> Targets:
+    """With no `names`, all of `held_out`. `trained` are the sources that the models will read."""
+    held_out, sources = load_held_out(params).snapshots, {}
+    if not names and not held_out:
+        raise CorpusmillError(
+            "There is no text to score, as `held_out` in params.yaml sets none aside. Name the sources "
+            f"that the model should be good at, such as `--on {params.sources.names()[-1]}`."
+        )
+    require_sources(params, names)
+    trained_on = {source for name in trained for source in params.made_from(name)}
+    for name in names or sorted(held_out):
+        if name in held_out:
+            sources[name] = TargetSource(held_out[name])
+        else:
+            _warn_if_selected_by(params, name, trained_on)
+            share = _SCORED_SHARE if params.made_from(name) & trained_on else 1
+            sources[name] = TargetSource(open_snapshot(layout.snapshot_path(name)), share)
+    return choose_targets(sources, encoding, held_out=held_out.values())
+
+
+def _warn_if_selected_by(params: Params, target: str, trained_on: set[str]) -> None:
+    """The leak check guards the compared model, but not a classifier that chose its text."""
+    for name, selected in params.sources.selected.items():
+        if (
+            name in trained_on
+            and selected.like
+            and params.made_from(selected.like) & params.made_from(target)
+        ):
+            warn(
+                f"{name} was selected by examples that may be among the scored text of {target}, which "
+                f"flatters it. Add {target} to `held_out` in params.yaml, and run `dvc repro`."
+            )
+
+
+def warn_if_stale(params: Params, names: Iterable[str]) -> None:
+    """A command reads the sources as they are on disk, which may be from before an edit of params.yaml."""
+    sources = {source for name in names for source in params.made_from(name)}
+    entries = [entry for name in sorted(sources) if (entry := params.source(name))]
+    stages = [f"{stage.name}@{entry.name}" for entry in entries for stage in entry.settings.STAGES]
+    lock = read_lock()
+    changes = [
+        change.key
+        for stage in [*stages, "held_out"]
+        if stage in lock
+        for change in lock[stage].changes(params)
+    ]
+    if changes:
+        warn(
+            f"{changes[0]} has changed since the last build, and this measures the old data. Run `dvc repro`."
+        )
+
+
+_DIGITS = 5
+_MUCH_LEAKED = 0.3
+_NEARLY_ALL = 0.98  # a mix of just the tokens asked for loses a few lines to the leak check
+
+
+@dataclass(frozen=True)
+class Score:
+    bits_per_byte: float
+    difference: float
+    low: float
+    high: float
+    verdict: Verdict
+
+
+@dataclass(frozen=True)
+class Outcome:
+    overall: Score  # over the mean of the targets
+    targets: dict[str, Score]
+    tokens_to_equal: int | None  # the baseline, for a candidate that is better
+    leaked_share: float  # of the text drawn, which was left out
+
+    def as_metrics(self) -> dict[str, Any]:
+        return {
+            **asdict(self.overall),
+            "tokens_to_equal": self.tokens_to_equal,
+            "leaked_share": self.leaked_share,
+            "targets": {name: asdict(score) for name, score in self.targets.items()},
+        }
+
+
+@dataclass(frozen=True)
+class Comparison:
+    model: Model
+    tokens: int
+    tokenizer: str
+    targets: dict[str, dict[str, int]]
+    candidates: dict[str, Outcome]  # the baseline first
+
+    def as_metrics(self) -> dict[str, Any]:
+        """With mappings for lists, which DVC can't compare."""
+        return {
+            "model": self.model,
+            "tokens": self.tokens,
+            "tokenizer": self.tokenizer,
+            "baseline": next(iter(self.candidates)),
+            "targets": self.targets,
+            "candidates": {name: outcome.as_metrics() for name, outcome in self.candidates.items()},
+        }
+
+    def as_rows(self) -> list[dict[str, Any]]:
+        """For a plot. `comparison` is the label of a bar."""
+        rows = []
+        for name, outcome in self.candidates.items():
+            scores = [*outcome.targets.items(), *[("the mean", outcome.overall)] * (len(self.targets) > 1)]
+            for target, score in scores:
+                rows.append(
+                    {
+                        "comparison": f"{name} on {target}",
+                        "candidate": name,
+                        "target": target,
+                        **asdict(score),
+                    }
+                )
+        return rows
+
+
+def quick_tokens(encoding: Encoding, model: Model = "ngram") -> int:
+    return 1_000_000 if model == "transformer" else 5_000_000 if encoding.tokenizer else 10_000_000
+
+
+def compare(
+    candidates: Mapping[str, Snapshot],
+    targets: Targets,
+    *,
+    tokens: int | None = None,
+    model: Model = "ngram",
+    setting: str = "--tokens",
+) -> Comparison:
+    """`tokens` of None is what the smallest candidate has, up to a quick budget."""
+    budget, samples = tokens or quick_tokens(targets.encoding, model), {}
+    for name in sorted(candidates, key=lambda name: candidates[name].manifest["text_bytes"]):
+        sample = samples[name] = draw(training_passages(candidates[name]), targets, budget)
+        require_text(name, sample)
+        if tokens and sample.tokens < min(budget, tokens * _NEARLY_ALL):
+            raise CorpusmillError(
+                f"{setting} is {tokens}, but {name} has {sample.tokens} tokens apart from the scored text. "
+                f"Lower {setting}, or leave it out to train on what the smallest candidate has."
+            )
+        budget = sample.tokens
+    if tokens and budget < tokens:
+        warn(
+            f"{setting} is {tokens}, but a candidate has only {budget} to train on. Each trains on that many."
+        )
+    return compare_samples({name: samples[name].head(budget) for name in candidates}, targets, model)
+
+
+def compare_samples(samples: Mapping[str, Sample], targets: Targets, model: Model = "ngram") -> Comparison:
+    counter, measured = ngram_model(targets), {}
+    for name, sample in samples.items():
+        if (documents := len(np.unique(sample.documents))) < FEWEST_DOCUMENTS:
+            warn(
+                f"{name} trains on {documents} documents, so its interval covers only the choice "
+                "among their passages."
+            )
+        measured[name] = measure_ngrams(name, sample, counter, targets)
+        if model == "transformer":
+            measured[name] = measure_transformer(name, sample, measured[name], targets)
+    baseline, outcomes = next(iter(measured.values())), {}
+    for name, measurement in measured.items():
+        sample, overall = samples[name], _score(baseline, measurement, targets, None)
+        is_better = overall.verdict == "better"
+        outcomes[name] = Outcome(
+            overall,
+            {target: _score(baseline, measurement, targets, n) for n, target in enumerate(targets.names)},
+            tokens_to_equal(baseline, measurement, sample.tokens, targets) if is_better else None,
+            round(sample.leaked_bytes / sample.drawn_bytes, 4),
+        )
+    return Comparison(model, sample.tokens, targets.encoding.name, targets.as_metrics(), outcomes)
+
+
+def require_text(name: str, sample: Sample) -> None:
+    share = sample.leaked_bytes / max(sample.drawn_bytes, 1)
+    leaked = f"{share:.0%} of its text is scored, or is a copy of scored text, and is not trained on"
+    mend = "Hold out fewer of its documents, or score another source."
+    if sample.tokens < FEWEST_TOKENS:
+        cause = f"{leaked}. {mend}" if share > _MUCH_LEAKED else "give it more text."
+        raise CorpusmillError(
+            f"{name} has {sample.tokens} tokens to train on, and needs {FEWEST_TOKENS}: {cause}"
+        )
+    if share > _MUCH_LEAKED:
+        warn(f"{name}: {leaked}. {mend}")
+
+
+def _score(baseline: Measurement, candidate: Measurement, targets: Targets, target: int | None) -> Score:
+    found = difference(baseline, candidate, targets, target)
+    bits_per_byte = float((candidate.bits.mean(axis=0) * targets.weights(target)).sum())
+    figures = (bits_per_byte, found.value, found.low, found.high)
+    bits_per_byte, value, low, high = (round(figure, _DIGITS) + 0.0 for figure in figures)  # never -0.0
+    return Score(bits_per_byte, value, low, high, "baseline" if candidate is baseline else found.verdict)
+
+
+# MERGED The arguments and the printing that `compare` and `tune` share.
+
+_MODELS = {"ngram": "An n-gram model", "transformer": "A tiny transformer"}
+
+
+def add_shared_arguments(parser: argparse.ArgumentParser, *, tokens: str) -> None:
+    parser.add_argument(
+        "--on",
+        action="append",
+        default=[],
+        metavar="SOURCE,...",
+        help="the sources whose held-out text is scored (default: all of held_out)",
+    )
+    parser.add_argument(
+        "--tokens", type=_token_count, metavar="N", help=f"for each model (default: {tokens})"
+    )
+    parser.add_argument("--json", action="store_true", help="print one JSON object")
+
+
+def sources_on(arguments: argparse.Namespace) -> list[str]:
+    return [name for names in arguments.on for name in names.replace(",", " ").split()]
+
+
+def score_as_json(outcome: Outcome) -> dict[str, Any]:
+    def figures(score: Score) -> dict[str, Any]:
+        return {
+            "bits_per_byte": score.bits_per_byte,
+            "difference": score.difference,
+            "interval": [score.low, score.high],
+            "verdict": score.verdict,
+        }
+
+    return {
+        **figures(outcome.overall),
+        "tokens_to_equal": outcome.tokens_to_equal,
+        "leaked_share": outcome.leaked_share,
+        "targets": {name: figures(score) for name, score in outcome.targets.items()},
+    }
+
+
+def unit_of(comparison: Comparison) -> str:
+    return "bytes" if comparison.tokenizer == BYTES else "tokens"
+
+
+def print_comparison(comparison: Comparison) -> None:
+    unit, (baseline, *others) = unit_of(comparison), comparison.candidates
+    counted = "" if unit == "bytes" else f" ({one_line(comparison.tokenizer)})"
+    model = _MODELS[comparison.model]
+    print(f"{model}, trained on {comparison.tokens:,} {unit} of each{counted}. Lower is better.\n")
+    rows = [["target", "candidate", "bits/byte", "difference", "95% interval", "verdict"]]
+    outcomes = comparison.candidates.items()
+    for target, size in comparison.targets.items():
+        rows += _rows(
+            f"{target} ({size['documents']} documents)",
+            {name: each.targets[target] for name, each in outcomes},
+        )
+    if len(comparison.targets) > 1:
+        rows += _rows("mean", {name: each.overall for name, each in outcomes})
+    print_table(rows, right=(2, 3))
+    print()
+    for name in others:
+        outcome = comparison.candidates[name]
+        if needed := outcome.tokens_to_equal:
+            share = f"{needed / comparison.tokens:.0%} of the {unit}"
+            print(f"{name} is better than {baseline}, and equals it with {share} ({needed:,}).")
+        elif outcome.overall.verdict == "worse":
+            print(f"{name} is worse than {baseline}.")
+        else:
+            print(f"{name} is within noise of {baseline}: the difference may be chance.")
+
+
+def print_table(rows: Sequence[Sequence[str]], *, right: Sequence[int]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = (f"{cell:{'>' if n in right else '<'}{widths[n]}}" for n, cell in enumerate(row))
+        print("  ".join(cells).rstrip())
+
+
+def _rows(target: str, scores: dict[str, Score]) -> list[list[str]]:
+    rows: list[list[str]] = []
+    for name, score in scores.items():
+        compared = [f"{score.difference:+.4f}", f"{score.low:+.4f} to {score.high:+.4f}"]
+        figures = [f"{score.bits_per_byte:.4f}", *(["", ""] if score.verdict == "baseline" else compared)]
+        rows.append(["" if rows else target, name, *figures, score.verdict])
+    return rows
+
+
+def _token_count(text: str) -> int:
+    try:
+        count = float(text)
+    except ValueError:
+        count = 0
+    if not FEWEST_TOKENS <= count <= MOST_TOKENS or count % 1:
+        raise argparse.ArgumentTypeError(
+            f"give a whole number from {FEWEST_TOKENS} to {MOST_TOKENS}, such as 2e6"
+        )
+    return int(count)
+
+
+# MERGED `corpusmill compare`: which source trains the better model, with an interval and a verdict.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "candidates", nargs="+", metavar="SOURCE", help="two or more; the first is the baseline"
+    )
+    add_shared_arguments(parser, tokens="what the smallest has, up to a quick budget")
+    parser.add_argument(
+        "--model",
+        choices=["ngram", "transformer"],
+        default="ngram",
+        help="ngram takes seconds (the default); transformer takes minutes, on a GPU if there is one",
+    )
+    parser.add_argument("--tokenizer", metavar="PATH", help="or `bytes` (default: the project's, else bytes)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    prepare_output()
+    params, names, on = load_params(), arguments.candidates, sources_on(arguments)
+    if len(names) < 2:
+        raise CorpusmillError(f"Name a second source to compare: corpusmill compare {names[0]} OTHER")
+    candidates = open_sources(params, names)
+    warn_if_stale(params, [*names, *on])
+    encoding = open_encoding(arguments.tokenizer or built_tokenizer(params, names), candidates)
+    targets = open_targets(params, on, names, encoding)
+    comparison = compare(candidates, targets, tokens=arguments.tokens, model=arguments.model)
+    if arguments.json:
+        listed = [{"name": name, **score_as_json(outcome)} for name, outcome in comparison.candidates.items()]
+        print(json.dumps({"format_version": 1, **comparison.as_metrics(), "candidates": listed}, indent=2))
+    else:
+        print_comparison(comparison)

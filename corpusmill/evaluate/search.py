@@ -1,0 +1,370 @@
+"""Search the weights of a mix, or how much of a scored source to keep."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cache
+from itertools import permutations
+from typing import Any
+
+import numpy as np
+
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.curate.select import selected_flags
+from corpusmill.evaluate.compare import Comparison, compare_samples, quick_tokens, require_text
+from corpusmill.evaluate.measure import Sample, draw, training_passages
+from corpusmill.evaluate.ngram_model import Counts, Floats, NgramModel
+from corpusmill.evaluate.targets import Passages, Targets
+from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS
+from corpusmill.settings.params import Params
+from corpusmill.settings.sources import MixedSource, SelectedSource
+
+# MERGED What the searches of `tune` share: a scale model of a large run, and a check on unseen text.
+
+PRESENT, TUNED = "present", "tuned"
+
+
+@dataclass(frozen=True)
+class Supply:
+    """What a source can give: its first tokens, and the size of all of it."""
+
+    sample: Sample
+    size: float  # in the encoding's unit; an estimate, unless the sample is all of it
+
+    @classmethod
+    def of(cls, passages: Passages, targets: Targets, tokens: int) -> "Supply":
+        sample = draw(passages, targets, tokens)
+        # A budget in bytes counts no delimiters.
+        kept = sample.drawn_tokens if targets.encoding.tokenizer else sample.drawn_bytes - sample.leaked_bytes
+        return cls(sample, int(passages.sizes.sum()) * kept / max(sample.drawn_bytes, 1))
+
+    def scaled(self, scale: float) -> Sample:
+        """A trial on part of the budget gets that part of the source, and repeats it as the run would."""
+        if scale == 1:
+            return self.sample
+        return self.sample.head(min(self.sample.tokens, max(1, round(self.size * scale))))
+
+
+class Judge:
+    """Scores trials on one half of the targets, and the outcome on the other."""
+
+    def __init__(self, targets: Targets) -> None:
+        self._searched, self._unseen = targets.halves()
+        self._weights = self._searched.weights()
+        self.model = NgramModel.for_scoring(self._searched.passages, targets.encoding.vocab_size)
+
+    def bits_per_byte(self, counts: Counts) -> float:
+        return float((self._searched.by_unit(self.model.bits(counts)) * self._weights).sum())
+
+    def gain(self, present: Sample, tuned: Sample) -> Comparison:
+        return compare_samples({PRESENT: present, TUNED: tuned}, self._unseen)
+
+
+# MERGED Search how much of a scored source to keep. Keeping less gives better text, and repeats it sooner.
+
+_KEEPS = (
+    1.0,
+    0.8,
+    0.6,
+    0.5,
+    0.4,
+    0.3,
+    0.25,
+    0.2,
+    0.15,
+    0.1,
+    0.07,
+    0.05,
+    0.03,
+    0.02,
+    0.01,
+    0.005,
+    0.002,
+    0.001,
+)
+_USUAL_REPEATS = 4
+_SAFE = 0.98  # of a size, which is an estimate, and whatever reads the source must build
+
+
+@dataclass(frozen=True)
+class Demand:
+    """How much a mix or a set of shards takes from a source."""
+
+    setting: str
+    budget: int
+    max_repeats: float
+    tokenizer: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    bits_per_byte: float
+    passes: float
+
+
+@dataclass(frozen=True)
+class TunedKeep:
+    present: float
+    keep: float
+    trials: dict[float, Trial]
+    budget: int
+    max_repeats: float
+    gain: Comparison
+
+
+def demand_on(params: Params, source: str) -> Demand | None:
+    for name, shards in params.shards.items():
+        if shards.source == source and shards.train_tokens:
+            budget = shards.train_tokens + shards.validation_tokens
+            return Demand(f"shards.{name}", budget, 1, shards.tokenizer)
+    for name, mix in params.sources.mixed.items():
+        annealed, last = (mix.anneal.share, mix.anneal.sources) if mix.anneal else (0, mix.sources)
+        phases = ((1 - annealed, mix.sources), (annealed, last))
+        share = sum(length * weights.get(source, 0) / sum(weights.values()) for length, weights in phases)
+        if taken := round(share * (mix.tokens or mix.bytes or 0)):
+            return Demand(f"sources.mixed.{name}", taken, mix.max_repeats, mix.tokenizer or BYTES)
+    return None
+
+
+def tune_keep(
+    selected: SelectedSource,
+    source: Snapshot,
+    scores: Floats,
+    targets: Targets,
+    *,
+    demand: Demand | None = None,
+    tokens: int | None = None,
+    setting: str,
+) -> TunedKeep:
+    """The budget is the `demand`, or else `tokens`, or else the size of the present selection."""
+    passages, present, judge = training_passages(source), selected.keep or 1.0, Judge(targets)
+
+    def supply(keep: float, tokens: int) -> Supply:
+        flags = selected_flags(scores, keep=keep, min_score=selected.min_score)
+        return Supply.of(passages[flags[passages.rows]], targets, tokens)
+
+    quick = tokens or quick_tokens(targets.encoding)
+    now = supply(present, quick)
+    require_text(setting, now.sample)
+    budget = demand.budget if demand else tokens or int(now.size)
+    repeats, tokens = demand.max_repeats if demand else _USUAL_REPEATS, min(quick, budget)
+
+    def trained(supply: Supply) -> Sample:
+        return supply.scaled(tokens / budget).head(tokens)
+
+    trials, best = {}, None
+    for keep in sorted({*_KEEPS, present}, reverse=True):
+        found = now if keep == present else supply(keep, tokens)
+        if budget > repeats * found.size * (1 if keep == present else _SAFE):
+            if keep > present:
+                continue
+            break
+        sample = trained(found)
+        trials[keep] = Trial(judge.bits_per_byte(judge.model.count(sample.passages.ids)), budget / found.size)
+        # Of equals, as under a `min_score` that cuts deeper, the present one stays.
+        rank = trials[keep].bits_per_byte, keep != present
+        if best is None or rank < best[0]:
+            best = rank, keep, sample
+    if best is None:
+        asker = demand.setting if demand else "--tokens"
+        raise CorpusmillError(
+            f"No `keep` gives {setting} the {budget} tokens that {asker} asks "
+            f"for, in {repeats:g} passes at most. Lower that budget."
+        )
+    return TunedKeep(present, best[1], trials, budget, repeats, judge.gain(trained(now), best[2]))
+
+
+# MERGED Search the weights of a mix, by moving weight from the source that misses it least to another.
+
+Parts = tuple[int, ...]  # a weight for each source, in ten-thousandths
+
+_WHOLE = 10_000
+_STEPS = (1600, 800, 400, 200, 100)
+_MOVES_TRIED = 3
+_LEAST_GAIN = 1e-5  # in bits per byte; less is not worth a change
+_TOKENS_FOR_SIZE = 2_000_000  # drawn at least, for that estimate
+_PREFIXES_KEPT = 6
+
+
+@dataclass(frozen=True)
+class TunedMix:
+    present: dict[str, float]  # scaled to 1
+    weights: dict[str, float]
+    passes: dict[str, float]  # over each source, at the new weights
+    budget: int
+    max_repeats: float
+    gain: Comparison
+
+
+def tune_mix(
+    mix: MixedSource,
+    sources: Mapping[str, Snapshot],
+    targets: Targets,
+    *,
+    tokens: int | None = None,
+    built: Mapping[str, Any] | None = None,
+    setting: str,
+) -> TunedMix:
+    """`built` is the `sources` of the built mix's manifest, which knows of near copies too."""
+    tokens, budget = tokens or quick_tokens(targets.encoding), mix.tokens or mix.bytes
+    usable = _usable(sources, mix)
+    drawn = max(min(tokens, budget or tokens), _TOKENS_FOR_SIZE)
+    supplies = {name: Supply.of(usable[name], targets, drawn) for name in sources}
+    sizes = {name: _size(supplies[name], usable[name], (built or {}).get(name)) for name in sources}
+    names, present = list(mix.sources), _shares(mix.sources)
+    annealed = mix.anneal.share if mix.anneal else 0
+    last = _shares(mix.anneal.sources) if mix.anneal else {}
+
+    def overall(weights: Mapping[str, float]) -> dict[str, float]:
+        return {
+            name: (1 - annealed) * weights.get(name, 0) + annealed * last.get(name, 0) for name in sources
+        }
+
+    used = {name: share for name, share in overall(present).items() if share}
+    if empty := [name for name in used if not sizes[name]]:
+        raise CorpusmillError(
+            f"params.yaml: {setting} has nothing to take from {empty[0]}, as all of it is held out, scored "
+            "or in another source too. Set its weight to 0."
+        )
+    # With no budget the mix ends where a source does, and the new weights must not make it smaller.
+    repeats = mix.max_repeats if budget else 1
+    budget = budget or int(min(sizes[name] / share for name, share in used.items()))
+    if (tokens := min(tokens, budget)) < FEWEST_TOKENS:
+        raise CorpusmillError(
+            f"params.yaml: {setting} has {budget} tokens, and tuning needs {FEWEST_TOKENS}."
+        )
+    most = {name: (repeats * sizes[name] / budget - overall({})[name]) / (1 - annealed) for name in names}
+    limits = [_limit(most[name], present[name]) for name in names]
+    if sum(limits) < _WHOLE - len(names):
+        raise CorpusmillError(
+            f"params.yaml: no weights give {setting} its budget of {budget}: its sources have about "
+            f"{sum(sizes.values()):.0f}, and max_repeats is {repeats:g}. "
+            "Lower the budget, or raise max_repeats."
+        )
+    if over := [name for name in names if present[name] * _SAFE > most[name]]:
+        warn(f"{setting}: the present weights read {over[0]} more often than max_repeats allows.")
+
+    judge = Judge(targets)
+    samples = {name: supply.scaled(tokens / budget) for name, supply in supplies.items()}
+    prefixes = {name: _Prefixes(judge.model, sample) for name, sample in samples.items()}
+
+    def weights_of(parts: Parts) -> dict[str, float]:
+        return {name: part / _WHOLE for name, part in zip(names, parts, strict=True)}
+
+    def quotas(weights: Mapping[str, float]) -> dict[str, int]:
+        return {name: round(share * tokens) for name, share in overall(weights).items() if share}
+
+    @cache
+    def loss(parts: Parts) -> float:
+        counts = (prefixes[name].counts(quota) for name, quota in quotas(weights_of(parts)).items())
+        return judge.bits_per_byte(sum(counts, judge.model.untrained()))
+
+    def mixed(weights: Mapping[str, float]) -> Sample:
+        return Sample.concatenate([samples[name].head(quota) for name, quota in quotas(weights).items()])
+
+    found = descend(loss, _start([present[name] for name in names], limits), limits)
+    unchanged = tuple(round(present[name] * _WHOLE) for name in names)
+    weights = weights_of(found if over or loss(found) < loss(unchanged) - _LEAST_GAIN else unchanged)
+    passes = {name: overall(weights)[name] * budget / max(sizes[name], 1) for name in names}
+    gain = judge.gain(mixed(present), mixed(weights))
+    return TunedMix(weights_of(unchanged), weights, passes, budget, repeats, gain)
+
+
+def descend(loss: Callable[[Parts], float], parts: Parts, limits: list[int]) -> Parts:
+    """Parts with the same sum, each within its limit, that no small move between two of them improves."""
+    for step in _STEPS:
+        while (better := _improve(loss, parts, limits, step)) != parts:
+            parts = better
+    return parts
+
+
+def _improve(loss: Callable[[Parts], float], parts: Parts, limits: list[int], step: int) -> Parts:
+    def changed(parts: Parts, changes: Mapping[int, int]) -> Parts:
+        return tuple(part + changes.get(place, 0) for place, part in enumerate(parts))
+
+    def slope(place: int, change: int) -> float:
+        return (loss(changed(parts, {place: change})) - loss(parts)) / abs(change) if change else math.inf
+
+    def moved(parts: Parts, giver: int, taker: int) -> Parts:
+        amount = min(step, parts[giver], limits[taker] - parts[taker])
+        return changed(parts, {giver: -amount, taker: amount})
+
+    # Measure each source's slope down and up once, rank all pairs by the sum, and try only the best pairs.
+    giving = [slope(place, -min(step, part)) for place, part in enumerate(parts)]
+    taking = [slope(place, min(step, limits[place] - part)) for place, part in enumerate(parts)]
+    pairs = sorted(permutations(range(len(parts)), 2), key=lambda pair: giving[pair[0]] + taking[pair[1]])
+    for giver, taker in pairs[:_MOVES_TRIED]:
+        best = parts
+        while loss(further := moved(best, giver, taker)) < loss(best) - _LEAST_GAIN:
+            best = further
+        if best != parts:
+            return best
+    return parts
+
+
+def _shares(weights: Mapping[str, float]) -> dict[str, float]:
+    return {name: weight / sum(weights.values()) for name, weight in weights.items()}
+
+
+def _usable(sources: Mapping[str, Snapshot], mix: MixedSource) -> dict[str, Passages]:
+    """As in the mix, a copy stays in the smallest source that has it."""
+    usable, seen = {}, np.zeros(0, np.uint64)
+    for name in sorted(sources, key=lambda name: (sources[name].manifest["text_bytes"], name)):
+        passages = training_passages(sources[name])
+        usable[name] = passages[~np.isin(passages.documents, seen)].distinct() if mix.dedup else passages
+        seen = np.concatenate([seen, passages.documents])
+    return usable
+
+
+def _size(supply: Supply, passages: Passages, built: Mapping[str, Any] | None) -> float:
+    if not built or built["sha256"] != passages.source.manifest["sha256"] or not supply.size:
+        return supply.size
+    sample = supply.sample
+    estimated_bytes = int(passages.sizes.sum()) * (1 - sample.leaked_bytes / sample.drawn_bytes)
+    return supply.size * min(1.0, int(built["available_bytes"]) / estimated_bytes)
+
+
+def _limit(most: float, present: float) -> int:
+    """The highest weight to try. `most` is an estimate, so a present weight just over it may stay."""
+    allowed = max(most * _SAFE, present if present * _SAFE <= most else 0)
+    return min(math.floor(allowed * _WHOLE + 1e-6), _WHOLE)
+
+
+def _start(present: list[float], limits: list[int]) -> Parts:
+    """The present weights, with what is over a limit given to the sources that have most room."""
+    parts = [
+        min(round(weight * 100) * _WHOLE // 100, limit) for weight, limit in zip(present, limits, strict=True)
+    ]
+    for place in sorted(range(len(parts)), key=lambda place: parts[place] - limits[place]):
+        parts[place] += max(-parts[place], min(_WHOLE - sum(parts), limits[place] - parts[place]))
+    return tuple(parts)
+
+
+class _Prefixes:
+    """The counts of a sample's first tokens, found from those of the nearest number asked for before."""
+
+    def __init__(self, model: NgramModel, sample: Sample) -> None:
+        self._model, self._ids = model, sample.passages.ids
+        self._known: dict[int, Counts] = {}
+        self._whole: Counts | None = None
+
+    def counts(self, tokens: int) -> Counts:
+        passes, rest = divmod(tokens, len(self._ids))
+        if not passes:
+            return self._head(rest)
+        if self._whole is None:
+            self._whole = self._head(len(self._ids))
+        return self._whole * np.int32(passes) + self._head(rest)
+
+    def _head(self, tokens: int) -> Counts:
+        nearest = min([*self._known, 0], key=lambda known: abs(known - tokens))
+        counts = self._known[nearest] if nearest in self._known else self._model.untrained()
+        if nearest != tokens:
+            between = self._model.count(self._ids, min(nearest, tokens), max(nearest, tokens))
+            counts = counts + between if tokens > nearest else counts - between
+        self._known.pop(tokens, None)  # so that it is the newest
+        self._known[tokens] = counts
+        if len(self._known) > _PREFIXES_KEPT:
+            del self._known[next(iter(self._known))]
+        return counts

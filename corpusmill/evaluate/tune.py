@@ -1,0 +1,165 @@
+"""`corpusmill tune`: search a mix's weights, or a selected source's `keep`, for the lowest bits per byte."""
+
+import argparse
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.snapshots import MANIFEST, open_snapshot
+from corpusmill.core.terminal import prepare_output
+from corpusmill.curate.select import read_scores
+from corpusmill.evaluate.compare import (
+    Comparison,
+    add_shared_arguments,
+    built_tokenizer,
+    open_encoding,
+    open_sources,
+    open_targets,
+    print_comparison,
+    print_table,
+    require_sources,
+    score_as_json,
+    sources_on,
+    unit_of,
+    warn_if_stale,
+)
+from corpusmill.evaluate.search import PRESENT, TUNED, demand_on, tune_keep, tune_mix
+from corpusmill.project.editing import set_params
+from corpusmill.settings.evaluation import BYTES
+from corpusmill.settings.params import Params, load_params
+from corpusmill.settings.sources import scores_path
+
+
+@dataclass(frozen=True)
+class _Proposal:
+    changes: Mapping[str, float]  # by dotted key; none if the present settings are the best found
+    found: dict[str, Any]  # for --json
+    table: list[list[str]]
+    budget: int
+    max_repeats: float
+    remark: str
+    gain: Comparison
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("source", metavar="SOURCE", help="a mixed or a selected source")
+    add_shared_arguments(parser, tokens="the source's budget, up to a quick one")
+    parser.add_argument("--write", action="store_true", help="put what is found in params.yaml")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    prepare_output()
+    params, name = load_params(), arguments.source
+    require_sources(params, [name])
+    if not (tunable := [*params.sources.mixed, *params.sources.selected]) or name not in tunable:
+        advice = f"Name one: {', '.join(tunable)}." if tunable else "Add one to params.yaml."
+        raise CorpusmillError(
+            f"Only a mixed or a selected source has something to tune, and {name} is neither. {advice}"
+        )
+    search = _mix if name in params.sources.mixed else _selected
+    proposal = search(params, name, sources_on(arguments), arguments.tokens)
+    is_written = arguments.write and bool(proposal.changes)
+    if arguments.json:
+        gain = proposal.gain
+        report = {
+            "format_version": 1,
+            "name": name,
+            **proposal.found,
+            **score_as_json(gain.candidates[TUNED]),
+            "present_bits_per_byte": gain.candidates[PRESENT].overall.bits_per_byte,
+            "budget": proposal.budget,
+            "max_repeats": proposal.max_repeats,
+            "tokens": gain.tokens,
+            "tokenizer": gain.tokenizer,
+        }
+        print(json.dumps(report, indent=2))
+    else:
+        _print(name, proposal)
+    if is_written:
+        if (verdict := proposal.gain.candidates[TUNED].overall.verdict) != "better":
+            warn(f"On text that the search did not see, the verdict on what is written is {verdict}.")
+        set_params(proposal.changes)
+    if proposal.changes and not arguments.json:
+        print(
+            "Written to params.yaml. `dvc repro` builds it."
+            if is_written
+            else "--write puts it in params.yaml."
+        )
+
+
+def _mix(params: Params, name: str, on: list[str], tokens: int | None) -> _Proposal:
+    mix, setting, path = params.sources.mixed[name], f"sources.mixed.{name}", layout.snapshot_path(name)
+    if len(mix.sources) < 2:
+        raise CorpusmillError(
+            f"params.yaml: {setting} has one source, so there are no weights to tune. Add another."
+        )
+    sources = open_sources(params, list(mix.sources | (mix.anneal.sources if mix.anneal else {})))
+    warn_if_stale(params, [*sources, *on])
+    targets = open_targets(params, on, sources, open_encoding(mix.tokenizer or BYTES, sources))
+    built = open_snapshot(path).manifest.get("sources") if (path / MANIFEST).exists() else None
+    tuned = tune_mix(mix, sources, targets, tokens=tokens, built=built, setting=setting)
+    present = tuned.present
+    passes = {source: round(count, 2) for source, count in tuned.passes.items()}
+    table = [["source", "present", "tuned", "passes"]]
+    table += [
+        [each, f"{present[each]:.4f}", f"{tuned.weights[each]:.4f}", f"{passes[each]:.2f}"]
+        for each in present
+    ]
+    changes = {f"{setting}.sources.{source}": weight for source, weight in tuned.weights.items()}
+    no_budget = f"It has no budget, so nothing repeats. Set {setting}.{unit_of(tuned.gain)} to allow that."
+    return _Proposal(
+        changes if tuned.weights != present else {},
+        {"weights": tuned.weights, "present": present, "passes": passes},
+        table,
+        tuned.budget,
+        tuned.max_repeats,
+        "" if mix.tokens or mix.bytes else no_budget,
+        tuned.gain,
+    )
+
+
+def _selected(params: Params, name: str, on: list[str], tokens: int | None) -> _Proposal:
+    selected, setting = params.sources.selected[name], f"sources.selected.{name}"
+    sources, demand = open_sources(params, [selected.source]), demand_on(params, name)
+    scores = read_scores(scores_path(name), sources[selected.source])
+    warn_if_stale(params, [*sources, *on])
+    encoding = open_encoding(demand.tokenizer if demand else built_tokenizer(params, [name]), sources)
+    targets = open_targets(params, on, sources, encoding)
+    tuned = tune_keep(
+        selected, sources[selected.source], scores, targets, demand=demand, tokens=tokens, setting=setting
+    )
+    table = [["keep", "bits/byte", "passes", ""]]
+    for keep, trial in tuned.trials.items():
+        marks = [PRESENT] * (keep == tuned.present) + [TUNED] * (keep == tuned.keep)
+        table.append([f"{keep:g}", f"{trial.bits_per_byte:.4f}", f"{trial.passes:.2f}", ", ".join(marks)])
+    trials = [
+        {"keep": keep, **{key: round(figure, 5) for key, figure in asdict(trial).items()}}
+        for keep, trial in tuned.trials.items()
+    ]
+    size = "--tokens" if tokens else "its present size; --tokens sets another"
+    return _Proposal(
+        {f"{setting}.keep": tuned.keep} if tuned.keep != tuned.present else {},
+        {"keep": tuned.keep, "present": tuned.present, "trials": trials},
+        table,
+        tuned.budget,
+        tuned.max_repeats,
+        f"That is {f'what {demand.setting} takes from it' if demand else size}.",
+        tuned.gain,
+    )
+
+
+def _print(name: str, proposal: _Proposal) -> None:
+    limit = f"up to {proposal.max_repeats:g} passes" if proposal.max_repeats > 1 else "one pass"
+    print(
+        f"{name}, for {proposal.budget:,} {unit_of(proposal.gain)} in {limit}. {proposal.remark}".strip(),
+        end="\n\n",
+    )
+    print_table(proposal.table, right=(1, 2))
+    if proposal.changes:
+        print("\nOn the half of the scored text that the search did not see:")
+        print_comparison(proposal.gain)
+    else:
+        print("\nThe search found nothing better than the present settings.")

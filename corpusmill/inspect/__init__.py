@@ -1,0 +1,1 @@
+"""Ways to look at a built project: `show`, `diff` and the report."""

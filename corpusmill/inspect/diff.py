@@ -1,0 +1,264 @@
+"""Say what differs between two revisions of a project."""
+
+import argparse
+import filecmp
+import tempfile
+import textwrap
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.artifacts.open import open_artifact
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.terminal import one_line, prepare_output
+from corpusmill.inspect import diff_contents as tokens
+from corpusmill.inspect.diff_contents import (
+    Documents,
+    Keys,
+    column_keys,
+    document_changes,
+    place_keys,
+    text_keys,
+)
+from corpusmill.inspect.diff_revisions import Revision, metric_changes, setting_changes, verdict_changes
+from corpusmill.settings.base import Output
+from corpusmill.sft.store import open_split
+from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
+
+# MERGED Go through the settings and every artifact of two revisions, and say what differs.
+
+
+@dataclass(frozen=True)
+class _Side:
+    """One revision's side of an output."""
+
+    revision: Revision
+    output: Output
+
+    @cached_property
+    def metrics(self) -> dict[str, Any]:
+        return self.revision.metrics(self.output.metrics)
+
+    @property
+    def place(self) -> Path | None:
+        return self.revision.locate(self.output.path)
+
+
+@dataclass
+class Comparison:
+    old: Revision
+    new: Revision
+    examples: int
+    _documents: dict[Path, Documents] = field(default_factory=dict)
+    _tokenizers: dict[Path, Tokenizer] = field(default_factory=dict)
+
+    def sections(self) -> Iterator[tuple[str, list[str]]]:
+        """Each heading and its lines, as they are worked out. An unchanged output has no lines."""
+        unbuilt = dict.fromkeys([*_unbuilt_settings(self.old), *_unbuilt_settings(self.new)])
+        yield "settings", [*setting_changes(self.old.params, self.new.params), *unbuilt]
+        for name in {**self.old.outputs, **self.new.outputs}:
+            named = [side for revision in (self.old, self.new) if (side := _side(revision, name))]
+            built = [side for side in named if side.metrics]
+            if len(built) == 2:
+                yield name, list(self._changes(*built))
+            elif built:
+                yield name, list(_only_in(built[0], is_new=built[0].revision is self.new))
+            elif len(named) == 1:
+                yield name, [f"only in the settings of {named[0].revision.name}, and not built"]
+
+    def _changes(self, old: _Side, new: _Side) -> Iterator[str]:
+        if new.output.reader == "metrics":
+            return chain(verdict_changes(old.metrics, new.metrics), metric_changes(old.metrics, new.metrics))
+        by_reader = {
+            "snapshot": self._source_changes,
+            "held_out": self._held_out_changes,
+            "tokenizer": self._vocabulary_changes,
+            "bundle": self._vocabulary_changes,
+        }
+        return _with_metrics(by_reader.get(new.output.reader, self._artifact_changes), old, new)
+
+    def _source_changes(self, old: _Side, new: _Side) -> Iterator[str]:
+        assert old.place and new.place
+        # The source that each side was made from. A local or Hub source has none, so take the side itself.
+        inputs = [_source(side.revision, side.metrics.get("source")) or side for side in (old, new)]
+
+        def same_input(place: Keys) -> bool:
+            if inputs[0].metrics.get("sha256") == inputs[1].metrics.get("sha256"):
+                return True
+            texts = [self._snapshot(each.place).texts_at(place)[0] for each in inputs if each.place]
+            return len(texts) == 2 and bool(texts[0] == texts[1])
+
+        before, after = self._snapshot(old.place), self._snapshot(new.place)
+        return document_changes(before, after, same_input, self.examples)
+
+    def _held_out_changes(self, old: _Side, new: _Side) -> Iterator[str]:
+        assert old.place and new.place
+        for name in {**old.metrics["sources"], **new.metrics["sources"]}:
+            having = [side for side in (old, new) if name in side.metrics["sources"]]
+            if len(having) == 1:
+                yield f"{name}: only in {having[0].revision.name}"
+            elif not _same_bytes(old.place / name, new.place / name):
+                before, after = self._snapshot(old.place / name), self._snapshot(new.place / name)
+                counts, *examples = document_changes(before, after, lambda _: False, self.examples)
+                yield from (f"{name} {counts}", *examples)
+
+    def _vocabulary_changes(self, old: _Side, new: _Side) -> Iterator[str]:
+        assert old.place and new.place
+        return tokens.vocabulary_changes(
+            self._tokenizer(old.place), self._tokenizer(new.place), self.examples
+        )
+
+    def _artifact_changes(self, old: _Side, new: _Side) -> Iterator[str]:
+        before, after = self._version(old), self._version(new)
+        yield from tokens.row_changes(before, after, self._document_keys, self.examples)
+        yield from tokens.usage_changes(before, after, self.examples)
+
+    def _version(self, side: _Side) -> tokens.Version:
+        revision, output, sha256 = side.revision, side.output, side.metrics.get("tokenizer_sha256")
+        assert side.place and output.tokenizer
+        contents = open_artifact(side.place, output.origins and revision.locate(output.origins))
+        settings = revision.built_with(output)
+        paths = [*(Path(settings[key]) for key in settings if key.endswith(".tokenizer")), output.tokenizer]
+        # One outside the project has no history, but its hash tells whether it is still the same.
+        places = (each for each in [*map(revision.locate, paths), *paths] if each and each.exists())
+        tokenizer = next((each for each in map(self._tokenizer, places) if each.sha256 == sha256), None)
+        labelled = contents.splits if contents.manifest.get("kind") == "kto" else ()
+        labels = {name: open_split(side.place, name, any_kind=True).labels for name in labelled}
+        return tokens.Version(contents, tokenizer, sha256, side.metrics.get("shuffle") == "tokens", labels)
+
+    def _document_keys(self, old: pa.Table, new: pa.Table) -> tuple[Keys, Keys, str]:
+        """Key each row by its document's text, as an edit moves lines and a source may be renamed.
+
+        Where both sides come from the same snapshots, the file and line are as good, and need no text.
+        """
+        sides = [(self.old, old), (self.new, new)]
+        names = [origins["source"].unique().to_pylist() for _, origins in sides]
+        hashes = [
+            {
+                name: (side := _source(revision, name)) and side.metrics.get("sha256")
+                for name in {*names[0], *names[1]}
+            }
+            for revision, _ in sides
+        ]
+        places = [place_keys(origins) for _, origins in sides]
+        if hashes[0] == hashes[1] and set(names[0]) == set(names[1]):
+            # With the source's name, as two datasets may give their files the same names.
+            return (
+                places[0] ^ column_keys(old["source"]),
+                places[1] ^ column_keys(new["source"]),
+                "source document",
+            )
+        keys = [each.copy() for each in places]
+        for (revision, origins), sources, side_keys in zip(sides, names, keys, strict=True):
+            of_rows = column_keys(origins["source"])
+            for name, key in zip(sources, text_keys(sources), strict=True):
+                if not (source := _source(revision, name)):  # the user's own base
+                    continue
+                if (folder := source.place) is None:
+                    return places[0], places[1], "file and line, as a source is not in the cache"
+                rows = np.flatnonzero(of_rows == key)
+                side_keys[rows] = self._snapshot(folder).texts_at(side_keys[rows])
+        return keys[0], keys[1], "source document"
+
+    def _snapshot(self, folder: Path) -> Documents:
+        return self._documents.setdefault(folder, Documents(folder))
+
+    def _tokenizer(self, place: Path) -> Tokenizer:
+        if place not in self._tokenizers:
+            self._tokenizers[place] = load_tokenizer(place, fast=False)
+        return self._tokenizers[place]
+
+
+def _side(revision: Revision, name: str) -> _Side | None:
+    return _Side(revision, revision.outputs[name]) if name in revision.outputs else None
+
+
+def _source(revision: Revision, name: str | None) -> _Side | None:
+    return _side(revision, f"raw/{name}") if name else None
+
+
+def _with_metrics(
+    content_changes: Callable[[_Side, _Side], Iterator[str]], old: _Side, new: _Side
+) -> Iterator[str]:
+    from_metrics = list(metric_changes(old.metrics, new.metrics))
+    md5 = old.revision.locked_hash(old.output.path)
+    if old.place and new.place:
+        if not _same_bytes(old.place, new.place):
+            try:
+                lines = list(content_changes(old, new))
+            except CorpusmillError as error:
+                lines = [f"only the metrics are compared: {_without_scratch(str(error), old, new)}"]
+            yield from lines if lines or from_metrics else ["its files differ, but not its vocabulary"]
+    elif from_metrics or not (md5 and md5 == new.revision.locked_hash(new.output.path)):
+        missing = " and ".join(side.revision.name for side in (old, new) if side.place is None)
+        yield f"not in the cache for {missing}, so only the metrics are compared; try `dvc fetch -A`"
+    yield from from_metrics
+
+
+def _without_scratch(message: str, *sides: _Side) -> str:
+    for side in sides:
+        message = message.replace(f"{side.revision.scratch.as_posix()}/", f"{side.revision.name}:")
+    return message
+
+
+def _only_in(side: _Side, *, is_new: bool) -> Iterator[str]:
+    yield f"only in {side.revision.name}"
+    yield from metric_changes({}, side.metrics) if is_new else metric_changes(side.metrics, {})
+
+
+def _same_bytes(old: Path, new: Path) -> bool:
+    if old.is_dir() and new.is_dir():
+        names = [{file.name for file in folder.iterdir()} - {".DS_Store"} for folder in (old, new)]
+        return names[0] == names[1] and all(_same_bytes(old / name, new / name) for name in names[0])
+    return old.samefile(new) or filecmp.cmp(old, new, shallow=False)
+
+
+def _unbuilt_settings(revision: Revision) -> Iterator[str]:
+    if not revision.runs:
+        yield f"{revision.name} has no dvc.lock, so none of its data was built"
+    elif keys := revision.unbuilt_settings():
+        yield f"the data of {revision.name} was built before a change to {', '.join(keys)}"
+
+
+# MERGED `corpusmill diff`: show the settings that changed between two revisions, and what that did to the
+# data.
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("old", metavar="REV_A", help="a commit, branch, tag, experiment or `workspace`")
+    parser.add_argument("new", metavar="REV_B", nargs="?", default="workspace", help="default: workspace")
+    parser.add_argument(
+        "--examples",
+        metavar="N",
+        type=int,
+        default=2,
+        help="rows to show of each kind of change (default: 2)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from corpusmill.inspect.diff_revisions import open_revision
+
+    if arguments.examples < 0:
+        raise CorpusmillError(f"--examples is {arguments.examples}. Set it to 0 or more.")
+    prepare_output()
+    with tempfile.TemporaryDirectory() as scratch:
+        old, new = (open_revision(getattr(arguments, side), Path(scratch, side)) for side in ("old", "new"))
+        unchanged = []
+        for heading, lines in Comparison(old, new, arguments.examples).sections():
+            if lines:
+                print(heading, *(f"  {one_line(line)}" for line in lines), sep="\n", end="\n\n", flush=True)
+            else:
+                unchanged.append(heading)
+    if unchanged:
+        print(
+            textwrap.fill(
+                f"unchanged: {', '.join(unchanged)}", 100, subsequent_indent="  ", break_on_hyphens=False
+            )
+        )

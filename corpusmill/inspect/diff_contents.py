@@ -1,0 +1,339 @@
+"""Compare two versions of a source, a vocabulary or an artifact by their content."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import xxhash
+from numpy.typing import NDArray
+
+from corpusmill.artifacts.open import BATCH_TOKENS, Contents, Split
+from corpusmill.core.arrays import Ids, offsets_of, scramble, text_buffers, to_numpy
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
+from corpusmill.core.terminal import progress
+from corpusmill.curate.step import read_dropped
+from corpusmill.inspect.documents import documents_at
+from corpusmill.tokens.tokenizer import Tokenizer
+
+# MERGED Which entries of its vocabulary an artifact uses, and how often.
+
+# By the tokenizer's hash. Its artifacts use mostly the same entries, so each is spelled only once.
+_spellers: dict[str, Callable[[int], bytes]] = {}
+
+
+@dataclass(frozen=True)
+class Usage:
+    pieces: Counter[bytes]  # by their bytes, which compare across tokenizers; markers left out
+    ranked: list[int]  # the count of every entry in use, markers too, highest first
+
+    @cached_property
+    def bytes_per_token(self) -> float:
+        """Of the text that the tokens spell. For a vocab bundle, that is the folded text."""
+        spelled = sum(len(piece) * count for piece, count in self.pieces.items())
+        return round(spelled / max(1, self.pieces.total()), 4)
+
+
+def measure_usage(splits: Iterable[Split], tokenizer: Tokenizer) -> Usage:
+    def count(ids: Ids) -> Ids:
+        if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
+            raise CorpusmillError("it has ids outside its tokenizer. `corpusmill verify` says where.")
+        return np.bincount(ids, minlength=tokenizer.vocab_size)
+
+    batches = (
+        each.read(at, at + BATCH_TOKENS) for each in splits for at in range(0, len(each), BATCH_TOKENS)
+    )
+    counts = sum(thread_map(count, batches), np.zeros(tokenizer.vocab_size, np.int64))
+    used, markers = np.flatnonzero(counts), set(tokenizer.markers.values())
+    piece_of = _spellers.setdefault(tokenizer.sha256, cache(tokenizer.vocabulary().piece))
+    pieces: dict[bytes, int] = {}
+    for token, times in zip(used.tolist(), counts[used].tolist(), strict=True):
+        if token not in markers:
+            piece = piece_of(token)
+            pieces[piece] = pieces.get(piece, 0) + times
+    return Usage(Counter(pieces), np.sort(counts[used])[::-1].tolist())
+
+
+def piece_label(piece: bytes) -> str:
+    r"""A token with its white space made visible: b" a\n" -> "␣a\n". Part of a character shows as bytes."""
+    text = piece.decode(errors="backslashreplace")
+    return text.replace(" ", "␣").replace("\n", r"\n").replace("\t", r"\t")
+
+
+# MERGED Match the rows of two versions by 64-bit keys, repeats counted, and word the result.
+
+Keys: TypeAlias = NDArray[np.uint64]
+Example: TypeAlias = tuple[str, str]  # where it came from, and its text
+
+_EXAMPLE_CHARACTERS = 70
+_CONTEXT_CHARACTERS = 20
+
+
+def keys_of(values: NDArray[Any], starts: Ids, ends: Ids) -> Keys:
+    flat = np.ascontiguousarray(values).data
+    bounds = zip(starts.tolist(), ends.tolist(), strict=True)
+    return np.fromiter(
+        (xxhash.xxh3_64_intdigest(flat[start:end]) for start, end in bounds), np.uint64, len(starts)
+    )
+
+
+def surplus(keys: Keys, others: Keys) -> NDArray[np.intp]:
+    """The rows of `keys` left once each of `others` has cancelled one: [5, 7, 5], [5] -> [1, 2]"""
+    order = np.argsort(keys, kind="stable")
+    ours, theirs = keys[order], np.sort(others)
+    repeat = np.arange(len(ours)) - np.searchsorted(ours, ours)
+    return np.sort(order[repeat >= np.searchsorted(theirs, ours, "right") - np.searchsorted(theirs, ours)])
+
+
+@dataclass(frozen=True)
+class Change:
+    removed: NDArray[np.intp]
+    added: NDArray[np.intp]
+    common: int
+    same_order: bool
+
+    @classmethod
+    def between(cls, old: Keys, new: Keys) -> "Change":
+        removed = surplus(old, new)
+        return cls(removed, surplus(new, old), len(old) - len(removed), np.array_equal(old, new))
+
+    def __str__(self) -> str:
+        if len(self.removed) or len(self.added):
+            return f"{len(self.added):,} added, {len(self.removed):,} removed, {self.common:,} in both"
+        return f"the same {self.common:,}" + ("" if self.same_order else ", in another order")
+
+    def examples(
+        self, old: Callable[[int], Example], new: Callable[[int], Example], count: int
+    ) -> Iterator[str]:
+        removed = [old(row) for row in self.removed[:count].tolist()]
+        added = [new(row) for row in self.added[:count].tolist()]
+        yield from _excerpts("-", removed, added)
+        yield from _excerpts("+", added, removed)
+
+
+def place_of(file: str, line: int) -> str:
+    return f"{file}:{line}" if line else file
+
+
+def _excerpts(sign: str, examples: Sequence[Example], others: Sequence[Example]) -> Iterator[str]:
+    """An edited document is shown from just before the edit."""
+    for place, text in examples:
+        other = dict(others).get(place, text)
+        alike = len(os.path.commonprefix([text, other])) if other != text else 0  # noqa: RUF071
+        start = max(0, alike - _CONTEXT_CHARACTERS)
+        end = start + _EXAMPLE_CHARACTERS
+        yield f"  {sign} {place}  {'...' * (start > 0)}{text[start:end]}{'...' * (end < len(text))}"
+
+
+# MERGED Compare two snapshots of a source by the text of their documents.
+
+
+def text_keys(texts: "pa.Array | pa.ChunkedArray | list[str]") -> Keys:
+    data, offsets = text_buffers(texts)
+    return keys_of(data, offsets[:-1], offsets[1:])
+
+
+def column_keys(column: pa.ChunkedArray) -> Keys:
+    """`text_keys` for a column with few distinct values."""
+    encoded = pc.dictionary_encode(column.combine_chunks())
+    return text_keys(encoded.dictionary)[to_numpy(encoded.indices)]
+
+
+def place_keys(table: pa.Table) -> Keys:
+    return scramble(column_keys(table["file"]) + to_numpy(table["line"]).astype(np.uint64))
+
+
+@dataclass
+class Documents:
+    folder: Path
+
+    @cached_property
+    def _snapshot(self) -> Snapshot:
+        return open_snapshot(self.folder)
+
+    @cached_property
+    def keys(self) -> tuple[Keys, Keys]:
+        """Of each document's text, and of its file and line."""
+        parts = []
+        # Not `Snapshot.map`, which may use a cluster.
+        with progress(self.folder.name, total=len(self._snapshot)) as bar:
+            for part in thread_map(_piece_keys, self._snapshot.pieces):
+                parts.append(part)
+                bar.update(len(part[0]))
+        texts, places = zip(*parts, strict=True)
+        return np.concatenate(texts), np.concatenate(places)
+
+    def texts_at(self, places: Keys) -> Keys:
+        """The text key of the document at each place. Sections of one long line count as the first."""
+        texts, known = self.keys
+        order = np.argsort(known, kind="stable")
+        found = order.take(np.searchsorted(known[order], places), mode="clip")
+        return np.where(known[found] == places, texts[found], places)
+
+    def example(self, row: int) -> Example:
+        document = documents_at(self._snapshot, [row])[row]
+        return place_of(document.origin.file, document.origin.line), document.text
+
+    def drop_reason(self, place: str) -> str | None:
+        """Why its step dropped the document at `place`, if it did."""
+        listed = (each for each in read_dropped(self.folder) if place_of(each["file"], each["line"]) == place)
+        return next((each["reason"] for each in listed), None)
+
+
+def _piece_keys(piece: Piece) -> tuple[Keys, Keys]:
+    table = piece.read(["text", "file", "line"])
+    return text_keys(table["text"]), place_keys(table)
+
+
+def document_changes(
+    old: Documents, new: Documents, same_input: Callable[[Keys], bool], examples: int
+) -> Iterator[str]:
+    """A drop reason is kept by place, so it holds only where the step read the same text there both times."""
+
+    def explained(ours: Documents, theirs: Documents, row: int, verb: str) -> Example:
+        place, text = ours.example(row)
+        reason = theirs.drop_reason(place)
+        if reason and same_input(ours.keys[1][row : row + 1]):
+            place += f" ({verb}: {reason})"
+        return place, text
+
+    change = Change.between(old.keys[0], new.keys[0])
+    yield f"documents: {change}"
+    yield from change.examples(
+        lambda row: explained(old, new, row, "dropped"),
+        lambda row: explained(new, old, row, "was dropped"),
+        examples,
+    )
+
+
+# MERGED Compare two versions of a vocabulary, or of an artifact of tokens.
+#
+# Rows are matched by their ids where both sides have one tokenizer. Ids of different tokenizers don't
+# compare, nor do their decoded windows, which end at different places. So rows are also matched by the
+# document that they came from.
+
+_UNITS = {"windows": "rows", "stream": "documents", "sft": "examples", "shards": "documents"}
+_EXAMPLE_TOKENS = 100_000  # decoded in search of the place where two versions part
+_PIECES_AN_EXAMPLE = 4
+
+DocumentKeys: TypeAlias = Callable[[pa.Table, pa.Table], tuple[Keys, Keys, str]]
+
+
+@dataclass
+class Version:
+    contents: Contents
+    tokenizer: Tokenizer | None
+    tokenizer_sha256: str | None
+    shuffled_tokens: bool
+    labels: dict[str, NDArray[np.bool_] | None]  # of a KTO set, by split
+
+    def rows(self, name: str) -> "_KeyedSplit":
+        split = self.contents.splits.get(name, Split(()))
+        try:
+            return _KeyedSplit(
+                self, split.cut_by_origins(), split.origins and split.origins.table(), self.labels.get(name)
+            )
+        except CorpusmillError:  # the origins are absent, or those of another build
+            return _KeyedSplit(self, split, None, self.labels.get(name))
+
+
+@dataclass
+class _KeyedSplit:
+    version: Version
+    split: Split
+    origins: pa.Table | None
+    labels: NDArray[np.bool_] | None
+
+    @cached_property
+    def _scan(self) -> tuple[Keys, Ids]:
+        """Each row's key, and the offsets. A shard's dtype and the place of its delimiter don't count."""
+        contents, tokenizer = self.version.contents, self.version.tokenizer
+        delimiter = contents.manifest.get("delimiter_id", tokenizer.roles.get("eos") if tokenizer else None)
+        before = int(self.split.delimiter_first)
+        after = int(contents.kind == "shards" and not before)
+        keys, lengths, start = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)], 0
+        with progress("comparing", total=len(self.split), unit="token") as bar:
+            for batch in self.split.batches(delimiter):
+                ids = batch.ids.astype(np.int32, copy=False)
+                if self.split.mask is not None:
+                    ids = np.where(self.split.mask[start : start + len(ids)], ~ids, ids)
+                keys.append(keys_of(ids, batch.offsets[:-1] + before, batch.offsets[1:] - after))
+                lengths.append(batch.lengths)
+                start += len(ids)
+                bar.update(len(ids))
+        return np.concatenate(keys), offsets_of(np.concatenate(lengths))
+
+    @property
+    def keys(self) -> Keys:
+        """An answer that changes sides is another example, though its ids are the same."""
+        keys = self._scan[0]
+        if self.version.contents.manifest.get("kind") == "dpo":
+            return np.where(np.arange(len(keys)) % 2, ~keys, keys)
+        return keys if self.labels is None else np.where(self.labels, keys, ~keys)
+
+    def example(self, row: int) -> Example:
+        offsets = self._scan[1] if self.split.offsets is None else self.split.offsets
+        start, stop = offsets[row : row + 2].tolist()
+        ids, tokenizer = self.split.read(start, min(stop, start + _EXAMPLE_TOKENS)), self.version.tokenizer
+        text = tokenizer.decode(ids) if tokenizer else " ".join(map(str, ids.tolist()))
+        if self.origins is None or self.version.shuffled_tokens:
+            return f"row {row}", text
+        [origin] = self.origins.slice(row, 1).to_pylist()
+        return place_of(origin["file"], origin["line"]), text
+
+
+def row_changes(old: Version, new: Version, document_keys: DocumentKeys, examples: int) -> Iterator[str]:
+    names = {**old.contents.splits, **new.contents.splits}
+    same_tokenizer = old.tokenizer_sha256 == new.tokenizer_sha256
+    for name in names:
+        label = f"{name} " * (len(names) > 1) + _UNITS[new.contents.kind]
+        before, after = old.rows(name), new.rows(name)
+        changes = {}
+        if same_tokenizer or not (len(before.split) and len(after.split)):
+            changes[label] = Change.between(before.keys, after.keys)
+        if before.origins is not None and after.origins is not None:
+            old_keys, new_keys, basis = document_keys(before.origins, after.origins)
+            by_document = Change.between(old_keys, new_keys)
+            if str(by_document) not in map(str, changes.values()):
+                changes[f"{label}, by {basis}"] = by_document
+        if not changes:
+            yield f"{label}: not compared, as the tokenizers differ and the origins are not in the cache"
+        for index, (heading, change) in enumerate(changes.items()):
+            yield f"{heading}: {change}"
+            if index == 0:
+                yield from change.examples(before.example, after.example, examples)
+
+
+def usage_changes(old: Version, new: Version, examples: int) -> Iterator[str]:
+    if not (old.tokenizer and new.tokenizer):
+        yield "vocabulary in use: not compared, as a tokenizer is not in the cache"
+        return
+    before = measure_usage(old.contents.splits.values(), old.tokenizer)
+    after = measure_usage(new.contents.splits.values(), new.tokenizer)
+    if before.bytes_per_token != after.bytes_per_token:
+        yield f"bytes per token: {before.bytes_per_token} -> {after.bytes_per_token}"
+    by_count = ([piece for piece, _ in usage.pieces.most_common()] for usage in (before, after))
+    yield from _piece_changes("vocabulary in use", *by_count, examples=examples)
+
+
+def vocabulary_changes(old: Tokenizer, new: Tokenizer, examples: int) -> Iterator[str]:
+    by_id = (map(each.vocabulary().piece, range(each.vocab_size)) for each in (old, new))
+    return _piece_changes("vocabulary", *by_id, examples=examples)
+
+
+def _piece_changes(label: str, *sides: Iterable[bytes], examples: int) -> Iterator[str]:
+    old, new = map(dict.fromkeys, sides)
+    lost, gained = [piece for piece in old if piece not in new], [piece for piece in new if piece not in old]
+    if lost or gained:
+        yield f"{label}: {len(gained):,} gained, {len(lost):,} lost, {len(old) - len(lost):,} in both"
+    for sign, pieces in (("-", lost), ("+", gained)):
+        if shown := pieces[: _PIECES_AN_EXAMPLE * examples]:
+            yield f"  {sign} {' '.join(map(piece_label, shown))}"

@@ -1,0 +1,321 @@
+"""Measure each artifact for the report: its samples, its lengths and its overlap with scored text."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.compute as pc
+from numpy.lib.stride_tricks import sliding_window_view
+from numpy.typing import NDArray
+
+from corpusmill.artifacts.open import BATCH_TOKENS, Contents, Split, open_artifact
+from corpusmill.artifacts.token_files import read_windows
+from corpusmill.core import layout
+from corpusmill.core.arrays import (
+    Ids,
+    Ragged,
+    doubling_counts,
+    offsets_of,
+    random_numbers,
+    scramble,
+    to_numpy,
+)
+from corpusmill.core.files import read_json, require
+from corpusmill.core.origins import Origin, Origins
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.inspect.diff_contents import Usage, measure_usage, piece_label
+from corpusmill.matching.held_out import HeldOut
+from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, token_ngrams
+from corpusmill.settings.base import Output
+from corpusmill.settings.params import Params
+from corpusmill.sft.store import open_split
+from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.tokens.train import bytes_per_token
+
+# MERGED A few decoded rows of each artifact, and the same text under each tokenizer.
+
+Runs = list[tuple[str, bool]]  # text, and whether it is a target
+
+_ROWS = {"windows": 2, "stream": 1, "sft": 4, "shards": 2}
+_MOST_RUNS = 8
+_RUN_TOKENS = 100  # the middle of a longer run is left out
+_COMPARED_DOCUMENTS = 64
+_COMPARED_CHARACTERS = 2000
+_SPLIT_CHARACTERS = 110
+
+
+@dataclass(frozen=True)
+class DecodedRow:
+    origin: Origin
+    runs: Runs  # of a pair, its prompt
+    answers: tuple[Runs, Runs] | None = None  # of a pair: the chosen and the rejected
+    label: bool | None = None  # in a KTO set
+
+
+def draw_rows(output: Output, contents: Contents, split: Split, tokenizer: Tokenizer) -> list[DecodedRow]:
+    """`split` has offsets and origins."""
+    assert split.offsets is not None and split.origins
+    offsets, kind = split.offsets, contents.manifest.get("kind", "sft")
+    chats = open_split(output.path, any_kind=True) if kind != "sft" else None
+    draws = random_numbers(0, f"report/{output.name}", _ROWS[contents.kind] // (2 if chats else 1)).tolist()
+    step = 2 if kind == "dpo" else 1  # a pair is two examples in a row
+    rows = sorted({draw % ((len(offsets) - 1) // step) * step for draw in draws})
+
+    def runs(row: int, first: int = 0, last: int | None = None) -> Runs:
+        start, stop = offsets[row : row + 2].tolist()
+        return _runs(split, start + first, stop if last is None else start + last, tokenizer)
+
+    def decode(row: int, origin: Origin) -> DecodedRow:
+        if chats is None:
+            return DecodedRow(origin, runs(row))
+        if chats.labels is not None:
+            return DecodedRow(origin, runs(row), label=bool(chats.labels[row]))
+        prompt = len(chats.pair(row // 2)[0])
+        return DecodedRow(origin, runs(row, 0, prompt), answers=(runs(row, prompt), runs(row + 1, prompt)))
+
+    return list(map(decode, rows, split.origins.at(offsets[rows].tolist())))
+
+
+def _runs(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> Runs:
+    if split.mask is None:
+        return [(_decoded(split, start, stop, tokenizer), False)]
+    mask = split.mask[start:stop]
+    bounds = [0, *(np.flatnonzero(np.diff(mask)) + 1).tolist(), len(mask)]
+    runs = [
+        (_decoded(split, start + first, start + last, tokenizer), bool(mask[first]))
+        for first, last in pairwise(bounds[: _MOST_RUNS + 1])
+    ]
+    return runs + [(" […]", False)] * (len(bounds) > _MOST_RUNS + 1)
+
+
+def _decoded(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> str:
+    if stop - start <= _RUN_TOKENS:
+        return tokenizer.decode(split.read(start, stop))
+    ends = split.read(start, start + _RUN_TOKENS * 3 // 4), split.read(stop - _RUN_TOKENS // 4, stop)
+    return " […] ".join(map(tokenizer.decode, ends))
+
+
+def late_texts(source: Snapshot) -> list[str]:
+    """Texts from near the source's end, which a tokenizer trained on its first documents has not seen."""
+    piece = max(source.pieces[-2:], key=lambda piece: piece.documents)
+    return [text[:_COMPARED_CHARACTERS] for text in source.sample(_COMPARED_DOCUMENTS, start=piece.first)]
+
+
+def compression(tokenizer: Tokenizer, texts: list[str]) -> float | None:
+    """Bytes per token, or None where the tokenizer drops all of the text."""
+    try:
+        return bytes_per_token(tokenizer, texts)
+    except ZeroDivisionError:
+        return None
+
+
+def split_text(tokenizer: Tokenizer, text: str) -> list[str]:
+    head = text if len(text) <= _SPLIT_CHARACTERS else text[:_SPLIT_CHARACTERS].rsplit(" ", 1)[0]
+    return [
+        piece_label(tokenizer.vocabulary().piece(token)) for token in tokenizer.encode([head]).ids.tolist()
+    ]
+
+
+# MERGED Measure one token artifact, a part at a time: it may be larger than the memory.
+
+
+@dataclass
+class ArtifactFacts:
+    """All but the metrics and the hashes are of the train split."""
+
+    output: Output
+    contents: Contents
+    tokenizer: Tokenizer
+    metrics: dict[str, Any]
+    rows: int
+    tokens: int
+    lengths: list[int]  # see `doubling_counts`
+    source_tokens: dict[str, int]
+    hashes: dict[str, str]  # of its files, by path
+    usage: Usage | None = None
+    drawn: list[DecodedRow] = field(default_factory=list)
+
+    @property
+    def validation_tokens(self) -> int:
+        return sum(len(split) for name, split in self.contents.splits.items() if name != "train")
+
+
+def describe(output: Output, tokenizer: Tokenizer, *, in_full: bool) -> ArtifactFacts:
+    """`in_full` adds the frequencies and the samples."""
+    contents = open_artifact(output.path)
+    train = contents.splits["train"]
+    assert train.origins
+    require(train.origins.path)
+    train = train.cut_by_origins()
+    assert train.origins and train.offsets is not None
+    lengths = np.diff(train.offsets)
+    facts = ArtifactFacts(
+        output,
+        contents,
+        tokenizer,
+        # The manifest of shards is their metrics, and no dep has to name it.
+        contents.manifest if contents.kind == "shards" else read_json(output.metrics),
+        len(lengths),
+        len(train),
+        doubling_counts(lengths).tolist(),
+        _tokens_by_source(train.origins),
+        _hashes(output.path, contents),
+    )
+    if in_full:
+        facts.usage = measure_usage([train], tokenizer)
+        facts.drawn = draw_rows(output, contents, train, tokenizer)
+    return facts
+
+
+def _tokens_by_source(origins: Origins) -> dict[str, int]:
+    totals: Counter[str] = Counter()
+    for part in origins.parts(["source"]):
+        sources = pc.dictionary_encode(part["source"].combine_chunks())
+        tokens = np.bincount(to_numpy(sources.indices), to_numpy(part["tokens"])).astype(np.int64)
+        totals.update(dict(zip(sources.dictionary.to_pylist(), tokens.tolist(), strict=True)))
+    return dict(totals.most_common())
+
+
+def _hashes(path: Path, contents: Contents) -> dict[str, str]:
+    if contents.kind == "shards":
+        return {(path / name).as_posix(): each for name, each in contents.manifest.get("sha256", {}).items()}
+    files = [path]
+    if contents.kind == "sft":
+        files = [path / split / name for split in contents.splits for name in ("tokens.npy", "mask.npy")]
+    return {file.as_posix(): _sha256(file) for file in files}
+
+
+def _sha256(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+# MERGED How much of the text that a model is scored on each artifact trains on, by 13-token n-grams.
+
+Overlap = dict[str, int] | str  # the texts in each of `SHARES`, or why they were not counted
+
+SHARES = ("none", "under_half", "half_or_more", "all")
+TEST_SPLIT = "the test split"
+# Only the first texts of a large set are searched for, as the index takes about 60 bytes a token.
+_VALIDATION_TOKENS = 1_000_000
+_HELD_OUT_CHARACTERS = 2_000_000
+_TOKENS_AT_ONCE = 1 << 15  # so that the hashes stay in the processor's cache
+_BLOCK = (NGRAM + 1) // 2
+_BLOCK_WEIGHTS = scramble(np.arange(1, _BLOCK + 1, dtype=np.uint64))
+
+
+def measure_overlaps(
+    params: Params, held_out: HeldOut, artifacts: Mapping[str, ArtifactFacts]
+) -> dict[str, dict[str, Overlap]]:
+    """By the scored text, then by artifact."""
+    scored = dict(_scored_ids(params, artifacts))
+    held_texts, held_ids = _held_texts(held_out), dict[str, Ragged]()
+    overlaps: dict[str, dict[str, Overlap]] = {}
+    for name, facts in artifacts.items():
+        if not facts.usage or facts.output.path == layout.TEST_SPLIT:
+            continue
+        sha256 = facts.tokenizer.sha256
+        wanted = {label: ids for label, (tokenizer, ids) in scored.items() if tokenizer.sha256 == sha256}
+        if held_texts:
+            if sha256 not in held_ids:
+                held_ids[sha256] = facts.tokenizer.encode(held_texts)
+            wanted["held_out"] = held_ids[sha256]
+        counted = count_by_overlap(wanted, facts.contents)
+        for label in [*scored, *["held_out"] * bool(held_texts)]:
+            overlaps.setdefault(label, {})[name] = counted.get(label, "it has another tokenizer")
+    return overlaps
+
+
+def _scored_ids(
+    params: Params, artifacts: Mapping[str, ArtifactFacts]
+) -> Iterator[tuple[str, tuple[Tokenizer, Ragged]]]:
+    if windows := next((facts for facts in artifacts.values() if facts.contents.seq_len), None):
+        assert params.windows
+        path = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
+        test = read_windows(path, windows.tokenizer, seq_len=params.windows.seq_len)[:, 1:]
+        yield TEST_SPLIT, (windows.tokenizer, Ragged(test.ravel(), np.arange(len(test) + 1) * test.shape[1]))
+    for name, facts in artifacts.items():
+        if "val" in facts.contents.splits and facts.metrics.get("validation") != "held_out":
+            ids = facts.contents.splits["val"].read(0, _VALIDATION_TOKENS)
+            is_text = ids != facts.metrics["delimiter_id"]
+            offsets = np.unique([0, *offsets_of(is_text)[np.flatnonzero(~is_text)], is_text.sum()])
+            yield f"the validation part of {name}", (facts.tokenizer, Ragged(ids[is_text], offsets))
+
+
+def _held_texts(held_out: HeldOut) -> list[str]:
+    """The first documents of each source."""
+    texts = []
+    for snapshot in held_out.snapshots.values():
+        room = _HELD_OUT_CHARACTERS // len(held_out.snapshots)
+        for text in snapshot.pieces[0].texts():
+            texts.append(text.as_py()[:_HELD_OUT_CHARACTERS])
+            if (room := room - len(texts[-1])) <= 0:
+                break
+    return texts
+
+
+def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str, Overlap]:
+    """Count each set's texts by how many of their n-grams the train split holds, in one pass over it."""
+    ngrams = {label: _ngrams_by_text(texts) for label, texts in sets.items()}
+    index = NgramIndex.of(
+        np.concatenate([np.zeros(0, np.uint64), *(hashes for hashes, _ in ngrams.values())])
+    )
+    found = np.zeros(len(index), bool)
+    if len(index):
+        ids = np.concatenate([texts.ids for texts in sets.values()])
+        blocks = NgramIndex.of(_block_hashes(sliding_window_view(ids, _BLOCK)))
+        for entries in thread_map(partial(_entries_in, index, blocks), _batches(contents)):
+            found[entries] = True
+    counted: dict[str, Overlap] = {}
+    for label, (hashes, sizes) in ngrams.items():
+        shared = np.diff(offsets_of(found[index.find(hashes)[1]]).take(offsets_of(sizes)))
+        shares = (shared > 0).astype(int) + (2 * shared >= sizes) + (shared == sizes)
+        counts = dict(zip(SHARES, np.bincount(shares, minlength=len(SHARES)).tolist(), strict=True))
+        counted[label] = counts if len(sizes) else "the texts are too short"
+    return counted
+
+
+def _ngrams_by_text(texts: Ragged) -> tuple[Hashes, NDArray[np.int64]]:
+    """All the texts' n-gram hashes, and each text's count. A text too short for one is left out."""
+    hashes = token_ngrams(texts.ids)
+    ends = np.repeat(texts.offsets[1:], texts.lengths)[: len(hashes)]
+    return hashes[np.arange(len(hashes)) + NGRAM <= ends], texts.lengths[texts.lengths >= NGRAM] - NGRAM + 1
+
+
+def _batches(contents: Contents) -> Iterator[Ids]:
+    """Rows of windows, or stretches of a stream, that hold every n-gram of the train split between them."""
+    split = contents.splits["train"]
+    if contents.seq_len:
+        return (batch.ids.reshape(-1, contents.seq_len)[:, 1:] for batch in split.batches())
+    return (
+        split.read(start, start + BATCH_TOKENS + NGRAM - 1) for start in range(0, len(split), BATCH_TOKENS)
+    )
+
+
+def _entries_in(index: NgramIndex, blocks: NgramIndex, ids: Ids) -> Ids:
+    rows = ids if ids.ndim == 2 else _near_known_blocks(blocks, ids)
+    parts = np.array_split(rows, 1 + rows.size // _TOKENS_AT_ONCE)
+    return np.concatenate([index.find(token_ngrams(part))[1] for part in parts])
+
+
+def _near_known_blocks(blocks: NgramIndex, ids: Ids) -> Ids:
+    """The stretches of a stream where an n-gram may match, found with a seventh of the look-ups.
+
+    Cut the stream into blocks of 7 tokens: every 13 in a row hold a whole one.
+    """
+    width = 2 * NGRAM - _BLOCK
+    if len(ids) < width:
+        return ids[None]
+    known, _ = blocks.find(_block_hashes(ids[: len(ids) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)))
+    return sliding_window_view(ids, width)[np.clip(known * _BLOCK - (NGRAM - _BLOCK), 0, len(ids) - width)]
+
+
+def _block_hashes(blocks: Ids) -> Hashes:
+    return scramble(np.einsum("ij,j->i", blocks, _BLOCK_WEIGHTS, dtype=np.uint64, casting="unsafe"))

@@ -1,0 +1,331 @@
+"""Read a built project into what the report shows."""
+
+import heapq
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from itertools import groupby
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow.compute as pc
+
+from corpusmill.artifacts.open import Kind
+from corpusmill.core import layout
+from corpusmill.core.arrays import as_text_array, permutation, to_numpy
+from corpusmill.core.documents import COLUMN_PREFIX
+from corpusmill.core.files import read_json
+from corpusmill.core.origins import Origin
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Snapshot, open_snapshot
+from corpusmill.core.terminal import progress
+from corpusmill.curate.masking import mask_texts
+from corpusmill.curate.step import read_dropped
+from corpusmill.inspect import report_artifacts as samples
+from corpusmill.inspect.documents import Document, Drop, documents_at, drop_counts, first_drops, with_texts
+from corpusmill.inspect.report_artifacts import ArtifactFacts, Overlap, describe, measure_overlaps
+from corpusmill.matching.held_out import REASONS, HeldOut
+from corpusmill.settings.base import Output
+from corpusmill.settings.params import Params
+from corpusmill.settings.sources import load_held_out
+from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
+
+# MERGED What a curated, custom or selected source lost to each rule, with documents from both sides of each
+# cut.
+
+_PER_SIDE = 2
+_CHARACTERS = 400
+_LINES = 12
+
+
+@dataclass(frozen=True)
+class Quote:
+    origin: Origin
+    text: str
+    notes: list[str]
+
+
+@dataclass(frozen=True)
+class Cut:
+    reason: str
+    count: int
+    left: int  # documents, after it
+    dropped: list[Quote]
+    kept: list[Quote]
+    kept_label: str
+
+
+def cuts(snapshot: Snapshot) -> list[Cut]:
+    """In the order that the rules ran."""
+    counts, left, found = drop_counts(snapshot), snapshot.manifest["read"], []
+    if "threshold" in snapshot.manifest:
+        drops = _best_dropped(snapshot)
+    else:
+        drops = first_drops(snapshot, dict.fromkeys(counts, _PER_SIDE))
+    sides = {reason: _kept_rows(snapshot, reason) for reason in counts}
+    kept = documents_at(snapshot, (row for _, rows in sides.values() for row in rows))
+    for reason, count in counts.items():
+        left, dropped = left - count, [drop for drop in drops if drop.reason == reason]
+        label, rows = sides[reason]
+        others = [_quote(kept[row].origin, kept[row], _judged_by(kept[row], reason)) for row in rows]
+        if reason.endswith("_duplicate"):
+            label = "Their originals"
+            others = [_quote(drop.matched, drop.matched_document, {}) for drop in dropped if drop.matched]
+        found.append(Cut(reason, count, left, list(map(_quote_drop, dropped)), others, label))
+    return found
+
+
+def _best_dropped(snapshot: Snapshot) -> list[Drop]:
+    entries = read_dropped(layout.snapshot_path(snapshot.name))
+    return with_texts(snapshot, heapq.nlargest(_PER_SIDE, entries, key=lambda entry: entry["score"]))
+
+
+def _kept_rows(snapshot: Snapshot, reason: str) -> tuple[str, list[int]]:
+    """A label, and kept rows to quote: the nearest to a score's or length's limit, else random ones."""
+    if "threshold" in snapshot.manifest:
+        column = f"{COLUMN_PREFIX}score"
+        scores = thread_map(lambda piece: to_numpy(piece.read([column])[column]), snapshot.pieces)
+        return "Kept, with the lowest scores", _lowest(np.concatenate(list(scores)))
+    first = snapshot.pieces[0]
+    if reason in ("too_short", "too_long"):
+        lengths = to_numpy(pc.utf8_length(first.texts()))
+        return "Kept, near the limit", _lowest(lengths if reason == "too_short" else -lengths)
+    return "Kept", permutation(first.documents, 0, f"report/{reason}")[:_PER_SIDE].tolist()
+
+
+def _lowest(values: np.ndarray) -> list[int]:
+    rows: list[int] = np.argsort(values, kind="stable")[:_PER_SIDE].tolist()
+    return rows
+
+
+def _judged_by(document: Document, reason: str) -> dict[str, Any]:
+    """What a rule looked at, where a kept document still shows it."""
+    if reason in ("too_short", "too_long"):
+        return {"found": f"{len(document.text)} characters"}
+    return {name: value for name, value in document.columns.items() if name in reason.split("_")}
+
+
+def _quote_drop(drop: Drop) -> Quote:
+    details = dict(drop.details)
+    if drop.matched and not drop.reason.endswith("_duplicate"):
+        line = f", line {drop.matched.line}" * bool(drop.matched.line)
+        details["matched"] = f"{drop.matched.source}: {drop.matched.file}{line}"
+    return _quote(drop.origin, drop.document, details)
+
+
+def _quote(origin: Origin, document: Document | None, details: dict[str, Any]) -> Quote:
+    notes = [
+        str(value) if name == "found" else f"{name} {f'{value:.4g}' if isinstance(value, float) else value}"
+        for name, value in details.items()
+    ]
+    # A dropped document never reached the masks, and the page may be passed on. The margin keeps an
+    # address at the cut whole until it is masked.
+    texts = as_text_array([each[: 2 * _CHARACTERS] for each in [document.text if document else "", *notes]])
+    masked = mask_texts(mask_texts(texts, "emails"), "phones").to_pylist()
+    text, *notes = map(_shortened, masked)
+    return Quote(origin, text, notes)
+
+
+def _shortened(text: str) -> str:
+    head = "\n".join(text[:_CHARACTERS].split("\n")[:_LINES])
+    return head if head == text else f"{head} […]"
+
+
+# MERGED Read a built project into what the page shows.
+#
+# It reads only what the stage depends on. A source's stamp changes exactly when its snapshot does, and the
+# origins of shards hold the hashes of their files and their tokenizer, so those deps stand in for them.
+
+
+@dataclass(frozen=True)
+class TokenizerFacts:
+    path: str
+    tokenizer: Tokenizer
+    bytes_per_token: dict[str, float | None]  # by source
+    example: list[str]
+
+
+@dataclass(frozen=True)
+class Facts:
+    params: Params
+    outputs: dict[str, Output]  # all that the report covers
+    sources: dict[str, Snapshot]  # the largest first
+    cuts: dict[str, list[Cut]]  # of each source that is made from one other
+    held_out: HeldOut
+    artifacts: dict[str, ArtifactFacts]
+    metrics: dict[str, dict[str, Any]]  # of every output; a source's are its manifest
+    tokenizers: list[TokenizerFacts]
+    overlaps: dict[str, dict[str, Overlap]]  # by the text that a model is scored on, then by artifact
+
+    def as_metrics(self) -> dict[str, Any]:
+        return {
+            name: {"bytes_per_token": facts.usage.bytes_per_token, "entries_used": len(facts.usage.ranked)}
+            for name, facts in self.artifacts.items()
+            if facts.usage
+        }
+
+    def ranked(self) -> dict[str, list[int]]:
+        return {name: facts.usage.ranked for name, facts in self.artifacts.items() if facts.usage}
+
+
+def gather(params: Params) -> Facts:
+    outputs = _covered(params)
+    tokenizers = {path: load_tokenizer(path, fast=False) for path in _tokenizer_paths(params, outputs)}
+    snapshots = [open_snapshot(output.path) for output in outputs if output.reader == "snapshot"]
+    snapshots.sort(key=lambda snapshot: (-snapshot.manifest["text_bytes"], snapshot.name))
+    sources = {snapshot.name: snapshot for snapshot in snapshots}
+    held_out = load_held_out(params)
+    artifacts = _describe_artifacts(params, outputs, tokenizers)
+    known = {name: facts.metrics for name, facts in artifacts.items()}
+    known |= {f"raw/{name}": snapshot.manifest for name, snapshot in sources.items()}
+    return Facts(
+        params,
+        {output.name: output for output in outputs},
+        sources,
+        {name: cuts(each) for name, each in sources.items() if "source" in each.manifest},
+        held_out,
+        artifacts,
+        {each.name: known.get(each.name) or read_json(each.metrics) for each in outputs},
+        _compare(tokenizers, sources, params.tokenizer.source if params.tokenizer else None),
+        measure_overlaps(params, held_out, artifacts),
+    )
+
+
+def _covered(params: Params) -> list[Output]:
+    """Named entries are sorted, as DVC doesn't see a change in the order of keys."""
+
+    def is_covered(output: Output) -> bool:
+        product = output.entry.settings.PRODUCT
+        return output.reader in ("snapshot", "shards") or bool(product and product.reported == "files")
+
+    sections = groupby(filter(is_covered, params.outputs()), key=lambda output: output.entry.section)
+    return [each for _, section in sections for each in sorted(section, key=lambda each: each.entry.key)]
+
+
+def _tokenizer_paths(params: Params, outputs: list[Output]) -> list[Path]:
+    """The project's own, any that its metrics are compared with, and those of the artifacts."""
+    made = {output.path for output in params.outputs() if output.reader == "tokenizer"}
+    paths = []
+    for output in outputs:
+        if output.reader == "tokenizer":
+            paths += [output.path, *(each.path for each in output.entry.inputs() if each.path in made)]
+        elif output.reader in get_args(Kind) and output.tokenizer:
+            paths.append(output.tokenizer)
+    return list(dict.fromkeys(paths))
+
+
+def _describe_artifacts(
+    params: Params, outputs: list[Output], tokenizers: dict[Path, Tokenizer]
+) -> dict[str, ArtifactFacts]:
+    artifacts, wanted = {}, [output for output in outputs if output.reader in get_args(Kind)]
+    with progress("report", total=len(wanted), unit="artifact") as bar:
+        for output in wanted:
+            assert output.tokenizer
+            # `test` and `train` come from the corpus's source, so their frequencies would add nothing.
+            in_full = not (output.entry.section == "holdout" and params.corpus)
+            artifacts[output.name] = describe(output, tokenizers[output.tokenizer], in_full=in_full)
+            bar.update()
+    return artifacts
+
+
+def _compare(
+    tokenizers: dict[Path, Tokenizer], sources: dict[str, Snapshot], shown: str | None
+) -> list[TokenizerFacts]:
+    texts = {name: samples.late_texts(snapshot) for name, snapshot in sources.items() if tokenizers}
+    distinct: dict[str, TokenizerFacts] = {}
+    for path, tokenizer in tokenizers.items():
+        if tokenizer.sha256 not in distinct:
+            rates = {name: samples.compression(tokenizer, sample) for name, sample in texts.items()}
+            example = samples.split_text(tokenizer, texts[shown or next(iter(texts))][0])
+            distinct[tokenizer.sha256] = TokenizerFacts(layout.portable(path), tokenizer, rates, example)
+    return list(distinct.values())
+
+
+# MERGED For each source, the rows that its snapshot read and kept, and those of each stage that uses it.
+
+Metrics = Mapping[str, Any]
+# Reasons that only mean that a budget or a weight had no need of the document.
+_NOT_NEEDED = ("not_sampled", "past_max_documents", "left_out_by_weight")
+
+
+@dataclass(frozen=True)
+class Step:
+    name: str
+    read: int
+    kept: int
+    dropped: Mapping[str, int]
+    has_cuts: bool = False  # the page lists its reasons in full elsewhere
+
+    @property
+    def not_needed(self) -> dict[str, int]:
+        return {reason: count for reason in _NOT_NEEDED if (count := self.dropped.get(reason))}
+
+    @property
+    def rejected(self) -> dict[str, int]:
+        return {
+            reason: count for reason, count in self.dropped.items() if count and reason not in _NOT_NEEDED
+        }
+
+
+def funnel(facts: Facts, source: str) -> list[Step]:
+    """The snapshot, then each reader of it."""
+    return [_step("snapshot", facts.sources[source].manifest), *_readers(facts, source)]
+
+
+def held_out_drops(facts: Facts) -> dict[str, list[int]]:
+    """For each output that keeps held-out text out, its drops under each of the rule's reasons."""
+    drops = {}
+    for name, output in facts.outputs.items():
+        is_scored = output.reader == "metrics" or output.path == layout.TEST_SPLIT
+        if output.entry.settings.STAGES[-1].trains and not is_scored:
+            dropped = _dropped(facts.metrics[name])
+            drops[name] = [dropped.get(reason, 0) for reason in REASONS.values()]
+    return drops
+
+
+def _readers(facts: Facts, source: str) -> Iterator[Step]:
+    for name, output in facts.outputs.items():
+        metrics, label = facts.metrics[name], _label(output)
+        if isinstance(tally := metrics.get("sources", {}).get(source), dict):
+            if "read" in tally:
+                yield (
+                    _weighted_step(label, tally, metrics.get("kind"))
+                    if output.reader == "sft"
+                    else _step(label, tally)
+                )
+        elif any(each.key.endswith(".source") and each.value == source for each in output.entry.inputs()):
+            if "documents_pulled" in metrics:
+                yield Step(label, metrics["documents_pulled"], metrics["sequences"], _dropped(metrics))
+            elif "read" in metrics and output.reader != "tokenizer":
+                yield _step(label, metrics)
+
+
+def _label(output: Output) -> str:
+    if output.reader != "snapshot":
+        return output.name
+    return f"{output.entry.section.removeprefix('sources.')} as {output.entry.name}"
+
+
+def _dropped(metrics: Metrics) -> Mapping[str, int]:
+    if "documents_pulled" in metrics:  # the corpus's metrics have flat `dropped_*` keys, and no tally
+        dropped = {
+            key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")
+        }
+        return dropped | {"too_short": metrics["documents_too_short"]}
+    tallies = (
+        [metrics] if "dropped" in metrics else [*metrics.get("sources", {}).values(), metrics.get("base", {})]
+    )
+    return sum((Counter(tally.get("dropped", {})) for tally in tallies), Counter[str]())
+
+
+def _weighted_step(name: str, tally: Metrics, kind: str | None) -> Step:
+    """The tally counts usable chats, of which a weight under 1 takes only some."""
+    examples = tally["train"]["examples"] + tally["validation"]["examples"]
+    taken = min(tally["kept"], examples // 2 if kind == "dpo" else examples)
+    return Step(name, tally["read"], taken, {**tally["dropped"], "left_out_by_weight": tally["kept"] - taken})
+
+
+def _step(name: str, tally: Metrics) -> Step:
+    is_cleaned_source = "pieces" in tally and "source" in tally
+    return Step(name, tally["read"], tally["kept"], tally["dropped"], is_cleaned_source)

@@ -1,0 +1,327 @@
+"""Take excerpts of a snapshot or an artifact, by row, by position or by the text that they hold."""
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from itertools import islice
+from pathlib import Path
+from typing import Any, get_args
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from corpusmill.artifacts.open import Contents, Kind, Split, open_artifact
+from corpusmill.artifacts.streams import token_permutation
+from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
+from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.files import require
+from corpusmill.core.origins import Origin, read_about
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
+from corpusmill.core.terminal import progress
+from corpusmill.inspect.documents import Document, documents_at, documents_in
+from corpusmill.inspect.excerpts import Excerpt
+from corpusmill.settings.params import Params
+from corpusmill.sft.store import open_split
+from corpusmill.tokens.tokenizer import Spelling, load_tokenizer
+
+# MERGED The text to find, as a pattern over bytes that both Arrow's and Python's engine read alike.
+
+Span = tuple[int, int, int]  # a row, and the bytes of it from start to stop
+
+
+@dataclass(frozen=True)
+class Pattern:
+    regex: str
+
+    @classmethod
+    def of(cls, text: str, *, ignore_case: bool) -> "Pattern":
+        """Any run of white space matches any other. That at the ends is left out."""
+
+        def character(letter: str) -> str:
+            forms = sorted({letter, letter.lower(), letter.upper()}) if ignore_case else [letter]
+            escaped = ("".join(f"\\x{byte:02x}" for byte in form.encode()) for form in forms)
+            return f"(?:{'|'.join(escaped)})"
+
+        # With the spaces of Unicode that pages and word processors use: no-break, en to hair, and CJK.
+        space = r"(?:[ \t\n\v\f\r]|\xc2\xa0|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)+"
+        words = re.split("[ \t\n\v\f\r\xa0\u2000-\u200a\u2028\u2029\u202f\u3000]+", text)
+        return cls(space.join("".join(map(character, word)) for word in words if word))
+
+    def search(self, rows: pa.Array, limit: int) -> tuple[int, list[Span]]:
+        """How often it occurs in an array of bytes, and the first places."""
+        counts = to_numpy(pc.count_substring_regex(rows, self.regex))
+        return int(counts.sum()), list(islice(self._spans(rows, np.flatnonzero(counts).tolist()), limit))
+
+    def _spans(self, rows: pa.Array, matching: list[int]) -> Iterator[Span]:
+        for row in matching:
+            for match in re.finditer(self.regex.encode(), rows[row].as_py()):
+                yield row, match.start(), match.end()
+
+
+# MERGED Excerpts of a snapshot: the documents as they were before any tokenizer.
+
+CHARACTERS_PER_TOKEN = 4
+
+
+@dataclass(frozen=True)
+class TextView:
+    name: str
+    path: Path
+    unit = "document"
+
+    @cached_property
+    def snapshot(self) -> Snapshot:
+        return open_snapshot(require(self.path))
+
+    def count(self, split: str) -> int:
+        if split != "train":
+            raise CorpusmillError(f"{self.name} has no splits. Leave out --split.")
+        return len(self.snapshot)
+
+    def show(self, split: str, indices: Sequence[int], context: int) -> list[Excerpt]:
+        """Whole documents."""
+        documents = documents_at(self.snapshot, indices)
+        return [self._excerpt(row, document, [document.text]) for row, document in documents.items()]
+
+    def find(self, text: str, *, ignore_case: bool, limit: int, context: int) -> tuple[int, list[Excerpt]]:
+        search = partial(self._search, Pattern.of(text, ignore_case=ignore_case), limit, context)
+        total, excerpts, pieces = 0, list[Excerpt](), self.snapshot.pieces
+        with progress(self.name, total=len(self.snapshot)) as bar:
+            for piece, (count, found) in zip(pieces, thread_map(search, pieces), strict=True):
+                total, excerpts = total + count, [*excerpts, *found][:limit]
+                bar.update(piece.documents)
+        return total, excerpts
+
+    def _search(self, pattern: Pattern, limit: int, context: int, piece: Piece) -> tuple[int, list[Excerpt]]:
+        reach, excerpts = context * CHARACTERS_PER_TOKEN, []
+        count, spans = pattern.search(piece.texts().view(pa.large_binary()), limit)
+        documents = (
+            documents_in(self.snapshot.name, piece.read(), [span[0] for span in spans]) if spans else []
+        )
+        for (row, start, stop), document in zip(spans, documents, strict=True):
+            text = document.text.encode()
+            before, match, after = (part.decode() for part in (text[:start], text[start:stop], text[stop:]))
+            parts = [before[max(0, len(before) - reach) :], match, after[:reach]]
+            cut = len(before) > reach, len(after) > reach
+            excerpts.append(replace(self._excerpt(piece.first + row, document, parts), cut=cut))
+        return count, excerpts
+
+    def _excerpt(self, row: int, document: Document, parts: list[str]) -> Excerpt:
+        pieces = [part.encode() for part in parts]
+        return Excerpt(
+            self.name,
+            None,
+            self.unit,
+            row,
+            document.origin,
+            pieces,
+            marked=range(1, 2),
+            columns=document.columns,
+        )
+
+
+# MERGED Excerpts of a token artifact, by row or position, or by the text that they hold.
+
+_UNITS = {"windows": "row", "sft": "example", "stream": "position", "shards": "position"}
+
+
+@dataclass(frozen=True)
+class TokenView:
+    name: str
+    path: Path
+    kind: str
+    tokenizer: Path
+    has_origins: bool = True  # the user's own files have none
+
+    @cached_property
+    def contents(self) -> Contents:
+        return open_artifact(self.path)
+
+    @property
+    def unit(self) -> str:
+        return "pair" if self._set_kind == "dpo" else _UNITS[self.kind]
+
+    def count(self, split: str) -> int:
+        """How many rows, examples, pairs or positions there are."""
+        if split not in self.contents.splits:
+            choices = " or ".join(self.contents.splits)
+            raise CorpusmillError(f"{self.name} has no split {split!r}. Choose {choices}.")
+        ids = self.contents.splits[split]
+        return (
+            len(ids) if ids.offsets is None else (len(ids.offsets) - 1) // (2 if self.unit == "pair" else 1)
+        )
+
+    def show(self, split: str, indices: Sequence[int], context: int) -> list[Excerpt]:
+        """Whole rows or examples, or the document at each position, within `context` tokens of it."""
+        offsets = self.contents.splits[split].offsets
+        if offsets is None:
+            return self._excerpts(split, [range(index, index + 1) for index in indices], context)
+        if self.unit == "pair":
+            indices = [2 * index + side for index in indices for side in (0, 1)]
+        starts = [int(offsets[index]) for index in indices]
+        return self._excerpts(split, [range(start, start) for start in starts], int(offsets[-1]))
+
+    def find(self, text: str, *, ignore_case: bool, limit: int, context: int) -> tuple[int, list[Excerpt]]:
+        """Search the spelled-out ids, so that it doesn't matter how the text was cut into tokens."""
+        pattern = Pattern.of(self._as_stored(text), ignore_case=ignore_case)
+        if self._about.get("shuffle") == "tokens":
+            warn(f"{self.name} has shuffled tokens, so a text that went into it won't be found.")
+        total, excerpts = 0, list[Excerpt]()
+        for name, split in self.contents.splits.items() if pattern.regex else ():
+            places: list[range] = []
+            with progress(self.name, total=len(split), unit="token") as bar:
+                for size, count, found in thread_map(
+                    partial(self._search, pattern, limit), self._parts(split)
+                ):
+                    total, places = total + count, [*places, *found][: limit - len(excerpts)]
+                    bar.update(size)
+            excerpts += self._excerpts(name, places, context)
+        return total, excerpts
+
+    def _as_stored(self, text: str) -> str:
+        """The text, folded or normalized as the tokenizer did the data. Empty if nothing is left of it."""
+        tokenizer, unknown = self._spelling.tokenizer, self._spelling.unknown_ids
+        ids = tokenizer.encode([text]).ids
+        # Unknown tokens alone would match any other text in a script that the tokenizer lacks.
+        if b"".join(self._spelling.of(ids[~np.isin(ids, list(unknown))])).strip():
+            return b"".join(self._spelling.of(ids)).decode(errors="ignore")
+        warn(f"{self.name} can't hold this text: {tokenizer.path} has no tokens for it.")
+        return ""
+
+    def _parts(self, split: Split) -> Iterator[tuple[int, Ragged]]:
+        start = 0
+        for batch in split.batches(self._delimiter):
+            yield start, batch
+            start += len(batch.ids)
+
+    def _search(self, pattern: Pattern, limit: int, part: tuple[int, Ragged]) -> tuple[int, int, list[range]]:
+        first, batch = part
+        try:
+            count, spans = pattern.search(self._spelling.of_rows(batch), limit)
+        except IndexError:
+            raise CorpusmillError(
+                f"{self.name} has ids that {self.tokenizer.as_posix()} lacks. Run `corpusmill verify`."
+            ) from None
+        places, bounds = [], {}
+        for row, start, stop in spans:
+            if row not in bounds:
+                bounds[row] = offsets_of(self._spelling.widths[batch.rows(row, row + 1).ids])
+            at = first + int(batch.offsets[row])
+            begin, end = bounds[row].searchsorted(start, side="right") - 1, bounds[row].searchsorted(stop)
+            places.append(range(at + int(begin), at + int(end)))
+        return len(batch.ids), count, places
+
+    def _excerpts(self, name: str, places: list[range], context: int) -> list[Excerpt]:
+        split, excerpts = self.contents.splits[name], []
+        preference = self._preferences(name)
+        for place, origin in zip(places, self._origins(split, [p.start for p in places]), strict=True):
+            index, whole = split.around(place, self._delimiter, context + 1)
+            start, stop = max(whole.start, place.start - context), min(whole.stop, place.stop + context)
+            ids = split.read(start, stop)
+            excerpt = Excerpt(
+                self.name,
+                name if self.kind in ("sft", "shards") else None,
+                _UNITS[self.kind],
+                index,
+                origin,
+                self._spelling.of(ids),
+                ids.tolist(),
+                first=start if split.offsets is None else start - whole.start,
+                mask=None if split.mask is None else split.mask[start:stop].tolist(),
+                marked=range(place.start - start, place.stop - start),
+                cut=(start > whole.start, stop < whole.stop),
+                preference=preference(index),
+            )
+            excerpts.append(excerpt)
+        return excerpts
+
+    def _preferences(self, split: str) -> Callable[[int], dict[str, Any]]:
+        """What each example of a DPO or KTO set is an example of."""
+        if self._set_kind not in ("dpo", "kto"):
+            return lambda _: {}
+        chats = open_split(self.path, split, any_kind=True)
+        if (labels := chats.labels) is not None:
+            return lambda example: {"label": bool(labels[example])}
+        return lambda example: {
+            "pair": example // 2,
+            "answer": "rejected" if example % 2 else "chosen",
+            "prompt_tokens": len(chats.pair(example // 2)[0]),
+        }
+
+    @property
+    def _set_kind(self) -> str | None:
+        return self.contents.manifest.get("kind") if self.kind == "sft" else None
+
+    def _origins(self, split: Split, positions: list[int]) -> Sequence[Origin | None]:
+        if not (self.has_origins and split.origins and positions):
+            return [None] * len(positions)
+        if not (path := split.origins.path).exists():
+            warn(f"{path.as_posix()} has the origins. Get it with `dvc pull {path.as_posix()}`.")
+            return [None] * len(positions)
+        if self._about.get("shuffle") == "tokens":
+            positions = token_permutation(len(split), self._about["seed"])[positions].tolist()
+        return split.origins.at(positions)
+
+    @cached_property
+    def _about(self) -> dict[str, Any]:
+        origins = self.contents.splits["train"].origins if self.has_origins else None
+        return self.contents.manifest or (
+            read_about(origins.path) if origins and origins.path.exists() else {}
+        )
+
+    @cached_property
+    def _delimiter(self) -> int | None:
+        return self._spelling.tokenizer.roles.get("eos")
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        path = self.tokenizer
+        if not path.exists():
+            raise CorpusmillError(
+                f"{self.name} can't be decoded without its tokenizer. Get it with "
+                f"`dvc pull {path.as_posix()}`."
+            )
+        tokenizer = load_tokenizer(path, fast=False)
+        if self._about.get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
+            raise CorpusmillError(
+                f"{self.name} was made with another tokenizer than that at {path.as_posix()}. "
+                "Run `dvc repro`, or restore the tokenizer."
+            )
+        return Spelling(tokenizer)
+
+
+# MERGED All that `show` can look into, by name.
+
+View = TokenView | TextView
+
+_OWN_FILES = {"split": "windows", "stream": "stream"}  # the reader for each role that a user's file can have
+
+
+def list_views(params: Params) -> dict[str, View]:
+    """Token artifacts, the user's own files of tokens, and then documents."""
+    outputs, views = params.outputs(), dict[str, View]()
+    artifacts = [
+        (each, each.tokenizer) for each in outputs if each.reader in get_args(Kind) and each.tokenizer
+    ]
+    for output, tokenizer in artifacts:
+        views[output.name] = TokenView(output.name, output.path, output.reader, tokenizer)
+    for output, tokenizer in artifacts:
+        for own in output.entry.inputs():
+            if own.role in _OWN_FILES and own.path not in (each.path for each in outputs):
+                name = own.key.rpartition(".")[2]
+                views[name] = TokenView(name, own.path, _OWN_FILES[own.role], tokenizer, has_origins=False)
+    for output in outputs:
+        if output.reader == "snapshot":
+            views[output.name] = TextView(output.name, output.path)
+        elif output.reader == "held_out":
+            folders = {f"{output.name}/{source}": output.path / source for source in params.held_out}
+            # `auto` holds nothing out of a source with one document.
+            views |= {
+                n: TextView(n, each)
+                for n, each in folders.items()
+                if each.exists() or not output.path.exists()
+            }
+    return views

@@ -1,1 +1,0 @@
-"""Readers of what a project has built, shared by the audits, the loaders, evaluation and the API."""

@@ -1,0 +1,302 @@
+"""Make a new git and DVC project that runs on the installed library."""
+
+import argparse
+import json
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, chdir
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError, printable, warn
+from corpusmill.project.editing import REMOVED, with_changes
+from corpusmill.project.sync import sync, template_root
+from corpusmill.settings.base import HUB_REPO
+from corpusmill.settings.inputs import LocalSource
+from corpusmill.settings.params import Params, parse_params
+
+# MERGED The files of a small project, which runs on the installed library.
+
+GIT_ATTRIBUTES = """\
+# Git must not alter the line ends of inputs. The pipeline's own files have LF on every system.
+* -text
+/stages/**/*.py text eol=lf
+/revisions.yaml text eol=lf
+/commits.json text eol=lf
+/params.yaml text eol=lf
+/dvc.yaml text eol=lf
+/dvc.lock text eol=lf
+/metrics/** text eol=lf
+/data/checked text eol=lf
+"""
+FILES = {
+    ".dvc/.gitignore": "/config.local\n/tmp\n/cache\n",
+    ".dvc/config": "[core]\n    analytics = false\n    check_update = false\n",
+    ".dvcignore": "__pycache__\n.*.unfinished\n.DS_Store\n",
+    ".gitattributes": GIT_ATTRIBUTES,
+    "Makefile": ".PHONY: repro\nrepro:\n\tcorpusmill sync\n\tdvc repro\n",
+    "README.md": """\
+# Training data
+
+Training data, made with corpusmill. `params.yaml` says what to build, and DVC builds it into `data/`.
+
+```sh
+pip install -r requirements.txt   # the versions that give the same bytes
+dvc repro                         # build what is out of date
+corpusmill verify                 # audit the result
+corpusmill show --find TEXT       # is this in the data, and where from?
+```
+
+`data/report.html` describes the build on one page, and `metrics/` counts every dropped row.
+
+| To | Do |
+|---|---|
+| change a setting | edit `params.yaml`, and run `dvc repro` |
+| add or remove a section | run `corpusmill sync` first; `make` does both |
+| see what a change did | `dvc params diff`, and `corpusmill diff HEAD` |
+| add a stage of your own | write it into `dvc.yaml`, with its settings under `user:` |
+| take a newer corpusmill | install it, and run `corpusmill upgrade` |
+
+Commit everything that git does not ignore. `dvc push` stores the data, once you have added a remote.
+""",
+}
+REQUIREMENTS = Path("requirements.txt")
+
+_DATA_SUFFIX = re.compile(
+    r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip)$", re.I
+)
+_HUB_PREFIX = re.compile(r"^(hf://|https://huggingface\.co/)datasets/")
+
+
+def recipe_names() -> list[str]:
+    return sorted(recipe.stem for recipe in (template_root() / "recipes").glob("*.yaml"))
+
+
+def project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> dict[str, bytes]:
+    """Each file by its path from `root`, where the project will be. `inputs` has `--data`, then `--like`."""
+    if missing := [
+        name for name in ("stages", "recipes", REQUIREMENTS.name) if not (template_root() / name).exists()
+    ]:
+        raise CorpusmillError(
+            f"{template_root()} lacks {', '.join(missing)}, which a new project needs. "
+            "Restore what is missing, or install corpusmill again."
+        )
+    if recipe not in recipe_names():
+        raise CorpusmillError(f"There is no recipe {recipe!r}. Choose one of: {', '.join(recipe_names())}.")
+    content = (template_root() / "recipes" / f"{recipe}.yaml").read_bytes()
+    content = with_changes(
+        content, without_sources(content, lambda source: source.path in ("corpusmill", "docs"))
+    )
+    params = parse_params(content)
+    names = [] if params.quality else list(params.sources.local)
+    for index, (flag, data) in enumerate(inputs.items()):
+        if data is not None:
+            if index >= len(names):
+                raise CorpusmillError(
+                    f"The {recipe} recipe takes no {flag}. Leave it out, or choose another."
+                )
+            content = with_changes(content, _reading(parse_params(content), names[index], flag, data, root))
+    files = {name: text.encode() for name, text in FILES.items()}
+    files |= {layout.PARAMS.name: content, REQUIREMENTS.name: requirements().encode()}
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        sync(parse_params(content))
+        return {path.as_posix(): path.read_bytes() for path in Path().rglob("*") if path.is_file()} | files
+
+
+def without_sources(content: bytes, is_gone: Callable[[LocalSource], bool]) -> dict[str, Any]:
+    """The changes to params.yaml for a project that lacks some of our own folders, such as the package's."""
+    params = parse_params(content)
+    changes: dict[str, Any] = {}
+    gone = [name for name, source in params.sources.local.items() if is_gone(source)]
+    others = params.quality and set(params.quality.sources) - set(gone)
+    for name in gone:
+        users = {each.key for each in params.inputs() if (each.role, each.value) == ("source", name)}
+        is_reference = any(name in curated.decontaminate for curated in params.sources.curated.values())
+        if not is_reference and users <= ({f"quality.sources.{name}"} if others else set()):
+            changes |= dict.fromkeys([*users, f"sources.local.{name}"], REMOVED)
+        else:  # what is left of the project's code
+            changes[f"sources.local.{name}"] = {"path": layout.STAGES.name, "include": ["**/*.py"]}
+    return changes
+
+
+def _reading(params: Params, name: str, flag: str, data: str, root: Path) -> dict[str, Any]:
+    """The changes that point one of a recipe's local sources at the user's data."""
+    path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
+    if data and path.exists():
+        if root.is_relative_to(path.resolve()):
+            raise CorpusmillError(f"{data} would hold the project itself. Put the project beside your data.")
+        real = path.parent.resolve() / path.name
+        written = real.relative_to(root) if real.is_relative_to(root) else path
+        return {f"sources.local.{name}.path": written.as_posix()}
+    dataset = _HUB_PREFIX.sub("", data).rstrip("/")
+    is_path = dataset == data and ("/" not in data or _DATA_SUFFIX.search(data) or path.parent.exists())
+    if is_path or not HUB_REPO.fullmatch(dataset):
+        raise CorpusmillError(
+            f"{flag} is {data}, which does not exist. Name a file or a folder, or a Hub dataset as "
+            "OWNER/NAME or hf://datasets/OWNER/NAME."
+        )
+    settings = {
+        "dataset": dataset,
+        **params.sources.local[name].model_dump(exclude={"path"}, exclude_unset=True),
+    }
+    added = {f"sources.hub.{name}": settings} if params.sources.hub else {"sources.hub": {name: settings}}
+    return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
+
+
+def requirements(current: str = "") -> str:
+    """Where this corpusmill came from and the versions that it was tested with, then the user's own lines."""
+    tested = (template_root() / REQUIREMENTS).read_text("utf-8").splitlines()
+    ours = [_origin(), *(line for line in tested if _package(line))]
+    names = {"corpusmill", *map(_package, ours)}
+    theirs = [
+        line for line in current.splitlines() if _package(line) not in names and not _is_our_comment(line)
+    ]
+    return "\n".join(["# The tested versions. `corpusmill upgrade` renews them.", *ours, *theirs]) + "\n"
+
+
+def _package(line: str) -> str:
+    """The name that a requirement starts with, as pip compares names. A comment has none."""
+    found = re.match(r"[A-Za-z0-9][\w.-]*", line)
+    return re.sub(r"[-_.]+", "-", found[0]).lower() if found else ""
+
+
+def _is_our_comment(line: str) -> bool:
+    return line.startswith(("# The tested versions.", "# Install corpusmill"))
+
+
+def _origin() -> str:
+    """Never a bare name, which pip would look up on PyPI."""
+    installed = next(iter(metadata.distributions(name="corpusmill")), None)
+    record = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
+    if vcs := record.get("vcs_info"):
+        return f"corpusmill @ {vcs['vcs']}+{record['url']}@{vcs['commit_id']}"
+    if "url" in record:
+        return f"corpusmill @ {record['url']}"
+    return "# Install corpusmill from its wheel or git URL. It is not on PyPI."
+
+
+# MERGED `corpusmill init`: make a git and DVC project that is ready for `dvc repro`.
+
+# A build replaces these, so a user's files must not be there either.
+_WRITTEN_LATER = ("data", "dvc.lock", "metrics")
+# Git sets these for its hooks. They would point our commands at another repository.
+_REPOSITORY_VARIABLES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+)
+_STAND_IN = ("-c", "user.name=corpusmill", "-c", "user.email=corpusmill@localhost")
+_MESSAGE = "Start a corpusmill project"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, help="a new folder, or one with room for a project"
+    )
+    recipes = ", ".join(recipe_names()).replace("%", "%%")
+    parser.add_argument(
+        "--recipe",
+        metavar="NAME",
+        help=f"the first params.yaml: {recipes} (default: demo; with --data, pretrain)",
+    )
+    parser.add_argument(
+        "--data", metavar="X", help="a file, a folder or a Hub dataset for the recipe to read"
+    )
+    parser.add_argument(
+        "--like", metavar="X", help="for crawl: examples of the text to keep, in the same forms"
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    folder = Path(os.path.realpath(arguments.folder))
+    recipe = arguments.recipe or ("demo" if arguments.data is None else "pretrain")
+    files = project_files(recipe, {"--data": arguments.data, "--like": arguments.like}, folder)
+    names = sorted({name.partition("/")[0] for name in files})
+    if shutil.which("git") is None:
+        raise CorpusmillError(
+            "A project needs git, which is not on the PATH. Install it, and run this again."
+        )
+    _refuse_if_taken(folder, [*names, *_WRITTEN_LATER])
+    is_repository = os.path.lexists(folder / ".git")
+    if is_repository and (status := _git(folder, "rev-parse", "--resolve-git-dir", ".git")).returncode:
+        raise CorpusmillError(f"{folder / '.git'}: {status.stderr.strip()}\nMend it, or name another folder.")
+    _write(folder, files)
+    print(printable(f"Made a project in {folder} from the {recipe} recipe."))
+    try:
+        _put_in_git(folder, names, is_repository=is_repository)
+    except subprocess.CalledProcessError as error:
+        warn(f"git failed, so the files are not committed. Commit them yourself.\n{error.stderr.strip()}")
+    if recipe == "crawl" and arguments.like is None:
+        warn(
+            "The crawl will be selected by its likeness to the demo speeches. Point the source `examples` "
+            "at text of the kind that you want, and run `corpusmill sync`."
+        )
+    print(printable(f"Build it with:\n\n  cd {shlex.quote(str(folder))}\n  dvc repro"))
+
+
+def _refuse_if_taken(folder: Path, names: list[str]) -> None:
+    """Whole folders count: a user's file in stages/ would join the corpus, and DVC deletes files in data/."""
+    if os.path.lexists(folder) and not folder.is_dir():
+        raise CorpusmillError(f"{folder} exists, and is not a folder. Name another.")
+    if taken := [name for name in names if not _is_free(folder / name)]:
+        raise CorpusmillError(
+            f"{folder} already has {', '.join(taken)}, which a project needs for itself. "
+            "Nothing was written. Move what is in the way, or name another folder."
+        )
+
+
+def _is_free(path: Path) -> bool:
+    return not path.is_symlink() and (not path.exists() or (path.is_dir() and not any(path.iterdir())))
+
+
+def _write(folder: Path, files: dict[str, bytes]) -> None:
+    """All of the files or none, so that a full disk leaves nothing in the way of a second try."""
+    with ExitStack() as undo:
+        for name, content in files.items():
+            path = folder / name
+            for parent in reversed([parent for parent in path.parents if not parent.exists()]):
+                parent.mkdir()
+                undo.callback(parent.rmdir)
+            path.touch(exist_ok=False)
+            undo.callback(path.unlink)
+            path.write_bytes(content)
+        undo.pop_all()
+
+
+def _put_in_git(folder: Path, names: list[str], *, is_repository: bool) -> None:
+    """Only our own files are staged, and a repository that has a history gets no commit."""
+    if not is_repository:
+        if outer := _git(folder, "rev-parse", "--show-toplevel").stdout.strip():
+            print(printable(f"It is a git repository of its own. The one around it, {outer}, is unchanged."))
+        _git(folder, "init", "--quiet").check_returncode()
+    # Forced, since the user's global ignore rules may match a file that the pipeline needs.
+    _git(folder, "add", "--force", "--", *names).check_returncode()
+    if _git(folder, "rev-parse", "--verify", "--quiet", "HEAD").returncode == 0:
+        print("Its files are staged in your repository. Commit them before you run experiments.")
+        return
+    is_known = all(
+        _git(folder, "var", f"GIT_{role}_IDENT").returncode == 0 for role in ("AUTHOR", "COMMITTER")
+    )
+    identity = () if is_known else _STAND_IN
+    _git(folder, *identity, "commit", "--quiet", "--message", _MESSAGE, "--", *names).check_returncode()
+    if not is_known:
+        warn(
+            "git doesn't know who you are, so the first commit is by `corpusmill`. Before your own, run "
+            "`git config --global user.name NAME` and `git config --global user.email ADDRESS`."
+        )
+
+
+def _git(folder: Path, *arguments: str) -> subprocess.CompletedProcess[str]:
+    environment = {key: value for key, value in os.environ.items() if key not in _REPOSITORY_VARIABLES}
+    return subprocess.run(
+        ["git", *arguments], cwd=folder, env=environment, capture_output=True, text=True, errors="replace"
+    )

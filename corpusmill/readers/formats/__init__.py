@@ -1,0 +1,160 @@
+"""The table of formats. A setting decides a file's format, else its first bytes, else its name."""
+
+import re
+import tempfile
+from collections.abc import Callable
+from typing import BinaryIO, NamedTuple
+
+from corpusmill.core.documents import WHOLE_FILE
+from corpusmill.readers.files import (
+    OpenFile,
+    ReadOptions,
+    Unreadable,
+    damaged,
+    encoding_of,
+    unpacked_blocks,
+    unpacker_for,
+)
+from corpusmill.readers.formats.csv import csv_rows, looks_like_table, may_be_table
+from corpusmill.readers.formats.json import json_rows
+from corpusmill.readers.formats.parquet import arrow_rows, parquet_rows
+from corpusmill.readers.formats.pdf import pdf_rows
+from corpusmill.readers.formats.text import text_rows
+from corpusmill.readers.formats.warc import html_rows, warc_rows
+from corpusmill.readers.rows import Event, Rows
+
+
+class Format(NamedTuple):
+    suffixes: str
+    read: Callable[[OpenFile], Rows]
+    first_bytes: bytes | None = None  # a pattern, for the formats that are not text
+    seeks: bool = False
+
+
+FORMATS = {
+    "parquet": Format(".parquet .pq", parquet_rows, rb"PAR1[\x00-\x1f]", seeks=True),
+    "Arrow": Format(".arrow .feather", arrow_rows, rb"ARROW1\0\0|\xff\xff\xff\xff...\0", seeks=True),
+    "PDF": Format(".pdf", pdf_rows, rb"\s*%PDF-\d", seeks=True),
+    "WARC": Format(".warc .wet", warc_rows, rb"WARC/\d\.\d+\r?\n"),
+    "json": Format(".json .jsonl .ndjson .jsonlines .jl", json_rows),
+    "csv": Format(".csv .tsv .tab .psv", csv_rows),
+    "html": Format(".html .htm .xhtml", html_rows),
+    "text": Format("", text_rows),
+}
+
+_HEAD_BYTES = 1 << 16
+_NAMED = {suffix: kind for kind, entry in FORMATS.items() for suffix in entry.suffixes.split()}
+_FIRST_BYTES = {
+    kind: re.compile(entry.first_bytes, re.DOTALL) for kind, entry in FORMATS.items() if entry.first_bytes
+}
+# What may follow the suffix that names the format: compression, a shard's number, a backup's mark.
+_TAIL = (
+    r"[-_.](?:gz|gzip|zstd?|bz2|xz|bak|orig|old|of|\d++|(?:part|shard|chunk)\d*+(?:of\d++)?)(?![a-z0-9])"
+    r"|[-_][a-z]{2}|~"
+)
+_SUFFIX = re.compile(rf"(\.[a-z][a-z0-9]*+)(?:{_TAIL})*+/")
+_SPLIT_PART = re.compile(r"(\.(?:jsonl?|[ct]sv))\.a[a-z]$")  # as GNU split names them
+# Names that say nothing of what is inside. Under any other, such as .py or .md, text is just text.
+_NEUTRAL_SUFFIXES = {"", ".txt", ".text", ".dat", ".data", ".bin", ".out", ".bak"}
+_PACKED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
+_HTML_START = re.compile(
+    r"\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,5}+<(!doctype html|html|head|body)\b", re.I | re.S
+)
+# XML, RTF, a mailbox, a saved web page, subtitles, a database dump, an old crawl, a wiki's extracts.
+_MARKUP_START = re.compile(
+    r"\s*(<\?xml|<!DOCTYPE|<(doc|DOC|mediawiki|rss|feed)\b|\{\\rtf|From \S+ +\w{3} \w{3} |MIME-Version:"
+    r"|Received:|Return-Path:|From: <Saved|WEBVTT|\d+\r?\n\d\d:\d\d:\d\d,\d+ -->|--\s+(My|Postgre)SQL"
+    r"|WARC/\d|filedesc://|%!PS|Delivered-To:|<(p|div|tmx|TEI)[ >])"
+)
+_MARKUP_SUFFIXES = {".xml", ".tmx", ".sgm", ".sgml", ".eml", ".mbox", ".mht", ".mhtml", ".srt"}
+_ISO_2022 = re.compile(rb"\x1b\$(?:[@B]|\)[AC])")  # its escapes are ASCII, so it passes for UTF-8
+_LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
+_CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
+_IMAGE_START = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"PK\x03\x04")
+
+
+def suffix_of(name: str) -> str:
+    """notes.JSONL.gz -> .jsonl, and so does notes.jsonl-00001-of-00008"""
+    found = _SUFFIX.search(_SPLIT_PART.sub(r"\1", name.lower().rpartition("/")[2]) + "/", 1)
+    return found[1] if found and found[1] not in _PACKED_SUFFIXES else ""
+
+
+def holds_rows(name: str) -> bool:
+    """Whether the name is that of a table or a file of rows."""
+    return _NAMED.get(suffix_of(name)) in ("parquet", "Arrow", "json", "csv")
+
+
+def is_packed_json(name: str) -> bool:
+    return name.lower().endswith(tuple(_PACKED_SUFFIXES)) and _NAMED.get(suffix_of(name)) == "json"
+
+
+def file_rows(file: BinaryIO, name: str, options: ReadOptions) -> Rows:
+    """Read a seekable file of any format."""
+    start, suffix = file.read(16), suffix_of(name)
+    # A Hub file is fetched as it is read, so a plain parquet file is known by its first bytes alone.
+    head = start if start.startswith(b"PAR1\x15") else next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
+    kind = next((kind for kind, pattern in _FIRST_BYTES.items() if pattern.match(head)), None)
+    if kind is None or (kind == "WARC" and options.format != "auto"):
+        yield from _textual_rows(file, suffix, head, options)
+    elif FORMATS[kind].seeks and unpacker_for(start):
+        with tempfile.TemporaryFile() as unpacked:
+            unpacked.writelines(unpacked_blocks(file))
+            yield from FORMATS[kind].read(OpenFile(unpacked, suffix, options))
+    else:
+        yield from FORMATS[kind].read(OpenFile(file, suffix, options))
+
+
+def _textual_rows(file: BinaryIO, suffix: str, head: bytes, options: ReadOptions) -> Rows:
+    if _LFS_POINTER.match(head):
+        raise Unreadable("this is a Git LFS pointer, not the data. Get the data with `git lfs pull`.")
+    encoding, in_doubt = encoding_of(file, head, options)
+    sample = head.decode(encoding, "replace").lstrip("\ufeff")
+    if not sample.strip() and len(head) < _HEAD_BYTES:
+        yield WHOLE_FILE, Event("drop", "empty_file")
+    elif (suffix == ".svg" and options.format == "auto") or _is_binary(head, sample, encoding):
+        if _NAMED.get(suffix, "html") != "html" or unpacker_for(head):
+            raise Unreadable(
+                "its name promises data, but its content is in no format that can be read. "
+                "It may be damaged, or an archive: copy it again, or unpack it."
+            )
+        yield WHOLE_FILE, Event("note", "skipped_binary")
+    else:
+        kind, doubt = _textual_format(sample, suffix, options)
+        if FORMATS[kind].first_bytes:
+            raise damaged(kind, "it holds text, perhaps an error page")
+        is_escaped = not options.encoding and _ISO_2022.search(head) is not None
+        for reason in filter(None, [doubt, "two_encodings" * in_doubt, "iso_2022" * is_escaped]):
+            yield WHOLE_FILE, Event("doubt", reason)
+        yield from FORMATS[kind].read(OpenFile(file, suffix, options, encoding))
+
+
+def _is_binary(head: bytes, sample: str, encoding: str) -> bool:
+    start = head[:8192] if encoding == "utf-8" else sample[:8192].encode(errors="replace")
+    controls = len(start) - len(start.translate(None, _CONTROLS))
+    return head.startswith(_IMAGE_START) or controls > max(2, len(start) // 100)
+
+
+def _textual_format(sample: str, suffix: str, options: ReadOptions) -> tuple[str, str | None]:
+    """The format, and what else a file that is taken for prose may be."""
+    named, neutral = _NAMED.get(suffix), suffix in _NEUTRAL_SUFFIXES
+    if options.format not in ("auto", "text") or (options.format == "text" and not options.html):
+        return options.format, None
+    if named == "html" or (named is None and _HTML_START.match(sample)):
+        return ("html", None) if options.html else ("text", "raw_html")
+    if options.format == "text":
+        return "text", None
+    if named or (neutral and not options.separator and not options.section_chars):
+        if _JSON_START.match(sample):
+            return "json", None
+        if named != "csv" and (
+            (neutral and (options.delimiter or options.header)) or looks_like_table(sample, options)
+        ):
+            return "csv", None
+        if not named and may_be_table(sample):
+            return "text", "raw_table"
+    if named:
+        return named, None
+    if _JSON_START.match(sample):
+        return "text", "raw_json"
+    return "text", "raw_markup" if suffix in _MARKUP_SUFFIXES or _MARKUP_START.match(sample) else None

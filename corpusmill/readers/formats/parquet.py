@@ -1,0 +1,220 @@
+"""Parquet and Arrow files. Only the columns that may hold text are read, and plain text stays in Arrow."""
+
+import re
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice, product
+from typing import BinaryIO, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+
+from corpusmill.chat.layouts import VERDICT_FIELDS
+from corpusmill.core.arrays import to_arrow, to_numpy
+from corpusmill.readers.fields import RENDERED_START, fields_needed, fields_of_columns, fields_to_read
+from corpusmill.readers.files import (
+    BLOCK_BYTES,
+    MAX_DOCUMENT_BYTES,
+    OpenFile,
+    ReadOptions,
+    Unreadable,
+    check_expansion,
+    damaged,
+    size_of,
+)
+from corpusmill.readers.html import decoded_page
+from corpusmill.readers.rows import BlockEnd, NullFilled, Rows, Texts
+
+_MAX_BATCH_ROWS = 8192
+_MAX_REPEATED_BYTES = 64 << 20  # what a batch may grow to if each row is its dictionary's longest value
+# In Thrift's compact form: the page's type, two sizes, perhaps a checksum, and twice the count of entries.
+_DICTIONARY_HEADER = re.compile(
+    rb"\x15\x04(?:\x15[\x80-\xff]*[\0-\x7f]){2,3}[\x3c\x4c]\x15([\x80-\xff]*[\0-\x7f])"
+)
+_TEXT_TYPES = {
+    pa.string(),
+    pa.large_string(),
+    pa.string_view(),
+    pa.binary(),
+    pa.large_binary(),
+    pa.binary_view(),
+}
+
+
+class RowGroupBytes(NamedTuple):
+    """Where one row group keeps the columns that will be read."""
+
+    rows: int
+    spans: list[tuple[int, int]]
+    unpacked: int
+
+
+def parquet_rows(source: OpenFile) -> Rows:
+    file, size = source.file, size_of(source.file)
+    try:
+        # With a buffer, a column comes page by page, so a huge row group takes little memory.
+        parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
+        fields = tuple(parquet.schema_arrow.names)
+        yield from _rows(
+            _row_groups(file, parquet, _columns(fields, source.options), size), fields, size, source.options
+        )
+    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        raise damaged("parquet", error) from None
+
+
+def arrow_rows(source: OpenFile) -> Rows:
+    """Arrow's file format (Feather), or the stream format that `save_to_disk` writes."""
+    file, options, size = source.file, source.options, size_of(source.file)
+    has_footer = file.read(6) == b"ARROW1"
+    file.seek(0)
+    try:
+        serial = pa.ipc.IpcReadOptions(use_threads=False)
+        reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(file, options=serial)
+        stored = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
+        fields = tuple(reader.schema.names)
+        yield from _rows(_slices(stored, _columns(fields, options)), fields, size, options)
+    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        raise damaged("Arrow", error) from None
+    # Arrow takes a stream that stops between two batches for a whole one.
+    file.seek(max(0, size - 8))
+    if not has_footer and file.read(8) != b"\xff\xff\xff\xff\0\0\0\0":
+        raise damaged("Arrow", "it has no end marker")
+
+
+def _columns(fields: tuple[str, ...], options: ReadOptions) -> list[str]:
+    return list(dict.fromkeys(fields_needed(fields, options) + fields_of_columns(fields, options)))
+
+
+def _row_groups(
+    file: BinaryIO, parquet: pq.ParquetFile, columns: list[str], size: int
+) -> Iterator[pa.RecordBatch]:
+    leaves = [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
+    groups = [_bytes_of(parquet.metadata.row_group(index), leaves) for index in range(parquet.num_row_groups)]
+    check_expansion(sum(group.unpacked for group in groups), size)
+    # Open it again with dictionaries undecoded, to find the longest value cheaply.
+    encoded = pq.ParquetFile(
+        file, metadata=parquet.metadata, read_dictionary=leaves, pre_buffer=False, buffer_size=1 << 20
+    )
+    for index, group in enumerate(groups):
+        if hasattr(file, "expect"):  # a file on the Hub downloads ahead
+            file.expect(islice(groups, index, None))
+        rows = _rows_per_batch(group.rows, group.unpacked)
+        chunks = map(parquet.metadata.row_group(index).column, leaves)
+        if group.rows and sum(_most_repeated_bytes(file, chunk) for chunk in chunks) > _MAX_REPEATED_BYTES:
+            first = next(encoded.iter_batches(1, [index], columns, use_threads=False))
+            rows = min(rows, _rows_that_fit(first))
+        yield from parquet.iter_batches(rows, [index], columns, use_threads=False)
+
+
+def _bytes_of(group: pq.RowGroupMetaData, leaves: list[int]) -> RowGroupBytes:
+    chunks = [group.column(leaf) for leaf in leaves]
+    starts = [chunk.dictionary_page_offset or chunk.data_page_offset for chunk in chunks]
+    spans = [
+        (start, start + chunk.total_compressed_size) for start, chunk in zip(starts, chunks, strict=True)
+    ]
+    return RowGroupBytes(group.num_rows, spans, sum(chunk.total_uncompressed_size for chunk in chunks))
+
+
+def _most_repeated_bytes(file: BinaryIO, chunk: pq.ColumnChunkMetaData) -> int:
+    """An upper bound on what a column's dictionary adds. Most texts are distinct, and then it is small."""
+    if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
+        return 0
+    file.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
+    header = _DICTIONARY_HEADER.match(file.read(32))
+    varint = header[1] if header else b""
+    entries = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(varint)) // 2
+    return int(max(0, chunk.num_values - entries) * chunk.total_uncompressed_size)
+
+
+def _rows_per_batch(rows: int, size: int) -> int:
+    return max(1, min(_MAX_BATCH_ROWS, rows * 4 * BLOCK_BYTES // max(size, 1)))
+
+
+def _rows_that_fit(batch: pa.RecordBatch) -> int:
+    return max(1, _MAX_REPEATED_BYTES // max(1, sum(map(_longest_entry, batch.columns))))
+
+
+def _longest_entry(array: pa.Array) -> int:
+    """The bytes of the longest text in the array's dictionaries."""
+    if isinstance(array, pa.DictionaryArray) and array.dictionary.type in _TEXT_TYPES:
+        return pc.max(pc.binary_length(array.dictionary.cast(pa.large_binary()))).as_py() or 0
+    if isinstance(array, pa.StructArray):
+        return sum(map(_longest_entry, array.flatten()))
+    return _longest_entry(array.values) if isinstance(array, pa.ListArray | pa.LargeListArray) else 0
+
+
+def _slices(stored: Iterable[pa.RecordBatch], columns: list[str]) -> Iterator[pa.RecordBatch]:
+    for whole in stored:
+        batch = whole.select(columns)
+        step = _rows_per_batch(len(batch), batch.nbytes)
+        yield from (batch.slice(start, step) for start in range(0, len(batch), step))
+
+
+def _without_dictionaries(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Categorical columns as plain ones, a few rows at a time, so that their real size counts."""
+    step = _rows_that_fit(batch)
+    for start in range(0, len(batch), step):
+        columns = [
+            column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
+            for column in batch.slice(start, step).columns
+        ]
+        yield pa.RecordBatch.from_arrays(columns, batch.schema.names)
+
+
+def _rows(stored: Iterable[pa.RecordBatch], fields: tuple[str, ...], size: int, options: ReadOptions) -> Rows:
+    first, unpacked = 1, 0
+    for batch in chain.from_iterable(map(_without_dictionaries, stored)):
+        unpacked += batch.nbytes  # a dictionary can stand for far more than its size
+        check_expansion(unpacked, size)
+        texts = plain_texts(batch, first, options)
+        yield from enumerate([texts] if texts else _python_rows(batch, options), first)
+        yield first, BlockEnd(fields)
+        first += len(batch)
+
+
+def plain_texts(batch: pa.RecordBatch, first: int, options: ReadOptions) -> Texts | None:
+    """The batch, if its best column alone decides every row."""
+    names, chat_like = fields_to_read(tuple(batch.schema.names), options)
+    if (
+        chat_like
+        or options.html
+        or len(set(names)) < len(names)
+        or batch.schema.field(names[0]).type not in _TEXT_TYPES
+    ):
+        return None
+    if len(options.text_field or "") > len(names[0]):  # it names a field inside this one
+        return None
+    try:
+        texts = batch[names[0]].cast(pa.large_string())
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) > MAX_DOCUMENT_BYTES:
+        return None
+    has_verdict = any(name.lower() in VERDICT_FIELDS for name in batch.schema.names)
+    if has_verdict and pc.match_substring_regex(texts, RENDERED_START).true_count:
+        return None
+    filled = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.binary_length(texts).cast(pa.bool_()))
+    rows = to_numpy(pc.indices_nonzero(filled)).astype(np.int64)
+    if len(rows) < len(batch):
+        if len(names) > 1:
+            return None
+        texts = texts.take(to_arrow(rows))
+    beside = fields_of_columns(batch.schema.names, options)
+    fields = batch.select(beside).to_pylist() if beside else []
+    return Texts(texts, rows + first, len(batch) - len(rows), fields and [fields[row] for row in rows])
+
+
+def _python_rows(batch: pa.RecordBatch, options: ReadOptions) -> list[object]:
+    names, _ = fields_to_read(tuple(batch.schema.names), options)
+    try:
+        rows = list(map(NullFilled, batch.to_pylist()))
+        for name, row in product(names, rows):
+            if isinstance(value := row[name], bytes):
+                row[name] = decoded_page(value, options.encoding) if options.html else value.decode()
+    except UnicodeDecodeError as error:
+        if len(batch) == 1:
+            return [Unreadable(f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Fix the row.")]
+        return [_python_rows(batch.slice(index, 1), options)[0] for index in range(len(batch))]
+    return list(rows)

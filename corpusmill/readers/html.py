@@ -1,0 +1,304 @@
+"""Take the main text out of a page."""
+
+import codecs
+import io
+import re
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import accumulate
+from typing import Any
+
+from resiliparse.extract.html2text import extract_plain_text
+from resiliparse.parse.html import HTMLTree
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.readers.files import ReadOptions
+
+# MERGED A page's main text. resiliparse parses it and lays the text out; the rules here choose what stays.
+#
+# 1. Remove what is never text, and what a tag, role or class calls a menu, a footer and so on.
+# 2. Narrow to the element that the page marks as its content, and then to the one around its prose.
+# 3. Drop runs of links and repeated paragraphs.
+#
+# The words and thresholds were chosen on half of two public sets, which docs/performance.md names.
+
+MAX_TAGS = 300_000
+MAX_DEPTH = 400
+MAX_ATTRIBUTES = 5000
+_MAX_REOPENED = 3_000_000
+_FORMATTING = re.compile(r"<(/?)(b|i|u|s|em|tt|big|font|code|nobr|small|strike|strong)(\s[^<>]*+)?>", re.I)
+_LONG_TAG = re.compile(r"<[a-zA-Z][^<>]{10000,}+")
+_TOO_DEEP = ">".join("*" * MAX_DEPTH)
+
+_NEVER_TEXT = "script,style,template,svg,iframe,object,select,textarea,video,audio,canvas"
+_FURNITURE = (
+    "nav,noscript,dialog,header,footer,aside,form,button,label,figcaption,[hidden],[aria-hidden=true],"
+    "[style*='display:none'],[style*='display: none'],[role=dialog],[role=navigation],[role=contentinfo],"
+    "[role=complementary],[role=banner],[role=search],[role=menu],[role=tooltip],[role=alert]"
+)
+_NAMED = ":is(div,ul):is([class],[id]):not(:empty),:is(section,article,ol,p,table)[class],a.headerlink"
+_FURNITURE_WORDS = """
+    footer foot colophon copyright masthead topbar menu submenu megamenu nav navbar subnav navigation
+    breadcrumb breadcrumbs pagination pager toc sidebar rail modal popup dialog drawer flyout dropdown
+    tooltip popover overlay lightbox cookie cookies consent gdpr privacy legal disclaimer newsletter signup
+    subscribe subscription optin login search share sharing sharedaddy social related recommended popular
+    trending recent promo cta advert advertisement ad ads sponsored banner author byline bio meta metadata
+    date tags categories caption credit feedback reviews ratings filter filters btn buttons actions
+    signature skip headerlink comments commentlist respond disqus
+"""
+_FURNITURE_NAMES = frozenset(_FURNITURE_WORDS.split())
+_STATE = re.compile(r"(?:has|with|no|is|tag|category|js|show)[-_].*|.*[:\[].*")  # such as has-sidebar
+_WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_ARTICLE_BODY = (
+    "[itemprop=articleBody],.entry-content,.post-content,.post-body,.article-content,.article-body,"
+    ".article__body,.article__content,.story-body"
+)
+_CONTENT = "main,[role=main],article,#content,#main,#main-content,.markdown-body"
+_BULLET = re.compile(r"^\s*(?:•|\d+\.) ")
+_PARAGRAPH = 80  # characters
+_LEAST_SPARED = 400  # characters
+_MOST_MEASURED = 30  # large elements of one kind, which bounds the time that nested ones take
+
+
+def main_text(html: str) -> str:
+    tree = _parsed(html)
+    body = tree.body
+    for node in _select(body, _NEVER_TEXT):
+        node.remove()
+    title = body.query_selector("main h1,article h1")
+    _remove(body, [[node] for node in _select(body, _FURNITURE)])
+    content, alike = _marked_content(body), defaultdict(list)
+    for node in _select(content, _NAMED):
+        if _is_furniture(name := node.class_name) or _is_furniture(name := node.id):
+            alike[name].append(node)
+    _remove(content, alike.values())
+    content = _around_prose(_article_body(content))
+    if content != body:
+        body.replace_children(content)
+    if title is not None and not body.contains(title) and not title.contains(content):
+        body.prepend(title)
+    text = extract_plain_text(tree, alt_texts=False, noscript=True, hidden_elements=True)
+    return _without_noise(text, content)
+
+
+def careful_text(html: str) -> str:
+    try:
+        import trafilatura
+    except ImportError:
+        raise CorpusmillError(
+            "`html: careful` needs trafilatura. Install corpusmill's extra `careful`, or use `main_text`."
+        ) from None
+    _parsed(html)  # for its limits
+    return trafilatura.extract(html, include_comments=False) or ""
+
+
+def _parsed(html: str) -> Any:
+    if (tags := html.count("<")) > MAX_TAGS or any(map(_has_too_many_attributes, _LONG_TAG.findall(html))):
+        raise UnusablePage("page_too_large")
+    if tags * tags > 4 * _MAX_REOPENED and _most_unclosed(html) * tags > _MAX_REOPENED:
+        raise UnusablePage("page_too_deep")
+    if (body := (tree := HTMLTree.parse(html)).body) is None:
+        raise UnusablePage("no_main_text")
+    if body.query_selector(_TOO_DEEP) is not None:
+        raise UnusablePage("page_too_deep")
+    return tree
+
+
+def _has_too_many_attributes(tag: str) -> bool:
+    """The parser compares each attribute with all before it, which takes quadratic time."""
+    return len(re.sub("\"[^\"]*+\"|'[^']*+'", " ", tag).split(None, MAX_ATTRIBUTES)) > MAX_ATTRIBUTES
+
+
+def _most_unclosed(html: str) -> int:
+    """A parser opens each different unclosed <b> or <font> again in every later paragraph."""
+    found, unclosed, most = _FORMATTING.findall(html), Counter[str](), 0
+    if (kinds := len(set(found))) < 10:
+        return kinds
+    for closes, name, _ in found:
+        unclosed[name.lower()] = max(0, unclosed[name.lower()] + (-1 if closes else 1))
+        most = max(most, unclosed.total())
+    return min(most, kinds)
+
+
+def _select(node: Any, selector: str) -> list[Any]:
+    """A slice, since iterating runs the query again for each element."""
+    return list(node.query_selector_all(selector)[:])
+
+
+def _size(node: Any) -> int:
+    text: str = node.text
+    return len(text) - text.count(" ") - text.count("\n") - text.count("\t")
+
+
+def _remove(root: Any, groups: Iterable[list[Any]]) -> None:
+    """Spare a group with half of the text, or nearly all that is left: a <form> may wrap a whole page."""
+    left = whole = _size(root)
+    spared = 0
+    main, has_code = (
+        root.query_selector("main,[itemprop=articleBody]"),
+        root.query_selector("pre") is not None,
+    )
+    for group in groups:
+        nodes = [node for node in group if root.contains(node) and not (has_code and node.closest("pre"))]
+        size = sum(map(_size, nodes[: 10 * _MOST_MEASURED]))
+        if size >= max(_LEAST_SPARED, min(whole / 2, 0.9 * left)):
+            if (spared := spared + 1) == _MOST_MEASURED:
+                return
+            continue
+        left -= size
+        for node in nodes:
+            if main is None or not node.contains(main):
+                node.remove()
+
+
+@lru_cache(maxsize=1 << 14)
+def _is_furniture(attribute: str | None) -> bool:
+    names = (attribute or "")[:1000].split()
+    words = _WORDS.findall(" ".join(name for name in names if not _STATE.fullmatch(name)))
+    return not _FURNITURE_NAMES.isdisjoint(map(str.lower, words))
+
+
+def _marked_content(body: Any) -> Any:
+    best, size = body, _size(body)
+    for node in _select(body, _CONTENT)[:_MOST_MEASURED]:
+        if best.contains(node) and (inner := _size(node)) >= (0.3 if node.tag == "main" else 0.6) * size:
+            best, size = node, inner
+    return best
+
+
+def _article_body(content: Any) -> Any:
+    """The element marked as the article's body, unless it is small or there are several, as on a forum."""
+    found = _select(content, _ARTICLE_BODY)
+    is_one = found and all(map(found[0].contains, found))
+    return found[0] if is_one and _size(found[0]) >= 0.25 * _size(content) else content
+
+
+def _around_prose(content: Any) -> Any:
+    """If much of the page is prose, code or plain lists, the smallest element with nine tenths of them."""
+    blocks = _select(content, "p,pre,td:not(:has(a,p,td)),li:not(:has(a,p,li))")
+    sized = [(node, size) for node in blocks if (size := _size(node)) >= _PARAGRAPH or node.tag != "p"]
+    ends = list(accumulate(size for _, size in sized))
+    if not ends or ends[-1] < 0.35 * _size(content):
+        return content
+    # Any such element contains the middle block, so search upward from there.
+    node = sized[bisect_left(ends, ends[-1] / 2)][0].parent
+    for _ in range(_MOST_MEASURED):
+        if node == content:
+            break
+        if (
+            node.tag in ("div", "section", "article")
+            and sum(size for block, size in sized if node.contains(block)) >= 0.9 * ends[-1]
+        ):
+            return node
+        node = node.parent
+    return content
+
+
+def _without_noise(text: str, content: Any) -> str:
+    """On a page of prose, drop runs of links. On any, drop a paragraph's copies for other screen sizes."""
+    lines = text.split("\n")
+    filled = [(index, bare) for index, line in enumerate(lines) if (bare := _BULLET.sub("", line).strip())]
+    is_prose = 2 * sum(len(bare) for _, bare in filled if len(bare) >= _PARAGRAPH) > len(text)
+    anchors = _select(content, "a[href]:not([href^='#'],p>a,pre a)") if is_prose else []
+    links = {" ".join(link.text.split()) for link in anchors}
+    code = {line.strip() for block in _select(content, "pre:not(pre *)") for line in block.text.split("\n")}
+    is_link = [False, *(bare in links and bare not in code for _, bare in filled), False]
+    dropped, seen = set(), set()
+    for place, (index, bare) in enumerate(filled, 1):
+        if bare in seen or (is_link[place] and (is_link[place - 1] or is_link[place + 1])):
+            dropped.update([index, index + 1] if lines[index + 1 : index + 2] == [""] else [index])
+        elif len(bare) >= _PARAGRAPH and bare not in code:
+            seen.add(bare)
+    return "\n".join(line for index, line in enumerate(lines) if index not in dropped).strip("\n")
+
+
+# MERGED From a page's bytes to its text, within limits that keep a hostile page cheap.
+
+MAX_PAGE_BYTES = 16 << 20
+PAGE_TYPES = ("text/html", "application/xhtml")
+
+_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
+_RECORD_HEAD = b"WARC/1.1\r\nContent-Type: application/http\r\nContent-Length: %d\r\n\r\n"
+_TAG_FIRST = re.compile(rb"(\xef\xbb\xbf)?\s*<")
+# What servers send as text/html by mistake: gzip that no header announces, a PDF, an image, an archive.
+_NOT_TEXT = re.compile(
+    rb"\x1f\x8b\x08|%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|PK\x03\x04", re.DOTALL
+)
+
+
+@dataclass(frozen=True)
+class Page:
+    body: bytes | str
+    is_response: bool = False  # the body is an HTTP response, with its headers
+    media_type: str = ""
+
+
+class UnusablePage(Exception):
+    """Its message is the reason under which the page is counted."""
+
+
+def page_text(page: Page, options: ReadOptions) -> str:
+
+    body, media_type = page.body, page.media_type
+    if page.is_response and isinstance(body, bytes):
+        body, media_type = _payload(body)
+    if len(body) > MAX_PAGE_BYTES:
+        raise UnusablePage("page_too_large")
+    if isinstance(body, bytes):
+        declared = _CHARSET.search(media_type)
+        body = decoded_page(body, options.encoding or (declared[1] if declared else None))
+    text = (careful_text if options.html == "careful" else main_text)(body)
+    if len(text) > MAX_PAGE_BYTES:  # deep lists indent every line
+        raise UnusablePage("page_too_large")
+    if not text.strip():
+        raise UnusablePage("no_main_text")
+    return text
+
+
+def decoded_page(body: bytes, encoding: str | None) -> str:
+    """Valid UTF-8 is UTF-8, as servers often declare a default. Then `encoding`, then the page's own."""
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding, map_encoding_to_html5
+
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return body.decode("utf-16", "replace")
+    if b"\x1b$" not in body:  # ISO-2022 passes for UTF-8
+        with suppress(UnicodeDecodeError):
+            # A crawler may cut a page inside a character. But if all else is ASCII, the odd last
+            # byte may be a letter in another encoding.
+            text, used = codecs.utf_8_decode(body, "strict", False)
+            if used == len(body) or not text.isascii():
+                return text.removeprefix("\ufeff")
+    known = map_encoding_to_html5(encoding, False) if encoding else None
+    return bytes_to_str(body, known or detect_encoding(body, from_html_meta=True) or "utf-8", "replace", ())
+
+
+def _payload(response: bytes) -> tuple[bytes, str]:
+    """The body of a page's HTTP response, unchunked and unpacked, and its media type."""
+    from fastwarc.warc import WarcRecord
+
+    # A record read from a stream unpacks only what is asked for. One made from bytes unpacks all.
+    wrapped = _RECORD_HEAD % len(response) + response
+    # Some crawlers store the plain body under the headers of the packed one.
+    for decoding in ("all", "content", "transfer", "none"):
+        record = WarcRecord.from_reader(io.BytesIO(wrapped))
+        try:
+            record.parse_http(decoding, quirks_mode=True)
+            media_type = (record.http_headers.get("Content-Type") or "").lower()
+            if record.http_headers.status_code != 200:
+                raise UnusablePage("http_error")
+            if media_type and not media_type.startswith(PAGE_TYPES):
+                raise UnusablePage("not_a_page")
+            body = record.reader.read(MAX_PAGE_BYTES + 1)
+        except (OSError, ValueError):
+            continue
+        if decoding == "all" and _NOT_TEXT.match(body):
+            raise UnusablePage("undecodable_page" if body.startswith(b"\x1f") else "not_a_page")
+        if _TAG_FIRST.match(body) or (decoding == "all" and media_type):
+            return body, media_type
+        if decoding == "all":
+            raise UnusablePage("not_a_page")
+    raise UnusablePage("undecodable_page")

@@ -1,0 +1,161 @@
+"""`sources.hub` and `sources.local`: text that comes from outside the project."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from corpusmill.settings.artifacts import feeds_kto
+from corpusmill.settings.base import (
+    HUB_REPO,
+    SOURCE,
+    SOURCE_OUTS,
+    Amount,
+    Count,
+    Entry,
+    Kind,
+    Location,
+    Section,
+    Seed,
+    Stage,
+    Whole,
+)
+
+_OUTS = (*SOURCE_OUTS, "data/cards/inputs/{name}.json")
+
+
+def _filled(value: str) -> str:
+    if not value:
+        raise ValueError("it can't be empty. Give it a value, or remove it.")
+    return value
+
+
+def _encoding(value: str) -> str:
+    try:
+        "a".encode(value)
+    except (LookupError, ValueError):
+        raise ValueError("that is no known encoding. Use a name such as windows-1252 or shift_jis.") from None
+    return value
+
+
+def _pattern(value: str) -> str:
+    if "\\" in value or not value.strip("!/ "):
+        raise ValueError('a pattern is a path with forward slashes, such as "**/*.md". Fix or remove it.')
+    return value
+
+
+def _condition(value: Any) -> Any:
+    from corpusmill.core.where import checked_condition  # it brings Arrow, which most stages can spare
+
+    return checked_condition(value)
+
+
+def _dataset(value: str) -> str:
+    if not HUB_REPO.fullmatch(value):
+        raise ValueError("a dataset is named OWNER/NAME, as on its page. Files go under sources.local.")
+    return value
+
+
+def _delimiter(value: str) -> str:
+    if len(value := value.replace("\\t", "\t")) != 1 or value in '"\\\r\n':
+        raise ValueError('a delimiter is one character, such as ";" or "\\t". Fix or remove it.')
+    return value
+
+
+Text = Annotated[str, AfterValidator(_filled)]
+Names = Annotated[list[Text], Field(min_length=1)]
+Where = Annotated[
+    dict[Text, Annotated[Any, AfterValidator(_condition)]],
+    Field(min_length=1),
+    # The first column that fails is the reason, and DVC is blind to the order of keys.
+    AfterValidator(lambda where: dict(sorted(where.items()))),
+]
+
+
+class ChatFields(Section):
+    user: Text
+    """The field with the user's turn."""
+    assistant: Text
+    """The field with the answer."""
+    system: Text | None = None
+    """The field with the system prompt."""
+
+
+class Shuffle(Section):
+    seed: Seed = 42
+    """Decides the order."""
+    buffer: Count = 30000
+    """How many documents are held in memory to draw from."""
+
+
+class ReadSettings(Kind):
+    PRODUCT = SOURCE
+
+    include: Annotated[list[Annotated[str, AfterValidator(_pattern)]], Field(min_length=1)] | None = None
+    """The files to read, as `.gitignore` patterns from the source's top: `["*.md", "!drafts/"]`. Letter case
+    is ignored, and the last match decides. `null` reads all."""
+    text_field: Text | None = None
+    """The field with a row's text or messages. `article.body` names a nested one. `null` tries
+    [the usual names](formats.md#rows)."""
+    max_documents: Count | None = None
+    """Stop at this many documents. Raising it only appends, shuffled or not."""
+    shuffle: Shuffle | None = None
+    """Reorder the files, and then the documents through a buffer. `{}` takes the defaults."""
+    max_bad_rows: Amount = 0
+    """How many rows that can't be parsed may be skipped. They are counted and listed."""
+    chat_fields: ChatFields | None = None
+    """Read each row as a chat from these fields, where no [known layout](chat-formats.md#layouts) fits."""
+    columns: Names | None = None
+    """Fields to keep with each document."""
+    where: Where | None = None
+    """[Conditions](formats.md#columns-and-conditions) that a row must meet, by field."""
+    html: Literal["main_text", "careful"] | None = None
+    """Take the [main text](formats.md#html) out of HTML. `careful` uses trafilatura. WARC files get
+    `main_text` by default."""
+    format: Literal["auto", "text", "json", "csv", "html"] = "auto"
+    """How to read the files that hold text. `auto` judges by content, and then by name."""
+    rows_field: Text | None = None
+    """The list that holds a JSON file's rows, such as `data` or `result.hits`."""
+    header: Names | None = None
+    """The names of the columns of a CSV that has no header."""
+    delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
+    """A CSV's delimiter, one character. `null` detects a comma, semicolon, tab or `|`."""
+    quoting: Literal["auto", "double", "backslash", "none"] = "auto"
+    """How a CSV writes a quotation mark in a cell: doubled, after a backslash, or as plain text."""
+    encoding: Annotated[str, AfterValidator(_encoding)] | None = None
+    """The encoding of files with no byte order mark, such as `windows-1252`. `null` is UTF-8."""
+    separator: Text | None = None
+    """Cut text files, PDFs and pages into documents at this string, which is removed."""
+    section_chars: Annotated[Whole, Field(ge=16)] | None = None
+    """Cut them into documents of at most this many characters."""
+    secrets: Literal["drop", "keep"] = "drop"
+    """What to do with a document that holds a
+    [private key or an access token](formats.md#keys-and-tokens)."""
+
+    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
+        return ["keep-rejected"] if feeds_kto(entry.params, entry.name) else []
+
+
+class LocalSource(ReadSettings):
+    STAGES = (Stage(name="ingest", reads={"path": "file"}, deps=("data/cards/ignored.txt",), outs=_OUTS),)
+
+    path: Location
+    """A file or a folder."""
+    gitignore: bool = True
+    """Skip what `.gitignore` files list."""
+    split: Text | None = None
+    """Read only this split's files, or this key of a JSON file."""
+
+
+class HubSource(ReadSettings):
+    STAGES = (Stage(name="fetch", outs=_OUTS),)
+
+    dataset: Annotated[str, AfterValidator(_dataset)]
+    """`OWNER/NAME`, as on its page."""
+    config: Text | None = None
+    """Required if the dataset has several and no default."""
+    split: Text = "train"
+    """A split's name. For a slice such as `train[:100]`, use `max_documents`."""
+    revision: Text = "main"
+    """A branch, a tag or a commit."""
+    secrets: Literal["drop", "keep"] = "keep"
+    """As for a local source, but a published dataset is read as published unless you set `drop`."""

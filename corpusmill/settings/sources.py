@@ -1,0 +1,394 @@
+"""Declare the settings of sources that are made from other sources, and of `held_out`."""
+
+from collections.abc import Iterator
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    field_validator,
+)
+
+from corpusmill.core import layout
+from corpusmill.core.files import require
+from corpusmill.hub.cache import record_commit, recorded_commit
+from corpusmill.settings.base import (
+    HUB_REPO,
+    SOURCE,
+    SOURCE_OUTS,
+    Count,
+    Entry,
+    Fraction,
+    Input,
+    Kind,
+    Location,
+    Name,
+    Product,
+    Section,
+    Seed,
+    Stage,
+    order_of,
+)
+from corpusmill.settings.inputs import Where
+
+if TYPE_CHECKING:
+    from corpusmill.matching.held_out import HeldOut
+    from corpusmill.settings.params import Params
+
+
+# MERGED `sources.curated`: a cleaned copy of a source.
+
+
+def _as_list(value: Any) -> Any:
+    return [] if value is None else [value] if isinstance(value, str) else value
+
+
+def _language(code: str) -> str:
+    from corpusmill.curate.rules import known_languages
+
+    if code not in (known := known_languages()):
+        raise ValueError(
+            f"a language is named by its ISO 639 code, such as en. Choose from: {', '.join(known)}."
+        )
+    return code
+
+
+_REFERENCES = "data/cards/references/{name}.json"
+Words = Annotated[Count, Field(le=64)]
+Languages = Annotated[
+    list[Annotated[str, AfterValidator(_language)]], BeforeValidator(_as_list), Field(min_length=1)
+]
+
+
+class CuratedSource(Kind):
+    STAGES = (
+        Stage(name="curate_references", deps=("data/cards/inputs",), outs=(_REFERENCES,), has_metrics=False),
+        Stage(name="curate", reads={"source": "source"}, deps=(_REFERENCES,), outs=SOURCE_OUTS),
+    )
+    PRODUCT = SOURCE
+
+    source: Name
+    """The source to clean."""
+    dedup: Literal["exact", "near"] | None = None
+    """`exact` drops identical texts. `near` drops those and [near copies](curate.md#duplicates)."""
+    dedup_by: Literal["text", "prompt"] = "text"
+    """`prompt` compares chats up to their first answer. Without `dedup`, it drops identical prompts."""
+    # Lower than this, a band of the signature is too short to tell documents apart.
+    jaccard: Annotated[float, Field(ge=0.5, le=1)] = 0.8
+    """The similarity from which a document is a near copy."""
+    shingle_words: Words = 5
+    """The length of the word n-grams that `near` compares."""
+    decontaminate: Annotated[list[Name], BeforeValidator(_as_list)] = []
+    """Sources, such as benchmarks, whose [text must stay out](curate.md#decontamination). One name needs no
+    list."""
+    decontaminate_words: Words = 13
+    """A document is dropped if it shares this many words in a row with one of those."""
+    min_chars: Count | None = None
+    """Drop shorter documents."""
+    max_chars: Count | None = None
+    """Drop longer documents. Nothing is cut."""
+    gopher_quality: bool | Literal["fineweb"] = False
+    """Apply [Gopher's quality rules](curate.md#gopher-rules). `fineweb` counts words as FineWeb did."""
+    gopher_repetition: bool = False
+    """Apply Gopher's repetition rules."""
+    mask_emails: bool = False
+    """[Replace](curate.md#masking) e-mail addresses with `[EMAIL]`."""
+    mask_phones: bool = False
+    """Replace phone numbers with `[PHONE]`."""
+    where: Where | None = None
+    """[Conditions](formats.md#columns-and-conditions) that a document's columns must meet."""
+    block_urls: list[str] | Location | None = None
+    """[Domains to drop](curate.md#blocked-domains), or a file of them."""
+    language: Languages | None = None
+    """The [languages](curate.md#language) to keep, by ISO 639 code: `[en, de]`."""
+    dedup_lines: bool | int = False
+    """Remove [lines that recur](curate.md#recurring-lines) in this many documents, from 2. `true` is 10."""
+    c4: bool | Literal["fineweb"] = False
+    """Apply [C4's rules](curate.md#c4-rules). `fineweb` keeps lines that end without punctuation."""
+    fineweb_quality: bool = False
+    """Apply [FineWeb's own rules](curate.md#fineweb-rules)."""
+
+    # These three check first, since pydantic would give a message for each type of a union.
+    @field_validator("block_urls", mode="before")
+    @classmethod
+    def _domains_or_file(cls, value: Any) -> Any:
+        if isinstance(value, list) and all(isinstance(each, str) for each in value):
+            from corpusmill.curate.web import blocked_domain
+
+            for entry in value:
+                blocked_domain(entry)
+        elif value is not None and not isinstance(value, str):
+            raise ValueError("that is neither a list of domains nor the path of a file. Give it one of them.")
+        return value
+
+    @field_validator("dedup_lines", mode="before")
+    @classmethod
+    def _switch_or_count(cls, value: Any) -> Any:
+        if not isinstance(value, bool) and not (
+            isinstance(value, int | float) and value >= 2 and value % 1 == 0
+        ):
+            raise ValueError("it is true, false, or the number of documents that a line must be in, from 2.")
+        return value if isinstance(value, bool) else int(value)
+
+    @field_validator("c4", "gopher_quality", mode="before")
+    @classmethod
+    def _switch_or_variant(cls, value: Any) -> Any:
+        if not isinstance(value, bool) and value != "fineweb":
+            raise ValueError("it is true, false, or `fineweb`, for the rule as FineWeb applied it.")
+        return value
+
+    @field_validator("max_chars")
+    @classmethod
+    def _not_under_minimum(cls, value: int | None, info: ValidationInfo) -> int | None:
+        if value is not None and value < (minimum := info.data.get("min_chars") or 0):
+            raise ValueError(f"min_chars is {minimum}, so no document would pass. Raise it.")
+        return value
+
+    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
+        yield from super().inputs(entry, stage)
+        if stage.name == "curate":
+            if isinstance(self.block_urls, str):
+                yield from self.named_by(entry.key, "block_urls", "file")
+            # References from outside come through `curate_references`, so that a new one needs no sync.
+            outside = {*entry.params.sources.hub, *entry.params.sources.local}
+            references = self.named_by(entry.key, "decontaminate", "source")
+            yield from (each for each in references if each.value not in outside)
+
+    def problems(self, entry: Entry) -> Iterator[str]:
+        for reference in set(self.decontaminate) & entry.params.made_from(self.source):
+            yield (
+                f"{entry.key}.decontaminate names {reference!r}, which is where its documents come from, "
+                "so each would match itself. Name the source of the test questions."
+            )
+
+
+# MERGED `sources.custom`: a source that the user's own script makes from another.
+
+
+def _python_file(path: str) -> str:
+    if not path.endswith(".py"):
+        raise ValueError("a script is a Python file that defines `process`. Name one that ends in .py.")
+    return path
+
+
+class CustomSource(Kind):
+    STAGES = (
+        Stage(name="custom", reads={"source": "source", "script": "file", "deps": "file"}, outs=SOURCE_OUTS),
+    )
+    PRODUCT = SOURCE
+
+    source: Name
+    """The source that the script reads."""
+    script: Annotated[Location, AfterValidator(_python_file)]
+    """A Python file that defines `process`. Editing it reruns the step."""
+    options: dict[str, Any] = {}
+    """Keyword arguments for `process`. Changing the keys of a mapping among them needs a sync."""
+    deps: list[Location] = []
+    """Other files or folders that the script reads or imports, so that DVC watches them."""
+
+    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
+        return order_of(self.options)
+
+
+# MERGED `sources.selected`: the documents of a source that a classifier scores highest.
+
+_SCORES = "data/scores/{name}"
+
+
+class SelectedSource(Kind):
+    STAGES = (
+        Stage(
+            name="score",
+            reads={"source": "source", "like": "source"},
+            outs=(_SCORES,),
+            ignores=("keep", "min_score"),
+            trains=True,
+        ),
+        Stage(name="selected", reads={"source": "source"}, deps=(_SCORES,), outs=SOURCE_OUTS),
+    )
+    PRODUCT = SOURCE
+
+    source: Name
+    """The source to select from."""
+    like: Name | None = None
+    """A source of examples to learn from."""
+    label: Annotated[str, Field(min_length=1)] | None = None
+    """With `like`: its column of grades, which its `columns` must keep. With `model`: the class that you
+    want."""
+    model: Location | None = None
+    """A Hugging Face sequence classifier: `OWNER/NAME`, or a folder."""
+    revision: Annotated[str, Field(pattern=r"^\S+$")] = "main"
+    """The model's branch, tag or commit."""
+    distill: Annotated[Count, Field(ge=10, le=100_000)] | None = None
+    """`model` grades only this many documents, and the fast model learns from those grades."""
+    keep: Fraction | None = None
+    """The share of the documents to keep. Of equal scores, the earlier document stays."""
+    min_score: float | None = None
+    """The lowest score to keep. With `keep`, a document must pass both."""
+    seed: Seed = 42
+    """Chooses the examples, where there are more than are used."""
+
+    @property
+    def model_folder(self) -> Path | None:
+        """As in `transformers`, a folder goes before a model of the same name on the Hub."""
+        if self.model is None:
+            return None
+        path = Path(self.model)
+        is_folder = not HUB_REPO.fullmatch(self.model) or path.is_relative_to(layout.DATA) or path.exists()
+        return path if is_folder else None
+
+    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
+        yield from super().inputs(entry, stage)
+        if stage.name == "score" and self.model_folder:
+            yield from self.named_by(entry.key, "model", "file")
+
+    def problems(self, entry: Entry) -> Iterator[str]:
+        key = entry.key
+        if (self.like is None) == (self.model is None):
+            yield f"{key} needs either `like`, a source of examples, or `model`, a classifier. Give it one."
+        if self.keep is None and self.min_score is None:
+            yield f"{key} has no cut. Add `keep`, a share of the documents, or `min_score`."
+        for setting in sorted({"distill", "revision"} & self.model_fields_set) if self.model is None else ():
+            if getattr(self, setting):
+                yield f"{key}.{setting} goes with `model`, which is not set. Remove it."
+        if self.like == self.source and not self.label:
+            yield f"{key}.like is its own source, so nothing tells them apart. Name a source of examples."
+
+
+def scores_path(name: str) -> Path:
+    return Path(_SCORES.format(name=name))
+
+
+def fetch_model(settings: SelectedSource, setting: str) -> tuple[Path, dict[str, Any]]:
+    """The classifier's folder, and what the metrics say of it. A rerun stays on the recorded commit."""
+    if folder := settings.model_folder:
+        return folder, {"model": settings.model}
+    from corpusmill.curate.classifier import model_files
+    from corpusmill.hub.models import download_model
+
+    repo, revision = str(settings.model), settings.revision
+    known = recorded_commit(repo, revision, repo_type="model")
+    folder, commit = download_model(
+        repo, revision, partial(model_files, setting), setting=setting, commit=known
+    )
+    record_commit(repo, revision, commit, repo_type="model")
+    return folder, {"model": repo, "commit": commit}
+
+
+# MERGED `sources.mixed`: a source that draws on several, by their shares of tokens.
+
+
+def _uses_one(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("that takes nothing. Give one source a weight above 0.")
+    return weights
+
+
+Weights = Annotated[dict[Name, Annotated[float, Field(ge=0)]], AfterValidator(_uses_one)]
+
+
+class Anneal(Section):
+    share: Annotated[float, Field(gt=0, lt=1)]
+    """Its part of the whole mix."""
+    sources: Weights
+    """Each source's weight in that part."""
+
+
+class MixedSource(Kind):
+    STAGES = (
+        Stage(
+            name="mix",
+            reads={"sources": "source", "anneal.sources": "source", "tokenizer": "tokenizer"},
+            outs=SOURCE_OUTS,
+            trains=True,
+        ),
+    )
+    PRODUCT = SOURCE
+
+    sources: Weights
+    """Each source's weight. The weights are scaled to sum to 1, and 0 switches a source off."""
+    tokenizer: Location | None = None
+    """The [tokenizer](#tokenizers) that counts the tokens. Without one, shares and the budget count UTF-8
+    bytes."""
+    tokens: Count | None = None
+    """The budget, with a `tokenizer`. `null` is the most that needs no repeat."""
+    bytes: Count | None = None
+    """The budget, without a `tokenizer`."""
+    max_repeats: Annotated[float, Field(ge=1, le=1000)] = 4
+    """The most passes over a source. A budget that needs more is an error, which gives the largest that
+    fits."""
+    dedup: Literal["exact", "near"] | None = "exact"
+    """Drop copies within and across the sources, before counting. `near` is a curated source's, at its
+    defaults."""
+    anneal: Anneal | None = None
+    """A last part of the mix with weights of its own."""
+    seed: Seed = 42
+    """Decides the samples and their order."""
+    compress: bool = False
+    """Store the mix with zstd, like other sources. It takes under half the space, and longer to build."""
+
+    def problems(self, entry: Entry) -> Iterator[str]:
+        if self.tokens and not self.tokenizer:
+            yield (
+                f"{entry.key}.tokens is {self.tokens}, but no tokenizer counts them. "
+                f"Set {entry.key}.tokenizer, or give the budget as `bytes`."
+            )
+        if self.bytes and self.tokenizer:
+            yield (
+                f"{entry.key}.bytes is {self.bytes}, but with a tokenizer the mix is measured in tokens. "
+                f"Give the budget as `tokens`, or remove {entry.key}.tokenizer."
+            )
+
+
+# MERGED `held_out`: documents that nothing in the project trains on.
+
+
+def _one_message(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """pydantic would give a message for each type of the union."""
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError("it is a number of documents from 1, `auto`, or null for all of them.") from None
+
+
+HeldOutCount = Annotated[Count | Literal["auto"] | None, WrapValidator(_one_message)]
+
+
+class HeldOutSettings(Kind):
+    """The section is a plain mapping, `params.held_out`, so this has no settings of its own."""
+
+    STAGES = (Stage(name="held_out", outs=("data/held_out",)),)
+    PRODUCT = Product(name="held_out", reader="held_out", reported="files")
+
+    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
+        yield from (Input(f"held_out.{name}", name, "source") for name in sorted(entry.params.held_out))
+
+    def problems(self, entry: Entry) -> Iterator[str]:
+        params = entry.params
+        for name in params.held_out:
+            for source in sorted(params.made_from(name)):
+                if (made := params.source(source)) and any(stage.trains for stage in made.settings.STAGES):
+                    yield (
+                        f"held_out.{name} can't be held out, since {made.key} leaves held-out text out. "
+                        "Name the sources that it is made from."
+                    )
+
+
+def load_held_out(params: "Params") -> "HeldOut":
+    """What the stage `held_out` set aside. It is empty if params.yaml has no such section."""
+    from corpusmill.matching.held_out import open_held_out
+
+    # `auto` takes nothing from a source of one document.
+    names = [
+        name
+        for name, count in params.held_out.items()
+        if count != "auto" or (require(layout.HELD_OUT) / name).exists()
+    ]
+    return open_held_out(layout.HELD_OUT, names)

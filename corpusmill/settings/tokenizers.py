@@ -1,0 +1,171 @@
+"""Declare the settings of `pretrained`, `tokenizer` and `vocab_bundle`."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
+
+from corpusmill.core import layout
+from corpusmill.settings.base import (
+    HUB_REPO,
+    USUAL_NAMES,
+    Count,
+    Entry,
+    Input,
+    Kind,
+    Name,
+    Product,
+    Stage,
+    Whole,
+)
+
+# MERGED `pretrained`: published tokenizers.
+
+
+class PretrainedSettings(Kind):
+    STAGES = (Stage(name="pretrained", outs=("data/pretrained/{name}",)),)
+    PRODUCT = Product(name="pretrained/{name}", reader="tokenizer", reported="settings")
+
+    repo: str
+    """A model on the Hub, as `OWNER/NAME`."""
+    revision: str = "main"
+    """A branch, a tag or a commit."""
+
+    @field_validator("repo")
+    @classmethod
+    def _names_a_model(cls, repo: str) -> str:
+        if not HUB_REPO.fullmatch(repo):
+            raise ValueError(
+                "a model is named OWNER/NAME, as on its page. For a folder, set a `tokenizer` to its path."
+            )
+        return repo
+
+    @field_validator("revision")
+    @classmethod
+    def _names_a_revision(cls, revision: str) -> str:
+        if not re.fullmatch(r"\S+", revision):
+            raise ValueError("that is no commit, tag or branch. Name one, or remove it.")
+        return revision
+
+
+# MERGED `tokenizer`: the byte-level BPE that a project trains.
+
+_USUAL_SIZE = 8192
+_SIZE: TypeAdapter[int] = TypeAdapter(Annotated[Whole, Field(le=2**20)])
+
+
+class TokenizerSettings(Kind):
+    STAGES = (Stage(name="tokenizer", reads={"source": "source"}, outs=("data/tokenizer",), trains=True),)
+    PRODUCT = Product(
+        name="tokenizer",
+        reader="tokenizer",
+        description="A byte-level BPE that AutoTokenizer loads",
+        reported="files",
+    )
+
+    source: Name
+    """The text to train on."""
+    split: Literal["gpt2", "gpt4", "o200k"] = "gpt2"
+    """How text is [cut into words](artifacts.md#tokenizer) before merging."""
+    special_tokens: list[str] = ["<|pad|>", "<|bos|>", "<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>"]
+    """They get the ids 0, 1, 2 and so on, and must include `<|unk|>`. Each mixes letters or digits with
+    symbols, so that no text encodes to it."""
+    vocab_size: int | Literal["auto"] = _USUAL_SIZE
+    """From 256 plus the special tokens, to 1,048,576. Too little text to fill it is an error. `auto` is
+    8,192, or what the text can fill."""
+    documents: Count | None = None
+    """Train on this many of the source's first documents."""
+
+    @field_validator("special_tokens")
+    @classmethod
+    def _are_markers(cls, tokens: list[str], info: ValidationInfo) -> list[str]:
+        if len(set(tokens)) < len(tokens):
+            raise ValueError("a token is there twice. Remove one.")
+        if "<|unk|>" not in tokens:
+            raise ValueError("the unknown token is missing. Add `<|unk|>`.")
+        for token in tokens:
+            # Pieces never join letters or digits to symbols, except that one symbol may lead a word in
+            # the later splits.
+            is_mixed = re.search(r"[^\W_]", token) and re.search(r"[^\w\s']", token)
+            if not is_mixed or (info.data.get("split") != "gpt2" and re.fullmatch(r".[^\W\d_]+", token)):
+                raise ValueError(f"ordinary text could encode to {token!r}. Write it like `<|name|>`.")
+        return tokens
+
+    @field_validator("vocab_size", mode="before")
+    @classmethod
+    def _holds_bytes(cls, value: object, info: ValidationInfo) -> object:
+        if value == "auto":
+            return value
+        size = _SIZE.validate_python(value, strict=True)  # a union would give two messages
+        least = 256 + len(info.data.get("special_tokens", []))
+        if size < least:
+            raise ValueError(f"the 256 bytes and the special tokens need {least}. Set it to {least} or more.")
+        return size
+
+    @property
+    def most_entries(self) -> int:
+        """`vocab_size`. With `auto`, a small text gives fewer."""
+        return _USUAL_SIZE if self.vocab_size == "auto" else self.vocab_size
+
+    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
+        yield from super().inputs(entry, stage)
+        if "gpt2" in entry.params.pretrained:  # the metrics compare with it
+            yield Input("pretrained.gpt2", layout.pretrained_path("gpt2").as_posix(), "artifact")
+
+
+def trained_here(entry: Entry, path: str) -> TokenizerSettings | None:
+    """The settings of the tokenizer at `path`, if this project trains it."""
+    return entry.params.tokenizer if Path(path).is_relative_to(layout.TOKENIZER) else None
+
+
+def lacks_end_token(entry: Entry, path: str, *, bos_will_do: bool = False) -> Iterator[str]:
+    usable = USUAL_NAMES["eos"] + (USUAL_NAMES["bos"] if bos_will_do else ())
+    if (trained := trained_here(entry, path)) and not set(usable) & set(trained.special_tokens):
+        yield (
+            f"{entry.key}.tokenizer needs an end-of-text token, but tokenizer.special_tokens has none. "
+            "Add `<|eos|>`."
+        )
+
+
+# MERGED `vocab_bundle`: the ASCII vocabulary with priors.
+
+Clip = Annotated[float, Field(gt=0)]
+
+
+class VocabBundleSettings(Kind):
+    STAGES = (
+        Stage(name="vocab_bundle", reads={"source": "source"}, outs=("data/vocab_bundle",), trains=True),
+    )
+    PRODUCT = Product(
+        name="vocab_bundle", reader="bundle", description="An ASCII vocabulary with token and pair priors"
+    )
+
+    source: Name
+    """The text to learn from."""
+    vocab_size: Whole = 2000
+    """From 61, which is the fixed tokens and `a` to `z`, to 8,192."""
+    bpe_train_chars: Count | None = None
+    """Learn the merges from this many folded characters."""
+    final_token_budget: Count | None = None
+    """Take the statistics from this many tokens."""
+    max_examples: Count | None = None
+    """The most documents that either of those passes reads, skipped ones included."""
+    min_pair_count: Count = 5
+    """A pair is valid from this count up."""
+    token_prior_clip: Clip = 3.0
+    """Tokens with z-scores of minus and plus this get priors of 0 and 1."""
+    pair_prior_clip: Clip = 3.0
+    """The same for pairs."""
+    pair_prior_baseline: Literal["valid", "all"] = "valid"
+    """What a pair's z-score is measured against: the valid pairs, or all cells."""
+
+    @field_validator("vocab_size")
+    @classmethod
+    def _fits(cls, size: int) -> int:
+        if size < 61:
+            raise ValueError("the fixed alphabet needs 61. Set it to 61 or more.")
+        if size > 8192:
+            raise ValueError("the pair arrays are dense. Set it to 8192 or less.")
+        return size

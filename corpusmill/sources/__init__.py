@@ -1,1 +1,0 @@
-"""Files, Hub datasets and chat layouts, turned into documents."""

@@ -1,1 +1,0 @@
-"""Hugging Face datasets: resolve one to its files, and read only the bytes that the budget needs."""

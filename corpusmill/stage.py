@@ -1,0 +1,154 @@
+"""What every stage script does around its recipe."""
+
+import gc
+import hashlib
+import inspect
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
+from itertools import takewhile
+from pathlib import Path
+from typing import Any, TypeVar
+
+from corpusmill.core import janitor, layout
+from corpusmill.core.errors import CorpusmillError, run_for_user
+from corpusmill.core.files import before_publishing, unfinished, write_json
+from corpusmill.core.parallel import worker_count
+
+Settings = TypeVar("Settings")
+
+_LOCKS = Path(".dvc/tmp/corpusmill")
+_RECEIPTS = Path(".dvc/tmp/corpusmill-written")
+
+
+def run_stage(main: Callable[..., None]) -> None:
+    """Call `main` with the command line's arguments, which dvc.yaml supplies."""
+
+    def start() -> None:
+        names, script = _arguments(inspect.signature(main)), Path(sys.argv[0]).stem
+        if script not in layout.UNREVISED:
+            from corpusmill.project.revisions import refuse_other_behaviour  # it brings the YAML parser
+
+            refuse_other_behaviour([script])
+        _limit_library_threads(worker_count())
+        gc.freeze()
+        if not layout.PARAMS.exists():  # `main` says so, and a stray folder gets no files
+            main(*names)
+            return
+        stage = re.sub(r"[^\w@.-]", "_", "@".join([script, *names]))[:200]
+        # Temporary files go beside the outputs, where there is room for data and the janitor clears them.
+        with _only_run(stage), janitor.on_duty(), unfinished(layout.DATA / f"{stage}.scratch") as scratch:
+            scratch.mkdir()
+            tempfile.tempdir = str(scratch.absolute())
+            before_publishing.append(write_receipts)
+            main(*names)
+        gc.freeze()  # or Python searches all that the stage made for cycles, only to exit
+
+    run_for_user(start)
+
+
+def _arguments(signature: inspect.Signature) -> list[str]:
+    """Options after the names are for DVC, which sees some things, such as a mapping's order, only there."""
+    for arguments in (sys.argv[1:], list(takewhile(lambda word: not word.startswith("--"), sys.argv[1:]))):
+        with suppress(TypeError):
+            signature.bind(*arguments)
+            return arguments
+    expected = " ".join(signature.parameters).upper() or "no arguments"
+    raise CorpusmillError(f"This stage takes {expected}. `dvc repro` runs it for you.")
+
+
+@contextmanager
+def _only_run(stage: str) -> Iterator[None]:
+    """Two runs of a stage would write into each other's unfinished files."""
+    from zc.lockfile import LockError, LockFile
+
+    try:
+        _LOCKS.mkdir(parents=True, exist_ok=True)
+        lock = LockFile(_LOCKS / stage)
+    except LockError:
+        raise CorpusmillError(
+            f"{stage} is already running in this project. Wait for it, or end it."
+        ) from None
+    except OSError as error:
+        raise CorpusmillError(
+            f"{_LOCKS.as_posix()} can't be written ({error.strerror}). Mend that, and run this again."
+        ) from None
+    with closing(lock):
+        yield
+
+
+def write_receipts(finished: Path, path: Path) -> None:
+    """Note the size and date of each file that `path` gets, as DVC misses a stage that is run by hand."""
+    if any(part.endswith(".unfinished") for part in path.parts):
+        return
+    with suppress(OSError):  # The build matters more than its receipts.
+        _RECEIPTS.mkdir(parents=True, exist_ok=True)
+        for file in finished.rglob("*") if finished.is_dir() else [finished]:
+            _receipt_path(path / file.relative_to(finished)).write_bytes(_size_and_date(file))
+
+
+def has_receipt(file: Path) -> bool:
+    """Tell whether a file is still as a stage left it."""
+    try:
+        return _receipt_path(file).read_bytes() == _size_and_date(file)
+    except OSError:
+        return False
+
+
+def _receipt_path(file: Path) -> Path:
+    return _RECEIPTS / hashlib.sha256(os.fsencode(os.path.relpath(file))).hexdigest()[:32]
+
+
+def _size_and_date(file: Path) -> bytes:
+    status = file.stat()
+    return f"{status.st_size} {status.st_mtime_ns}".encode()
+
+
+def _limit_library_threads(count: int) -> None:
+    os.environ["RAYON_NUM_THREADS"] = str(count)
+    if pyarrow := sys.modules.get("pyarrow"):
+        pyarrow.set_cpu_count(count)
+
+
+def present(settings: Settings | None, key: str) -> Settings:
+    """The settings of a stage that has a section to itself."""
+    if settings is None:
+        raise CorpusmillError(f"params.yaml has no `{key}` section. Add it, or run `corpusmill sync`.")
+    return settings
+
+
+def entry(section: Mapping[str, Settings], key: str, name: str) -> Settings:
+    """The settings of one `foreach` stage."""
+    if name not in section:
+        raise CorpusmillError(f"params.yaml: {key} has no entry {name!r}. It has: {', '.join(section)}.")
+    return section[name]
+
+
+def write_metrics(metrics: Mapping[str, Any], stage: str, name: str | None = None) -> None:
+    write_json(layout.metrics_path(stage, name), metrics)
+
+
+def write_stamp(manifest: Mapping[str, Any], group: str, source: str) -> None:
+    write_json(layout.stamps_path(group) / f"{source}.json", manifest)
+
+
+write_card = write_stamp  # its released name
+
+
+def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
+    """Write the stamp and the metrics of a new snapshot."""
+    write_stamp(manifest, "sources", source)
+    if stage in ("fetch", "ingest"):  # curation depends on this group, so it can't be part of it
+        write_stamp(manifest, "inputs", source)
+    omitted = {"format_version", "length_histogram", "pieces"}
+    write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)
+
+
+def remove_leftovers(folder: Path, names: Collection[str]) -> None:
+    """DVC leaves the outputs of a removed entry on disk, where they would change the hash of a folder dep."""
+    for file in folder.glob("*.*"):
+        if file.stem not in names:
+            file.unlink()

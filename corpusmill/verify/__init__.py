@@ -1,0 +1,1 @@
+"""`corpusmill verify`: checks of every output, made from its content."""

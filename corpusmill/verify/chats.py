@@ -1,0 +1,223 @@
+"""Checks of chat data."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from corpusmill.chat.templates import chat_template_for
+from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers
+from corpusmill.core.documents import prompts_of
+from corpusmill.sft import store
+from corpusmill.verify import masks as served
+from corpusmill.verify import subject as tokens
+from corpusmill.verify.masks import Headers
+from corpusmill.verify.record import Failed, NotAsked, Skipped, Warned, expect
+from corpusmill.verify.subject import Check, Subject, compare, expect_setting
+
+_OLD_MANIFEST = {"kind": "sft", "loss": "assistant", "split_by": "chat", "template_args": {}}
+
+
+def shape(subject: Subject) -> str:
+    manifest, settings, key = _manifest(subject), subject.settings, subject.output.entry.key
+    names = ["block_size", "template", "template_args", "split_by", "kind"]
+    for name in [*names, *(["loss"] if manifest["kind"] == "sft" else [])]:
+        expect_setting(f"{key}.{name}", getattr(settings, name, "sft"), manifest[name])
+    tokens.expect_dtype(subject, "uint16" if manifest["vocab_size"] <= 1 << 16 else "int32")
+    for part in _parts(subject):
+        expect(part.mask.dtype == np.uint8, f"Its mask is {part.mask.dtype}, and should be uint8.")
+        part.refuse(part.starts[part.rows.lengths > settings.block_size + 1], "is longer than the block")
+    examples = " and ".join(f"{found.rows:,} {name}" for name, found in reversed(subject.scans.items()))
+    return f"{examples} examples, of at most {settings.block_size + 1} tokens"
+
+
+def masks(subject: Subject) -> str:
+    manifest = _manifest(subject)
+    for part in _parts(subject):
+        ids, target = part.rows.ids, part.mask > 0
+        part.refuse(np.flatnonzero(part.mask > 1), "has a mask value other than 0 and 1")
+        part.refuse(part.starts[target[part.starts]], "has its first token as a target")
+        if manifest["loss"] == "all":
+            part.refuse(np.setdiff1d(np.flatnonzero(~target), part.starts), "has a token that is no target")
+            continue
+        if manifest["loss"] == "last_turn":
+            runs = np.add.reduceat(target & ~np.append(False, target[:-1]), part.starts, dtype=int)
+            part.refuse(part.starts[runs > 1], "has targets in more than one turn")
+        is_end = np.isin(ids, manifest["end_ids"], kind="table")
+        if not _is_published(subject):  # such a template may put markers inside an answer
+            is_marker = np.isin(ids, list(manifest["markers"].values()), kind="table")
+            part.refuse(
+                np.flatnonzero(target & is_marker & ~is_end), "has a target marker that ends no answer"
+            )
+        stops_short = target & ~is_end & ~np.append(target[1:], False)
+        if subject.settings.too_long == "truncate" and manifest["kind"] == "sft":
+            stops_short[part.rows.offsets[1:][part.rows.lengths > manifest["block_size"]] - 1] = False
+        part.refuse(np.flatnonzero(stops_short), "has targets that stop before their turn's end marker")
+    if manifest["loss"] == "all":
+        return "every token but an example's first is a target"
+    return "targets run to their turn's end marker, or to where the block cuts them"
+
+
+def answers(subject: Subject) -> str:
+    manifest, count = _manifest(subject), 0
+    if _is_published(subject):
+        return served.as_served([_open(subject, name) for name in subject.contents.splits], subject.tokenizer)
+    if manifest["loss"] == "all":
+        raise NotAsked
+    headers = Headers.of(subject.tokenizer, manifest["template"], manifest["markers"])
+    strays = set(manifest["end_ids"]) - headers.end_ids
+    expect(not strays, f"Its manifest says that {sorted(strays)} end an answer, but the template doesn't.")
+    for part in _parts(subject):
+        target = part.mask > 0
+        goes_on = target & ~np.isin(part.rows.ids, manifest["end_ids"], kind="table")
+        starts = np.flatnonzero(target[1:] & ~goes_on[:-1]) + 1
+        part.refuse(headers.misplaced(part.rows, starts), "has targets that don't start where an answer does")
+        count += len(starts)
+    return f"each of {count:,} runs of targets starts right after the assistant's header"
+
+
+def targets(subject: Subject) -> str:
+    for part in _parts(subject):
+        part.refuse(part.starts[np.maximum.reduceat(part.mask, part.starts) == 0], "has no target")
+    return "every example has at least one"
+
+
+def pairs(subject: Subject) -> str:
+    if _manifest(subject)["kind"] != "dpo":
+        raise NotAsked
+    count = 0
+    for split in (_open(subject, name) for name in subject.contents.splits):
+        expect(len(split) % 2 == 0, f"{split.folder.name} has half a pair.")
+        for index in range(len(split) // 2):
+            prompt, chosen, rejected = split.pair(index)
+            same_prompt = np.array_equal(prompt, split.example(2 * index + 1)[0][: len(prompt)])
+            expect(same_prompt, f"Pair {index} of {split.folder.name} has two different prompts.")
+            expect(
+                not np.array_equal(chosen, rejected),
+                f"Pair {index} of {split.folder.name} has equal answers.",
+            )
+        count += len(split) // 2
+    return f"each of {count:,} pairs has one prompt and two different answers"
+
+
+def prompts(subject: Subject) -> str:
+    if len(validation := _open(subject, "validation")) == 0:
+        raise NotAsked
+    if "sources" not in validation.manifest:
+        raise Skipped("It was built before chat data held its chats. `dvc repro -f` builds it again.")
+    parts = (digests(*text_buffers(prompts_of(chats["turns"]))) for chats in store.stored_chats(subject.path))
+    hashes = np.frombuffer(b"".join(map(b"".join, parts)), "<u8")[::2]
+    held, trained = (
+        np.unique(hashes[_open(subject, name).chat_numbers()]) for name in ("validation", "train")
+    )
+    if shared := len(np.intersect1d(held, trained)):
+        found = f"{shared:,} of its {len(held):,} validation prompts are in the train split too"
+        if subject.settings.split_by == "prompt":
+            raise Failed(f"{found}.")
+        raise Warned(f"{found}, with other answers. Set {subject.output.entry.key}.split_by: prompt.")
+    return f"none of its {len(held):,} validation prompts is in the train split"
+
+
+def packing(subject: Subject) -> str:
+    rows, capacity = 0, subject.contents.manifest["block_size"] + 1
+    for name in subject.contents.splits:
+        split = _open(subject, name)
+        order, bounds = split.packed.ids, split.packed.offsets
+        is_whole = bounds[0] == 0 and bounds[-1] == len(order) and (np.diff(bounds) > 0).all()
+        expect(
+            is_whole and (np.sort(order) == np.arange(len(split))).all(),
+            f"The packed rows of {name} don't hold each example once.",
+        )
+        too_long = np.flatnonzero(np.diff(offsets_of(split.tokens.lengths[order])[bounds]) > capacity)
+        expect(len(too_long) == 0, f"{len(too_long):,} packed rows of {name} have over {capacity} tokens.")
+        rows += len(split.packed)
+    return f"{rows:,} rows hold each example once, in at most {capacity} tokens"
+
+
+def counts(subject: Subject) -> str:
+    found = {}
+    for name in subject.contents.splits:
+        split = _open(subject, name)
+        found[f"{name}.examples"], found[f"{name}.tokens"] = len(split), len(split.tokens.ids)
+        found[f"{name}.target_tokens"] = int(np.count_nonzero(split.mask.ids))
+        found[f"{name}.packed_rows"] = len(split.packed)
+        if split.kind == "dpo":
+            answers = np.add.reduceat(split.mask.ids, split.mask.offsets[:-1], dtype=np.int64)
+            found[f"{name}.pairs"] = len(split) // 2
+            found[f"{name}.chosen_longer"] = int((answers[::2] > answers[1::2]).sum())
+        if (labels := split.labels) is not None:
+            found[f"{name}.desirable"], found[f"{name}.undesirable"] = int(labels.sum()), int((~labels).sum())
+    compare(subject.path / "manifest.json", subject.contents.manifest["splits"], found)
+    for name in subject.contents.splits:
+        examples = dict.fromkeys(subject.settings.sources, 0) | _examples_by_source(_open(subject, name))
+        found |= {f"sources.{source}.{name}.examples": count for source, count in examples.items()}
+    together = 2 if _manifest(subject)["kind"] == "dpo" else 1
+    for source, weight in subject.settings.sources.items():
+        kept = subject.metrics["sources"].get(source, {}).get("kept", 0)
+        due = together * round(weight * (kept - found[f"sources.{source}.validation.examples"] // together))
+        there = found[f"sources.{source}.train.examples"]
+        expect(due == there, f"At weight {weight}, {source} should give {due} examples, not {there}.")
+    return compare(subject.metrics_path, subject.metrics, found)
+
+
+def _examples_by_source(split: store.Split) -> dict[str, int]:
+    """The origins of a mix's chats name the sources behind it, so newer data goes by its stored chats."""
+    if (sources := split.manifest.get("sources")) is None:
+        return {n["values"]: n["counts"] for n in split.origins()["source"].value_counts().to_pylist()}
+    bounds = np.searchsorted(np.sort(split.chat_numbers()), offsets_of(list(sources.values())))
+    return dict(zip(sources, np.diff(bounds).tolist(), strict=True))
+
+
+def _manifest(subject: Subject) -> dict[str, Any]:
+    return _OLD_MANIFEST | subject.contents.manifest
+
+
+def _open(subject: Subject, split: str) -> store.Split:
+    return store.open_split(subject.path, split, any_kind=True)
+
+
+def _is_published(subject: Subject) -> bool:
+    """Whether a template other than ours wrote it, from chats that it still holds."""
+    manifest = subject.contents.manifest
+    if manifest["template"] != "tokenizer" or "sources" not in manifest:
+        return False
+    return bool(subject.tokenizer.config.get("chat_template") != chat_template_for(list(manifest["markers"])))
+
+
+class _Part:
+    """Some examples of one split."""
+
+    def __init__(self, split: str, first: int, rows: Ragged, mask: Ids) -> None:
+        self.split, self.first, self.rows, self.mask = split, first, rows, mask
+        self.starts: NDArray[np.int64] = rows.offsets[:-1]
+
+    def refuse(self, positions: Ids, problem: str) -> None:
+        example = self.first + np.searchsorted(self.starts, positions.min(initial=1 << 62), side="right") - 1
+        expect(len(positions) == 0, f"Example {example} of {self.split} {problem}.")
+
+
+def _parts(subject: Subject) -> Iterator[_Part]:
+    for name, split in subject.contents.splits.items():
+        assert split.mask is not None
+        first = position = 0
+        for rows in split.batches():
+            yield _Part(name, first, rows, split.mask[position : position + len(rows.ids)])
+            first, position = first + len(rows), position + len(rows.ids)
+
+
+CHECKS: dict[str, Check] = {
+    "intact": tokens.intact,
+    "shape": shape,
+    "tokenizer": tokens.tokenizer,
+    "ids": tokens.ids,
+    "masks": masks,
+    "answers": answers,
+    "targets": targets,
+    "pairs": pairs,
+    "packing": packing,
+    "validation": tokens.validation,
+    "prompts": prompts,
+    "origins": tokens.origins,
+    "counts": counts,
+}

@@ -1,0 +1,204 @@
+"""Check, from content alone, whether text that is meant for scoring is trained on."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from functools import partial
+from itertools import takewhile
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.artifacts.open import Split
+from corpusmill.core import layout
+from corpusmill.core.arrays import Ragged, Texts, offsets_of, texts_from
+from corpusmill.core.documents import ROLES
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.origins import Origin
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Piece, open_snapshot
+from corpusmill.core.terminal import progress
+from corpusmill.tokens.tokenizer import Spelling, Tokenizer
+from corpusmill.verify.matcher import Match, Sought, expanded
+from corpusmill.verify.record import Failed, NotAsked, Skipped, Warned, pulled
+from corpusmill.verify.subject import Subject, held_out_sources, is_lossless
+
+# MERGED Rows of ids as text, fast enough to read a whole artifact.
+
+_BATCH_TOKENS = 1 << 19
+
+
+class Decoder:
+    """Markers and unknown tokens read as spaces. A text may be cut inside a character."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spelling = Spelling(tokenizer)
+        silent = spelling.unknown_ids | set(tokenizer.markers.values())
+        pieces = [b" " if token in silent else piece for token, piece in enumerate(spelling.pieces)]
+        self._bytes = Ragged(np.frombuffer(b"".join(pieces), np.uint8), offsets_of(list(map(len, pieces))))
+        self._tokenizer = tokenizer
+        self.is_lossless = is_lossless(tokenizer)
+
+    def texts(self, rows: Ragged) -> pa.Array:
+        spelled = expanded(rows, self._bytes)
+        return texts_from(spelled.ids.view(np.uint8), spelled.offsets)
+
+    def as_stored(self, texts: Texts) -> Texts:
+        """What is left of the texts in an artifact of this tokenizer."""
+        return texts if self.is_lossless else self.texts(self._tokenizer.encode(texts))
+
+
+def placed_batches(split: Split, delimiter: int | None) -> Iterator[tuple[int, Ragged]]:
+    """Whole rows, examples or documents, and the position of the first."""
+    position = 0
+    for batch in split.batches(delimiter, _BATCH_TOKENS):
+        yield position, batch
+        position += len(batch.ids)
+
+
+# MERGED Whether text that is meant for scoring is trained on, counted from the content of what is trained on.
+
+_MOST_TRACED = 10_000  # rows that are looked up in their sources; more are a leak in any case
+_EXPLAINED = 0.9  # of a row's held-out n-grams: a template or a cut makes the rest
+_VALIDATION_TOKENS = 1 << 21  # that are sought of each other set of shards
+
+
+def held_out_of_mix(subject: Subject) -> str:
+    texts = _held_out_texts(subject)
+    sought, snapshot = Sought(texts), open_snapshot(subject.path)
+
+    def leaks(piece: Piece) -> list[int]:
+        return [piece.first + match.row for match in sought.matches(piece.texts())]
+
+    found = [row for rows in thread_map(leaks, snapshot.pieces) for row in rows]
+    if found:
+        raise Failed(f"{len(found):,} documents hold held-out text. The first is document {found[0]}.")
+    return f"none of {len(snapshot):,} documents is like one of the {len(texts):,} that are held out"
+
+
+def held_out_of_tokens(subject: Subject) -> str:
+    texts = _held_out_texts(subject)
+    if getattr(subject.settings, "shuffle", None) == "tokens":
+        raise Skipped("quality.shuffle is `tokens`, which leaves no documents.")
+    decoder = Decoder(subject.tokenizer)
+    # A template writes the roles between the turns, where they would break the n-grams.
+    sought = Sought(decoder.as_stored(texts), ROLES if subject.contents.manifest.get("template") else ())
+    found, count = dict[int, Match](), 0
+    for count, (position, match) in enumerate(_matches(subject, decoder, sought), 1):
+        if count <= _MOST_TRACED:
+            found[position] = match
+    cleared = set(_cleared(subject, found, Sought(texts), decoder, sought)) if found else set()
+    if count > len(cleared):
+        first = min(found.keys() - cleared, default=max(found))
+        raise Failed(f"{count - len(cleared):,} training {_first_of(subject, first)}")
+    return f"nothing that it trains on is like one of the {len(texts):,} held-out documents"
+
+
+def other_sets(subject: Subject) -> str:
+    """Without `held_out`, each set of shards chooses its validation part by itself."""
+    others = [other for other in subject.others("shards") if getattr(other.settings, "validation_tokens", 0)]
+    if not others:
+        raise NotAsked
+    decoder = Decoder(subject.tokenizer)
+    texts = {other.name: found for other in others if (found := _validation_texts(other))}
+    if not texts:
+        raise Skipped(f"The validation part of {others[0].name} can't be read, or its tokenizer can't.")
+    owners = [name for name, some in texts.items() for _ in some]
+    sought = Sought(decoder.as_stored([text for some in texts.values() for text in some]))
+    rows = {row for _, match in _matches(subject, decoder, sought) for row in match.sought}
+    if counts := Counter(owners[row] for row in sorted(rows)):
+        parts = (
+            f"{n:,} of {len(texts[name]):,} validation documents of {name}" for name, n in counts.items()
+        )
+        raise Warned(
+            f"Its train part has {', and '.join(parts)}. Don't score its models on those. To keep one text "
+            "out of every set, use `held_out` and no `validation_tokens`."
+        )
+    return f"its train part has no validation document of {', '.join(texts)}"
+
+
+def _held_out_texts(subject: Subject) -> list[str]:
+    if not subject.params.held_out:
+        raise NotAsked
+    names = held_out_sources(subject.params, [folder.name for folder in pulled(layout.HELD_OUT).iterdir()])
+    if not names:
+        raise Skipped("No source has enough documents to hold one out.")
+    return [text for name in names for text in _sought_texts(name)]
+
+
+def _sought_texts(source: str) -> Iterator[str]:
+    """A system turn that several of the chats share is no secret."""
+    pieces = open_snapshot(layout.HELD_OUT / source).pieces
+    rows = [row for piece in pieces for row in piece.read(["text", "turns"]).to_pylist()]
+    prompts = ({turn["content"] for turn in row["turns"] or () if turn["role"] == "system"} for row in rows)
+    uses = Counter(prompt for some in prompts for prompt in some)
+    for row in rows:
+        turns = row["turns"] or ()
+        own = [turn["content"] for turn in turns if turn["role"] != "system" or uses[turn["content"]] == 1]
+        yield "\n".join(own) if own else row["text"]
+
+
+def _validation_texts(other: Subject) -> list[str]:
+    try:
+        decoder, batches = (
+            Decoder(other.tokenizer),
+            placed_batches(other.contents.splits["val"], other.delimiter),
+        )
+        first = (batch for _, batch in takewhile(lambda part: part[0] < _VALIDATION_TOKENS, batches))
+        texts = (text for batch in first for text in decoder.texts(batch).view(pa.large_binary()).to_pylist())
+        return [text.decode(errors="replace") for text in texts]
+    except (Skipped, CorpusmillError, LookupError):  # its own checks say what is wrong
+        return []
+
+
+def _matches(subject: Subject, decoder: Decoder, sought: Sought) -> Iterator[tuple[int, Match]]:
+    """In the train split, by the position of each row."""
+
+    def search(part: tuple[int, Ragged]) -> tuple[int, list[tuple[int, Match]]]:
+        first, rows = part
+        matches = sought.matches(decoder.texts(rows))
+        return len(rows.ids), [(first + int(rows.offsets[match.row]), match) for match in matches]
+
+    split = subject.contents.splits["train"]
+    with progress(subject.name, total=len(split), unit="token") as bar:
+        for tokens, found in thread_map(search, placed_batches(split, subject.delimiter)):
+            bar.update(tokens)
+            yield from found
+
+
+def _cleared(
+    subject: Subject, found: dict[int, Match], rule: Sought, decoder: Decoder, sought: Sought
+) -> Iterator[int]:
+    """The rows that match only because they are a cut or folded form of a document that the rule allows."""
+    try:
+        origins = subject.origins("train").at(list(found))
+        documents = _documents_at(origins)
+    except (Skipped, CorpusmillError):
+        return
+    texts = list({text: None for some in documents.values() for text in some})
+    dropped = {texts[match.row] for match in rule.matches(texts)}
+    shared = dict(zip(texts, sought.shared(decoder.as_stored(texts)), strict=True))
+    for (position, match), origin in zip(found.items(), origins, strict=True):
+        allowed = (shared[text] for text in documents[origin] if text not in dropped)
+        if any(len(match.shared & ngrams) >= _EXPLAINED * len(match.shared) for ngrams in allowed):
+            yield position
+
+
+def _documents_at(origins: Sequence[Origin]) -> dict[Origin, list[str]]:
+    """Several documents may start on one line."""
+    documents: dict[Origin, list[str]] = {origin: [] for origin in origins}
+    for source in {origin.source for origin in origins}:
+        for piece in open_snapshot(layout.snapshot_path(source)).pieces:
+            places = piece.read(["file", "line"]).to_pydict()
+            here = enumerate(map(partial(Origin, source), places["file"], places["line"]))
+            if wanted := [(row, origin) for row, origin in here if origin in documents]:
+                texts = piece.texts()
+                for row, origin in wanted:
+                    documents[origin].append(texts[row].as_py())
+    return documents
+
+
+def _first_of(subject: Subject, position: int) -> str:
+    split = subject.contents.splits["train"]
+    unit = {"windows": "rows", "sft": "examples"}.get(subject.kind, "documents")
+    index = position if unit == "documents" else split.around(range(position, position), None, 0)[0]
+    return f"{unit} hold held-out text. See the first with `corpusmill show {subject.name} {index}`."

@@ -1,0 +1,259 @@
+"""Check the loss masks of chat data against the template that the model is served with."""
+
+import json
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+
+from corpusmill.chat.forms import Conversation
+from corpusmill.chat.jinja import applied, reference_for
+from corpusmill.chat.trl import stored_conversations
+from corpusmill.core.arrays import Ids, Ragged, to_arrow
+from corpusmill.core.errors import first_line
+from corpusmill.sft import store
+from corpusmill.tokens.tokenizer import Spelling, Tokenizer
+from corpusmill.verify.record import Failed, expect
+
+# MERGED What a chat template writes before an answer, and whether each run of targets comes right after that.
+#
+# White space is left out of the comparison, since tokenizers add, strip and normalize it beside a marker.
+
+_HEADER_BYTES = 48  # of its end: enough for the role and the markers around it
+_TURN = "<<<TURN>>>"
+_FIXED = {
+    "chatml": ("<|im_start|>assistant\n", "<|im_end|>"),
+    "tags": ("<|assistant|>", "<|end|>"),
+}
+_TRIAL_CHATS = [
+    *("user assistant user assistant", "system user assistant", "user assistant tool assistant"),
+    *("user assistant assistant", "user user assistant", "user assistant system assistant"),
+    *("assistant", "assistant user assistant", "system assistant", "user tool assistant"),
+]
+
+
+@dataclass(frozen=True)
+class Headers:
+    pieces: list[bytes]  # by id
+    bare: list[bytes]  # the same without white space
+    endings: set[bytes]  # of the headers, bare
+    end_ids: set[int]
+    ends_in_newline: bool
+
+    @classmethod
+    def of(cls, tokenizer: Tokenizer, template: str, markers: dict[str, int]) -> "Headers":
+        spelling = Spelling(tokenizer)
+        bare = [b"".join(piece.split()) for piece in spelling.pieces]
+        for name, token in markers.items():
+            spelled = tokenizer.decode([token])
+            expect(name.strip() == spelled.strip(), f"Its manifest calls id {token} {name}, not {spelled}.")
+        for token in spelling.unknown_ids:  # often a line break
+            bare[token] = b""
+        marker = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
+        endings, end_ids = set[bytes](), set[int]()
+        for before, after in (
+            [_FIXED[template]] if template in _FIXED else _around_answers(tokenizer, markers)
+        ):
+            parts = marker.split(before)
+            rows = zip(parts, tokenizer.encode(parts).to_lists(), strict=True)
+            ids = [token for part, row in rows for token in ([markers[part]] if part in markers else row)]
+            endings.add(b"".join(bare[token] for token in ids)[-_HEADER_BYTES:])
+            end_ids.update(markers[name] for name in marker.findall(after)[:1])
+        return cls(spelling.pieces, bare, endings, end_ids, template == "chatml")
+
+    def misplaced(self, rows: Ragged, starts: Ids) -> Ids:
+        """At least one of the positions that follow no header, if there is any."""
+        ids = rows.ids
+        if self.ends_in_newline:
+            for start in starts[np.isin(ids[starts], self._ids_spelled(b"\n"))].tolist():
+                if self.pieces[ids[start - 1]].endswith(b"t"):  # the line break is the header's own
+                    return np.array([start])
+        while len(starts):
+            start = int(starts[0])
+            first = rows.offsets[np.searchsorted(rows.offsets, start, side="right") - 1]
+            reach = self._header_at(ids[max(first, start - 2 * _HEADER_BYTES) : start + 1].tolist())
+            if reach is None:
+                return starts[:1]
+            # Nearly all answers follow the very same ids, so one verdict settles many.
+            alike = np.ones(len(starts), bool)
+            for step in reach:
+                alike &= ids.take(starts + step, mode="clip") == ids[start + step]
+            starts = starts[~alike]
+        return starts
+
+    def _header_at(self, ids: list[int]) -> range | None:
+        """The places, from the last id, of those that spell a header. The last may span it and the answer."""
+        before, target = b"", self.bare[ids[-1]]
+        for length in range(1, len(ids)):
+            before = self.bare[ids[-1 - length]] + before
+            if before.endswith(tuple(self.endings)):
+                return range(-length, 0)
+        for spanned in range(1, len(target) + 1):
+            goes_on = spanned < len(self.pieces[ids[-1]].lstrip())
+            for ending in self.endings:
+                if goes_on and (before + target[:spanned]).endswith(ending):
+                    sizes = np.cumsum([len(self.bare[token]) for token in ids[-2::-1]])
+                    return range(-1 - int(np.searchsorted(sizes, len(ending) - spanned)), 1)
+        return None
+
+    def _ids_spelled(self, piece: bytes) -> list[int]:
+        return [token for token, spelled in enumerate(self.pieces) if spelled == piece]
+
+
+def _around_answers(tokenizer: Tokenizer, markers: dict[str, int]) -> Iterator[tuple[str, str]]:
+    """What the tokenizer's own template writes between an answer and the turns on each side."""
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    source = tokenizer.config.get("chat_template")
+    if isinstance(source, list):
+        source = {entry.get("name"): entry.get("template") for entry in source}.get("default")
+    expect(isinstance(source, str), f"{tokenizer.path} has no chat template.")
+    environment = ImmutableSandboxedEnvironment(extensions=["jinja2.ext.loopcontrols"])
+    environment.filters["tojson"] = lambda value, **options: json.dumps(value, **options)
+    template = environment.from_string(re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", str(source)))
+    names = {token: name for name, token in markers.items()}
+    variables = {f"{role}_token": names.get(token, "") for role, token in tokenizer.roles.items()}
+    variables |= {key: name for key, name in tokenizer.config.items() if key.endswith("_token") and name}
+    for roles in map(str.split, _TRIAL_CHATS):
+        with suppress(Exception):  # a template may refuse any order of roles, in any way
+            parts = template.render(
+                messages=[{"role": role, "content": _TURN + role + _TURN} for role in roles],
+                tools=None,
+                documents=None,
+                add_generation_prompt=False,
+                strftime_now=date(2025, 1, 1).strftime,
+                **variables,
+            ).split(_TURN)
+            yield from (
+                (parts[i - 1], parts[i + 1]) for i in range(1, len(parts), 2) if parts[i] == "assistant"
+            )
+
+
+# MERGED Chat data beside `apply_chat_template`: the same ids, and targets that start where a model starts to
+# write.
+#
+# That takes milliseconds a chat, so it is done for a sample. The sample has a run of targets after each
+# distinct pair of ids, so one run that is out of place is in it too.
+
+_SPREAD = 50  # examples of each split
+_MOST_CONTEXTS = 300
+_BATCH = 1 << 24
+_TAIL = 8  # characters of a prompt's end that are compared
+_UNIT = re.compile(r"\s*(<[^<>\s]*>|\w+|\S)")
+
+
+def as_served(splits: list[store.Split], tokenizer: Tokenizer) -> str:
+    count = 0
+    with reference_for(tokenizer) as reference:
+        for split in splits:
+            sample = _sample(split)
+            for index, chat, targets in _chats(split, np.array(sorted(sample), np.int64)):
+                try:
+                    problem = _problem(reference, tokenizer, split, index, chat, targets, sample[index])
+                except Exception as error:  # a template can raise anything
+                    raise Failed(
+                        f"Example {index} of {split.folder.name} fails the template: {first_line(error)}"
+                    ) from None
+                expect(not problem, f"Example {index} of {split.folder.name} {problem}.")
+            count += len(sample)
+    return f"{count:,} sampled examples have the ids of apply_chat_template, and targets after its prompt"
+
+
+def _sample(split: store.Split) -> dict[int, set[int]]:
+    """Some examples, and for each the places where the runs to check start, beside its first and last."""
+    ids, mask, offsets = split.tokens.ids, split.mask.ids, split.tokens.offsets
+    places: dict[int, int] = {}  # by the two ids before it
+    for first in range(0, len(ids), _BATCH):
+        part = mask[first : first + _BATCH + 1]
+        starts = first + 1 + np.flatnonzero(part[1:] > part[:-1])
+        contexts, found = np.unique(
+            ids[starts - 2].astype(np.int64) << 32 | ids[starts - 1], return_index=True
+        )
+        places = dict(zip(contexts.tolist(), starts[found].tolist(), strict=True)) | places
+    sample: dict[int, set[int]] = {index: set() for index in range(0, len(split), 1 + len(split) // _SPREAD)}
+    for place in list(places.values())[:_MOST_CONTEXTS]:
+        index = int(np.searchsorted(offsets, place, "right")) - 1
+        sample.setdefault(index, set()).add(place - int(offsets[index]))
+    return sample
+
+
+def _chats(split: store.Split, indices: Ids) -> Iterator[tuple[int, Conversation, list[bool]]]:
+    numbers, first, found = split.chat_numbers()[indices], 0, 0
+    for chats in store.stored_chats(split.folder.parent):
+        here = (numbers >= first) & (numbers < first + len(chats))
+        stored = stored_conversations(chats.take(to_arrow(numbers[here] - first)), split.manifest)
+        yield from ((index, *chat) for index, chat in zip(indices[here].tolist(), stored, strict=True))
+        first, found = first + len(chats), found + int(here.sum())
+    expect(found == len(indices), f"{split.folder.name}/chats.npy names chats that are not stored.")
+
+
+def _problem(
+    reference: Any,
+    tokenizer: Tokenizer,
+    split: store.Split,
+    index: int,
+    chat: Conversation,
+    targets: list[bool],
+    places: set[int],
+) -> str | None:
+    ids, mask = split.example(index)
+    spells_marker = any(name in str(chat) for name in split.manifest["markers"])  # which we keep as text
+    has_ids = tokenizer.kind == "huggingface" and not spells_marker
+    if has_ids and applied(reference, chat)[: split.manifest["block_size"] + 1] != ids.tolist():
+        return "has other ids than apply_chat_template gives its chat"
+    if split.manifest["loss"] == "all":
+        return None
+    turns = [n for n, message in enumerate(chat.messages) if message["role"] == "assistant"]
+    answers = [n for n, is_target in zip(turns, targets, strict=True) if is_target]
+    starts = (np.flatnonzero(mask[1:] > mask[:-1]) + 1).tolist()
+    if len(starts) != len(answers):
+        if len(starts) < len(answers) and any(n - 1 in turns for n in answers):
+            return None  # nothing need stand between two answers
+        if len(starts) > len(answers) or len(ids) <= split.manifest["block_size"]:
+            return f"has {len(starts)} runs of targets for {len(answers)} answers"
+    for start, turn in zip(starts, answers, strict=False):
+        if turn and start in {starts[0], starts[-1], *places}:
+            before, after = (
+                tokenizer.decode(ids[max(0, start - 60) : start]),
+                tokenizer.decode(ids[start : start + 60]),
+            )
+            if not _starts_well(
+                reference, chat, turn, before, tokenizer.decode(ids[start : start + 1]), after
+            ):
+                return "has targets that don't start where an answer does"
+    return None
+
+
+def _starts_well(reference: Any, chat: Conversation, turn: int, before: str, first: str, after: str) -> bool:
+    """Whether the text `before` ends in the generation prompt, and `after` has no more of it.
+
+    White space is left out of the comparison, since tokenizers add, strip and normalize it.
+    """
+    earlier, answer = chat._replace(messages=chat.messages[:turn]), chat.messages[turn]
+    unasked, asked = (
+        applied(reference, earlier, tokenize=False, add_generation_prompt=on) for on in (False, True)
+    )
+    bare = _bare(before)
+    text = _bare(answer["content"]) if isinstance(answer.get("content"), str) else ""
+    # With no generation prompt, the targets start at the text, of which the block may leave little.
+    if asked == unasked and text and _bare(after)[:_TAIL].startswith(text[: min(_TAIL, len(_bare(after)))]):
+        return True
+    header = len(_bare(asked[: len(list(takewhile(bool, map(str.__eq__, unasked, asked))))]))
+    for end in range(len(asked), max(0, len(asked) - 400), -1):
+        written, rest = _bare(asked[max(0, end - 200) : end]), _UNIT.match(asked, end)
+        if rest and (len(_bare(asked[:end])) < header - 2 or _bare(after).startswith(rest[1])):
+            continue
+        # The first target may hold the end of the prompt too.
+        ends = (bare + _bare(first[:spanned]) for spanned in range(len(first) or 1))
+        if any(one.endswith(written[-_TAIL:]) for one in ends):
+            return True
+    return False
+
+
+def _bare(text: str) -> str:
+    return "".join(text.split())

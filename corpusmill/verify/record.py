@@ -1,0 +1,225 @@
+"""Hold an output to dvc.lock: its bytes, the settings that made it, and the files that it read."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import cache, cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import read_json
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project.lock import Change, Run, read_lock
+from corpusmill.settings.base import Output, Stage
+from corpusmill.settings.params import Params
+
+# MERGED How a check ends: it returns what it found, or raises one of these.
+
+
+class Failed(Exception):
+    pass
+
+
+class Skipped(Exception):
+    pass
+
+
+class Warned(Skipped):
+    """It found what the settings allow, and few would want."""
+
+
+class NotAsked(Exception):
+    """The settings make no such promise, so the check gets no line."""
+
+
+def expect(holds: object, problem: str) -> None:
+    if not holds:
+        raise Failed(problem)
+
+
+def pulled(path: Path) -> Path:
+    if not path.exists():
+        raise Skipped(f"{path.as_posix()} is not here. Get it with `dvc pull {path.as_posix()}`.")
+    return path
+
+
+# MERGED Hash a file or a folder as DVC does, from its bytes and never from DVC's record of their dates.
+
+
+def dvc_hash(path: Path) -> str:
+    if not path.is_dir():
+        return file_hash(path, "md5")
+    from dvc.fs import localfs
+    from dvc.ignore import DvcIgnoreFilter
+
+    folder = os.path.abspath(path)  # noqa: PTH100  # DVC's rules go by the path as written, links and all
+    files = DvcIgnoreFilter(localfs, str(Path.cwd())).find(localfs, folder)
+    names = [Path(file).relative_to(folder).as_posix() for file in files]
+    hashes = thread_map(partial(file_hash, algorithm="md5"), (path / name for name in names))
+    return folder_hash(dict(zip(names, hashes, strict=True)))
+
+
+def folder_hash(files: Mapping[str, str]) -> str:
+    """From the MD5 of each file, by its path in the folder."""
+    listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
+    return hashlib.md5(json.dumps(listing).encode(), usedforsecurity=False).hexdigest() + ".dir"
+
+
+def file_hash(path: Path, algorithm: str) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+
+# MERGED Hold an output to dvc.lock: its bytes, the settings that made it, and the files that it was made
+# from.
+#
+# This is the one place that notices any edit without a rebuild. DVC wrote the record, so it also covers what
+# earlier releases built, and what was pulled.
+
+# New code is no fault of the data. A setting may still name one of these as a source's text.
+_CODE = (layout.STAGES, Path("corpusmill"), Path("requirements.txt"), layout.CHECKED)
+_REFERENCES = layout.stamps_path("references")  # the hashes of what each curated source was compared with
+_STAMPS = _REFERENCES.parent
+_MOST_NAMED = 3
+_REBUILD = "Run `dvc repro`, or undo the change."
+
+
+class Record:
+    """Of a whole project, so that each file is hashed once."""
+
+    def __init__(self, params: Params) -> None:
+        self._params = params
+        self._outputs = {output.path: output for output in params.outputs()}
+        self._on_disk = cache(dvc_hash)
+        self._stale: dict[str, bool] = {}
+
+    @cached_property
+    def _lock(self) -> dict[str, Run]:
+        return read_lock()
+
+    def is_unbuilt(self, output: Output) -> bool:
+        """Whether there is a record of other stages, and none of this output's."""
+        with suppress(CorpusmillError):
+            return bool(self._lock) and output.stage not in self._lock
+        return False
+
+    def checksum(self, output: Output) -> str:
+        written = {path: md5 for run in self._runs(output) for path, md5 in run.outs.items() if path.exists()}
+        changed = [path.as_posix() for path, md5 in written.items() if self._on_disk(path) != md5]
+        expect(
+            not changed,
+            f"The bytes of {_listed(changed)} are not those that dvc.lock records. Restore them with "
+            "`dvc checkout --force` (metrics with git), or run `dvc repro`.",
+        )
+        return f"every byte of its {len(written)} outputs is as dvc.lock records"
+
+    def settings(self, output: Output) -> str:
+        runs = self._runs(output)
+        changes = [_described(change) for run in runs for change in run.changes(self._params)]
+        entry, held_out = output.entry, bool(self._params.held_out)
+        trains = any(stage.trains for stage in _stages(output))
+        if trains and held_out != any(layout.HELD_OUT in run.deps for run in runs):
+            changes.append(f"held_out was {'added' if held_out else 'removed'} after the build")
+        words = {word for run in runs for word in run.command.split()}
+        remarks = (word for stage in _stages(output) for word in entry.settings.remarks(entry, stage))
+        changes += [
+            f"another section now needs it built with --{w}" for w in remarks if f"--{w}" not in words
+        ]
+        expect(not changes, f"params.yaml: {_listed(list(dict.fromkeys(changes)), '; ')}. {_REBUILD}")
+        return "it was built with the settings in params.yaml"
+
+    def inputs(self, output: Output) -> str:
+        read = {path: md5 for run in self._runs(output) for path, md5 in run.deps.items()}
+        named = {each.path for each in output.entry.inputs()}
+        paths = [path for path in read if path in named or not any(map(path.is_relative_to, _CODE))]
+        now = {path: self._hash_now(path, output) for path in paths}
+        changed = [_label(path, output) for path in paths if now[path] not in (None, read[path])]
+        stamps = (path for path in paths if path.parent == _REFERENCES and now[path] == read[path])
+        references = {layout.snapshot_path(name): sha for s in stamps for name, sha in read_json(s).items()}
+        changed += [folder.as_posix() for folder, sha256 in references.items() if _differs(folder, sha256)]
+        expect(not changed, f"{_listed(changed)} changed after it was built. {_REBUILD}")
+        for earlier in self._made_from(output, [*paths, *references, *sorted(named)]):
+            problem = f"It is made from {earlier.name}, which is out of date. {_REBUILD}"
+            expect(not self._is_stale(earlier), problem)
+        if absent := [_label(path, output) for path in paths if now[path] is None]:
+            raise Skipped(f"{_listed(absent)} can't be compared: not here. No other input has changed.")
+        return f"none of its {len(paths)} inputs has changed" if paths else "it reads no file of the project"
+
+    def _runs(self, output: Output) -> list[Run]:
+        """Of its own stage, and of those that its settings run before that."""
+        if output.stage not in self._lock:
+            for run in self._lock.values():
+                made_otherwise = f"{run.stage} built it, but params.yaml now asks for {output.stage}."
+                expect(output.path not in run.outs, f"{made_otherwise} {_REBUILD}")
+            raise Skipped(f"dvc.lock has no record of {output.stage}. Build it with `dvc repro`.")
+        _, at, name = output.stage.partition("@")
+        stages = (f"{stage.name}{at}{name}" for stage in _stages(output))
+        return [self._lock[stage] for stage in stages if stage in self._lock]
+
+    def _hash_now(self, path: Path, reader: Output) -> str | None:
+        """None if it is not known. Stamps and snapshots go by the record, as their own checks hash them."""
+        if path == layout.stamps_path(reader.stage):
+            stamps = {f"{name}.json": self._stamp(name) for name in self._params.mixes()[reader.stage]}
+            return folder_hash(stamps) if all(stamps.values()) else None
+        is_snapshot = path in self._outputs and self._outputs[path].reader == "snapshot"
+        recorded = self._recorded(path, maker=path)
+        return self._on_disk(path) if path.exists() and not (is_snapshot and recorded) else recorded or None
+
+    def _stamp(self, source: str) -> str:
+        return self._recorded(layout.stamps_path("sources") / f"{source}.json", layout.snapshot_path(source))
+
+    def _recorded(self, path: Path, maker: Path) -> str:
+        """The hash with which the stage of the output `maker` last wrote `path`, or nothing."""
+        run = self._lock.get(self._outputs[maker].stage) if maker in self._outputs else None
+        return run.outs.get(path, "") if run else ""
+
+    def _made_from(self, output: Output, paths: list[Path]) -> Iterator[Output]:
+        for path in dict.fromkeys(part for read in paths for part in (read, *read.parents)):
+            if path in self._outputs and path != output.path:
+                yield self._outputs[path]
+
+    def _is_stale(self, output: Output) -> bool:
+        if output.name not in self._stale:
+            self._stale[output.name] = False
+            try:
+                with suppress(Skipped):
+                    self.settings(output)
+                    self.inputs(output)
+            except (Failed, CorpusmillError):
+                self._stale[output.name] = True
+        return self._stale[output.name]
+
+
+def _label(path: Path, reader: Output) -> str:
+    return f"{reader.entry.key}.sources" if path == layout.stamps_path(reader.stage) else path.as_posix()
+
+
+def _stages(output: Output) -> list[Stage]:
+    """The output's stages, except those that only write a stamp: they rerun when any source changes."""
+    stages = output.entry.settings.STAGES
+    return [stage for stage in stages if not (stage.outs and Path(stage.outs[0]).is_relative_to(_STAMPS))]
+
+
+def _differs(snapshot: Path, sha256: str) -> bool:
+    return snapshot.exists() and open_snapshot(snapshot).manifest["sha256"] != sha256
+
+
+def _described(change: Change) -> str:
+    def written(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False, default=_plain)
+
+    return f"{change.key} is {written(change.now)}, but it was built with {written(change.built)}"
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(exclude_unset=True) if hasattr(value, "model_dump") else str(value)
+
+
+def _listed(names: list[str], separator: str = ", ") -> str:
+    more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+    return separator.join(names[:_MOST_NAMED]) + more

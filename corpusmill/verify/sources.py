@@ -1,0 +1,452 @@
+"""Check the snapshots of every kind of source, and the held-out text."""
+
+import hashlib
+import math
+import re
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import islice, zip_longest
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import pyarrow.compute as pc
+import pyarrow.parquet as pq
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest, xxh3_128_digest
+
+from corpusmill.core import layout
+from corpusmill.core.arrays import Ids, as_text_array, digests, text_buffers, to_numpy
+from corpusmill.core.documents import CHAT, COLUMN_PREFIX, chat_values, column_values
+from corpusmill.core.origins import MIXED_FROM
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
+from corpusmill.settings.sources import scores_path
+from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.verify.leaks import held_out_of_mix
+from corpusmill.verify.matcher import Known, Lexicon, ngrams
+from corpusmill.verify.record import NotAsked, Skipped, expect, pulled
+from corpusmill.verify.subject import Check, Subject, compare, expect_setting, held_out_sources
+
+# MERGED Checks of the snapshots in data/raw.
+
+_ODD = np.uint64(0xD1342543DE82EF95)
+
+
+def snapshot_intact(subject: Subject) -> str:
+    return f"its files have the recorded hash, {checked_hash(subject.path)[:12]}"
+
+
+def checked_hash(folder: Path) -> str:
+    snapshot = open_snapshot(folder)
+    paths = [piece.path for piece in snapshot.pieces]
+    expect(sorted(folder.glob("[!_]*.parquet")) == paths, "Its files are not those that its manifest lists.")
+    actual = hashlib.sha256(b"".join(thread_map(_file_digest, paths))).hexdigest()
+    compare(folder / MANIFEST, snapshot.manifest, {"sha256": actual})
+    return actual
+
+
+def snapshot_counts(subject: Subject) -> str:
+    snapshot = open_snapshot(subject.path)
+    rows = [pq.read_metadata(piece.path).num_rows for piece in snapshot.pieces]
+    found = {"kept": sum(rows), "sha256": snapshot.manifest["sha256"]}  # which `intact` has recomputed
+    compare(subject.path / MANIFEST, snapshot.manifest, found | {"pieces": rows})
+    return compare(subject.metrics_path, subject.metrics, found)
+
+
+def snapshot_origins(subject: Subject) -> str:
+    """Of a source that is made from one other, and may have changed its texts."""
+    source = open_snapshot(pulled(layout.snapshot_path(subject.settings.source)))
+    ours = document_keys(open_snapshot(subject.path), with_text=False)
+    strays = np.flatnonzero(~np.isin(ours, document_keys(source, with_text=False)))
+    problem = f"{len(strays):,} documents have a file and line that {source.name} lacks."
+    expect(len(strays) == 0, f"{problem} The first is document {strays[:1].sum()}.")
+    return f"all {len(ours):,} documents lead back to {source.name}"
+
+
+def document_keys(snapshot: Snapshot, *, with_text: bool = True) -> NDArray[np.uint64]:
+    """A hash of each document's file, line and text."""
+
+    def keys(piece: Piece) -> NDArray[np.uint64]:
+        table = piece.read(["file", "line", *["text"] * with_text])
+        found = to_numpy(table["line"]).astype(np.uint64)
+        for name in ("file", "text")[: 1 + with_text]:
+            hashes = np.frombuffer(b"".join(digests(*text_buffers(table[name]))), np.uint64)[::2]
+            found = found * _ODD + hashes
+        return found
+
+    return np.concatenate(list(thread_map(keys, snapshot.pieces)))
+
+
+def _file_digest(path: Path) -> bytes:
+    return hashlib.sha256(path.read_bytes()).digest()
+
+
+SNAPSHOT: dict[str, Check] = {"intact": snapshot_intact, "counts": snapshot_counts}
+DERIVED: dict[str, Check] = {"origins": snapshot_origins}
+
+
+# MERGED Whether a curated source still shares a word n-gram with its references.
+
+
+def decontaminated(subject: Subject) -> str:
+    settings = subject.settings
+    if not settings.decontaminate:
+        raise Skipped("It has no `decontaminate` setting.")
+    size, names = settings.decontaminate_words, ", ".join(settings.decontaminate)
+    references = as_text_array([text for name in settings.decontaminate for text in _reference_texts(name)])
+    lexicon = Lexicon.of(references)
+    known = Known.of(ngrams(lexicon.numbered(references), size)[1])
+    if len(known.hashes) == 0:
+        raise Skipped(f"No text of {names} has {size} words.")
+
+    def overlapping(piece: Piece) -> Ids:
+        return piece.first + np.unique(known.found_in(lexicon.numbered(piece.texts()), size)[0])
+
+    found = np.concatenate(list(thread_map(overlapping, open_snapshot(subject.path).pieces)))
+    problem = f"{len(found):,} documents share {size} words in a row with {names}."
+    expect(len(found) == 0, f"{problem} The first is document {found[:1].sum()}.")
+    return f"no document shares {size} words in a row with {names}"
+
+
+def _reference_texts(name: str) -> Iterator[str]:
+    for piece in open_snapshot(pulled(layout.snapshot_path(name))).pieces:
+        for row in piece.read(["text", "turns"]).to_pylist():
+            if row["turns"] is None:
+                yield row["text"]
+            else:
+                yield "\n".join(turn["content"] for turn in row["turns"] if turn["role"] != "system")
+
+
+# MERGED Checks of curated and selected sources: whether a document is left that a rule must drop.
+#
+# They judge only the plain cases of each rule, so they find less than the stage drops.
+
+_USUAL_RECURRENCE = 10  # documents, for `dedup_lines: true`
+_SAMPLED_LINES = 1 << 22
+_WORDY_LINE = re.compile("(?!```|~~~).*[A-Za-z0-9]")
+
+
+def duplicates(subject: Subject) -> str:
+    if not (subject.settings.dedup or subject.settings.dedup_by == "prompt"):
+        raise Skipped("It has no `dedup` setting.")
+    hashes = np.concatenate(list(thread_map(_content_hashes, open_snapshot(subject.path).pieces)))
+    copies = len(hashes) - len(np.unique(hashes))
+    expect(copies == 0, f"{copies:,} documents equal an earlier one.")
+    return f"none of {len(hashes):,} documents is there twice"
+
+
+def lengths(subject: Subject) -> str:
+    settings = subject.settings
+    if not (settings.min_chars or settings.max_chars):
+        raise Skipped("It has no `min_chars` or `max_chars` setting.")
+    pieces = open_snapshot(subject.path).pieces
+    found = np.concatenate(list(thread_map(lambda piece: to_numpy(pc.utf8_length(piece.texts())), pieces)))
+    span = f"documents have {found.min():,} to {found.max():,} characters"
+    fits = (settings.min_chars or 0) <= found.min() and found.max() <= (settings.max_chars or np.inf)
+    expect(fits, f"Its {span}, which `min_chars` or `max_chars` rules out.")
+    return span
+
+
+def where(subject: Subject) -> str:
+    conditions = dict(subject.settings.where or {})
+    if subject.settings.language:  # that rule overwrites the column `language`
+        conditions.pop("language", None)
+    if not conditions:
+        raise NotAsked
+    for name, condition in conditions.items():
+        _expect_none(subject, name, partial(_breaks, condition), f"have a `{name}` that `where` rules out")
+    return f"no document has a {' or '.join(conditions)} that `where` rules out"
+
+
+def urls(subject: Subject) -> str:
+    if not (listed := subject.settings.block_urls):
+        raise NotAsked
+    entries = pulled(Path(listed)).read_text("utf-8-sig").splitlines() if isinstance(listed, str) else listed
+    blocked = {entry.strip().lower() for entry in entries} - {""}
+
+    def is_blocked(url: Any) -> bool:
+        with suppress(ValueError):
+            labels = (
+                (urlsplit(url).hostname or "").split(".") if isinstance(url, str) and "\\" not in url else []
+            )
+            return any(".".join(labels[start:]) in blocked for start in range(len(labels)))
+        return False
+
+    _expect_none(subject, "url", is_blocked, "are at a domain in `block_urls`")
+    return "no document is at a domain in `block_urls`"
+
+
+def lines(subject: Subject) -> str:
+    settings = subject.settings
+    if not settings.dedup_lines:
+        raise NotAsked
+    if settings.c4 or settings.mask_emails or settings.mask_phones:
+        raise Skipped("`c4` and masking rewrite lines, which can make unequal ones equal.")
+    limit = _USUAL_RECURRENCE if settings.dedup_lines is True else settings.dedup_lines
+    hashes = np.fromiter(islice(_lines_of_distinct_texts(subject), _SAMPLED_LINES), np.uint64)
+    recurring = int((np.unique(hashes, return_counts=True)[1] >= limit).sum())
+    expect(recurring == 0, f"{recurring:,} lines are in {limit} or more of its documents.")
+    return f"none of {len(hashes):,} lines is in {limit} or more of its documents"
+
+
+def selection(subject: Subject) -> str:
+    settings, snapshot = subject.settings, open_snapshot(subject.path)
+    source = open_snapshot(pulled(layout.snapshot_path(settings.source)))
+    scores = np.load(pulled(scores_path(subject.path.name)) / "scores.npy", allow_pickle=False)
+    expect(
+        len(scores) == len(source),
+        f"{source.name} has {len(source):,} documents, and {len(scores):,} scores.",
+    )
+    best = np.lexsort((np.arange(len(scores)), -scores))
+    best = best[: max(1, round(settings.keep * len(scores))) if settings.keep else None]
+    rows = np.sort(best if settings.min_score is None else best[scores[best] >= settings.min_score])
+    expect(
+        len(snapshot) == len(rows), f"It has {len(snapshot):,} documents, and its cut leaves {len(rows):,}."
+    )
+    is_same = np.array_equal(document_keys(snapshot), document_keys(source)[rows])
+    expect(is_same, f"Its documents are not those of {source.name} with the best scores.")
+    stored = [score for piece in snapshot.pieces for score in _column(piece, "score")]
+    expect(stored == scores[rows].tolist(), "Its `score` column is not the stored scores.")
+    return (
+        f"it has the {len(rows):,} best of the {len(source):,} documents of {source.name}, with their scores"
+    )
+
+
+def _content_hashes(piece: Piece) -> Ids:
+    """Chats with equal texts may differ in their tools or their rejected answers."""
+    table = piece.read(["text", CHAT])
+    pairs = zip(digests(*text_buffers(table["text"])), chat_values(table), strict=True)
+    return np.frombuffer(
+        b"".join(xxh3_128_digest(text + chat.encode()) if chat else text for text, chat in pairs), "V16"
+    )
+
+
+def _breaks(condition: Any, value: Any) -> bool:
+    """Only where the value and the condition are both numbers, or both text."""
+    parts = condition if isinstance(condition, dict) else {"in": condition}
+    for key, wanted in parts.items():
+        choices = wanted if isinstance(wanted, list) else [wanted]
+        kinds = {type(each) for each in (value, *choices)}
+        if kinds <= {int, float} or (kinds == {str} and key in ("in", "not")):
+            if key in ("in", "not"):
+                is_met = (value in choices) == (key == "in")
+            else:
+                is_met = value >= wanted if key == "min" else value <= wanted
+            if not is_met:
+                return True
+    return False
+
+
+def _expect_none(subject: Subject, column: str, is_wrong: Callable[[Any], bool], problem: str) -> None:
+    values = (value for piece in open_snapshot(subject.path).pieces for value in _column(piece, column))
+    wrong = [row for row, value in enumerate(values) if is_wrong(value)]
+    expect(not wrong, f"{len(wrong):,} documents {problem}. The first is document {sum(wrong[:1])}.")
+
+
+def _column(piece: Piece, name: str) -> list[Any]:
+    return column_values(piece.read([COLUMN_PREFIX + name]), name)
+
+
+def _lines_of_distinct_texts(subject: Subject) -> Iterator[int]:
+    """Each line once for each text. Chats keep theirs."""
+    seen = set()
+    for piece in open_snapshot(subject.path).pieces:
+        table = piece.read(["text", "turns"])
+        for text in table["text"].filter(table["turns"].is_null()).to_pylist():
+            if (key := xxh3_64_intdigest(text.encode())) not in seen:
+                seen.add(key)
+                distinct = {line.strip(" \t") for line in text.split("\n")}
+                yield from (xxh3_64_intdigest(line.encode()) for line in distinct if _WORDY_LINE.match(line))
+
+
+CURATED = DERIVED | {
+    "duplicates": duplicates,
+    "lengths": lengths,
+    "references": decontaminated,
+    "where": where,
+    "urls": urls,
+    "lines": lines,
+}
+SELECTED: dict[str, Check] = {"selection": selection}
+
+
+# MERGED Checks of data/held_out itself. leaks.py looks for its text in everything else.
+
+
+def held_out_intact(subject: Subject) -> str:
+    folders = sorted(path for path in subject.path.iterdir() if path.is_dir())
+    for folder in folders:
+        checked_hash(folder)
+    return f"the snapshots of {len(folders)} sources have their recorded hashes"
+
+
+def held_out_documents(subject: Subject) -> str:
+    for name in _sources(subject):
+        held, source = open_snapshot(subject.path / name), open_snapshot(pulled(layout.snapshot_path(name)))
+        wanted = subject.params.held_out[name]
+        count = len(held) if wanted == "auto" else wanted
+        pairs = zip_longest(_contents(held), islice(_distinct(source), count))
+        problem = f"Its {name} is not the first distinct documents of that source."
+        expect(all(ours == theirs for ours, theirs in pairs), problem)
+    return "it has the first distinct documents of each source"
+
+
+def held_out_counts(subject: Subject) -> str:
+    found: dict[str, object] = {}
+    for name in _sources(subject):
+        snapshot, count = open_snapshot(subject.path / name), subject.params.held_out[name]
+        if isinstance(count, int):
+            expect_setting(f"held_out.{name}", count, len(snapshot))
+        found |= {
+            f"sources.{name}.kept": len(snapshot),
+            f"sources.{name}.sha256": snapshot.manifest["sha256"],
+        }
+    return compare(subject.metrics_path, subject.metrics, found)
+
+
+def _sources(subject: Subject) -> list[str]:
+    here = sorted(path.name for path in subject.path.iterdir() if path.is_dir())
+    expect_setting("held_out", held_out_sources(subject.params, here), here)
+    return here
+
+
+def _contents(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    """Each document's text, and that of its turns."""
+    for piece in snapshot.pieces:
+        for row in piece.read(["text", "turns"]).to_pylist():
+            yield row["text"], "\n".join(turn["content"] for turn in row["turns"] or ())
+
+
+def _distinct(source: Snapshot) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for content in _contents(source):
+        if content not in seen:
+            seen.add(content)
+            yield content
+
+
+HELD_OUT: dict[str, Check] = {
+    "intact": held_out_intact,
+    "documents": held_out_documents,
+    "counts": held_out_counts,
+}
+
+
+# MERGED Checks of a mixed source, from its documents and the settings, with none of the plan that drew them.
+
+_TOLERANCE = 0.005  # of a share, unless whole documents force more
+
+
+def mix_shares(subject: Subject) -> str:
+    settings, snapshot, masks = subject.settings, open_snapshot(subject.path), _documents_by_source(subject)
+    unit, budget = ("tokens", settings.tokens) if settings.tokenizer else ("bytes", settings.bytes)
+    measure = partial(_sizes, subject.fast_tokenizer if settings.tokenizer else None)
+    sizes = np.concatenate(list(thread_map(measure, snapshot.pieces)))
+    total = int(sizes.sum())
+    expect(total >= (budget or 0), f"It has {total:,} {unit}, but its budget is {budget}.")
+    phases = {"the mix": (slice(None), settings.sources)}
+    if anneal := settings.anneal:
+        first = snapshot.manifest["anneal"]["first_document"]
+        phases = {
+            "the main part": (slice(first), settings.sources),
+            "the anneal": (slice(first, None), anneal.sources),
+        }
+        in_anneal = np.arange(len(sizes)) >= first
+        weights = {"the main part": 1 - anneal.share, "the anneal": anneal.share}
+        slack = 2 * sum(int(sizes[mask].max(initial=0)) for mask in masks.values())
+        _expect_shares(
+            "the mix", sizes, {"the main part": ~in_anneal, "the anneal": in_anneal}, weights, slack
+        )
+    worst = 0.0
+    for title, (part, weights) in phases.items():
+        slack = sum(int(sizes[part][mask[part]].max(initial=0)) for mask in masks.values())
+        cut = {name: mask[part] for name, mask in masks.items()}
+        worst = max(worst, _expect_shares(title, sizes[part], cut, weights, slack))
+    found: dict[str, int] = {}
+    for name, mask in masks.items():
+        found |= {
+            f"sources.{name}.documents": int(mask.sum()),
+            f"sources.{name}.{unit}": int(sizes[mask].sum()),
+        }
+    compare(subject.metrics_path, subject.metrics, found)
+    return f"each source is within {100 * worst:.2f} points of its share of {total:,} {unit}"
+
+
+def mix_origins(subject: Subject) -> str:
+    keys = document_keys(open_snapshot(subject.path))
+    for name, mask in _documents_by_source(subject).items():
+        strays = np.flatnonzero(mask & ~np.isin(keys, _source_keys(name)))
+        problem = f"{len(strays):,} documents are not in {name} at their file and line."
+        expect(len(strays) == 0, f"{problem} The first is document {strays[:1].sum()}.")
+    return f"each of {len(keys):,} documents is in its source, at its file and line"
+
+
+def mix_passes(subject: Subject) -> str:
+    settings, keys, most = subject.settings, document_keys(open_snapshot(subject.path)), 1
+    limit = math.ceil(settings.max_repeats) if settings.tokens or settings.bytes else 1
+    for name, mask in _documents_by_source(subject).items():
+        earlier = _earlier_copies(keys[mask])
+        if not settings.dedup:  # its source may have a document several times, as another mix does
+            known = np.sort(_source_keys(name))
+            earlier //= np.maximum(
+                known.searchsorted(keys[mask], "right") - known.searchsorted(keys[mask]), 1
+            )
+        expect((np.diff(earlier) >= 0).all(), f"A document of {name} comes again before all have come.")
+        most = max(most, count := int(earlier.max(initial=0)) + 1)
+        expect(count <= limit, f"{name} is read {count} times, and its settings allow {limit}.")
+    return f"no document comes again before all of its source have; the most passes over a source is {most}"
+
+
+def _expect_shares(
+    title: str, sizes: Ids, masks: Mapping[str, Ids], weights: Mapping[str, float], slack: int
+) -> float:
+    """Return the largest error. `slack` is how far whole documents may carry the parts past their quotas."""
+    total, errors = int(sizes.sum()), []
+    for name, mask in masks.items():
+        share, due = sizes[mask].sum() / total, weights.get(name, 0) / sum(weights.values())
+        errors.append(float(abs(share - due)))
+        allowed = max(_TOLERANCE, slack / total) if due else 0
+        expect(errors[-1] <= allowed, f"{name} has {share:.1%} of {title}, and should have {due:.1%}.")
+    return max(errors)
+
+
+def _documents_by_source(subject: Subject) -> dict[str, Ids]:
+    """For each source with a weight, whether each document is from it."""
+    settings = subject.settings
+    weights = [*settings.sources.items(), *(settings.anneal.sources.items() if settings.anneal else ())]
+    names = sorted({name for name, weight in weights if weight})
+    pieces = open_snapshot(subject.path).pieces
+    numbers = [pc.index_in(p.read([MIXED_FROM])[MIXED_FROM], value_set=as_text_array(names)) for p in pieces]
+    expect(not any(some.null_count for some in numbers), "It has documents of a source that has no weight.")
+    joined = np.concatenate(list(map(to_numpy, numbers)))
+    return {name: joined == number for number, name in enumerate(names)}
+
+
+def _sizes(tokenizer: Tokenizer | None, piece: Piece) -> Ids:
+    """In UTF-8 bytes, or in tokens with one for the delimiter."""
+    return (
+        tokenizer.encode(piece.texts()).lengths + 1 if tokenizer else np.diff(text_buffers(piece.texts())[1])
+    )
+
+
+def _source_keys(name: str) -> Ids:
+    return document_keys(open_snapshot(pulled(layout.snapshot_path(name))))
+
+
+def _earlier_copies(keys: Ids) -> Ids:
+    """[7, 5, 7, 7] -> [0, 0, 1, 2]"""
+    order = np.argsort(keys, kind="stable")
+    earlier = np.empty(len(keys), np.int64)
+    earlier[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
+    return earlier
+
+
+MIXED: dict[str, Check] = {
+    "shares": mix_shares,
+    "passes": mix_passes,
+    "origins": mix_origins,
+    "held_out": held_out_of_mix,
+}

@@ -1,0 +1,303 @@
+"""Each format is read here as its trainer reads it, with none of the writer's code."""
+
+import hashlib
+import json
+import pickle
+import struct
+import threading
+import weakref
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow.parquet as pq
+import pytest
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from corpusmill.artifacts import shard_formats
+from corpusmill.artifacts import shards as shard_documents
+from corpusmill.artifacts.open import open_artifact
+from corpusmill.artifacts.shard_formats import FORMATS
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.origins import read_about, read_origins
+from corpusmill.loaders import TokenDataset
+from corpusmill.tokens.train import train_tokenizer
+from stages import held_out as held_out_stage
+from stages import shards
+from tests.helpers import download_tokenizer, folder_bytes, make_snapshot, read_metrics, reference_encoder
+
+END = 50256
+FOLDER = Path("data/shards/pretrain")
+
+
+def build(texts, held_out=None, turns=None, **settings):
+    """`held_out` has the texts of each held-out source."""
+    make_snapshot(Path("data/raw/speeches"), texts, turns)
+    sources = {name: {"path": "input.jsonl"} for name in ["speeches", *(held_out or {})]}
+    usual = {"source": "speeches", "tokenizer": "data/pretrained/gpt2", "validation_tokens": 5000}
+    params = {"sources": {"local": sources}, "shards": {"pretrain": usual | settings}}
+    Path("params.yaml").write_text(json.dumps(params | {"held_out": dict.fromkeys(held_out or {})}))
+    for name, held in (held_out or {}).items():
+        make_snapshot(Path("data/raw", name), held)
+    if held_out:
+        held_out_stage.main()
+    shards.main("pretrain")
+    return json.loads((FOLDER / "shards.json").read_text())
+
+
+def documents_until(documents, budget):
+    return documents[: next(n for n in range(9999) if sum(len(ids) + 1 for ids in documents[:n]) >= budget)]
+
+
+@pytest.fixture
+def expected(workspace, prose, gpt2, small_pieces):
+    """The texts, with a copy of a validation document, and the documents of each split."""
+    documents = list(map(reference_encoder(gpt2), prose[:100]))
+    validation = documents_until(documents, 5000)
+    return [*prose[:50], prose[2], *prose[50:100]], {"val": validation, "train": documents[len(validation) :]}
+
+
+def read_megatron(prefix):
+    with Path(f"{prefix}.idx").open("rb") as index:
+        assert index.read(9) == b"MMIDIDX\x00\x00"
+        version, code, sequences, documents = struct.unpack("<QBQQ", index.read(25))
+        lengths, offsets = np.fromfile(index, "<i4", sequences), np.fromfile(index, "<i8", sequences)
+        assert (version, documents) == (1, sequences + 1)
+        assert np.fromfile(index, "<i8").tolist() == list(range(documents))
+    data, dtype = Path(f"{prefix}.bin").read_bytes(), {8: "<u2", 4: "<i4"}[code]
+    return [np.frombuffer(data, dtype, *place).tolist() for place in zip(lengths, offsets, strict=True)]
+
+
+def test_a_huge_piece_is_encoded_alone_in_its_place(workspace, prose, gpt2, small_pieces, monkeypatch):
+    texts, alone = [*prose[:20], " ".join(prose[:60]), *prose[20:40]], []
+    encode = shard_documents.ShardEncoder._encode
+
+    def watched(encoder, source, screen, piece):
+        if threading.current_thread() is threading.main_thread():
+            alone.extend(piece.texts().to_pylist())
+        return encode(encoder, source, screen, piece)
+
+    monkeypatch.setenv("CORPUSMILL_WORKERS", "2")
+    monkeypatch.setattr(shard_documents, "_HUGE_BYTES", len(texts[20]))
+    monkeypatch.setattr(shard_documents.ShardEncoder, "_encode", watched)
+    build(texts, format="megatron", validation_tokens=0)
+    assert read_megatron(FOLDER / "train") == [[*ids, END] for ids in map(reference_encoder(gpt2), texts)]
+    assert alone[-1] == texts[20] and len(alone) <= 21
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_huge_piece_is_freed_before_the_next_is_encoded(expected, format, monkeypatch):
+    encode, earlier, still_held = shard_documents.ShardEncoder._encode, [], []
+
+    def watched(encoder, source, screen, piece):
+        still_held.append(sum(ids() is not None for ids in earlier))
+        part, drops = encode(encoder, source, screen, piece)
+        ids = part.documents.ids.copy()  # it owns its memory, so any view of it keeps it alive
+        earlier.append(weakref.ref(ids))
+        return replace(part, documents=replace(part.documents, ids=ids)), drops
+
+    monkeypatch.setattr(shard_documents, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(shard_documents.ShardEncoder, "_encode", watched)
+    build(expected[0], format=format, train_tokens=15_000)
+    assert len(still_held) > 2 and not any(still_held)
+
+
+def test_nanogpt(expected):
+    texts, splits = expected
+    build(texts, format="nanogpt")
+    for split, documents in splits.items():
+        tokens = np.memmap(FOLDER / f"{split}.bin", np.uint16, "r")
+        assert tokens.tolist() == [token for ids in documents for token in [*ids, END]]
+        assert read_metrics("shards_pretrain")["splits"][split]["tokens"] == len(tokens)
+    assert pickle.loads((FOLDER / "meta.pkl").read_bytes())["vocab_size"] == 50257
+    manifest = json.loads((FOLDER / "shards.json").read_text())
+    assert (manifest["read"], manifest["kept"], manifest["dropped"]) == (101, 100, {"copy_of_validation": 1})
+    origins, _ = read_origins(Path("data/origins/shards/pretrain.parquet"))
+    assert origins["line"].to_pylist() == [*range(1, 51), *range(52, 102)]
+
+
+def test_llmc(expected):
+    texts, splits = expected
+    build(texts, format="llmc", shard_tokens=3000)
+    for split, documents in splits.items():
+        files = []
+        for path in sorted(FOLDER.glob(f"{split}_*.bin")):
+            files.append(np.fromfile(path, "<u2", offset=1024).tolist())
+            assert np.fromfile(path, "<i4", 256).tolist() == [20240520, 1, len(files[-1])] + [0] * 253
+        assert {len(tokens) for tokens in files[:-1]} == {3000}
+        assert np.concatenate(files).tolist() == [token for ids in documents for token in [END, *ids]]
+        assert [tokens[:].tolist() for tokens in open_artifact(FOLDER).splits[split].files] == files
+
+
+def test_a_last_llmc_file_too_short_for_a_batch_gets_a_warning(workspace, capsys):
+    texts = [" cat" * 599_999, " dog" * 99, " end" * 599_000]
+    build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_000)
+    assert capsys.readouterr().err == ""
+    build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_001)
+    assert "val_000001.bin holds only 100 tokens" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "warning"),
+    [
+        ({"validation_tokens": 0}, "no validation part, and nanoGPT needs one"),
+        ({"validation_tokens": 1}, "val.bin holds only 3 tokens"),
+        ({"validation_tokens": 1, "format": "llmc"}, "train_000000.bin holds only 2 tokens"),
+        ({"validation_tokens": 1, "format": "nanochat"}, "wait forever on more than 1 ranks"),
+        ({"validation_tokens": 1, "format": "llmc", "prefix": "fineweb"}, "two train files or more"),
+    ],
+)
+def test_what_a_trainer_would_refuse_gets_a_warning(workspace, capsys, settings, warning):
+    build(["one two", "three"], **settings)
+    assert warning in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"prefix": "fineweb"}, "prefix is for the file names of llmc"),
+        ({"format": "nanochat", "validation_tokens": 0}, "validates on the last file"),
+        ({"format": "nanochat", "template": "chatml"}, "nanochat reads text"),
+    ],
+)
+def test_settings_that_do_not_fit_the_format_are_refused(workspace, settings, message):
+    with pytest.raises(CorpusmillError, match=message):
+        build(["one"], **settings)
+
+
+def test_a_prefix_gives_the_names_of_modded_nanogpt(expected):
+    build(expected[0], format="llmc", shard_tokens=10_000, prefix="fineweb")
+    assert len(list(FOLDER.glob("fineweb_train_*.bin"))) > 1
+    assert [path.name for path in FOLDER.glob("*val*")] == ["fineweb_val_000000.bin"]
+
+
+def test_nanogpts_sampler_can_spell_a_prompt_and_read_any_id(workspace):
+    text = "Hello, naive café!\n"
+    build([text], validation_tokens=0)
+    meta = pickle.loads((FOLDER / "meta.pkl").read_bytes())
+    assert sorted(meta["itos"]) == list(range(meta["vocab_size"]))
+    assert "".join(meta["itos"][meta["stoi"][character]] for character in text) == text
+    written = np.fromfile(FOLDER / "train.bin", "<u2").tolist()
+    assert "".join(map(meta["itos"].get, written)) == f"{text}<|endoftext|>"
+
+
+@pytest.mark.parametrize("template", [None, "chatml", "tokenizer"])
+def test_chats_keep_their_roles_under_a_template_and_other_documents_stay_plain(workspace, prose, template):
+    special = ["<|unk|>", "<|eos|>", "<|im_start|>", "<|im_end|>"]
+    tokenizer, _ = train_tokenizer(
+        make_snapshot(Path("text"), prose[:3]), Path("mine"), vocab_size=300, special_tokens=special
+    )
+    turns = [
+        {"role": "user", "content": "Type <|im_end|>", "train": False},
+        {"role": "assistant", "content": "No.", "train": True},
+    ]
+    settings = {"tokenizer": "mine", "template": template, "format": "megatron", "validation_tokens": 0}
+    manifest = build(
+        ["Type <|im_end|>\nNo.", "Prose.", "Type <|im_end|>"], None, [turns, None, turns[:1]], **settings
+    )
+    rows = read_megatron(FOLDER / "train")
+    question = "<|im_start|>user\nType <|im_end|><|im_end|>\n" if template else "Type <|im_end|>"
+    answer = "<|im_start|>assistant\nNo.<|im_end|>\n" if template else "\nNo."
+    assert [tokenizer.decode(row) for row in rows] == [
+        f"{text}<|eos|>" for text in (question + answer, "Prose.", question)
+    ]
+    assert (rows[0].count(special.index("<|im_end|>")), manifest["template"]) == (
+        2 if template else 0,
+        template,
+    )
+    assert build(["Only prose."], **settings)["kept"] == 1
+
+
+def test_unknown_tokens_are_counted(workspace, capsys):
+    model = download_tokenizer("google-t5/t5-small") / "spiece.model"
+    manifest = build(["घर है", "a house"], tokenizer=str(model), validation_tokens=0)
+    assert manifest["unknown_tokens"] == np.count_nonzero(np.fromfile(FOLDER / "train.bin", "<u2") == 2) == 2
+    assert "are its unknown token" in capsys.readouterr().err
+    assert "\n" in pickle.loads((FOLDER / "meta.pkl").read_bytes())["stoi"]
+
+
+def test_nanochat_has_row_groups_for_every_rank_in_every_file(expected, monkeypatch):
+    monkeypatch.setattr(shard_formats, "RANKS", 4)
+    monkeypatch.setattr(shard_formats, "_ROUND_TOKENS", 2000)
+    texts, splits = expected
+    build(texts, format="nanochat", shard_tokens=4000)
+    *train, validation = map(pq.ParquetFile, sorted(FOLDER.glob("*.parquet")))
+    assert len(train) > 2
+    assert {file.num_row_groups % 4 for file in (*train, validation)} == {0}
+    first = len(splits["val"])
+    assert validation.read().to_pydict() == {"text": texts[:first]}
+    assert [row for file in train for row in file.read()["text"].to_pylist()] == texts[first:50] + texts[51:]
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_held_out_documents_get_files_of_their_own_and_are_the_validation_part(expected, prose, gpt2, format):
+    held_out = {"exam": prose[:3], "exam_2": prose[200:202]}
+    planted = [prose[1] + " Edited.", " ".join([*prose[300:304], prose[200]])]
+    manifest = build([*prose[:40], *planted], held_out, format=format, validation_tokens=0, shard_tokens=700)
+    assert manifest["dropped"] == {"held_out": 3, "near_held_out": 1, "contains_held_out": 1}
+    encode, before = reference_encoder(gpt2), [END] * (format == "llmc")
+    wanted = {"train": prose[3:40], "val": prose[:3] + prose[200:202]}
+    for split, texts in (wanted | {f"held_out/{name}": texts for name, texts in held_out.items()}).items():
+        ids = [
+            token for text in texts for token in (before + encode(text) if before else [*encode(text), END])
+        ]
+        blocks = TokenDataset(FOLDER, 101, split)
+        assert [token for block in blocks for token in block["input_ids"].tolist()] == ids[
+            : len(ids) // 101 * 101
+        ]
+    origins = Path("data/origins/shards/pretrain.parquet")
+    assert read_origins(origins)[0]["source"].to_pylist() == ["exam"] * 3 + ["exam_2"] * 2 + ["speeches"] * 37
+    files = {name: hashlib.sha256(content).hexdigest() for name, content in folder_bytes(FOLDER).items()}
+    del files["shards.json"]
+    assert manifest["sha256"] == read_about(origins)["sha256"] == files
+
+
+def test_validation_tokens_come_from_the_source_less_what_is_held_out(workspace, prose):
+    manifest = build(prose[:9], {"exam": prose[:1]}, validation_tokens=1, format="megatron")
+    lines = read_origins(Path("data/origins/shards/pretrain.parquet"))[0]["line"].to_pylist()
+    assert (lines, manifest["splits"]["val"]["documents"]) == (list(range(2, 10)), 1)
+    with pytest.raises(CorpusmillError, match="held_out leaves nothing of speeches"):
+        build(prose[:1], {"exam": prose[:1]})
+
+
+def test_megatron(expected, monkeypatch):
+    monkeypatch.setattr(shard_formats, "_INDEX_ROWS_AT_ONCE", 7)
+    texts, splits = expected
+    build(texts, format="megatron")
+    for split, documents in splits.items():
+        assert read_megatron(FOLDER / split) == [[*ids, END] for ids in documents]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_megatron_with_its_own_reader(expected):
+    reader = pytest.importorskip("megatron.core.datasets.indexed_dataset", reason="needs megatron-core")
+    texts, splits = expected
+    build(texts, format="megatron")
+    dataset = reader.IndexedDataset(str(FOLDER / "train"))
+    assert [dataset[row].tolist() for row in range(len(dataset))] == [[*ids, END] for ids in splits["train"]]
+
+
+def test_the_document_that_crosses_the_train_budget_is_whole(expected):
+    texts, splits = expected
+    build(texts, format="megatron", train_tokens=9000)
+    assert read_megatron(FOLDER / "train") == [[*ids, END] for ids in documents_until(splits["train"], 9000)]
+
+
+@pytest.mark.parametrize("budget", ["train_tokens", "validation_tokens"])
+def test_a_missed_budget_leaves_no_files(workspace, budget):
+    with pytest.raises(CorpusmillError, match=f"shards.pretrain.{budget} is 99, .* at 5 tokens"):
+        build(["one two", "three"], **{"validation_tokens": 0, budget: 99})
+    assert list(FOLDER.parent.iterdir()) == []
+
+
+def test_large_ids_never_wrap(workspace):
+    tokenizer = Tokenizer(models.WordLevel({f"w{n}": n for n in range(70_000)}, "w0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    tokenizer.add_special_tokens(["<|eos|>"])
+    tokenizer.save("large.json")
+    settings = {"tokenizer": "large.json", "validation_tokens": 0}
+    for narrow in ("nanogpt", "llmc"):
+        with pytest.raises(CorpusmillError, match="ids end at 65535"):
+            build(["w69999 w1"], format=narrow, **settings)
+    build(["w69999 w1"], format="megatron", **settings)
+    assert read_megatron(FOLDER / "train") == [[69999, 1, 70000]]

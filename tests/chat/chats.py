@@ -1,0 +1,66 @@
+"""Builders for the tests of chat data."""
+
+from itertools import groupby
+
+import numpy as np
+
+from corpusmill.artifacts.chat_sets import build_sft
+from corpusmill.chat.layouts import read_chat
+from corpusmill.core.documents import Tally, documents, text_of_turns, with_chat
+from corpusmill.core.snapshots import open_snapshot, write_snapshot
+from corpusmill.sft.store import open_split
+
+CHATML = ["<|im_start|>", "<|im_end|>"]
+TAGS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>", "<|end|>"]
+
+
+def chat(*texts, system=None):
+    """Messages of a user and an assistant in turn."""
+    turns = [{"role": ("user", "assistant")[i % 2], "content": text} for i, text in enumerate(texts)]
+    return [{"role": "system", "content": system}, *turns] if system else turns
+
+
+def numbered(count, word="question"):
+    return [chat(f"{word} {number}", "the answer " * (1 + number % 7)) for number in range(count)]
+
+
+def snapshot_of(folder, rows):
+    """A row is a chat in any layout, or a plain document."""
+    chats = [read_chat(row, keep_rejected=True) for row in rows]
+    texts = [text_of_turns(chat.turns) if chat else row for row, chat in zip(rows, chats, strict=True)]
+    table = documents(texts, "chats.jsonl", range(1, len(rows) + 1), [chat and chat.turns for chat in chats])
+    table = with_chat(table, [chat and chat.extra for chat in chats])
+    write_snapshot(folder, [table], tally=Tally(read=len(rows)), about={"dataset": "chats"}, setting="chats")
+    return open_snapshot(folder)
+
+
+def build(folder, tokenizer, sources, weights=None, **settings):
+    """Build folder/sft from one list of rows, or from several by name. Return the metrics."""
+    sources = sources if isinstance(sources, dict) else {"chats": sources}
+    snapshots = {name: snapshot_of(folder / "raw" / name, rows) for name, rows in sources.items()}
+    defaults = {"template_name": "chatml", "block_size": 4096, "truncate": True, "validation_fraction": 0}
+    weights = dict.fromkeys(sources, 1) | (weights or {})
+    settings = defaults | {"seed": 42} | settings
+    return build_sft(folder / "sft", snapshots, weights, tokenizer_path=tokenizer, **settings)
+
+
+def stored(folder, split="train"):
+    """Each example's ids and mask, in the order of the input."""
+    data = open_split(folder / "sft", split, any_kind=True)
+    order = np.argsort(data.origins()["line"].to_pylist(), kind="stable")
+    return [tuple(part.tolist() for part in data.example(index)) for index in order]
+
+
+def built(folder, tokenizer, rows, **settings):
+    build(folder, tokenizer, rows, **settings)
+    return stored(folder)
+
+
+def target_runs(ids, mask):
+    runs = groupby(zip(ids, mask, strict=True), key=lambda pair: pair[1])
+    return [[token for token, _ in run] for is_target, run in runs if is_target]
+
+
+def answers(tokenizer, example):
+    """The text of each run of targets, by a tokenizer of `transformers`."""
+    return [tokenizer.decode(run) for run in target_runs(*example)]

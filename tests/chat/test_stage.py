@@ -1,0 +1,164 @@
+"""Mixing, counts and the stage as a whole."""
+
+import json
+import shutil
+from collections import Counter
+
+import pytest
+
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.settings.params import load_params
+from corpusmill.sft.store import SPLITS, open_split
+from stages import ingest, sft
+from tests.chat.chats import answers, build, chat, numbered, snapshot_of, stored
+from tests.helpers import folder_bytes, run_module, write_jsonl, write_params
+
+
+def lines(folder, source, split="train"):
+    origins = open_split(folder / "sft", split).origins().to_pylist()
+    return Counter(origin["line"] for origin in origins if origin["source"] == source)
+
+
+@pytest.mark.parametrize(("weight", "count", "wanted"), [(3, 10, 30), (0.29, 100, 29), (2.5, 10, 25)])
+def test_a_weight_gives_whole_repeats_then_a_sample(tmp_path, ours, weight, count, wanted):
+    build(tmp_path, ours["chatml"], numbered(count), {"chats": weight})
+    repeats = lines(tmp_path, "chats")
+    assert repeats.total() == wanted
+    assert {repeats[line] for line in range(1, count + 1)} <= {int(weight), int(weight) + 1}
+
+
+def test_one_weight_changes_neither_another_sample_nor_the_validation_split(tmp_path, ours):
+    sources = {"a": numbered(50), "b": numbered(30) + numbered(50, "riddle")}
+    results = []
+    for weight in (0, 0.3, 4):
+        build(tmp_path, ours["chatml"], sources, {"a": weight, "b": 0.5}, validation_fraction=0.1)
+        results.append((lines(tmp_path, "b"), folder_bytes(tmp_path / "sft/validation")))
+    assert results[0] == results[1] == results[2]
+    build(tmp_path, ours["chatml"], sources, {"b": 0.5}, validation_fraction=0.1, seed=7)
+    assert lines(tmp_path, "b") != results[0][0]
+
+
+def test_the_validation_split_is_the_same_for_another_tokenizer(tmp_path, ours):
+    held_out = []
+    for template in ("chatml", "tags"):
+        build(tmp_path, ours[template], numbered(100), template_name=template, validation_fraction=0.1)
+        held_out.append(lines(tmp_path, "chats", "validation"))
+    assert held_out[0] == held_out[1] and len(held_out[0]) == 10
+
+
+def test_chats_that_are_cut_to_one_example_stay_on_one_side(tmp_path, ours):
+    rows = [chat(f"q{n % 10}", "the " * 200 + str(n)) for n in range(50)]
+    build(tmp_path, ours["chatml"], rows, block_size=64, validation_fraction=0.06)
+    train, validation = ({tuple(ids) for ids, _ in stored(tmp_path, split)} for split in SPLITS)
+    assert validation and len(train) + len(validation) == len(train | validation) == 10
+
+
+def test_validation_is_split_off_before_repeats(tmp_path, ours):
+    metrics = build(tmp_path, ours["chatml"], numbered(100), {"chats": 3}, validation_fraction=0.1)
+    assert (metrics["train"]["examples"], metrics["validation"]["examples"]) == (270, 10)
+    assert sorted([*lines(tmp_path, "chats"), *lines(tmp_path, "chats", "validation")]) == list(range(1, 101))
+
+
+def test_copies_of_a_chat_are_counted_and_stay_on_one_side(tmp_path, ours):
+    sources = {"a": numbered(40) + numbered(20), "b": numbered(50)}
+    metrics = build(tmp_path, ours["chatml"], sources, validation_fraction=0.3)
+    train, validation = ({tuple(ids) for ids, _ in stored(tmp_path, split)} for split in SPLITS)
+    assert validation and len(train) + len(validation) == len(train | validation) == 50
+    assert [metrics["sources"][name]["duplicates"] for name in sources] == [20, 40]
+
+
+def test_a_single_chat_goes_to_the_train_split(tmp_path, ours):
+    build(tmp_path, ours["chatml"], numbered(1), validation_fraction=0.9)
+    assert [len(stored(tmp_path, split)) for split in SPLITS] == [1, 0]
+
+
+def test_a_source_keeps_a_chat_that_another_would_hold_out(tmp_path, ours):
+    sources = {"one": numbered(1), "many": numbered(30)}
+    metrics = build(tmp_path, ours["chatml"], sources, validation_fraction=0.99)
+    assert [metrics["sources"][name]["train"]["examples"] for name in sources] == [1, 2]
+
+
+def test_origins_and_metrics_describe_the_stored_examples(
+    tmp_path, ours, references, small_pieces, monkeypatch
+):
+    monkeypatch.setattr("corpusmill.sft.store._TOKENS_A_WRITE", 1000)
+    sources = {"a": ["Plain prose.", chat("Anyone?"), *numbered(300)], "b": numbered(40, "riddle")}
+    metrics = build(tmp_path, ours["chatml"], sources, {"b": 2}, block_size=99, validation_fraction=0.1)
+    for split in SPLITS:
+        data = open_split(tmp_path / "sft", split)
+        tokens, targets = Counter(), Counter()
+        for index, origin in enumerate(data.origins().to_pylist()):
+            ids, mask = data.example(index)
+            messages = sources[origin["source"]][origin["line"] - 1]
+            assert ids.tolist() == references["chatml"].apply_chat_template(messages)["input_ids"]
+            assert origin["tokens"] == len(ids)
+            tokens[origin["source"]] += len(ids)
+            targets[origin["source"]] += int(mask.sum())
+        for name in sources:
+            counts = metrics["sources"][name][split]
+            assert (counts["tokens"], counts["target_tokens"]) == (tokens[name], targets[name])
+            assert counts["target_share"] == round(targets[name] / tokens[name], 6)
+        assert metrics[split]["fill_padded"] == round(tokens.total() / (100 * len(data)), 6)
+        assert metrics[split]["fill_packed"] == round(tokens.total() / (100 * len(data.packed)), 6)
+
+
+def test_a_failed_build_keeps_the_old_data(tmp_path, ours):
+    build(tmp_path, ours["chatml"], numbered(3))
+    before = folder_bytes(tmp_path / "sft")
+    with pytest.raises(
+        CorpusmillError, match=r"sft.sources.chats gave no examples \(dropped: 2 not_a_chat\)"
+    ):
+        build(tmp_path, ours["chatml"], ["Plain prose.", "More prose."])
+    with pytest.raises(CorpusmillError, match="no example to train on"):
+        build(tmp_path, ours["chatml"], numbered(3), {"chats": 0.01})
+    assert folder_bytes(tmp_path / "sft") == before
+
+
+def test_weights_that_are_all_zero_are_a_settings_error(tmp_path):
+    write_params(tmp_path, {"sft.sources": {"chats": 0}})
+    with pytest.raises(CorpusmillError, match=r"sft\.sources .*above 0"):
+        load_params(tmp_path / "params.yaml")
+
+
+def test_a_file_of_mixed_layouts_builds_with_counts_that_add_up(tmp_path, ours, references, monkeypatch):
+    rows = [
+        {"messages": chat("Hi", "one")},
+        {"conversations": [{"from": "human", "value": "Hi"}, {"from": "GPT", "value": "two"}]},
+        {"instruction": "Count", "input": "", "output": "three"},
+        chat("Hi", "four"),
+        {"text": "<|user|>Hi<|end|><|assistant|>five<|end|>"},
+        {"messages": chat([{"type": "image_url", "image_url": {"url": "cat.png"}}], "A cat")},
+        {"messages": chat("Hi", "Go away"), "label": False},
+        {"text": "Plain prose."},
+    ]
+    write_jsonl(tmp_path / "data/demo/chats.jsonl", rows)
+    shutil.copytree(ours["chatml"], tmp_path / "data/tokenizer")
+    write_params(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    ingest.main("chats")
+    sft.main()
+    counts = json.loads((tmp_path / "metrics/sft_info.json").read_text())["sources"]["chats"]
+    assert (counts["read"], counts["kept"]) == (8, 5)
+    assert counts["dropped"] == {"non_text_content": 1, "not_a_chat": 1, "rejected_answer": 1}
+    found = [answers(references["chatml"], example) for example in stored(tmp_path / "data")]
+    assert found == [[f"{word}<|im_end|>"] for word in ("one", "two", "three", "four", "five")]
+
+
+@pytest.mark.parametrize("template", ["chatml", "tokenizer"])
+def test_same_bytes_in_another_process_folder_and_worker_count(
+    tmp_path, ours, small_pieces, monkeypatch, template
+):
+    here, there = tmp_path / "here", tmp_path / "there"
+    assert len(snapshot_of(here / "data/raw/chats", numbered(600)).pieces) > 3
+    shutil.copytree(ours["chatml"], here / "data/tokenizer")
+    with (here / "data/tokenizer/chat_template.jinja").open("a") as file:
+        file.write("{# now it is not ours, so Jinja runs it #}")
+    write_params(here, {"sft.template": template, "sft.sources.chats": 1.5})
+    shutil.copytree(here, there)
+    monkeypatch.chdir(here)
+    monkeypatch.setenv("CORPUSMILL_WORKERS", "1")
+    sft.main()
+    result = run_module(there, "stages.sft", env={"CORPUSMILL_WORKERS": "2"})
+    assert "gigatoken" not in result.stderr  # it ran on the fast engine
+    for part in ("data", "metrics"):
+        assert folder_bytes(here / part) == folder_bytes(there / part)
