@@ -5,6 +5,7 @@ import hashlib
 import inspect
 import os
 import re
+import signal
 import sys
 import tempfile
 from collections.abc import Callable, Collection, Iterator, Mapping
@@ -13,9 +14,9 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any, TypeVar
 
-from corpusmill.core import janitor, layout
+from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, run_for_user
-from corpusmill.core.files import before_publishing, unfinished, write_json
+from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json
 from corpusmill.core.parallel import worker_count
 
 Settings = TypeVar("Settings")
@@ -34,13 +35,14 @@ def run_stage(main: Callable[..., None]) -> None:
 
             refuse_other_behaviour([script])
         _limit_library_threads(worker_count())
+        _exit_on_signals()
         gc.freeze()
         if not layout.PARAMS.exists():  # `main` says so, and a stray folder gets no files
             main(*names)
             return
         stage = re.sub(r"[^\w@.-]", "_", "@".join([script, *names]))[:200]
-        # Temporary files go beside the outputs, where there is room for data and the janitor clears them.
-        with _only_run(stage), janitor.on_duty(), unfinished(layout.DATA / f"{stage}.scratch") as scratch:
+        # Temporary files go beside the outputs, where there is room for data.
+        with _only_run(stage), unfinished(layout.DATA / f"{stage}.scratch") as scratch:
             scratch.mkdir()
             tempfile.tempdir = str(scratch.absolute())
             before_publishing.append(write_receipts)
@@ -105,6 +107,18 @@ def _receipt_path(file: Path) -> Path:
 def _size_and_date(file: Path) -> bytes:
     status = file.stat()
     return f"{status.st_size} {status.st_mtime_ns}".encode()
+
+
+def _exit_on_signals() -> None:
+    """End the stage at once when it is told to. An exception would wait for each piece under way."""
+
+    def stop(number: int, _: object) -> None:
+        remove_unfinished()
+        os._exit(128 + number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, stop)
 
 
 def _limit_library_threads(count: int) -> None:

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import Ids, offsets_of
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_file, require
-from corpusmill.core.npz import write_npz
 from corpusmill.tokens.tokenizer import Tokenizer
 
 # MERGED Arrays of ids that stay on disk: in a bare file, an .npz or a .pt.
@@ -279,7 +278,9 @@ _CHECKED_AT_ONCE = 1 << 21
 
 
 def write_windows(path: Path, tokens: NDArray[np.int32]) -> None:
-    write_npz(path, {"tokens": tokens})
+    # Compressing takes longer than making the windows, and its bytes depend on the system's zlib.
+    with atomic_file(path) as file:
+        np.savez(file, tokens=tokens)
 
 
 def open_windows(path: Path) -> "tuple[Stored | Ids, Shape]":

@@ -17,7 +17,6 @@ from corpusmill.ascii.vocabulary import SPECIAL_TOKENS, Vocabulary, parse_vocabu
 from corpusmill.core.arrays import Ids, Texts
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json
-from corpusmill.core.npz import write_npz
 
 BUNDLE_VERSION = 9
 
@@ -133,8 +132,8 @@ def write_bundle(
         write_json(unfinished / MANIFEST, manifest)
         write_json(unfinished / VOCAB, vocabulary.as_json())
         write_json(unfinished / TOKENIZER, tokenizer_definition(vocabulary))
-        write_npz(unfinished / TOKEN_STATS, token_stats)
-        write_npz(unfinished / PAIR_STATS, pair_stats)
+        np.savez(unfinished / TOKEN_STATS, allow_pickle=False, **token_stats)
+        np.savez(unfinished / PAIR_STATS, allow_pickle=False, **pair_stats)
 
 
 def _read_arrays(path: Path) -> Arrays:

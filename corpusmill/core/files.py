@@ -5,15 +5,16 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from corpusmill.core import janitor
 from corpusmill.core.errors import CorpusmillError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_ROOM = 1 << 16
+
+_unfinished_paths: set[Path] = set()
 
 # Each is called with a finished file or folder, and the path that it is about to take.
 before_publishing: list[Callable[[Path, Path], None]] = []
@@ -21,27 +22,35 @@ before_publishing: list[Callable[[Path, Path], None]] = []
 
 @contextmanager
 def unfinished(path: Path) -> Iterator[Path]:
-    """A free name beside `path`, whose file or folder goes when the block ends or the stage is killed.
+    """Yield a free name beside `path`, and remove its file or folder when the block ends.
 
-    The name is fixed, so that the next run clears what a power cut left. Git and DVC ignore it.
+    The name is fixed, so that the next run clears what a killed one left. Git and DVC ignore it.
     """
     temporary = path.with_name(f".{path.name}.unfinished")
     _remove(temporary)
-    with janitor.watching(temporary):
-        try:
-            path.parent.mkdir(parents=True, exist_ok=True)
-            yield temporary
-        except Exception as error:
-            if _is_out_of_room(error, path):
-                # Such as a download cache on another disk.
-                other = getattr(error, "filename", None)
-                full = other if other and not Path(other).is_relative_to(temporary) else path.as_posix()
-                raise CorpusmillError(
-                    f"{full} can't be written: no space left on its disk. Free some, and run this again."
-                ) from None
-            raise
-        finally:
-            _remove(temporary)
+    _unfinished_paths.add(temporary)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield temporary
+    except Exception as error:
+        if _is_out_of_room(error, path):
+            # Such as a download cache on another disk.
+            other = getattr(error, "filename", None)
+            full = other if other and not Path(other).is_relative_to(temporary) else path.as_posix()
+            raise CorpusmillError(
+                f"{full} can't be written: no space left on its disk. Free some, and run this again."
+            ) from None
+        raise
+    finally:
+        _remove(temporary)
+        _unfinished_paths.discard(temporary)
+
+
+def remove_unfinished() -> None:
+    """Remove what this process is still writing, for a signal handler that is about to exit."""
+    for path in list(_unfinished_paths):
+        with suppress(OSError):  # a worker may still be adding files, and the next run clears those
+            _remove(path)
 
 
 def _is_out_of_room(error: BaseException, path: Path) -> bool:

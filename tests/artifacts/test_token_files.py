@@ -1,7 +1,5 @@
-import hashlib
 import io
 import pickle
-import sys
 
 import numpy as np
 import pytest
@@ -10,18 +8,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 
 from corpusmill.artifacts.token_files import around_ids, pt_writer, write_stream, write_windows
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.npz import write_npz
 from corpusmill.loaders import TokenDataset
-
-
-def test_an_npz_has_the_bytes_of_savez_on_a_new_python_on_every_python(tmp_path):
-    arrays = {"tokens": np.arange(12, dtype="<i4").reshape(3, 4), "more": np.ones(5, "<f4")}
-    write_npz(tmp_path / "a.npz", arrays)
-    content = (tmp_path / "a.npz").read_bytes()
-    assert hashlib.sha256(content).hexdigest()[:16] == "0e7f7d8b4b52d036"
-    if sys.version_info >= (3, 11, 4) and sys.platform != "win32":
-        np.savez(file := io.BytesIO(), **arrays)
-        assert content == file.getvalue()
 
 
 @pytest.mark.parametrize("count", [1, 255, 256, 65_535, 65_536, *range(1000, 1016)])

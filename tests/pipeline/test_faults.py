@@ -59,13 +59,17 @@ def running(tmp_path, prose, small_pieces):
 
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
-def test_a_killed_stage_leaves_no_worker_and_no_unfinished_file(running, tmp_path, number):
+def test_a_killed_stage_leaves_no_worker_and_no_output(running, tmp_path, number):
     children = psutil.Process(running.pid).children(recursive=True)
-    assert len(children) >= 3 and list(tmp_path.rglob("*.unfinished"))
+    assert len(children) >= 2 and list(tmp_path.rglob("*.unfinished"))
     running.send_signal(number)
     wait_until(lambda: running.poll() is not None and not any(map(is_alive, children)))
     assert running.returncode != 0
-    assert list(tmp_path.rglob("*.unfinished")) == [] and not (tmp_path / "data/raw/slow").exists()
+    assert not (tmp_path / "data/raw/slow").exists()
+    if number == signal.SIGKILL:  # which gives it no time to clear up, so the next run does
+        (tmp_path / "go").touch()
+        run_module(tmp_path, "stages.custom", "slow")
+    assert list(tmp_path.rglob("*.unfinished")) == []
 
 
 def test_a_second_run_is_refused_and_the_first_is_whole(running, tmp_path):
