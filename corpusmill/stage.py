@@ -1,14 +1,16 @@
-"""What every stage script does around its recipe."""
+"""Run a stage script: load its settings, guard its run and write its metrics.
+
+The scripts import only from this module and from `corpusmill.steps`.
+"""
 
 import gc
-import hashlib
 import inspect
 import os
 import re
 import signal
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
@@ -16,13 +18,14 @@ from typing import Any, TypeVar
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, run_for_user
-from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json
+from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json, write_receipts
 from corpusmill.core.parallel import worker_count
+from corpusmill.settings.params import Params as Params
+from corpusmill.settings.params import load_params as load_params
 
 Settings = TypeVar("Settings")
 
 _LOCKS = Path(".dvc/tmp/corpusmill")
-_RECEIPTS = Path(".dvc/tmp/corpusmill-written")
 
 
 def run_stage(main: Callable[..., None]) -> None:
@@ -82,33 +85,6 @@ def _only_run(stage: str) -> Iterator[None]:
         yield
 
 
-def write_receipts(finished: Path, path: Path) -> None:
-    """Note the size and date of each file that `path` gets, as DVC misses a stage that is run by hand."""
-    if any(part.endswith(".unfinished") for part in path.parts):
-        return
-    with suppress(OSError):  # The build matters more than its receipts.
-        _RECEIPTS.mkdir(parents=True, exist_ok=True)
-        for file in finished.rglob("*") if finished.is_dir() else [finished]:
-            _receipt_path(path / file.relative_to(finished)).write_bytes(_size_and_date(file))
-
-
-def has_receipt(file: Path) -> bool:
-    """Tell whether a file is still as a stage left it."""
-    try:
-        return _receipt_path(file).read_bytes() == _size_and_date(file)
-    except OSError:
-        return False
-
-
-def _receipt_path(file: Path) -> Path:
-    return _RECEIPTS / hashlib.sha256(os.fsencode(os.path.relpath(file))).hexdigest()[:32]
-
-
-def _size_and_date(file: Path) -> bytes:
-    status = file.stat()
-    return f"{status.st_size} {status.st_mtime_ns}".encode()
-
-
 def _exit_on_signals() -> None:
     """End the stage at once when it is told to. An exception would wait for each piece under way."""
 
@@ -149,9 +125,6 @@ def write_stamp(manifest: Mapping[str, Any], group: str, source: str) -> None:
     write_json(layout.stamps_path(group) / f"{source}.json", manifest)
 
 
-write_card = write_stamp  # its released name
-
-
 def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
     """Write the stamp and the metrics of a new snapshot."""
     write_stamp(manifest, "sources", source)
@@ -159,10 +132,3 @@ def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None
         write_stamp(manifest, "inputs", source)
     omitted = {"format_version", "length_histogram", "pieces"}
     write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)
-
-
-def remove_leftovers(folder: Path, names: Collection[str]) -> None:
-    """DVC leaves the outputs of a removed entry on disk, where they would change the hash of a folder dep."""
-    for file in folder.glob("*.*"):
-        if file.stem not in names:
-            file.unlink()

@@ -1,5 +1,14 @@
-"""One script a stage of dvc.yaml. Run each as `python -m stages.NAME`."""
+"""One script for each stage of dvc.yaml. Run each as `python -m stages.NAME`.
 
-from corpusmill.project.start_up import hasten
+Imports are most of a short stage's time, so the settings below come before them.
+"""
 
-hasten()
+import gc
+import os
+
+# Stages make few cycles, and the default pace spends more on a parsed vocabulary than parsing did.
+gc.set_threshold(200_000)
+# NumPy's idle threads would spin on the other cores for a tenth of a second. This is a power of two.
+os.environ.setdefault("OPENBLAS_THREAD_TIMEOUT", "18")
+# The search for pydantic's plugins reads a file of every installed package.
+os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "true")

@@ -1,16 +1,14 @@
 """Stop a mistake in params.yaml here: DVC deletes a stage's outputs before it runs the stage."""
 
-from corpusmill.core import layout
-from corpusmill.core.files import write_bytes
-from corpusmill.project.checks import (
+from corpusmill.stage import layout, load_params, run_stage
+from corpusmill.steps import (
     ignore_rules,
     refuse_foreign_files,
     refuse_missing_paths,
+    refuse_unsynced,
     remove_stale_stamps,
+    write_bytes,
 )
-from corpusmill.project.sync import refuse_unsynced
-from corpusmill.settings.params import load_params
-from corpusmill.stage import run_stage
 
 
 def main() -> None:

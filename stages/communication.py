@@ -4,26 +4,24 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from corpusmill.artifacts.stream_files import write_parts
-from corpusmill.artifacts.streams import (
+from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
+from corpusmill.steps import (
     SeenDigests,
     Stream,
     distinct_parts,
+    load_held_out,
+    load_tokenizer,
+    open_source,
     repeated_sources,
     require_documents,
+    write_parts,
 )
-from corpusmill.core import layout
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import present, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer
 
 
 def main() -> None:
     params = load_params()
     settings = present(params.communication, "communication")
-    sources = [open_snapshot(layout.snapshot_path(name)) for name, times in settings.sources.items() if times]
+    sources = [open_source(name) for name, times in settings.sources.items() if times]
     tokenizer = load_tokenizer(settings.tokenizer, sample=[text for s in sources for text in s.sample()])
     held_out = load_held_out(params)
     encode = partial(

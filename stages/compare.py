@@ -1,9 +1,7 @@
 """Train the same small model on each candidate source, and say which is better than the first."""
 
-from corpusmill.core import layout
-from corpusmill.evaluate.compare import compare, open_encoding, open_sources, open_targets, write_plot
-from corpusmill.settings.params import load_params
-from corpusmill.stage import entry, run_stage, write_metrics
+from corpusmill.stage import entry, layout, load_params, run_stage, write_metrics
+from corpusmill.steps import compare, open_encoding, open_sources, open_targets, write_plot
 
 
 def main(name: str) -> None:

@@ -2,22 +2,25 @@
 
 from pathlib import Path
 
-from corpusmill.artifacts.token_files import read_windows, write_windows
-from corpusmill.artifacts.windows import build_windows, corpus_metrics
-from corpusmill.core import layout
-from corpusmill.core.origins import write_origins
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import present, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer, unknown_tokens
+from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
+from corpusmill.steps import (
+    build_windows,
+    corpus_metrics,
+    load_held_out,
+    load_tokenizer,
+    open_source,
+    read_windows,
+    unknown_tokens,
+    write_origins,
+    write_windows,
+)
 
 
 def main() -> None:
     params = load_params()
     settings, corpus = present(params.windows, "windows"), present(params.corpus, "corpus")
     test_split, held_out = Path(corpus.test_split), load_held_out(params)
-    source = open_snapshot(layout.snapshot_path(settings.source))
+    source = open_source(settings.source)
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     test = read_windows(test_split, tokenizer, seq_len=settings.seq_len)
     train = (

@@ -4,10 +4,8 @@ DVC can't turn an optional setting into a dep. This quick stage runs when any so
 output, on which `curate` depends, changes only when one of those snapshots does.
 """
 
-from corpusmill.core import layout
-from corpusmill.core.files import read_json
-from corpusmill.settings.params import load_params
-from corpusmill.stage import entry, run_stage, write_stamp
+from corpusmill.stage import entry, layout, load_params, run_stage, write_stamp
+from corpusmill.steps import read_json
 
 
 def main(name: str) -> None:

@@ -2,18 +2,15 @@
 
 from pathlib import Path
 
-from corpusmill.core import layout
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.curate.script import run_script
-from corpusmill.settings.params import load_params
-from corpusmill.stage import entry, publish_source, run_stage
+from corpusmill.stage import entry, layout, load_params, publish_source, run_stage
+from corpusmill.steps import open_source, run_script
 
 
 def main(name: str) -> None:
     settings = entry(load_params().sources.custom, "sources.custom", name)
     manifest = run_script(
         layout.snapshot_path(name),
-        open_snapshot(layout.snapshot_path(settings.source)),
+        open_source(settings.source),
         Path(settings.script),
         settings.options,
         deps=[Path(dep) for dep in settings.deps],

@@ -2,11 +2,8 @@
 
 import orjson
 
-from corpusmill.core import layout
-from corpusmill.core.documents import Tally
-from corpusmill.core.files import write_bytes
-from corpusmill.readers.demo import dialogues, speeches
-from corpusmill.stage import run_stage, write_metrics
+from corpusmill.stage import layout, run_stage, write_metrics
+from corpusmill.steps import Tally, dialogues, speeches, write_bytes
 
 
 def main() -> None:

@@ -1,13 +1,7 @@
 """Snapshot a Hugging Face dataset, downloading only as much of it as the budget needs."""
 
-from corpusmill.core import layout
-from corpusmill.hub.cache import record_commit, recorded_commit
-from corpusmill.hub.datasets import Request
-from corpusmill.hub.fetch import fetch
-from corpusmill.readers.files import read_options
-from corpusmill.settings.artifacts import feeds_kto
-from corpusmill.settings.params import load_params
-from corpusmill.stage import entry, publish_source, run_stage
+from corpusmill.stage import entry, layout, load_params, publish_source, run_stage
+from corpusmill.steps import Request, feeds_kto, fetch, read_options, record_commit, recorded_commit
 
 
 def main(name: str) -> None:

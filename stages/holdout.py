@@ -6,23 +6,25 @@ test split or the user's own.
 
 from pathlib import Path
 
-from corpusmill.artifacts.token_files import read_windows, write_windows
-from corpusmill.artifacts.windows import build_windows
-from corpusmill.core import layout
-from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.origins import write_origins
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.matching.held_out import NOTHING_HELD_OUT
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import present, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer, unknown_tokens
+from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
+from corpusmill.steps import (
+    NOTHING_HELD_OUT,
+    CorpusmillError,
+    build_windows,
+    load_held_out,
+    load_tokenizer,
+    open_source,
+    read_windows,
+    unknown_tokens,
+    write_origins,
+    write_windows,
+)
 
 
 def main(split: str) -> None:
     params = load_params()
     settings, holdout = present(params.windows, "windows"), present(params.holdout, "holdout")
-    source = open_snapshot(layout.snapshot_path(settings.source))
+    source = open_source(settings.source)
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     if split == "test":
         path, rows, test = layout.TEST_SPLIT, holdout.test_rows, None

@@ -2,12 +2,8 @@
 
 from pathlib import Path
 
-from corpusmill.core import layout
-from corpusmill.readers.files import read_options
-from corpusmill.readers.local import ingest
-from corpusmill.settings.artifacts import feeds_kto
-from corpusmill.settings.params import load_params
-from corpusmill.stage import entry, publish_source, run_stage
+from corpusmill.stage import entry, layout, load_params, publish_source, run_stage
+from corpusmill.steps import feeds_kto, ingest, read_options
 
 
 def main(name: str) -> None:

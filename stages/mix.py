@@ -2,13 +2,8 @@
 
 from pathlib import Path
 
-from corpusmill.core import layout
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.mix.plan import overall_shares, phases_of
-from corpusmill.mix.write import Mix, write_mix
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import entry, publish_source, run_stage
+from corpusmill.stage import entry, layout, load_params, publish_source, run_stage
+from corpusmill.steps import Mix, load_held_out, open_source, overall_shares, phases_of, write_mix
 
 
 def main(name: str) -> None:
@@ -28,7 +23,7 @@ def main(name: str) -> None:
     )
     manifest = write_mix(
         layout.snapshot_path(name),
-        {source: open_snapshot(layout.snapshot_path(source)) for source in overall_shares(mix.phases)},
+        {source: open_source(source) for source in overall_shares(mix.phases)},
         mix,
         held_out=load_held_out(params),
         setting=f"sources.mixed.{name}",

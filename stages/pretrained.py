@@ -1,11 +1,7 @@
 """Download a published tokenizer at a fixed revision."""
 
-from corpusmill.core import layout
-from corpusmill.hub.cache import record_commit, recorded_commit
-from corpusmill.hub.models import download_tokenizer
-from corpusmill.settings.params import load_params
-from corpusmill.stage import entry, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.stage import entry, layout, load_params, run_stage, write_metrics
+from corpusmill.steps import download_tokenizer, load_tokenizer, record_commit, recorded_commit
 
 
 def main(name: str) -> None:

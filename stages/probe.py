@@ -3,15 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from corpusmill.core import layout
-from corpusmill.core.origins import read_about
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.evaluate.compare import write_plot
-from corpusmill.evaluate.probe import probe
-from corpusmill.evaluate.transformer import Budget
-from corpusmill.settings.params import Params, load_params
-from corpusmill.stage import entry, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.stage import Params, entry, layout, load_params, run_stage, write_metrics
+from corpusmill.steps import Budget, load_tokenizer, open_source, probe, read_about, write_plot
 
 
 def about(params: Params, artifact: Path) -> dict[str, Any]:
@@ -25,7 +18,7 @@ def about(params: Params, artifact: Path) -> dict[str, Any]:
 def main(name: str) -> None:
     params = load_params()
     settings = entry(params.probe, "probe", name)
-    artifact, source = Path(settings.artifact), open_snapshot(layout.snapshot_path(settings.source))
+    artifact, source = Path(settings.artifact), open_source(settings.source)
     metrics, curve = probe(
         artifact,
         load_tokenizer(settings.tokenizer, fast=False),

@@ -5,28 +5,29 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from corpusmill.artifacts.stream_files import recorded_parts, write_parts
-from corpusmill.artifacts.streams import (
+from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
+from corpusmill.steps import (
+    HeldOut,
     Stream,
+    Tally,
+    Tokenizer,
+    all_held_out,
+    checked_stream,
     expected_bytes,
     headed_parts,
+    load_held_out,
+    load_tokenizer,
+    open_source,
+    progress,
+    recorded_parts,
     repeated_sources,
+    require,
     shuffled_documents,
     split_parts,
+    warn,
     without_held_out,
+    write_parts,
 )
-from corpusmill.artifacts.token_files import checked_stream
-from corpusmill.core import layout
-from corpusmill.core.documents import Tally
-from corpusmill.core.errors import warn
-from corpusmill.core.files import require
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.core.terminal import progress
-from corpusmill.matching.held_out import HeldOut, all_held_out
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import present, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 
 def read_base(
@@ -52,7 +53,7 @@ def read_base(
 def main() -> None:
     params = load_params()
     settings = present(params.quality, "quality")
-    sources = [open_snapshot(layout.snapshot_path(name)) for name, times in settings.sources.items() if times]
+    sources = [open_source(name) for name, times in settings.sources.items() if times]
     tokenizer = load_tokenizer(settings.tokenizer, sample=[text for s in sources for text in s.sample()])
     held_out, base = load_held_out(params), require(Path(settings.base))
     counts: dict[str, Any] = {"base": {}, "sources": {}}

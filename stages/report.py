@@ -1,11 +1,7 @@
 """Describe the built project on one HTML page, and write the token coverage that `dvc plots` draws."""
 
-from corpusmill.core import layout
-from corpusmill.core.files import write_bytes
-from corpusmill.inspect.report import coverage_csv, render
-from corpusmill.inspect.report_facts import gather
-from corpusmill.settings.params import load_params
-from corpusmill.stage import run_stage, write_metrics
+from corpusmill.stage import layout, load_params, run_stage, write_metrics
+from corpusmill.steps import coverage_csv, gather, render, write_bytes
 
 
 def main() -> None:

@@ -1,17 +1,13 @@
 """Build chat data with assistant-only loss masks, mixed by weight and packed."""
 
-from corpusmill.artifacts.chat_sets import build_sft
-from corpusmill.core import layout
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import present, run_stage, write_metrics
+from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
+from corpusmill.steps import build_sft, load_held_out, open_source
 
 
 def main() -> None:
     params = load_params()
     sft = present(params.sft, "sft")
-    snapshots = {name: open_snapshot(layout.snapshot_path(name)) for name in sft.sources}
+    snapshots = {name: open_source(name) for name in sft.sources}
     metrics = build_sft(
         layout.SFT, snapshots, sft.sources, held_out=load_held_out(params), **sft.as_options()
     )

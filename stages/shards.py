@@ -2,24 +2,18 @@
 
 from pathlib import Path
 
-from corpusmill.artifacts.shard_formats import Layout
-from corpusmill.artifacts.shards import write_shards
-from corpusmill.core import layout
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import entry, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.stage import entry, layout, load_params, run_stage, write_metrics
+from corpusmill.steps import Layout, load_held_out, load_tokenizer, open_source, write_shards
 
 
 def main(name: str) -> None:
     params = load_params()
     settings, folder = entry(params.shards, "shards", name), layout.shards_path(name)
-    source = open_snapshot(layout.snapshot_path(settings.source))
+    source = open_source(settings.source)
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
     chats = None
     if settings.template:
-        from corpusmill.chat.encoder import chat_encoder
+        from corpusmill.steps import chat_encoder
 
         chats = chat_encoder(Path(settings.tokenizer), settings.template, [source], setting=f"shards.{name}")
     manifest = write_shards(

@@ -1,8 +1,7 @@
 """Copy a snapshot's manifest to the folder that a mixing stage depends on (see `layout.stamps_path`)."""
 
-from corpusmill.core import layout
-from corpusmill.core.files import read_json
-from corpusmill.stage import run_stage, write_stamp
+from corpusmill.stage import layout, run_stage, write_stamp
+from corpusmill.steps import read_json
 
 
 def main(group: str, source: str) -> None:

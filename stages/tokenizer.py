@@ -2,21 +2,22 @@
 
 from functools import cache
 
-from corpusmill.core import layout
-from corpusmill.core.documents import Tally
-from corpusmill.core.errors import budget_missed
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import present, run_stage, write_metrics
-from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.tokens.train import bytes_per_token, train_tokenizer
+from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
+from corpusmill.steps import (
+    Tally,
+    budget_missed,
+    bytes_per_token,
+    load_held_out,
+    load_tokenizer,
+    open_source,
+    train_tokenizer,
+)
 
 
 def main() -> None:
     params = load_params()
     settings, held_out, drops = present(params.tokenizer, "tokenizer"), load_held_out(params), Tally()
-    source = open_snapshot(layout.snapshot_path(settings.source))
+    source = open_source(settings.source)
     training = held_out.keep_out(source, drops, head=settings.documents)
     if settings.documents is not None and len(training) < settings.documents:
         raise budget_missed("tokenizer.documents", settings.documents, len(training), "documents")

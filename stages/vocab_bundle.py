@@ -2,27 +2,25 @@
 
 import numpy as np
 
-from corpusmill.ascii.bundle import write_bundle
-from corpusmill.ascii.learn import (
+from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
+from corpusmill.steps import (
+    SPECIAL_TOKENS,
+    Tally,
     learn_vocabulary,
+    load_held_out,
+    open_source,
     pair_statistics,
     read_tokens,
     read_words,
     token_statistics,
+    write_bundle,
 )
-from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
-from corpusmill.core import layout
-from corpusmill.core.documents import Tally
-from corpusmill.core.snapshots import open_snapshot
-from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import load_held_out
-from corpusmill.stage import present, run_stage, write_metrics
 
 
 def main() -> None:
     params = load_params()
     settings, held_out, drops = present(params.vocab_bundle, "vocab_bundle"), load_held_out(params), Tally()
-    source = open_snapshot(layout.snapshot_path(settings.source))
+    source = open_source(settings.source)
     snapshot = held_out.keep_out(source, drops, head=settings.max_examples)
     words, learning = read_words(
         snapshot, characters=settings.bpe_train_chars, max_examples=settings.max_examples

@@ -57,9 +57,6 @@ def stamps_path(group: str) -> Path:
     return DATA / "cards" / group
 
 
-cards_path = stamps_path  # its released name
-
-
 def metrics_path(stage: str, name: str | None = None) -> Path:
     """("ingest", "chats") -> metrics/ingest_chats_info.json"""
     return METRICS / (f"{stage}_{name}_info.json" if name else f"{stage}_info.json")

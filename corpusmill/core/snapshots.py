@@ -16,6 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
+from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, as_text_array, doubling_counts, to_numpy
 from corpusmill.core.documents import DOCUMENTS, Tally, column_names, join_documents
 from corpusmill.core.errors import CorpusmillError, budget_missed
@@ -217,3 +218,8 @@ def _write_piece(folder: Path, codec: str, numbered: tuple[int, pa.Table]) -> tu
     content = sink.getvalue()
     (folder / _piece_name(index)).write_bytes(content)
     return hashlib.sha256(content).digest(), _text_lengths(table), names
+
+
+def open_source(name: str) -> Snapshot:
+    """Open the snapshot of one of the project's sources."""
+    return open_snapshot(layout.snapshot_path(name))

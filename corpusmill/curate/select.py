@@ -15,6 +15,7 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.core.where import require_columns
+from corpusmill.curate.classifier import model_files
 from corpusmill.curate.linear import (
     FOLDS,
     Examples,
@@ -28,8 +29,11 @@ from corpusmill.curate.linear import (
 )
 from corpusmill.curate.minhash import short_digests
 from corpusmill.curate.step import Batch, Change, Failure, Findings, Flags, run_step
+from corpusmill.hub.cache import record_commit, recorded_commit
+from corpusmill.hub.models import download_model
 from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut
 from corpusmill.matching.ngrams import Hashes
+from corpusmill.settings.sources import SelectedSource
 
 # MERGED The learned filter's first stage: a score for each document of a source.
 #
@@ -238,3 +242,17 @@ def _by_score(scores: Scores, selected: Flags, batch: Batch) -> Findings:
     ours = scores[batch.rows]
     yield Change(with_column(batch.table, "score", ours))
     yield Failure("low_score", ~selected[batch.rows], lambda place: {"score": float(ours[place])})
+
+
+def fetch_model(settings: SelectedSource, setting: str) -> tuple[Path, dict[str, Any]]:
+    """The classifier's folder, and what the metrics say of it. A rerun stays on the recorded commit."""
+    if folder := settings.model_folder:
+        return folder, {"model": settings.model}
+
+    repo, revision = str(settings.model), settings.revision
+    known = recorded_commit(repo, revision, repo_type="model")
+    folder, commit = download_model(
+        repo, revision, partial(model_files, setting), setting=setting, commit=known
+    )
+    record_commit(repo, revision, commit, repo_type="model")
+    return folder, {"model": repo, "commit": commit}

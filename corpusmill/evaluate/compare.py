@@ -30,10 +30,10 @@ from corpusmill.evaluate.measure import (
     training_passages,
 )
 from corpusmill.evaluate.targets import FEWEST_DOCUMENTS, Encoding, Targets, TargetSource, choose_targets
+from corpusmill.matching.held_out import load_held_out
 from corpusmill.project.lock import read_lock
 from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS, MOST_TOKENS, usual_tokenizers
 from corpusmill.settings.params import Params, load_params, suggestion
-from corpusmill.settings.sources import load_held_out
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 # MERGED The files that `dvc plots` draws.

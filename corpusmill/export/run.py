@@ -21,9 +21,9 @@ from corpusmill.export.folder import (
     write_card,
     write_split,
 )
+from corpusmill.matching.held_out import load_held_out
 from corpusmill.settings.base import Output
 from corpusmill.settings.params import Params, load_params, suggestion
-from corpusmill.settings.sources import load_held_out
 
 # MERGED Export one source or chat set of the project.
 

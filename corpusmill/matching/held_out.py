@@ -13,12 +13,14 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Texts, as_text_array, digests, text_buffers, to_arrow
 from corpusmill.core.documents import CHAT, Tally, Turn, chat_values, text_of_turns
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, require, write_json
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot, write_snapshot
 from corpusmill.matching.leaks import HeldTexts, Likeness
+from corpusmill.settings.params import Params
 
 # MERGED The one held-out rule: which documents no mix, artifact or tokenizer may train on.
 #
@@ -281,3 +283,14 @@ def first_distinct(
 def _identities(table: pa.Table) -> Iterator[_Identity]:
     chats = (text_of_turns(turns or []) for turns in table["turns"].to_pylist())
     return zip(digests(*text_buffers(table["text"])), chats, chat_values(table), strict=True)
+
+
+def load_held_out(params: Params) -> HeldOut:
+    """Open what the stage `held_out` set aside. It is empty if params.yaml has no such section."""
+    # `auto` takes nothing from a source of one document.
+    names = [
+        name
+        for name, count in params.held_out.items()
+        if count != "auto" or (require(layout.HELD_OUT) / name).exists()
+    ]
+    return open_held_out(layout.HELD_OUT, names)

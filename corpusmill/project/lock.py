@@ -18,11 +18,11 @@ from ruamel.yaml.error import YAMLError
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, first_line
+from corpusmill.core.files import has_receipt, write_receipts
 from corpusmill.project import revisions
 from corpusmill.project.dvc_yaml import is_our_stage, read_pipeline, script_of, stages_in
 from corpusmill.project.stanzas import stage_names
 from corpusmill.settings.params import Params
-from corpusmill.stage import has_receipt, write_receipts
 
 # MERGED dvc.lock: the settings that each stage ran with, and the hashes of the files that it read and wrote.
 

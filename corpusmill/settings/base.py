@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
@@ -151,6 +151,18 @@ class Kind(Section):
 
     STAGES: ClassVar[tuple[Stage, ...]]
     PRODUCT: ClassVar[Product | None] = None
+
+    _key: str = ""
+
+    @property
+    def key(self) -> str:
+        """The dotted key of these settings in params.yaml, such as `shards.web`, for errors to name."""
+        return self._key
+
+    def at(self, key: str) -> Self:
+        """Record where these settings stand in params.yaml, and return them."""
+        self._key = key
+        return self
 
     def inputs(self, entry: "Entry", stage: Stage) -> Iterator[Input]:
         for setting, role in stage.reads.items():

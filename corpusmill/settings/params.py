@@ -103,6 +103,10 @@ class Params(Section):
     user: Any = None
     """Anything, for [your own stages](custom.md#a-stage-of-your-own)."""
 
+    def model_post_init(self, _: Any) -> None:
+        for entry in self.entries():
+            entry.settings.at(entry.key)
+
     def sections(self) -> Iterator[tuple[str, type[Kind], list[Entry]]]:
         """Each section that params.yaml has: its dotted key, its kind and its entries."""
         for prefix, parent in (("sources.", self.sources), ("", self)):

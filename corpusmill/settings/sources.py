@@ -1,7 +1,6 @@
 """Declare the settings of sources that are made from other sources, and of `held_out`."""
 
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -17,8 +16,6 @@ from pydantic import (
 )
 
 from corpusmill.core import layout
-from corpusmill.core.files import require
-from corpusmill.hub.cache import record_commit, recorded_commit
 from corpusmill.settings.base import (
     HUB_REPO,
     SOURCE,
@@ -39,8 +36,7 @@ from corpusmill.settings.base import (
 from corpusmill.settings.inputs import Where
 
 if TYPE_CHECKING:
-    from corpusmill.matching.held_out import HeldOut
-    from corpusmill.settings.params import Params
+    pass
 
 
 # MERGED `sources.curated`: a cleaned copy of a source.
@@ -266,22 +262,6 @@ def scores_path(name: str) -> Path:
     return Path(_SCORES.format(name=name))
 
 
-def fetch_model(settings: SelectedSource, setting: str) -> tuple[Path, dict[str, Any]]:
-    """The classifier's folder, and what the metrics say of it. A rerun stays on the recorded commit."""
-    if folder := settings.model_folder:
-        return folder, {"model": settings.model}
-    from corpusmill.curate.classifier import model_files
-    from corpusmill.hub.models import download_model
-
-    repo, revision = str(settings.model), settings.revision
-    known = recorded_commit(repo, revision, repo_type="model")
-    folder, commit = download_model(
-        repo, revision, partial(model_files, setting), setting=setting, commit=known
-    )
-    record_commit(repo, revision, commit, repo_type="model")
-    return folder, {"model": repo, "commit": commit}
-
-
 # MERGED `sources.mixed`: a source that draws on several, by their shares of tokens.
 
 
@@ -379,16 +359,3 @@ class HeldOutSettings(Kind):
                         f"held_out.{name} can't be held out, since {made.key} leaves held-out text out. "
                         "Name the sources that it is made from."
                     )
-
-
-def load_held_out(params: "Params") -> "HeldOut":
-    """What the stage `held_out` set aside. It is empty if params.yaml has no such section."""
-    from corpusmill.matching.held_out import open_held_out
-
-    # `auto` takes nothing from a source of one document.
-    names = [
-        name
-        for name, count in params.held_out.items()
-        if count != "auto" or (require(layout.HELD_OUT) / name).exists()
-    ]
-    return open_held_out(layout.HELD_OUT, names)

@@ -1,0 +1,88 @@
+"""The steps that the stage scripts are written in. Each line below leads to the file that does the work.
+
+A project keeps its own copies of the scripts, so they import steps from here, and the files are free to move.
+"""
+
+import ast
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from corpusmill.artifacts.chat_sets import build_sft
+    from corpusmill.artifacts.shard_formats import Layout
+    from corpusmill.artifacts.shards import write_shards
+    from corpusmill.artifacts.stream_files import recorded_parts, write_parts
+    from corpusmill.artifacts.streams import (
+        SeenDigests,
+        Stream,
+        distinct_parts,
+        expected_bytes,
+        headed_parts,
+        repeated_sources,
+        require_documents,
+        shuffled_documents,
+        split_parts,
+        without_held_out,
+    )
+    from corpusmill.artifacts.token_files import checked_stream, read_windows, write_windows
+    from corpusmill.artifacts.windows import build_windows, corpus_metrics
+    from corpusmill.ascii.bundle import write_bundle
+    from corpusmill.ascii.learn import (
+        learn_vocabulary,
+        pair_statistics,
+        read_tokens,
+        read_words,
+        token_statistics,
+    )
+    from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
+    from corpusmill.chat.encoder import chat_encoder
+    from corpusmill.core.documents import Tally
+    from corpusmill.core.errors import CorpusmillError, budget_missed, warn
+    from corpusmill.core.files import read_json, require, write_bytes
+    from corpusmill.core.origins import read_about, write_origins
+    from corpusmill.core.snapshots import open_source
+    from corpusmill.core.terminal import progress
+    from corpusmill.curate.rules import Rules, curate
+    from corpusmill.curate.script import run_script
+    from corpusmill.curate.select import fetch_model, score_like, score_with_model, select, write_scores
+    from corpusmill.evaluate.compare import compare, open_encoding, open_sources, open_targets, write_plot
+    from corpusmill.evaluate.probe import probe
+    from corpusmill.evaluate.transformer import Budget
+    from corpusmill.hub.cache import record_commit, recorded_commit
+    from corpusmill.hub.datasets import Request
+    from corpusmill.hub.fetch import fetch
+    from corpusmill.hub.models import download_tokenizer
+    from corpusmill.inspect.report import coverage_csv, render
+    from corpusmill.inspect.report_facts import gather
+    from corpusmill.matching.held_out import (
+        NOTHING_HELD_OUT,
+        HeldOut,
+        all_held_out,
+        load_held_out,
+        write_held_out,
+    )
+    from corpusmill.mix.plan import overall_shares, phases_of
+    from corpusmill.mix.write import Mix, write_mix
+    from corpusmill.project.checks import (
+        ignore_rules,
+        refuse_foreign_files,
+        refuse_missing_paths,
+        remove_stale_stamps,
+    )
+    from corpusmill.project.sync import refuse_unsynced
+    from corpusmill.readers.demo import dialogues, speeches
+    from corpusmill.readers.files import read_options
+    from corpusmill.readers.local import ingest
+    from corpusmill.settings.artifacts import CHAT_SETS, feeds_kto
+    from corpusmill.settings.sources import scores_path
+    from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, unknown_tokens
+    from corpusmill.tokens.train import bytes_per_token, train_tokenizer
+else:
+
+    def __getattr__(name: str) -> object:
+        """Import one of the steps above on demand, since importing all would slow every stage down."""
+        for node in ast.walk(ast.parse(Path(__file__).read_bytes())):
+            if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
+                return getattr(import_module(node.module), name)
+        raise AttributeError(f"corpusmill.steps has no step {name!r}")
