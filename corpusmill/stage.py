@@ -49,7 +49,10 @@ def run_stage(main: Callable[..., None]) -> None:
             scratch.mkdir()
             tempfile.tempdir = str(scratch.absolute())
             before_publishing.append(write_receipts)
-            main(*names)
+            try:
+                main(*names)
+            finally:
+                before_publishing.clear()
         gc.freeze()  # or Python searches all that the stage made for cycles, only to exit
 
     run_for_user(start)

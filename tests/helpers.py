@@ -82,9 +82,9 @@ def run_module(folder, module, *arguments, env=None, check=True):
 
 
 def folder_bytes(folder):
-    return {
-        p.relative_to(folder).as_posix(): p.read_bytes() for p in sorted(folder.rglob("*")) if p.is_file()
-    }
+    """Each file's content by its path, but for the dates that a stage notes in .dvc/tmp."""
+    files = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*")) if p.is_file()}
+    return {name: path.read_bytes() for name, path in files.items() if not name.startswith(".dvc/tmp/")}
 
 
 def reference_encoder(folder):

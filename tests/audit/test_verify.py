@@ -76,20 +76,16 @@ def test_the_default_build_passes_without_torch(built):
 def test_it_imports_none_of_the_filters_masks_or_formulas():
     """The table of kinds reaches some of them, for the stages. No check or reader may."""
     graph = grimp.build_graph("corpusmill", cache_dir=None)
-    ours = graph.find_children("corpusmill.audit.verify") | graph.find_children("corpusmill.outputs")
+    ours = graph.find_children("corpusmill.verify") | {"corpusmill.artifacts.open"}
     imported = {module for name in ours for module in graph.find_modules_directly_imported_by(name)}
     assert "corpusmill.verify.matcher" in imported
     builders = [
-        *(f"core.{name}" for name in ("ngrams", "words", "likeness", "held_out")),
-        "mix.plan",
-        "core.where",
-        "curate.selection",
-        "corpora.windows",
-        "corpora.heads",
-        "ascii.statistics",
-        *(f"curate.{name}" for name in ("duplicates", "near", "repeats")),
+        *(f"matching.{name}" for name in ("ngrams", "words", "leaks", "held_out")),
+        *(f"curate.{name}" for name in ("minhash", "dedup", "select")),
+        *(f"chat.{name}" for name in ("masks", "encoder", "answers", "published")),
+        *("mix.plan", "core.where", "artifacts.windows", "artifacts.chat_sets", "ascii.learn"),
     ]
-    builders += [f"sft.{name}" for name in ("build", "examples", "templates", "jinja", "markers", "packing")]
+    assert {f"corpusmill.{name}" for name in builders} <= graph.modules
     assert not imported & {f"corpusmill.{name}" for name in builders}
 
 

@@ -109,7 +109,7 @@ def each_way(monkeypatch):
         for workers in "13":
             monkeypatch.setenv("CORPUSMILL_WORKERS", workers)
             yield
-        for module in ("core.snapshots", "curate.examples"):
+        for module in ("core.snapshots", "curate.linear"):
             monkeypatch.setattr(f"corpusmill.{module}.ordered_map", pickling_map)
         yield
 

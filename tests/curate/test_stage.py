@@ -90,7 +90,7 @@ def test_the_references_card_follows_the_named_sources_alone(tmp_path, monkeypat
     def card_after_ingesting(source, text):
         publish_source(make_snapshot(layout.snapshot_path(source), [text]).manifest, "ingest", source)
         curate_references.main("clean")
-        return (layout.cards_path("references") / "clean.json").read_bytes()
+        return (layout.stamps_path("references") / "clean.json").read_bytes()
 
     monkeypatch.chdir(tmp_path)
     write_params(tmp_path, {"sources.curated.clean": {"source": "speeches", "decontaminate": "chats"}})

@@ -71,7 +71,8 @@ def build(folder, speeches, gpt2):
     write_texts(folder / "input/notes.jsonl", NOTES)
     write_jsonl(folder / CHATS_FILE, map(chat, range(30)))
     write_params(folder, SETTINGS)
+    run_stages(folder, "check")
     shutil.copytree(gpt2, folder / "data/pretrained/gpt2")
     sources = [f"ingest {name}" for name in load_params(folder / "params.yaml").sources.local]
-    run_stages(folder, "check", *sources, "curate clean", "tokenizer", "vocab_bundle", *TOKEN_STAGES)
+    run_stages(folder, *sources, "curate clean", "tokenizer", "vocab_bundle", *TOKEN_STAGES)
     return folder
