@@ -15,7 +15,7 @@ from corpusmill.core.arrays import Ids, offsets_of, to_arrow, to_numpy
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import require
 from corpusmill.core.origins import ORIGINS, open_origins, origins_writer
-from corpusmill.core.spool import Buckets, bucket_bytes, gathered, temporary_buckets
+from corpusmill.core.spool import Buckets, bucket_bytes, rebatched, temporary_buckets
 from corpusmill.core.terminal import progress
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
@@ -99,7 +99,7 @@ class _Shuffle:
         return np.frombuffer(self._file.read(4 * self._size), np.int32).copy()
 
     def _answer(self, block: int, tokens: Ids) -> None:
-        for requests in gathered(self._requests.drain(block), _BYTES_PER_SWAP * self._size):
+        for requests in rebatched(self._requests.drain(block), _BYTES_PER_SWAP * self._size):
             places, sent, reply_to = map(to_numpy, requests.columns)
             self._send(self._replies, reply_to, _exchange(tokens, places, sent))
 
@@ -107,7 +107,7 @@ class _Shuffle:
         blocks = positions // self._size
         places = (positions - blocks * self._size).astype(np.int32)
         arrays = list(map(to_arrow, [places, *columns]))
-        files.deal(pa.RecordBatch.from_arrays(arrays, _REQUESTS.names[: len(arrays)]), blocks)
+        files.scatter(pa.RecordBatch.from_arrays(arrays, _REQUESTS.names[: len(arrays)]), blocks)
 
 
 def _order_after(partners: Ids) -> Ids:

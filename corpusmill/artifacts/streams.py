@@ -29,7 +29,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import ORIGINS, origins_of
 from corpusmill.core.parallel import ordered_map
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.core.spool import bucket_bytes, gathered, temporary_buckets
+from corpusmill.core.spool import bucket_bytes, rebatched, temporary_buckets
 from corpusmill.core.terminal import progress
 from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, Screen, count_drops, is_dropped
 from corpusmill.tokens.tokenizer import Tokenizer
@@ -357,8 +357,8 @@ def shuffled_documents(parts: Iterable[Stream], eos_id: int, seed: int, *, size:
             yield _as_rows(part).append_column("key", to_arrow(keys))
 
     with temporary_buckets(_KEYED) as buckets:
-        for rows in gathered(keyed(), at_once):
-            buckets.deal(rows, (to_numpy(rows["key"]) >> 32).astype(np.int64) * bucket_count >> 32)
+        for rows in rebatched(keyed(), at_once):
+            buckets.scatter(rows, (to_numpy(rows["key"]) >> 32).astype(np.int64) * bucket_count >> 32)
         last: list[Stream] = []
         with progress("shuffling documents", total=count) as bar:
             for bucket in range(bucket_count):

@@ -16,12 +16,28 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 # MERGED Batches of texts and of token rows as flat buffers, so that no Python loop touches a character.
 
 Ids: TypeAlias = NDArray[np.integer[Any]]
+Flags: TypeAlias = NDArray[np.bool_]
 Texts: TypeAlias = "pa.Array | pa.ChunkedArray | Sequence[str]"
 
 
 def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
     """[2, 3] -> [0, 2, 5]"""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).astype(np.int64)
+
+
+def ranks_within(counts: Ids) -> Ids:
+    """Number the items of each row from 0: [2, 3] -> [0, 1, 0, 1, 2]"""
+    offsets = offsets_of(counts)
+    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+
+
+def earlier_copies(values: Ids) -> Ids:
+    """Count how often each value has occurred before: [7, 9, 7, 7] -> [0, 0, 1, 2]"""
+    order, copies = np.argsort(values, kind="stable"), np.empty(len(values), np.int64)
+    ordered = values[order]
+    firsts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
+    copies[order] = ranks_within(np.diff(firsts, prepend=0, append=len(values)))
+    return copies
 
 
 def as_text_array(texts: Texts) -> pa.Array:
@@ -70,6 +86,16 @@ def to_numpy(numbers: "pa.Array | pa.ChunkedArray") -> Ids:
     return cast(Ids, np.from_dlpack(flat) if len(flat) else np.zeros(0, str(flat.type)))
 
 
+def to_flags(booleans: "pa.Array | pa.ChunkedArray") -> Flags:
+    """Convert Arrow's booleans, without nulls, to NumPy's."""
+    return to_numpy(booleans.cast(pa.uint8())).astype(bool)
+
+
+def to_booleans(flags: ArrayLike) -> pa.Array:
+    """Convert NumPy's booleans to Arrow's."""
+    return to_arrow(np.asarray(flags, np.uint8)).cast(pa.bool_())
+
+
 def slices(data: NDArray[np.uint8], starts: Ids, ends: Ids) -> pa.Array:
     """`data[start:end]` for each pair, as texts. The ranges must be in order and must not overlap."""
     bounds = np.zeros(2 * len(starts) + 1, np.int64)
@@ -96,6 +122,16 @@ def digests(values: NDArray[Any], offsets: NDArray[np.int64]) -> list[bytes]:
     """A 128-bit hash of each row of a flat array, which stands in for the row in a set."""
     flat = np.ascontiguousarray(values).data
     return [xxhash.xxh3_128_digest(flat[start:end]) for start, end in pairwise(offsets.tolist())]
+
+
+def row_hashes(values: NDArray[Any], offsets: NDArray[np.int64]) -> NDArray[np.uint64]:
+    """Hash each row of a flat array to 64 bits: the first half of its digest."""
+    return np.frombuffer(b"".join(digests(values, offsets)), "<u8")[::2].copy()
+
+
+def text_hashes(texts: Texts) -> NDArray[np.uint64]:
+    """Hash each text to 64 bits."""
+    return row_hashes(*text_buffers(texts))
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ class Buckets:
         with (self._folder / str(bucket)).open("ab") as file:
             file.write(rows.serialize())
 
-    def deal(self, rows: pa.RecordBatch, buckets: Ids) -> None:
+    def scatter(self, rows: pa.RecordBatch, buckets: Ids) -> None:
         """Append row `i` to `buckets[i]`, keeping the rows' order."""
         counts = np.bincount(buckets)
         # NumPy sorts integers of up to 16 bits in linear time.
@@ -59,7 +59,7 @@ def temporary_buckets(schema: pa.Schema) -> Iterator[Buckets]:
         yield Buckets(Path(folder), schema)
 
 
-def gathered(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+def rebatched(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
     """The same rows, joined into batches of at least `size` bytes, but for the last."""
     held: list[pa.RecordBatch] = []
     held_bytes = 0

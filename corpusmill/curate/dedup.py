@@ -11,23 +11,22 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, as_text_array, offsets_of, text_buffers, texts_from, to_arrow
+from corpusmill.core.arrays import (
+    Flags,
+    Ids,
+    as_text_array,
+    offsets_of,
+    text_buffers,
+    texts_from,
+    to_arrow,
+    to_booleans,
+)
 from corpusmill.core.documents import CHAT, has_role, prompts_of, turn_offsets
 from corpusmill.core.errors import warn
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.curate.minhash import NearCopies, Signatures, digests_of, first_copies, signatures_of
 from corpusmill.curate.parts import joined_lines
-from corpusmill.curate.step import (
-    Batch,
-    Decision,
-    Failure,
-    Findings,
-    Flags,
-    Matches,
-    Rule,
-    as_booleans,
-    find_matches,
-)
+from corpusmill.curate.step import Batch, Decision, Failure, Findings, Matches, Rule, find_matches
 from corpusmill.matching.words import ascii_digits, ascii_letters, inserted, small_batches, words_of
 
 # MERGED Spell operators as words, so that code and sums that differ only in them are not near copies.
@@ -167,7 +166,7 @@ def _signatures(texts: pa.Array, shingle_words: int) -> tuple[Signatures, Flags]
 
 def _chosen_turns(chats: pa.ListArray, chosen: Flags) -> pa.ListArray:
     offsets = to_arrow(offsets_of(chosen)[turn_offsets(chats)].astype(np.int32))
-    turns = chats.flatten().filter(as_booleans(chosen))
+    turns = chats.flatten().filter(to_booleans(chosen))
     return pa.ListArray.from_arrays(offsets, turns, chats.type, mask=chats.is_null())
 
 

@@ -9,10 +9,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import Ids, offsets_of, scramble, to_numpy
+from corpusmill.core.arrays import Flags, Ids, offsets_of, scramble, to_numpy
 from corpusmill.curate.minhash import find_repeats
 from corpusmill.curate.parts import SPACES, Characters, Sort, Spans, lines_and_paragraphs, occurrences
-from corpusmill.curate.step import Batch, Failure, Findings, Flags, found, joined_failures, over
+from corpusmill.curate.step import Batch, Failure, Findings, found, joined_failures, over
 from corpusmill.matching.ngrams import MULTIPLIER, Hashes
 from corpusmill.matching.words import hash_ranges, small_batches
 

@@ -12,21 +12,23 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from corpusmill.core.arrays import (
+    Flags,
     Ids,
     Ragged,
     as_text_array,
     offsets_of,
     permutation,
     text_buffers,
+    text_hashes,
     to_arrow,
+    to_booleans,
     to_numpy,
 )
 from corpusmill.core.documents import COLUMN_PREFIX, column_values
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import ordered_map, thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.curate.minhash import short_digests
-from corpusmill.curate.step import QUOTED_CHARS, Flags, as_booleans
+from corpusmill.curate.step import QUOTED_CHARS
 from corpusmill.matching.held_out import Screen, is_dropped
 from corpusmill.matching.ngrams import MULTIPLIER, Hashes
 from corpusmill.matching.words import words_of
@@ -187,7 +189,7 @@ class Examples:
         return len(self.digests)
 
     def where(self, flags: Flags) -> "Examples":
-        texts = self.texts.filter(as_booleans(flags))
+        texts = self.texts.filter(to_booleans(flags))
         return Examples(texts, self.digests[flags], self.labels[flags], self.held_out, self.unlabelled)
 
 
@@ -240,7 +242,7 @@ def _read_examples(screen: Screen, label: str | None, work: tuple[Piece, Ids]) -
                 f"{repr(value)[:QUOTED_CHARS]}, which is no grade. Give `label` a column of numbers."
             )
     is_held = is_dropped(screen.of_documents(table))
-    return Examples(heads_of(texts), short_digests(texts), labels, int(is_held.sum())).where(~is_held)
+    return Examples(heads_of(texts), text_hashes(texts), labels, int(is_held.sum())).where(~is_held)
 
 
 def _grade(value: Any) -> float:

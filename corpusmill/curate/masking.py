@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import as_text_array, to_numpy
+from corpusmill.core.arrays import as_text_array, to_flags, to_numpy
 from corpusmill.core.documents import CHAT, chat_values, map_chat_texts, with_chat
-from corpusmill.curate.step import Batch, Change, Findings, Note, flags_of, with_field
+from corpusmill.curate.step import Batch, Change, Findings, Note, with_field
 
 # Web pages spell each of these in many ways: other characters, entities, and escapes of URLs and JSON.
 _AT = r"(?:\\?@|[＠﹫]|%(?:25)?40|&#0*64;|&#[xX]0*40;|&commat;|\\u0040| ?[\[({](?i:at)[\])}] ?)"
@@ -78,7 +78,7 @@ _MASKS = {
 def mask(kind: str, batch: Batch) -> Findings:
     """`kind` is `emails` or `phones`. The user's columns are left as they are."""
     texts, old_turns = mask_texts(batch.texts, kind), batch.table["turns"].combine_chunks()
-    changed = flags_of(pc.not_equal(batch.texts, texts))
+    changed = to_flags(pc.not_equal(batch.texts, texts))
     turns = _mask_turns(old_turns, kind)
     differs = pc.not_equal(*(chats.flatten().field("content") for chats in (old_turns, turns)))
     changed[to_numpy(pc.list_parent_indices(turns).filter(differs))] = True

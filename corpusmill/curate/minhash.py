@@ -13,9 +13,8 @@ import pyarrow as pa
 from numpy.typing import NDArray
 from rensa import RMinHash
 
-from corpusmill.core.arrays import Ids, digests, offsets_of, scramble, text_buffers
+from corpusmill.core.arrays import Flags, Ids, digests, offsets_of, scramble, text_buffers
 from corpusmill.core.terminal import progress
-from corpusmill.curate.step import Flags
 from corpusmill.matching.ngrams import MULTIPLIER, Hashes
 from corpusmill.matching.words import Words
 
@@ -81,10 +80,6 @@ _pack_slots = Struct(f"{SLOTS}I").pack  # faster than any way that NumPy has to 
 
 def digests_of(texts: pa.Array) -> NDArray[np.void]:
     return np.frombuffer(b"".join(digests(*text_buffers(texts))), "V16")
-
-
-def short_digests(texts: pa.Array) -> Hashes:
-    return digests_of(texts).view("<u8")[::2].copy()
 
 
 def first_copies(hashes: NDArray[np.void]) -> Ids:

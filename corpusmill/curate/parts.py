@@ -8,17 +8,20 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, as_text_array, code_points, offsets_of, slices, to_arrow, to_numpy
-from corpusmill.curate.step import Flags, flags_of
-from corpusmill.matching.ngrams import Hashes
-from corpusmill.matching.words import (
-    CharacterTable,
-    ascii_letters,
-    first_bytes,
+from corpusmill.core.arrays import (
+    Flags,
+    Ids,
+    as_text_array,
+    code_points,
+    offsets_of,
     ranks_within,
-    runs_of,
-    separated,
+    slices,
+    to_arrow,
+    to_flags,
+    to_numpy,
 )
+from corpusmill.matching.ngrams import Hashes
+from corpusmill.matching.words import CharacterTable, ascii_letters, first_bytes, runs_of, separated
 
 # MERGED The words, lines or paragraphs of many documents, as flat arrays for rules to count.
 
@@ -80,7 +83,7 @@ def lengths_of(texts: pa.Array) -> Ids:
 
 
 def matching(texts: pa.Array, pattern: str) -> Flags:
-    return flags_of(pc.match_substring_regex(texts, pattern))
+    return to_flags(pc.match_substring_regex(texts, pattern))
 
 
 def occurrences(texts: pa.Array, pattern: str, among: Flags) -> Ids:

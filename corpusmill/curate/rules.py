@@ -12,7 +12,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pycld2
 
-from corpusmill.core.arrays import offsets_of, slices, text_buffers, to_arrow
+from corpusmill.core.arrays import offsets_of, slices, text_buffers, to_arrow, to_flags
 from corpusmill.core.documents import Tally, column_values, with_column
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
@@ -31,7 +31,6 @@ from corpusmill.curate.step import (
     Matches,
     Rule,
     find_matches,
-    flags_of,
     found,
     run_step,
 )
@@ -155,7 +154,7 @@ def _contaminated(index: ReferenceIndex, origins: Matches, batch: Batch) -> Find
     if batch.changed:
         # A mask or a removed line can hide an overlap, as removing a line can make one.
         as_read = batch.as_read(["text"])["text"]
-        places = np.flatnonzero(flags_of(pc.not_equal(as_read, batch.texts)))
+        places = np.flatnonzero(to_flags(pc.not_equal(as_read, batch.texts)))
         before = index.matches(words_of(as_read.take(to_arrow(places))))
         matches[places] = np.where(before >= 0, before, matches[places])
     rows, chats = chats_beside_text(batch.piece)

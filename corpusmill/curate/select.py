@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.core.arrays import Ids
+from corpusmill.core.arrays import Flags, Ids, text_hashes
 from corpusmill.core.documents import with_column
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json
@@ -27,8 +27,7 @@ from corpusmill.curate.linear import (
     joined_examples,
     train,
 )
-from corpusmill.curate.minhash import short_digests
-from corpusmill.curate.step import Batch, Change, Failure, Findings, Flags, run_step
+from corpusmill.curate.step import Batch, Change, Failure, Findings, run_step
 from corpusmill.hub.cache import record_commit, recorded_commit
 from corpusmill.hub.models import download_model
 from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut
@@ -151,7 +150,7 @@ def _learn_and_score(source: Snapshot, examples: Examples, weights: Scores, sett
 
 def _piece_sums(model: LinearModel, piece: Piece) -> tuple[Ids, Ids, Hashes]:
     texts = piece.texts()
-    return *model.sums(texts), short_digests(texts)
+    return *model.sums(texts), text_hashes(texts)
 
 
 def _quality(unseen: Scores, labels: Scores, setting: str) -> dict[str, float]:

@@ -15,9 +15,8 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Texts, as_text_array, offsets_of, to_arrow, to_numpy
+from corpusmill.core.arrays import Flags, Ids, Texts, as_text_array, offsets_of, to_arrow, to_numpy
 from corpusmill.core.documents import Tally
 from corpusmill.core.files import atomic_file
 from corpusmill.core.origins import origins_of
@@ -28,12 +27,11 @@ from corpusmill.core.terminal import progress
 # MERGED What a rule is: a pure function from a batch of documents to what it finds.
 #
 #     def shouting(batch: Batch) -> Findings:
-#         yield Failure("shouting", flags_of(pc.utf8_is_upper(batch.texts)))
+#         yield Failure("shouting", to_flags(pc.utf8_is_upper(batch.texts)))
 #
 # A rule sees only the documents that the rules before it kept, with their changes. Each of its findings
 # has a value for every document of the batch. It must pickle: a module's function, or a `partial` of one.
 
-Flags = NDArray[np.bool_]
 Details = Callable[[int], Mapping[str, Any]]
 
 QUOTED_CHARS = 80  # of what a rule matched, in the list of drops
@@ -121,14 +119,6 @@ def joined_failures(failures: Sequence[Failure]) -> Failure:
         return describe(place - offsets[part]) if describe else {}
 
     return Failure(failures[0].reason, np.concatenate([failure.failed for failure in failures]), details)
-
-
-def flags_of(booleans: "pa.Array | pa.ChunkedArray") -> Flags:
-    return to_numpy(booleans.cast(pa.uint8())).astype(bool)
-
-
-def as_booleans(flags: Flags) -> pa.Array:
-    return to_arrow(flags.astype(np.uint8)).cast(pa.bool_())
 
 
 # MERGED The file that lists why each document was dropped and what it matched.

@@ -12,27 +12,23 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from xxhash import xxh3_64_intdigest
 
-from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow, to_numpy
+from corpusmill.core.arrays import (
+    Flags,
+    Ids,
+    as_text_array,
+    offsets_of,
+    text_hashes,
+    to_arrow,
+    to_booleans,
+    to_flags,
+    to_numpy,
+)
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import require
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.curate.minhash import short_digests
 from corpusmill.curate.parts import SPACES, joined_lines, lengths_of, lines_of, matching, occurrences
-from corpusmill.curate.step import (
-    QUOTED_CHARS,
-    Batch,
-    Failure,
-    Findings,
-    Flags,
-    Note,
-    Rule,
-    as_booleans,
-    flags_of,
-    found,
-    new_texts,
-    over,
-)
+from corpusmill.curate.step import QUOTED_CHARS, Batch, Failure, Findings, Note, Rule, found, new_texts, over
 from corpusmill.matching.ngrams import Hashes
 
 # MERGED The rules of C4 (Raffel et al., 2020, arXiv:1910.10683), which remove lines and then drop pages.
@@ -47,7 +43,7 @@ _NEXT_SENTENCE = rf"""[.!?]["'”’)\]]*[{SPACES}]+[^{SPACES}]"""
 
 def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
     """Chats are left alone, as removing a line from their text would not remove it from their turns."""
-    is_chat = flags_of(batch.table["turns"].is_valid())
+    is_chat = to_flags(batch.table["turns"].is_valid())
     lines = lines_of(batch.texts)
     cleaned = pc.replace_substring_regex(lines.distinct, _CITATION, "")
     kept = matching(lines.distinct, _THREE_WORDS) & ~_has_long_word(lines.distinct)
@@ -74,7 +70,7 @@ def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
     failed = (sentences < _FEWEST_SENTENCES) & ~is_chat
     yield Failure("c4_too_few_sentences", failed, found(lambda place: f"{sentences[place]} sentences"))
     texts = as_text_array(pc.utf8_trim_whitespace(joined_lines(left, counts)))
-    yield new_texts(batch, pc.if_else(as_booleans(is_chat), batch.texts, texts))
+    yield new_texts(batch, pc.if_else(to_booleans(is_chat), batch.texts, texts))
     yield Note("lines_removed_by_c4", (lines.counts - counts) * ~is_chat)
 
 
@@ -158,8 +154,8 @@ def _line_pairs(piece: Piece) -> np.ndarray:
     # A closing bracket or a table's rule recurs too, but belongs to its document.
     counted = lines.matching(r"[\pL\pN]") & ~lines.matching("^(?:```|~~~)")
     pairs = np.empty(counted.sum(), _PAIR)
-    pairs["line"] = short_digests(lines.distinct)[lines.ids[counted]]
-    pairs["document"] = short_digests(texts)[lines.document[counted]]
+    pairs["line"] = text_hashes(lines.distinct)[lines.ids[counted]]
+    pairs["document"] = text_hashes(texts)[lines.document[counted]]
     return pairs[np.argsort(pairs["line"])]
 
 
@@ -175,9 +171,9 @@ def _remove_lines(recurring: Hashes, batch: Batch) -> Findings:
     split = pc.split_pattern(batch.texts, "\n")
     lines, document = split.flatten(), to_numpy(pc.list_parent_indices(split))
     trimmed = pc.utf8_trim_whitespace(lines)
-    hashes = short_digests(trimmed)
+    hashes = text_hashes(trimmed)
     removed = recurring.take(np.searchsorted(recurring, hashes), mode="clip") == hashes
-    removed &= flags_of(batch.table["turns"].is_null())[document]
+    removed &= to_flags(batch.table["turns"].is_null())[document]
     if not removed.any():
         return
     content = (to_numpy(pc.binary_length(trimmed)) > 0) & ~removed

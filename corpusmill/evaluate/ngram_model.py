@@ -15,9 +15,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, offsets_of, scramble
+from corpusmill.core.arrays import Ids, Ragged, earlier_copies, offsets_of, ranks_within, scramble
 from corpusmill.matching.ngrams import Hashes, ngram_hashes
-from corpusmill.matching.words import ranks_within
 
 Counts = NDArray[np.int32]  # of each token, then of each entry of the table, then a 0
 Floats = NDArray[np.float64]
@@ -95,15 +94,6 @@ class NgramModel:
         # The steps above round alike on every processor. A logarithm does not, so it gets more digits.
         bits: Floats = -np.add.reduceat(np.log2(chances, dtype=np.float64), self.starts)
         return bits
-
-
-def earlier_copies(values: Ids) -> Ids:
-    """[7, 9, 7, 7] -> [0, 0, 1, 2]"""
-    order, copies = np.argsort(values, kind="stable"), np.empty(len(values), np.int64)
-    ordered = values[order]
-    firsts = np.flatnonzero(ordered[1:] != ordered[:-1]) + 1
-    copies[order] = ranks_within(np.diff(firsts, prepend=0, append=len(values)))
-    return copies
 
 
 def _copying(passages: Ragged, places: Ids) -> tuple[NDArray[np.float32], NDArray[np.float32]]:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from corpusmill.artifacts.open import Split, open_artifact
 from corpusmill.artifacts.streams import token_permutation
-from corpusmill.core.arrays import Ids, Ragged, offsets_of, permutation
+from corpusmill.core.arrays import Ids, Ragged, offsets_of, permutation, ranks_within
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.snapshots import Snapshot
@@ -22,7 +22,6 @@ from corpusmill.core.terminal import progress
 from corpusmill.evaluate.transformer import Budget, Run, pick_device, train_and_score
 from corpusmill.matching.leaks import LeakCheck, can_be_checked
 from corpusmill.matching.ngrams import NGRAM
-from corpusmill.matching.words import ranks_within
 from corpusmill.tokens.tokenizer import Tokenizer
 
 # MERGED The text that a probe is scored on: the heads of a source's first documents, whatever the tokenizer.

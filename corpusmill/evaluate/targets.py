@@ -11,8 +11,10 @@ from corpusmill.core.arrays import (
     Ids,
     Ragged,
     Texts,
-    digests,
+    earlier_copies,
     random_numbers,
+    ranks_within,
+    row_hashes,
     scramble,
     slices,
     text_buffers,
@@ -22,10 +24,9 @@ from corpusmill.core.arrays import (
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.evaluate.ngram_model import Floats, earlier_copies
+from corpusmill.evaluate.ngram_model import Floats
 from corpusmill.matching.leaks import LeakCheck, can_be_checked
 from corpusmill.matching.ngrams import MULTIPLIER, NGRAM, Hashes
-from corpusmill.matching.words import ranks_within
 from corpusmill.settings.evaluation import BYTES
 from corpusmill.tokens.tokenizer import Tokenizer
 
@@ -148,7 +149,7 @@ def independent_units(documents: Hashes, passages: Hashes) -> Hashes:
 
 def _hash_documents(piece: Piece) -> tuple[Hashes, Ids]:
     data, offsets = text_buffers(piece.texts())
-    return np.frombuffer(b"".join(digests(data, offsets)), "<u8")[::2], np.diff(offsets)
+    return row_hashes(data, offsets), np.diff(offsets)
 
 
 def _read(piece: Piece, passages: Passages) -> pa.Array:

@@ -17,6 +17,7 @@ from corpusmill.core.arrays import (
     as_text_array,
     digests,
     offsets_of,
+    ranks_within,
     text_buffers,
     to_arrow,
 )
@@ -24,7 +25,7 @@ from corpusmill.core.documents import Turn, text_of_turns
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, ngram_hashes
 from corpusmill.matching.words import FEWEST_WORDS as FEWEST_WORDS
-from corpusmill.matching.words import Words, ranks_within, small_batches, words_of
+from corpusmill.matching.words import Words, small_batches, words_of
 
 # MERGED How like a held-out text another text is, by their words and their 13-word n-grams.
 

@@ -17,6 +17,7 @@ from corpusmill.core.arrays import (
     code_points,
     keep_freed_memory,
     offsets_of,
+    ranks_within,
     scramble,
     text_buffers,
     texts_from,
@@ -163,12 +164,6 @@ def runs_of(flags: NDArray[np.bool_]) -> tuple[Ids, Ids]:
     """Where each run of true flags starts and ends. The first flag and the last must be false."""
     edges = np.flatnonzero(flags[1:] != flags[:-1])
     return edges[::2] + 1, edges[1::2] + 1
-
-
-def ranks_within(counts: Ids) -> Ids:
-    """[2, 3] -> [0, 1, 0, 1, 2]"""
-    offsets = offsets_of(counts)
-    return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
 
 
 def first_bytes(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
