@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,7 +18,9 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import Ids, offsets_of
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_file, require
-from corpusmill.tokens.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from corpusmill.tokens.tokenizer import Tokenizer
 
 # MERGED Arrays of ids that stay on disk: in a bare file, an .npz or a .pt.
 #
@@ -300,7 +302,7 @@ def _of_ids(ids: "Stored | Ids", shape: Shape, *, dimensions: int) -> "tuple[Sto
     return ids, shape
 
 
-def read_windows(path: Path, tokenizer: Tokenizer, *, seq_len: int) -> NDArray[np.int32]:
+def read_windows(path: Path, tokenizer: "Tokenizer", *, seq_len: int) -> NDArray[np.int32]:
     """A split of any integer dtype, as int32."""
     fix = f"Save it with np.savez(file, tokens=array), as integers of shape (rows, {seq_len})."
     require(path)
@@ -330,12 +332,12 @@ def write_stream(path: Path, tokens: Ids) -> None:
         append(tokens)
 
 
-def read_stream(path: Path, tokenizer: Tokenizer) -> NDArray[np.int32]:
+def read_stream(path: Path, tokenizer: "Tokenizer") -> NDArray[np.int32]:
     """All of `checked_stream`, as int32."""
     return np.array(checked_stream(path, tokenizer)[:], np.int32)
 
 
-def checked_stream(path: Path, tokenizer: Tokenizer) -> "Stored | Ids":
+def checked_stream(path: Path, tokenizer: "Tokenizer") -> "Stored | Ids":
     """A one-dimensional tensor of this tokenizer's ids, of any integer dtype. No code in the file runs."""
     require(path)
     try:
@@ -349,7 +351,7 @@ def checked_stream(path: Path, tokenizer: Tokenizer) -> "Stored | Ids":
     return ids
 
 
-def _check_range(path: Path, ids: "Stored | Ids", tokenizer: Tokenizer) -> None:
+def _check_range(path: Path, ids: "Stored | Ids", tokenizer: "Tokenizer") -> None:
     parts = (ids[start : start + _CHECKED_AT_ONCE] for start in range(0, len(ids), _CHECKED_AT_ONCE))
     ends = [int(end) for part in parts for end in (part.min(), part.max())]
     low, high = min(ends), max(ends)
