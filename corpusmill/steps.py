@@ -46,9 +46,8 @@ if TYPE_CHECKING:
     from corpusmill.curate.rules import Rules, curate
     from corpusmill.curate.script import run_script
     from corpusmill.curate.select import fetch_model, score_like, score_with_model, select, write_scores
-    from corpusmill.evaluate.compare import compare, open_encoding, open_sources, open_targets, write_plot
+    from corpusmill.evaluate.compare import compare_sources, write_plot
     from corpusmill.evaluate.probe import probe
-    from corpusmill.evaluate.transformer import Budget
     from corpusmill.hub.cache import record_commit, recorded_commit
     from corpusmill.hub.datasets import Request
     from corpusmill.hub.fetch import fetch

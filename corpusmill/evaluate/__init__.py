@@ -1,1 +1,1 @@
-"""Measure which data trains a better model: the models, their intervals, and the search for a recipe."""
+"""Small models that score data: `compare`, `tune` and the probe."""

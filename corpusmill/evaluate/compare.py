@@ -1,4 +1,7 @@
-"""Train the same model on each candidate, and say which did better than the first."""
+"""Train the same model on each candidate, and say which did better than the first.
+
+This is both `corpusmill compare` and the `compare` stage. `tune` shares its arguments and its tables.
+"""
 
 import argparse
 import csv
@@ -11,10 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import write_bytes
-from corpusmill.core.snapshots import Snapshot, open_snapshot
+from corpusmill.core.snapshots import Snapshot, open_source
 from corpusmill.core.terminal import one_line, prepare_output
 from corpusmill.evaluate.measure import (
     Measurement,
@@ -32,112 +34,27 @@ from corpusmill.evaluate.measure import (
 from corpusmill.evaluate.targets import FEWEST_DOCUMENTS, Encoding, Targets, TargetSource, choose_targets
 from corpusmill.matching.held_out import load_held_out
 from corpusmill.project.lock import read_lock
-from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS, MOST_TOKENS, usual_tokenizers
+from corpusmill.settings.evaluation import (
+    BYTES,
+    FEWEST_TOKENS,
+    MOST_TOKENS,
+    CompareSettings,
+    usual_tokenizers,
+)
 from corpusmill.settings.params import Params, load_params, suggestion
 from corpusmill.tokens.tokenizer import load_tokenizer
 
-# MERGED The files that `dvc plots` draws.
-
-
-def write_plot(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
-    writer.writeheader()
-    writer.writerows(rows)
-    write_bytes(path, text.getvalue().encode())
-
-
-# MERGED Open what `compare` and `tune` need from a project: its sources, a tokenizer and the text to score.
-
-_SCORED_SHARE = 0.2  # at most, of a source that is trained on and has nothing held out
-
-
-def require_sources(params: Params, names: Sequence[str]) -> None:
-    known = params.sources.names()
-    for name in names:
-        if name not in known:
-            raise CorpusmillError(f"params.yaml has no source {name!r}. {suggestion(name, known)}")
-        if names.count(name) > 1:
-            raise CorpusmillError(f"{name} is named twice. Name each source once.")
-
-
-def open_sources(params: Params, names: Sequence[str]) -> dict[str, Snapshot]:
-    require_sources(params, names)
-    return {name: open_snapshot(layout.snapshot_path(name)) for name in names}
-
-
-def built_tokenizer(params: Params, sources: Sequence[str]) -> str:
-    """A command can go on without a tokenizer that is not built yet. It prints which it took."""
-    return next(path for path in usual_tokenizers(params, sources) if path == BYTES or Path(path).exists())
-
-
-def open_encoding(path: str, sources: Mapping[str, Snapshot]) -> Encoding:
-    if path == BYTES:
-        return Encoding(None)
-    return Encoding(
-        load_tokenizer(path, sample=[text for each in sources.values() for text in each.sample(16)])
-    )
-
-
-def open_targets(params: Params, names: Sequence[str], trained: Iterable[str], encoding: Encoding) -> Targets:
-    """With no `names`, all of `held_out`. `trained` are the sources that the models will read."""
-    held_out, sources = load_held_out(params).snapshots, {}
-    if not names and not held_out:
-        raise CorpusmillError(
-            "There is no text to score, as `held_out` in params.yaml sets none aside. Name the sources "
-            f"that the model should be good at, such as `--on {params.sources.names()[-1]}`."
-        )
-    require_sources(params, names)
-    trained_on = {source for name in trained for source in params.made_from(name)}
-    for name in names or sorted(held_out):
-        if name in held_out:
-            sources[name] = TargetSource(held_out[name])
-        else:
-            _warn_if_selected_by(params, name, trained_on)
-            share = _SCORED_SHARE if params.made_from(name) & trained_on else 1
-            sources[name] = TargetSource(open_snapshot(layout.snapshot_path(name)), share)
-    return choose_targets(sources, encoding, held_out=held_out.values())
-
-
-def _warn_if_selected_by(params: Params, target: str, trained_on: set[str]) -> None:
-    """The leak check guards the compared model, but not a classifier that chose its text."""
-    for name, selected in params.sources.selected.items():
-        if (
-            name in trained_on
-            and selected.like
-            and params.made_from(selected.like) & params.made_from(target)
-        ):
-            warn(
-                f"{name} was selected by examples that may be among the scored text of {target}, which "
-                f"flatters it. Add {target} to `held_out` in params.yaml, and run `dvc repro`."
-            )
-
-
-def warn_if_stale(params: Params, names: Iterable[str]) -> None:
-    """A command reads the sources as they are on disk, which may be from before an edit of params.yaml."""
-    sources = {source for name in names for source in params.made_from(name)}
-    entries = [entry for name in sorted(sources) if (entry := params.source(name))]
-    stages = [f"{stage.name}@{entry.name}" for entry in entries for stage in entry.settings.STAGES]
-    lock = read_lock()
-    changes = [
-        change.key
-        for stage in [*stages, "held_out"]
-        if stage in lock
-        for change in lock[stage].changes(params)
-    ]
-    if changes:
-        warn(
-            f"{changes[0]} has changed since the last build, and this measures the old data. Run `dvc repro`."
-        )
-
-
+_SCORED_SHARE = 0.2  # At most this share is scored of a source that is trained on and not held out.
 _DIGITS = 5
 _MUCH_LEAKED = 0.3
-_NEARLY_ALL = 0.98  # a mix of just the tokens asked for loses a few lines to the leak check
+_NEARLY_ALL = 0.98  # A mix of just the tokens asked for loses a few lines to the leak check.
+_MODELS = {"ngram": "An n-gram model", "transformer": "A tiny transformer"}
 
 
 @dataclass(frozen=True)
 class Score:
+    """A candidate's bits per byte, and its difference from the baseline with the interval."""
+
     bits_per_byte: float
     difference: float
     low: float
@@ -147,12 +64,15 @@ class Score:
 
 @dataclass(frozen=True)
 class Outcome:
+    """All the scores of one candidate."""
+
     overall: Score  # over the mean of the targets
     targets: dict[str, Score]
-    tokens_to_equal: int | None  # the baseline, for a candidate that is better
+    tokens_to_equal: int | None  # what a better candidate needs to equal the baseline
     leaked_share: float  # of the text drawn, which was left out
 
     def as_metrics(self) -> dict[str, Any]:
+        """Return the scores as a mapping for JSON."""
         return {
             **asdict(self.overall),
             "tokens_to_equal": self.tokens_to_equal,
@@ -163,6 +83,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Comparison:
+    """The outcome of every candidate, and what they were measured with."""
+
     model: Model
     tokens: int
     tokenizer: str
@@ -170,7 +92,7 @@ class Comparison:
     candidates: dict[str, Outcome]  # the baseline first
 
     def as_metrics(self) -> dict[str, Any]:
-        """With mappings for lists, which DVC can't compare."""
+        """Return the comparison with mappings in place of lists, which DVC can't compare."""
         return {
             "model": self.model,
             "tokens": self.tokens,
@@ -181,24 +103,58 @@ class Comparison:
         }
 
     def as_rows(self) -> list[dict[str, Any]]:
-        """For a plot. `comparison` is the label of a bar."""
+        """Return a row for each bar of the plot, labelled by its column `comparison`."""
         rows = []
         for name, outcome in self.candidates.items():
-            scores = [*outcome.targets.items(), *[("the mean", outcome.overall)] * (len(self.targets) > 1)]
-            for target, score in scores:
-                rows.append(
-                    {
-                        "comparison": f"{name} on {target}",
-                        "candidate": name,
-                        "target": target,
-                        **asdict(score),
-                    }
-                )
+            scores = dict(outcome.targets)
+            if len(scores) > 1:
+                scores["the mean"] = outcome.overall
+            for target, score in scores.items():
+                labels = {"comparison": f"{name} on {target}", "candidate": name, "target": target}
+                rows.append(labels | asdict(score))
         return rows
 
 
-def quick_tokens(encoding: Encoding, model: Model = "ngram") -> int:
-    return 1_000_000 if model == "transformer" else 5_000_000 if encoding.tokenizer else 10_000_000
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `corpusmill compare`."""
+    parser.add_argument(
+        "candidates", nargs="+", metavar="SOURCE", help="two or more; the first is the baseline"
+    )
+    add_shared_arguments(parser, tokens="what the smallest has, up to a quick budget")
+    parser.add_argument(
+        "--model",
+        choices=["ngram", "transformer"],
+        default="ngram",
+        help="ngram takes seconds (the default); transformer takes minutes, on a GPU if there is one",
+    )
+    parser.add_argument("--tokenizer", metavar="PATH", help="or `bytes` (default: the project's, else bytes)")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Compare the named sources, and print the verdicts."""
+    prepare_output()
+    params, names, on = load_params(), arguments.candidates, sources_on(arguments)
+    if len(names) < 2:
+        raise CorpusmillError(f"Name a second source to compare: corpusmill compare {names[0]} OTHER")
+    candidates = open_sources(params, names)
+    warn_if_stale(params, [*names, *on])
+    encoding = open_encoding(arguments.tokenizer or built_tokenizer(params, names), candidates)
+    targets = open_targets(params, on, names, encoding)
+    comparison = compare(candidates, targets, tokens=arguments.tokens, model=arguments.model)
+    if arguments.json:
+        listed = [{"name": name, **score_as_json(outcome)} for name, outcome in comparison.candidates.items()]
+        print(json.dumps({"format_version": 1, **comparison.as_metrics(), "candidates": listed}, indent=2))
+    else:
+        print_comparison(comparison)
+
+
+def compare_sources(params: Params, settings: CompareSettings) -> Comparison:
+    """Make the comparison that an entry of `compare` in params.yaml asks for."""
+    candidates = open_sources(params, settings.candidates)
+    encoding = open_encoding(settings.tokenizer_in(params), candidates)
+    targets = open_targets(params, settings.targets, settings.candidates, encoding)
+    setting = f"{settings.key}.tokens"
+    return compare(candidates, targets, tokens=settings.tokens, model=settings.model, setting=setting)
 
 
 def compare(
@@ -209,7 +165,11 @@ def compare(
     model: Model = "ngram",
     setting: str = "--tokens",
 ) -> Comparison:
-    """`tokens` of None is what the smallest candidate has, up to a quick budget."""
+    """Draw a sample of equal size from each candidate, and compare them.
+
+    Without `tokens`, the size is what the smallest candidate has, up to a quick budget. `setting` is the flag
+    or key that errors name for `tokens`.
+    """
     budget, samples = tokens or quick_tokens(targets.encoding, model), {}
     for name in sorted(candidates, key=lambda name: candidates[name].manifest["text_bytes"]):
         sample = samples[name] = draw(training_passages(candidates[name]), targets, budget)
@@ -228,6 +188,7 @@ def compare(
 
 
 def compare_samples(samples: Mapping[str, Sample], targets: Targets, model: Model = "ngram") -> Comparison:
+    """Train a model on each sample, and score it against that of the first."""
     counter, measured = ngram_model(targets), {}
     for name, sample in samples.items():
         if (documents := len(np.unique(sample.documents))) < FEWEST_DOCUMENTS:
@@ -251,7 +212,15 @@ def compare_samples(samples: Mapping[str, Sample], targets: Targets, model: Mode
     return Comparison(model, sample.tokens, targets.encoding.name, targets.as_metrics(), outcomes)
 
 
+def quick_tokens(encoding: Encoding, model: Model = "ngram") -> int:
+    """Return the default budget, which takes seconds for n-grams and minutes for the transformer."""
+    if model == "transformer":
+        return 1_000_000
+    return 5_000_000 if encoding.tokenizer else 10_000_000
+
+
 def require_text(name: str, sample: Sample) -> None:
+    """Refuse a sample that is too small to train on, and warn if much of it was scored text."""
     share = sample.leaked_bytes / max(sample.drawn_bytes, 1)
     leaked = f"{share:.0%} of its text is scored, or is a copy of scored text, and is not trained on"
     mend = "Hold out fewer of its documents, or score another source."
@@ -268,16 +237,95 @@ def _score(baseline: Measurement, candidate: Measurement, targets: Targets, targ
     found = difference(baseline, candidate, targets, target)
     bits_per_byte = float((candidate.bits.mean(axis=0) * targets.weights(target)).sum())
     figures = (bits_per_byte, found.value, found.low, found.high)
-    bits_per_byte, value, low, high = (round(figure, _DIGITS) + 0.0 for figure in figures)  # never -0.0
+    # Adding 0.0 turns -0.0 into 0.0.
+    bits_per_byte, value, low, high = (round(figure, _DIGITS) + 0.0 for figure in figures)
     return Score(bits_per_byte, value, low, high, "baseline" if candidate is baseline else found.verdict)
 
 
-# MERGED The arguments and the printing that `compare` and `tune` share.
+def require_sources(params: Params, names: Sequence[str]) -> None:
+    """Refuse a name that is no source of the project, or that is given twice."""
+    known = params.sources.names()
+    for name in names:
+        if name not in known:
+            raise CorpusmillError(f"params.yaml has no source {name!r}. {suggestion(name, known)}")
+        if names.count(name) > 1:
+            raise CorpusmillError(f"{name} is named twice. Name each source once.")
 
-_MODELS = {"ngram": "An n-gram model", "transformer": "A tiny transformer"}
+
+def open_sources(params: Params, names: Sequence[str]) -> dict[str, Snapshot]:
+    """Open the snapshots of the named sources."""
+    require_sources(params, names)
+    return {name: open_source(name) for name in names}
+
+
+def built_tokenizer(params: Params, sources: Sequence[str]) -> str:
+    """Pick the likeliest tokenizer that has been built, or bytes. The command prints which it took."""
+    return next(path for path in usual_tokenizers(params, sources) if path == BYTES or Path(path).exists())
+
+
+def open_encoding(path: str, sources: Mapping[str, Snapshot]) -> Encoding:
+    """Load the tokenizer at `path`, checked on text of these sources, or count in bytes."""
+    if path == BYTES:
+        return Encoding(None)
+    sample = [text for source in sources.values() for text in source.sample(16)]
+    return Encoding(load_tokenizer(path, sample=sample))
+
+
+def open_targets(params: Params, names: Sequence[str], trained: Iterable[str], encoding: Encoding) -> Targets:
+    """Choose the scored text from the named sources, or by default from all of `held_out`.
+
+    `trained` names the sources that the models will read.
+    """
+    held_out, sources = load_held_out(params).snapshots, {}
+    if not names and not held_out:
+        raise CorpusmillError(
+            "There is no text to score, as `held_out` in params.yaml sets none aside. Name the sources "
+            f"that the model should be good at, such as `--on {params.sources.names()[-1]}`."
+        )
+    require_sources(params, names)
+    trained_on = {source for name in trained for source in params.made_from(name)}
+    for name in names or sorted(held_out):
+        if name in held_out:
+            sources[name] = TargetSource(held_out[name])
+        else:
+            _warn_if_selected_by(params, name, trained_on)
+            share = _SCORED_SHARE if params.made_from(name) & trained_on else 1
+            sources[name] = TargetSource(open_source(name), share)
+    return choose_targets(sources, encoding, held_out=held_out.values())
+
+
+def _warn_if_selected_by(params: Params, target: str, trained_on: set[str]) -> None:
+    """Warn if a selection learned from the scored text, which the leak check can't undo."""
+    for name, selected in params.sources.selected.items():
+        examples = params.made_from(selected.like) if selected.like else set()
+        if name in trained_on and examples & params.made_from(target):
+            warn(
+                f"{name} was selected by examples that may be among the scored text of {target}, which "
+                f"flatters it. Add {target} to `held_out` in params.yaml, and run `corpusmill build`."
+            )
+
+
+def warn_if_stale(params: Params, names: Iterable[str]) -> None:
+    """Warn if params.yaml has changed since these sources were built."""
+    sources = {source for name in names for source in params.made_from(name)}
+    entries = [entry for name in sorted(sources) if (entry := params.source(name))]
+    stages = [f"{stage.name}@{entry.name}" for entry in entries for stage in entry.settings.STAGES]
+    lock = read_lock()
+    changes = [
+        change.key
+        for stage in [*stages, "held_out"]
+        if stage in lock
+        for change in lock[stage].changes(params)
+    ]
+    if changes:
+        warn(
+            f"{changes[0]} has changed since the last build, and this measures the old data. "
+            "Run `corpusmill build`."
+        )
 
 
 def add_shared_arguments(parser: argparse.ArgumentParser, *, tokens: str) -> None:
+    """Declare the flags that `compare` and `tune` share. `tokens` describes the default budget."""
     parser.add_argument(
         "--on",
         action="append",
@@ -292,10 +340,25 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, tokens: str) -> Non
 
 
 def sources_on(arguments: argparse.Namespace) -> list[str]:
+    """List the sources of `--on`, which may be repeated or hold several."""
     return [name for names in arguments.on for name in names.replace(",", " ").split()]
 
 
+def _token_count(text: str) -> int:
+    try:
+        count = float(text)
+    except ValueError:
+        count = 0
+    if not FEWEST_TOKENS <= count <= MOST_TOKENS or count % 1:
+        raise argparse.ArgumentTypeError(
+            f"give a whole number from {FEWEST_TOKENS} to {MOST_TOKENS}, such as 2e6"
+        )
+    return int(count)
+
+
 def score_as_json(outcome: Outcome) -> dict[str, Any]:
+    """Return a candidate's scores as `--json` prints them."""
+
     def figures(score: Score) -> dict[str, Any]:
         return {
             "bits_per_byte": score.bits_per_byte,
@@ -313,10 +376,12 @@ def score_as_json(outcome: Outcome) -> dict[str, Any]:
 
 
 def unit_of(comparison: Comparison) -> str:
+    """Name what the models counted in."""
     return "bytes" if comparison.tokenizer == BYTES else "tokens"
 
 
 def print_comparison(comparison: Comparison) -> None:
+    """Print the table of scores, and a sentence of verdict for each candidate."""
     unit, (baseline, *others) = unit_of(comparison), comparison.candidates
     counted = "" if unit == "bytes" else f" ({one_line(comparison.tokenizer)})"
     model = _MODELS[comparison.model]
@@ -344,6 +409,7 @@ def print_comparison(comparison: Comparison) -> None:
 
 
 def print_table(rows: Sequence[Sequence[str]], *, right: Sequence[int]) -> None:
+    """Print rows in columns, of which those in `right` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         cells = (f"{cell:{'>' if n in right else '<'}{widths[n]}}" for n, cell in enumerate(row))
@@ -359,47 +425,10 @@ def _rows(target: str, scores: dict[str, Score]) -> list[list[str]]:
     return rows
 
 
-def _token_count(text: str) -> int:
-    try:
-        count = float(text)
-    except ValueError:
-        count = 0
-    if not FEWEST_TOKENS <= count <= MOST_TOKENS or count % 1:
-        raise argparse.ArgumentTypeError(
-            f"give a whole number from {FEWEST_TOKENS} to {MOST_TOKENS}, such as 2e6"
-        )
-    return int(count)
-
-
-# MERGED `corpusmill compare`: which source trains the better model, with an interval and a verdict.
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "candidates", nargs="+", metavar="SOURCE", help="two or more; the first is the baseline"
-    )
-    add_shared_arguments(parser, tokens="what the smallest has, up to a quick budget")
-    parser.add_argument(
-        "--model",
-        choices=["ngram", "transformer"],
-        default="ngram",
-        help="ngram takes seconds (the default); transformer takes minutes, on a GPU if there is one",
-    )
-    parser.add_argument("--tokenizer", metavar="PATH", help="or `bytes` (default: the project's, else bytes)")
-
-
-def run(arguments: argparse.Namespace) -> None:
-    prepare_output()
-    params, names, on = load_params(), arguments.candidates, sources_on(arguments)
-    if len(names) < 2:
-        raise CorpusmillError(f"Name a second source to compare: corpusmill compare {names[0]} OTHER")
-    candidates = open_sources(params, names)
-    warn_if_stale(params, [*names, *on])
-    encoding = open_encoding(arguments.tokenizer or built_tokenizer(params, names), candidates)
-    targets = open_targets(params, on, names, encoding)
-    comparison = compare(candidates, targets, tokens=arguments.tokens, model=arguments.model)
-    if arguments.json:
-        listed = [{"name": name, **score_as_json(outcome)} for name, outcome in comparison.candidates.items()]
-        print(json.dumps({"format_version": 1, **comparison.as_metrics(), "candidates": listed}, indent=2))
-    else:
-        print_comparison(comparison)
+def write_plot(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """Write rows as the CSV file that `dvc plots` draws."""
+    text = io.StringIO()
+    writer = csv.DictWriter(text, rows[0], lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    write_bytes(path, text.getvalue().encode())

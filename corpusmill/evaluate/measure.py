@@ -1,4 +1,10 @@
-"""Train either model on a candidate's sample, measure it on the targets, and give an interval."""
+"""Train either model on a candidate's sample, measure it on the targets, and give an interval.
+
+The interval covers all that was left to chance. Three variances add up: that of the scored documents, that of
+the training documents, and that of the seeds. The second comes from a jackknife, which leaves out one group
+of documents at a time. It needs no spare text, so it holds for a candidate that is used whole. A document is
+in the same group in every candidate, so what the candidates share cancels.
+"""
 
 from collections.abc import Sequence
 from contextlib import closing
@@ -18,24 +24,33 @@ from corpusmill.evaluate.ngram_model import Floats, NgramModel
 from corpusmill.evaluate.targets import Passages, Targets, independent_units, shuffled_passages
 from corpusmill.matching.ngrams import Hashes
 
-# MERGED The training text of one candidate: its first passages in drawing order, without the scored text.
+Model = Literal["ngram", "transformer"]
+Verdict = Literal["baseline", "better", "worse", "within_noise"]
 
+CONFIDENCE = 0.95
+GROUPS = 20  # The jackknife divides the training documents into this many.
+_FEWEST_GROUPS = 3
+_CURVE_GROUPS = (1, 2, 4, 7, 11, 15)  # The learning curve has a point after each of these counts of groups.
+_TRANSFORMER_SCORINGS = 4
 _PASSAGE_BYTES = 8192
-_READ_AHEAD = 1.5  # a source may have more bytes to a token than the scored text has
+_READ_AHEAD = 1.5  # A source may have more bytes to a token than the scored text has.
 
 
 @dataclass(frozen=True)
 class Sample:
+    """The training text of one candidate: its first passages in drawing order, without scored text."""
+
     passages: Ragged  # each starts with the delimiter
     documents: Hashes  # of each passage
     hashes: Hashes
-    # Of all that was read for it, which may be more than it keeps.
+    # These three count all that was read for the sample, which may be more than it keeps.
     drawn_bytes: int
     leaked_bytes: int  # left out, as they are scored or held out
     drawn_tokens: int
 
     @classmethod
     def concatenate(cls, parts: Sequence["Sample"]) -> "Sample":
+        """Join samples end to end."""
         nothing = np.zeros(0, np.uint64)
         return cls(
             Ragged.concatenate([part.passages for part in parts]),
@@ -51,7 +66,7 @@ class Sample:
         return len(self.passages.ids)
 
     def head(self, tokens: int) -> "Sample":
-        """Exactly this many tokens, starting again if they run out."""
+        """Take exactly this many tokens, starting again from the first if they run out."""
         if tokens > self.tokens:
             passes, rest = divmod(tokens, self.tokens)
             return Sample.concatenate([*[self] * passes, self.head(rest)])
@@ -60,12 +75,36 @@ class Sample:
         return replace(self, passages=passages, documents=self.documents[:count], hashes=self.hashes[:count])
 
 
+@dataclass(frozen=True)
+class Measurement:
+    """The bits that a trained model needs. The last axis of each array is the scored units."""
+
+    bits: Floats  # a row for each seed
+    shifts: Floats  # a row for each group of training documents: what replacing it by others would change
+    filled_groups: int
+    curve: dict[int, Floats]  # the bits after fewer tokens
+
+
+@dataclass(frozen=True)
+class Difference:
+    """A difference in bits per byte, with its interval. Below 0, the candidate beats the baseline."""
+
+    value: float
+    low: float
+    high: float
+
+    @property
+    def verdict(self) -> Verdict:
+        return "better" if self.high < 0 else "worse" if self.low > 0 else "within_noise"
+
+
 def training_passages(source: Snapshot) -> Passages:
+    """List a source's passages in the order that training draws them."""
     return shuffled_passages(source, _PASSAGE_BYTES, "trained")
 
 
 def draw(passages: Passages, targets: Targets, tokens: int) -> Sample:
-    """The first `tokens` tokens, or all if there are fewer."""
+    """Draw the first `tokens` tokens of these passages, or all if there are fewer."""
     bytes_per_token = targets.unit_bytes.sum() / len(targets.passages.ids)
     batches = passages.batches(tokens * bytes_per_token * _READ_AHEAD)
     parts, drawn = [], 0
@@ -82,6 +121,7 @@ def draw(passages: Passages, targets: Targets, tokens: int) -> Sample:
 
 
 def _encode(targets: Targets, batch: tuple[Passages, pa.Array]) -> Sample:
+    """Encode a batch of passages, leaving out the text that is scored or held out."""
     passages, texts = batch
     free: Ids = np.flatnonzero(~np.isin(passages.documents, targets.reserved))
     cleaned, rows = targets.leaks.clean(texts.take(to_arrow(free)))
@@ -91,115 +131,13 @@ def _encode(targets: Targets, batch: tuple[Passages, pa.Array]) -> Sample:
     return Sample(encoded, kept.documents, kept.hashes, drawn_bytes, leaked_bytes, len(encoded.ids))
 
 
-# MERGED The difference between two models, with an interval for all that was left to chance.
-#
-# Three variances add up: that of the scored documents, that of the training documents, and that of the seeds.
-# The second comes from a jackknife, which leaves out one group of documents at a time. It needs no spare
-# text,
-# so it holds for a candidate that is used whole. A document is in the same group in every candidate, so what
-# they share cancels.
-
-Verdict = Literal["baseline", "better", "worse", "within_noise"]
-
-CONFIDENCE = 0.95
-
-
-@dataclass(frozen=True)
-class Measurement:
-    """The last axis of each array is the scored units."""
-
-    bits: Floats  # a row for each seed
-    shifts: Floats  # a row for each group of training documents: what replacing it by others would change
-    filled_groups: int
-    curve: dict[int, Floats]  # the bits after fewer tokens
-
-
-@dataclass(frozen=True)
-class Difference:
-    """In bits per byte. Below 0, the candidate is the better."""
-
-    value: float
-    low: float
-    high: float
-
-    @property
-    def verdict(self) -> Verdict:
-        return "better" if self.high < 0 else "worse" if self.low > 0 else "within_noise"
-
-
-def difference(
-    baseline: Measurement, candidate: Measurement, targets: Targets, target: int | None = None
-) -> Difference:
-    """On one target, or by default over the mean of all."""
-    weights = targets.weights(target)
-    by_seed, shifts = candidate.bits - baseline.bits, candidate.shifts - baseline.shifts
-    by_unit, groups = by_seed.mean(axis=0), len(shifts)
-    jackknife, seeds = (groups - 1) / groups, len(by_seed)
-    scored = _scored_variances(by_unit, weights, targets)
-    trained = jackknife * float(np.square((shifts * weights).sum(axis=1)).sum())
-    if seeds == 1:
-        # A chance likeness of a training document to a scored one adds to both variances, so count it once.
-        # A transformer borrows the n-gram model's shifts, so its own overlap is unknown and stays in.
-        in_both = jackknife * sum(_scored_variances(row, weights, targets) for row in shifts)
-        scored, trained = np.maximum(scored - in_both, 0), max(trained, float(np.sum(in_both)))
-    # Pairs of a variance and its degrees of freedom.
-    parts = [*zip(scored, np.bincount(targets.target_of_unit) - 1, strict=True)]
-    parts.append((trained, min(baseline.filled_groups, candidate.filled_groups) - 1))
-    if seeds > 1:
-        parts.append(((by_seed * weights).sum(axis=1).var(ddof=1) / seeds, seeds - 1))
-    value, variance = float((by_unit * weights).sum()), float(sum(part for part, _ in parts))
-    if variance == 0:
-        return Difference(value, value, value)
-    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)  # Welch and Satterthwaite's
-    margin = student_quantile(freedom) * variance**0.5
-    return Difference(value, value - margin, value + margin)
-
-
-def student_quantile(freedom: float) -> float:
-    """The reach of the interval, in standard errors."""
-    # With t = √freedom × tan(angle), the density is a power of the angle's cosine.
-    angles = np.linspace(0, np.pi / 2, 20_001)
-    mass = np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (freedom - 1))
-    return float(freedom**0.5 * np.tan(np.interp(CONFIDENCE * mass[-1], mass, angles[1:])))
-
-
-def tokens_to_equal(baseline: Measurement, winner: Measurement, tokens: int, targets: Targets) -> int:
-    """Where the winner's curve crosses the baseline's final score. Never below the curve's first point."""
-    weights = targets.weights()
-    points = winner.curve | {tokens: winner.bits.mean(axis=0)}
-    scores = np.array([(bits * weights).sum() for bits in points.values()])
-    scores = np.maximum.accumulate(scores[::-1])  # noise must not make fewer tokens look enough
-    goal = (baseline.bits.mean(axis=0) * weights).sum()
-    return round(float(np.exp(np.interp(goal, scores, np.log(list(points)[::-1])))))
-
-
-def _scored_variances(by_unit: Floats, weights: Floats, targets: Targets) -> Floats:
-    """For each target, that of a ratio of sums: bits over bytes."""
-    target_of = targets.target_of_unit
-    units, ratios = (
-        np.bincount(target_of),
-        np.bincount(target_of, by_unit) / np.bincount(target_of, targets.unit_bytes),
-    )
-    residuals = (by_unit - targets.unit_bytes * ratios[target_of]) * weights
-    variances: Floats = np.bincount(target_of, np.square(residuals)) * units / (units - 1)
-    return variances
-
-
-# MERGED Train either model on a sample, and measure it on the targets.
-
-Model = Literal["ngram", "transformer"]
-
-GROUPS = 20
-_FEWEST_GROUPS = 3
-_CURVE_GROUPS = (1, 2, 4, 7, 11, 15)
-_TRANSFORMER_SCORINGS = 4
-
-
 def ngram_model(targets: Targets) -> NgramModel:
+    """Make the n-gram model that scores these targets."""
     return NgramModel.for_scoring(targets.passages, targets.encoding.vocab_size)
 
 
 def measure_ngrams(name: str, sample: Sample, model: NgramModel, targets: Targets) -> Measurement:
+    """Train the n-gram model on a sample and score it, with a jackknife and a learning curve."""
     group_of = independent_units(sample.documents, sample.hashes) % np.uint64(GROUPS)
     sizes = np.bincount(group_of.astype(np.int64), sample.passages.lengths, GROUPS)
     if np.count_nonzero(sizes) < _FEWEST_GROUPS:
@@ -226,7 +164,11 @@ def measure_ngrams(name: str, sample: Sample, model: NgramModel, targets: Target
 
 
 def measure_transformer(name: str, sample: Sample, ngrams: Measurement, targets: Targets) -> Measurement:
-    """It keeps the n-gram model's jackknife: its own would take twenty runs, and drown in their noise."""
+    """Train transformers on a sample and score them.
+
+    The result keeps the n-gram model's jackknife. One of its own would take twenty runs, and drown in their
+    noise.
+    """
     from corpusmill.evaluate.transformer import budget_for, pick_device, train_and_score
 
     budget = budget_for(sample.tokens)
@@ -248,3 +190,60 @@ def measure_transformer(name: str, sample: Sample, ngrams: Measurement, targets:
     bits = np.array([[targets.by_unit(row) for row in run.document_bits] for run in runs])
     curve = {sample.tokens * n // scorings: bits[:, n - 1].mean(axis=0) for n in range(1, scorings)}
     return replace(ngrams, bits=bits[:, -1], curve=curve)
+
+
+def difference(
+    baseline: Measurement, candidate: Measurement, targets: Targets, target: int | None = None
+) -> Difference:
+    """Compare two models on one target, or by default on the mean of all."""
+    weights = targets.weights(target)
+    by_seed, shifts = candidate.bits - baseline.bits, candidate.shifts - baseline.shifts
+    by_unit, groups = by_seed.mean(axis=0), len(shifts)
+    jackknife, seeds = (groups - 1) / groups, len(by_seed)
+    scored = _scored_variances(by_unit, weights, targets)
+    trained = jackknife * float(np.square((shifts * weights).sum(axis=1)).sum())
+    if seeds == 1:
+        # A chance likeness of a training document to a scored one adds to both variances, so count it once.
+        # A transformer borrows the n-gram model's shifts, so its own overlap is unknown and stays in.
+        in_both = jackknife * sum(_scored_variances(row, weights, targets) for row in shifts)
+        scored, trained = np.maximum(scored - in_both, 0), max(trained, float(np.sum(in_both)))
+    # Each part is a variance with its degrees of freedom.
+    parts = [*zip(scored, np.bincount(targets.target_of_unit) - 1, strict=True)]
+    parts.append((trained, min(baseline.filled_groups, candidate.filled_groups) - 1))
+    if seeds > 1:
+        parts.append(((by_seed * weights).sum(axis=1).var(ddof=1) / seeds, seeds - 1))
+    value, variance = float((by_unit * weights).sum()), float(sum(part for part, _ in parts))
+    if variance == 0:
+        return Difference(value, value, value)
+    # This is the Welch-Satterthwaite equation.
+    freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)
+    margin = student_quantile(freedom) * variance**0.5
+    return Difference(value, value - margin, value + margin)
+
+
+def student_quantile(freedom: float) -> float:
+    """Return how many standard errors the interval reaches, by Student's t distribution."""
+    # With t = √freedom × tan(angle), the density is a power of the angle's cosine.
+    angles = np.linspace(0, np.pi / 2, 20_001)
+    mass = np.cumsum(np.cos((angles[:-1] + angles[1:]) / 2) ** (freedom - 1))
+    return float(freedom**0.5 * np.tan(np.interp(CONFIDENCE * mass[-1], mass, angles[1:])))
+
+
+def tokens_to_equal(baseline: Measurement, winner: Measurement, tokens: int, targets: Targets) -> int:
+    """Find where the winner's curve crosses the baseline's final score, or the curve's first point."""
+    weights = targets.weights()
+    points = winner.curve | {tokens: winner.bits.mean(axis=0)}
+    scores = np.array([(bits * weights).sum() for bits in points.values()])
+    scores = np.maximum.accumulate(scores[::-1])  # Noise must not make fewer tokens look enough.
+    goal = (baseline.bits.mean(axis=0) * weights).sum()
+    return round(float(np.exp(np.interp(goal, scores, np.log(list(points)[::-1])))))
+
+
+def _scored_variances(by_unit: Floats, weights: Floats, targets: Targets) -> Floats:
+    """Estimate each target's variance as that of a ratio of two sums, bits over bytes."""
+    target_of = targets.target_of_unit
+    units = np.bincount(target_of)
+    ratios = np.bincount(target_of, by_unit) / np.bincount(target_of, targets.unit_bytes)
+    residuals = (by_unit - targets.unit_bytes * ratios[target_of]) * weights
+    variances: Floats = np.bincount(target_of, np.square(residuals)) * units / (units - 1)
+    return variances

@@ -1,4 +1,4 @@
-"""The default model: interpolated n-grams, counted only where the scored text will ask for them.
+"""Score text with the default model: interpolated n-grams, counted only where the scored text needs them.
 
     P(token | context) = (count(context, token) + prior × P(token | less context)) / (count(context) + prior)
 
@@ -18,22 +18,24 @@ from numpy.typing import NDArray
 from corpusmill.core.arrays import Ids, Ragged, earlier_copies, offsets_of, ranks_within, scramble
 from corpusmill.matching.ngrams import Hashes, ngram_hashes
 
-Counts = NDArray[np.int32]  # of each token, then of each entry of the table, then a 0
+Counts = NDArray[np.int32]  # one for each token, then one for each entry of the table, then a 0
 Floats = NDArray[np.float64]
 
-_PRIOR_SCALE = 3  # near the best for bytes and for vocabularies of 2,000 to 50,000 alike
+_PRIOR_SCALE = 3  # This is near the best for bytes and for vocabularies of 2,000 to 50,000 alike.
 _TOKEN_PRIOR = 0.5
-_COPIED_SHARE = 0.15  # of the chance, for what followed the same context earlier in the passage
+_COPIED_SHARE = 0.15  # This much probability goes to what followed the same context in the passage.
 _TOKENS_AT_ONCE = 1 << 16
 
 
 def order_for(vocab_size: int) -> int:
-    """The tokens of a small vocabulary are hardly more than letters, so it needs a longer context."""
+    """Choose the n-gram length. A small vocabulary's tokens are nearly letters, so it gets a longer one."""
     return 3 if vocab_size > 1000 else 5
 
 
 @dataclass(frozen=True)
 class NgramModel:
+    """The n-grams of one scored text. Training is counting them, so the counts are kept apart from this."""
+
     table: "_Table"  # the scored n-grams of two tokens or more
     token_hashes: Hashes
     places: Ids  # [n - 1, position]: where `Counts` has the n-gram that ends at this scored position
@@ -43,7 +45,10 @@ class NgramModel:
 
     @classmethod
     def for_scoring(cls, passages: Ragged, vocab_size: int) -> "NgramModel":
-        """Each passage starts with a delimiter, which is not scored. `vocab_size` includes it."""
+        """Index the n-grams of these passages.
+
+        Each passage starts with a delimiter, which is not scored. `vocab_size` includes the delimiter.
+        """
         token_hashes = scramble(np.arange(1, vocab_size + 1, dtype=np.uint64))
         items, depths = token_hashes[passages.ids], ranks_within(passages.lengths)
         sizes = range(2, order_for(vocab_size) + 1)
@@ -59,10 +64,11 @@ class NgramModel:
         )
 
     def untrained(self) -> Counts:
+        """Return the counts of a model that has read nothing."""
         return np.zeros(len(self.token_hashes) + len(self.table.hashes), np.int32)
 
     def count(self, ids: Ids, start: int = 0, stop: int | None = None) -> Counts:
-        """Train: count the n-grams that end within `ids[start:stop]`."""
+        """Train on `ids[start:stop]` by counting the scored n-grams that end there."""
         vocab_size, stop = len(self.token_hashes), len(ids) if stop is None else stop
         counts = self.untrained()
         for first in range(start, stop, _TOKENS_AT_ONCE):
@@ -75,7 +81,7 @@ class NgramModel:
         return counts
 
     def bits(self, counts: Counts) -> Floats:
-        """What the model with these counts needs for each scored passage."""
+        """Return the bits that a model with these counts needs for each scored passage."""
         vocab_size, weights = len(self.token_hashes), counts.astype(np.float32)
         seen = weights.take(self.places[0])
         total = int(counts[:vocab_size].sum()) + _TOKEN_PRIOR * vocab_size
@@ -97,21 +103,24 @@ class NgramModel:
 
 
 def _copying(passages: Ragged, places: Ids) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
-    """`copied` and `uncopied_share`, from repeats within each passage of the two next-longest n-grams."""
+    """Compute `copied` and `uncopied_share` from the repeats within each passage.
+
+    The two n-gram lengths below the longest take part, the shorter first.
+    """
     depths, order = ranks_within(passages.lengths), len(places)
     passage_keys = np.repeat(np.arange(len(passages)) << 32, passages.lengths)
     seen = {size: earlier_copies(passage_keys + places[size - 1]) for size in range(max(order - 3, 1), order)}
     copied, left = np.zeros(len(depths)), np.ones(len(depths))
     for size in (order - 2, order - 1):
         contexts = np.roll(seen[size - 1], 1) if size > 1 else depths - 1
-        share = _COPIED_SHARE * ((contexts > 0) & (depths >= size))
+        share = np.where((contexts > 0) & (depths >= size), _COPIED_SHARE, 0.0)
         copied, left = (1 - share) * copied + share * seen[size] / np.maximum(contexts, 1), (1 - share) * left
     return copied.astype(np.float32), left.astype(np.float32)
 
 
 @dataclass(frozen=True)
 class _Table:
-    """Half of the lookups here are hits, and `NgramIndex` would spend a binary search on each."""
+    """A hash table of n-grams. Half of the lookups are hits, and `NgramIndex` would bisect for each."""
 
     hashes: Hashes  # sorted, then the largest value, at which every walk stops
     firsts: NDArray[np.int32]  # by a hash's top bits: the first entry that may equal it
@@ -125,7 +134,7 @@ class _Table:
         return cls(np.append(distinct, ~np.uint64(0)), firsts.astype(np.int32), shift)
 
     def entries(self, hashes: Hashes) -> Ids:
-        """Of those hashes that are here."""
+        """Return the entry of each hash that is in the table, and skip the others."""
         entries = self.firsts.take((hashes >> self.shift).view(np.int64)).astype(np.intp)
         nearest = self.hashes.take(entries)
         behind = np.flatnonzero(nearest < hashes)

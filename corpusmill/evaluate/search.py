@@ -1,4 +1,9 @@
-"""Search the weights of a mix, or how much of a scored source to keep."""
+"""Search the weights of a mix, or how much of a scored source to keep.
+
+A trial is a scale model of the real run: it trains on a part of the budget, from the same part of each
+source, so that text repeats as it would. The search sees half of the scored text, and its outcome is judged
+on the other half.
+"""
 
 import math
 from collections.abc import Callable, Mapping
@@ -20,34 +25,44 @@ from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS
 from corpusmill.settings.params import Params
 from corpusmill.settings.sources import MixedSource, SelectedSource
 
-# MERGED What the searches of `tune` share: a scale model of a large run, and a check on unseen text.
-
+Parts = tuple[int, ...]  # a weight for each source, in ten-thousandths
 PRESENT, TUNED = "present", "tuned"
+
+_KEEP_PERCENTS = (100, 80, 60, 50, 40, 30, 25, 20, 15, 10, 7, 5, 3, 2, 1, 0.5, 0.2, 0.1)
+_USUAL_REPEATS = 4
+_SAFE_SHARE = 0.98  # A source's size is an estimate, and the tuned settings must still build.
+_WHOLE = 10_000
+_STEPS = (1600, 800, 400, 200, 100)  # The search moves this much weight at a time, and then less.
+_MOVES_TRIED = 3
+_LEAST_GAIN = 1e-5  # Fewer bits per byte than this are not worth a change.
+_TOKENS_FOR_SIZE = 2_000_000  # At least this many are drawn to estimate a source's size.
+_PREFIXES_KEPT = 6
 
 
 @dataclass(frozen=True)
-class Supply:
-    """What a source can give: its first tokens, and the size of all of it."""
+class _Supply:
+    """The first tokens of a source, and the size of the whole source."""
 
     sample: Sample
     size: float  # in the encoding's unit; an estimate, unless the sample is all of it
 
     @classmethod
-    def of(cls, passages: Passages, targets: Targets, tokens: int) -> "Supply":
+    def of(cls, passages: Passages, targets: Targets, tokens: int) -> "_Supply":
+        """Draw `tokens` tokens, and estimate the source's size from them."""
         sample = draw(passages, targets, tokens)
         # A budget in bytes counts no delimiters.
         kept = sample.drawn_tokens if targets.encoding.tokenizer else sample.drawn_bytes - sample.leaked_bytes
         return cls(sample, int(passages.sizes.sum()) * kept / max(sample.drawn_bytes, 1))
 
     def scaled(self, scale: float) -> Sample:
-        """A trial on part of the budget gets that part of the source, and repeats it as the run would."""
+        """Take the part of the source that a trial on this part of the budget may use."""
         if scale == 1:
             return self.sample
         return self.sample.head(min(self.sample.tokens, max(1, round(self.size * scale))))
 
 
-class Judge:
-    """Scores trials on one half of the targets, and the outcome on the other."""
+class _Judge:
+    """A scorer that uses one half of the targets for trials, and the other for the outcome."""
 
     def __init__(self, targets: Targets) -> None:
         self._searched, self._unseen = targets.halves()
@@ -55,41 +70,17 @@ class Judge:
         self.model = NgramModel.for_scoring(self._searched.passages, targets.encoding.vocab_size)
 
     def bits_per_byte(self, counts: Counts) -> float:
+        """Score a trial's counts on the half that the search sees."""
         return float((self._searched.by_unit(self.model.bits(counts)) * self._weights).sum())
 
     def gain(self, present: Sample, tuned: Sample) -> Comparison:
+        """Compare the tuned sample with the present one, on the half that the search did not see."""
         return compare_samples({PRESENT: present, TUNED: tuned}, self._unseen)
-
-
-# MERGED Search how much of a scored source to keep. Keeping less gives better text, and repeats it sooner.
-
-_KEEPS = (
-    1.0,
-    0.8,
-    0.6,
-    0.5,
-    0.4,
-    0.3,
-    0.25,
-    0.2,
-    0.15,
-    0.1,
-    0.07,
-    0.05,
-    0.03,
-    0.02,
-    0.01,
-    0.005,
-    0.002,
-    0.001,
-)
-_USUAL_REPEATS = 4
-_SAFE = 0.98  # of a size, which is an estimate, and whatever reads the source must build
 
 
 @dataclass(frozen=True)
 class Demand:
-    """How much a mix or a set of shards takes from a source."""
+    """The tokens that a mix or a set of shards takes from a source."""
 
     setting: str
     budget: int
@@ -99,12 +90,16 @@ class Demand:
 
 @dataclass(frozen=True)
 class Trial:
+    """The result of one value of `keep`."""
+
     bits_per_byte: float
     passes: float
 
 
 @dataclass(frozen=True)
 class TunedKeep:
+    """The best `keep` that was found, with every trial."""
+
     present: float
     keep: float
     trials: dict[float, Trial]
@@ -114,16 +109,17 @@ class TunedKeep:
 
 
 def demand_on(params: Params, source: str) -> Demand | None:
-    for name, shards in params.shards.items():
+    """Find the first set of shards or mix that takes a fixed budget from this source."""
+    for shards in params.shards.values():
         if shards.source == source and shards.train_tokens:
             budget = shards.train_tokens + shards.validation_tokens
-            return Demand(f"shards.{name}", budget, 1, shards.tokenizer)
-    for name, mix in params.sources.mixed.items():
+            return Demand(shards.key, budget, 1, shards.tokenizer)
+    for mix in params.sources.mixed.values():
         annealed, last = (mix.anneal.share, mix.anneal.sources) if mix.anneal else (0, mix.sources)
         phases = ((1 - annealed, mix.sources), (annealed, last))
         share = sum(length * weights.get(source, 0) / sum(weights.values()) for length, weights in phases)
         if taken := round(share * (mix.tokens or mix.bytes or 0)):
-            return Demand(f"sources.mixed.{name}", taken, mix.max_repeats, mix.tokenizer or BYTES)
+            return Demand(mix.key, taken, mix.max_repeats, mix.tokenizer or BYTES)
     return None
 
 
@@ -135,60 +131,53 @@ def tune_keep(
     *,
     demand: Demand | None = None,
     tokens: int | None = None,
-    setting: str,
 ) -> TunedKeep:
-    """The budget is the `demand`, or else `tokens`, or else the size of the present selection."""
-    passages, present, judge = training_passages(source), selected.keep or 1.0, Judge(targets)
+    """Try each share to keep. Keeping less gives better text, but repeats it sooner.
 
-    def supply(keep: float, tokens: int) -> Supply:
+    The budget is that of `demand`, or else `tokens`, or else the size of the present selection.
+    """
+    passages, present, judge = training_passages(source), selected.keep or 1.0, _Judge(targets)
+
+    def supply(keep: float, tokens: int) -> _Supply:
         flags = selected_flags(scores, keep=keep, min_score=selected.min_score)
-        return Supply.of(passages[flags[passages.rows]], targets, tokens)
+        return _Supply.of(passages[flags[passages.rows]], targets, tokens)
 
     quick = tokens or quick_tokens(targets.encoding)
     now = supply(present, quick)
-    require_text(setting, now.sample)
+    require_text(selected.key, now.sample)
     budget = demand.budget if demand else tokens or int(now.size)
     repeats, tokens = demand.max_repeats if demand else _USUAL_REPEATS, min(quick, budget)
 
-    def trained(supply: Supply) -> Sample:
+    def trained(supply: _Supply) -> Sample:
         return supply.scaled(tokens / budget).head(tokens)
 
     trials, best = {}, None
-    for keep in sorted({*_KEEPS, present}, reverse=True):
+    for keep in sorted({present, *(percent / 100 for percent in _KEEP_PERCENTS)}, reverse=True):
         found = now if keep == present else supply(keep, tokens)
-        if budget > repeats * found.size * (1 if keep == present else _SAFE):
+        size = found.size if keep == present else found.size * _SAFE_SHARE
+        if budget > repeats * size:
             if keep > present:
                 continue
             break
         sample = trained(found)
         trials[keep] = Trial(judge.bits_per_byte(judge.model.count(sample.passages.ids)), budget / found.size)
-        # Of equals, as under a `min_score` that cuts deeper, the present one stays.
+        # Trials tie where `min_score` cuts deeper than `keep` does. The present setting wins a tie.
         rank = trials[keep].bits_per_byte, keep != present
         if best is None or rank < best[0]:
             best = rank, keep, sample
     if best is None:
         asker = demand.setting if demand else "--tokens"
         raise CorpusmillError(
-            f"No `keep` gives {setting} the {budget} tokens that {asker} asks "
+            f"No `keep` gives {selected.key} the {budget} tokens that {asker} asks "
             f"for, in {repeats:g} passes at most. Lower that budget."
         )
     return TunedKeep(present, best[1], trials, budget, repeats, judge.gain(trained(now), best[2]))
 
 
-# MERGED Search the weights of a mix, by moving weight from the source that misses it least to another.
-
-Parts = tuple[int, ...]  # a weight for each source, in ten-thousandths
-
-_WHOLE = 10_000
-_STEPS = (1600, 800, 400, 200, 100)
-_MOVES_TRIED = 3
-_LEAST_GAIN = 1e-5  # in bits per byte; less is not worth a change
-_TOKENS_FOR_SIZE = 2_000_000  # drawn at least, for that estimate
-_PREFIXES_KEPT = 6
-
-
 @dataclass(frozen=True)
 class TunedMix:
+    """The best weights that were found."""
+
     present: dict[str, float]  # scaled to 1
     weights: dict[str, float]
     passes: dict[str, float]  # over each source, at the new weights
@@ -204,14 +193,16 @@ def tune_mix(
     *,
     tokens: int | None = None,
     built: Mapping[str, Any] | None = None,
-    setting: str,
 ) -> TunedMix:
-    """`built` is the `sources` of the built mix's manifest, which knows of near copies too."""
+    """Search a mix's weights, by moving weight from the source that misses it least to another.
+
+    `built` is the `sources` of the built mix's manifest, whose sizes also account for near copies.
+    """
     tokens, budget = tokens or quick_tokens(targets.encoding), mix.tokens or mix.bytes
-    usable = _usable(sources, mix)
+    usable = _usable_passages(sources, mix)
     drawn = max(min(tokens, budget or tokens), _TOKENS_FOR_SIZE)
-    supplies = {name: Supply.of(usable[name], targets, drawn) for name in sources}
-    sizes = {name: _size(supplies[name], usable[name], (built or {}).get(name)) for name in sources}
+    supplies = {name: _Supply.of(usable[name], targets, drawn) for name in sources}
+    sizes = {name: _usable_size(supplies[name], usable[name], (built or {}).get(name)) for name in sources}
     names, present = list(mix.sources), _shares(mix.sources)
     annealed = mix.anneal.share if mix.anneal else 0
     last = _shares(mix.anneal.sources) if mix.anneal else {}
@@ -224,7 +215,7 @@ def tune_mix(
     used = {name: share for name, share in overall(present).items() if share}
     if empty := [name for name in used if not sizes[name]]:
         raise CorpusmillError(
-            f"params.yaml: {setting} has nothing to take from {empty[0]}, as all of it is held out, scored "
+            f"params.yaml: {mix.key} has nothing to take from {empty[0]}, as all of it is held out, scored "
             "or in another source too. Set its weight to 0."
         )
     # With no budget the mix ends where a source does, and the new weights must not make it smaller.
@@ -232,22 +223,23 @@ def tune_mix(
     budget = budget or int(min(sizes[name] / share for name, share in used.items()))
     if (tokens := min(tokens, budget)) < FEWEST_TOKENS:
         raise CorpusmillError(
-            f"params.yaml: {setting} has {budget} tokens, and tuning needs {FEWEST_TOKENS}."
+            f"params.yaml: {mix.key} has {budget} tokens, and tuning needs {FEWEST_TOKENS}."
         )
+    # A source's weight is limited by its repeats, less what the anneal takes from it.
     most = {name: (repeats * sizes[name] / budget - overall({})[name]) / (1 - annealed) for name in names}
-    limits = [_limit(most[name], present[name]) for name in names]
+    limits = [_highest_weight(most[name], present[name]) for name in names]
     if sum(limits) < _WHOLE - len(names):
         raise CorpusmillError(
-            f"params.yaml: no weights give {setting} its budget of {budget}: its sources have about "
+            f"params.yaml: no weights give {mix.key} its budget of {budget}: its sources have about "
             f"{sum(sizes.values()):.0f}, and max_repeats is {repeats:g}. "
             "Lower the budget, or raise max_repeats."
         )
-    if over := [name for name in names if present[name] * _SAFE > most[name]]:
-        warn(f"{setting}: the present weights read {over[0]} more often than max_repeats allows.")
+    if over := [name for name in names if present[name] * _SAFE_SHARE > most[name]]:
+        warn(f"{mix.key}: the present weights read {over[0]} more often than max_repeats allows.")
 
-    judge = Judge(targets)
+    judge = _Judge(targets)
     samples = {name: supply.scaled(tokens / budget) for name, supply in supplies.items()}
-    prefixes = {name: _Prefixes(judge.model, sample) for name, sample in samples.items()}
+    prefixes = {name: _PrefixCounts(judge.model, sample) for name, sample in samples.items()}
 
     def weights_of(parts: Parts) -> dict[str, float]:
         return {name: part / _WHOLE for name, part in zip(names, parts, strict=True)}
@@ -263,7 +255,7 @@ def tune_mix(
     def mixed(weights: Mapping[str, float]) -> Sample:
         return Sample.concatenate([samples[name].head(quota) for name, quota in quotas(weights).items()])
 
-    found = descend(loss, _start([present[name] for name in names], limits), limits)
+    found = descend(loss, _starting_weights([present[name] for name in names], limits), limits)
     unchanged = tuple(round(present[name] * _WHOLE) for name in names)
     weights = weights_of(found if over or loss(found) < loss(unchanged) - _LEAST_GAIN else unchanged)
     passes = {name: overall(weights)[name] * budget / max(sizes[name], 1) for name in names}
@@ -272,7 +264,7 @@ def tune_mix(
 
 
 def descend(loss: Callable[[Parts], float], parts: Parts, limits: list[int]) -> Parts:
-    """Parts with the same sum, each within its limit, that no small move between two of them improves."""
+    """Move weight between sources, within their limits, until no small move lowers the loss."""
     for step in _STEPS:
         while (better := _improve(loss, parts, limits, step)) != parts:
             parts = better
@@ -280,6 +272,8 @@ def descend(loss: Callable[[Parts], float], parts: Parts, limits: list[int]) -> 
 
 
 def _improve(loss: Callable[[Parts], float], parts: Parts, limits: list[int], step: int) -> Parts:
+    """Make one move of `step` that lowers the loss, and repeat it while it does."""
+
     def changed(parts: Parts, changes: Mapping[int, int]) -> Parts:
         return tuple(part + changes.get(place, 0) for place, part in enumerate(parts))
 
@@ -307,8 +301,8 @@ def _shares(weights: Mapping[str, float]) -> dict[str, float]:
     return {name: weight / sum(weights.values()) for name, weight in weights.items()}
 
 
-def _usable(sources: Mapping[str, Snapshot], mix: MixedSource) -> dict[str, Passages]:
-    """As in the mix, a copy stays in the smallest source that has it."""
+def _usable_passages(sources: Mapping[str, Snapshot], mix: MixedSource) -> dict[str, Passages]:
+    """List each source's passages without copies. As in the mix, the smallest source keeps a shared one."""
     usable, seen = {}, np.zeros(0, np.uint64)
     for name in sorted(sources, key=lambda name: (sources[name].manifest["text_bytes"], name)):
         passages = training_passages(sources[name])
@@ -317,7 +311,8 @@ def _usable(sources: Mapping[str, Snapshot], mix: MixedSource) -> dict[str, Pass
     return usable
 
 
-def _size(supply: Supply, passages: Passages, built: Mapping[str, Any] | None) -> float:
+def _usable_size(supply: _Supply, passages: Passages, built: Mapping[str, Any] | None) -> float:
+    """Estimate a source's size, lowered to what the built mix found if that read the same snapshot."""
     if not built or built["sha256"] != passages.source.manifest["sha256"] or not supply.size:
         return supply.size
     sample = supply.sample
@@ -325,14 +320,14 @@ def _size(supply: Supply, passages: Passages, built: Mapping[str, Any] | None) -
     return supply.size * min(1.0, int(built["available_bytes"]) / estimated_bytes)
 
 
-def _limit(most: float, present: float) -> int:
-    """The highest weight to try. `most` is an estimate, so a present weight just over it may stay."""
-    allowed = max(most * _SAFE, present if present * _SAFE <= most else 0)
+def _highest_weight(most: float, present: float) -> int:
+    """Return the highest weight to try. `most` is an estimate, so a present weight just over it may stay."""
+    allowed = max(most * _SAFE_SHARE, present if present * _SAFE_SHARE <= most else 0)
     return min(math.floor(allowed * _WHOLE + 1e-6), _WHOLE)
 
 
-def _start(present: list[float], limits: list[int]) -> Parts:
-    """The present weights, with what is over a limit given to the sources that have most room."""
+def _starting_weights(present: list[float], limits: list[int]) -> Parts:
+    """Round the present weights, and give what is over a limit to the sources with most room."""
     parts = [
         min(round(weight * 100) * _WHOLE // 100, limit) for weight, limit in zip(present, limits, strict=True)
     ]
@@ -341,8 +336,8 @@ def _start(present: list[float], limits: list[int]) -> Parts:
     return tuple(parts)
 
 
-class _Prefixes:
-    """The counts of a sample's first tokens, found from those of the nearest number asked for before."""
+class _PrefixCounts:
+    """The n-gram counts of a sample's first tokens. Each is derived from the nearest recent one."""
 
     def __init__(self, model: NgramModel, sample: Sample) -> None:
         self._model, self._ids = model, sample.passages.ids
@@ -350,6 +345,7 @@ class _Prefixes:
         self._whole: Counts | None = None
 
     def counts(self, tokens: int) -> Counts:
+        """Count the first `tokens` tokens, repeating the sample if it is shorter."""
         passes, rest = divmod(tokens, len(self._ids))
         if not passes:
             return self._head(rest)
@@ -363,7 +359,7 @@ class _Prefixes:
         if nearest != tokens:
             between = self._model.count(self._ids, min(nearest, tokens), max(nearest, tokens))
             counts = counts + between if tokens > nearest else counts - between
-        self._known.pop(tokens, None)  # so that it is the newest
+        self._known.pop(tokens, None)  # Putting it back makes it the newest.
         self._known[tokens] = counts
         if len(self._known) > _PREFIXES_KEPT:
             del self._known[next(iter(self._known))]

@@ -1,4 +1,9 @@
-"""Choose the text that `compare` and `tune` score, and draw passages from any source."""
+"""Choose the text that `compare` and `tune` score, and draw passages from any source.
+
+Passages are drawn in an order that follows from their text. Candidates that share documents therefore draw
+the same ones, and what differs between them is what their recipes changed. Copies of a document are drawn
+together, so that a sample repeats itself as much as the whole source does.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -30,11 +35,23 @@ from corpusmill.matching.ngrams import MULTIPLIER, NGRAM, Hashes
 from corpusmill.settings.evaluation import BYTES
 from corpusmill.tokens.tokenizer import Tokenizer
 
-# MERGED What the models count in: a tokenizer's ids, or bytes in a project that has none.
+SCORED_BYTES = 1_000_000  # This much of each target is scored.
+FEWEST_DOCUMENTS = 10  # With fewer, an interval has to treat their passages as independent.
+_PASSAGE_BYTES = 2000  # Passages are short so that no one document decides the score.
+_GUARDED_BYTES = 8_000_000  # This much of a target's scored documents is kept out of training.
+_FEWEST_UNITS = 4  # `tune` splits them in half, and a variance needs two.
+_ENOUGH_UNITS, _ENOUGH_BYTES = 30, 20_000
+_PASSAGES_DECODED = 100
+# Further copies are drawn apart. Otherwise a page that fills a tenth of a source would be all of a sample,
+# or none of it.
+_COPIES_TOGETHER = 16
+_BYTES_AT_ONCE = 1 << 20
 
 
 @dataclass(frozen=True)
 class Encoding:
+    """The unit that the models read: a tokenizer's ids, or UTF-8 bytes in a project with no tokenizer."""
+
     tokenizer: Tokenizer | None
 
     @property
@@ -43,7 +60,7 @@ class Encoding:
 
     @property
     def delimiter(self) -> int:
-        """An id of our own, since a tokenizer need not have one."""
+        """The id that starts a passage. It follows the vocabulary, as a tokenizer need not have one."""
         return self.tokenizer.vocab_size if self.tokenizer else 256
 
     @property
@@ -51,27 +68,16 @@ class Encoding:
         return self.delimiter + 1
 
     def encode(self, texts: Texts) -> Ragged:
-        """The delimiter, then the ids of the text."""
+        """Encode each text, with the delimiter before its ids."""
         if self.tokenizer:
             return self.tokenizer.encode(texts).delimited(self.delimiter, before=True)
         data, offsets = text_buffers(texts)
         return Ragged(data.astype(np.int32), offsets).delimited(self.delimiter, before=True)
 
 
-# MERGED Draw passages from a source of any size, in an order that follows from their text.
-#
-# So candidates that share documents draw the same ones, and what differs between them is what the recipes
-# changed. Copies of a document are drawn together: a sample repeats itself as much as the whole source does.
-
-# More copies are drawn apart, or a page that fills a tenth of a source would be all of a sample or none.
-_COPIES_TOGETHER = 16
-_BYTES_AT_ONCE = 1 << 20
-FEWEST_DOCUMENTS = 10  # with fewer, an interval has to treat their passages as independent
-
-
 @dataclass(frozen=True)
 class Passages:
-    """Passage `i` is part `parts[i]` of the document in row `rows[i]`, cut every `length` bytes."""
+    """Places in a source. Passage `i` is part `parts[i]` of document `rows[i]`, cut every `length` bytes."""
 
     source: Snapshot
     length: int
@@ -97,54 +103,57 @@ class Passages:
         return scramble(self.documents + self.parts.astype(np.uint64))
 
     def distinct(self) -> "Passages":
+        """Drop the passages that are copies of earlier ones."""
         return self[np.sort(np.unique(self.hashes, return_index=True)[1])]
 
     def reaching(self, text_bytes: float) -> "Passages":
-        """The first passages, up to and with the one that reaches this size."""
+        """Return the first passages, up to and including the one that reaches this size."""
         return self[: int(np.searchsorted(np.cumsum(self.sizes), text_bytes)) + 1]
 
     def read(self) -> pa.Array:
+        """Read the passages' texts, opening each piece of the source once."""
         order = np.lexsort((self.parts, self.rows))
         stored = self[order]
         bounds = np.searchsorted(
             stored.rows, [*(piece.first for piece in self.source.pieces), len(self.source)]
         )
         wanted = [(piece, stored[bounds[n] : bounds[n + 1]]) for n, piece in enumerate(self.source.pieces)]
-        texts = thread_map(lambda pair: _read(*pair), [pair for pair in wanted if len(pair[1])])
+        texts = thread_map(lambda pair: _read_passages(*pair), [pair for pair in wanted if len(pair[1])])
         return pa.concat_arrays([pa.array([], pa.large_string()), *texts]).take(to_arrow(np.argsort(order)))
 
     def batches(self, expected_bytes: float) -> Iterator[tuple["Passages", pa.Array]]:
-        """The passages with their texts, in order. Each `expected_bytes` cost one pass over the source."""
+        """Yield the passages with their texts, in order. Each `expected_bytes` reads the source once."""
         rest = self
         while len(rest):
-            band = rest.reaching(max(expected_bytes, _BYTES_AT_ONCE))
-            rest, texts = rest[len(band) :], band.read()
-            while len(band):
-                batch = band.reaching(_BYTES_AT_ONCE)
+            block = rest.reaching(max(expected_bytes, _BYTES_AT_ONCE))
+            rest, texts = rest[len(block) :], block.read()
+            while len(block):
+                batch = block.reaching(_BYTES_AT_ONCE)
                 yield batch, texts[: len(batch)]
-                band, texts = band[len(batch) :], texts[len(batch) :]
+                block, texts = block[len(batch) :], texts[len(batch) :]
 
 
 def shuffled_passages(source: Snapshot, length: int, purpose: str) -> Passages:
-    documents, sizes = hashes_and_sizes(source)
+    """Cut a source into passages, ordered by a hash of their text and of `purpose`."""
+    documents, sizes = _hashes_and_sizes(source)
     counts = -(-sizes // length)
     rows, parts = np.repeat(np.arange(len(sizes)), counts), ranks_within(counts)
     passages = Passages(
         source, length, rows, parts, np.minimum(sizes[rows] - parts * length, length), documents[rows]
     )
-    bundles = (earlier_copies(documents) // _COPIES_TOGETHER).astype(np.uint64)
-    keys = scramble(passages.hashes + bundles[rows] * MULTIPLIER + random_numbers(0, purpose, 1))
+    groups = (earlier_copies(documents) // _COPIES_TOGETHER).astype(np.uint64)
+    keys = scramble(passages.hashes + groups[rows] * MULTIPLIER + random_numbers(0, purpose, 1))
     return passages[np.argsort(keys, kind="stable")]
 
 
-def hashes_and_sizes(source: Snapshot) -> tuple[Hashes, Ids]:
+def independent_units(documents: Hashes, passages: Hashes) -> Hashes:
+    """Return what an interval may treat as independent: documents if there are enough, else passages."""
+    return documents if len(np.unique(documents)) >= FEWEST_DOCUMENTS else passages
+
+
+def _hashes_and_sizes(source: Snapshot) -> tuple[Hashes, Ids]:
     hashes, sizes = zip(*source.map(_hash_documents, f"read {source.name}"), strict=True)
     return np.concatenate(hashes), np.concatenate(sizes)
-
-
-def independent_units(documents: Hashes, passages: Hashes) -> Hashes:
-    """What an interval may treat as drawn independently: each passage's document, if there are enough."""
-    return documents if len(np.unique(documents)) >= FEWEST_DOCUMENTS else passages
 
 
 def _hash_documents(piece: Piece) -> tuple[Hashes, Ids]:
@@ -152,34 +161,30 @@ def _hash_documents(piece: Piece) -> tuple[Hashes, Ids]:
     return row_hashes(data, offsets), np.diff(offsets)
 
 
-def _read(piece: Piece, passages: Passages) -> pa.Array:
+def _read_passages(piece: Piece, passages: Passages) -> pa.Array:
     data, offsets = text_buffers(piece.texts())
     starts = offsets[passages.rows - piece.first] + passages.parts * passages.length
     bounds = np.stack([starts, starts + passages.sizes])
-    for _ in range(3):  # move each cut past the rest of its character
+    # A cut may fall inside a UTF-8 character, which has up to three continuation bytes. Move it past them.
+    for _ in range(3):
         bounds += (bounds < len(data)) & (data.take(bounds, mode="clip") & 0xC0 == 0x80)
     return slices(data, *bounds)
 
 
-# MERGED The text that `compare` and `tune` score: passages of each target, and what keeps them unseen.
-
-SCORED_BYTES = 1_000_000  # of each target
-_PASSAGE_BYTES = 2000  # so that no one document decides the score
-_GUARDED_BYTES = 8_000_000  # of each target: the scored passages, and the rest of their documents
-_FEWEST_UNITS = 4  # `tune` splits them in half, and a variance needs two
-_ENOUGH_UNITS, _ENOUGH_BYTES = 30, 20_000
-_PASSAGES_DECODED = 100
-
-
 @dataclass(frozen=True)
 class TargetSource:
+    """A source to take scored text from."""
+
     snapshot: Snapshot
-    share: float = 1  # of its documents, at most: a source that is also trained on must keep the rest
+    share: float = 1  # At most this share is scored, since a source that is trained on needs the rest.
 
 
 @dataclass(frozen=True)
 class Targets:
-    """A unit is what an interval treats as independent: as a rule, the scored passages of one document."""
+    """The scored text.
+
+    A unit is what an interval treats as independent. As a rule, that is the scored passages of one document.
+    """
 
     names: list[str]
     encoding: Encoding
@@ -192,19 +197,23 @@ class Targets:
     leaks: LeakCheck
 
     def by_unit(self, passage_bits: Floats) -> Floats:
+        """Sum the bits of each unit's passages."""
         return np.bincount(self.unit_of_passage, passage_bits, len(self.unit_bytes)).astype(np.float64)
 
     def weights(self, target: int | None = None) -> Floats:
-        """`unit_bits @ weights` is a target's bits per byte, or by default the mean of all."""
+        """Return weights that turn the units' bits into bits per byte, of one target or the mean of all."""
         weights: Floats = 1 / np.bincount(self.target_of_unit, self.unit_bytes)[self.target_of_unit]
-        return weights / len(self.names) if target is None else weights * (self.target_of_unit == target)
+        if target is None:
+            return weights / len(self.names)
+        return np.where(self.target_of_unit == target, weights, 0)
 
     def halves(self) -> tuple["Targets", "Targets"]:
-        """Every other unit of each target, and the rest."""
+        """Split the units of each target into the even and the odd ones."""
         is_odd = np.arange(len(self.unit_bytes)) % 2 == 1
         return self._only(~is_odd), self._only(is_odd)
 
     def as_metrics(self) -> dict[str, dict[str, int]]:
+        """Count the documents and bytes of each target."""
         sizes = np.bincount(self.target_of_unit, self.unit_bytes)
         return {
             name: {
@@ -229,8 +238,10 @@ class Targets:
 def choose_targets(
     sources: Mapping[str, TargetSource], encoding: Encoding, *, held_out: Iterable[Snapshot] = ()
 ) -> Targets:
-    """Nothing will train on the scored documents, nor on those in `held_out`."""
-    scored, guarded, documents, units = zip(*(_choose(*each) for each in sources.items()), strict=True)
+    """Choose the passages to score. No model will train on their documents, or on those of `held_out`."""
+    scored, guarded, documents, units = zip(
+        *(_choose_passages(*each) for each in sources.items()), strict=True
+    )
     unit_counts = [int(each.max()) + 1 for each in units]
     unit_of_passage = np.concatenate([each + sum(unit_counts[:n]) for n, each in enumerate(units)])
     texts = pa.concat_arrays(scored)
@@ -244,13 +255,13 @@ def choose_targets(
         np.repeat(np.arange(len(sources)), unit_counts),
         np.concatenate(documents),
         np.bincount(unit_of_passage, np.diff(text_buffers(texts)[1])).astype(np.float64),
-        np.concatenate([*documents, *(hashes_and_sizes(snapshot)[0] for snapshot in held_out)]),
+        np.concatenate([*documents, *(_hashes_and_sizes(snapshot)[0] for snapshot in held_out)]),
         LeakCheck.against(pa.concat_arrays(guarded)),
     )
 
 
-def _choose(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes, Ids]:
-    """The scored texts, all the text of their documents, each unit's document, and each text's unit."""
+def _choose_passages(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes, Ids]:
+    """Return the scored texts, the text of their documents, each unit's document and each text's unit."""
     passages = shuffled_passages(source.snapshot, _PASSAGE_BYTES, "scored").distinct()
     if source.share < 1:
         keys = np.unique(scramble(passages.documents))
@@ -282,17 +293,18 @@ def _choose(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes
     is_guarded = np.isin(passages.documents, documents)
     is_guarded &= np.cumsum(passages.sizes * is_guarded) <= _GUARDED_BYTES
     is_guarded[np.concatenate(places)] = True
-    return pa.concat_arrays(parts), _joined(passages[is_guarded]), scored.documents[firsts], units
+    return pa.concat_arrays(parts), _whole_documents(passages[is_guarded]), scored.documents[firsts], units
 
 
-def _joined(passages: Passages) -> pa.Array:
-    """The passages of each document as one text, since a run of words can cross a cut."""
+def _whole_documents(passages: Passages) -> pa.Array:
+    """Join the passages of each document into one text, since a run of words can cross a cut."""
     passages = passages[np.lexsort((passages.parts, passages.rows))]
     data, offsets = text_buffers(passages.read())
     return texts_from(data, np.append(offsets[:-1][np.diff(passages.rows, prepend=-1) != 0], offsets[-1]))
 
 
 def _warn_if_lossy(encoding: Encoding, texts: pa.Array, passages: Ragged) -> None:
+    """Warn of a tokenizer that drops text, since what it drops costs no bits."""
     if encoding.tokenizer is None:
         return
     if len(passages.ids) == len(passages):

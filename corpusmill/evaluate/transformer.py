@@ -1,4 +1,8 @@
-"""Train a tiny decoder-only transformer for each seed, and score each."""
+"""Train a tiny decoder-only transformer for each seed, and score each.
+
+A seed has one CPU thread, and seeds run side by side. Sums that are split among threads round differently, so
+this keeps the result the same at any worker count.
+"""
 
 import math
 import os
@@ -19,17 +23,14 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import worker_count
 from corpusmill.core.terminal import progress
 
-# MERGED A tiny decoder-only transformer.
-#
-# A plain softmax over GPT-2's 50,257 ids would cost many times what the layers do. The adaptive softmax
-# (Grave et al., 2017) is still an exact distribution over the whole vocabulary, but rare ids cost little.
-# It needs ids numbered from the most frequent.
-
 HEAD_WIDTH = 16
 _FREQUENCY_BANDS = (512, 2048, 8192, 20000)
+_WARMUP_SHARE = 0.05
 
 
 class Layer(nn.Module):
+    """A pre-norm block of causal attention and a feed-forward network."""
+
     def __init__(self, width: int) -> None:
         super().__init__()
         self.attention_in = nn.Sequential(nn.LayerNorm(width), nn.Linear(width, 3 * width, bias=False))
@@ -50,6 +51,12 @@ class Layer(nn.Module):
 
 
 class Transformer(nn.Module):
+    """A tiny language model. Its ids must be numbered from the most frequent.
+
+    A plain softmax over GPT-2's 50,257 ids would cost many times what the layers do. The adaptive softmax
+    (Grave et al., 2017) is still an exact distribution over the whole vocabulary, but rare ids cost little.
+    """
+
     def __init__(self, vocab_size: int, *, width: int, layers: int, context: int, seed: int) -> None:
         super().__init__()
         self.embedding = nn.Embedding(vocab_size, width)
@@ -57,7 +64,7 @@ class Transformer(nn.Module):
         self.layers = nn.Sequential(*(Layer(width) for _ in range(layers)), nn.LayerNorm(width))
         cutoffs = [band for band in _FREQUENCY_BANDS if band < vocab_size] or [vocab_size - 1]
         self.softmax = nn.AdaptiveLogSoftmaxWithLoss(width, vocab_size, cutoffs, div_value=1, head_bias=True)
-        # Not torch's global generator, which the threads of other seeds share.
+        # The threads of other seeds share torch's global generator, so each model has its own.
         generator = torch.Generator().manual_seed(seed)
         nn.init.zeros_(self.softmax.head.bias)
         for weights in self.parameters():
@@ -67,19 +74,11 @@ class Transformer(nn.Module):
                 nn.init.normal_(weights, std=deviation, generator=generator)
 
     def forward(self, rows: Tensor) -> Tensor:
-        """The loss, in nats, of each id but a row's first, given those before it."""
+        """Return the loss in nats of each id but a row's first, given the ids before it."""
         inputs, targets = rows[:, :-1], rows[:, 1:]
         states = self.layers(self.embedding(inputs) + self.positions[: inputs.shape[1]])
         log_probabilities: Tensor = self.softmax(states.flatten(0, 1), targets.flatten()).output
         return -log_probabilities.view(targets.shape)
-
-
-# MERGED Train one model for each seed, and score each.
-#
-# A seed has one CPU thread, and seeds run side by side. Sums that are split among threads round differently,
-# so this is what keeps the result the same at any worker count.
-
-_WARMUP_SHARE = 0.05
 
 
 @dataclass(frozen=True)
@@ -99,7 +98,9 @@ class Budget:
 
 
 @dataclass(frozen=True)
-class Run:
+class TrainingRun:
+    """What training with one seed measured."""
+
     losses: NDArray[np.float64]  # of each step, in nats a token
     document_bits: NDArray[np.float64]  # a row for each time that the scored documents were scored
     parameters: int
@@ -110,12 +111,13 @@ class Run:
 
 
 def budget_for(tokens: int) -> Budget:
-    """The probe's default model, for one pass over this many tokens."""
+    """Return the probe's default model, with the steps for one pass over this many tokens."""
     usual = Budget(seeds=4, steps=1, batch_size=16, context=64, width=64, layers=2, learning_rate=0.005)
     return replace(usual, steps=(tokens - 1) // usual.tokens)
 
 
 def pick_device() -> str:
+    """Name the GPU if there is one, and otherwise the CPU."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -129,8 +131,8 @@ def train_and_score(
     device: str,
     setting: str,
     scorings: int = 1,
-) -> list[Run]:
-    """One run for each seed, scored at `scorings` even intervals, the last at its end.
+) -> list[TrainingRun]:
+    """Train a model for each seed, and score it at `scorings` even intervals, the last at the end.
 
     `start_id` goes before each scored document, and is not itself scored.
     """
@@ -142,7 +144,7 @@ def train_and_score(
     scored_steps = {budget.steps * n // scorings for n in range(1, scorings + 1)}
     stopped = Event()
 
-    def run(seed: int) -> Run:
+    def run(seed: int) -> TrainingRun:
         shape = {"width": budget.width, "layers": budget.layers, "context": budget.context}
         model = Transformer(vocab_size, **shape, seed=seed).to(device)
         losses, document_bits = [], []
@@ -157,7 +159,7 @@ def train_and_score(
                 bits = _bits(model, ranks[scored_rows], budget.batch_size)[is_scored]
                 document_bits.append(np.bincount(document_of_target, bits, len(scored)))
         parameters = sum(weights.numel() for weights in model.parameters())
-        return Run(np.array(losses), np.array(document_bits), parameters)
+        return TrainingRun(np.array(losses), np.array(document_bits), parameters)
 
     with (
         _repeatable(device),
@@ -169,11 +171,11 @@ def train_and_score(
         except torch.OutOfMemoryError:
             raise CorpusmillError(f"The GPU is out of memory. Lower {setting}.batch_size.") from None
         finally:
-            stopped.set()  # or Ctrl-C would wait for the seeds that are running
+            stopped.set()  # Otherwise Ctrl-C would wait for the seeds that are running.
 
 
 def scoring_rows(documents: Ragged, start_id: int, context: int) -> tuple[Ids, NDArray[np.bool_]]:
-    """Rows in which each id of the documents is a target once, and which targets those are."""
+    """Lay documents out in rows where each id is a target once, and mark which targets those are."""
     joined = documents.delimited(start_id, before=True)
     is_text = np.ones(len(joined.ids), bool)
     is_text[joined.offsets[:-1]] = False
@@ -183,14 +185,14 @@ def scoring_rows(documents: Ragged, start_id: int, context: int) -> tuple[Ids, N
 
 @torch.no_grad()
 def _bits(model: Transformer, rows: Ids, batch_size: int) -> NDArray[np.float64]:
-    """The bits that the model needs for each target."""
+    """Return the bits that the model needs for each target."""
     batches = (rows[start : start + batch_size] for start in range(0, len(rows), batch_size))
     losses = np.concatenate([model(_on_device(batch, model)).cpu().numpy() for batch in batches])
     return losses.astype(np.float64) / math.log(2)
 
 
 def _train(model: Transformer, rows: Ids, budget: Budget, seed: int) -> Iterator[float]:
-    """Take one step for each loss that is yielded."""
+    """Train step by step, and yield each step's loss."""
     wanted = budget.steps * budget.batch_size
     passes = [permutation(len(rows), seed, f"probe pass {n}") for n in range(-(-wanted // len(rows)))]
     batches = np.concatenate(passes)[:wanted].reshape(budget.steps, budget.batch_size)
@@ -206,7 +208,7 @@ def _train(model: Transformer, rows: Ids, budget: Budget, seed: int) -> Iterator
 
 
 def _rows(ids: Ids, context: int) -> Ids:
-    """Rows of `context + 1` ids, each starting with the last of the one before."""
+    """Cut ids into rows of `context + 1`, each starting with the last id of the row before."""
     return np.lib.stride_tricks.sliding_window_view(ids, context + 1)[::context]
 
 
@@ -216,8 +218,9 @@ def _on_device(rows: Ids, model: Transformer) -> torch.Tensor:
 
 @contextmanager
 def _repeatable(device: str) -> Iterator[None]:
+    """Make torch give the same sums in every run."""
     if device == "cuda":
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is repeatable only with this
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # cuBLAS is repeatable only with this.
         torch.use_deterministic_algorithms(True, warn_only=True)
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -1,4 +1,4 @@
-"""`corpusmill tune`: search a mix's weights, or a selected source's `keep`, for the lowest bits per byte."""
+"""Run `corpusmill tune`, which searches a mix's weights or a selected source's `keep`."""
 
 import argparse
 import json
@@ -35,6 +35,8 @@ from corpusmill.settings.sources import scores_path
 
 @dataclass(frozen=True)
 class _Proposal:
+    """What a search found, in the forms that are printed and written."""
+
     changes: Mapping[str, float]  # by dotted key; none if the present settings are the best found
     found: dict[str, Any]  # for --json
     table: list[list[str]]
@@ -45,62 +47,52 @@ class _Proposal:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `corpusmill tune`."""
     parser.add_argument("source", metavar="SOURCE", help="a mixed or a selected source")
     add_shared_arguments(parser, tokens="the source's budget, up to a quick one")
     parser.add_argument("--write", action="store_true", help="put what is found in params.yaml")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Search, print what was found, and write it to params.yaml if asked."""
     prepare_output()
     params, name = load_params(), arguments.source
     require_sources(params, [name])
-    if not (tunable := [*params.sources.mixed, *params.sources.selected]) or name not in tunable:
+    tunable = [*params.sources.mixed, *params.sources.selected]
+    if name not in tunable:
         advice = f"Name one: {', '.join(tunable)}." if tunable else "Add one to params.yaml."
         raise CorpusmillError(
             f"Only a mixed or a selected source has something to tune, and {name} is neither. {advice}"
         )
-    search = _mix if name in params.sources.mixed else _selected
+    search = _propose_weights if name in params.sources.mixed else _propose_keep
     proposal = search(params, name, sources_on(arguments), arguments.tokens)
-    is_written = arguments.write and bool(proposal.changes)
     if arguments.json:
-        gain = proposal.gain
-        report = {
-            "format_version": 1,
-            "name": name,
-            **proposal.found,
-            **score_as_json(gain.candidates[TUNED]),
-            "present_bits_per_byte": gain.candidates[PRESENT].overall.bits_per_byte,
-            "budget": proposal.budget,
-            "max_repeats": proposal.max_repeats,
-            "tokens": gain.tokens,
-            "tokenizer": gain.tokenizer,
-        }
-        print(json.dumps(report, indent=2))
+        _print_json(name, proposal)
     else:
         _print(name, proposal)
-    if is_written:
+    if not proposal.changes:
+        return
+    advice = "--write puts it in params.yaml."
+    if arguments.write:
         if (verdict := proposal.gain.candidates[TUNED].overall.verdict) != "better":
             warn(f"On text that the search did not see, the verdict on what is written is {verdict}.")
         set_params(proposal.changes)
-    if proposal.changes and not arguments.json:
-        print(
-            "Written to params.yaml. `dvc repro` builds it."
-            if is_written
-            else "--write puts it in params.yaml."
-        )
+        advice = "Written to params.yaml. `corpusmill build` builds it."
+    if not arguments.json:
+        print(advice)
 
 
-def _mix(params: Params, name: str, on: list[str], tokens: int | None) -> _Proposal:
-    mix, setting, path = params.sources.mixed[name], f"sources.mixed.{name}", layout.snapshot_path(name)
+def _propose_weights(params: Params, name: str, on: list[str], tokens: int | None) -> _Proposal:
+    mix, path = params.sources.mixed[name], layout.snapshot_path(name)
     if len(mix.sources) < 2:
         raise CorpusmillError(
-            f"params.yaml: {setting} has one source, so there are no weights to tune. Add another."
+            f"params.yaml: {mix.key} has one source, so there are no weights to tune. Add another."
         )
     sources = open_sources(params, list(mix.sources | (mix.anneal.sources if mix.anneal else {})))
     warn_if_stale(params, [*sources, *on])
     targets = open_targets(params, on, sources, open_encoding(mix.tokenizer or BYTES, sources))
     built = open_snapshot(path).manifest.get("sources") if (path / MANIFEST).exists() else None
-    tuned = tune_mix(mix, sources, targets, tokens=tokens, built=built, setting=setting)
+    tuned = tune_mix(mix, sources, targets, tokens=tokens, built=built)
     present = tuned.present
     passes = {source: round(count, 2) for source, count in tuned.passes.items()}
     table = [["source", "present", "tuned", "passes"]]
@@ -108,8 +100,8 @@ def _mix(params: Params, name: str, on: list[str], tokens: int | None) -> _Propo
         [each, f"{present[each]:.4f}", f"{tuned.weights[each]:.4f}", f"{passes[each]:.2f}"]
         for each in present
     ]
-    changes = {f"{setting}.sources.{source}": weight for source, weight in tuned.weights.items()}
-    no_budget = f"It has no budget, so nothing repeats. Set {setting}.{unit_of(tuned.gain)} to allow that."
+    changes = {f"{mix.key}.sources.{source}": weight for source, weight in tuned.weights.items()}
+    no_budget = f"It has no budget, so nothing repeats. Set {mix.key}.{unit_of(tuned.gain)} to allow that."
     return _Proposal(
         changes if tuned.weights != present else {},
         {"weights": tuned.weights, "present": present, "passes": passes},
@@ -121,34 +113,51 @@ def _mix(params: Params, name: str, on: list[str], tokens: int | None) -> _Propo
     )
 
 
-def _selected(params: Params, name: str, on: list[str], tokens: int | None) -> _Proposal:
-    selected, setting = params.sources.selected[name], f"sources.selected.{name}"
+def _propose_keep(params: Params, name: str, on: list[str], tokens: int | None) -> _Proposal:
+    selected = params.sources.selected[name]
     sources, demand = open_sources(params, [selected.source]), demand_on(params, name)
     scores = read_scores(scores_path(name), sources[selected.source])
     warn_if_stale(params, [*sources, *on])
     encoding = open_encoding(demand.tokenizer if demand else built_tokenizer(params, [name]), sources)
     targets = open_targets(params, on, sources, encoding)
-    tuned = tune_keep(
-        selected, sources[selected.source], scores, targets, demand=demand, tokens=tokens, setting=setting
-    )
+    tuned = tune_keep(selected, sources[selected.source], scores, targets, demand=demand, tokens=tokens)
     table = [["keep", "bits/byte", "passes", ""]]
     for keep, trial in tuned.trials.items():
-        marks = [PRESENT] * (keep == tuned.present) + [TUNED] * (keep == tuned.keep)
+        marks = [mark for mark, value in ((PRESENT, tuned.present), (TUNED, tuned.keep)) if value == keep]
         table.append([f"{keep:g}", f"{trial.bits_per_byte:.4f}", f"{trial.passes:.2f}", ", ".join(marks)])
     trials = [
         {"keep": keep, **{key: round(figure, 5) for key, figure in asdict(trial).items()}}
         for keep, trial in tuned.trials.items()
     ]
-    size = "--tokens" if tokens else "its present size; --tokens sets another"
+    if demand:
+        origin_of_budget = f"what {demand.setting} takes from it"
+    else:
+        origin_of_budget = "--tokens" if tokens else "its present size; --tokens sets another"
     return _Proposal(
-        {f"{setting}.keep": tuned.keep} if tuned.keep != tuned.present else {},
+        {f"{selected.key}.keep": tuned.keep} if tuned.keep != tuned.present else {},
         {"keep": tuned.keep, "present": tuned.present, "trials": trials},
         table,
         tuned.budget,
         tuned.max_repeats,
-        f"That is {f'what {demand.setting} takes from it' if demand else size}.",
+        f"That is {origin_of_budget}.",
         tuned.gain,
     )
+
+
+def _print_json(name: str, proposal: _Proposal) -> None:
+    gain = proposal.gain
+    report = {
+        "format_version": 1,
+        "name": name,
+        **proposal.found,
+        **score_as_json(gain.candidates[TUNED]),
+        "present_bits_per_byte": gain.candidates[PRESENT].overall.bits_per_byte,
+        "budget": proposal.budget,
+        "max_repeats": proposal.max_repeats,
+        "tokens": gain.tokens,
+        "tokenizer": gain.tokenizer,
+    }
+    print(json.dumps(report, indent=2))
 
 
 def _print(name: str, proposal: _Proposal) -> None:
