@@ -25,7 +25,6 @@ _READ = "corpusmill.read"
 
 def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document]:
     """The documents of a file or folder, as a local source with these settings would hold them."""
-    from corpusmill.readers.files import read_options
     from corpusmill.readers.local import read_path
 
     listed = {
@@ -36,10 +35,7 @@ def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document
         settings = LocalSource.model_validate(listed | {"path": "any"})
     except ValidationError as error:
         refuse([explain(detail, LocalSource) for detail in error.errors()], _READ)
-    options = read_options(_READ, settings.model_dump())
-    tables = read_path(
-        Path(path).expanduser(), options, include=settings.include, gitignore=settings.gitignore
-    )
+    tables = read_path(settings.model_copy(update={"path": str(Path(path).expanduser())}).at(_READ))
 
     def documents() -> Iterator[Document]:
         try:

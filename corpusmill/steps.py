@@ -49,7 +49,6 @@ if TYPE_CHECKING:
     from corpusmill.evaluate.compare import compare_sources, write_plot
     from corpusmill.evaluate.probe import probe
     from corpusmill.hub.cache import record_commit, recorded_commit
-    from corpusmill.hub.datasets import Request
     from corpusmill.hub.fetch import fetch
     from corpusmill.hub.models import download_tokenizer
     from corpusmill.inspect.report import coverage_csv, render
@@ -70,8 +69,7 @@ if TYPE_CHECKING:
         remove_stale_stamps,
     )
     from corpusmill.project.sync import refuse_unsynced
-    from corpusmill.readers.demo import dialogues, speeches
-    from corpusmill.readers.files import read_options
+    from corpusmill.readers.demo import dialogues, speeches, write_rows
     from corpusmill.readers.local import ingest
     from corpusmill.settings.artifacts import CHAT_SETS, feeds_kto
     from corpusmill.settings.sources import scores_path

@@ -1,18 +1,12 @@
 """Write the default input as two ordinary JSON Lines files."""
 
-import orjson
-
 from corpusmill.stage import layout, run_stage, write_metrics
-from corpusmill.steps import Tally, dialogues, speeches, write_bytes
+from corpusmill.steps import dialogues, speeches, write_rows
 
 
 def main() -> None:
-    metrics = {}
-    for path, rows in ((layout.DEMO_SPEECHES, speeches), (layout.DEMO_CHATS, dialogues)):
-        tally = Tally()
-        lines = [orjson.dumps(row) + b"\n" for row in rows(tally)]
-        write_bytes(path, b"".join(lines))
-        metrics[path.stem] = tally.as_metrics() | {"rows_written": len(lines)}
+    files = {layout.DEMO_SPEECHES: speeches(), layout.DEMO_CHATS: dialogues()}
+    metrics = {path.stem: write_rows(path, rows) for path, rows in files.items()}
     write_metrics(metrics, "demo")
 
 

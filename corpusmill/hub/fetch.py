@@ -19,10 +19,11 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.hub import cache
 from corpusmill.hub.client import FileLink, HubClient, explained, hub_client, is_commit
 from corpusmill.hub.datasets import Listing, Request, asks_for_crawls, list_files, with_card_options
-from corpusmill.readers.files import ReadOptions, SourceFile
+from corpusmill.readers.files import ReadOptions, SourceFile, read_options
 from corpusmill.readers.formats.parquet import RowGroupBytes
 from corpusmill.readers.local import include_filter
 from corpusmill.readers.source import in_reading_order, snapshot_files
+from corpusmill.settings.inputs import HubSource
 
 # MERGED Hub files as seekable files. Blocks are downloaded ahead of the reader, into a cache on disk.
 #
@@ -198,18 +199,15 @@ def _runs(numbers: list[int]) -> Iterator[list[int]]:
 
 
 def fetch(
-    request: Request,
-    folder: Path,
-    options: ReadOptions,
-    *,
-    include: Sequence[str] | None = None,
-    commit: str | None = None,
+    settings: HubSource, folder: Path, *, commit: str | None = None, keep_rejected: bool = False
 ) -> dict[str, Any]:
     """Write the dataset's snapshot to `folder`, and return its manifest.
 
     `commit` is what an earlier run found for the request's revision, which is then not resolved again.
     """
-    tally, setting = Tally(), options.setting
+    options = read_options(settings.key, settings.model_dump() | {"keep_rejected": keep_rejected})
+    request = Request(**settings.model_dump(include={"dataset", "config", "split", "revision"}))
+    tally, setting, include = Tally(), options.setting, settings.include
     with hub_client() as client:
         pinned = replace(request, revision=commit or request.revision)
         listing = list_files(pinned, client, setting, crawls=asks_for_crawls(include))

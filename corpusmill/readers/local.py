@@ -16,9 +16,10 @@ import pyarrow as pa
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, printable, warn
 from corpusmill.core.snapshots import within_budget
-from corpusmill.readers.files import ReadOptions, SourceFile
+from corpusmill.readers.files import ReadOptions, SourceFile, read_options
 from corpusmill.readers.formats import holds_rows, suffix_of
 from corpusmill.readers.source import in_reading_order, snapshot_files, source_tables
+from corpusmill.settings.inputs import LocalSource
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -304,15 +305,10 @@ def _verdict(path: str, ignores: Ignores) -> tuple[str | None, bool]:
 _CLOCK_STEP = 3 * 10**9  # nanoseconds: more than any file system rounds its times by
 
 
-def ingest(
-    path: Path,
-    folder: Path,
-    options: ReadOptions,
-    *,
-    include: Sequence[str] | None = None,
-    gitignore: bool = True,
-) -> dict[str, Any]:
-    """Write the snapshot of `path` to `folder`, and return its manifest. The current folder is the root."""
+def ingest(settings: LocalSource, folder: Path, *, keep_rejected: bool = False) -> dict[str, Any]:
+    """Write the snapshot of a source to `folder`, and return its manifest."""
+    options = read_options(settings.key, settings.model_dump() | {"keep_rejected": keep_rejected})
+    path, include, gitignore = Path(settings.path), settings.include, settings.gitignore
     if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
         raise CorpusmillError(
             f"params.yaml: {options.setting}.path is {path.as_posix()}, which holds this source's own "
@@ -342,10 +338,10 @@ def ingest(
     return snapshot_files(files, folder, options, about, tally, check=refuse_changes)
 
 
-def read_path(
-    path: Path, options: ReadOptions, *, include: Sequence[str] | None = None, gitignore: bool = True
-) -> Iterator[pa.Table]:
-    """The documents that `ingest` would write, as tables, with nothing written."""
+def read_path(settings: LocalSource) -> Iterator[pa.Table]:
+    """Yield the documents that `ingest` would write, as tables, and write nothing."""
+    options = read_options(settings.key, settings.model_dump())
+    path, include, gitignore = Path(settings.path), settings.include, settings.gitignore
     source, tally = _source(path, include, gitignore, in_dvc=False), Tally()
     files, options = _files(source, _versions(source, _names(source, tally, [])), options, tally)
     # A worker process would import the caller's script again.

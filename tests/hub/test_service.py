@@ -15,9 +15,8 @@ import pytest
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.export.run import export
 from corpusmill.hub import fetch as remote_files
-from corpusmill.hub.datasets import Request
 from corpusmill.hub.fetch import fetch as fetch_dataset
-from corpusmill.readers.files import ReadOptions
+from corpusmill.settings.inputs import HubSource
 from corpusmill.settings.params import load_params
 from tests.helpers import folder_bytes
 from tests.hub.repositories import card, noise, parquet, shards
@@ -60,8 +59,7 @@ def test_a_partial_conversion_says_so_every_time(hub, fetch, capsys):
 
 def test_a_recorded_commit_gives_the_same_bytes_after_the_branch_has_moved(hub):
     def run(folder, **options):
-        request = Request(dataset="acme/web", config=None, split="train", revision="main")
-        fetch_dataset(request, Path(folder), ReadOptions(setting="sources.hub.web"), **options)
+        fetch_dataset(HubSource(dataset="acme/web").at("sources.hub.web"), Path(folder), **options)
         return folder_bytes(Path(folder))
 
     commit = hub.publish("acme/web", FILES)

@@ -6,7 +6,6 @@ from pathlib import Path
 import pyarrow as pa
 
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.readers.files import read_options
 from corpusmill.readers.local import ingest
 from corpusmill.settings.inputs import LocalSource
 
@@ -24,9 +23,8 @@ def jsonl(rows):
 def snapshot_of(path, content=None, **settings):
     if content is not None:
         write({path: content})
-    source, folder = LocalSource(path=str(path), **settings), Path("data/raw/mine")
-    options = read_options("sources.local.mine", source.model_dump())
-    ingest(Path(path), folder, options, include=source.include, gitignore=source.gitignore)
+    folder = Path("data/raw/mine")
+    ingest(LocalSource(path=str(path), **settings).at("sources.local.mine"), folder)
     return open_snapshot(folder)
 
 
