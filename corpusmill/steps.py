@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from corpusmill.artifacts.chat_sets import build_sft
     from corpusmill.artifacts.shard_formats import Layout
     from corpusmill.artifacts.shards import write_shards
-    from corpusmill.artifacts.stream_files import recorded_parts, write_parts
+    from corpusmill.artifacts.stream_order import recorded_parts, write_parts
     from corpusmill.artifacts.streams import (
         SeenDigests,
         Stream,

@@ -98,3 +98,10 @@ def reference_encoder(folder):
 
 def read_metrics(name, project=Path()):
     return json.loads((project / "metrics" / f"{name}_info.json").read_text())
+
+
+def train_tokenizer(text, folder, **settings):
+    """Train and save a tokenizer as the stage does, from a snapshot and the settings of `tokenizer`."""
+    from corpusmill.tokens import train
+
+    return train.train_tokenizer(text, folder, **settings)[0]

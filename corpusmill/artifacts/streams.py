@@ -208,13 +208,6 @@ def without_held_out(
         yield part.take(kept)
 
 
-def token_permutation(count: int, seed: int) -> Ids:
-    """The order of `shuffle: tokens`: position `i` holds the token that was at `order[i]`."""
-    import torch
-
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).numpy()
-
-
 def _encoded(source: str, tokenizer: Tokenizer, table: pa.Table, texts: pa.Array) -> Stream:
     documents = tokenizer.encode(texts).delimited(tokenizer.eos_id)
     return Stream(documents, origins_of(source, table, documents.lengths))

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 import orjson
+import pyarrow as pa
 import tokenizers
 
 from corpusmill.ascii.folding import (
@@ -118,6 +119,27 @@ def decode(vocabulary: Vocabulary, ids: Ids | Sequence[int]) -> str:
             "Decode with the tokenizer that made the ids, and leave out masked labels."
         )
     return "".join(map(vocabulary.tokens.__getitem__, flat.tolist()))
+
+
+class BundleEngine:
+    # White space ends a run of letters and a number, so the ids of a head cut there start the text's ids.
+    cuts_at_spaces = True
+    unknown_id: int | None = None  # folding turns other characters into spaces
+
+    def __init__(self, definition: bytes) -> None:
+        self._vocabulary = parse_vocabulary(definition)
+        self.size = len(self._vocabulary)
+        self.markers = {name: self._vocabulary.ids[name] for name in SPECIAL_TOKENS}
+        self.roles = {role: self.markers[f"<{role}>"] for role in ("bos", "eos", "pad")}
+
+    def encode(self, texts: pa.Array) -> Ragged:
+        return encode(self._vocabulary, texts)
+
+    def decode(self, ids: list[int]) -> str:
+        return decode(self._vocabulary, ids)
+
+    def piece(self, token: int) -> bytes:
+        return self._vocabulary.tokens[token].encode()
 
 
 class _Encoder:

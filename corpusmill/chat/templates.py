@@ -177,7 +177,7 @@ def _with_aliases(tokenizer: Tokenizer) -> tuple[bytes, dict[str, tuple[str, int
             tokenizer.definition, SECRET.encode(), _LOOKS_LIKE_MARKER.fullmatch
         )
     if tokenizer.kind == "sentencepiece":
-        from corpusmill.tokens import engines as sentence_piece
+        from corpusmill.tokens import sentence_piece
 
         return sentence_piece.model_with_aliases(tokenizer.definition, SECRET.encode())
     return tokenizer.definition, {}

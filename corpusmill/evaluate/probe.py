@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.artifacts.open import Split, open_artifact
-from corpusmill.artifacts.streams import token_permutation
+from corpusmill.artifacts.stream_order import token_permutation
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, permutation, ranks_within
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.artifacts.open import Contents, Kind, Split, open_artifact
-from corpusmill.artifacts.streams import token_permutation
+from corpusmill.artifacts.stream_order import token_permutation
 from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import require

@@ -152,11 +152,11 @@ class Tokenizer:
 
 def _open_vocabulary(kind: EngineKind, definition: bytes) -> Engine:
     if kind == "bundle":
-        from corpusmill.tokens.engines import BundleEngine
+        from corpusmill.ascii.vocabulary import BundleEngine
 
         return BundleEngine(definition)
     if kind == "sentencepiece":
-        from corpusmill.tokens.engines import SentencePieceEngine
+        from corpusmill.tokens.sentence_piece import SentencePieceEngine
 
         return SentencePieceEngine(definition)
     from corpusmill.bpe.tokenizer_json import ReferenceEngine

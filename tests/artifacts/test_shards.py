@@ -21,10 +21,16 @@ from corpusmill.artifacts.shard_formats import FORMATS
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_about, read_origins
 from corpusmill.loaders import TokenDataset
-from corpusmill.tokens.train import train_tokenizer
 from stages import held_out as held_out_stage
 from stages import shards
-from tests.helpers import download_tokenizer, folder_bytes, make_snapshot, read_metrics, reference_encoder
+from tests.helpers import (
+    download_tokenizer,
+    folder_bytes,
+    make_snapshot,
+    read_metrics,
+    reference_encoder,
+    train_tokenizer,
+)
 
 END = 50256
 FOLDER = Path("data/shards/pretrain")
@@ -184,7 +190,7 @@ def test_nanogpts_sampler_can_spell_a_prompt_and_read_any_id(workspace):
 @pytest.mark.parametrize("template", [None, "chatml", "tokenizer"])
 def test_chats_keep_their_roles_under_a_template_and_other_documents_stay_plain(workspace, prose, template):
     special = ["<|unk|>", "<|eos|>", "<|im_start|>", "<|im_end|>"]
-    tokenizer, _ = train_tokenizer(
+    tokenizer = train_tokenizer(
         make_snapshot(Path("text"), prose[:3]), Path("mine"), vocab_size=300, special_tokens=special
     )
     turns = [

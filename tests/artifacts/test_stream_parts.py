@@ -7,8 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.artifacts import stream_files, streams
-from corpusmill.artifacts import stream_files as token_shuffle
+from corpusmill.artifacts import stream_order, streams
+from corpusmill.artifacts import stream_order as token_shuffle
 from corpusmill.artifacts.streams import SeenDigests, Stream, shuffle_stream, shuffled_documents, split_parts
 from corpusmill.core import spool
 from corpusmill.core.origins import write_origins
@@ -34,7 +34,7 @@ def shuffled_positions(count, seed):
 
 @given(st.integers(1, 2000), st.integers(0, 2**62))
 def test_tokens_get_the_order_of_randperm(count, seed):
-    assert shuffled_positions(count, seed) == streams.token_permutation(count, seed).tolist()
+    assert shuffled_positions(count, seed) == stream_order.token_permutation(count, seed).tolist()
 
 
 @pytest.mark.parametrize("count", [1, 8, 9, 3000])
@@ -77,13 +77,13 @@ def test_only_the_first_of_equal_digests_is_new(batches):
 
 def test_origins_past_one_row_group_have_the_bytes_of_one_write(tmp_path, monkeypatch):
     monkeypatch.setattr(streams, "PART_TOKENS", 300_007)
-    tokens = np.random.default_rng(0).integers(2, size=2 * stream_files.GROUP_ROWS + 50_000)
+    tokens = np.random.default_rng(0).integers(2, size=2 * stream_order.GROUP_ROWS + 50_000)
     parts = list(split_parts(tokens, END, "base.pt"))
     paths = tmp_path / "a.pt", tmp_path / "a.parquet"
-    stream_files.write_parts(*paths, parts, Tokenizer("", "bundle", "", b""), setting="", about={"seed": 1})
+    stream_order.write_parts(*paths, parts, Tokenizer("", "bundle", "", b""), setting="", about={"seed": 1})
     origins = pa.concat_tables(part.origins for part in parts)
-    assert len(origins) > stream_files.GROUP_ROWS
+    assert len(origins) > stream_order.GROUP_ROWS
     write_origins(tmp_path / "whole.parquet", origins, seed=1)
     assert paths[1].read_bytes() == (tmp_path / "whole.parquet").read_bytes()
-    again = Stream.join(list(stream_files.recorded_parts(tokens, paths[1])))
+    again = Stream.join(list(stream_order.recorded_parts(tokens, paths[1])))
     assert again.origins == origins and np.array_equal(again.documents.ids, tokens)

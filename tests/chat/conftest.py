@@ -1,8 +1,7 @@
 import pytest
 
-from corpusmill.tokens.train import train_tokenizer
 from tests.chat.chats import CHATML, TAGS
-from tests.helpers import download_tokenizer, make_snapshot
+from tests.helpers import download_tokenizer, make_snapshot, train_tokenizer
 
 
 @pytest.fixture(scope="session")

@@ -51,6 +51,13 @@ def token_shuffler(append: Callable[[Ids], object], seed: int) -> Iterator[Calla
                 bar.update(len(tokens))
 
 
+def token_permutation(count: int, seed: int) -> Ids:
+    """The order of `shuffle: tokens`: position `i` holds the token that was at `order[i]`."""
+    import torch
+
+    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).numpy()
+
+
 class _Shuffle:
     """Call `swap` on every block in order, and then `finish` on every block in order."""
 
