@@ -1,9 +1,6 @@
 # The pipeline, top to bottom. `corpusmill sync` writes its stanzas from params.yaml, and keeps your own
 # stages and comments. Run it when `check` asks you to, or when DVC can't find a key that you have removed.
 
-vars:
-  - probe: {}
-
 artifacts:
   tokenizer: {path: data/tokenizer, type: tokenizer, desc: A byte-level BPE that AutoTokenizer loads}
   vocab-bundle:
@@ -59,7 +56,7 @@ stages:
       cmd: python -m stages.fetch ${key}
       deps: [data/checked, stages/fetch.py]
       params: ["sources.hub.${key}", {corpusmill/project/revisions.yaml: [fetch]}]
-      outs: ["data/raw/${key}", "data/cards/sources/${key}.json", "data/cards/inputs/${key}.json"]
+      outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
         - "metrics/fetch_${key}_info.json": {cache: false}
 
@@ -69,23 +66,15 @@ stages:
       cmd: python -m stages.ingest ${key}
       deps: [data/checked, stages/ingest.py, "${item.path}", data/cards/ignored.txt]
       params: ["sources.local.${key}", {corpusmill/project/revisions.yaml: [ingest]}]
-      outs: ["data/raw/${key}", "data/cards/sources/${key}.json", "data/cards/inputs/${key}.json"]
+      outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
         - "metrics/ingest_${key}_info.json": {cache: false}
-
-  curate_references:
-    foreach: "${sources.curated}"
-    do:
-      cmd: python -m stages.curate_references ${key}
-      deps: [data/checked, stages/curate_references.py, data/cards/inputs]
-      params: ["sources.curated.${key}"]
-      outs: ["data/cards/references/${key}.json"]
 
   curate:
     foreach: "${sources.curated}"
     do:
       cmd: python -m stages.curate ${key}
-      deps: [data/checked, stages/curate.py, "data/raw/${item.source}", "data/cards/references/${key}.json"]
+      deps: [data/checked, stages/curate.py, "data/raw/${item.source}"]
       params: ["sources.curated.${key}", {corpusmill/project/revisions.yaml: [curate]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
@@ -139,47 +128,28 @@ stages:
     metrics:
       - metrics/corpus_info.json: {cache: false}
 
-  communication_stamp:
-    foreach: "${communication.sources}"
-    do:
-      cmd: python -m stages.stamp communication ${key}
-      deps: [data/checked, stages/stamp.py, "data/raw/${key}"]
-      outs: ["data/cards/communication/${key}.json"]
-
   communication:
     cmd: python -m stages.communication ${communication.sources}
-    deps: [data/checked, stages/communication.py, "${communication.tokenizer}", data/cards/communication]
+    deps: [data/checked, stages/communication.py, "${communication.tokenizer}", data/raw/chats,
+           data/raw/speeches]
     params: [communication, {corpusmill/project/revisions.yaml: [communication]}]
     outs: [data/communication_corpus.pt, data/origins/communication_corpus.parquet]
     metrics:
       - metrics/communication_info.json: {cache: false}
 
-  quality_stamp:
-    foreach: "${quality.sources}"
-    do:
-      cmd: python -m stages.stamp quality ${key}
-      deps: [data/checked, stages/stamp.py, "data/raw/${key}"]
-      outs: ["data/cards/quality/${key}.json"]
-
   quality:
     cmd: python -m stages.quality ${quality.sources} --communication
     deps: [data/checked, stages/quality.py, "${quality.tokenizer}", "${quality.base}",
-           data/origins/communication_corpus.parquet, data/cards/quality]
+           data/origins/communication_corpus.parquet, data/raw/docs, data/raw/package, data/raw/readme,
+           data/raw/scripts]
     params: [quality, {corpusmill/project/revisions.yaml: [quality]}]
     outs: [data/quality_corpus.pt, data/origins/quality_corpus.parquet]
     metrics:
       - metrics/quality_info.json: {cache: false}
 
-  sft_stamp:
-    foreach: "${sft.sources}"
-    do:
-      cmd: python -m stages.stamp sft ${key}
-      deps: [data/checked, stages/stamp.py, "data/raw/${key}"]
-      outs: ["data/cards/sft/${key}.json"]
-
   sft:
     cmd: python -m stages.sft ${sft.sources}
-    deps: [data/checked, stages/sft.py, "${sft.tokenizer}", data/cards/sft]
+    deps: [data/checked, stages/sft.py, "${sft.tokenizer}", data/raw/chats]
     params: [sft, {corpusmill/project/revisions.yaml: [sft]}]
     outs: [data/sft]
     metrics:

@@ -124,14 +124,8 @@ def write_metrics(metrics: Mapping[str, Any], stage: str, name: str | None = Non
     write_json(layout.metrics_path(stage, name), metrics)
 
 
-def write_stamp(manifest: Mapping[str, Any], group: str, source: str) -> None:
-    write_json(layout.stamps_path(group) / f"{source}.json", manifest)
-
-
 def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
-    """Write the stamp and the metrics of a new snapshot."""
-    write_stamp(manifest, "sources", source)
-    if stage in ("fetch", "ingest"):  # curation depends on this group, so it can't be part of it
-        write_stamp(manifest, "inputs", source)
+    """Write the card and the metrics of a new snapshot."""
+    write_json(layout.card_path(source), manifest)
     omitted = {"format_version", "length_histogram", "pieces"}
     write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)

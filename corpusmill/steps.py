@@ -66,7 +66,7 @@ if TYPE_CHECKING:
         ignore_rules,
         refuse_foreign_files,
         refuse_missing_paths,
-        remove_stale_stamps,
+        remove_stale_records,
     )
     from corpusmill.project.sync import refuse_unsynced
     from corpusmill.readers.demo import dialogues, speeches, write_rows

@@ -6,7 +6,7 @@ from corpusmill.steps import (
     refuse_foreign_files,
     refuse_missing_paths,
     refuse_unsynced,
-    remove_stale_stamps,
+    remove_stale_records,
     write_bytes,
 )
 
@@ -16,7 +16,7 @@ def main() -> None:
     refuse_unsynced(params)
     refuse_missing_paths(params)
     refuse_foreign_files(params)
-    remove_stale_stamps(params)
+    remove_stale_records(params)
     write_bytes(layout.IGNORED, ignore_rules(params))
     # Constant, so that running this stage reruns no other.
     write_bytes(layout.CHECKED, b"params.yaml is valid\n")

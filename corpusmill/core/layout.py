@@ -9,10 +9,12 @@ STAGES = Path("stages")
 GITIGNORE = Path(".gitignore")
 DATA = Path("data")
 METRICS = Path("metrics")
-UNREVISED = ("check", "stamp", "curate_references")  # the scripts that build no data, and so have no revision
+UNREVISED = ("check",)  # the scripts that build no data, and so have no revision
 
 CHECKED = DATA / "checked"
 IGNORED = DATA / "cards" / "ignored.txt"
+# A card is a copy of a source's manifest. The report depends on this folder, so a new source needs no sync.
+CARDS = DATA / "cards" / "sources"
 ORIGINS = DATA / "origins"
 HELD_OUT = DATA / "held_out"
 DEMO = DATA / "demo"
@@ -47,14 +49,9 @@ def origins_path(artifact: Path) -> Path:
     return ORIGINS / artifact.relative_to(DATA).with_suffix(".parquet")
 
 
-def stamps_path(group: str) -> Path:
-    """A folder with a stamp, which is a copy of its manifest, for each source in a group.
-
-    The groups are `sources` (all), `inputs` (those from outside), and each stage that mixes sources.
-    DVC can't expand a list of sources into deps. It can depend on this folder, which changes
-    exactly when one of those snapshots does.
-    """
-    return DATA / "cards" / group
+def card_path(source: str) -> Path:
+    """Return the path of the copy of a source's manifest."""
+    return CARDS / f"{source}.json"
 
 
 def metrics_path(stage: str, name: str | None = None) -> Path:

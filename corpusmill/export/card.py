@@ -13,7 +13,6 @@ from corpusmill.core.files import read_json
 from corpusmill.export.folder import DATA
 from corpusmill.project.lock import read_lock
 from corpusmill.settings.base import Output
-from corpusmill.settings.sources import CuratedSource
 
 # MERGED All that an exported output was made from, as its card tells it.
 
@@ -26,8 +25,6 @@ def lineage(output: Output) -> list[Output]:
     while pending:
         entry = pending.pop().entry
         paths = [each.path for each in entry.inputs()]
-        if isinstance(entry.settings, CuratedSource):  # not all of its references are deps
-            paths += map(layout.snapshot_path, entry.settings.decontaminate)
         read = [each for each in outputs if any(path.is_relative_to(each.path) for path in paths)]
         pending += [each for each in read if each.name not in found]
         found |= {each.name for each in read}

@@ -169,7 +169,7 @@ def refuse_foreign_files(params: Params) -> None:
         if stage.partition("@")[0] not in {"check", *frozen}
         for path in paths
     ]
-    if foreign := foreign_files([*at_risk, *_stale_stamps(params)]):
+    if foreign := foreign_files([*at_risk, *_stale_records(params)]):
         listing = "".join(f"\n  {file.as_posix()}" for file in foreign[:_MOST_NAMED])
         if len(foreign) > _MOST_NAMED:
             listing += f"\n  and {len(foreign) - _MOST_NAMED:,} more"
@@ -180,23 +180,16 @@ def refuse_foreign_files(params: Params) -> None:
         )
 
 
-def remove_stale_stamps(params: Params) -> None:
-    """Remove the stamps and origins of removed entries, since other stages depend on these folders whole."""
-    for file in _stale_stamps(params):
+def remove_stale_records(params: Params) -> None:
+    """Remove the cards and origins of removed entries, since other stages depend on these folders whole."""
+    for file in _stale_records(params):
         file.unlink()
 
 
-def _stale_stamps(params: Params) -> list[Path]:
-    outside = [*params.sources.hub, *params.sources.local]
-    groups = {"sources": params.sources.names(), "inputs": outside, **params.mixes()}
-    stamps = [
-        file
-        for group, sources in groups.items()
-        for file in layout.stamps_path(group).glob("*.*")
-        if file.stem not in sources
-    ]
+def _stale_records(params: Params) -> list[Path]:
+    cards = [file for file in layout.CARDS.glob("*.*") if file.stem not in params.sources.names()]
     origins = {output.origins for output in params.outputs()}
-    return stamps + [file for file in layout.ORIGINS.rglob("*.parquet") if file not in origins]
+    return cards + [file for file in layout.ORIGINS.rglob("*.parquet") if file not in origins]
 
 
 def ignore_rules(params: Params) -> bytes:

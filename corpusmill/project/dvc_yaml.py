@@ -21,6 +21,9 @@ HEADING = """\
 # stages and comments. Run it when `check` asks you to, or when DVC can't find a key that you have removed.
 """
 
+# Projects of earlier releases run these, and `sync` clears their stanzas and outputs away.
+RETIRED_SCRIPTS = ("stamp", "curate_references")
+
 _LISTS = ("vars", "plots")  # the other blocks are mappings
 _USERS_KEYS = ("desc", "meta", "frozen")  # in a stanza of ours
 _WIDTH = 110
@@ -71,7 +74,7 @@ def script_of(stanza: dict[str, Any]) -> str | None:
 def is_our_stage(name: str, stanza: dict[str, Any]) -> bool:
     """By its revision too, since the user's stage may have a name that a later release takes."""
     script = script_of(stanza)
-    if script in layout.UNREVISED:
+    if script in (*layout.UNREVISED, *RETIRED_SCRIPTS):
         return name == script or (script == "stamp" and name.endswith("_stamp"))
     files = [each for each in body_of(stanza).get("params") or [] if isinstance(each, dict)]
     return name == script and any(

@@ -20,7 +20,7 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, first_line
 from corpusmill.core.files import has_receipt, write_receipts
 from corpusmill.project import revisions
-from corpusmill.project.dvc_yaml import is_our_stage, read_pipeline, script_of, stages_in
+from corpusmill.project.dvc_yaml import RETIRED_SCRIPTS, is_our_stage, read_pipeline, script_of, stages_in
 from corpusmill.project.stanzas import stage_names
 from corpusmill.settings.params import Params
 
@@ -114,6 +114,7 @@ def _hashes(files: list[Mapping[str, Any]]) -> dict[Path, str]:
 
 _LOCKED_OUTS = re.compile(r"^    outs:\n((?:    [- ] .*\n)+)", re.MULTILINE)
 _LOCKED_OUT = re.compile(r"- path:\s+(\S+)\s+hash: md5\s+md5: (\S+)\s+size: (\d+)(?:\s+nfiles: (\d+))?")
+_RETIRED_CARDS = layout.CARDS.with_name("inputs")  # earlier releases wrote a second card here
 _LITTER = re.compile(r"\.DS_Store|\..+\.unfinished")
 _QUICKLY_HASHED_BYTES = 1 << 22
 _MOST_DAMAGED_BYTES = 1 << 12
@@ -161,7 +162,7 @@ def lock_bytes(stages: dict[str, Any]) -> bytes:
 
 def gone_stages(params: Params, lock: dict[str, Any]) -> list[str]:
     """Our stages that the settings do not ask for. DVC keeps them in dvc.lock."""
-    ours, present = {*revisions.installed(), *layout.UNREVISED}, stage_names(params)
+    ours, present = {*revisions.installed(), *layout.UNREVISED, *RETIRED_SCRIPTS}, stage_names(params)
     theirs = _stanzas_of_user()
     return [
         name
@@ -173,11 +174,12 @@ def gone_stages(params: Params, lock: dict[str, Any]) -> list[str]:
 def leftovers(params: Params) -> tuple[list[str], list[Path]]:
     """The stages that have gone, and their outputs that nothing makes or reads."""
     locked = read_locked_stages()
-    if not (gone := gone_stages(params, locked)):
+    gone, copies = gone_stages(params, locked), list(_RETIRED_CARDS.glob("*.json"))
+    if not gone and not copies:
         return [], []
     with dvc_index() as index:
         in_use = [Path(str(each)) for each in (*index.outs, *index.deps)]
-    paths = sorted({Path(out["path"]) for name in gone for out in locked[name].get("outs", [])})
+    paths = sorted({*copies, *(Path(out["path"]) for name in gone for out in locked[name].get("outs", []))})
     return gone, [
         path
         for path in paths
@@ -301,7 +303,7 @@ def _could_be_handwritten(file: Path) -> bool:
 
 def _is_stamp(file: Path) -> bool:
     """Tell a stamp by its content, since an upgrade drops those of the first release from dvc.lock."""
-    if file.parent.parent == layout.stamps_path("sources").parent:
+    if file.parent.parent == layout.CARDS.parent:
         with suppress(ValueError, AttributeError, RecursionError):
             return bool(json.loads(file.read_bytes()).keys() >= {"format_version", "sha256"})
     return False

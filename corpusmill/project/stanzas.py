@@ -12,7 +12,6 @@ from corpusmill.core import layout
 from corpusmill.project import revisions
 from corpusmill.settings.artifacts import SPLITS, CorpusSettings, HoldoutSettings
 from corpusmill.settings.base import Entry, Input, Kind, Stage
-from corpusmill.settings.evaluation import ProbeSettings
 from corpusmill.settings.params import Params
 
 Stanza = dict[str, Any]
@@ -22,8 +21,6 @@ COVERAGE_PLOT = "Token coverage of the corpora"
 _CHECKED = layout.CHECKED.as_posix()
 _COVERED = ("corpus", "communication", "quality", "sft")  # the columns of the token coverage
 _AXES = {"x": "log2_entries", "y_label": "share of tokens"}
-# The first release required these. With all of them, taking up the demo data or a probe needs no sync.
-_FIRST_SECTIONS = ("tokenizer", "vocab_bundle", "holdout", "corpus", "communication", "quality", "sft")
 _SPLIT_DESCRIPTIONS = {"test": "Held-out windows of token ids", "train": "The first windows of the corpus"}
 
 
@@ -33,7 +30,7 @@ def pipeline(params: Params) -> dict[str, dict[str, Any]]:
     covered = [name for name in _COVERED[:-1] if getattr(params, name)]
     coverage = {**_AXES, "y": {layout.COVERAGE.as_posix(): covered}}
     return {
-        "vars": {"probe": {}} if "probe" in stages else {},  # so that params.yaml may leave it out
+        "vars": {},
         "artifacts": dict(_artifacts(kind for _, kind, _ in params.sections())),
         "plots": {COVERAGE_PLOT: coverage} if covered else {},
         "stages": stages,
@@ -41,7 +38,6 @@ def pipeline(params: Params) -> dict[str, dict[str, Any]]:
 
 
 def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
-    has_everything = all(getattr(params, name) for name in _FIRST_SECTIONS)
     yield (
         "check",
         {
@@ -51,7 +47,7 @@ def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
             "outs": [{_CHECKED: {"cache": False}}, {layout.IGNORED.as_posix(): {"persist": True}}],
         },
     )
-    if has_everything or any(each.path.is_relative_to(layout.DEMO) for each in params.inputs()):
+    if any(each.path.is_relative_to(layout.DEMO) for each in params.inputs()):
         yield "demo", _body(Stage(name="demo", outs=(layout.DEMO.as_posix(),)))
     for section, kind, entries in params.sections():
         for stage in kind.STAGES:
@@ -61,8 +57,6 @@ def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
                 yield from _single(stage, entries[0])
             else:
                 yield stage.name, _group(stage, section, kind, entries, params)
-    if has_everything and "probe" not in params.model_fields_set:
-        yield "probe", _group(ProbeSettings.STAGES[0], "probe", ProbeSettings, [], params)
     if params.sources.names():
         yield "report", _report(params)
 
@@ -96,7 +90,7 @@ def _dep(named: Input) -> str:
 
 def _deps(stage: Stage, entry: Entry) -> list[str]:
     inputs = entry.settings.inputs(entry, stage)
-    deps = dict.fromkeys(_dep(each) for each in inputs if not (stage.stamped and each.role == "source"))
+    deps = dict.fromkeys(_dep(each) for each in inputs)
     # Plain paths are sorted, so that a mapping in another order needs no sync.
     return [*sorted(deps, key=lambda dep: "" if "${" in dep else dep), *_held_out(stage, entry.params)]
 
@@ -129,17 +123,10 @@ def _options(words: Iterable[str]) -> str:
 
 def _single(stage: Stage, entry: Entry) -> Iterator[tuple[str, Stanza]]:
     deps, words = _deps(stage, entry), _remarks(stage, entry)
-    if stage.stamped:
+    if stage.ordered:
         # In the command DVC spells the mapping out, in its order.
-        mapping, folder = f"${{{entry.key}.{stage.ordered}}}", layout.stamps_path(stage.name).as_posix()
-        stamp = Stage(
-            name="stamp",
-            deps=("data/raw/${{key}}",),
-            outs=(f"{folder}/${{{{key}}}}.json",),
-            has_metrics=False,
-        )
-        yield f"{stage.name}_stamp", {"foreach": mapping, "do": _body(stamp, words=f" {stage.name} ${{key}}")}
-        deps, words = [*deps, folder], f" {mapping}{words}"
+        names = _options(getattr(entry.settings, stage.ordered))
+        words = words.replace(names, f" ${{{entry.key}.{stage.ordered}}}", 1)
     yield stage.name, _body(stage, words=words, deps=deps, keys=_keys(stage, entry))
 
 
@@ -206,7 +193,7 @@ def _holdout(stage: Stage, entry: Entry) -> Stanza:
 
 def _report(params: Params) -> Stanza:
     outputs = params.outputs()
-    folders = [layout.stamps_path("sources")] + [layout.ORIGINS] * any(each.origins for each in outputs)
+    folders = [layout.CARDS] + [layout.ORIGINS] * any(each.origins for each in outputs)
     deps, keys, covered = [folder.as_posix() for folder in folders], [], []
     for section, kind, entries in params.sections():
         reported = kind.PRODUCT.reported if kind.PRODUCT else "no"
@@ -259,9 +246,7 @@ def stage_names(params: Params) -> set[str]:
         if entry.name
         for stage in entry.settings.STAGES
     }
-    return names | {
-        f"{stage}_stamp@{source}" for stage, sources in params.mixes().items() for source in sources
-    }
+    return names
 
 
 def output_paths(params: Params) -> dict[str, list[Path]]:

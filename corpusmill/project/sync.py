@@ -79,7 +79,7 @@ def refuse_unsynced(params: Params) -> None:
     if stale and layout.PIPELINE.exists():
         raise CorpusmillError(
             f"dvc.yaml does not fit params.yaml in these stages: {', '.join(stale)}. "
-            "Run `corpusmill sync`, then build again."
+            "Run `corpusmill build`, which syncs and builds, or `corpusmill sync` and then build again."
         )
 
 

@@ -142,7 +142,6 @@ class CommunicationSettings(Kind):
             outs=("data/communication_corpus.pt", "data/origins/communication_corpus.parquet"),
             trains=True,
             ordered="sources",
-            stamped=True,
         ),
     )
     PRODUCT = Product(
@@ -180,7 +179,6 @@ class QualitySettings(Kind):
             outs=("data/quality_corpus.pt", "data/origins/quality_corpus.parquet"),
             trains=True,
             ordered="sources",
-            stamped=True,
         ),
     )
     PRODUCT = Product(
@@ -229,7 +227,6 @@ class SFTSettings(Kind):
             outs=("data/sft",),
             trains=True,
             ordered="sources",
-            stamped=True,
         ),
     )
     PRODUCT = Product(
@@ -293,9 +290,7 @@ class SFTSettings(Kind):
 
 
 class ChatSetSettings(SFTSettings):
-    STAGES = (
-        replace(SFTSettings.STAGES[0], name="chat_sets", outs=("data/chat_sets/{name}",), stamped=False),
-    )
+    STAGES = (replace(SFTSettings.STAGES[0], name="chat_sets", outs=("data/chat_sets/{name}",)),)
     PRODUCT = Product(
         name="chat_sets/{name}",
         reader="sft",

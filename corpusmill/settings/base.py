@@ -108,7 +108,6 @@ class Stage:
     also_uses: tuple[str, ...] = ()  # other sections that do
     trains: bool = False  # its output is trained on, so it reads `held_out`
     ordered: str | None = None  # a mapping whose order decides the bytes
-    stamped: bool = False  # that mapping's sources are deps through stamps, so a new one needs no sync
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -118,7 +117,7 @@ class Product:
     name: str  # as the commands take it
     reader: Reader
     description: str = ""  # for the `artifacts` of dvc.yaml
-    # What makes the report run again. A source's stamp and a set of shards' origins do so without a dep.
+    # What makes the report run again. A source's card and a set of shards' origins do so without a dep.
     reported: Literal["files", "settings", "no"] = "no"
 
 
@@ -191,7 +190,7 @@ class Kind(Section):
 
     def remarks(self, entry: "Entry", stage: Stage) -> list[str]:
         """What else decides the stage's bytes. These words go in the command, for DVC alone."""
-        return list(getattr(self, stage.ordered)) if stage.ordered and not stage.stamped else []
+        return list(getattr(self, stage.ordered)) if stage.ordered else []
 
     def named_by(self, key: str, setting: str, role: Role) -> Iterator[Input]:
         *parents, last = setting.split(".")
@@ -236,6 +235,6 @@ def order_of(options: Mapping[str, Any]) -> list[str]:
     return [f"order-{zlib.crc32(repr(found).encode()):08x}"] if found else []
 
 
-# A snapshot, and its stamp among those of all sources.
+# A snapshot, and its card among those of all sources.
 SOURCE_OUTS = ("data/raw/{name}", "data/cards/sources/{name}.json")
 SOURCE = Product(name="raw/{name}", reader="snapshot")

@@ -20,8 +20,6 @@ from corpusmill.settings.base import (
     Whole,
 )
 
-_OUTS = (*SOURCE_OUTS, "data/cards/inputs/{name}.json")
-
 
 def _filled(value: str) -> str:
     if not value:
@@ -136,7 +134,9 @@ class ReadSettings(Kind):
 
 
 class LocalSource(ReadSettings):
-    STAGES = (Stage(name="ingest", reads={"path": "file"}, deps=("data/cards/ignored.txt",), outs=_OUTS),)
+    STAGES = (
+        Stage(name="ingest", reads={"path": "file"}, deps=("data/cards/ignored.txt",), outs=SOURCE_OUTS),
+    )
 
     path: Location
     """A file or a folder."""
@@ -147,7 +147,7 @@ class LocalSource(ReadSettings):
 
 
 class HubSource(ReadSettings):
-    STAGES = (Stage(name="fetch", outs=_OUTS),)
+    STAGES = (Stage(name="fetch", outs=SOURCE_OUTS),)
 
     dataset: Annotated[str, AfterValidator(_dataset)]
     """`OWNER/NAME`, as on its page."""

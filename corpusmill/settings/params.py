@@ -146,15 +146,6 @@ class Params(Section):
                 pending |= {each.value for each in entry.inputs() if each.key.startswith(feeds)} - found
         return found
 
-    def mixes(self) -> dict[str, list[str]]:
-        """The stages that depend on a folder of stamps, and their sources."""
-        return {
-            stage.name: list(getattr(entry.settings, str(stage.ordered)))
-            for entry in self.entries()
-            for stage in entry.settings.STAGES
-            if stage.stamped
-        }
-
 
 # MERGED Turn pydantic's findings into sentences that give the dotted key and the fix.
 

@@ -56,7 +56,6 @@ def _language(code: str) -> str:
     return code
 
 
-_REFERENCES = "data/cards/references/{name}.json"
 Words = Annotated[Count, Field(le=64)]
 Languages = Annotated[
     list[Annotated[str, AfterValidator(_language)]], BeforeValidator(_as_list), Field(min_length=1)
@@ -64,10 +63,7 @@ Languages = Annotated[
 
 
 class CuratedSource(Kind):
-    STAGES = (
-        Stage(name="curate_references", deps=("data/cards/inputs",), outs=(_REFERENCES,), has_metrics=False),
-        Stage(name="curate", reads={"source": "source"}, deps=(_REFERENCES,), outs=SOURCE_OUTS),
-    )
+    STAGES = (Stage(name="curate", reads={"source": "source", "decontaminate": "source"}, outs=SOURCE_OUTS),)
     PRODUCT = SOURCE
 
     source: Name
@@ -149,13 +145,8 @@ class CuratedSource(Kind):
 
     def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
         yield from super().inputs(entry, stage)
-        if stage.name == "curate":
-            if isinstance(self.block_urls, str):
-                yield from self.named_by(entry.key, "block_urls", "file")
-            # References from outside come through `curate_references`, so that a new one needs no sync.
-            outside = {*entry.params.sources.hub, *entry.params.sources.local}
-            references = self.named_by(entry.key, "decontaminate", "source")
-            yield from (each for each in references if each.value not in outside)
+        if isinstance(self.block_urls, str):
+            yield from self.named_by(entry.key, "block_urls", "file")
 
     def problems(self, entry: Entry) -> Iterator[str]:
         for reference in set(self.decontaminate) & entry.params.made_from(self.source):

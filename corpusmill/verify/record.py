@@ -11,11 +11,9 @@ from typing import Any
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.files import read_json
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project.lock import Change, Run, read_lock
-from corpusmill.settings.base import Output, Stage
+from corpusmill.settings.base import Output
 from corpusmill.settings.params import Params
 
 # MERGED How a check ends: it returns what it found, or raises one of these.
@@ -83,8 +81,6 @@ def file_hash(path: Path, algorithm: str) -> str:
 
 # New code is no fault of the data. A setting may still name one of these as a source's text.
 _CODE = (layout.STAGES, Path("corpusmill"), Path("requirements.txt"), layout.CHECKED)
-_REFERENCES = layout.stamps_path("references")  # the hashes of what each curated source was compared with
-_STAMPS = _REFERENCES.parent
 _MOST_NAMED = 3
 _REBUILD = "Run `dvc repro`, or undo the change."
 
@@ -122,11 +118,13 @@ class Record:
         runs = self._runs(output)
         changes = [_described(change) for run in runs for change in run.changes(self._params)]
         entry, held_out = output.entry, bool(self._params.held_out)
-        trains = any(stage.trains for stage in _stages(output))
+        trains = any(stage.trains for stage in output.entry.settings.STAGES)
         if trains and held_out != any(layout.HELD_OUT in run.deps for run in runs):
             changes.append(f"held_out was {'added' if held_out else 'removed'} after the build")
         words = {word for run in runs for word in run.command.split()}
-        remarks = (word for stage in _stages(output) for word in entry.settings.remarks(entry, stage))
+        remarks = (
+            word for stage in output.entry.settings.STAGES for word in entry.settings.remarks(entry, stage)
+        )
         changes += [
             f"another section now needs it built with --{w}" for w in remarks if f"--{w}" not in words
         ]
@@ -137,16 +135,13 @@ class Record:
         read = {path: md5 for run in self._runs(output) for path, md5 in run.deps.items()}
         named = {each.path for each in output.entry.inputs()}
         paths = [path for path in read if path in named or not any(map(path.is_relative_to, _CODE))]
-        now = {path: self._hash_now(path, output) for path in paths}
-        changed = [_label(path, output) for path in paths if now[path] not in (None, read[path])]
-        stamps = (path for path in paths if path.parent == _REFERENCES and now[path] == read[path])
-        references = {layout.snapshot_path(name): sha for s in stamps for name, sha in read_json(s).items()}
-        changed += [folder.as_posix() for folder, sha256 in references.items() if _differs(folder, sha256)]
+        now = {path: self._hash_now(path) for path in paths}
+        changed = [path.as_posix() for path in paths if now[path] not in (None, read[path])]
         expect(not changed, f"{_listed(changed)} changed after it was built. {_REBUILD}")
-        for earlier in self._made_from(output, [*paths, *references, *sorted(named)]):
+        for earlier in self._made_from(output, [*paths, *sorted(named)]):
             problem = f"It is made from {earlier.name}, which is out of date. {_REBUILD}"
             expect(not self._is_stale(earlier), problem)
-        if absent := [_label(path, output) for path in paths if now[path] is None]:
+        if absent := [path.as_posix() for path in paths if now[path] is None]:
             raise Skipped(f"{_listed(absent)} can't be compared: not here. No other input has changed.")
         return f"none of its {len(paths)} inputs has changed" if paths else "it reads no file of the project"
 
@@ -158,20 +153,14 @@ class Record:
                 expect(output.path not in run.outs, f"{made_otherwise} {_REBUILD}")
             raise Skipped(f"dvc.lock has no record of {output.stage}. Build it with `dvc repro`.")
         _, at, name = output.stage.partition("@")
-        stages = (f"{stage.name}{at}{name}" for stage in _stages(output))
+        stages = (f"{stage.name}{at}{name}" for stage in output.entry.settings.STAGES)
         return [self._lock[stage] for stage in stages if stage in self._lock]
 
-    def _hash_now(self, path: Path, reader: Output) -> str | None:
-        """None if it is not known. Stamps and snapshots go by the record, as their own checks hash them."""
-        if path == layout.stamps_path(reader.stage):
-            stamps = {f"{name}.json": self._stamp(name) for name in self._params.mixes()[reader.stage]}
-            return folder_hash(stamps) if all(stamps.values()) else None
+    def _hash_now(self, path: Path) -> str | None:
+        """None if it is not known. Snapshots go by the record, as their own checks hash them."""
         is_snapshot = path in self._outputs and self._outputs[path].reader == "snapshot"
         recorded = self._recorded(path, maker=path)
         return self._on_disk(path) if path.exists() and not (is_snapshot and recorded) else recorded or None
-
-    def _stamp(self, source: str) -> str:
-        return self._recorded(layout.stamps_path("sources") / f"{source}.json", layout.snapshot_path(source))
 
     def _recorded(self, path: Path, maker: Path) -> str:
         """The hash with which the stage of the output `maker` last wrote `path`, or nothing."""
@@ -193,20 +182,6 @@ class Record:
             except (Failed, CorpusmillError):
                 self._stale[output.name] = True
         return self._stale[output.name]
-
-
-def _label(path: Path, reader: Output) -> str:
-    return f"{reader.entry.key}.sources" if path == layout.stamps_path(reader.stage) else path.as_posix()
-
-
-def _stages(output: Output) -> list[Stage]:
-    """The output's stages, except those that only write a stamp: they rerun when any source changes."""
-    stages = output.entry.settings.STAGES
-    return [stage for stage in stages if not (stage.outs and Path(stage.outs[0]).is_relative_to(_STAMPS))]
-
-
-def _differs(snapshot: Path, sha256: str) -> bool:
-    return snapshot.exists() and open_snapshot(snapshot).manifest["sha256"] != sha256
 
 
 def _described(change: Change) -> str:

@@ -177,9 +177,8 @@ def test_a_replaced_chat_template_fails(released, command):
 
 
 def test_a_source_that_was_rebuilt_alone_fails_its_readers(blended):
-    """They depend on a folder of stamps, on a stamp of references, and on the snapshot itself."""
     readers = {
-        "chats": ("sft", "sft.sources"),
+        "chats": ("sft", "data/raw/chats"),
         "exam": ("raw/clean", "data/raw/exam"),
         "web": ("tokenizer", "data/raw/web"),
     }

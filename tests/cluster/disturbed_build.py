@@ -18,7 +18,6 @@ from corpusmill.readers import source
 
 STAGES = [
     *(
-        "curate_references clean",
         "curate clean",
         "ingest crawl",
         "ingest packed",

@@ -8,10 +8,8 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.settings.params import load_params
-from corpusmill.stage import publish_source
 from stages import curate as stage
-from stages import curate_references
-from tests.helpers import folder_bytes, make_snapshot, write_params
+from tests.helpers import folder_bytes, write_params
 
 EVERYTHING = {"dedup": "near", "min_chars": 10, "max_chars": 5000}
 EVERYTHING |= dict.fromkeys(["gopher_quality", "gopher_repetition", "mask_emails", "mask_phones"], True)
@@ -84,19 +82,6 @@ def test_a_curated_source_can_be_curated_and_keeps_its_description(curate):
     ]
     about = {"dataset": "input.jsonl", "commit": "abc", "seed": 7, "shuffle_buffer": None, "source": "clean"}
     assert about.items() <= snapshot.manifest.items()
-
-
-def test_the_references_card_follows_the_named_sources_alone(tmp_path, monkeypatch):
-    def card_after_ingesting(source, text):
-        publish_source(make_snapshot(layout.snapshot_path(source), [text]).manifest, "ingest", source)
-        curate_references.main("clean")
-        return (layout.stamps_path("references") / "clean.json").read_bytes()
-
-    monkeypatch.chdir(tmp_path)
-    write_params(tmp_path, {"sources.curated.clean": {"source": "speeches", "decontaminate": "chats"}})
-    first = card_after_ingesting("chats", "a question")
-    assert card_after_ingesting("docs", "a page") == first
-    assert card_after_ingesting("chats", "another question") != first
 
 
 @pytest.mark.parametrize(

@@ -13,9 +13,7 @@ from tests.report import tiny
 def committed(tmp_path_factory, prose, gpt2):
     """The small project, with its data in the DVC cache and its lock file in git."""
     folder = tiny.build(projects.copy_project(tmp_path_factory.mktemp("committed")), prose[:80], gpt2)
-    stamps = {"communication": ["chats", "speeches"], "quality": ["notes"], "sft": ["chats"]}
-    tiny.run_stages(folder, *(f"stamp {stage} {name}" for stage, names in stamps.items() for name in names))
-    tiny.run_stages(folder, "curate_references clean", "report")
+    tiny.run_stages(folder, "report")
     stages = [
         "ingest",
         "curate",

@@ -221,7 +221,7 @@ def test_sources_whose_files_have_one_name_are_told_apart(folder, diff):
     change(
         folder, sides | {"quality.sources": {"left": 2, "right": 1}}, "ingest left", "ingest right", "quality"
     )
-    tiny.run_stages(folder, "stamp quality left", "stamp quality right")
+    run(folder, "python", "-m", "corpusmill", "sync")
     run(folder, "dvc", "commit", "--force", "quality")
     commit(folder)
     change(folder, {"quality.sources": {"left": 1, "right": 2}}, "quality")

@@ -158,7 +158,7 @@ def kind_of(entry):
 
 
 def is_hashed(path):
-    """Metrics and stamps describe the data, and may be reworded. The CSV of `compare` is its result."""
+    """Metrics and cards describe the data, and may be reworded. The CSV of `compare` is its result."""
     if path.is_relative_to("metrics"):
         return path.match("compare_*.csv")
     return not path.is_relative_to("data/cards")

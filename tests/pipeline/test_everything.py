@@ -1,6 +1,5 @@
 """Hold every kind of stage to its revision, and to the deps and params of its stanza."""
 
-import json
 import os
 import re
 import shutil
@@ -101,12 +100,9 @@ def test_a_stage_opens_only_files_that_dvc_watches_for_it(built_here):
     unwatched = {}
     for stage, (files, _) in built_here[1].items():
         known = [Path(str(each)) for each in (*stage.deps, *stage.outs)]
-        # A stamp stands for its snapshot, and origins, with their checksums, for a set of shards.
-        stamps = [file for path in known if "cards" in path.parts for file in [path, *path.glob("*")]]
-        known += [Path("data/raw", file.stem) for file in stamps]
-        if stage.addressing == "curate@clean" and stamps:
-            known += [Path("data/raw", name) for name in json.loads(stamps[0].read_text())]
         if stage.addressing == "report":
+            # A card stands for its snapshot, and origins, with their checksums, for a set of shards.
+            known += [Path("data/raw", card.stem) for card in Path("data/cards/sources").iterdir()]
             known += [Path("data/shards"), Path("data/vocab_bundle"), *Path("metrics").glob("shards_*")]
         known += [Path("params.yaml"), Path(".gitignore"), Path(".dvcignore"), Path(".dvc/tmp")]
         known.append(revisions.RECORD)
@@ -134,7 +130,7 @@ def test_the_table_names_the_stages_and_outputs_that_dvc_finds(built_here):
         outs = {Path(str(out)) for out in stages[output.stage].outs}
         assert {output.path, output.metrics, output.origins or output.path} <= outs
     scripts = {path.stem for path in (ROOT / "stages").glob("[a-z]*.py")}
-    assert scripts - revisions.installed().keys() <= {"check", "stamp", "curate_references"}
+    assert scripts - revisions.installed().keys() == {"check"}
 
 
 def test_the_design_pages_steps_add_a_kind_of_source(tmp_path):

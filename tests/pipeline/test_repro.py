@@ -63,6 +63,8 @@ def test_reordering_the_sources_of_a_mix_rebuilds_it(project):
 def test_a_removed_source_is_gone_from_every_mix(project):
     params = (project / "params.yaml").read_text()
     (project / "params.yaml").write_text(re.sub(r"    docs: .*\n|docs: 3, ", "", params))
+    assert "Run `corpusmill build`" in run(project, "dvc", "repro", "quality", check=False).stderr
+    run(project, "python", "-m", "corpusmill", "sync")
     assert "quality" in stages_run(run(project, "dvc", "repro", "quality").stdout)
     assert list(read_metrics("quality", project)["sources"]) == ["package", "scripts", "readme"]
     assert (project / "data/raw/docs").exists()

@@ -43,9 +43,10 @@ def test_this_repositorys_pipeline_is_in_sync(monkeypatch):
 @pytest.mark.parametrize(
     "changes",
     [
-        {"sources.hub.web": {"dataset": "a/b"}, "communication.sources": {"web": 1, "chats": 2}},
-        {"sources.curated": {"a": {"source": "docs", "decontaminate": ["chats"]}, "b": {"source": "a"}}},
-        {"sources.local.speeches.path": "mine", "sources.local.chats.path": "mine"},
+        {"sources.hub.web": {"dataset": "a/b"}, "communication.sources": {"speeches": 1, "chats": 2}},
+        {"sft.sources.chats": 2, "quality.sources.docs": 0},
+        {"sources.curated": {"a": {"source": "docs"}, "b": {"source": "a"}}},
+        {"sources.local.speeches.path": "mine"},
         {"shards": {}},
         {"shards.more": {"source": "chats", "tokenizer": "data/vocab_bundle", "format": "llmc"}},
         {"pretrained.other": {"repo": "a/b"}, "sft.tokenizer": "data/pretrained/other"},
@@ -53,11 +54,10 @@ def test_this_repositorys_pipeline_is_in_sync(monkeypatch):
         {"probe.p": {"artifact": "data/sft", "tokenizer": "data/tokenizer", "source": "docs"}},
     ],
 )
-def test_an_edit_that_the_first_release_allowed_needs_no_sync(tmp_path, changes):
+def test_an_edit_of_a_value_needs_no_sync(tmp_path, changes):
     write_params(tmp_path, changes)
     demo = (ROOT / "recipes/demo.yaml").read_text()
     assert pipeline(load_params(tmp_path / "params.yaml")) == pipeline(parse_params(demo))
-    assert pipeline(parse_params(demo.replace("probe: {}", ""))) == pipeline(parse_params(demo))
 
 
 @settings(max_examples=6)
@@ -158,7 +158,7 @@ def test_a_small_project_from_first_build_to_pruning(new_project, command, prose
 
     before = folder_bytes(project / "data")
     Path("params.yaml").write_text(SHARDS + "user: {x: 2}\nheld_out: {text: 2}\n")
-    assert "Run `corpusmill sync`" in run(project, "dvc", "repro", check=False).stderr
+    assert "Run `corpusmill build`" in run(project, "dvc", "repro", check=False).stderr
     assert folder_bytes(project / "data") | {"checked": before["checked"]} == before
 
     Path("params.yaml").write_text(TEXT + "user: {x: 2}\n")

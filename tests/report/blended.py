@@ -87,7 +87,7 @@ def build(folder, prose):
     (folder / "mine.py").write_text(SCRIPT)
     (folder / "params.yaml").write_text(json.dumps(SETTINGS))
     sources = [f"ingest {name}" for name in ("pages", "notes", "noise", "exam")]
-    cleaning = ["curate_references clean", "curate clean", "custom mine"]
+    cleaning = ["curate clean", "custom mine"]
     tiny.run_stages(folder, *sources, *cleaning, *TRAINING, "score best", "selected best", *CHATS)
     tiny.run_stages(folder, "compare order")
     return folder

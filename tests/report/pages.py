@@ -29,7 +29,7 @@ def words(markup):
 
 
 def copy_deps(folder, other):
-    """The report's deps, and what they stand for: stamps for snapshots, origins for shards."""
+    """The report's deps, and what they stand for: cards for snapshots, origins for shards."""
     with chdir(folder):
         params = load_params()
         deps = pipeline(params)["stages"]["report"]["deps"]
