@@ -14,10 +14,9 @@ from torch.utils.data import Dataset
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.artifacts.shard_formats import open_shards
 from corpusmill.artifacts.token_files import Joined
-from corpusmill.chat.trl import IGNORED
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.sft.store import open_split
+from corpusmill.sft.store import IGNORED, open_split
 
 # MERGED Whether a model keeps the examples of a packed row apart.
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from corpusmill.artifacts.chat_sets import build_sft
+    from corpusmill.artifacts.chat_sets import build_chat_set
     from corpusmill.artifacts.shard_formats import Layout
     from corpusmill.artifacts.shards import write_shards
     from corpusmill.artifacts.stream_order import recorded_parts, write_parts

@@ -1,20 +1,18 @@
-"""Build one more set of chats: for supervised training, or of preferences for DPO or KTO."""
+"""Build one set of chats: for supervised training, or of preferences for DPO or KTO.
 
-from corpusmill.stage import entry, load_params, run_stage, write_metrics
-from corpusmill.steps import CHAT_SETS, build_sft, load_held_out, open_source
+`build_chat_set` makes each chat's ids and mask (corpusmill/chat/masks.py), then splits, mixes and packs.
+"""
+
+from corpusmill.stage import load_params, run_stage, write_metrics
+from corpusmill.steps import CHAT_SETS, build_chat_set, chat_encoder, load_held_out, open_source
 
 
 def main(name: str) -> None:
     params = load_params()
-    chats = entry(params.chat_sets, "chat_sets", name)
-    metrics = build_sft(
-        CHAT_SETS / name,
-        {source: open_source(source) for source in chats.sources},
-        chats.sources,
-        held_out=load_held_out(params),
-        setting=f"chat_sets.{name}",
-        **chats.as_options(),
-    )
+    settings = params.chat_sets[name]
+    sources = {source: open_source(source) for source in settings.sources}
+    encoder = chat_encoder(settings, sources.values())
+    metrics = build_chat_set(settings, sources, encoder, CHAT_SETS / name, load_held_out(params))
     write_metrics(metrics, "chat_sets", name)
 
 

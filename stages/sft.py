@@ -1,16 +1,18 @@
-"""Build chat data with assistant-only loss masks, mixed by weight and packed."""
+"""Build chat data with assistant-only loss masks: the chat set that has a section and a path of its own.
+
+`build_chat_set` makes each chat's ids and mask (corpusmill/chat/masks.py), then splits, mixes and packs.
+"""
 
 from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
-from corpusmill.steps import build_sft, load_held_out, open_source
+from corpusmill.steps import build_chat_set, chat_encoder, load_held_out, open_source
 
 
 def main() -> None:
     params = load_params()
-    sft = present(params.sft, "sft")
-    snapshots = {name: open_source(name) for name in sft.sources}
-    metrics = build_sft(
-        layout.SFT, snapshots, sft.sources, held_out=load_held_out(params), **sft.as_options()
-    )
+    settings = present(params.sft, "sft")
+    sources = {source: open_source(source) for source in settings.sources}
+    encoder = chat_encoder(settings, sources.values())
+    metrics = build_chat_set(settings, sources, encoder, layout.SFT, load_held_out(params))
     write_metrics(metrics, "sft")
 
 

@@ -1,7 +1,5 @@
 """Write a source as the token files of nanoGPT, llm.c or Megatron, or as nanochat's text files."""
 
-from pathlib import Path
-
 from corpusmill.stage import entry, layout, load_params, run_stage, write_metrics
 from corpusmill.steps import Layout, load_held_out, load_tokenizer, open_source, write_shards
 
@@ -15,7 +13,7 @@ def main(name: str) -> None:
     if settings.template:
         from corpusmill.steps import chat_encoder
 
-        chats = chat_encoder(Path(settings.tokenizer), settings.template, [source], setting=f"shards.{name}")
+        chats = chat_encoder(settings, [source])
     manifest = write_shards(
         source,
         tokenizer,

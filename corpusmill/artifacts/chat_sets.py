@@ -14,8 +14,8 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.chat.encoder import ChatEncoder, chat_encoder
-from corpusmill.chat.masks import Loss, Shaping, SplitBy, make_examples
+from corpusmill.chat.encoder import ChatEncoder, sorted_keys
+from corpusmill.chat.masks import Shaping, make_examples
 from corpusmill.core.arrays import (
     Ids,
     Ragged,
@@ -32,6 +32,7 @@ from corpusmill.core.files import atomic_folder
 from corpusmill.core.origins import ORIGINS, origins_of
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut
+from corpusmill.settings.artifacts import SFTSettings
 from corpusmill.sft import store
 from corpusmill.tokens.tokenizer import warn_of_unknown
 
@@ -139,43 +140,29 @@ class _Encoded:
     counts: dict[str, dict[str, Any]]  # by source
 
 
-def build_sft(
-    folder: Path,
+def build_chat_set(
+    settings: SFTSettings,
     snapshots: Mapping[str, Snapshot],
-    weights: Mapping[str, float],
-    *,
-    tokenizer_path: Path,
-    template_name: str,
-    block_size: int,
-    truncate: bool,
-    validation_fraction: float,
-    seed: int,
-    kind: store.SetKind = "sft",
-    drop_turns: bool = False,
-    loss: Loss = "assistant",
-    template_args: Mapping[str, Any] | None = None,
-    default_system: str | None = None,
-    split_by: SplitBy = "chat",
+    encoder: ChatEncoder,
+    folder: Path,
     held_out: HeldOut = NOTHING_HELD_OUT,
-    setting: str = "sft",
 ) -> dict[str, Any]:
-    """Write `folder`, and return the metrics. `setting` is the set's dotted key, for messages."""
+    """Write `folder`, and return the metrics."""
+    kind: store.SetKind = getattr(settings, "kind", "sft")
+    weights, seed, setting, split_by = settings.sources, settings.seed, settings.key, settings.split_by
+    template_name, block_size, tokenizer_path = (
+        settings.template,
+        settings.block_size,
+        Path(settings.tokenizer),
+    )
+    validation_fraction, template_args = settings.validation_fraction, sorted_keys(settings.template_args)
     shaping = Shaping(
         kind=kind,
         max_tokens=block_size + 1,
-        too_long="drop"
-        if kind != "sft"
-        else "drop_turns"
-        if drop_turns
-        else "truncate"
-        if truncate
-        else "drop",
-        loss=loss if kind == "sft" else "assistant",
-        default_system=default_system,
+        too_long=settings.too_long if kind == "sft" else "drop",
+        loss=settings.loss if kind == "sft" else "assistant",
+        default_system=settings.default_system,
         split_by=split_by,
-    )
-    encoder = chat_encoder(
-        tokenizer_path, template_name, snapshots.values(), setting=setting, template_args=template_args
     )
     tokenizer = encoder.markers.original
     with atomic_folder(folder) as unfinished, tempfile.TemporaryFile(dir=unfinished) as file:

@@ -9,9 +9,8 @@ from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
 from corpusmill.chat import jinja
-from corpusmill.chat.chat import UnusableChat
+from corpusmill.chat.chat import Message, UnusableChat
 from corpusmill.chat.forms import Conversation, Seen, Tagged, Tagger
-from corpusmill.core.documents import Message
 
 # MERGED One template with its tokenizer's markers, and what two plain chats show of its habits.
 

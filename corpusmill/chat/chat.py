@@ -1,12 +1,30 @@
-"""What every chat layout needs: fields in any case, lists saved as strings, and the reason for a drop."""
+"""Define a chat as a snapshot stores it, and the few operations on chats that other packages need.
+
+A chat lies in two columns. `turns` has its plain turns, in which tool calls and reasoning are text, so that
+Arrow can work on whole tables of chats. `chat` has a JSON object, described by `Chat`, with whatever
+turns can't hold. It is null for most chats. The cost is that a chat with tools is stored twice.
+"""
 
 import ast
 import json
 import re
 import warnings
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NotRequired, TypeAlias, TypedDict
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow, to_numpy
+from corpusmill.core.documents import CHAT, TURNS, Turn
+
+ROLES = ("system", "user", "assistant", "tool")
+
+Message: TypeAlias = dict[str, Any]  # in OpenAI's form
+Flags: TypeAlias = NDArray[np.bool_]
 
 # The closing quotes are optional. Otherwise an unclosed string would be scanned again from each escape.
 _STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
@@ -17,6 +35,23 @@ _NUMPY_NOTATION = re.compile(
 )
 
 
+class Chat(TypedDict):
+    """One chat in Python: its `turns`, and the keys of the JSON object in its `chat` column."""
+
+    turns: list[Turn]
+    # The chat in OpenAI's form, where calls, reasoning or tools make it differ from `turns`. Both have
+    # the same assistant turns, and `turns` says which of them are targets.
+    messages: NotRequired[list[Message]]
+    tools: NotRequired[list[Any]]  # the tools' definitions
+    template_args: NotRequired[dict[str, Any]]  # the row's `chat_template_kwargs`
+    tagged: NotRequired[bool]  # whether `messages` was parsed from Hermes tags, which `turns` keeps
+    unstructured: NotRequired[str]  # why `messages` could not be made, so that only `turns` can be used
+    rejected: NotRequired["Chat"]  # the whole chat with its rejected answer, which is in no other column
+    chosen: NotRequired["Chat"]  # the same for the chosen answer, where `turns` ends with a third one
+    label: NotRequired[bool]  # whether the answer is marked as good. A bad one is under `rejected`
+    completion: NotRequired[int]  # how many assistant turns the label judges, if more than the last
+
+
 class UnusableChat(Exception):
     """A chat that can't be used as it is meant. `reason` is the name under which it is counted."""
 
@@ -25,8 +60,87 @@ class UnusableChat(Exception):
         self.reason = reason
 
 
+def chats_of(table: pa.Table) -> list[Chat]:
+    """Convert a table with the columns `turns` and `chat` to Python."""
+    rows = zip(table["turns"].to_pylist(), table[CHAT].to_pylist(), strict=True)
+    return [json.loads(cell) | {"turns": turns} if cell else {"turns": turns} for turns, cell in rows]
+
+
+def table_of(chats: Sequence[Chat]) -> pa.Table:
+    """Convert chats to a table with the columns `turns` and `chat`."""
+    extras = [{key: value for key, value in chat.items() if key != "turns"} for chat in chats]
+    cells = pa.array([as_json(extra) if extra else None for extra in extras], pa.large_string())
+    return pa.table({"turns": pa.array([chat["turns"] for chat in chats], TURNS), CHAT: cells})
+
+
+def text_of_turns(turns: list[Turn]) -> str:
+    """Return the text of a document that is only a chat."""
+    return "\n".join(turn["content"] for turn in turns)
+
+
+def answer_indices(messages: Sequence[Turn | Message]) -> list[int]:
+    """Return the indices of the assistant's turns or messages."""
+    return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+
+
+def map_chat_texts(cell: str, change: Callable[[str], str]) -> str:
+    """Apply `change` to each text in a `chat` cell, and to the digits of each whole number."""
+
+    def changed(value: Any) -> Any:
+        if isinstance(value, dict):
+            return {key: changed(item) for key, item in value.items()}
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        if type(value) is int:
+            return value if (text := change(str(value))) == str(value) else text
+        return change(value) if isinstance(value, str) and value not in ROLES else value
+
+    before = json.loads(cell)
+    after = changed(before)
+    return cell if after == before else json.dumps(after, ensure_ascii=False, separators=(",", ":"))
+
+
+# These work on a whole `turns` column at once. `column.flatten()` gives all of its turns, end to end.
+
+
+def turn_offsets(chats: pa.Array) -> Ids:
+    """Return where each chat starts in `chats.flatten()`, and where the last one ends."""
+    return offsets_of(np.bincount(to_numpy(pc.list_parent_indices(chats)), minlength=len(chats)))
+
+
+def as_flags(booleans: pa.Array) -> Flags:
+    """Convert Arrow's booleans, which are bits, to NumPy's."""
+    return to_numpy(booleans.cast(pa.uint8())).astype(bool)
+
+
+def has_role(turns: pa.Array, role: str) -> Flags:
+    """Tell for each of the flattened turns whether it has this role."""
+    return as_flags(pc.equal(turns.field("role"), as_text_array([role])[0]))
+
+
+def seen_in_chat(found: Flags, offsets: Ids) -> Flags:
+    """Tell for each flattened turn whether `found` holds for it, or for an earlier turn of its chat."""
+    counts = offsets_of(found)
+    return counts[1:] > np.repeat(counts[offsets[:-1]], np.diff(offsets))
+
+
+def prompts_of(chats: "pa.Array | pa.ChunkedArray") -> pa.Array:
+    """Return the text of each chat up to the first answer to its user, and null for other documents."""
+    chats = chats.combine_chunks() if isinstance(chats, pa.ChunkedArray) else chats
+    turns, offsets = chats.flatten(), turn_offsets(chats)
+    answers = has_role(turns, "assistant") & seen_in_chat(has_role(turns, "user"), offsets)
+    in_prompt = ~seen_in_chat(answers, offsets)
+    contents = turns.field("content").take(to_arrow(np.flatnonzero(in_prompt)))
+    prompts = pa.LargeListArray.from_arrays(to_arrow(offsets_of(in_prompt)[offsets]), contents)
+    joined = pc.binary_join(prompts, as_text_array(["\n"])[0])
+    return pc.if_else(chats.is_valid(), joined, pa.nulls(len(chats), pa.large_string()))
+
+
+# These read the loosely typed values of a row, in which a chat may arrive from JSON, CSV or pandas.
+
+
 def as_json(value: Any) -> str:
-    """As the `tojson` filter of `transformers` writes it."""
+    """Write JSON as the `tojson` filter of `transformers` does."""
     return json.dumps(value, ensure_ascii=False, default=str)
 
 
@@ -36,29 +150,27 @@ def whole_characters(text: str) -> str:
 
 
 def from_string(value: Any) -> Any:
-    """A list or an object that was saved in a string: as JSON, or as Python or NumPy prints it."""
+    """Parse a list or an object that was saved as JSON, or as Python or NumPy prints it. Leave all else."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     if "\\u" not in value and value.isascii():  # then it can hold no half of a surrogate pair
         with suppress(ValueError):
             return json.loads(value)
-    for parse in (json.loads, _printed):
-        try:
+    for parse in (json.loads, _parse_printed):
+        with suppress(ValueError, SyntaxError, TypeError, MemoryError, OverflowError):
             return json.loads(whole_characters(as_json(parse(value))))
-        except (ValueError, SyntaxError, TypeError, MemoryError, OverflowError):
-            continue
     return value
 
 
-def _printed(text: str) -> Any:
-    """NumPy puts no commas between items, and wraps inner lists: `[{'a': array([1])}  {'a': None}]`"""
+def _parse_printed(text: str) -> Any:
+    """Parse a `repr`. NumPy's has no commas, and wraps inner lists: `[{'a': array([1])}  {'a': None}]`"""
     literal = _NUMPY_NOTATION.sub(lambda found: (found["value"] or "") + ("," if found["gap"] else ""), text)
-    with warnings.catch_warnings(action="ignore"):  # of odd escapes in the user's text
+    with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes in the user's text
         return ast.literal_eval(literal.strip())
 
 
 def first_filled(fields: dict[str, Any], names: Iterable[str]) -> Any:
-    """The first of these fields that is not missing or empty."""
+    """Return the first of these fields that is neither missing nor empty, or else None."""
     for name in names:
         value = fields.get(name)
         if value is not None and value != [] and not (isinstance(value, str) and not value.strip()):
@@ -67,9 +179,10 @@ def first_filled(fields: dict[str, Any], names: Iterable[str]) -> Any:
 
 
 def lowered(fields: dict[Any, Any]) -> dict[str, Any]:
-    """The fields under lower-case names, without those that are null. NaN is how pandas says null."""
+    """Lower the case of the fields' names, and drop null fields. NaN is how pandas says null."""
     return {str(key).lower(): value for key, value in fields.items() if value is not None and value == value}
 
 
 def as_list(value: Any) -> list[Any]:
+    """Wrap a value in a list, unless it is one."""
     return value if isinstance(value, list) else [value]

@@ -10,10 +10,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.chat.chat import UnusableChat, as_json
+from corpusmill.chat.chat import UnusableChat, as_json, has_role, seen_in_chat, turn_offsets
 from corpusmill.chat.layouts import parse_chat
 from corpusmill.core.arrays import to_arrow, to_numpy
-from corpusmill.core.documents import CHAT, TURNS, Turn, has_role, seen_in_chat, turn_offsets
+from corpusmill.core.documents import CHAT, TURNS, Turn
 
 # MERGED Documents that are already rendered chats, in ChatML or `tags`, back to turns.
 

@@ -10,20 +10,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.chat.chat import UnusableChat, as_list, first_filled, from_string, lowered
+from corpusmill.chat.chat import (
+    Message,
+    UnusableChat,
+    as_list,
+    first_filled,
+    from_string,
+    lowered,
+    text_of_turns,
+)
 from corpusmill.chat.messages import standard_tools, with_schema
 from corpusmill.core.arrays import as_text_array, to_arrow
-from corpusmill.core.documents import (
-    CHAT,
-    TURNS,
-    Message,
-    Tally,
-    Turn,
-    chat_values,
-    join_documents,
-    text_of_turns,
-    with_chat,
-)
+from corpusmill.core.documents import CHAT, TURNS, Tally, Turn, chat_values, join_documents, with_chat
 
 # MERGED Layouts of single public sets, rewritten as the common ones: `messages`, or a prompt with its
 # answers.

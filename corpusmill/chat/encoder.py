@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from corpusmill.chat import cleaning, jinja
 from corpusmill.chat.answers import Dialect, Memory, Unwritable
 from corpusmill.chat.forms import Form, conversation_of, in_form
-from corpusmill.chat.jinja import applied, reference_for, templates_of, token_variables
+from corpusmill.chat.jinja import apply_reference, reference_for, templates_of, token_variables
 from corpusmill.chat.published import OwnTemplate
 from corpusmill.chat.templates import (
     SECRET,
@@ -30,6 +30,7 @@ from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow
 from corpusmill.core.documents import Tally, Turn
 from corpusmill.core.errors import CorpusmillError, first_line, warn
 from corpusmill.core.snapshots import Snapshot
+from corpusmill.settings.artifacts import SFTSettings, ShardSettings
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 
 # MERGED Comparisons made before encoding: with the reference engine, and with what inference will use.
@@ -76,29 +77,27 @@ def compare_with_transformers(
     """
     records = cleaning.records_of(chats.take(to_arrow(rendered.rows)))
     each = zip(records, rendered.forms.tolist(), rendered.texts.to_pylist(), ids.to_lists(), strict=True)
-    with reference_for(tokenizer) as reference:
-        for record, form, text, ours in each:
-            chat = conversation_of(record["turns"], {}, {})
-            if isinstance(template, OwnTemplate):
-                chat = in_form(record["turns"], record, template.args, Form(form))
-            compares_ids = tokenizer.kind == "huggingface" and not any(
-                name in text for name in markers.aliases
+    reference = reference_for(tokenizer)
+    for record, form, text, ours in each:
+        chat = conversation_of(record["turns"], {}, {})
+        if isinstance(template, OwnTemplate):
+            chat = in_form(record["turns"], record, template.args, Form(form))
+        compares_ids = tokenizer.kind == "huggingface" and not any(name in text for name in markers.aliases)
+        for name, alias in markers.aliases.items():
+            text = text.replace(alias, name)
+        try:
+            same = apply_reference(reference, chat, tokenize=compares_ids) == (ours if compares_ids else text)
+            problem = f"gives other {'ids' if compares_ids else 'text'}"
+        except Exception as error:  # a template can raise anything
+            same, problem = False, f"fails ({first_line(error)})"
+        if not same:
+            raise CorpusmillError(
+                f"params.yaml: {markers.setting}.template is tokenizer, but with {tokenizer.path}, "
+                f"apply_chat_template {problem} for the chat that ends "
+                f"{record['turns'][-1]['content'][-60:]!r}. The data would not be what the model is "
+                "served. Check that the folder's tokenizer.json and tokenizer_config.json agree, or "
+                "choose chatml or tags."
             )
-            for name, alias in markers.aliases.items():
-                text = text.replace(alias, name)
-            try:
-                same = applied(reference, chat, tokenize=compares_ids) == (ours if compares_ids else text)
-                problem = f"gives other {'ids' if compares_ids else 'text'}"
-            except Exception as error:  # a template can raise anything
-                same, problem = False, f"fails ({first_line(error)})"
-            if not same:
-                raise CorpusmillError(
-                    f"params.yaml: {markers.setting}.template is tokenizer, but with {tokenizer.path}, "
-                    f"apply_chat_template {problem} for the chat that ends "
-                    f"{record['turns'][-1]['content'][-60:]!r}. The data would not be what the model is "
-                    "served. Check that the folder's tokenizer.json and tokenizer_config.json agree, or "
-                    "choose chatml or tags."
-                )
 
 
 def warn_if_auto_tokenizer_differs(tokenizer: Tokenizer, snapshots: Iterable[Snapshot]) -> None:
@@ -171,15 +170,10 @@ class ChatEncoder:
         return np.sort(rows), Ragged.concatenate([encoded.tokens, plain]).take(np.argsort(rows))
 
 
-def chat_encoder(
-    tokenizer_path: Path,
-    template_name: str,
-    snapshots: Iterable[Snapshot],
-    *,
-    setting: str,
-    template_args: Mapping[str, Any] | None = None,
-) -> ChatEncoder:
-    """On the fastest engine that gives the right ids for a sample. `setting` is the section's dotted key."""
+def chat_encoder(settings: SFTSettings | ShardSettings, snapshots: Iterable[Snapshot]) -> ChatEncoder:
+    """Make the encoder that the settings ask for, on the fastest engine that is right for a sample."""
+    tokenizer_path, template_name, setting = Path(settings.tokenizer), str(settings.template), settings.key
+    template_args = sorted_keys(getattr(settings, "template_args", {}))
     tokenizer, snapshots = load_tokenizer(tokenizer_path, fast=False), list(snapshots)
     markers = alias_markers(tokenizer, setting)
     template = template_named(template_name, markers, dict(template_args or {}))
@@ -300,3 +294,8 @@ def _header_widths(headers: list[str], markers: Markers) -> Ids:
     last = after_markers[np.searchsorted(after_markers, stops, side="right") - 1]
     widths: Ids = reach[stops] - reach[np.maximum(last, tokens.offsets[:-1])]
     return widths
+
+
+def sorted_keys(args: Mapping[str, Any]) -> dict[str, Any]:
+    """Sort keys at every depth. DVC can't see their order, so it must not reach the ids."""
+    return dict(json.loads(json.dumps(args, sort_keys=True)))

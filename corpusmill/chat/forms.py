@@ -8,9 +8,12 @@ from functools import cached_property
 from itertools import accumulate, combinations
 from typing import Any, Literal, NamedTuple
 
-from corpusmill.chat.chat import UnusableChat, as_json, from_string
+import pyarrow as pa
+
+from corpusmill.chat import cleaning
+from corpusmill.chat.chat import Message, UnusableChat, as_json, from_string
 from corpusmill.chat.messages import SYSTEM_ARGS, standard_tools, system_text
-from corpusmill.core.documents import Message, Turn
+from corpusmill.core.documents import Turn
 from corpusmill.settings.base import RESERVED_ARGS
 
 # MERGED A chat as a template takes it. Templates disagree on its form, so there are several to try in turn.
@@ -236,3 +239,16 @@ class Tagged:
             return text
         self.tags.append(Tag(len(self.messages), what, text[end:]))
         return text[:end] + self.tagger.tag(len(self.tags) - 1) + text[end:]
+
+
+def stored_conversations(
+    chats: pa.Table, manifest: Mapping[str, Any]
+) -> Iterator[tuple[Conversation, list[bool]]]:
+    """Each stored chat as the template got it, and which of its assistant turns are targets."""
+    for record, form in zip(cleaning.records_of(chats), chats["form"].to_pylist(), strict=True):
+        chat = in_form(record["turns"], record, manifest["template_args"], Form(form))
+        targets = [turn["train"] for turn in record["turns"] if turn["role"] == "assistant"]
+        if manifest["loss"] == "last_turn":
+            last = len(targets) - 1 - targets[::-1].index(True)
+            targets = [index == last for index in range(len(targets))]
+        yield chat, targets

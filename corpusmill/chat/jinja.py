@@ -1,12 +1,11 @@
 """Run a tokenizer's Jinja chat template as `transformers` does."""
 
 import json
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import datetime
 from functools import cache
 from pathlib import Path
-from types import BuiltinMethodType, SimpleNamespace
+from types import BuiltinMethodType
 from typing import Any, NoReturn
 
 import jinja2
@@ -52,14 +51,10 @@ def token_variables(tokenizer: Tokenizer) -> dict[str, str]:
     }
 
 
-@contextmanager
-def reference_for(tokenizer: Tokenizer) -> Iterator[Any]:
+def reference_for(tokenizer: Tokenizer) -> Any:
     """The tokenizer as `transformers` loads it, on our fixed date. Of SentencePiece, only the template."""
-    from unittest.mock import patch
-
     import tokenizers
     from transformers import PreTrainedTokenizerFast
-    from transformers.utils import chat_template_utils
 
     try:
         if tokenizer.kind == "huggingface":
@@ -73,13 +68,14 @@ def reference_for(tokenizer: Tokenizer) -> Iterator[Any]:
             f"{tokenizer.path}: transformers can't load it ({first_line(error)}), so its chat template "
             "can't be checked. Mend the folder, or choose chatml or tags."
         ) from None
-    with patch.object(chat_template_utils, "datetime", SimpleNamespace(now=lambda: TODAY)):
-        yield reference
+    return reference
 
 
-def applied(reference: Any, chat: Conversation, **options: Any) -> Any:
+def apply_reference(reference: Any, chat: Conversation, **options: Any) -> Any:
     given = {"tools": chat.tools, "return_dict": False, "tokenizer_kwargs": {"verbose": False}}
-    return reference.apply_chat_template(chat.messages, **given, **options, **chat.args)
+    return reference.apply_chat_template(
+        chat.messages, **given, **options, **{"strftime_now": TODAY.strftime, **chat.args}
+    )
 
 
 # MERGED Run a tokenizer's Jinja chat template as `transformers` does, but with a fixed date, and faster.

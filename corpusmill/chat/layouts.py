@@ -10,6 +10,7 @@ import orjson
 from corpusmill.chat import dataset_layouts as trees
 from corpusmill.chat import messages as chat_tools
 from corpusmill.chat.chat import (
+    Message,
     UnusableChat,
     as_json,
     as_list,
@@ -20,7 +21,7 @@ from corpusmill.chat.chat import (
 )
 from corpusmill.chat.dataset_layouts import LAYOUT_FIELDS, common_layout, named_layout
 from corpusmill.chat.messages import MEDIA_FIELDS, Said, plain_turns, read_message, role_name, text_of
-from corpusmill.core.documents import Message, Turn
+from corpusmill.core.documents import Turn
 
 # MERGED A row's messages with one of its answers: a list of messages, or a prompt and an answer in fields.
 
@@ -172,7 +173,7 @@ CHAT_FIELDS = frozenset().union(
 ) - {"contents"}
 
 
-class Chat(NamedTuple):
+class ParsedChat(NamedTuple):
     turns: list[Turn]
     extra: str | None = None  # the `chat` column
     notes: Mapping[str, int] = {}  # what to count
@@ -199,7 +200,7 @@ def read_chat(
     fields: Mapping[str, str | None] | None = None,
     null_filled: bool = False,
     keep_rejected: bool = False,
-) -> Chat | None:
+) -> ParsedChat | None:
     """The chat in a row, or None if it has no chat layout.
 
     `fields` is the setting `chat_fields`. `null_filled` is for columnar files, which give each tool call
@@ -210,7 +211,7 @@ def read_chat(
     if not isinstance(row, dict):
         return None
     if not fields and len(row) == 1 and (turns := plain_turns(row.get("messages"))):
-        return Chat(turns)
+        return ParsedChat(turns)
     try:
         if fields:
             row = named_layout({key: _without_nulls(row[key]) for key in row} if null_filled else row, fields)
@@ -219,7 +220,7 @@ def read_chat(
         row = lowered(_without_nulls(row) if null_filled else row)
         if (root := trees.root_of(row)) is not None:
             turns = trees.best_path(root)
-            return Chat(turns, None, {"other_branch": trees.size_of_tree(root) - len(turns)})
+            return ParsedChat(turns, None, {"other_branch": trees.size_of_tree(root) - len(turns)})
         common = common_layout(row)
         return _row_chat(common, keep_rejected) if is_chat or common is not row else None
     except RecursionError:
@@ -238,13 +239,13 @@ def verdict_of(row: dict[str, Any]) -> bool | None:
     return False if "false" in verdicts else True if "true" in verdicts else None
 
 
-def _row_chat(row: dict[str, Any], keep_rejected: bool) -> Chat | None:
+def _row_chat(row: dict[str, Any], keep_rejected: bool) -> ParsedChat | None:
     notes: Counter[str] = Counter()
     if not (said := conversation(row, notes)):
         return None
     is_alone = len(CHAT_FIELDS.intersection(row)) == 1
     if is_alone and not any(one.structured for one in said) and "<tools>" not in said[0].turn["content"]:
-        return Chat([one.turn for one in said], None, +notes if notes else {})
+        return ParsedChat([one.turn for one in said], None, +notes if notes else {})
     verdict = verdict_of(row)
     if verdict is False and not keep_rejected:
         raise UnusableChat("rejected_answer")
@@ -256,7 +257,7 @@ def _row_chat(row: dict[str, Any], keep_rejected: bool) -> Chat | None:
     elif side := next((name for name in REJECTED_FIELDS if first_filled(row, [name])), None):
         record |= _pair_sides(row, side, record["turns"])
     turns = record.pop("turns")
-    return Chat(turns, _as_cell(record) if record else None, +notes)
+    return ParsedChat(turns, _as_cell(record) if record else None, +notes)
 
 
 def _record(said: list[Said], row: dict[str, Any], notes: Counter[str]) -> dict[str, Any]:

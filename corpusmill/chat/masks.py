@@ -9,12 +9,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from corpusmill.chat import cleaning
-from corpusmill.chat.chat import UnusableChat
+from corpusmill.chat.chat import UnusableChat, prompts_of, turn_offsets
 from corpusmill.chat.cleaning import Record, answer_places, through_answer
 from corpusmill.chat.encoder import ChatEncoder, Encoded
 from corpusmill.chat.templates import Markers
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers, to_arrow, to_numpy
-from corpusmill.core.documents import Tally, prompts_of, turn_offsets
+from corpusmill.core.documents import Tally
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.snapshots import Piece
 from corpusmill.sft import store

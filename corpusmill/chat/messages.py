@@ -3,8 +3,17 @@
 import re
 from typing import Any, NamedTuple
 
-from corpusmill.chat.chat import UnusableChat, as_json, as_list, first_filled, from_string, lowered
-from corpusmill.core.documents import ROLES, Message, Turn
+from corpusmill.chat.chat import (
+    ROLES,
+    Message,
+    UnusableChat,
+    as_json,
+    as_list,
+    first_filled,
+    from_string,
+    lowered,
+)
+from corpusmill.core.documents import Turn
 
 # MERGED One message, in any provider's layout, read twice over: as a plain turn, and in OpenAI's form.
 #

@@ -17,7 +17,7 @@ import pyarrow.compute as pc
 
 from corpusmill.chat import jinja
 from corpusmill.chat.answers import Answers, Dialect, Memory, Span, Unwritable
-from corpusmill.chat.chat import UnusableChat, as_json
+from corpusmill.chat.chat import Message, UnusableChat, as_json
 from corpusmill.chat.forms import (
     Conversation,
     Form,
@@ -33,7 +33,7 @@ from corpusmill.chat.layouts import read_chat
 from corpusmill.chat.messages import SYSTEM_ARGS
 from corpusmill.chat.templates import Rendered
 from corpusmill.core.arrays import as_text_array, to_numpy
-from corpusmill.core.documents import Message, Turn
+from corpusmill.core.documents import Turn
 
 # In an answer these are its reasoning and its calls, and so no typed markers.
 _OWN_TAGS = re.compile(

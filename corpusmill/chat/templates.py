@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from corpusmill.chat.chat import ROLES, turn_offsets
 from corpusmill.chat.forms import Form
 from corpusmill.core.arrays import Ids, as_text_array, text_buffers, texts_from, to_arrow, to_numpy
-from corpusmill.core.documents import ROLES, turn_offsets
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.settings.base import REQUIRED_MARKERS
 from corpusmill.tokens.tokenizer import Tokenizer

@@ -11,14 +11,12 @@ import orjson
 import pyarrow as pa
 
 from corpusmill.chat import cleaning
-from corpusmill.chat.chat import as_json
-from corpusmill.chat.forms import Conversation, Form, in_form
+from corpusmill.chat.chat import Message, as_json
+from corpusmill.chat.forms import Conversation, stored_conversations
 from corpusmill.core.arrays import Ids, Ragged, as_text_array, offsets_of, to_arrow
-from corpusmill.core.documents import Message
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.sft import store
-
-IGNORED = -100  # the label that torch's cross-entropy skips
+from corpusmill.sft.store import IGNORED
 
 _ROWS_A_BATCH = 1024
 _TOKENS_A_BATCH = 1 << 22
@@ -77,19 +75,6 @@ def _token_batches(data: store.Split, packed: bool, schema: pa.Schema) -> Iterat
             pa.ListArray.from_arrays(*(to_arrow(part.astype(np.int32)) for part in both)) for both in columns
         ]
         yield pa.RecordBatch.from_arrays(lists[: len(schema)], schema=schema)
-
-
-def stored_conversations(
-    chats: pa.Table, manifest: Mapping[str, Any]
-) -> Iterator[tuple[Conversation, list[bool]]]:
-    """Each stored chat as the template got it, and which of its assistant turns are targets."""
-    for record, form in zip(cleaning.records_of(chats), chats["form"].to_pylist(), strict=True):
-        chat = in_form(record["turns"], record, manifest["template_args"], Form(form))
-        targets = [turn["train"] for turn in record["turns"] if turn["role"] == "assistant"]
-        if manifest["loss"] == "last_turn":
-            last = len(targets) - 1 - targets[::-1].index(True)
-            targets = [index == last for index in range(len(targets))]
-        yield chat, targets
 
 
 def _optional_columns(folder: Path, manifest: Mapping[str, Any]) -> list[str]:

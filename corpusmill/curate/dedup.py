@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from corpusmill.chat.chat import has_role, prompts_of, turn_offsets
 from corpusmill.core.arrays import (
     Flags,
     Ids,
@@ -21,7 +22,7 @@ from corpusmill.core.arrays import (
     to_arrow,
     to_booleans,
 )
-from corpusmill.core.documents import CHAT, has_role, prompts_of, turn_offsets
+from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import warn
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.curate.minhash import NearCopies, Signatures, digests_of, first_copies, signatures_of

@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from corpusmill.chat.chat import map_chat_texts
 from corpusmill.core.arrays import as_text_array, to_flags, to_numpy
-from corpusmill.core.documents import CHAT, chat_values, map_chat_texts, with_chat
+from corpusmill.core.documents import CHAT, chat_values, with_chat
 from corpusmill.curate.step import Batch, Change, Findings, Note, with_field
 
 # Web pages spell each of these in many ways: other characters, entities, and escapes of URLs and JSON.

@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from corpusmill.chat.chat import text_of_turns
 from corpusmill.core.arrays import as_text_array
-from corpusmill.core.documents import TURNS, Document, chat_values, each_document, text_of_turns, with_chat
+from corpusmill.core.documents import TURNS, Document, chat_values, each_document, with_chat
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.curate.step import Batch, Change, Failure, Findings, Note, run_step, with_field

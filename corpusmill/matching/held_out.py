@@ -13,9 +13,10 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.chat.chat import text_of_turns
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Texts, as_text_array, digests, text_buffers, to_arrow
-from corpusmill.core.documents import CHAT, Tally, Turn, chat_values, text_of_turns
+from corpusmill.core.documents import CHAT, Tally, Turn, chat_values
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, require, write_json
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot, write_snapshot

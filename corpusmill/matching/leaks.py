@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.chat.chat import text_of_turns
 from corpusmill.core.arrays import (
     Ids,
     Ragged,
@@ -21,7 +22,7 @@ from corpusmill.core.arrays import (
     text_buffers,
     to_arrow,
 )
-from corpusmill.core.documents import Turn, text_of_turns
+from corpusmill.core.documents import Turn
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, ngram_hashes
 from corpusmill.matching.words import FEWEST_WORDS as FEWEST_WORDS

@@ -9,10 +9,17 @@ from functools import lru_cache, partial
 from typing import Any
 
 from corpusmill.chat import dataset_layouts as trees
-from corpusmill.chat.chat import UnusableChat, lowered
-from corpusmill.chat.layouts import CHAT_FIELDS, VERDICT_FIELDS, Chat, may_be_chat, read_chat, verdict_of
+from corpusmill.chat.chat import UnusableChat, lowered, text_of_turns
+from corpusmill.chat.layouts import (
+    CHAT_FIELDS,
+    VERDICT_FIELDS,
+    ParsedChat,
+    may_be_chat,
+    read_chat,
+    verdict_of,
+)
 from corpusmill.chat.messages import role_name
-from corpusmill.core.documents import Tally, Turn, text_of_turns
+from corpusmill.core.documents import Tally, Turn
 from corpusmill.readers.files import ReadOptions, Unreadable
 
 # MERGED The user's columns: fields of a row that stay with its document.
@@ -72,8 +79,8 @@ HTML_FIELDS = ("html", "raw_html")  # these come first where `html` is set
 # How the texts that `sft` parses as chats begin. Python and Arrow both read this pattern.
 RENDERED_START = r"(?i)^[^!-~]*(<[\w|]+>[^!-~]*)?<\|(im_start|system|developer|user|assistant|tool)\|>"
 
-ChatParser = Callable[[object], Chat | None]
-_Found = tuple[str | None, Chat | None]  # a chat with no text of its own gets that of its turns
+ChatParser = Callable[[object], ParsedChat | None]
+_Found = tuple[str | None, ParsedChat | None]  # a chat with no text of its own gets that of its turns
 
 _RENDERED = re.compile(RENDERED_START)
 _KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
@@ -197,7 +204,7 @@ def _tree_node(row: dict[str, Any], chat_of: ChatParser) -> _Found:
         return None, chat_of(row)
     if not isinstance(row.get("text"), str) or "message_id" not in row:
         raise UnusableChat("malformed_turn")
-    return row["text"], Chat([], trees.waiting_cell(row))
+    return row["text"], ParsedChat([], trees.waiting_cell(row))
 
 
 def _bare_document(row: object, chat_of: ChatParser) -> _Found:

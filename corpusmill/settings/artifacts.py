@@ -1,10 +1,9 @@
 """Declare the settings of windows, streams, chat sets and shards."""
 
-import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
@@ -265,17 +264,6 @@ class SFTSettings(Kind):
         if not any(sources.values()):
             raise ValueError("the train split would be empty. Give one source a weight above 0.")
         return sources
-
-    def as_options(self) -> dict[str, Any]:
-        """The keyword arguments of `build_sft`."""
-        return self.model_dump(exclude={"sources", "tokenizer", "template", "too_long"}) | {
-            # DVC can't see the order of keys, so it must not reach the ids.
-            "template_args": json.loads(json.dumps(self.template_args, sort_keys=True)),
-            "tokenizer_path": Path(self.tokenizer),
-            "template_name": self.template,
-            "truncate": self.too_long == "truncate",
-            "drop_turns": self.too_long == "drop_turns",
-        }
 
     def problems(self, entry: Entry) -> Iterator[str]:
         key = entry.key

@@ -46,6 +46,7 @@ SetKind = Literal["sft", "dpo", "kto"]
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 SPLITS = ("train", "validation")
+IGNORED = -100  # the label that torch's cross-entropy skips
 
 _TOKENS_A_WRITE = 1 << 21
 _ORIGINS_A_WRITE = 1 << 17

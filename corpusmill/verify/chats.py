@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from corpusmill.chat.chat import prompts_of
 from corpusmill.chat.templates import chat_template_for
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers
-from corpusmill.core.documents import prompts_of
 from corpusmill.sft import store
 from corpusmill.verify import masks as served
 from corpusmill.verify import subject as tokens

@@ -9,9 +9,9 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.artifacts.open import Split
+from corpusmill.chat.chat import ROLES
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ragged, Texts, offsets_of, texts_from
-from corpusmill.core.documents import ROLES
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import Origin
 from corpusmill.core.parallel import thread_map

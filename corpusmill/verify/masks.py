@@ -11,9 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from corpusmill.chat.forms import Conversation
-from corpusmill.chat.jinja import applied, reference_for
-from corpusmill.chat.trl import stored_conversations
+from corpusmill.chat.forms import Conversation, stored_conversations
+from corpusmill.chat.jinja import apply_reference, reference_for
 from corpusmill.core.arrays import Ids, Ragged, to_arrow
 from corpusmill.core.errors import first_line
 from corpusmill.sft import store
@@ -149,18 +148,18 @@ _UNIT = re.compile(r"\s*(<[^<>\s]*>|\w+|\S)")
 
 def as_served(splits: list[store.Split], tokenizer: Tokenizer) -> str:
     count = 0
-    with reference_for(tokenizer) as reference:
-        for split in splits:
-            sample = _sample(split)
-            for index, chat, targets in _chats(split, np.array(sorted(sample), np.int64)):
-                try:
-                    problem = _problem(reference, tokenizer, split, index, chat, targets, sample[index])
-                except Exception as error:  # a template can raise anything
-                    raise Failed(
-                        f"Example {index} of {split.folder.name} fails the template: {first_line(error)}"
-                    ) from None
-                expect(not problem, f"Example {index} of {split.folder.name} {problem}.")
-            count += len(sample)
+    reference = reference_for(tokenizer)
+    for split in splits:
+        sample = _sample(split)
+        for index, chat, targets in _chats(split, np.array(sorted(sample), np.int64)):
+            try:
+                problem = _problem(reference, tokenizer, split, index, chat, targets, sample[index])
+            except Exception as error:  # a template can raise anything
+                raise Failed(
+                    f"Example {index} of {split.folder.name} fails the template: {first_line(error)}"
+                ) from None
+            expect(not problem, f"Example {index} of {split.folder.name} {problem}.")
+        count += len(sample)
     return f"{count:,} sampled examples have the ids of apply_chat_template, and targets after its prompt"
 
 
@@ -204,7 +203,7 @@ def _problem(
     ids, mask = split.example(index)
     spells_marker = any(name in str(chat) for name in split.manifest["markers"])  # which we keep as text
     has_ids = tokenizer.kind == "huggingface" and not spells_marker
-    if has_ids and applied(reference, chat)[: split.manifest["block_size"] + 1] != ids.tolist():
+    if has_ids and apply_reference(reference, chat)[: split.manifest["block_size"] + 1] != ids.tolist():
         return "has other ids than apply_chat_template gives its chat"
     if split.manifest["loss"] == "all":
         return None
@@ -236,7 +235,7 @@ def _starts_well(reference: Any, chat: Conversation, turn: int, before: str, fir
     """
     earlier, answer = chat._replace(messages=chat.messages[:turn]), chat.messages[turn]
     unasked, asked = (
-        applied(reference, earlier, tokenize=False, add_generation_prompt=on) for on in (False, True)
+        apply_reference(reference, earlier, tokenize=False, add_generation_prompt=on) for on in (False, True)
     )
     bare = _bare(before)
     text = _bare(answer["content"]) if isinstance(answer.get("content"), str) else ""

@@ -4,10 +4,14 @@ from itertools import groupby
 
 import numpy as np
 
-from corpusmill.artifacts.chat_sets import build_sft
+from corpusmill.artifacts.chat_sets import build_chat_set
+from corpusmill.chat.chat import text_of_turns
+from corpusmill.chat.encoder import chat_encoder
 from corpusmill.chat.layouts import read_chat
-from corpusmill.core.documents import Tally, documents, text_of_turns, with_chat
+from corpusmill.core.documents import Tally, documents, with_chat
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
+from corpusmill.matching.held_out import NOTHING_HELD_OUT
+from corpusmill.settings.artifacts import ChatSetSettings
 from corpusmill.sft.store import open_split
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
@@ -34,14 +38,15 @@ def snapshot_of(folder, rows):
     return open_snapshot(folder)
 
 
-def build(folder, tokenizer, sources, weights=None, **settings):
+def build(folder, tokenizer, sources, weights=None, held_out=NOTHING_HELD_OUT, **settings):
     """Build folder/sft from one list of rows, or from several by name. Return the metrics."""
     sources = sources if isinstance(sources, dict) else {"chats": sources}
     snapshots = {name: snapshot_of(folder / "raw" / name, rows) for name, rows in sources.items()}
-    defaults = {"template_name": "chatml", "block_size": 4096, "truncate": True, "validation_fraction": 0}
     weights = dict.fromkeys(sources, 1) | (weights or {})
-    settings = defaults | {"seed": 42} | settings
-    return build_sft(folder / "sft", snapshots, weights, tokenizer_path=tokenizer, **settings)
+    settings = {"block_size": 4096, "validation_fraction": 0} | settings
+    settings = ChatSetSettings(sources=weights, tokenizer=str(tokenizer), **settings).at("sft")
+    encoder = chat_encoder(settings, snapshots.values())
+    return build_chat_set(settings, snapshots, encoder, folder / "sft", held_out)
 
 
 def stored(folder, split="train"):

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections import Counter
-from functools import cache
+from functools import cache, partial
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -14,7 +14,7 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from corpusmill.chat.cleaning import table_of
 from corpusmill.chat.encoder import ChatEncoder, template_named
-from corpusmill.chat.jinja import reference_for
+from corpusmill.chat.jinja import TODAY, reference_for
 from corpusmill.chat.layouts import read_chat
 from corpusmill.chat.templates import alias_markers
 from corpusmill.core.errors import CorpusmillError
@@ -185,14 +185,15 @@ def outcomes(name, folder, *, special=False):
     encoded = encoder.encode(_chats())
     kept = dict(zip(encoded.rendered.rows.tolist(), range(len(ROWS)), strict=False))
     found = {}
-    with reference_for(tokenizer) as reference:
-        for number, (case, row) in enumerate(ROWS.items()):
-            messages = expected(reference, row)
-            if number not in kept:
-                found[case] = messages if isinstance(messages, str) else encoded.rendered.failures[number]
-                continue
-            ids, mask = _example(encoded, kept[number])
-            found[case] = _judge(reference, row, messages, ids, mask, rewrite)
+    reference = reference_for(tokenizer)
+    reference.apply_chat_template = partial(reference.apply_chat_template, strftime_now=TODAY.strftime)
+    for number, (case, row) in enumerate(ROWS.items()):
+        messages = expected(reference, row)
+        if number not in kept:
+            found[case] = messages if isinstance(messages, str) else encoded.rendered.failures[number]
+            continue
+        ids, mask = _example(encoded, kept[number])
+        found[case] = _judge(reference, row, messages, ids, mask, rewrite)
     return found
 
 

@@ -67,7 +67,7 @@ def test_ids_past_sixteen_bits_do_not_wrap(tmp_path):
     tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     tokenizer.add_special_tokens(["<|user|>", "<|assistant|>", "<|end|>"])
     tokenizer.save(str(tmp_path / "tokenizer.json"))
-    build(tmp_path, tmp_path / "tokenizer.json", [chat("w1", "w69999")], template_name="tags")
+    build(tmp_path, tmp_path / "tokenizer.json", [chat("w1", "w69999")], template="tags")
     assert PackedSFTDataset(tmp_path / "sft")[0]["labels"].tolist() == [-100] * 4 + [69_999, 70_002]
 
 

@@ -38,7 +38,7 @@ def texts_of(*fragments):
 def test_targets_decode_to_exactly_the_answers_and_their_end_markers(
     tmp_path_factory, ours, references, name, chats
 ):
-    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template_name=name)
+    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template=name)
     for messages, example in zip(chats, examples, strict=True):
         wanted = [m["content"] + END[name] for m in messages if m["role"] == "assistant" and m["weight"]]
         for found, text in zip(answers(references[name], example), wanted, strict=True):
@@ -53,7 +53,7 @@ def test_targets_decode_to_exactly_the_answers_and_their_end_markers(
 @settings(max_examples=10)
 @given(chats=chats_of(texts_of("\n", "\n\n", " ", "blue", "'s")))
 def test_the_saved_template_gives_the_stored_ids_and_mask(tmp_path_factory, ours, references, name, chats):
-    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template_name=name)
+    examples = built(tmp_path_factory.mktemp("p"), ours[name], chats, template=name)
     for messages, (ids, mask) in zip(chats, examples, strict=True):
         expected = references[name].apply_chat_template(messages, return_assistant_tokens_mask=True)
         assert (ids, mask) == (expected["input_ids"], expected["assistant_masks"])
@@ -88,7 +88,7 @@ def test_the_saved_template_agrees_on_tools_parts_and_reasoning(tmp_path, ours, 
             for off in ({"train": False}, {"masked": True}, {"weight": None, "loss_weight": 0})
         ),
     ]
-    examples = built(tmp_path, ours[name], rows, template_name=name if template == "fixed" else template)
+    examples = built(tmp_path, ours[name], rows, template=name if template == "fixed" else template)
     for row, (ids, mask) in zip(rows, examples, strict=True):
         expected = references[name].apply_chat_template(
             row["messages"], tools=row.get("tools"), return_assistant_tokens_mask=True
@@ -98,7 +98,7 @@ def test_the_saved_template_agrees_on_tools_parts_and_reasoning(tmp_path, ours, 
 
 @both_templates
 def test_the_generation_prompt_ends_where_the_targets_start(tmp_path, ours, references, name):
-    [(ids, mask)] = built(tmp_path, ours[name], [chat("Hi", "Hello")], template_name=name)
+    [(ids, mask)] = built(tmp_path, ours[name], [chat("Hi", "Hello")], template=name)
     prompt = references[name].apply_chat_template(chat("Hi"), add_generation_prompt=True)
     assert prompt["input_ids"] == ids[: mask.index(1)]
 
@@ -117,7 +117,7 @@ def test_a_tokenizer_without_chat_markers_gets_no_template():
     ],
 )
 def test_markers_in_a_question_are_ordinary_tokens(tmp_path, ours, references, name, question):
-    [example] = built(tmp_path, ours[name], [chat(question, "No")], template_name=name)
+    [example] = built(tmp_path, ours[name], [chat(question, "No")], template=name)
     assert answers(references[name], example) == ["No" + END[name]]
     assert sum(token in references[name].added_tokens_decoder for token in example[0]) == 4
     assert question in references[name].decode(example[0])
@@ -131,7 +131,7 @@ def test_an_answer_with_the_end_marker_is_a_target_throughout(tmp_path, ours, re
 
 
 def test_only_the_answers_own_words_are_targets(tmp_path, ours, references):
-    [(ids, mask)] = built(tmp_path, ours["tags"], [chat("say blue", "blue")], template_name="tags")
+    [(ids, mask)] = built(tmp_path, ours["tags"], [chat("say blue", "blue")], template="tags")
     wanted = references["tags"].encode("blue<|end|>")
     assert ids[-len(wanted) :] == wanted
     assert mask == [0] * (len(ids) - len(wanted)) + [1] * len(wanted)
@@ -160,9 +160,9 @@ def test_chats_without_a_target_are_dropped_and_counted(tmp_path, ours):
 
 def test_every_block_size_keeps_a_prefix_and_invents_no_end_marker(tmp_path, ours):
     rows = [chat("Hi", "one two", "And?", "three"), chat("a", "b")]
-    whole = built(tmp_path, ours["tags"], rows, template_name="tags")
+    whole = built(tmp_path, ours["tags"], rows, template="tags")
     for block_size in range(4, len(whole[0][0]) + 1):
-        metrics = build(tmp_path, ours["tags"], rows, template_name="tags", block_size=block_size)
+        metrics = build(tmp_path, ours["tags"], rows, template="tags", block_size=block_size)
         cut = [(ids[: block_size + 1], mask[: block_size + 1]) for ids, mask in whole]
         wanted = [example for example in cut if any(example[1])]
         assert stored(tmp_path) == wanted
@@ -172,7 +172,7 @@ def test_every_block_size_keeps_a_prefix_and_invents_no_end_marker(tmp_path, our
 def test_too_long_drop_keeps_a_chat_that_just_fits(tmp_path, ours):
     rows = [chat("Hi", "blue"), chat("Hi", "blue!")]
     fits = built(tmp_path, ours["chatml"], rows)[0]
-    metrics = build(tmp_path, ours["chatml"], rows, block_size=len(fits[0]) - 1, truncate=False)
+    metrics = build(tmp_path, ours["chatml"], rows, block_size=len(fits[0]) - 1, too_long="drop")
     assert stored(tmp_path) == [fits]
     assert metrics["sources"]["chats"]["dropped"] == {"too_long": 1}
 
@@ -181,7 +181,7 @@ def test_missing_markers_are_named(tmp_path, ours):
     with pytest.raises(CorpusmillError, match=r"lacks the markers <\|im_start\|>, <\|im_end\|>\."):
         build(tmp_path, ours["tags"], [chat("Hi", "Hello")])
     with pytest.raises(CorpusmillError, match=r"<\|user\|>, <\|assistant\|>, <\|end\|>\."):
-        build(tmp_path, ours["chatml"], [chat("Hi", "Hello")], template_name="tags")
+        build(tmp_path, ours["chatml"], [chat("Hi", "Hello")], template="tags")
 
 
 @pytest.mark.parametrize(

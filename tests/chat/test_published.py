@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from corpusmill.chat import jinja
+from corpusmill.chat.forms import Conversation
 from corpusmill.chat.jinja import reference_for
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.sft.store import open_split
@@ -50,7 +51,7 @@ def run(tmp_path, template, rows, *, special=False, **settings):
     folder = write_tokenizer(
         tmp_path / "tokenizer", [source_of(template) if template in NAMES else template], special=special
     )
-    counts = build(tmp_path, folder, rows, template_name="tokenizer", **settings)["sources"]["chats"]
+    counts = build(tmp_path, folder, rows, template="tokenizer", **settings)["sources"]["chats"]
     tokenizer = load_tokenizer(folder, fast=False)
     as_served([open_split(tmp_path / "sft")], tokenizer)
     examples = stored(tmp_path)
@@ -196,7 +197,7 @@ def test_dropping_late_turns_renders_the_shorter_chat_anew(tmp_path):
     first = [user("Hi"), answer("Yo", reasoning_content="Hm")]
     second = [user("And?"), answer("So", reasoning_content="Long " * 50)]
     rows = [[*first, *second, *chat("More " * 50, "No")], chat("Hi", "Long " * 50)]
-    _, targets, counts = run(tmp_path, "qwen3", rows, block_size=120, drop_turns=True)
+    _, targets, counts = run(tmp_path, "qwen3", rows, block_size=120, too_long="drop_turns")
     assert targets == [["<think>\nHm\n</think>\n\nYo<|im_end|>"]]
     assert (counts["dropped"], counts["noted"]) == ({"too_long": 1}, {"late_turns_dropped": 4})
 
@@ -208,7 +209,7 @@ def test_the_work_for_a_chat_is_linear_in_its_turns(tmp_path, monkeypatch):
     )
     folder = write_tokenizer(tmp_path / "tokenizer", [ANY_TURNS])
     monkeypatch.setattr("corpusmill.chat.encoder.compare_with_transformers", lambda *_: None)
-    build(tmp_path, folder, [chat(*["a", "b"] * 7500)], template_name="tokenizer", block_size=1 << 20)
+    build(tmp_path, folder, [chat(*["a", "b"] * 7500)], template="tokenizer", block_size=1 << 20)
     assert len(target_runs(*stored(tmp_path)[0])) == 7500
     assert sum(rendered) < 7 * 15_000  # twice each for the two checks of the sample, and for the data
 
@@ -235,6 +236,6 @@ def test_verify_finds_one_start_that_is_out_of_place(tmp_path, shift):
 
 def test_the_date_is_fixed(tmp_path):
     [text], _, _ = run(tmp_path, "llama3_2", [chat("Hi", "Yo")])
-    with reference_for(load_tokenizer(tmp_path / "tokenizer", fast=False)) as reference:
-        assert text == reference.apply_chat_template(chat("Hi", "Yo"), tokenize=False)
+    reference = reference_for(load_tokenizer(tmp_path / "tokenizer", fast=False))
+    assert text == jinja.apply_reference(reference, Conversation(chat("Hi", "Yo")), tokenize=False)
     assert "01 Jan 2025" in text

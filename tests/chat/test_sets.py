@@ -10,6 +10,7 @@ from corpusmill.chat.trl import export_rows
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.matching.held_out import HeldOut
+from corpusmill.settings.artifacts import ShardSettings
 from corpusmill.settings.params import load_params
 from corpusmill.sft.store import SPLITS, open_split
 from corpusmill.tokens.tokenizer import load_tokenizer
@@ -86,7 +87,7 @@ def test_drop_turns_keeps_the_most_whole_answers_that_fit(run, tmp_path):
     run([turns[:2], turns[:4], turns])
     whole = stored(tmp_path)
     for block_size in {len(ids) + step for ids, _ in whole for step in (-2, -1)} - {len(whole[0][0]) - 2}:
-        run([turns], block_size=block_size, drop_turns=True)
+        run([turns], block_size=block_size, too_long="drop_turns")
         assert stored(tmp_path) == [one for one in whole if len(one[0]) <= block_size + 1][-1:]
 
 
@@ -154,7 +155,9 @@ def test_held_out_text_in_a_rejected_answer_drops_the_pair(run, tmp_path, prose)
 
 def test_documents_get_their_roles_and_plain_ones_stay_plain(tmp_path, ours):
     snapshot = snapshot_of(tmp_path / "raw", ["Prose", chat("Hi"), "More", chat("Hi", "Yo")])
-    encoder = chat_encoder(ours["chatml"], "chatml", [snapshot], setting="shards.x")
+    encoder = chat_encoder(
+        ShardSettings(source="raw", tokenizer=str(ours["chatml"]), template="chatml"), [snapshot]
+    )
     rows, ids = encoder.documents(snapshot.pieces[0].read(), Tally())
     asked = f"<|im_start|>user\nHi{END}\n"
     texts = ["Prose", asked, "More", f"{asked}<|im_start|>assistant\nYo{END}\n"]
@@ -163,7 +166,9 @@ def test_documents_get_their_roles_and_plain_ones_stay_plain(tmp_path, ours):
         texts,
     )
     plain = snapshot_of(tmp_path / "plain", ["Prose"])
-    encoder = chat_encoder(ours["chatml"], "tokenizer", [plain], setting="shards.x")
+    encoder = chat_encoder(
+        ShardSettings(source="raw", tokenizer=str(ours["chatml"]), template="tokenizer"), [plain]
+    )
     assert encoder.documents(plain.pieces[0].read(), Tally())[1].to_lists() == ids.to_lists()[:1]
 
 

@@ -41,7 +41,7 @@ def test_one_weight_changes_neither_another_sample_nor_the_validation_split(tmp_
 def test_the_validation_split_is_the_same_for_another_tokenizer(tmp_path, ours):
     held_out = []
     for template in ("chatml", "tags"):
-        build(tmp_path, ours[template], numbered(100), template_name=template, validation_fraction=0.1)
+        build(tmp_path, ours[template], numbered(100), template=template, validation_fraction=0.1)
         held_out.append(lines(tmp_path, "chats", "validation"))
     assert held_out[0] == held_out[1] and len(held_out[0]) == 10
 

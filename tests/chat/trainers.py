@@ -27,7 +27,7 @@ PAIRS = [
 def exported(folder, tokenizer, rows, *, kind="sft", **flags):
     from datasets import load_dataset
 
-    build(folder, tokenizer, rows, template_name="tokenizer", kind=kind)
+    build(folder, tokenizer, rows, template="tokenizer", kind=kind)
     (folder / "export").mkdir()
     pq.write_table(export_rows(folder / "sft", "train", **flags).read_all(), folder / "export/train.parquet")
     return load_dataset(str(folder / "export"), cache_dir=str(folder / "cache"))["train"]

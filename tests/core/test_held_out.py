@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.core.documents import Tally, documents, text_of_turns, with_chat
+from corpusmill.chat.chat import text_of_turns
+from corpusmill.core.documents import Tally, documents, with_chat
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import write_snapshot
 from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, is_dropped, open_held_out, write_held_out

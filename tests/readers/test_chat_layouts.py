@@ -7,9 +7,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from corpusmill.chat.chat import UnusableChat
+from corpusmill.chat.chat import UnusableChat, map_chat_texts, prompts_of, text_of_turns
 from corpusmill.chat.layouts import parse_chat, read_chat
-from corpusmill.core.documents import TURNS, map_chat_texts, prompts_of, rejected_texts
+from corpusmill.core.documents import TURNS
 from corpusmill.core.errors import CorpusmillError
 from tests.readers.reading import column, jsonl, snapshot_of
 from tests.readers.test_chats import ANSWERED, ASKED, CALL, MESSAGES, RENDERED_CALL, turns
@@ -296,5 +296,6 @@ def test_prompts_end_at_the_first_answer_to_the_user():
 def test_the_texts_inside_the_chat_column():
     cell = read_chat({"prompt": "Hi", "chosen": "Hello", "rejected": "Go away"}).extra
     changed = map_chat_texts(cell, str.upper)
-    assert rejected_texts(pa.array([cell, None, changed])).to_pylist() == ["Hi\nGo away", None, "HI\nGO AWAY"]
+    rejected = [text_of_turns(json.loads(each)["rejected"]["turns"]) for each in (cell, changed)]
+    assert rejected == ["Hi\nGo away", "HI\nGO AWAY"]
     assert json.loads(changed)["rejected"]["turns"][0]["role"] == "user"

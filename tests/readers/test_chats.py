@@ -5,9 +5,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corpusmill.chat.chat import UnusableChat
+from corpusmill.chat.chat import ROLES, UnusableChat
 from corpusmill.chat.layouts import CHAT_FIELDS, may_be_chat, parse_chat
-from corpusmill.core.documents import ROLES, TURNS
+from corpusmill.core.documents import TURNS
 
 ASKED = {"role": "user", "content": "Hi"}
 ANSWERED = {"role": "assistant", "content": "Hello"}
