@@ -12,38 +12,42 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
+from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeVar, get_args, get_origin
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, run_for_user
 from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json, write_receipts
 from corpusmill.core.parallel import worker_count
-from corpusmill.settings.params import Params as Params
-from corpusmill.settings.params import load_params as load_params
+from corpusmill.project import revisions
+from corpusmill.settings import params as params_file
+from corpusmill.settings.params import Params, Sources
 
 Settings = TypeVar("Settings")
 
 _LOCKS = Path(".dvc/tmp/corpusmill")
+_LONGEST_NAME = 200  # of a lock file, which leaves room for a suffix within a file system's 255
 
 
 def run_stage(main: Callable[..., None]) -> None:
-    """Call `main` with the command line's arguments, which dvc.yaml supplies."""
+    """Call `main` with the command line's arguments, which dvc.yaml supplies.
+
+    The stage is refused first if params.yaml lacks it, or if the installed libraries don't fit the project.
+    """
+    script = Path(sys.argv[0]).stem
 
     def start() -> None:
-        names, script = _arguments(inspect.signature(main)), Path(sys.argv[0]).stem
-        if script not in layout.UNREVISED:
-            from corpusmill.project.revisions import refuse_other_behaviour  # it brings the YAML parser
-
-            refuse_other_behaviour([script])
+        names = _arguments(inspect.signature(main))
         _limit_library_threads(worker_count())
         _exit_on_signals()
-        gc.freeze()
-        if not layout.PARAMS.exists():  # `main` says so, and a stray folder gets no files
+        gc.freeze()  # so that the collector never searches what the imports made
+        _refuse_unfit(script, names)
+        if not layout.PARAMS.exists():  # a stray folder gets no lock and no scratch folder
             main(*names)
             return
-        stage = re.sub(r"[^\w@.-]", "_", "@".join([script, *names]))[:200]
+        stage = re.sub(r"[^\w@.-]", "_", "@".join([script, *names]))[:_LONGEST_NAME]
         # Temporary files go beside the outputs, where there is room for data.
         with _only_run(stage), unfinished(layout.DATA / f"{stage}.scratch") as scratch:
             scratch.mkdir()
@@ -55,11 +59,78 @@ def run_stage(main: Callable[..., None]) -> None:
                 before_publishing.clear()
         gc.freeze()  # or Python searches all that the stage made for cycles, only to exit
 
-    run_for_user(start)
+    run_for_user(start, f"The stage {script}")
+
+
+def load_params() -> Params:
+    """Return the project's settings. `run_stage` has parsed them already, so this costs a script nothing."""
+    return _parsed(layout.PARAMS.read_bytes()) if layout.PARAMS.is_file() else params_file.load_params()
+
+
+def present(settings: Settings | None, key: str) -> Settings:
+    """Return the settings of a section that params.yaml may leave out, or stop if it does."""
+    if settings is None:
+        raise CorpusmillError(f"params.yaml has no `{key}` section. Add it, or run `corpusmill sync`.")
+    return settings
+
+
+def entry(section: Mapping[str, Settings], key: str, name: str) -> Settings:
+    """The settings of one `foreach` stage."""
+    if name not in section:
+        raise CorpusmillError(f"params.yaml: {key} has no entry {name!r}. It has: {', '.join(section)}.")
+    return section[name]
+
+
+def write_metrics(metrics: Mapping[str, Any], stage: str, name: str | None = None) -> None:
+    """Write the metrics of a stage, or of one entry of a stage."""
+    write_json(layout.metrics_path(stage, name), metrics)
+
+
+def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
+    """Write the card and the metrics of a new snapshot."""
+    write_json(layout.card_path(source), manifest)
+    omitted = {"format_version", "length_histogram", "pieces"}
+    write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)
+
+
+@lru_cache(maxsize=1)
+def _parsed(content: bytes) -> Params:
+    return params_file.parse_params(content)
+
+
+def _refuse_unfit(script: str, names: list[str]) -> None:
+    """Stop one of our stages that params.yaml lacks, or that the installed libraries can't run as pinned."""
+    revisions.refuse_other_behaviour([script])
+    section, has_entries = _section_of(script)
+    recorded, _ = revisions.read_record()
+    is_users_own = bool(recorded) and script in revisions.installed() and script not in recorded
+    if section is None or is_users_own:
+        return
+    entries = {each.name: each for each in load_params().entries() if each.section == section}
+    if not entries:
+        raise CorpusmillError(f"params.yaml has no `{section}` section. Add it, or run `corpusmill sync`.")
+    if (name := names[0] if has_entries else None) not in entries:
+        known = ", ".join(map(str, entries))
+        raise CorpusmillError(f"params.yaml: {section} has no entry {name!r}. It has: {known}.")
+    entry = entries[name]
+    stage = next(stage for stage in entry.settings.STAGES if stage.name == script)
+    revisions.refuse_unfit_libraries(entry, stage)
+
+
+def _section_of(script: str) -> tuple[str | None, bool]:
+    """Return the section of params.yaml that a script builds, and whether the section has named entries."""
+    if script == "held_out":  # a plain mapping, with no model of its own
+        return script, False
+    for prefix, parent in (("sources.", Sources), ("", Params)):
+        for name, field in parent.model_fields.items():
+            stages = [stage for kind in get_args(field.annotation) for stage in getattr(kind, "STAGES", ())]
+            if any(stage.name == script for stage in stages):
+                return prefix + name, get_origin(field.annotation) is dict
+    return None, False
 
 
 def _arguments(signature: inspect.Signature) -> list[str]:
-    """Options after the names are for DVC, which sees some things, such as a mapping's order, only there."""
+    """Return the arguments for `main`. Options after them only tell DVC of changes, such as a new order."""
     for arguments in (sys.argv[1:], list(takewhile(lambda word: not word.startswith("--"), sys.argv[1:]))):
         with suppress(TypeError):
             signature.bind(*arguments)
@@ -70,7 +141,7 @@ def _arguments(signature: inspect.Signature) -> list[str]:
 
 @contextmanager
 def _only_run(stage: str) -> Iterator[None]:
-    """Two runs of a stage would write into each other's unfinished files."""
+    """Lock a stage, since two runs would write into each other's unfinished files."""
     from zc.lockfile import LockError, LockFile
 
     try:
@@ -101,31 +172,7 @@ def _exit_on_signals() -> None:
 
 
 def _limit_library_threads(count: int) -> None:
+    """Hold the tokenizers and Arrow to the number of workers that the user allows."""
     os.environ["RAYON_NUM_THREADS"] = str(count)
     if pyarrow := sys.modules.get("pyarrow"):
         pyarrow.set_cpu_count(count)
-
-
-def present(settings: Settings | None, key: str) -> Settings:
-    """The settings of a stage that has a section to itself."""
-    if settings is None:
-        raise CorpusmillError(f"params.yaml has no `{key}` section. Add it, or run `corpusmill sync`.")
-    return settings
-
-
-def entry(section: Mapping[str, Settings], key: str, name: str) -> Settings:
-    """The settings of one `foreach` stage."""
-    if name not in section:
-        raise CorpusmillError(f"params.yaml: {key} has no entry {name!r}. It has: {', '.join(section)}.")
-    return section[name]
-
-
-def write_metrics(metrics: Mapping[str, Any], stage: str, name: str | None = None) -> None:
-    write_json(layout.metrics_path(stage, name), metrics)
-
-
-def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
-    """Write the card and the metrics of a new snapshot."""
-    write_json(layout.card_path(source), manifest)
-    omitted = {"format_version", "length_histogram", "pieces"}
-    write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)

@@ -1,12 +1,11 @@
 """Download a published tokenizer at a fixed revision."""
 
-from corpusmill.stage import entry, layout, load_params, run_stage, write_metrics
+from corpusmill.stage import layout, load_params, run_stage, write_metrics
 from corpusmill.steps import download_tokenizer, load_tokenizer, record_commit, recorded_commit
 
 
 def main(name: str) -> None:
-    params = load_params()
-    settings, folder = entry(params.pretrained, "pretrained", name), layout.pretrained_path(name)
+    settings, folder = load_params().pretrained[name], layout.pretrained_path(name)
     repo, revision = settings.repo, settings.revision
     known = recorded_commit(repo, revision, repo_type="model")
     commit = download_tokenizer(repo, revision, folder, setting=f"pretrained.{name}", commit=known)

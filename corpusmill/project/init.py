@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill.core import layout
-from corpusmill.core.errors import CorpusmillError, printable, warn
+from corpusmill.core.errors import REQUIREMENTS, CorpusmillError, extra_of, library_name, printable, warn
+from corpusmill.project import revisions
 from corpusmill.project.editing import REMOVED, with_changes
 from corpusmill.project.sync import sync, template_root
 from corpusmill.settings.base import HUB_REPO
@@ -67,7 +68,6 @@ corpusmill show --find TEXT       # is this in the data, and where from?
 Commit everything that git does not ignore. `dvc push` stores the data, once you have added a remote.
 """,
 }
-REQUIREMENTS = Path("requirements.txt")
 
 _DATA_SUFFIX = re.compile(
     r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip)$", re.I
@@ -104,7 +104,7 @@ def project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> 
                 )
             content = with_changes(content, _reading(parse_params(content), names[index], flag, data, root))
     files = {name: text.encode() for name, text in FILES.items()}
-    files |= {layout.PARAMS.name: content, REQUIREMENTS.name: requirements().encode()}
+    files |= {layout.PARAMS.name: content, REQUIREMENTS.name: requirements(parse_params(content)).encode()}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         sync(parse_params(content))
         return {path.as_posix(): path.read_bytes() for path in Path().rglob("*") if path.is_file()} | files
@@ -150,25 +150,34 @@ def _reading(params: Params, name: str, flag: str, data: str, root: Path) -> dic
     return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
 
 
-def requirements(current: str = "") -> str:
-    """Where this corpusmill came from and the versions that it was tested with, then the user's own lines."""
-    tested = (template_root() / REQUIREMENTS).read_text("utf-8").splitlines()
-    ours = [_origin(), *(line for line in tested if _package(line))]
-    names = {"corpusmill", *map(_package, ours)}
+def requirements(params: Params, current: str = "") -> str:
+    """Return a project's requirements.txt: corpusmill's origin, the pins, then the user's own lines.
+
+    Each library is pinned as it is installed, else as it was tested. An extra's libraries are left out
+    unless the project uses them or `current` has them.
+    """
+    used = {
+        library
+        for entry in params.entries()
+        for stage in entry.settings.STAGES
+        for library in revisions.libraries_used(entry, stage)
+    }
+    used |= set(map(library_name, current.splitlines()))
+    extras = {None, *map(extra_of, used)}
+    ours = {"corpusmill": _origin()}
+    for line in (template_root() / REQUIREMENTS).read_text("utf-8").splitlines():
+        if (library := library_name(line)) and extra_of(library) in extras:
+            version = revisions.installed_version(library)
+            ours[library] = re.sub(r"==[^;\s]+", f"=={version}", line) if version else line
     theirs = [
-        line for line in current.splitlines() if _package(line) not in names and not _is_our_comment(line)
+        line for line in current.splitlines() if library_name(line) not in ours and not _is_our_comment(line)
     ]
-    return "\n".join(["# The tested versions. `corpusmill upgrade` renews them.", *ours, *theirs]) + "\n"
-
-
-def _package(line: str) -> str:
-    """The name that a requirement starts with, as pip compares names. A comment has none."""
-    found = re.match(r"[A-Za-z0-9][\w.-]*", line)
-    return re.sub(r"[-_.]+", "-", found[0]).lower() if found else ""
+    heading = "# The versions that give this project's bytes. `corpusmill upgrade` pins the installed ones."
+    return "\n".join([heading, *ours.values(), *theirs]) + "\n"
 
 
 def _is_our_comment(line: str) -> bool:
-    return line.startswith(("# The tested versions.", "# Install corpusmill"))
+    return line.startswith(("# The tested versions.", "# The versions that give", "# Install corpusmill"))
 
 
 def _origin() -> str:

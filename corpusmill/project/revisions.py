@@ -1,10 +1,13 @@
-"""Revisions: a number for each kind of stage, which stands for its behaviour.
+"""Make sure that a stage gives the project's bytes, by corpusmill's revisions and by library versions.
 
-DVC can't see into an installed library. So a project records the revisions that built it, its stanzas
-list them as params, and a stage refuses to run on a library that has another.
+DVC can't see into an installed library. So each kind of stage has a revision, a number that stands for its
+behaviour. A project records the revisions that built it, its stanzas list them as params, and a stage refuses
+to run on a corpusmill that has another. Other libraries are pinned in the project's requirements.txt, and a
+stage checks only those that it uses.
 """
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+import re
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,11 +15,35 @@ from typing import Any
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
-from corpusmill.core.errors import CorpusmillError, first_line
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError, extra_of, first_line, needs_extras, project_pins
 from corpusmill.core.files import check_version
+from corpusmill.settings.artifacts import QualitySettings, SFTSettings, ShardSettings
+from corpusmill.settings.base import Entry, Stage
+from corpusmill.settings.evaluation import CompareSettings
+from corpusmill.settings.inputs import ReadSettings
+from corpusmill.settings.params import Params
+from corpusmill.settings.sources import CuratedSource, MixedSource, SelectedSource
+from corpusmill.tokens.definitions import find_definition
 
 FORMAT_VERSION = 1
 RECORD = Path("revisions.yaml")
+# Another version of one of these could change an output. That of any other library is not checked.
+DECIDE_BYTES = frozenset(
+    {"pyarrow", "tokenizers", "gigatoken", "sentencepiece", "rensa", "pycld2"}
+    | {"fastwarc", "resiliparse", "trafilatura", "pypdf"}
+)
+
+_BPE = ("tokenizers", "gigatoken")
+# What a stage uses whatever its settings are. Arrow counts where it writes the output's bytes.
+_ALWAYS_USED = {
+    **dict.fromkeys(["ingest", "curate", "custom", "score", "selected", "mix", "held_out"], ("pyarrow",)),
+    **dict.fromkeys(["holdout", "corpus", "communication", "quality"], ("pyarrow",)),
+    **dict.fromkeys(["sft", "chat_sets", "shards"], ("pyarrow",)),
+    **dict.fromkeys(["tokenizer", "vocab_bundle"], _BPE),
+    "fetch": ("pyarrow", "datasets"),
+    "probe": ("torch",),
+}
 _IN_LIBRARY = Path("corpusmill/project/revisions.yaml")
 _NOTHING_LOST = "`dvc checkout` brings back any output that DVC has just removed."
 _HEADING = """\
@@ -26,21 +53,23 @@ _HEADING = """\
 
 
 def holds_library() -> bool:
-    """Whether this project is corpusmill's own repository, whose scripts and revisions are the originals."""
+    """Return whether this project is corpusmill's own repository with the original scripts and revisions."""
     return _IN_LIBRARY.is_file()
 
 
 def project_file() -> Path:
+    """Return the file that holds this project's revisions."""
     return _IN_LIBRARY if holds_library() else RECORD
 
 
 @cache
 def installed() -> dict[str, int]:
+    """Return the revision of each kind of stage in the installed corpusmill."""
     return dict(YAML(typ="safe").load(Path(__file__).with_name(_IN_LIBRARY.name)))
 
 
 def read_record() -> tuple[dict[str, int], dict[str, str]]:
-    """The project's revisions, and the hash of each script as we wrote it."""
+    """Return the project's revisions, and the hash of each script as we wrote it."""
     if not (path := project_file()).is_file():
         return {}, {}
     try:
@@ -55,7 +84,7 @@ def read_record() -> tuple[dict[str, int], dict[str, str]]:
 
 
 def record_bytes(stages: Collection[str], scripts: Mapping[str, str]) -> bytes:
-    """The record of a project that has these stages, at the installed revisions."""
+    """Return the record of a project that has these stages, at the installed revisions."""
     lines = [f"format_version: {FORMAT_VERSION}"]
     lines += [f"{stage}: {number}" for stage, number in installed().items() if stage in stages]
     lines += ["scripts:", *(f'  {name}: "{digest}"' for name, digest in sorted(scripts.items()))]
@@ -77,22 +106,148 @@ def refuse_other_behaviour(stages: Iterable[str]) -> None:
             f"It has other revisions: {changes}. "
             f"To keep the data, run `pip install -r requirements.txt`.{upgrade} {_NOTHING_LOST}"
         )
-    if stages and (unpinned := list(_other_libraries())):
-        raise CorpusmillError(
-            f"The installed libraries would give other data than this project's: {', '.join(unpinned)}. "
-            f"Run `pip install -r requirements.txt`. {_NOTHING_LOST}"
-        )
 
 
-def _other_libraries() -> Iterator[str]:
-    """We pin exactly the libraries that decide an output's bytes."""
+def libraries_used(entry: Entry, stage: Stage) -> list[str]:
+    """Return the libraries that an entry's stage uses, of those that are optional or decide its bytes."""
+    used = list(_ALWAYS_USED.get(stage.name, ()))
+    for each in entry.settings.inputs(entry, stage):
+        if each.role == "tokenizer":
+            saved_as = find_definition(each.path)
+            is_sentencepiece = saved_as is not None and saved_as[1] == "sentencepiece"
+            used += ("sentencepiece", "protobuf") if is_sentencepiece else _BPE
+    match stage.name, entry.settings:
+        case _, ReadSettings() as source:
+            used += _readers(source)
+        case "curate", CuratedSource(language=language, dedup=dedup):
+            used += ["pycld2"] if language else []
+            used += ["rensa"] if dedup == "near" else []
+        case _, MixedSource(dedup="near"):
+            used += ["rensa"]
+        case "score", SelectedSource(model=str()):
+            used += ["torch", "transformers"]
+        case _, SFTSettings(template="tokenizer") | ShardSettings(template="tokenizer"):
+            used += ["transformers"]
+        case _, QualitySettings(shuffle="tokens") | CompareSettings(model="transformer"):
+            used += ["torch"]
+    return list(dict.fromkeys(used))
+
+
+def missing_extras(params: Params) -> list[str]:
+    """Return advice for each stage that has yet to run and needs an extra that is not installed."""
+    return _of_stages_to_run(params, _lacks_extras)
+
+
+def refuse_missing_extras(params: Params) -> None:
+    """Stop a build that would fail for lack of an extra. A stage whose output was pulled needs none."""
+    if advice := missing_extras(params):
+        raise CorpusmillError("\n".join(advice))
+
+
+def refuse_other_versions(params: Params) -> None:
+    """Stop a build in which a stage would run on another version of a library than the project pins."""
+    if advice := _of_stages_to_run(params, _has_other_versions):
+        raise CorpusmillError("\n".join(advice))
+
+
+def refuse_unfit_libraries(entry: Entry, stage: Stage) -> None:
+    """Stop a stage that has just started, if a library that it uses is missing or has another version."""
+    used = libraries_used(entry, stage)
+    if advice := _lacks_extras(entry.key, used) or _has_other_versions(entry.key, used):
+        raise CorpusmillError(f"{advice} {_NOTHING_LOST}")
+
+
+def installed_version(library: str) -> str | None:
+    """Return a library's version without a local part such as `+cpu`, or None if it is not installed."""
     from importlib import metadata
 
-    for ours in list(metadata.distributions(name="corpusmill"))[:1]:
-        for requirement in ours.requires or []:
-            name, _, pinned = requirement.partition("==")
-            for library in (
-                list(metadata.distributions(name=name))[:1] if pinned and ";" not in requirement else []
-            ):
-                if library.version != pinned:
-                    yield f"{name} is {library.version}, not {pinned}"
+    try:
+        return metadata.version(library).partition("+")[0]
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def _readers(source: ReadSettings) -> Iterator[str]:
+    """Yield the libraries that read a source. A file that only its content gives away is not foreseen."""
+    if source.html == "careful":
+        yield "trafilatura"
+    if source.html:
+        yield "resiliparse"
+
+
+def _lacks_extras(key: str, used: list[str]) -> str | None:
+    extras = [extra for library in used if (extra := extra_of(library)) and not installed_version(library)]
+    return needs_extras(key, extras) if extras else None
+
+
+def _has_other_versions(key: str, used: list[str]) -> str | None:
+    pins = project_pins()
+    differing = [
+        f"{library} is {version}, not {pins[library]}"
+        for library in used
+        if library in DECIDE_BYTES and library in pins
+        if (version := installed_version(library)) and _release(version) != _release(pins[library])
+    ]
+    if not differing:
+        return None
+    return (
+        f"{key} could get other data from the installed libraries: {', '.join(differing)}. Run "
+        "`pip install -r requirements.txt`, or accept the installed version by pinning it in that file."
+    )
+
+
+def _release(version: str) -> str:
+    """Return a version as pip compares it, for which 22.0 is 22.0.0."""
+    return re.sub(r"(\.0)+$", "", version.partition("+")[0])
+
+
+def _of_stages_to_run(params: Params, fault_of: Callable[[str, list[str]], str | None]) -> list[str]:
+    """Return what `fault_of` finds in the libraries of each stage that is not built yet."""
+    faults = {
+        (entry.key, stage.name): fault
+        for entry in params.entries()
+        for stage in entry.settings.STAGES
+        if (fault := fault_of(entry.key, libraries_used(entry, stage)))
+    }
+    unbuilt = _unbuilt_stages(params) if faults else set()
+    return list(dict.fromkeys(fault for stage, fault in faults.items() if stage in unbuilt))
+
+
+def _unbuilt_stages(params: Params) -> set[tuple[str, str]]:
+    """Return each entry and stage that dvc.lock lacks or has at other settings, and all that read them.
+
+    Changed files are not looked at, since DVC alone can hash them quickly. Their stage checks for itself.
+    """
+    try:
+        runs = dict(YAML(typ="safe").load(layout.LOCK)["stages"])
+        settings = YAML(typ="safe").load(layout.PARAMS)
+    except (OSError, YAMLError, KeyError, TypeError):
+        runs, settings = {}, {}
+
+    def is_built(entry: Entry, stage: Stage) -> bool:
+        if (run := runs.get(f"{stage.name}@{entry.name}" if entry.name else stage.name)) is None:
+            return False
+        locked = run.get("params", {}).get(layout.PARAMS.name, {})
+        return all(_setting_at(settings, key) == value for key, value in locked.items())
+
+    waiting = [(entry, stage) for entry in params.entries() for stage in entry.settings.STAGES]
+    unbuilt: set[tuple[str, str]] = set()
+    changing: list[Path] = []
+    while found := [
+        (entry, stage)
+        for entry, stage in waiting
+        if (entry.key, stage.name) not in unbuilt
+        if not is_built(entry, stage)
+        or any(
+            each.path.is_relative_to(out) for each in entry.settings.inputs(entry, stage) for out in changing
+        )
+    ]:
+        unbuilt |= {(entry.key, stage.name) for entry, stage in found}
+        changing += [output.path for entry, _ in found for output in entry.settings.outputs(entry)]
+    return unbuilt
+
+
+def _setting_at(settings: Any, key: str) -> Any:
+    for part in key.split("."):
+        settings = settings.get(part) if isinstance(settings, dict) else None
+    return settings

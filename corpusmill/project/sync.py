@@ -21,8 +21,8 @@ _PACKAGE = Path(__file__).resolve().parent.parent
 
 
 def template_root() -> Path:
-    """The folder that a wheel installs beside the package, else the checkout that holds it."""
-    installed = _PACKAGE.with_name("corpusmill_template")
+    """The folder that a wheel installs inside the package, else the checkout that holds it."""
+    installed = _PACKAGE / "template"
     return installed if installed.is_dir() else _PACKAGE.parent
 
 
@@ -61,6 +61,7 @@ def sync(params: Params) -> list[str]:
             "This project holds its own copy of corpusmill. Run `corpusmill upgrade` first."
         )
     revisions.refuse_other_behaviour(wanted["stages"])
+    revisions.refuse_other_versions(params)
     edited = synced(text, wanted)
     if not revisions.holds_library():
         _write_scripts(wanted["stages"])
@@ -74,6 +75,8 @@ def sync(params: Params) -> list[str]:
 def refuse_unsynced(params: Params) -> None:
     text, stages = read_pipeline(), pipeline(params)["stages"]
     revisions.refuse_other_behaviour(stages)
+    revisions.refuse_missing_extras(params)
+    revisions.refuse_other_versions(params)
     # A `demo` that nothing reads does no harm, so pointing a path at one's own data needs no sync.
     stale = [name for name in stale_stages(text, stages) if name != "demo" or name in stages]
     if stale and layout.PIPELINE.exists():

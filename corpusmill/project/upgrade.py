@@ -151,7 +151,7 @@ def _renew_requirements(upgrade: Upgrade) -> None:
         raise CorpusmillError(
             "requirements.txt is not UTF-8. Save it as UTF-8, and run this again."
         ) from None
-    renewed = starter.requirements(current)
+    renewed = starter.requirements(upgrade.params, current)
     if lost := [line for line in current.splitlines() if line not in renewed.splitlines() and line[0] != "#"]:
         upgrade.notes.append(f"requirements.txt: newer lines take the place of {', '.join(lost)}.")
     upgrade.write(starter.REQUIREMENTS, renewed.encode())
