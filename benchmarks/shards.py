@@ -15,6 +15,7 @@ from corpusmill.core.arrays import Ids
 from corpusmill.core.files import read_json
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.hub.models import download_tokenizer
+from corpusmill.settings.tokenizers import PretrainedSettings
 
 MEGABYTES = 1700
 SNAPSHOT, SHARDS = "data/raw/speeches", "data/shards/pretrain"
@@ -39,7 +40,7 @@ def run(inputs: Inputs) -> None:
 
     for name, repo in PUBLISHED.items():
         if not (folder / name).exists():
-            download_tokenizer(repo, "main", folder / name, setting=name)
+            download_tokenizer(PretrainedSettings(repo=repo).at(name), folder / name)
         task = f"`shards`, {size} with {name}'s tokenizer"
         _beside_slow_peer(folder, task, _shards(folder, name, "megatron"), "tokenizers", name)
     shutil.rmtree(folder / SHARDS)

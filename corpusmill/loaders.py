@@ -1,4 +1,8 @@
-"""Load chat data, shards and streams as torch datasets."""
+"""Load chat data, shards and streams as torch datasets.
+
+The files are memory-mapped, so they open at once and a loader's workers share the pages. This module needs
+only NumPy, Arrow and torch, so a trainer's environment can take corpusmill with `pip install --no-deps`.
+"""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,54 +10,22 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
-from torch.utils.data import Dataset
 
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.artifacts.shard_formats import open_shards
 from corpusmill.artifacts.token_files import Joined
 from corpusmill.core.arrays import Ids
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.errors import CorpusmillError, naming_extras
 from corpusmill.sft.store import IGNORED, open_split
 
-# MERGED Whether a model keeps the examples of a packed row apart.
-
-_LENGTH = 8  # of each example
-
-
-def packing_leaks(model: Any) -> bool:
-    """True if a `transformers` model lets one packed example see another. It must then get no packed rows.
-
-    It changes the first example of a row and looks at the logits of the second, with the batch that
-    `PackedCollator()` makes. The model's weights and its training mode stay as they were.
-    """
+with naming_extras("corpusmill.loaders"):
     import torch
+    from torch import Tensor
+    from torch.nn.utils.rnn import pad_sequence
+    from torch.utils.data import Dataset
 
-    ids = torch.arange(3, 3 + 2 * _LENGTH, device=model.device)
-    changed = torch.cat([ids[:_LENGTH] + 2 * _LENGTH, ids[_LENGTH:]])
-    positions = torch.arange(_LENGTH, device=model.device).repeat(2)[None]
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            before, after = (
-                model(input_ids=row[None], position_ids=positions, use_cache=False).logits[0, _LENGTH:]
-                for row in (ids, changed)
-            )
-    except TypeError as error:
-        if "position_ids" not in str(error):
-            raise
-        return True
-    finally:
-        model.train(was_training)
-    return not torch.allclose(before, after, rtol=1e-4, atol=1e-5)
-
-
-# MERGED torch datasets over chat data, shards and streams.
-#
-# They are memory-mapped, so they open at once and workers share the pages.
+_PROBE_LENGTH = 8  # of each of the two examples that `packing_leaks` makes
+_FIRST_PLAIN_ID = 3  # most vocabularies keep the ids below it for special tokens
 
 
 class TokenDataset(Dataset[dict[str, Tensor]]):
@@ -81,19 +53,6 @@ class TokenDataset(Dataset[dict[str, Tensor]]):
         start = range(len(self))[index] * self.block_size
         ids = torch.from_numpy(self._ids.read(start, start + self.block_size).astype(np.int64))
         return {"input_ids": ids, "labels": ids.clone()}
-
-
-def _token_splits(path: Path) -> dict[str, Joined]:
-    contents = open_artifact(path)
-    if contents.kind not in ("shards", "stream"):
-        instead = "SFTDataset" if contents.kind == "sft" else "np.load"
-        raise CorpusmillError(
-            f"{path} is neither a folder of shards nor a .pt stream. Open it with {instead}."
-        )
-    splits = {name: Joined(split.files) for name, split in contents.splits.items()}
-    if contents.kind == "shards":
-        splits |= {f"held_out/{name}": ids for name, ids in open_shards(path).held_out.items()}
-    return splits
 
 
 class SFTDataset(Dataset[tuple[Tensor, Tensor, Tensor]]):
@@ -144,7 +103,7 @@ class PackedSFTDataset(Dataset[dict[str, Tensor]]):
 
 @dataclass(frozen=True, kw_only=True)
 class PackedCollator:
-    """Batches rows of `PackedSFTDataset` so that no example attends to another.
+    """A collator for rows of `PackedSFTDataset`, with which no example attends to another.
 
     For sdpa and eager attention the rows are padded and stacked. For FlashAttention they are joined
     into one, with `cu_seq_lens`. `transformers` reads the bounds from `position_ids` only when there
@@ -155,6 +114,45 @@ class PackedCollator:
 
     def __call__(self, rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
         return (_joined(rows) if self.flash_attention else _stacked(rows)) | {"use_cache": False}
+
+
+def packing_leaks(model: Any) -> bool:
+    """Return whether a `transformers` model lets one packed example see another. If so, don't pack its rows.
+
+    It changes the first example of a row and looks at the logits of the second, with the batch that
+    `PackedCollator()` makes. The model's weights and its training mode stay as they were.
+    """
+    ids = torch.arange(2 * _PROBE_LENGTH, device=model.device) + _FIRST_PLAIN_ID
+    changed = torch.cat([ids[:_PROBE_LENGTH] + 2 * _PROBE_LENGTH, ids[_PROBE_LENGTH:]])
+    positions = torch.arange(_PROBE_LENGTH, device=model.device).repeat(2)[None]
+    was_training = model.training
+    model.eval()
+    try:
+        with torch.no_grad():
+            before, after = (
+                model(input_ids=row[None], position_ids=positions, use_cache=False).logits[0, _PROBE_LENGTH:]
+                for row in (ids, changed)
+            )
+    except TypeError as error:
+        if "position_ids" not in str(error):
+            raise
+        return True
+    finally:
+        model.train(was_training)
+    return not torch.allclose(before, after, rtol=1e-4, atol=1e-5)
+
+
+def _token_splits(path: Path) -> dict[str, Joined]:
+    contents = open_artifact(path)
+    if contents.kind not in ("shards", "stream"):
+        instead = "SFTDataset" if contents.kind == "sft" else "np.load"
+        raise CorpusmillError(
+            f"{path} is neither a folder of shards nor a .pt stream. Open it with {instead}."
+        )
+    splits = {name: Joined(split.files) for name, split in contents.splits.items()}
+    if contents.kind == "shards":
+        splits |= {f"held_out/{name}": ids for name, ids in open_shards(path).held_out.items()}
+    return splits
 
 
 def _stacked(rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:

@@ -6,12 +6,11 @@ from corpusmill.steps import download_tokenizer, load_tokenizer, record_commit, 
 
 def main(name: str) -> None:
     settings, folder = load_params().pretrained[name], layout.pretrained_path(name)
-    repo, revision = settings.repo, settings.revision
-    known = recorded_commit(repo, revision, repo_type="model")
-    commit = download_tokenizer(repo, revision, folder, setting=f"pretrained.{name}", commit=known)
+    known = recorded_commit(settings.repo, settings.revision, repo_type="model")
+    commit = download_tokenizer(settings, folder, commit=known)
     tokenizer = load_tokenizer(folder, fast=False)
-    record_commit(repo, revision, commit, repo_type="model")
-    write_metrics({"repo": repo, "commit": commit, **tokenizer.as_metrics()}, "pretrained", name)
+    record_commit(settings.repo, settings.revision, commit, repo_type="model")
+    write_metrics({"repo": settings.repo, "commit": commit, **tokenizer.as_metrics()}, "pretrained", name)
 
 
 if __name__ == "__main__":

@@ -13,13 +13,13 @@ from pathlib import Path
 
 # The libraries of each extra, as pyproject.toml lists them.
 EXTRAS = {
-    "torch": ("torch>=2.9.1",),
+    "torch": ("torch",),
     "chat": ("transformers>=4.57.1,<6",),
-    "hub": ("datasets>=4.4.1,<6", "socksio>=1"),
+    "hub": ("datasets>=4.0,<6", "socksio>=1"),
     "crawl": ("fastwarc>=2.1,<3", "resiliparse>=2.1,<3"),
     "language": ("pycld2>=0.42",),
     "pdf": ("pypdf>=7.4.2",),
-    "sentencepiece": ("sentencepiece>=0.2.3", "protobuf>=5"),
+    "sentencepiece": ("sentencepiece>=0.2.3", "protobuf>=5.29"),
     "careful": ("trafilatura>=2.4,<3",),
     "ray": ("ray[client]>=2.61,<3",),
     "s3": ("dvc-s3>=3.3,<4",),

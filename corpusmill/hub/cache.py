@@ -1,11 +1,14 @@
-"""Remember what came from the Hub: downloads beside Hugging Face's cache, and commits in the project."""
+"""Remember what came from the Hub: downloads beside Hugging Face's cache, and commits in the project.
+
+A commit's files never change, so projects share the downloads. commits.json holds the commit that each branch
+had when the project first read it, so that a rerun reads the same. A stage's metrics can't hold that, since
+DVC removes them before it runs the stage.
+"""
 
 import hashlib
-import json
 import os
 import re
 import uuid
-from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from huggingface_hub import constants
@@ -13,17 +16,17 @@ from huggingface_hub import constants
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import read_json, write_json
 
-# MERGED Downloads live beside Hugging Face's own cache, outside the project. A commit's files never change.
-
+FILE = Path("commits.json")
 _VERSION = "v1"  # in the path, so that releases with different layouts can share a disk
 
 
 def commit_folder(dataset: str, commit: str) -> Path:
+    """Return the folder for what was downloaded of a dataset at one commit."""
     return Path(constants.HF_ASSETS_CACHE, "corpusmill", _VERSION, dataset.replace("/", "--"), commit)
 
 
 def key(*parts: object) -> str:
-    """A safe file name for names that the Hub chose."""
+    """Return a safe file name for names that the Hub chose."""
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:24]
 
 
@@ -38,37 +41,18 @@ def store(path: Path, content: bytes) -> None:
         unfinished.unlink(missing_ok=True)
 
 
-# MERGED Find a model's files in the Hugging Face cache, without the Hub's client, which takes 0.2 s to start.
-
-
-def cached_model(repo: str, commit: str, choose: Callable[[list[str]], Iterable[str]]) -> Path | None:
-    """The commit's folder, if the cache has its list of files and each one that `choose` picks from it."""
-    root = Path(constants.HF_HUB_CACHE, f"models--{repo.replace('/', '--')}")
-    try:
-        names = sorted(json.loads((root / "trees" / f"{commit}.json").read_bytes())["files"].keys())
-        folder = root / "snapshots" / commit
-        return folder if all((folder / name).is_file() for name in choose(names)) else None
-    except (OSError, ValueError, KeyError, TypeError, AttributeError):
-        return None
-
-
-# MERGED The commit that each branch on the Hub had when this project first read it, so that a rerun reads the
-# same.
-#
-# DVC removes a stage's metrics before it runs the stage, so they can't hold this.
-
-FILE = Path("commits.json")
-
-
 def key_of(repo: str, revision: str, repo_type: str) -> str:
+    """Return the key of a branch in commits.json."""
     return f"{repo_type}s/{repo}@{revision}"
 
 
 def recorded_commit(repo: str, revision: str, *, repo_type: str) -> str | None:
+    """Return the commit that this project has read for a branch, if it has read one."""
     return _read().get(key_of(repo, revision, repo_type))
 
 
 def record_commit(repo: str, revision: str, commit: str, *, repo_type: str) -> None:
+    """Note the commit that a branch stood for. A revision that is a commit needs no note."""
     commits, key = _read(), key_of(repo, revision, repo_type)
     if revision != commit and commits.get(key) != commit:
         write_json(FILE, dict(sorted((commits | {key: commit}).items())))

@@ -1,5 +1,10 @@
-"""Call the Hub through one HTTP client, and explain its failures in the user's terms."""
+"""Call the Hub through one HTTP client, and explain its failures in the user's terms.
 
+The Hub's libraries retry some routes and not others, and they swallow some failures while they list files.
+With our client under them, every route is retried alike.
+"""
+
+import io
 import json
 import re
 import threading
@@ -9,18 +14,16 @@ from contextlib import closing, contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from typing import Any
 
-from huggingface_hub import HfApi, constants, errors, get_session, get_token, set_client_factory
-from huggingface_hub.utils import (  # type: ignore[attr-defined]
-    build_hf_headers,
-    httpx,
-    parse_ratelimit_headers,
-)
+import huggingface_hub
+from huggingface_hub import HfApi, constants, errors, get_session, get_token
+from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError, needs_extras, warn
 
-# MERGED One HTTP client under every call to the Hub, so that every route is retried alike.
-#
-# The Hub's libraries retry some routes and not others, and they swallow some failures while listing files.
+try:  # the client must be of the HTTP library that huggingface_hub uses, which its later releases export
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+except ImportError:
+    import httpx  # type: ignore[no-redef, unused-ignore]
 
 FIRST_WAIT = 0.5  # seconds; it doubles after each failure
 _LONGEST_BACKOFF = 60
@@ -30,9 +33,17 @@ _ATTEMPTS_UNREACHED = 3  # while the Hub has never answered, the likely cause is
 _TIMEOUT = 60
 _MOST_BYTES_HELD = 64 << 20  # a larger body, such as a model's weights, streams, and its reader resumes it
 _TRANSIENT = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError, httpx.DecodingError)
+_SHORTEST_WARNED_WAIT = 4
+_LINK_ATTEMPTS = 4  # links that the storage may refuse in a row
+# The Hub's RateLimit header when no request remains, with the seconds until that changes.
+_LIMIT_REACHED = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
+_LOGIN = "set HF_TOKEN or run `hf auth login`"
+_LONGEST_QUOTE = 300
 
 
 class HubClient(httpx.Client):
+    """An HTTP client that waits out passing faults, and shows the token to the Hub alone."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.failure: CorpusmillError | None = None  # stays set even if a library catches it
@@ -40,7 +51,8 @@ class HubClient(httpx.Client):
         self.reached = False
 
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
-        if not is_on_hub(request.url):
+        """Send a request until it gets an answer that a retry would not change."""
+        if not _is_on_hub(request.url):
             request.headers.pop("Authorization", None)
         attempt = 0
         while True:
@@ -63,7 +75,7 @@ class HubClient(httpx.Client):
                     f"can't be reached ({problem}, {attempt} tries). Check the network and HF_ENDPOINT, "
                     "then run again: what was downloaded is kept."
                 )
-            if wait >= 4 and not self.finished.is_set():
+            if wait >= _SHORTEST_WARNED_WAIT and not self.finished.is_set():
                 warn(f"The Hub did not answer ({problem}). Trying again in {wait:.0f} s.")
             if self.finished.wait(wait):
                 raise self._give_up("is no longer needed.")
@@ -85,50 +97,36 @@ class HubClient(httpx.Client):
         return self.failure
 
 
-def is_on_hub(url: httpx.URL) -> bool:
-    """Whether the address is HF_ENDPOINT's, the only one that may see the token."""
-    hub = httpx.URL(constants.ENDPOINT)
-    return (url.scheme, url.host, url.port) == (hub.scheme, hub.host, hub.port)
-
-
-def _asked_wait(headers: httpx.Headers) -> float | None:
-    """Seconds to wait, from Retry-After (seconds or a date) or the Hub's own RateLimit header."""
-    value = headers.get("Retry-After", "").strip()
-    if value.isdecimal():
-        return float(value)
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    limit = parse_ratelimit_headers(headers)
-    return limit.reset_in_seconds + 1 if limit and limit.remaining == 0 else None
-
-
 @contextmanager
 def hub_client() -> Iterator[HubClient]:
     """Make a `HubClient` the session of `huggingface_hub`, and so of `datasets`."""
+    uses_requests = not hasattr(huggingface_hub, "set_client_factory")  # as it does before 1.0
+    options: dict[str, Any] = {"follow_redirects": True, "timeout": _TIMEOUT}
     try:
-        options: dict[str, Any] = {
-            "event_hooks": get_session().event_hooks,
-            "follow_redirects": True,
-            "timeout": _TIMEOUT,
-        }
+        options["event_hooks"] = (
+            {"request": [_refuse_offline]} if uses_requests else get_session().event_hooks
+        )
         client = HubClient(**options)
+    except ImportError:  # httpx has found a SOCKS proxy, and no socksio
+        raise CorpusmillError(needs_extras("A SOCKS proxy", ["hub"])) from None
     except (ValueError, httpx.InvalidURL):  # its words would quote the proxy's password
         raise CorpusmillError(
             "ALL_PROXY, HTTPS_PROXY or HTTP_PROXY names a proxy that can't be used. "
             "Give an address that starts with http://, https://, socks5:// or socks5h://, or unset it."
         ) from None
-    set_client_factory(lambda: client)
+    library: Any = huggingface_hub
+    if uses_requests:
+        library.configure_http_backend(lambda: _requests_session(client))
+    else:
+        library.set_client_factory(lambda: client)
     try:
         yield client
     finally:
         client.finished.set()
-        set_client_factory(lambda: httpx.Client(**options))
-
-
-# MERGED The Hub libraries' errors, in the user's terms.
-
-_LOGIN = "set HF_TOKEN or run `hf auth login`"
-_LONGEST_QUOTE = 300
+        if uses_requests:
+            library.configure_http_backend()
+        else:
+            library.set_client_factory(lambda: httpx.Client(**options))
 
 
 @contextmanager
@@ -138,6 +136,7 @@ def explained(setting: str, repo: str, revision: str) -> Iterator[None]:
         yield
     except (
         httpx.HTTPError,
+        errors.HfHubHTTPError,
         httpx.InvalidURL,
         errors.OfflineModeIsEnabled,
         errors.LocalEntryNotFoundError,
@@ -149,7 +148,88 @@ def explained(setting: str, repo: str, revision: str) -> Iterator[None]:
 
 
 def explain_gate(setting: str, repo: str) -> str:
+    """Say how to get into a gated repository."""
     return f"{setting} names {repo}, which is gated. Accept its terms on its Hub page, then {_LOGIN}."
+
+
+class FileLink:
+    """The address of one file, for many ranged requests from many threads.
+
+    The Hub limits requests to /resolve/, so the address that it gives is kept until the storage refuses it.
+    """
+
+    def __init__(self, client: HubClient, resolve_url: str) -> None:
+        self._client, self._resolve_url = client, httpx.URL(resolve_url)
+        self._url: httpx.URL | None = None
+        self._lock = threading.Lock()
+
+    def get(self, headers: dict[str, str]) -> httpx.Response:
+        """Request the file with these headers, and renew its address if that has expired."""
+        headers = build_hf_headers(library_name="corpusmill") | headers
+        for _ in range(_LINK_ATTEMPTS):
+            with self._lock:
+                if self._url is None:
+                    self._url, answer = self._resolve(headers)
+                    if answer is not None:
+                        return answer
+                url = self._url
+            response = self._client.get(url, headers=headers)
+            if not response.is_client_error or _is_on_hub(response.url):
+                break
+            with self._lock:  # a signed link expires
+                if self._url is url:
+                    self._url = None
+        return response
+
+    def _resolve(self, headers: dict[str, str]) -> tuple[httpx.URL, httpx.Response | None]:
+        """Return the file's address, and the answer too if the Hub gave it without its storage."""
+        url = self._resolve_url
+        for _ in range(self._client.max_redirects):
+            response = self._client.get(url, headers=headers, follow_redirects=False)
+            if response.next_request is None:
+                return url, response
+            url = response.next_request.url
+            if not _is_on_hub(url):
+                break
+        return url, None
+
+
+def is_commit(revision: str) -> bool:
+    """Return whether a revision is a whole commit, and so can't move."""
+    return re.fullmatch("[0-9a-f]{40}", revision) is not None
+
+
+def resolve_revision(repo: str, revision: str, *, repo_type: str, setting: str) -> tuple[str, str]:
+    """Return the repository's present name, and the commit that `revision` stands for now."""
+    with explained(setting, repo, revision):
+        try:
+            api = HfApi(endpoint=constants.ENDPOINT)
+            ask = api.dataset_info if repo_type == "dataset" else api.model_info
+            info = ask(repo, revision=revision, expand=["sha"], timeout=_TIMEOUT)
+        except (json.JSONDecodeError, KeyError, TypeError):
+            info = None
+    if info is None or not is_commit(info.sha or ""):
+        raise CorpusmillError(
+            f"{setting}: the answer about {repo} is not the Hub's. Check HF_ENDPOINT and any proxy."
+        )
+    return info.id, str(info.sha)
+
+
+def _is_on_hub(address: httpx.URL | str) -> bool:
+    """Return whether the address is HF_ENDPOINT's, the only one that may see the token."""
+    url, hub = httpx.URL(address), httpx.URL(constants.ENDPOINT)
+    return (url.scheme, url.host, url.port) == (hub.scheme, hub.host, hub.port)
+
+
+def _asked_wait(headers: httpx.Headers) -> float | None:
+    """Return the seconds to wait, from Retry-After (seconds or a date) or the Hub's own RateLimit header."""
+    value = headers.get("Retry-After", "").strip()
+    if value.isdecimal():
+        return float(value)
+    with suppress(ValueError):
+        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
+    limit = _LIMIT_REACHED.search(headers.get("RateLimit", ""))
+    return int(limit[1]) + 1 if limit else None
 
 
 def _explain(error: BaseException, setting: str, repo: str, revision: str) -> str:
@@ -161,10 +241,11 @@ def _explain(error: BaseException, setting: str, repo: str, revision: str) -> st
         return f"{setting}.revision is {revision}, but {repo} has no such branch, tag or commit. Fix it."
     if isinstance(error, errors.OfflineModeIsEnabled | errors.LocalEntryNotFoundError):
         return f"{setting} needs the Hub for {repo}, but HF_HUB_OFFLINE is set. Unset it."
-    if isinstance(error, errors.HfHubHTTPError) and not is_on_hub(error.response.url):
+    if isinstance(error, errors.HfHubHTTPError) and not _is_on_hub(error.response.url):
         return (
-            f"{setting}: the Hub's storage at {error.response.url.host} refused a fresh link to a file of "
-            f"{repo} (HTTP {error.response.status_code}). Check that no proxy blocks it, and run again."
+            f"{setting}: the Hub's storage at {httpx.URL(error.response.url).host} refused a fresh link "
+            f"to a file of {repo} (HTTP {error.response.status_code}). "
+            "Check that no proxy blocks it, and run again."
         )
     if isinstance(error, errors.RepositoryNotFoundError | errors.HFValidationError):
         return f"{setting} names {repo}, which is not on the Hub. Check the name. If it is private, {_LOGIN}."
@@ -181,74 +262,39 @@ def _explain(error: BaseException, setting: str, repo: str, revision: str) -> st
 
 
 def _answer(error: errors.HfHubHTTPError) -> str:
-    """The status, with the Hub's own words if it gave any."""
+    """Return the status, with the Hub's own words if it gave any."""
     words = " ".join((error.server_message or "").split())
     if token := get_token():
         words = words.replace(token, "HF_TOKEN")
     return f"HTTP {error.response.status_code}" + (f": {words[:_LONGEST_QUOTE]}" if words else "")
 
 
-# MERGED Where a file's bytes are. The Hub limits requests to /resolve/, so its answer is kept while it holds.
+def _requests_session(client: HubClient) -> Any:
+    """Return a `requests` session that sends through `client`, for huggingface_hub before 1.0."""
+    import requests  # type: ignore[import-untyped, unused-ignore]
 
-_LINK_ATTEMPTS = 4  # links that the storage may refuse in a row
+    class Adapter(requests.adapters.HTTPAdapter):  # type: ignore[misc, unused-ignore]
+        def send(self, request: Any, *_: Any, **__: Any) -> Any:
+            # The session follows redirects itself. The body is held whole, so that a cut one is retried.
+            answer = client.request(
+                request.method,
+                request.url,
+                headers=request.headers,
+                content=request.body,
+                follow_redirects=False,
+            )
+            response = requests.Response()
+            response.status_code, response.reason = answer.status_code, answer.reason_phrase
+            response.url, response.request, response.raw = request.url, request, io.BytesIO(answer.content)
+            response.headers.update(answer.headers)
+            return response
 
-
-class FileLink:
-    """One file, for many ranged requests from many threads."""
-
-    def __init__(self, client: HubClient, resolve_url: str) -> None:
-        self._client, self._resolve_url = client, httpx.URL(resolve_url)
-        self._url: httpx.URL | None = None
-        self._lock = threading.Lock()
-
-    def get(self, headers: dict[str, str]) -> httpx.Response:
-        headers = build_hf_headers(library_name="corpusmill") | headers
-        for _ in range(_LINK_ATTEMPTS):
-            with self._lock:
-                if self._url is None:
-                    self._url, answer = self._resolve(headers)
-                    if answer is not None:
-                        return answer
-                url = self._url
-            response = self._client.get(url, headers=headers)
-            if not response.is_client_error or is_on_hub(response.url):
-                break
-            with self._lock:  # a signed link expires
-                if self._url is url:
-                    self._url = None
-        return response
-
-    def _resolve(self, headers: dict[str, str]) -> tuple[httpx.URL, httpx.Response | None]:
-        """The file's address, and the answer too if the Hub gave it without its storage."""
-        url = self._resolve_url
-        for _ in range(self._client.max_redirects):
-            response = self._client.get(url, headers=headers, follow_redirects=False)
-            if response.next_request is None:
-                return url, response
-            url = response.next_request.url
-            if not is_on_hub(url):
-                break
-        return url, None
+    session = requests.Session()
+    for scheme in ("http://", "https://"):
+        session.mount(scheme, Adapter())
+    return session
 
 
-# MERGED Resolve a branch or a tag to its commit.
-
-
-def is_commit(revision: str) -> bool:
-    return re.fullmatch("[0-9a-f]{40}", revision) is not None
-
-
-def resolve_revision(repo: str, revision: str, *, repo_type: str, setting: str) -> tuple[str, str]:
-    """The repository's present name, and the commit that `revision` stands for now."""
-    with explained(setting, repo, revision):
-        try:
-            api = HfApi(endpoint=constants.ENDPOINT)
-            ask = api.dataset_info if repo_type == "dataset" else api.model_info
-            info = ask(repo, revision=revision, expand=["sha"], timeout=60)
-        except (json.JSONDecodeError, KeyError, TypeError):
-            info = None
-    if info is None or not is_commit(info.sha or ""):
-        raise CorpusmillError(
-            f"{setting}: the answer about {repo} is not the Hub's. Check HF_ENDPOINT and any proxy."
-        )
-    return info.id, str(info.sha)
+def _refuse_offline(_: httpx.Request) -> None:
+    if constants.HF_HUB_OFFLINE:
+        raise errors.OfflineModeIsEnabled("HF_HUB_OFFLINE is set.")

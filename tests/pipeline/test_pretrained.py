@@ -6,13 +6,13 @@ import shutil
 import threading
 from pathlib import Path
 
+import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from tokenizers import Tokenizer, models
 from tokenizers.pre_tokenizers import ByteLevel
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.hub.cache import cached_model
 from corpusmill.hub.models import download_model
 from stages import pretrained
 from tests.helpers import folder_bytes, read_metrics, write_params
@@ -58,12 +58,13 @@ def test_only_the_tokenizer_of_the_pinned_commit_is_fetched(server):
     assert read_metrics("pretrained_tiny")["commit"] == latest
 
 
+@pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="it caches no listing")
 def test_a_cached_commit_needs_no_client_until_a_file_is_lost(server, monkeypatch):
     download(revision=server.first)
     with monkeypatch.context() as patched:
-        patched.delattr("corpusmill.hub.models.download_model")
+        patched.delattr("corpusmill.hub.models._download")
         assert download(revision=server.first) == FILES
-    (cached_model("acme/tiny", server.first, lambda names: []) / "tokenizer.json").unlink()
+    (server.home / "hub/models--acme--tiny/snapshots" / server.first / "tokenizer.json").unlink()
     assert download(revision=server.first) == FILES
 
 
@@ -148,7 +149,8 @@ def test_offline_a_cached_tokenizer_is_used_and_another_is_a_clear_error(server,
     download()
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
     assert download() == download(revision=server.first) == FILES
-    shutil.rmtree(server.home / "hub/models--acme--tiny/trees")  # as `from_pretrained` leaves the cache
+    # `from_pretrained` leaves no listing in the cache.
+    shutil.rmtree(server.home / "hub/models--acme--tiny/trees", ignore_errors=True)
     assert download() == FILES
     with pytest.raises(CorpusmillError, match="HF_HUB_OFFLINE is set"):
         download(repo="acme/other")
