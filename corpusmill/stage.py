@@ -22,6 +22,7 @@ from corpusmill.core.errors import CorpusmillError, run_for_user
 from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json, write_receipts
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import revisions
+from corpusmill.project.metrics import counts_only
 from corpusmill.settings import params as params_file
 from corpusmill.settings.params import Params, Sources
 
@@ -83,14 +84,13 @@ def entry(section: Mapping[str, Settings], key: str, name: str) -> Settings:
 
 def write_metrics(metrics: Mapping[str, Any], stage: str, name: str | None = None) -> None:
     """Write the metrics of a stage, or of one entry of a stage."""
-    write_json(layout.metrics_path(stage, name), metrics)
+    write_json(layout.metrics_path(stage, name), counts_only(metrics, stage))
 
 
 def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None:
     """Write the card and the metrics of a new snapshot."""
     write_json(layout.card_path(source), manifest)
-    omitted = {"format_version", "length_histogram", "pieces"}
-    write_metrics({key: value for key, value in manifest.items() if key not in omitted}, stage, source)
+    write_metrics(manifest, stage, source)
 
 
 @lru_cache(maxsize=1)

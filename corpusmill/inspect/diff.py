@@ -5,6 +5,7 @@ import filecmp
 import tempfile
 import textwrap
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import chain
@@ -16,6 +17,8 @@ import pyarrow as pa
 
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.origins import read_about
+from corpusmill.core.snapshots import open_snapshot
 from corpusmill.core.terminal import one_line, prepare_output
 from corpusmill.inspect import diff_contents as tokens
 from corpusmill.inspect.diff_contents import (
@@ -27,6 +30,7 @@ from corpusmill.inspect.diff_contents import (
     text_keys,
 )
 from corpusmill.inspect.diff_revisions import Revision, metric_changes, setting_changes, verdict_changes
+from corpusmill.project.metrics import counts_only
 from corpusmill.settings.base import Output
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
@@ -43,7 +47,20 @@ class _Side:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
+        """The counts alone, so that the metrics of an earlier release compare with today's."""
+        return counts_only(self.stored_metrics, self.output.stage.partition("@")[0])
+
+    @cached_property
+    def stored_metrics(self) -> dict[str, Any]:
         return self.revision.metrics(self.output.metrics)
+
+    @cached_property
+    def snapshot_sha256(self) -> str | None:
+        """A source's hash, from its manifest or from the metrics of an earlier release."""
+        with suppress(CorpusmillError):
+            if self.place:
+                return str(open_snapshot(self.place).manifest["sha256"])
+        return self.stored_metrics.get("sha256")
 
     @property
     def place(self) -> Path | None:
@@ -89,7 +106,7 @@ class Comparison:
         inputs = [_source(side.revision, side.metrics.get("source")) or side for side in (old, new)]
 
         def same_input(place: Keys) -> bool:
-            if inputs[0].metrics.get("sha256") == inputs[1].metrics.get("sha256"):
+            if _same_documents(*inputs):
                 return True
             texts = [self._snapshot(each.place).texts_at(place)[0] for each in inputs if each.place]
             return len(texts) == 2 and bool(texts[0] == texts[1])
@@ -120,17 +137,26 @@ class Comparison:
         yield from tokens.usage_changes(before, after, self.examples)
 
     def _version(self, side: _Side) -> tokens.Version:
-        revision, output, sha256 = side.revision, side.output, side.metrics.get("tokenizer_sha256")
+        revision, output = side.revision, side.output
         assert side.place and output.tokenizer
-        contents = open_artifact(side.place, output.origins and revision.locate(output.origins))
+        origins = output.origins and revision.locate(output.origins)
+        contents = open_artifact(side.place, origins)
+        about = dict(side.stored_metrics)  # Those of an earlier release name the tokenizer and the shuffle.
+        with suppress(CorpusmillError):
+            about |= contents.manifest or (read_about(origins) if origins else {})
         settings = revision.built_with(output)
         paths = [*(Path(settings[key]) for key in settings if key.endswith(".tokenizer")), output.tokenizer]
-        # One outside the project has no history, but its hash tells whether it is still the same.
-        places = (each for each in [*map(revision.locate, paths), *paths] if each and each.exists())
-        tokenizer = next((each for each in map(self._tokenizer, places) if each.sha256 == sha256), None)
+        sha256, md5 = about.get("tokenizer_sha256"), revision.hash_read(output, paths[0])
+        if sha256 is None:  # The origins are not here, so dvc.lock alone says which tokenizer was read.
+            place = revision.locate(paths[0]) if md5 and md5 == revision.locked_hash(paths[0]) else None
+            tokenizer = self._tokenizer(place) if place else None
+            sha256 = tokenizer.sha256 if tokenizer else None
+        else:  # A tokenizer outside the project has no history, but its hash tells whether it is the same.
+            places = (each for each in [*map(revision.locate, paths), *paths] if each and each.exists())
+            tokenizer = next((each for each in map(self._tokenizer, places) if each.sha256 == sha256), None)
         labelled = contents.splits if contents.manifest.get("kind") == "kto" else ()
         labels = {name: open_split(side.place, name, any_kind=True).labels for name in labelled}
-        return tokens.Version(contents, tokenizer, sha256, side.metrics.get("shuffle") == "tokens", labels)
+        return tokens.Version(contents, tokenizer, sha256, md5, about.get("shuffle") == "tokens", labels)
 
     def _document_keys(self, old: pa.Table, new: pa.Table) -> tuple[Keys, Keys, str]:
         """Key each row by its document's text, as an edit moves lines and a source may be renamed.
@@ -139,15 +165,9 @@ class Comparison:
         """
         sides = [(self.old, old), (self.new, new)]
         names = [origins["source"].unique().to_pylist() for _, origins in sides]
-        hashes = [
-            {
-                name: (side := _source(revision, name)) and side.metrics.get("sha256")
-                for name in {*names[0], *names[1]}
-            }
-            for revision, _ in sides
-        ]
         places = [place_keys(origins) for _, origins in sides]
-        if hashes[0] == hashes[1] and set(names[0]) == set(names[1]):
+        pairs = ((_source(self.old, name), _source(self.new, name)) for name in names[0])
+        if set(names[0]) == set(names[1]) and all(_same_documents(*pair) for pair in pairs):
             # With the source's name, as two datasets may give their files the same names.
             return (
                 places[0] ^ column_keys(old["source"]),
@@ -181,6 +201,15 @@ def _side(revision: Revision, name: str) -> _Side | None:
 
 def _source(revision: Revision, name: str | None) -> _Side | None:
     return _side(revision, f"raw/{name}") if name else None
+
+
+def _same_documents(old: _Side | None, new: _Side | None) -> bool:
+    """Tell whether two snapshots are equal, by dvc.lock where one of them is not in the cache."""
+    if old is None or new is None:
+        return old is new
+    if old.snapshot_sha256 and new.snapshot_sha256:
+        return old.snapshot_sha256 == new.snapshot_sha256
+    return old.revision.locked_hash(old.output.path) == new.revision.locked_hash(new.output.path)
 
 
 def _with_metrics(

@@ -232,8 +232,15 @@ class Version:
     contents: Contents
     tokenizer: Tokenizer | None
     tokenizer_sha256: str | None
+    tokenizer_md5: str | None  # from dvc.lock, for when neither the tokenizer nor the origins are here
     shuffled_tokens: bool
     labels: dict[str, NDArray[np.bool_] | None]  # of a KTO set, by split
+
+    def has_tokenizer_of(self, other: "Version") -> bool:
+        """Tell whether both versions were encoded with one tokenizer, so that their ids compare."""
+        if self.tokenizer_sha256 and other.tokenizer_sha256:
+            return self.tokenizer_sha256 == other.tokenizer_sha256
+        return self.tokenizer_md5 is not None and self.tokenizer_md5 == other.tokenizer_md5
 
     def rows(self, name: str) -> "_KeyedSplit":
         split = self.contents.splits.get(name, Split(()))
@@ -292,7 +299,7 @@ class _KeyedSplit:
 
 def row_changes(old: Version, new: Version, document_keys: DocumentKeys, examples: int) -> Iterator[str]:
     names = {**old.contents.splits, **new.contents.splits}
-    same_tokenizer = old.tokenizer_sha256 == new.tokenizer_sha256
+    same_tokenizer = old.has_tokenizer_of(new)
     for name in names:
         label = f"{name} " * (len(names) > 1) + _UNITS[new.contents.kind]
         before, after = old.rows(name), new.rows(name)

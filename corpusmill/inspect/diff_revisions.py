@@ -24,10 +24,8 @@ from corpusmill.settings.params import Params, load_params, parse_params
 
 Settings: TypeAlias = BaseModel | dict  # type: ignore[type-arg]  # `isinstance` takes no parameters
 
-# These say nothing that the other lines don't: hashes, a chat source's splits, the bars behind a threshold.
-_NOT_SHOWN = re.compile(
-    r"sha256$|^sha256\.|^score_histogram\.|^listed\.|\.files$|^sources\.[^.]+\.(train|validation)\.|^candidates\.[^.]+\.verdict$"
-)
+# Other lines say the same: the splits of each source of a chat set, and the verdicts.
+_NOT_SHOWN = re.compile(r"^sources\.[^.]+\.(train|validation)\.|^candidates\.[^.]+\.verdict$")
 _COUNTED_FROM_ZERO = re.compile(r"(^|\.)((dropped|noted|languages)\.|dropped_|unknown_tokens$)")
 
 
@@ -174,6 +172,10 @@ class Revision:
             built, now = (flatten({change.key: value}) for value in (change.built, change.now))
             keys |= {key for key in built | now if built.get(key, ...) != now.get(key, ...)} or {change.key}
         return sorted(keys)
+
+    def hash_read(self, output: Output, dep: Path) -> str | None:
+        """Return the hash that `dep` had when the output was built, by dvc.lock."""
+        return self.runs[output.stage].deps.get(dep) if output.stage in self.runs else None
 
     def locked_hash(self, path: Path) -> str | None:
         return next((md5 for tracked, md5 in self._tracked() if tracked == path), None)

@@ -27,7 +27,7 @@ from corpusmill.core.arrays import (
     to_numpy,
 )
 from corpusmill.core.files import read_json, require
-from corpusmill.core.origins import Origin, Origins
+from corpusmill.core.origins import Origin, Origins, read_about
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.inspect.diff_contents import Usage, measure_usage, piece_label
@@ -160,8 +160,7 @@ def describe(output: Output, tokenizer: Tokenizer, *, in_full: bool) -> Artifact
         output,
         contents,
         tokenizer,
-        # The manifest of shards is their metrics, and no dep has to name it.
-        contents.manifest if contents.kind == "shards" else read_json(output.metrics),
+        _record_of(output, contents, train.origins),
         len(lengths),
         len(train),
         doubling_counts(lengths).tolist(),
@@ -172,6 +171,13 @@ def describe(output: Output, tokenizer: Tokenizer, *, in_full: bool) -> Artifact
         facts.usage = measure_usage([train], tokenizer)
         facts.drawn = draw_rows(output, contents, train, tokenizer)
     return facts
+
+
+def _record_of(output: Output, contents: Contents, origins: Origins) -> dict[str, Any]:
+    """Join an artifact's metrics to what it records of itself, such as its block size or its shuffle."""
+    if contents.kind == "shards":  # Their manifest has every count, so no dep has to name their metrics.
+        return contents.manifest
+    return (contents.manifest or read_about(origins.path)) | dict(read_json(output.metrics))
 
 
 def _tokens_by_source(origins: Origins) -> dict[str, int]:

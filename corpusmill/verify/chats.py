@@ -10,10 +10,9 @@ from corpusmill.chat.chat import prompts_of
 from corpusmill.chat.templates import chat_template_for
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers
 from corpusmill.sft import store
-from corpusmill.verify import masks as served
+from corpusmill.verify import Failed, NotAsked, Skipped, Warned, expect
 from corpusmill.verify import subject as tokens
-from corpusmill.verify.masks import Headers
-from corpusmill.verify.record import Failed, NotAsked, Skipped, Warned, expect
+from corpusmill.verify.masks import Headers, compare_with_transformers
 from corpusmill.verify.subject import Check, Subject, compare, expect_setting
 
 _OLD_MANIFEST = {"kind": "sft", "loss": "assistant", "split_by": "chat", "template_args": {}}
@@ -62,7 +61,9 @@ def masks(subject: Subject) -> str:
 def answers(subject: Subject) -> str:
     manifest, count = _manifest(subject), 0
     if _is_published(subject):
-        return served.as_served([_open(subject, name) for name in subject.contents.splits], subject.tokenizer)
+        return compare_with_transformers(
+            [_open(subject, name) for name in subject.contents.splits], subject.tokenizer
+        )
     if manifest["loss"] == "all":
         raise NotAsked
     headers = Headers.of(subject.tokenizer, manifest["template"], manifest["markers"])
@@ -158,7 +159,7 @@ def counts(subject: Subject) -> str:
         due = together * round(weight * (kept - found[f"sources.{source}.validation.examples"] // together))
         there = found[f"sources.{source}.train.examples"]
         expect(due == there, f"At weight {weight}, {source} should give {due} examples, not {there}.")
-    return compare(subject.metrics_path, subject.metrics, found)
+    return subject.expect_metrics(found)
 
 
 def _examples_by_source(split: store.Split) -> dict[str, int]:

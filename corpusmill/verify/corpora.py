@@ -2,6 +2,7 @@
 
 import zipfile
 from collections import Counter
+from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 
@@ -12,11 +13,11 @@ from corpusmill.artifacts.open import Contents, open_artifact
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, digests, to_numpy
 from corpusmill.settings.artifacts import WindowSettings
+from corpusmill.verify import Failed, NotAsked, Skipped, expect, pulled
 from corpusmill.verify import subject as tokens
 from corpusmill.verify.leaks import held_out_of_tokens
 from corpusmill.verify.matcher import NGRAM, among, blocks, ngram_shares, repeats
-from corpusmill.verify.record import Failed, NotAsked, Skipped, expect, pulled
-from corpusmill.verify.subject import Check, Subject, compare, expect_setting, is_lossless, reads_as_text
+from corpusmill.verify.subject import Check, Subject, expect_setting, is_lossless, reads_as_text
 
 # MERGED Checks of the test split, the train split and the corpus.
 
@@ -76,7 +77,7 @@ def holds_train(subject: Subject) -> str:
 
 def split_counts(subject: Subject) -> str:
     rows, seq_len = _rows(subject.contents).shape
-    return compare(subject.metrics_path, subject.metrics, {"kept": rows, "seq_len": seq_len})
+    return subject.expect_metrics({"kept": rows, "seq_len": seq_len})
 
 
 def corpus_counts(subject: Subject) -> str:
@@ -94,7 +95,7 @@ def corpus_counts(subject: Subject) -> str:
     for name, path in splits.items():
         if path.exists():
             found[f"overlap_with_{name}"] = int(among(rows, _others(subject, path)).sum())
-    return compare(subject.metrics_path, metrics, found)
+    return subject.expect_metrics(found)
 
 
 def _shared(subject: Subject) -> WindowSettings:
@@ -186,8 +187,10 @@ def stream_counts(subject: Subject) -> str:
         {name: source["repeats"] for name, source in metrics["sources"].items()},
     )
     if subject.name == "quality":
-        expect_setting("quality.shuffle", settings.shuffle, metrics["shuffle"])
-        expect_setting("quality.seed", settings.seed, metrics["seed"])
+        with suppress(Skipped):  # The origins may not have been pulled. `settings` compares these too.
+            built = metrics if "shuffle" in metrics else subject.about
+            expect_setting("quality.shuffle", settings.shuffle, built["shuffle"])
+            expect_setting("quality.seed", settings.seed, built["seed"])
     found = {"tokens": length}
     if subject.delimiter is not None and not _why_not_documents(subject):
         found["documents"] = subject.scans["train"].rows
@@ -198,7 +201,7 @@ def stream_counts(subject: Subject) -> str:
     for key, total in parts.items():
         where = subject.metrics_path.as_posix()
         expect(total == metrics[key], f"{where}: {key} is {metrics[key]}, but its parts add up to {total}.")
-    return compare(subject.metrics_path, metrics, found)
+    return subject.expect_metrics(found)
 
 
 def _why_not_documents(subject: Subject) -> str | None:

@@ -18,8 +18,8 @@ from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, open_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.tokens.tokenizer import Spelling, Tokenizer
+from corpusmill.verify import Failed, NotAsked, Skipped, Warned, pulled
 from corpusmill.verify.matcher import Match, Sought, expanded
-from corpusmill.verify.record import Failed, NotAsked, Skipped, Warned, pulled
 from corpusmill.verify.subject import Subject, held_out_sources, is_lossless
 
 # MERGED Rows of ids as text, fast enough to read a whole artifact.

@@ -17,7 +17,7 @@ from corpusmill.core.arrays import Ids, Ragged, to_arrow
 from corpusmill.core.errors import first_line
 from corpusmill.sft import store
 from corpusmill.tokens.tokenizer import Spelling, Tokenizer
-from corpusmill.verify.record import Failed, expect
+from corpusmill.verify import Failed, expect
 
 # MERGED What a chat template writes before an answer, and whether each run of targets comes right after that.
 #
@@ -146,7 +146,7 @@ _TAIL = 8  # characters of a prompt's end that are compared
 _UNIT = re.compile(r"\s*(<[^<>\s]*>|\w+|\S)")
 
 
-def as_served(splits: list[store.Split], tokenizer: Tokenizer) -> str:
+def compare_with_transformers(splits: list[store.Split], tokenizer: Tokenizer) -> str:
     count = 0
     reference = reference_for(tokenizer)
     for split in splits:

@@ -15,36 +15,7 @@ from corpusmill.core.parallel import thread_map
 from corpusmill.project.lock import Change, Run, read_lock
 from corpusmill.settings.base import Output
 from corpusmill.settings.params import Params
-
-# MERGED How a check ends: it returns what it found, or raises one of these.
-
-
-class Failed(Exception):
-    pass
-
-
-class Skipped(Exception):
-    pass
-
-
-class Warned(Skipped):
-    """It found what the settings allow, and few would want."""
-
-
-class NotAsked(Exception):
-    """The settings make no such promise, so the check gets no line."""
-
-
-def expect(holds: object, problem: str) -> None:
-    if not holds:
-        raise Failed(problem)
-
-
-def pulled(path: Path) -> Path:
-    if not path.exists():
-        raise Skipped(f"{path.as_posix()} is not here. Get it with `dvc pull {path.as_posix()}`.")
-    return path
-
+from corpusmill.verify import Failed, Skipped, expect
 
 # MERGED Hash a file or a folder as DVC does, from its bytes and never from DVC's record of their dates.
 
@@ -113,6 +84,10 @@ class Record:
             "`dvc checkout --force` (metrics with git), or run `dvc repro`.",
         )
         return f"every byte of its {len(written)} outputs is as dvc.lock records"
+
+    def is_unchanged(self, output: Output) -> bool:
+        """Tell whether an output has the hash that dvc.lock records. Its metrics don't count."""
+        return any(run.outs.get(output.path) == self._on_disk(output.path) for run in self._runs(output))
 
     def settings(self, output: Output) -> str:
         runs = self._runs(output)

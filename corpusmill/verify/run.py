@@ -12,7 +12,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.terminal import one_line, paint, prepare_output, wants_color
 from corpusmill.settings.base import Output
 from corpusmill.settings.params import Params, load_params, names_meant
-from corpusmill.verify import chats, leaks, shards, tokenizers
+from corpusmill.verify import Failed, NotAsked, Skipped, Warned, chats, leaks, pulled, shards, tokenizers
 from corpusmill.verify import corpora as streams
 from corpusmill.verify import corpora as windows
 from corpusmill.verify import sources as curated
@@ -20,7 +20,7 @@ from corpusmill.verify import sources as held_out
 from corpusmill.verify import sources as mixes
 from corpusmill.verify import sources as snapshots
 from corpusmill.verify import tokenizers as bundle
-from corpusmill.verify.record import Failed, NotAsked, Record, Skipped, Warned, pulled
+from corpusmill.verify.record import Record
 from corpusmill.verify.subject import Check, Subject
 
 # MERGED Which checks each output gets, and running them so that nothing in a file can stop the audit.

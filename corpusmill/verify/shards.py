@@ -19,9 +19,9 @@ from corpusmill.core.arrays import Ids, Texts
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.tokens.tokenizer import Tokenizer
-from corpusmill.verify import leaks
+from corpusmill.verify import Failed, NotAsked, Skipped, expect, leaks, pulled
 from corpusmill.verify import subject as tokens
-from corpusmill.verify.record import Failed, NotAsked, Skipped, expect, file_hash, pulled
+from corpusmill.verify.record import file_hash
 from corpusmill.verify.subject import (
     Check,
     Scan,
@@ -277,7 +277,7 @@ def counts(subject: Subject) -> str:
     if subject.tokenizer_path.exists():
         found["vocab_size"] = subject.tokenizer.vocab_size
     compare(subject.path / "shards.json", subject.contents.manifest, found)
-    return compare(subject.metrics_path, subject.metrics, found)
+    return subject.expect_metrics(found)
 
 
 CHECKS: dict[str, Check] = {

@@ -25,9 +25,9 @@ from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
 from corpusmill.settings.sources import scores_path
 from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.verify import NotAsked, Skipped, expect, pulled
 from corpusmill.verify.leaks import held_out_of_mix
 from corpusmill.verify.matcher import Known, Lexicon, ngrams
-from corpusmill.verify.record import NotAsked, Skipped, expect, pulled
 from corpusmill.verify.subject import Check, Subject, compare, expect_setting, held_out_sources
 
 # MERGED Checks of the snapshots in data/raw.
@@ -51,9 +51,8 @@ def checked_hash(folder: Path) -> str:
 def snapshot_counts(subject: Subject) -> str:
     snapshot = open_snapshot(subject.path)
     rows = [pq.read_metadata(piece.path).num_rows for piece in snapshot.pieces]
-    found = {"kept": sum(rows), "sha256": snapshot.manifest["sha256"]}  # which `intact` has recomputed
-    compare(subject.path / MANIFEST, snapshot.manifest, found | {"pieces": rows})
-    return compare(subject.metrics_path, subject.metrics, found)
+    compare(subject.path / MANIFEST, snapshot.manifest, {"kept": sum(rows), "pieces": rows})
+    return subject.expect_metrics({"kept": sum(rows)}, {"sha256": snapshot.manifest["sha256"]})
 
 
 def snapshot_origins(subject: Subject) -> str:
@@ -295,16 +294,14 @@ def held_out_documents(subject: Subject) -> str:
 
 
 def held_out_counts(subject: Subject) -> str:
-    found: dict[str, object] = {}
+    found, hashes = {}, {}
     for name in _sources(subject):
         snapshot, count = open_snapshot(subject.path / name), subject.params.held_out[name]
         if isinstance(count, int):
             expect_setting(f"held_out.{name}", count, len(snapshot))
-        found |= {
-            f"sources.{name}.kept": len(snapshot),
-            f"sources.{name}.sha256": snapshot.manifest["sha256"],
-        }
-    return compare(subject.metrics_path, subject.metrics, found)
+        found[f"sources.{name}.kept"] = len(snapshot)
+        hashes[f"sources.{name}.sha256"] = snapshot.manifest["sha256"]
+    return subject.expect_metrics(found, hashes)
 
 
 def _sources(subject: Subject) -> list[str]:
@@ -371,7 +368,7 @@ def mix_shares(subject: Subject) -> str:
             f"sources.{name}.documents": int(mask.sum()),
             f"sources.{name}.{unit}": int(sizes[mask].sum()),
         }
-    compare(subject.metrics_path, subject.metrics, found)
+    subject.expect_metrics(found)
     return f"each source is within {100 * worst:.2f} points of its share of {total:,} {unit}"
 
 

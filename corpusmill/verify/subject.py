@@ -20,7 +20,8 @@ from corpusmill.core.terminal import progress
 from corpusmill.settings.base import Output
 from corpusmill.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
-from corpusmill.verify.record import Failed, Record, Skipped, expect, pulled
+from corpusmill.verify import Failed, Skipped, expect, pulled
+from corpusmill.verify.record import Record
 
 # MERGED One pass over an artifact's ids, in constant memory, for all the checks that need every token.
 
@@ -129,6 +130,19 @@ class Subject:
         return dict(read_json(self.metrics_path))
 
     @cached_property
+    def about(self) -> dict[str, Any]:
+        """What an artifact records of itself: its manifest, or else the header of its origins."""
+        return self.contents.manifest or read_about(self.origins("train").path)
+
+    def expect_metrics(self, found: Mapping[str, Any], retired: Mapping[str, Any] | None = None) -> str:
+        """Compare the metrics with the figures `found`, by dotted key.
+
+        The `retired` figures are compared only where the metrics have them, as those of earlier releases do.
+        """
+        old = {key: value for key, value in (retired or {}).items() if _at(self.metrics, key) is not None}
+        return compare(self.metrics_path, self.metrics, {**found, **old})
+
+    @cached_property
     def delimiter(self) -> int | None:
         """The id between documents, where there is one and it is known."""
         if self.kind == "stream" and self.tokenizer_path.exists():
@@ -172,12 +186,16 @@ def expect_setting(setting: str, value: object, found: object) -> None:
 def compare(where: Path, recorded: Mapping[str, Any], found: Mapping[str, Any]) -> str:
     """Hold recorded figures to those `found`, by dotted key, and each tally among them to its sum."""
     for key, value in found.items():
-        claim: Any = recorded
-        for part in key.split("."):
-            claim = claim.get(part) if isinstance(claim, dict) else None
+        claim = _at(recorded, key)
         expect(claim == value, f"{where.as_posix()}: {key} is {claim}, but the content gives {value}.")
     _add_up(where, recorded)
     return f"{len(found)} figures of {where.as_posix()} agree with the content"
+
+
+def _at(figures: Any, dotted_key: str) -> Any:
+    for part in dotted_key.split("."):
+        figures = figures.get(part) if isinstance(figures, dict) else None
+    return figures
 
 
 def _add_up(where: Path, counts: Mapping[str, Any]) -> None:
@@ -312,15 +330,15 @@ def intact(subject: Subject) -> str:
 
 
 def tokenizer(subject: Subject) -> str:
+    """Check that the tokenizer has the hash that the artifact records."""
     actual, records = subject.tokenizer.sha256, {}
-    if subject.metrics_path.exists():
+    if subject.metrics_path.exists() and "tokenizer_sha256" in subject.metrics:  # as earlier releases wrote
         records[subject.metrics_path] = subject.metrics
-    if subject.contents.manifest:
-        records[subject.path] = subject.contents.manifest
-    elif (listed := subject.contents.splits["train"].origins) and listed.path.exists():
-        records[listed.path] = read_about(listed.path)
-    if not records:
-        raise Skipped(f"{subject.metrics_path.as_posix()} is not here. It is kept in git.")
+    try:
+        records[subject.path] = subject.about
+    except Skipped:
+        if not records:
+            raise
     for path, record in records.items():
         expect(
             (recorded := str(record.get("tokenizer_sha256"))) == actual,

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from corpusmill.artifacts.token_files import npz_array
 from corpusmill.core.files import read_json
-from corpusmill.verify.record import expect
-from corpusmill.verify.subject import Check, Subject, compare, expect_checksums, expect_setting
+from corpusmill.verify import expect
+from corpusmill.verify.subject import Check, Subject, expect_checksums, expect_setting
 
 # MERGED Checks of the trained tokenizer and the published ones.
 
@@ -21,8 +21,13 @@ def tokenizer_intact(subject: Subject) -> str:
 
 
 def recorded_hash(subject: Subject) -> str:
-    compare(subject.metrics_path, subject.metrics, subject.tokenizer.as_metrics())
-    return f"it has the recorded hash, {subject.tokenizer.sha256[:12]}"
+    """Check a tokenizer against its hash, which is in dvc.lock, or in the metrics of an earlier release."""
+    tokenizer = subject.tokenizer
+    subject.expect_metrics({"vocab_size": tokenizer.vocab_size}, {"tokenizer_sha256": tokenizer.sha256})
+    if "tokenizer_sha256" not in subject.metrics:
+        problem = f"{subject.path.as_posix()} lacks the hash that dvc.lock records."
+        expect(subject.record.is_unchanged(subject.output), f"{problem} Run `dvc checkout --force`.")
+    return f"it has the recorded hash, and the SHA-256 {tokenizer.sha256[:12]}"
 
 
 def tokenizer_vocabulary(subject: Subject) -> str:
@@ -152,7 +157,7 @@ def bundle_counts(subject: Subject) -> str:
         "pairs": int(pairs.sum()),
         "valid_pairs": int((pairs >= subject.settings.min_pair_count).sum()),
     }
-    return compare(subject.metrics_path, subject.metrics, found)
+    return subject.expect_metrics(found)
 
 
 def _array(subject: Subject, key: str) -> NDArray[Any]:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import torch
 
 from corpusmill.core.origins import read_origins, write_origins
-from tests.audit.small import build, change, edit_json
+from tests.audit.small import build, change, edit_json, lock_tokenizer
 from tests.helpers import make_snapshot
 
 BOS, EOS, IM_START, IM_END = 1, 2, 4, 5
@@ -133,14 +133,16 @@ def stray_shard(name):
 
 
 @noticed(TOKENS, "tokenizer", "names the tokenizer")
-@noticed("tokenizer", "hash", "tokenizer_sha256")
+@noticed("tokenizer", "hash", "dvc.lock")
 def other_tokenizer(name):
+    lock_tokenizer()
     edit_json(main_file("tokenizer"), lambda definition: definition["model"]["merges"].pop())
 
 
 @noticed("pretrained/gpt2", "hash", "tokenizer_sha256")
 def other_published_tokenizer(name):
-    shutil.copy(main_file("tokenizer"), main_file(name))
+    """Its metrics are as an earlier release wrote them, with the hash."""
+    edit_json(main_file(name), lambda definition: definition["model"]["merges"].pop())
 
 
 @noticed(TOKENS, "ids", "the id 700")

@@ -9,7 +9,7 @@ from pathlib import Path
 from corpusmill.core.files import write_json
 from corpusmill.settings.params import load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.verify.record import Record
+from corpusmill.verify.record import Record, dvc_hash
 from corpusmill.verify.run import RECORDED, checks_of, run_check, verify
 from corpusmill.verify.subject import Subject
 from tests.helpers import write_jsonl, write_params
@@ -107,8 +107,20 @@ def change(project, changes):
 def outcomes(*names):
     """Each check's result, by artifact and check. Those against dvc.lock count only if there is one."""
     results = verify(load_params(), names)
-    kept = (result for result in results if result.check not in RECORDED or Path("dvc.lock").exists())
+    kept = (result for result in results if Path("dvc.lock").exists() or not _needs_lock(result))
     return {(result.artifact, result.check): result for result in kept}
+
+
+def _needs_lock(result):
+    return result.check in RECORDED or (result.check == "hash" and result.status == "skipped")
+
+
+def lock_tokenizer():
+    """Write a dvc.lock that records the trained tokenizer alone."""
+    outs = [{"path": OURS, "md5": dvc_hash(Path(OURS))}]
+    write_json(
+        Path("dvc.lock"), {"stages": {"tokenizer": {"cmd": "python -m stages.tokenizer", "outs": outs}}}
+    )
 
 
 def outcome(name, check):

@@ -11,7 +11,7 @@ from corpusmill.settings.params import load_params
 from corpusmill.verify.run import BY_KIND, BY_READER, checks_of
 from tests.audit import damage_blended
 from tests.audit.damage import DAMAGE, main_file
-from tests.audit.small import outcome, outcomes, with_status
+from tests.audit.small import lock_tokenizer, outcome, outcomes, with_status
 
 CASES = {"small": DAMAGE, "blended": damage_blended.DAMAGE}
 
@@ -47,6 +47,9 @@ def test_every_check_passes_before_the_damage(request, which):
     request.getfixturevalue(which)
     results = outcomes()
     assert {key: result.detail for key, result in results.items() if result.status == "failed"} == {}
+    if which == "small":
+        lock_tokenizer()
+        results["tokenizer", "hash"] = outcome("tokenizer", "hash")
     assert {results[name, check].status for name, check, *_ in CASES[which]} == {"passed"}
 
 

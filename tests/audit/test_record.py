@@ -12,8 +12,8 @@ from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
 from corpusmill.settings.params import Params, load_params
-from corpusmill.verify import record
-from corpusmill.verify.record import Failed, Skipped, dvc_hash
+from corpusmill.verify import Failed, Skipped, record
+from corpusmill.verify.record import dvc_hash
 from tests.audit.blended import NOTHING_HELD_OUT
 from tests.audit.damage import flip_byte
 from tests.audit.small import build, change, outcome, with_status

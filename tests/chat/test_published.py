@@ -12,8 +12,8 @@ from corpusmill.chat.jinja import reference_for
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.verify.masks import as_served
-from corpusmill.verify.record import Failed
+from corpusmill.verify import Failed
+from corpusmill.verify.masks import compare_with_transformers
 from tests.chat.chats import build, chat, stored, target_runs
 from tests.chat.published import (
     NAMES,
@@ -53,7 +53,7 @@ def run(tmp_path, template, rows, *, special=False, **settings):
     )
     counts = build(tmp_path, folder, rows, template="tokenizer", **settings)["sources"]["chats"]
     tokenizer = load_tokenizer(folder, fast=False)
-    as_served([open_split(tmp_path / "sft")], tokenizer)
+    compare_with_transformers([open_split(tmp_path / "sft")], tokenizer)
     examples = stored(tmp_path)
     targets = [[tokenizer.decode(run) for run in target_runs(*example)] for example in examples]
     return [tokenizer.decode(ids) for ids, _ in examples], targets, counts
@@ -231,7 +231,9 @@ def test_verify_finds_one_start_that_is_out_of_place(tmp_path, shift):
     mask[start - 2 * (shift < 0) : start + (shift > 0)] = shift < 0
     np.save(path, mask)
     with pytest.raises(Failed, match="Example 7 of train has targets that don't start"):
-        as_served([open_split(tmp_path / "sft")], load_tokenizer(tmp_path / "tokenizer", fast=False))
+        compare_with_transformers(
+            [open_split(tmp_path / "sft")], load_tokenizer(tmp_path / "tokenizer", fast=False)
+        )
 
 
 def test_the_date_is_fixed(tmp_path):

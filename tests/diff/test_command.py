@@ -86,7 +86,7 @@ def test_shards_in_another_format_hold_the_same_documents(folder, diff, trainer)
 
 def test_order_repeats_shares_and_drop_reasons(folder, diff):
     change(folder, {"quality.seed": 1}, "quality")
-    assert diff("HEAD")["quality"] == ["documents: the same 116, in another order", "seed: 42 -> 1"]
+    assert diff("HEAD")["quality"] == ["documents: the same 116, in another order"]
     change(folder, {"quality.shuffle": "tokens"}, "quality")
     assert "documents, by source document: the same 116, in another order" in diff("HEAD")["quality"]
     settings = {"quality.shuffle": "none", "quality.sources.notes": 50, "communication.min_chars": 200}

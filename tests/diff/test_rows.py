@@ -24,5 +24,5 @@ def test_a_setting_that_is_null_differs_from_one_that_is_absent():
 
 
 def test_a_new_drop_reason_counts_from_zero():
-    old, new = {"dropped": {}, "sha256": "a"}, {"dropped": {"blank": 1200}, "sha256": "b"}
+    old, new = {"dropped": {}}, {"dropped": {"blank": 1200}}
     assert list(metric_changes(old, new)) == ["dropped.blank: 0 -> 1,200"]

@@ -26,7 +26,7 @@ def test_reads_every_page_of_a_listing_and_records_the_commit(hub, fetch):
     assert any("cursor=" in entry.route for entry in hub.log)
     about = {"dataset": "acme/web", "config": "default", "split": "train", "revision": "main"}
     metrics = json.loads(Path("metrics/fetch_web_info.json").read_text())
-    assert metrics.items() >= (about | {"commit": commit, "seed": None, "read": 70, "kept": 70}).items()
+    assert metrics.items() >= (about | {"commit": commit, "read": 70, "kept": 70}).items()
 
 
 def test_config_split_and_include_choose_the_files(hub, fetch):

@@ -1,6 +1,5 @@
 """The `pretrained` stage, through the real client against a loopback Hub."""
 
-import hashlib
 import json
 import shutil
 import threading
@@ -50,7 +49,6 @@ def test_only_the_tokenizer_of_the_pinned_commit_is_fetched(server):
     assert read_metrics("pretrained_tiny") == {
         "repo": "acme/tiny",
         "commit": server.first,
-        "tokenizer_sha256": hashlib.sha256(FILES["tokenizer.json"]).hexdigest(),
         "vocab_size": 2,
     }
     assert not [entry for entry in server.log if "/model." in entry.route]

@@ -9,16 +9,32 @@ from tests.released.frozen import differences, recorded, start_again
 
 # One downloads, one gives floats that depend on the processor, and the others make no data.
 NOT_REBUILT = ("pretrained", "probe", "report", "check", "demo")
-# Hashes of bytes, which may move while the content stays.
-HASHES = {"sha256", "source_sha256", "tokenizer_sha256"}
+# What the releases had in their metrics, and is in the outputs' own records, in dvc.lock or in params.yaml.
+MOVED_ANYWHERE = {"sha256", "source_sha256", "tokenizer_sha256", "held_out_sha256"}
+MOVED_BY_STAGE = {
+    ("ingest", "curate", "custom", "selected", "mix"): (
+        "seed shuffle_buffer listed columns decontaminated_against score_histogram"
+    ),
+    ("sft", "chat_sets"): "template block_size kind loss split_by seed",
+    ("quality",): "shuffle seed",
+    ("shards",): "format_version format dtype source delimiter_id template",
+}
 
 
 def metrics():
-    def without_hashes(pairs):
-        return {key: value for key, value in pairs if key not in HASHES}
-
     files = (file for file in Path("metrics").glob("*.json") if not file.name.startswith(NOT_REBUILT))
-    return {file.name: json.loads(file.read_text(), object_pairs_hook=without_hashes) for file in files}
+    return {file.name: json.loads(file.read_text()) for file in files}
+
+
+def without_moved_keys(name, old):
+    def without_hashes_and_files(value):
+        if not isinstance(value, dict):
+            return value
+        lists = {key for key in ("files", "text_files") if isinstance(value.get(key), list)}
+        return {key: without_hashes_and_files(value[key]) for key in value.keys() - MOVED_ANYWHERE - lists}
+
+    moved = " ".join(keys for stages, keys in MOVED_BY_STAGE.items() if name.startswith(stages)).split()
+    return without_hashes_and_files({key: value for key, value in old.items() if key not in moved})
 
 
 def failed_checks():
@@ -46,7 +62,7 @@ def test_commands_print_the_same_json(released, release):
 
 
 def test_the_same_settings_give_the_same_content(released, release, tmp_path, monkeypatch):
-    old_metrics = metrics()
+    old_metrics = {name: without_moved_keys(name, old) for name, old in metrics().items()}
     monkeypatch.chdir(start_again(released, tmp_path / "again"))
     assert observe.command_line("sync")[0] == 0
     for stage in stages_in_order():
@@ -54,4 +70,5 @@ def test_the_same_settings_give_the_same_content(released, release, tmp_path, mo
             run_script(stage.cmd)
     assert differences(recorded("content", release), observe.content()) == []
     assert differences(old_metrics, metrics()) == []
+    assert "sha256" not in json.dumps(metrics())
     assert failed_checks() == []
