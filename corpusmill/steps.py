@@ -43,9 +43,9 @@ if TYPE_CHECKING:
     from corpusmill.core.origins import read_about, write_origins
     from corpusmill.core.snapshots import open_source
     from corpusmill.core.terminal import progress
-    from corpusmill.curate.rules import Rules, curate
+    from corpusmill.curate.rules import curate
     from corpusmill.curate.script import run_script
-    from corpusmill.curate.select import fetch_model, score_like, score_with_model, select, write_scores
+    from corpusmill.curate.select import score_like, score_with_model, select, write_scores
     from corpusmill.evaluate.compare import compare_sources, write_plot
     from corpusmill.evaluate.probe import probe
     from corpusmill.hub.cache import record_commit, recorded_commit

@@ -1,18 +1,13 @@
 """Make a cleaned copy of a source: filter, decontaminate, remove duplicates and mask."""
 
-from corpusmill.stage import entry, layout, load_params, publish_source, run_stage
-from corpusmill.steps import Rules, curate, open_source
+from corpusmill.stage import layout, load_params, publish_source, run_stage
+from corpusmill.steps import curate, open_source
 
 
 def main(name: str) -> None:
-    settings = entry(load_params().sources.curated, "sources.curated", name)
-    manifest = curate(
-        layout.snapshot_path(name),
-        open_source(settings.source),
-        Rules(**settings.model_dump(exclude={"source", "decontaminate"})),
-        references=[open_source(source) for source in settings.decontaminate],
-        setting=f"sources.curated.{name}",
-    )
+    settings = load_params().sources.curated[name]
+    references = [open_source(source) for source in settings.decontaminate]
+    manifest = curate(layout.snapshot_path(name), open_source(settings.source), settings, references)
     publish_source(manifest, "curate", name)
 
 

@@ -1,1 +1,1 @@
-"""Cleaning a snapshot: duplicates, decontamination and filters."""
+"""Make a source from another: clean it, pass it through a script, or keep its best documents."""

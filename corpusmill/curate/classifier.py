@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,9 @@ from corpusmill.core.files import read_json, require
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.terminal import progress
 from corpusmill.curate.linear import Scores
+from corpusmill.hub.cache import record_commit, recorded_commit
+from corpusmill.hub.models import download_model
+from corpusmill.settings.sources import SelectedSource
 
 _MOST_TOKENS = 2048  # of a document, if the model takes more
 _TEXTS_AT_ONCE = 1024
@@ -22,11 +26,13 @@ _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _GRADE = re.compile(r"(?:LABEL_)?(-?\d+(?:\.\d+)?)(?: stars?)?")
 _BESIDE_WEIGHTS = (".json", ".txt", ".model", ".safetensors")
 
-Work = tuple[list[int], dict[str, list[list[int]]]]  # the places of some texts, and their inputs
+_Inputs = tuple[list[int], dict[str, list[list[int]]]]  # the places of some texts, and their inputs
 
 
 @dataclass(frozen=True)
 class Classifier:
+    """A loaded model with its tokenizer, and the way in which its output becomes a grade."""
+
     model: Any
     tokenizer: Any
     max_tokens: int
@@ -34,13 +40,14 @@ class Classifier:
     setting: str
 
     def as_metrics(self) -> dict[str, Any]:
+        """Say what a grade means, and how much of a document the model reads."""
         names = self.model.config.id2label
         if self.target is not None:
             return {"grade": f"probability of {names[self.target]}", "max_tokens": self.max_tokens}
         return {"grade": "output" if len(names) == 1 else "expected class", "max_tokens": self.max_tokens}
 
     def grades(self, pieces: Iterable[pa.Array], count: int) -> Scores:
-        """The grade of each of the `count` texts in `pieces`."""
+        """Grade each of the `count` texts in `pieces`."""
         grades = np.zeros(count)
         # Each batch gets one thread, so that the order of its sums does not depend on the worker count.
         run = thread_map if self.model.device.type == "cpu" else map
@@ -54,8 +61,8 @@ class Classifier:
             )
         return grades
 
-    def _batches(self, pieces: Iterable[pa.Array]) -> Iterator[Work]:
-        """Texts of like length go together, which spares padding."""
+    def _batches(self, pieces: Iterable[pa.Array]) -> Iterator[_Inputs]:
+        """Tokenize the texts, and batch those of like length together, which spares padding."""
         pad, first = self.tokenizer.pad_token_id, 0
         can_pad = pad is not None and pad == self.model.config.get_text_config().pad_token_id
         budget = _BATCH_TOKENS[self.model.device.type] if can_pad else 0
@@ -74,7 +81,7 @@ class Classifier:
                     )
                 first += len(texts)
 
-    def _grade(self, work: Work) -> tuple[list[int], Scores]:
+    def _grade(self, work: _Inputs) -> tuple[list[int], Scores]:
         import torch
 
         places, inputs = work
@@ -91,17 +98,22 @@ class Classifier:
         return places, (chances * torch.tensor(_class_values(self.model.config))).sum(1).numpy()
 
 
-def model_files(setting: str, names: list[str]) -> list[str]:
-    """Those of a repository's files that loading needs."""
-    if _WEIGHTS not in names and _INDEX not in names:
-        raise CorpusmillError(
-            f"params.yaml: {setting}.model has no {_WEIGHTS}. Other weights are pickles, which can run code. "
-            "Choose another model or revision, or convert it with `save_pretrained` and name that folder."
-        )
-    return [name for name in names if "/" not in name and name.endswith(_BESIDE_WEIGHTS)]
+def fetch_model(settings: SelectedSource) -> tuple[Path, dict[str, Any]]:
+    """Return the classifier's folder, and its name for the metrics. A rerun stays on the recorded commit."""
+    if folder := settings.model_folder:
+        return folder, {"model": settings.model}
+    repo, revision, setting = str(settings.model), settings.revision, settings.key
+    known = recorded_commit(repo, revision, repo_type="model")
+    folder, commit = download_model(
+        repo, revision, partial(_model_files, setting), setting=setting, commit=known
+    )
+    record_commit(repo, revision, commit, repo_type="model")
+    return folder, {"model": repo, "commit": commit}
 
 
-def load_classifier(folder: Path, label: str | None, setting: str) -> Classifier:
+def load_classifier(folder: Path, settings: SelectedSource) -> Classifier:
+    """Load the model in `folder` onto the best device, and refuse one that would give noise."""
+    setting = settings.key
     _refuse_pickles(require(folder), setting)
     import torch
     import transformers
@@ -129,30 +141,40 @@ def load_classifier(folder: Path, label: str | None, setting: str) -> Classifier
         )
     device = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     positions = getattr(model.config, "max_position_embeddings", None) or _MOST_TOKENS
-    if positions % 64 == 2:  # RoBERTa's kin spend two of their 514 on padding
+    if positions % 64 == 2:  # models like RoBERTa spend two of their 514 positions on padding
         positions -= 2
     max_tokens = min(tokenizer.model_max_length, positions if positions > 0 else _MOST_TOKENS, _MOST_TOKENS)
-    return Classifier(
-        model.eval().to(device), tokenizer, max_tokens, _target(model.config, label, setting), setting
-    )
+    target = _target(model.config, settings.label, setting)
+    return Classifier(model.eval().to(device), tokenizer, max_tokens, target, setting)
+
+
+def _model_files(setting: str, names: list[str]) -> list[str]:
+    """Choose the files of a repository that loading needs. Refuse one without safetensors."""
+    if _WEIGHTS not in names and _INDEX not in names:
+        raise CorpusmillError(
+            f"params.yaml: {setting}.model has no {_WEIGHTS}. Other weights are pickles, which can run code. "
+            "Choose another model or revision, or convert it with `save_pretrained` and name that folder."
+        )
+    return [name for name in names if "/" not in name and name.endswith(_BESIDE_WEIGHTS)]
 
 
 def _refuse_pickles(folder: Path, setting: str) -> None:
-    """An index or a configuration can point from safetensors to a file of any kind."""
-    model_files(setting, [file.name for file in folder.iterdir()])
+    """Refuse weights of another kind, to which an index or a configuration can point."""
+    _model_files(setting, [file.name for file in folder.iterdir()])
     named = [*read_json(folder / _INDEX).get("weight_map", {}).values()] if (folder / _INDEX).exists() else []
     named.append(read_json(folder / "config.json").get("transformers_weights") or _WEIGHTS)
     if not all(str(name).endswith(".safetensors") or name == _INDEX for name in named):
-        model_files(setting, [])
+        _model_files(setting, [])
 
 
 def _class_values(config: Any) -> list[float] | None:
-    """What each class is worth, if their names are grades, such as `3`, `LABEL_3` or `3 stars`."""
+    """Return what each class is worth, if their names are grades, such as `3`, `LABEL_3` or `3 stars`."""
     matches = [_GRADE.fullmatch(str(config.id2label[index])) for index in range(config.num_labels)]
     return [float(match[1]) for match in matches if match] if all(matches) else None
 
 
 def _target(config: Any, label: str | None, setting: str) -> int | None:
+    """Choose the class whose probability is the grade, or None where the output is a grade itself."""
     names = [str(config.id2label[index]) for index in range(config.num_labels)]
     exclusive = config.problem_type in (None, "single_label_classification")
     if label in names:

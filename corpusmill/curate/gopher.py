@@ -1,9 +1,11 @@
-"""The quality and repetition rules of Gopher (Rae et al., 2021, arXiv:2112.11446), for English web text.
+"""Apply the quality and repetition rules of Gopher (Rae et al., 2021, arXiv:2112.11446).
 
-Words are split at white space.
+They are meant for English web text. Words are split at white space.
 """
 
-from collections.abc import Iterator
+from bisect import bisect_right
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,36 +13,60 @@ import pyarrow.compute as pc
 
 from corpusmill.core.arrays import Flags, Ids, offsets_of, scramble, to_numpy
 from corpusmill.curate.minhash import find_repeats
-from corpusmill.curate.parts import SPACES, Characters, Sort, Spans, lines_and_paragraphs, occurrences
-from corpusmill.curate.step import Batch, Failure, Findings, found, joined_failures, over
+from corpusmill.curate.parts import SPACES, Characters, CharKind, Spans, lines_and_paragraphs, occurrences
+from corpusmill.curate.step import Batch, Failure, Findings, found, over
 from corpusmill.matching.ngrams import MULTIPLIER, Hashes
 from corpusmill.matching.words import hash_ranges, small_batches
 
+# The paper's thresholds. A document fails with more than a percentage, or outside a range.
 _FEWEST_WORDS, _MOST_WORDS = 50, 100_000
-_HUGE_BYTES = 1 << 20
+_SHORTEST_MEAN_WORD, _LONGEST_MEAN_WORD = 3, 10  # characters
+_SYMBOL_PERCENT = 10  # of the words, for hashes and for ellipses
+_BULLET_LINE_PERCENT = 90
+_ELLIPSIS_LINE_PERCENT = 30
+_LETTERLESS_WORD_PERCENT = 20
+_FEWEST_STOP_WORDS = 2
+_REPEATED_PART_PERCENT = 30  # of the lines, or of the paragraphs
+_REPEATED_PART_CHARS_PERCENT = 20
+_TOP_NGRAM_PERCENT = {2: 20, 3: 18, 4: 16}  # of the characters, by the n-gram's words
+_REPEATED_NGRAM_PERCENT = {5: 15, 6: 14, 7: 13, 8: 12, 9: 11, 10: 10}
+_STOP_WORDS = (b"the", b"be", b"to", b"of", b"and", b"that", b"have", b"with")
+_BULLETS = "-*•‣◦▪●"
+
+_HUGE_BYTES = 1 << 20  # a longer text has its words counted before it is split
+_EARLY_WORDS = 50  # most texts have enough stop words among these
 _REST_OF_TOKEN = r"[\pL\pN\pM]*(?:[.,:'’_@][\pL\pN][\pL\pN\pM]*)*"  # as in 1,000.50 and don't
 _TOKEN, _LETTERED_TOKEN = rf"[\pL\pN]{_REST_OF_TOKEN}|\.+|-+|.", rf"\pL{_REST_OF_TOKEN}"
-_STOP_WORDS = (b"the", b"be", b"to", b"of", b"and", b"that", b"have", b"with")
-_FEWEST_STOP_WORDS = 2
-_EARLY_WORDS = 50  # most texts have enough stop words among these
-_CASE_BITS = np.array([int.from_bytes(b"\x20" * count) for count in range(9)], np.uint64)
-_NO_LETTER = Sort.NUMBER | Sort.ACCENT | Sort.PUNCTUATION
-_BULLETS = "-*•‣◦▪●"
-_TOP_NGRAM_PERCENT = {2: 20, 3: 18, 4: 16}
-_REPEATED_NGRAM_PERCENT = {5: 15, 6: 14, 7: 13, 8: 12, 9: 11, 10: 10}
+_CASE_BITS = np.array([int.from_bytes(b"\x20" * count) for count in range(9)], np.uint64)  # by word length
+_NO_LETTER = CharKind.NUMBER | CharKind.ACCENT | CharKind.PUNCTUATION
 
 
 def huge_word_count(batch: Batch) -> Findings:
-    """The rule on the number of words, for texts that are too large to split into words cheaply."""
+    """Apply the rule on the number of words to texts that are too large to split cheaply."""
     huge = to_numpy(pc.binary_length(batch.texts)) > _HUGE_BYTES
     failure = _word_count(occurrences(batch.texts, rf"[\pL\pN][^{SPACES}]*", huge))
     yield failure._replace(failed=failure.failed & huge)
 
 
 def gopher(batch: Batch, *, quality: bool | str, repetition: bool) -> Findings:
-    """With `quality="fineweb"`, each punctuation mark counts as a word without letters, as it did there."""
+    """Apply the quality rules, the repetition rules or both.
+
+    With `quality="fineweb"`, each punctuation mark counts as a word without letters, as it did there.
+    """
     failures = (list(_failures(texts, quality, repetition)) for texts in small_batches(batch.texts))
-    return map(joined_failures, zip(*failures, strict=True))
+    return map(_joined_failures, zip(*failures, strict=True))
+
+
+def _joined_failures(failures: Sequence[Failure]) -> Failure:
+    """Join one reason's failures for the consecutive parts of a batch."""
+    offsets = offsets_of([len(failure.failed) for failure in failures]).tolist()
+
+    def details(place: int) -> Mapping[str, Any]:
+        part = bisect_right(offsets, place) - 1
+        describe = failures[part].details
+        return describe(place - offsets[part]) if describe else {}
+
+    return Failure(failures[0].reason, np.concatenate([failure.failed for failure in failures]), details)
 
 
 def _failures(texts: pa.Array, quality: bool | str, repetition: bool) -> Iterator[Failure]:
@@ -67,30 +93,32 @@ def _quality(words: Spans, lines: Spans, *, count_marks: bool) -> Iterator[Failu
     yield _word_count(count)
     yield Failure(
         "gopher_word_length",
-        (length < 3 * count) | (length > 10 * count),
+        (length < _SHORTEST_MEAN_WORD * count) | (length > _LONGEST_MEAN_WORD * count),
         found(lambda i: f"{length[i]} characters in {count[i]} words"),
     )
-    yield over("gopher_hashes", 10, characters.count(characters.find("#")), words.counts, "words")
+    hashes = characters.count(characters.find("#"))
+    yield over("gopher_hashes", _SYMBOL_PERCENT, hashes, words.counts, "words")
     dots = characters.runs(characters.find("."))
     ellipses = dots.total((dots.ends - dots.starts) // 3) + characters.count(characters.find("…"))
-    yield over("gopher_ellipses", 10, ellipses, words.counts, "words")
-    yield over("gopher_bullet_lines", 90, lines.total(lines.start_with(*_BULLETS)), lines.counts, "lines")
+    yield over("gopher_ellipses", _SYMBOL_PERCENT, ellipses, words.counts, "words")
+    bulleted = lines.total(lines.start_with(*_BULLETS))
+    yield over("gopher_bullet_lines", _BULLET_LINE_PERCENT, bulleted, lines.counts, "lines")
     cut_off = lines.total(lines.end_with("...") | lines.end_with("…"))
-    yield over("gopher_ellipsis_lines", 30, cut_off, lines.counts, "lines")
+    yield over("gopher_ellipsis_lines", _ELLIPSIS_LINE_PERCENT, cut_off, lines.counts, "lines")
     letterless, tokens = _letterless_tokens(words) if count_marks else (_letterless(characters), words.counts)
-    yield over("gopher_words_without_letters", 20, letterless, tokens, "words")
+    yield over("gopher_words_without_letters", _LETTERLESS_WORD_PERCENT, letterless, tokens, "words")
     stop_words = _stop_words(bare)
     described = found(lambda i: f"{stop_words[i]} of the stop words")
     yield Failure("gopher_stop_words", stop_words < _FEWEST_STOP_WORDS, described)
 
 
 def _without_punctuation(words: Spans) -> Spans:
-    """Each word from its first letter or number to its last, with that one's accents. It may be empty."""
+    """Trim each word to its first and last letter or number, keeping accents. It may end up empty."""
     characters, starts, ends = words.characters, words.starts.copy(), words.ends.copy()
-    runs = characters.runs(characters.of_sort(Sort.PUNCTUATION | Sort.ACCENT))
+    runs = characters.runs(characters.of_kind(CharKind.PUNCTUATION | CharKind.ACCENT))
     leading = runs.only(runs.after_space())
     starts[np.searchsorted(words.starts, leading.starts)] = leading.ends
-    runs = characters.runs(characters.of_sort(Sort.PUNCTUATION))
+    runs = characters.runs(characters.of_kind(CharKind.PUNCTUATION))
     trailing = runs.only(runs.before_space())
     # Too many words end in punctuation to search for each.
     ends[np.flatnonzero(_flags(trailing.ends, len(characters.data)).take(ends))] = trailing.starts
@@ -98,13 +126,14 @@ def _without_punctuation(words: Spans) -> Spans:
 
 
 def _letterless(characters: Characters) -> Ids:
-    runs = characters.runs(characters.of_sort(_NO_LETTER))
+    """Count each text's words that have no letter."""
+    runs = characters.runs(characters.of_kind(_NO_LETTER))
     return runs.only(runs.after_space() & runs.before_space()).counts
 
 
 def _letterless_tokens(words: Spans) -> tuple[Ids, Ids]:
-    """The tokens without letters, and all tokens. A word of letters alone is one token."""
-    others = words.characters.of_sort(_NO_LETTER)
+    """Count each text's tokens without letters, and all its tokens. A word of letters is one token."""
+    others = words.characters.of_kind(_NO_LETTER)
     mixed = words.only(_flags(np.searchsorted(words.starts, others, "right") - 1, len(words.starts)))
     encoded = pc.dictionary_encode(mixed.texts())
     tokens, lettered = (
@@ -117,9 +146,10 @@ def _letterless_tokens(words: Spans) -> tuple[Ids, Ids]:
 
 
 def _stop_words(bare: Spans) -> Ids:
-    """How many of the stop words each text has, in either case. The count may stop once it is enough."""
+    """Count which of the stop words each text has, in either case. It may stop once there are enough."""
     early = _count_stop_words(bare.first(_EARLY_WORDS))
-    return np.maximum(early, _count_stop_words(bare.first(bare.counts * (early < _FEWEST_STOP_WORDS))))
+    undecided = bare.first(np.where(early < _FEWEST_STOP_WORDS, bare.counts, 0))
+    return np.maximum(early, _count_stop_words(undecided))
 
 
 def _count_stop_words(bare: Spans) -> Ids:
@@ -139,12 +169,15 @@ def _repeated_parts(name: str, parts: Spans, text_lengths: Ids) -> Iterator[Fail
     suspects = parts.only(_flags(find_repeats(outlines + _salts(parts)).places, len(sizes)))
     ids = to_numpy(pc.dictionary_encode(suspects.texts()).indices).astype(np.uint64)
     repeats = suspects.only(_flags(find_repeats(ids + _salts(suspects)).laters, len(ids)))
-    yield over(f"gopher_repeated_{name}s", 30, repeats.counts, parts.counts, f"{name}s")
+    yield over(f"gopher_repeated_{name}s", _REPEATED_PART_PERCENT, repeats.counts, parts.counts, f"{name}s")
     repeated = repeats.total(repeats.lengths())
-    yield over(f"gopher_repeated_{name}_chars", 20, repeated, text_lengths, "characters")
+    yield over(
+        f"gopher_repeated_{name}_chars", _REPEATED_PART_CHARS_PERCENT, repeated, text_lengths, "characters"
+    )
 
 
 def _repeated_ngrams(words: Spans, text_lengths: Ids) -> Iterator[Failure]:
+    """Apply the rules on n-grams from the shortest up, growing each hash by a word a round."""
     before = np.zeros(len(words.starts) + 1, np.int64)  # the characters of the words before each word
     np.cumsum(words.lengths(), out=before[1:])
     sizes = words.ends - words.starts
@@ -160,6 +193,7 @@ def _repeated_ngrams(words: Spans, text_lengths: Ids) -> Iterator[Failure]:
     for size in range(2, max(_REPEATED_NGRAM_PERCENT) + 1):
         repeats = find_repeats(hashes)
         if size in _TOP_NGRAM_PERCENT:
+            # Each group's start and size share one number, so that a plain sort orders both.
             firsts = np.sort(starts.take(repeats.firsts) << 32 | repeats.sizes)
             taken = _top_ngram(words, before, size, firsts >> 32, firsts & 0xFFFFFFFF)
             yield over(f"gopher_top_{size}gram", _TOP_NGRAM_PERCENT[size], taken, text_lengths, "characters")
@@ -175,16 +209,17 @@ def _repeated_ngrams(words: Spans, text_lengths: Ids) -> Iterator[Failure]:
 
 
 def _top_ngram(words: Spans, before: Ids, size: int, starts: Ids, times: Ids) -> Ids:
-    """The characters that each text spends on its most repeated n-gram, or the longest of several."""
+    """Count the characters that each text spends on its most repeated n-gram, or the longest of several."""
     with_spaces = before.take(starts + size) - before.take(starts) + size - 1
     texts = np.repeat(np.arange(len(words.counts)), np.diff(np.searchsorted(starts, words.offsets)))
     best = np.zeros(len(words.counts), np.int64)
+    # With the count in the high half and the length in the low, the maximum breaks ties by length.
     np.maximum.at(best, texts, times << 32 | with_spaces)
     return (best >> 32) * (best & 0xFFFFFFFF)
 
 
 def _covered(words: Spans, before: Ids, size: int, starts: Ids) -> Ids:
-    """The characters of each text's words that lie in any of these n-grams."""
+    """Count the characters of each text's words that lie in any of these n-grams."""
     ends = starts + size
     ends[:-1] = np.minimum(ends[:-1], starts[1:])
     return np.diff(
@@ -193,7 +228,7 @@ def _covered(words: Spans, before: Ids, size: int, starts: Ids) -> Ids:
 
 
 def _salts(spans: Spans) -> Hashes:
-    """A number for each span's text. Added to their hashes, it makes spans repeat only within a text."""
+    """Return a number for each span's text, which added to its hash lets it repeat only within that text."""
     return np.repeat(scramble(np.arange(len(spans.counts), dtype=np.uint64)), spans.counts)
 
 

@@ -1,4 +1,8 @@
-"""Learn the fast model of the learned filter from a sample of examples."""
+"""Learn the filter's fast model from examples: ridge regression on a text's hashed words and word pairs.
+
+Training uses only sums and products in a fixed order, with no BLAS and no `exp`, and scoring sums integers.
+So a score has the same bits on every machine.
+"""
 
 import math
 from dataclasses import dataclass, replace
@@ -33,47 +37,128 @@ from corpusmill.matching.held_out import Screen, is_dropped
 from corpusmill.matching.ngrams import MULTIPLIER, Hashes
 from corpusmill.matching.words import words_of
 
-# MERGED The fast model of the learned filter: ridge regression on a text's hashed words and word pairs.
-#
-# Training uses only sums and products in a fixed order, with no BLAS and no `exp`, and scoring sums integers.
-# So a score has the same bits on every machine.
-
 Scores = NDArray[np.float64]
 
 FOLDS = 5
 
-_READ_CHARS = 20_000
-_BUCKET_BITS = 20
+_READ_CHARS = 20_000  # of each text
+_BUCKET_BITS = 20  # of a feature's hash
 _TEXTS_AT_ONCE = 1 << (32 - _BUCKET_BITS)  # so that a text's number and a bucket fit 32 bits
 _BYTES_AT_ONCE = 1 << 19  # so that the arrays stay in the processor's cache
-_RIDGE = 0.1
-_FEWEST_STEPS, _EXAMPLES_A_STEP = 6, 2000
-_LARGEST_WEIGHT = 2**30
+_RIDGE = 0.1  # the penalty on the squared weights
+_FEWEST_STEPS, _EXAMPLES_A_STEP = 6, 2000  # of conjugate gradients
+_CONVERGED = 1e-20  # the squared residual, as a part of the first
+_LARGEST_WEIGHT = 2**30  # weights are scaled to fit 32-bit integers
+_LARGEST_GRADE = 1e15  # so that sums of squares stay finite
 
 
 @dataclass(frozen=True)
 class LinearModel:
+    """A trained model. Its weights are integers, so that any worker gets the same sums."""
+
     weights: NDArray[np.int32]  # for each bucket
     bias: float
     unit: float  # of a weight
 
     def sums(self, texts: pa.Array) -> tuple[Ids, Ids]:
-        """For each text, the sum of its features' weights, and their number."""
+        """Return, for each text, the sum of its features' weights, and their number."""
         parts = [(_sums(self.weights.take(rows.ids), rows.offsets), rows.lengths) for rows in _batches(texts)]
         return np.concatenate([sums for sums, _ in parts]), np.concatenate([counts for _, counts in parts])
 
     def scores(self, sums: Ids, counts: Ids) -> Scores:
+        """Turn the results of `sums` into scores."""
         scores: Scores = self.bias + sums * self.unit / np.sqrt(np.maximum(counts, 1))
         return scores
 
 
+@dataclass(frozen=True)
+class Examples:
+    """The documents that a filter learns from, with their labels."""
+
+    texts: pa.Array  # as much of each as the model reads
+    digests: Hashes  # of the whole texts
+    labels: Scores
+    held_out: int = 0  # documents that were drawn and left out
+    unlabelled: int = 0
+
+    def __len__(self) -> int:
+        return len(self.digests)
+
+    def where(self, flags: Flags) -> "Examples":
+        """Keep the flagged examples."""
+        texts = self.texts.filter(to_booleans(flags))
+        return replace(self, texts=texts, digests=self.digests[flags], labels=self.labels[flags])
+
+
+def draw_examples(
+    source: Snapshot, count: int, screen: Screen, seed: int, label: str | None = None
+) -> Examples:
+    """Draw up to `count` different texts that are not held out. Without `label`, each label is 0."""
+    order, unlabelled = permutation(len(source), seed, "examples"), 0
+    if label:
+        labelled = np.concatenate(list(source.map(partial(_has_label, label), f"labels of {source.name}")))
+        order, unlabelled = order[labelled[order]], int((~labelled).sum())
+    rows = np.sort(order[:count])
+    if not len(rows):
+        return Examples(as_text_array([]), np.zeros(0, np.uint64), np.zeros(0))
+    shares = np.split(rows, np.searchsorted(rows, [piece.first for piece in source.pieces[1:]]))
+    work = [
+        (piece, share - piece.first) for piece, share in zip(source.pieces, shares, strict=True) if len(share)
+    ]
+    drawn = joined_examples(list(ordered_map(partial(_read_examples, screen, label), work)))
+    is_first = np.zeros(len(drawn), bool)
+    is_first[np.unique(drawn.digests, return_index=True)[1]] = True
+    return replace(drawn.where(is_first), unlabelled=unlabelled)
+
+
+def joined_examples(parts: list[Examples]) -> Examples:
+    """Join sets of examples, in order."""
+    return Examples(
+        pa.concat_arrays([part.texts for part in parts]),
+        np.concatenate([part.digests for part in parts]),
+        np.concatenate([part.labels for part in parts]),
+        sum(part.held_out for part in parts),
+    )
+
+
+def _has_label(label: str, piece: Piece) -> Flags:
+    values = column_values(piece.read([COLUMN_PREFIX + label]), label)
+    # NaN differs from itself.
+    return np.array([value not in (None, "") and value == value for value in values])
+
+
+def _read_examples(screen: Screen, label: str | None, work: tuple[Piece, Ids]) -> Examples:
+    piece, places = work
+    table = piece.read().take(to_arrow(places))
+    texts = as_text_array(table["text"])
+    labels = _grades(table, label) if label else np.zeros(len(table))
+    is_held = is_dropped(screen.of_documents(table))
+    return Examples(heads_of(texts), text_hashes(texts), labels, int(is_held.sum())).where(~is_held)
+
+
+def _grades(table: pa.Table, label: str) -> Scores:
+    """Read a column as numbers. A CSV holds its numbers and truth values as text."""
+    grades = np.zeros(len(table))
+    for place, value in enumerate(column_values(table, label)):
+        try:
+            grades[place] = float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
+        except (TypeError, ValueError, OverflowError):
+            grades[place] = math.nan
+        if not abs(grades[place]) < _LARGEST_GRADE:
+            raise CorpusmillError(
+                f"{table['file'][place]}, line {table['line'][place]}: the column {label!r} is "
+                f"{repr(value)[:QUOTED_CHARS]}, which is no grade. Give `label` a column of numbers."
+            )
+    return grades
+
+
 def features_of(texts: pa.Array) -> Ragged:
-    """The distinct buckets of each text."""
+    """Return the distinct buckets of each text's words and word pairs."""
     return Ragged.concatenate(_batches(texts))
 
 
 def train(features: Ragged, targets: Scores, weights: Scores, folds: Ids) -> tuple[LinearModel, Scores]:
-    """The mean of one model a fold, and each example's score from the model that did not see it."""
+    """Return the mean of one model a fold, and each example's score from the model that did not see it."""
     matrix = _Matrix.of(features)
     fitted = list(
         thread_map(partial(_fit, matrix, targets), (weights * (folds != fold) for fold in range(FOLDS)))
@@ -89,7 +174,7 @@ def train(features: Ragged, targets: Scores, weights: Scores, folds: Ids) -> tup
 
 
 def heads_of(texts: pa.Array) -> pa.Array:
-    """What a model reads of each text."""
+    """Cut each text to the part that a model reads."""
     if to_numpy(pc.binary_length(texts)).max(initial=0) <= _READ_CHARS:
         return texts
     return pc.utf8_slice_codeunits(texts, 0, _READ_CHARS)
@@ -104,6 +189,7 @@ def _batches(texts: pa.Array) -> list[Ragged]:
 
 def _features(texts: pa.Array) -> Ragged:
     words = words_of(texts)
+    # A key is a text's number above a bucket, so that one sort finds the distinct buckets of every text.
     text = np.repeat(np.arange(len(texts), dtype=np.uint32) << _BUCKET_BITS, words.counts)
     singles = (words.hashes >> np.uint64(64 - _BUCKET_BITS)).astype(np.uint32) | text
     paired = words.hashes[:-1] * MULTIPLIER + words.hashes[1:]
@@ -137,6 +223,7 @@ class _Matrix:
         shared = (uses > 1).take(features.ids)
         column = (np.cumsum(uses > 1) - 1).take(features.ids[shared])
         rows = Ragged(column, offsets_of(_sums(shared.view(np.int8), features.offsets)))
+        # Transpose by sorting numbers that hold the column in their high half and the row in their low.
         by_column = column << 32 | np.repeat(np.arange(len(rows)), rows.lengths)
         by_column.sort()
         by_column &= 0xFFFFFFFF
@@ -152,7 +239,7 @@ class _Matrix:
 
 
 def _fit(matrix: _Matrix, targets: Scores, weights: Scores) -> tuple[Scores, float]:
-    """Weighted least squares by conjugate gradients, with a bias that is not penalized."""
+    """Solve weighted least squares by conjugate gradients, with a bias that is not penalized."""
 
     def mean(values: Scores) -> float:
         return float((weights * values).sum() / weights.sum())
@@ -164,7 +251,7 @@ def _fit(matrix: _Matrix, targets: Scores, weights: Scores) -> tuple[Scores, flo
     solution, size = np.zeros(len(residual)), (residual * residual).sum()
     first_size = size
     for _ in range(_FEWEST_STEPS + len(targets) // _EXAMPLES_A_STEP):
-        if size <= 1e-20 * first_size:
+        if size <= _CONVERGED * first_size:
             break
         change = gradient(matrix.times(direction)) + _RIDGE * direction
         step = size / (direction * change).sum()
@@ -172,82 +259,3 @@ def _fit(matrix: _Matrix, targets: Scores, weights: Scores) -> tuple[Scores, flo
         size, last_size = (residual * residual).sum(), size
         direction = residual + size / last_size * direction
     return solution, mean(targets - matrix.times(solution))
-
-
-# MERGED The documents that a learned filter learns from: a seeded sample of a source, without held-out text.
-
-
-@dataclass(frozen=True)
-class Examples:
-    texts: pa.Array  # as much of each as the model reads
-    digests: Hashes  # of the whole texts
-    labels: Scores
-    held_out: int = 0  # documents that were drawn and left out
-    unlabelled: int = 0
-
-    def __len__(self) -> int:
-        return len(self.digests)
-
-    def where(self, flags: Flags) -> "Examples":
-        texts = self.texts.filter(to_booleans(flags))
-        return Examples(texts, self.digests[flags], self.labels[flags], self.held_out, self.unlabelled)
-
-
-def draw_examples(
-    source: Snapshot, count: int, screen: Screen, seed: int, label: str | None = None
-) -> Examples:
-    """Up to `count` different texts from all over the source. Without `label`, each label is 0."""
-    order, unlabelled = permutation(len(source), seed, "examples"), 0
-    if label:
-        labelled = np.concatenate(list(source.map(partial(_has_label, label), f"labels of {source.name}")))
-        order, unlabelled = order[labelled[order]], int((~labelled).sum())
-    rows = np.sort(order[:count])
-    if not len(rows):
-        return Examples(as_text_array([]), np.zeros(0, np.uint64), np.zeros(0))
-    shares = np.split(rows, np.searchsorted(rows, [piece.first for piece in source.pieces[1:]]))
-    work = [
-        (piece, share - piece.first) for piece, share in zip(source.pieces, shares, strict=True) if len(share)
-    ]
-    drawn = joined_examples(list(ordered_map(partial(_read_examples, screen, label), work)))
-    is_first = np.zeros(len(drawn), bool)
-    is_first[np.unique(drawn.digests, return_index=True)[1]] = True
-    return replace(drawn.where(is_first), unlabelled=unlabelled)
-
-
-def joined_examples(parts: list[Examples]) -> Examples:
-    return Examples(
-        pa.concat_arrays([part.texts for part in parts]),
-        np.concatenate([part.digests for part in parts]),
-        np.concatenate([part.labels for part in parts]),
-        sum(part.held_out for part in parts),
-    )
-
-
-def _has_label(label: str, piece: Piece) -> Flags:
-    values = column_values(piece.read([COLUMN_PREFIX + label]), label)
-    return np.array(
-        [value not in (None, "") and value == value for value in values]
-    )  # NaN differs from itself
-
-
-def _read_examples(screen: Screen, label: str | None, work: tuple[Piece, Ids]) -> Examples:
-    piece, places = work
-    table = piece.read().take(to_arrow(places))
-    texts, labels = as_text_array(table["text"]), np.zeros(len(table))
-    for place, value in enumerate(column_values(table, label) if label else ()):
-        labels[place] = _grade(value)
-        if not abs(labels[place]) < 1e15:
-            raise CorpusmillError(
-                f"{table['file'][place]}, line {table['line'][place]}: the column {label!r} is "
-                f"{repr(value)[:QUOTED_CHARS]}, which is no grade. Give `label` a column of numbers."
-            )
-    is_held = is_dropped(screen.of_documents(table))
-    return Examples(heads_of(texts), text_hashes(texts), labels, int(is_held.sum())).where(~is_held)
-
-
-def _grade(value: Any) -> float:
-    """A CSV holds its numbers and truth values as text."""
-    try:
-        return float({"true": 1, "false": 0}.get(str(value).strip().lower(), value))
-    except (TypeError, ValueError, OverflowError):
-        return math.nan

@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from corpusmill.chat.chat import map_chat_texts
 from corpusmill.core.arrays import as_text_array, to_flags, to_numpy
 from corpusmill.core.documents import CHAT, chat_values, with_chat
-from corpusmill.curate.step import Batch, Change, Findings, Note, with_field
+from corpusmill.curate.step import Batch, Findings, Note, Rewrite, with_field
 
 # Web pages spell each of these in many ways: other characters, entities, and escapes of URLs and JSON.
 _AT = r"(?:\\?@|[＠﹫]|%(?:25)?40|&#0*64;|&#[xX]0*40;|&commat;|\\u0040| ?[\[({](?i:at)[\])}] ?)"
@@ -69,7 +69,8 @@ _LABELLED_PHONE = r"(?i:tel|fax|phone|mobile|cell|call|text|sms|whatsapp)/"
 # No UTF-8 text has this byte, and no pattern matches it. It stands inside look-alikes while masks are put in.
 _BREAK = b"\xff"
 
-# Kind: pattern, replacement and passes. A neighbour that two numbers share hides the second from one pass.
+# Each kind's pattern, replacement, passes and look-alikes. Phones need two passes, since a neighbour that two
+# numbers share hides the second from the first pass.
 _MASKS = {
     "emails": (_EMAIL, r"\1[EMAIL]", 1, _EMAIL_LOOK_ALIKES),
     "phones": (f"{_BEFORE}(?:{_NUMBER}){_AFTER}", r"\1[PHONE]\2", 2, _PHONE_LOOK_ALIKES),
@@ -77,7 +78,7 @@ _MASKS = {
 
 
 def mask(kind: str, batch: Batch) -> Findings:
-    """`kind` is `emails` or `phones`. The user's columns are left as they are."""
+    """Mask `emails` or `phones` in each text and chat. The user's columns are left as they are."""
     texts, old_turns = mask_texts(batch.texts, kind), batch.table["turns"].combine_chunks()
     changed = to_flags(pc.not_equal(batch.texts, texts))
     turns = _mask_turns(old_turns, kind)
@@ -90,11 +91,12 @@ def mask(kind: str, batch: Batch) -> Findings:
         changed |= np.array([old != new for old, new in zip(old_chats, chats, strict=True)])
         table = with_chat(table, chats)
     if changed.any():
-        yield Change(table)
+        yield Rewrite(table)
         yield Note(f"documents_with_masked_{kind}", changed.astype(np.int64))
 
 
 def mask_texts(texts: pa.Array, kind: str) -> pa.Array:
+    """Replace `emails` or `phones` with their placeholder, and spare what only looks like them."""
     pattern, replacement, passes, look_alikes = _MASKS[kind]
     suspect = pc.match_substring_regex(texts, pattern)
     masked = texts.filter(suspect)

@@ -1,4 +1,9 @@
-"""Fingerprint documents, and find near copies among their MinHash signatures."""
+"""Find exact copies by their hashes, and near copies by MinHash with locality-sensitive hashing (LSH).
+
+Signatures are cut into bands. Only documents that agree on a band, and so share a bucket, are compared. A
+document is a copy only of an earlier one that is kept. Clustering would also drop C because it is like B,
+which was dropped for being like A, though nothing like C would remain.
+"""
 
 import shutil
 from collections.abc import Iterator, Sequence
@@ -18,7 +23,21 @@ from corpusmill.core.terminal import progress
 from corpusmill.matching.ngrams import MULTIPLIER, Hashes
 from corpusmill.matching.words import Words
 
-# MERGED Find the hashes that occur more than once in an array.
+# Sixteen bits a slot halve the memory, and add one chance agreement in 65,536.
+Signatures = NDArray[np.uint16]
+
+SLOTS = 128
+_SEED = 42
+_BATCH = 256  # rensa returns Python integers, so few signatures are made at once
+_pack_slots = Struct(f"{SLOTS}I").pack  # faster than any way that NumPy has to read a list
+
+# Pages made from one template crowd a bucket. Without a bound, comparing them takes quadratic time.
+_BUCKET_LIMIT = 32
+_CHANCE_AT_THRESHOLD = 0.9  # that a pair at the threshold shares a bucket
+_CACHED_SIGNATURES = 1 << 14
+_SIGNATURE_BYTES = 2 * SLOTS
+_ALONE = -1  # in place of a bucket that no other document shares
+_EMPTY = -1  # a cell that no document has taken
 
 
 @dataclass(frozen=True)
@@ -30,18 +49,22 @@ class Repeats:
 
     @property
     def firsts(self) -> Ids:
+        """The place of each group's first member."""
         return self.places.compress(self.is_first)
 
     @property
     def laters(self) -> Ids:
+        """The places of all other members."""
         return self.places.compress(~self.is_first)
 
     @property
     def sizes(self) -> Ids:
+        """The number of members in each group."""
         return np.diff(np.flatnonzero(np.append(self.is_first, True)))
 
 
 def find_repeats(hashes: Hashes) -> Repeats:
+    """Group the places of the hashes that occur more than once."""
     # A plain sort is several times faster than `argsort`, so each hash carries its place in its low bits.
     low_bits = np.uint64(2 ** len(hashes).bit_length() - 1)
     packed = hashes * MULTIPLIER
@@ -67,23 +90,13 @@ def _groups(places: Ids, equals_next: Flags) -> Repeats:
     return Repeats(places.take(members), ~follows.take(members))
 
 
-# MERGED Fingerprints of documents: a hash that exact copies share, and a MinHash signature for near copies.
-
-# Sixteen bits a slot halve the memory, and add one chance agreement in 65,536.
-Signatures = NDArray[np.uint16]
-
-SLOTS = 128
-_SEED = 42
-_BATCH = 256  # rensa returns Python integers, so few signatures are made at once
-_pack_slots = Struct(f"{SLOTS}I").pack  # faster than any way that NumPy has to read a list
-
-
 def digests_of(texts: pa.Array) -> NDArray[np.void]:
+    """Hash each text to 128 bits, as one array."""
     return np.frombuffer(b"".join(digests(*text_buffers(texts))), "V16")
 
 
 def first_copies(hashes: NDArray[np.void]) -> Ids:
-    """For each document, the index of the first with the same text, which may be itself."""
+    """Return, for each digest, the index of the first that equals it, which may be its own."""
     front, back = np.ascontiguousarray(hashes).view(np.uint64).reshape(-1, 2).T
     repeats = find_repeats(front)
     laters, firsts = repeats.laters, np.repeat(repeats.firsts, repeats.sizes - 1)
@@ -95,6 +108,7 @@ def first_copies(hashes: NDArray[np.void]) -> Ids:
 
 
 def signatures_of(shingles: Words) -> Signatures:
+    """Compute the MinHash signature of each text's shingles."""
     signatures = np.empty((len(shingles.counts), SLOTS), np.uint16)
     for start in range(0, len(signatures), _BATCH):
         offsets = shingles.offsets[start : start + _BATCH + 1]
@@ -103,33 +117,21 @@ def signatures_of(shingles: Words) -> Signatures:
             hashes, (offsets - offsets[0]).tolist(), SLOTS, _SEED
         )
         slots = np.frombuffer(b"".join(starmap(_pack_slots, matrix.to_rows())), np.uint32).reshape(-1, SLOTS)
-        signatures[start : start + _BATCH] = scramble(slots.astype(np.uint64)) >> np.uint64(48)
+        signatures[start : start + _BATCH] = scramble(slots.astype(np.uint64)) >> np.uint64(64 - 16)
     return signatures
 
 
-# MERGED Find near copies among MinHash signatures by locality-sensitive hashing (LSH), in little memory.
-#
-# Signatures are cut into bands. Only documents that agree on a band, and so share a bucket, are compared.
-# A document is a copy only of an earlier one that is kept. Clustering would also drop C because it is like
-# B, which was dropped for being like A, though nothing like C would remain.
-
-# Pages made from one template crowd a bucket. Without a bound, comparing them takes quadratic time.
-_BUCKET_LIMIT = 32
-_CHANCE_AT_THRESHOLD = 0.9  # that a pair at the threshold shares a bucket
-_CACHED_SIGNATURES = 1 << 14
-_SIGNATURE_BYTES = 2 * SLOTS
-_ALONE = -1  # in place of a bucket that no other document shares
-_EMPTY = -1  # a cell that no document has taken
-
-
 def band_size(jaccard: float) -> int:
-    """The most slots a band, so the fewest comparisons, that still find a pair at the threshold: 0.8 -> 8"""
+    """Choose the widest band, so the fewest comparisons, that finds a pair at the threshold: 0.8 -> 8"""
     sizes = range(1, SLOTS + 1)
     return max(n for n in sizes if 1 - (1 - jaccard**n) ** (SLOTS // n) >= _CHANCE_AT_THRESHOLD)
 
 
 class NearCopies:
-    """`add` every document's signature in order, then `find` once, then `close`. All wait on disk."""
+    """A search for near copies that keeps its signatures on disk.
+
+    Call `add` with every document's signature in order, then `find` once, then `close`.
+    """
 
     def __init__(self, jaccard: float) -> None:
         self._jaccard, self._band_size = jaccard, band_size(jaccard)
@@ -137,7 +139,7 @@ class NearCopies:
         self._bands = _BandFile(SLOTS // self._band_size)
 
     def add(self, signatures: Signatures, also: Signatures | None = None) -> None:
-        """With `also`, a second signature of each document, the lower of the two estimates counts."""
+        """Store the next documents' signatures. With `also`, a second of each, the lower estimate counts."""
         if also is not None and len(self._signatures) == 1:
             self._signatures.append(self._signatures[0].copy())
         self._signatures[0].append(signatures)
@@ -150,7 +152,7 @@ class NearCopies:
         self._bands.append(keys.view(np.int64))
 
     def find(self, compared: Flags) -> Iterator[tuple[int, int, float]]:
-        """Among the `compared`: each copy, the kept document most like it, and their estimated similarity."""
+        """Yield each copy among the `compared`, the kept document most like it, and their similarity."""
         count = self._assign_buckets(compared)
         cells = np.full(count, _EMPTY, np.int32 if len(compared) < 2**31 else np.int64).data
         for row, buckets in self._suspects():
@@ -166,6 +168,7 @@ class NearCopies:
                     cells[bucket.start + kept.index(_EMPTY)] = row
 
     def close(self) -> None:
+        """Delete the temporary files."""
         for each in self._signatures:
             each.file.close()
         self._bands.file.close()
@@ -191,7 +194,7 @@ class NearCopies:
         return count
 
     def _suspects(self) -> Iterator[tuple[int, list[slice]]]:
-        """Each document that shares a bucket, and the cells of its buckets."""
+        """Yield each document that shares a bucket, with the cells of its buckets."""
         with progress("near-duplicates: comparing", total=self._bands.bounds[-1]) as bar:
             for first, block in self._bands.blocks():
                 places, bands = np.nonzero(block.T != _ALONE)
@@ -205,6 +208,8 @@ class NearCopies:
 
 
 class _SignatureFile:
+    """Each document's signature, in a temporary file."""
+
     def __init__(self) -> None:
         self.file = TemporaryFile(buffering=_SIGNATURE_BYTES)  # noqa: SIM115
         # The members of a crowded bucket are read again and again.
@@ -220,7 +225,7 @@ class _SignatureFile:
         return other
 
     def agreeing(self, row: int, others: Sequence[int]) -> Ids:
-        """On how many slots each of the others agrees with this document."""
+        """Count the slots on which each of the others agrees with this document."""
         signatures = np.frombuffer(b"".join(map(self._read, [row, *others])), np.uint16).reshape(-1, SLOTS)
         counts: Ids = (signatures[1:] == signatures[0]).sum(axis=1, dtype=np.uint8)
         return counts
@@ -243,7 +248,7 @@ class _BandFile:
         self.bounds.append(self.bounds[-1] + block.shape[1])
 
     def blocks(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """Each block's first document, and its numbers with a row for each band."""
+        """Yield each block's first document, and its numbers with a row for each band."""
         self.file.seek(0)
         for start, end in pairwise(self.bounds):
             yield start, self._next(self.count * (end - start)).reshape(self.count, -1)
@@ -255,7 +260,7 @@ class _BandFile:
         return numbers
 
     def write(self, band: int, chosen: Flags, numbers: NDArray[np.int64]) -> None:
-        """The documents that are not chosen get `_ALONE`."""
+        """Replace one band's numbers. The documents that are not chosen get `_ALONE`."""
         for flags, span in self._seek_each(band, chosen):
             row = np.full(len(flags), _ALONE, np.int64)
             row[flags] = numbers[span]
@@ -266,7 +271,9 @@ class _BandFile:
         done = 0
         for start, end in pairwise(self.bounds):
             self.file.seek(8 * (start * self.count + band * (end - start)))
-            yield chosen[start:end], slice(done, done := done + int(np.count_nonzero(chosen[start:end])))
+            count = int(np.count_nonzero(chosen[start:end]))
+            yield chosen[start:end], slice(done, done + count)
+            done += count
 
     def _next(self, count: int) -> NDArray[np.int64]:
         return np.frombuffer(self.file.read(8 * count), np.int64)

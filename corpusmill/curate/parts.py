@@ -1,4 +1,8 @@
-"""Split many documents into words, lines or paragraphs, as flat arrays for rules to count."""
+"""Split many documents into words, lines or paragraphs, as flat arrays for rules to count.
+
+`Lines` holds text, for rules that match patterns. `Spans` holds only ranges of a batch's bytes, which are
+several times faster to count.
+"""
 
 from dataclasses import dataclass, replace
 from enum import IntFlag
@@ -23,81 +27,74 @@ from corpusmill.core.arrays import (
 from corpusmill.matching.ngrams import Hashes
 from corpusmill.matching.words import CharacterTable, ascii_letters, first_bytes, runs_of, separated
 
-# MERGED The words, lines or paragraphs of many documents, as flat arrays for rules to count.
-
 # What Arrow splits and trims at, for use between brackets. RE2's own `\s` is ASCII.
 SPACES = r"\s\x0b\x1c-\x1f\x{85}\p{Z}"
 
 
 @dataclass(frozen=True)
-class Parts:
-    """Text is tested once for each distinct part."""
+class Lines:
+    """The lines of many documents. Each distinct line is stored and tested once."""
 
     distinct: pa.Array
-    ids: Ids  # each part's place in `distinct`
+    ids: Ids  # each line's place in `distinct`
     document: Ids  # and the document that it is in
-    counts: Ids  # the parts of each document
+    counts: Ids  # the lines of each document
 
     def total(self, values: Ids | Flags) -> Ids:
-        """Sum a value for each part over each document."""
+        """Sum a value for each line over each document."""
         return np.diff(offsets_of(values)[offsets_of(self.counts)])
 
     def lengths(self) -> Ids:
+        """Count each line's characters."""
         return lengths_of(self.distinct)[self.ids]
 
     def matching(self, pattern: str) -> Flags:
+        """Flag the lines that contain a pattern."""
         return matching(self.distinct, pattern)[self.ids]
 
-    def counting(self, pattern: str) -> Ids:
-        return occurrences(self.distinct, pattern, matching(self.distinct, pattern))[self.ids]
-
     def repeats(self) -> Flags:
-        """Whether each part equals an earlier one of its document."""
+        """Flag the lines that equal an earlier one of their document."""
         repeats = np.ones(len(self.ids), bool)
         repeats[np.unique(self.document * len(self.distinct) + self.ids, return_index=True)[1]] = False
         return repeats
 
 
-def parts_of(split: pa.ListArray) -> Parts:
-    """Trim the parts, and leave out the empty ones."""
+def lines_of(texts: pa.Array) -> Lines:
+    """Split texts into trimmed lines, and leave out the empty ones."""
+    split = pc.split_pattern(texts, "\n")
     encoded = pc.dictionary_encode(split.flatten())
     trimmed = pc.dictionary_encode(pc.utf8_trim_whitespace(encoded.dictionary))
     ids = to_numpy(trimmed.indices)[to_numpy(encoded.indices)]
     filled = (to_numpy(pc.binary_length(trimmed.dictionary)) > 0)[ids]
     document = np.repeat(np.arange(len(split)), to_numpy(pc.list_value_length(split)))[filled]
-    return Parts(trimmed.dictionary, ids[filled], document, np.bincount(document, minlength=len(split)))
-
-
-def lines_of(texts: pa.Array) -> Parts:
-    return parts_of(pc.split_pattern(texts, "\n"))
+    return Lines(trimmed.dictionary, ids[filled], document, np.bincount(document, minlength=len(split)))
 
 
 def joined_lines(lines: pa.Array, counts: Ids) -> pa.Array:
-    """The texts that have `counts` of the lines each."""
+    """Join lines into texts, of which text `i` gets the next `counts[i]`."""
     lists = pa.LargeListArray.from_arrays(to_arrow(offsets_of(counts)), lines)
     return pc.binary_join(lists, as_text_array(["\n"])[0])
 
 
 def lengths_of(texts: pa.Array) -> Ids:
+    """Count each text's characters."""
     return to_numpy(pc.utf8_length(texts))
 
 
 def matching(texts: pa.Array, pattern: str) -> Flags:
+    """Flag the texts that contain a pattern."""
     return to_flags(pc.match_substring_regex(texts, pattern))
 
 
 def occurrences(texts: pa.Array, pattern: str, among: Flags) -> Ids:
-    """How often a pattern occurs in the texts that `among` marks, and 0 for the others."""
+    """Count a pattern in the texts that `among` flags. The others get 0."""
     counts = np.zeros(len(texts), np.int64)
     counts[among] = to_numpy(pc.count_substring_regex(texts.take(to_arrow(np.flatnonzero(among))), pattern))
     return counts
 
 
-# MERGED Words, lines and paragraphs as ranges of a batch's bytes: several times faster to count than `Parts`.
-
-
-class Sort(IntFlag):
-    """The kind of a character. Each is one bit, so that several kinds can be sought at once."""
+class CharKind(IntFlag):
+    """The kind of a character. Each is one bit, so that several kinds can be found at once."""
 
     LETTER = 1
     NUMBER = 2
@@ -109,11 +106,11 @@ class Sort(IntFlag):
 
 # Where several match, the last counts.
 _PATTERNS = {
-    Sort.LETTER: r"\pL",
-    Sort.NUMBER: r"\pN",
-    Sort.ACCENT: r"\pM",
-    Sort.RARE_SPACE: f"[{SPACES}]",
-    Sort.SPACE: r"\s",
+    CharKind.LETTER: r"\pL",
+    CharKind.NUMBER: r"\pN",
+    CharKind.ACCENT: r"\pM",
+    CharKind.RARE_SPACE: f"[{SPACES}]",
+    CharKind.SPACE: r"\s",
 }
 
 
@@ -129,28 +126,29 @@ class Characters:
     is_space: Flags  # for each byte
     listed: Ids  # the places of those other bytes
     values: NDArray[np.uint8]  # for each listed byte
-    sorts: NDArray[np.uint8]  # for each listed byte, the `Sort` of its character
+    kinds: NDArray[np.uint8]  # for each listed byte, the `CharKind` of its character
     continuations: Ids  # the places of the bytes that are not the first of their character
 
     @classmethod
     def of(cls, texts: pa.Array) -> "Characters":
+        """Classify the characters of some texts."""
         data, offsets = separated(texts)
         is_space = data == ord(" ")
         listed = np.flatnonzero(~(is_space | ascii_letters(data)))
         values = data.take(listed)
-        sorts = _sorts(np.arange(256, dtype=np.int32)).take(values)
+        kinds = _kinds(np.arange(256, dtype=np.int32)).take(values)
         beyond_ascii = np.flatnonzero(values >= 0x80)
         places, is_first = listed.take(beyond_ascii), values.take(beyond_ascii) >= 0xC0
-        sorts[beyond_ascii] = _sorts(code_points(data, places.compress(is_first)))[np.cumsum(is_first) - 1]
-        is_space[listed.compress(sorts >= Sort.SPACE.value)] = True
-        return cls(data, offsets, is_space, listed, values, sorts, places.compress(~is_first))
+        kinds[beyond_ascii] = _kinds(code_points(data, places.compress(is_first)))[np.cumsum(is_first) - 1]
+        is_space[listed.compress(kinds >= CharKind.SPACE.value)] = True
+        return cls(data, offsets, is_space, listed, values, kinds, places.compress(~is_first))
 
-    def of_sort(self, sorts: Sort) -> Ids:
-        """The places of the listed bytes of these sorts."""
-        return self.listed.compress(self.sorts & sorts.value != 0)
+    def of_kind(self, kinds: CharKind) -> Ids:
+        """Return the places of the listed bytes of these kinds."""
+        return self.listed.compress(self.kinds & kinds.value != 0)
 
     def find(self, character: str) -> Ids:
-        """The places of a character other than an ASCII letter or a plain space."""
+        """Return the places of a character other than an ASCII letter or a plain space."""
         first, *rest = character.encode()
         places = self.listed.compress(self.values == first)
         for step, byte in enumerate(rest, 1):
@@ -158,17 +156,19 @@ class Characters:
         return places
 
     def count(self, places: Ids) -> Ids:
-        """How many of these sorted places each text has."""
+        """Count how many of these sorted places each text has."""
         return np.diff(np.searchsorted(places, self.offsets))
 
     def spans(self, starts: Ids, ends: Ids) -> "Spans":
+        """Return these ranges of bytes, grouped by their texts."""
         return Spans(self, starts, ends, np.searchsorted(starts, self.offsets))
 
     def words(self) -> "Spans":
+        """Split the texts at white space."""
         return self.spans(*runs_of(~self.is_space))
 
     def runs(self, places: Ids) -> "Spans":
-        """Sorted places, joined wherever they are adjacent."""
+        """Join sorted places into spans wherever they are adjacent."""
         is_edge = np.ones(len(places) + 1, bool)
         is_edge[1:-1] = places[1:] - places[:-1] != 1
         return self.spans(places.compress(is_edge[:-1]), places.compress(is_edge[1:]) + 1)
@@ -185,6 +185,7 @@ class Spans:
 
     @property
     def counts(self) -> Ids:
+        """The number of spans in each text."""
         return self.offsets[1:] - self.offsets[:-1]
 
     def total(self, values: Ids | Flags) -> Ids:
@@ -194,7 +195,7 @@ class Spans:
         return totals
 
     def lengths(self) -> Ids:
-        """In characters."""
+        """Count each span's characters."""
         lengths, continuations = self.ends - self.starts, self.characters.continuations
         if len(lengths) <= len(continuations):  # search for whichever are fewer
             lengths -= np.searchsorted(continuations, self.ends) - np.searchsorted(continuations, self.starts)
@@ -204,66 +205,71 @@ class Spans:
         return lengths
 
     def only(self, chosen: Flags) -> "Spans":
+        """Keep the chosen spans."""
         return self.characters.spans(self.starts.compress(chosen), self.ends.compress(chosen))
 
     def first(self, most: Ids | int) -> "Spans":
-        """The first `most` spans of each text."""
+        """Keep the first `most` spans of each text."""
         counts = np.minimum(self.counts, most)
         chosen = np.repeat(self.offsets[:-1], counts) + ranks_within(counts)
         return Spans(self.characters, self.starts.take(chosen), self.ends.take(chosen), offsets_of(counts))
 
     def after_space(self) -> Flags:
+        """Flag the spans that follow white space."""
         return self.characters.is_space.take(self.starts - 1)
 
     def before_space(self) -> Flags:
+        """Flag the spans that white space follows."""
         return self.characters.is_space.take(self.ends)
 
     def texts(self) -> pa.Array:
+        """Copy the spans out as texts."""
         return slices(self.characters.data, self.starts, self.ends)
 
     def heads(self) -> Hashes:
-        """The first eight bytes of each span, as a little-endian number."""
+        """Read the first eight bytes of each span as a little-endian number."""
         return first_bytes(self.characters.data, self.starts, self.ends - self.starts)
 
     def start_with(self, *prefixes: str) -> Flags:
-        """Each prefix has at most eight bytes, and no NUL."""
+        """Flag the spans that start with one of the prefixes. Each has at most eight bytes, and no NUL."""
         heads, starts_so = self.heads(), np.zeros(len(self.starts), bool)
         for prefix in map(str.encode, prefixes):
             starts_so |= heads & np.uint64(256 ** len(prefix) - 1) == int.from_bytes(prefix, "little")
         return starts_so
 
     def end_with(self, suffix: str) -> Flags:
+        """Flag the spans that end with the suffix."""
         starts = np.maximum(self.starts, self.ends - len(suffix.encode()))
         return replace(self, starts=starts).start_with(suffix)
 
 
 def lines_and_paragraphs(words: Spans) -> tuple[Spans, Spans]:
-    """Without blank ones, and without the white space at their ends."""
+    """Join words into lines and into paragraphs, without blank ones or white space at their ends."""
     breaks = words.characters.find("\n")
     next_words = np.searchsorted(words.starts, breaks)
     # Two breaks end a paragraph unless a word or a rare space lies between them.
-    rare_spaces = np.searchsorted(words.characters.of_sort(Sort.RARE_SPACE), breaks)
+    rare_spaces = np.searchsorted(words.characters.of_kind(CharKind.RARE_SPACE), breaks)
     is_blank = (np.diff(next_words) == 0) & (np.diff(rare_spaces) == 0)
     paragraphs = np.concatenate([words.offsets, next_words[1:].compress(is_blank)])
     return _joined(words, next_words), _joined(words, np.sort(paragraphs))
 
 
 def _joined(words: Spans, bounds: Ids) -> Spans:
-    """The words from each bound to the next, if there are any."""
+    """Join the words from each bound to the next, if there are any."""
     filled = np.flatnonzero(np.diff(bounds))
     return words.characters.spans(words.starts[bounds[filled]], words.ends[bounds[filled + 1] - 1])
 
 
 def _classify(characters: pa.Array) -> NDArray[np.uint8]:
-    sorts = np.full(len(characters), Sort.PUNCTUATION, np.uint8)
-    for sort, pattern in _PATTERNS.items():
-        sorts[matching(characters, pattern)] = sort
-    return sorts
+    kinds = np.full(len(characters), CharKind.PUNCTUATION, np.uint8)
+    for kind, pattern in _PATTERNS.items():
+        kinds[matching(characters, pattern)] = kind
+    return kinds
 
 
-_SORTS = CharacterTable(_classify)
+_KINDS = CharacterTable(_classify)
 
 
-def _sorts(points: NDArray[np.int32]) -> NDArray[np.uint8]:
-    sorts, which = _SORTS.look_up(points)
-    return np.array(sorts, np.uint8).take(which)
+def _kinds(points: NDArray[np.int32]) -> NDArray[np.uint8]:
+    kinds, which = _KINDS.look_up(points)
+    return np.array(kinds, np.uint8).take(which)

@@ -1,4 +1,4 @@
-"""A step of the user's own: a script whose `process(document, **options)` keeps, changes or drops each one.
+"""Run a user's script, whose `process(document, **options)` keeps, changes or drops each document.
 
 The script travels as text, so a cluster's workers need no copy. It is run anew for each piece: a global that
 lasted longer would make the result depend on which worker took which piece.
@@ -26,7 +26,8 @@ from corpusmill.core.arrays import as_text_array
 from corpusmill.core.documents import TURNS, Document, chat_values, each_document, with_chat
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.curate.step import Batch, Change, Failure, Findings, Note, run_step, with_field
+from corpusmill.curate.step import Batch, Failure, Findings, Note, Rewrite, run_step, with_field
+from corpusmill.settings.sources import CustomSource
 
 _MODULE = "corpusmill_user_script"
 _OURS = ("corpusmill", "__main__", "__mp_main__", _MODULE)
@@ -34,6 +35,8 @@ _OURS = ("corpusmill", "__main__", "__mp_main__", _MODULE)
 
 @dataclass(frozen=True)
 class _Script:
+    """All that a worker needs to run the script."""
+
     path: Path
     code: str
     options: Mapping[str, Any]
@@ -43,22 +46,16 @@ class _Script:
     setting: str
 
 
-def run_script(
-    folder: Path,
-    source: Snapshot,
-    path: Path,
-    options: Mapping[str, Any],
-    *,
-    deps: Sequence[Path] = (),
-    setting: str,
-) -> dict[str, Any]:
-    """Write the snapshot that the script at `path` makes of `source`, and return its manifest."""
+def run_script(folder: Path, source: Snapshot, settings: CustomSource) -> dict[str, Any]:
+    """Write the snapshot that the user's script makes of `source`, and return its manifest."""
+    path, setting = Path(settings.script), settings.key
     try:
         code = decode_source(path.read_bytes())
     except (SyntaxError, UnicodeError) as error:
         raise CorpusmillError(f"{path.as_posix()} can't be read ({error}). Save it as UTF-8.") from None
-    watched = [each.resolve() for each in (path, *deps)]
-    script = _Script(path, code, options, watched, frozenset(sys.modules), Path.cwd().resolve(), setting)
+    watched = [Path(each).resolve() for each in (path, *settings.deps)]
+    imported, root = frozenset(sys.modules), Path.cwd().resolve()
+    script = _Script(path, code, settings.options, watched, imported, root, setting)
     rule = partial(_process_all, script)
     manifest = run_step(folder, source, [rule], setting=setting, about={"script": path.name}, holds_gil=True)
     if count := manifest.get("noted", {}).get("chats_made_plain"):
@@ -70,6 +67,7 @@ def run_script(
 
 
 def _process_all(script: _Script, batch: Batch) -> Findings:
+    """Apply the script as a rule. A chat whose text it changes becomes a plain document."""
     script = replace(script, options=deepcopy(dict(sorted(script.options.items()))))
     process, documents = _load(script), list(each_document(batch.table))
     results = [_process(script, process, document) for document in documents]
@@ -89,10 +87,11 @@ def _process_all(script: _Script, batch: Batch) -> Findings:
         table = with_chat(
             table, [None if lost else chat for lost, chat in zip(plain, chat_values(table), strict=True)]
         )
-    yield from (Change(table), Note("changed", changed), Note("chats_made_plain", plain))
+    yield from (Rewrite(table), Note("changed", changed), Note("chats_made_plain", plain))
 
 
 def _load(script: _Script) -> Callable[..., Any]:
+    """Run the script as a new module, and return its function `process`."""
     name = script.path.as_posix()
     linecache.cache[name] = (len(script.code), None, script.code.splitlines(keepends=True), name)
     if (beside := str(script.watched[0].parent)) not in sys.path:
@@ -119,6 +118,7 @@ def _load(script: _Script) -> Callable[..., Any]:
 
 
 def _process(script: _Script, process: Callable[..., Any], document: Document) -> str | None:
+    """Call the script on one document, and check what it returns."""
     try:
         text = process(document, **script.options)
     except (Exception, SystemExit) as error:
@@ -143,14 +143,14 @@ def _place(document: Document) -> str:
 
 
 def _failure(heading: str, error: BaseException) -> CorpusmillError:
-    """With the user's frames, and not ours."""
+    """Return an error with the traceback of the user's code, without our own frame."""
     assert error.__traceback__
     lines = traceback.format_exception(type(error), error, error.__traceback__.tb_next)
     return CorpusmillError(f"{heading}\n{''.join(lines).rstrip()}")
 
 
 def _refuse_unwatched_imports(script: _Script) -> None:
-    """An edit to such a module would change the result, and DVC would not know."""
+    """Refuse a module of the user's that DVC does not watch, since an edit to it would go unseen."""
     standard = Path(sysconfig.get_path("stdlib")).resolve()
     for name, module in list(sys.modules.items()):
         file = vars(module).get("__file__") if isinstance(module, ModuleType) else None

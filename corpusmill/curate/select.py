@@ -1,4 +1,8 @@
-"""Score each document of a source, and keep the best."""
+"""Score each document of a source, and keep the best. The scores are stored, so a new cut is cheap.
+
+An example that is also in the source gets its score from a model that did not see it. Otherwise the documents
+drawn as counter-examples would be marked down for having been drawn.
+"""
 
 import math
 from collections.abc import Mapping
@@ -15,7 +19,6 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.core.where import require_columns
-from corpusmill.curate.classifier import model_files
 from corpusmill.curate.linear import (
     FOLDS,
     Examples,
@@ -27,42 +30,35 @@ from corpusmill.curate.linear import (
     joined_examples,
     train,
 )
-from corpusmill.curate.step import Batch, Change, Failure, Findings, run_step
-from corpusmill.hub.cache import record_commit, recorded_commit
-from corpusmill.hub.models import download_model
-from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut
+from corpusmill.curate.step import Batch, Failure, Findings, Rewrite, run_step
+from corpusmill.matching.held_out import HeldOut
 from corpusmill.matching.ngrams import Hashes
 from corpusmill.settings.sources import SelectedSource
 
-# MERGED The learned filter's first stage: a score for each document of a source.
-#
-# An example that is also in the source gets its score from a model that did not see it. Otherwise the
-# documents drawn as counter-examples would be marked down for having been drawn.
-
-MOST_EXAMPLES = 10_000  # of each side
-FEWEST_EXAMPLES = 2 * FOLDS
+_MOST_EXAMPLES = 10_000  # of each side
+_FEWEST_EXAMPLES = 2 * FOLDS
 _FEWEST_COUNTER_EXAMPLES = 2000  # if the source has as many
 _STANDARD_ERRORS = 2.5  # by which a result must beat chance
 
 Scored = tuple[Scores, dict[str, Any]]  # and metrics
 
+FORMAT_VERSION = 1
+_ABOUT, _VALUES = "scores.json", "scores.npy"
 
-def score_like(
-    source: Snapshot,
-    like: Snapshot,
-    *,
-    label: str | None = None,
-    seed: int = 42,
-    held_out: HeldOut = NOTHING_HELD_OUT,
-    setting: str,
-) -> Scored:
-    """Learn to tell `like` from `source`, or with `label`, learn that column of `like`."""
+_DECIMALS = 9  # of a stored score
+_BINS = 40  # of the histogram of scores
+
+
+def score_like(source: Snapshot, like: Snapshot, settings: SelectedSource, held_out: HeldOut) -> Scored:
+    """Score with a filter that learns to tell `like` from `source`, or learns the `label` of `like`."""
+    label, seed, setting = settings.label, settings.seed, settings.key
     if label:
         require_columns([label], like.columns, f"{setting}.label")
-    examples = draw_examples(like, MOST_EXAMPLES, held_out.screen_for(like), seed, label)
+    examples = draw_examples(like, _MOST_EXAMPLES, held_out.screen_for(like), seed, label)
     _require_enough(examples, f"{setting}.like")
     if label:
-        return _learn_and_score(source, examples, np.ones(len(examples)), f"{setting}.label")
+        scores, metrics = _learn_and_score(source, examples, np.ones(len(examples)), f"{setting}.label")
+        return scores, {"like": like.name} | metrics
     others = draw_examples(
         source, max(len(examples), _FEWEST_COUNTER_EXAMPLES), held_out.screen_for(source), seed
     )
@@ -72,58 +68,91 @@ def score_like(
     # Both sides weigh the same, so that 0.5 lies between them.
     weights = len(both) / 2 / np.where(both.labels == 1, len(examples), len(others))
     scores, metrics = _learn_and_score(source, both, weights, f"{setting}.like")
-    return scores, metrics | {"examples": len(examples), "counter_examples": len(others)}
+    return scores, {"like": like.name} | metrics | {
+        "examples": len(examples),
+        "counter_examples": len(others),
+    }
 
 
-def score_with_model(
-    source: Snapshot,
-    folder: Path,
-    *,
-    label: str | None = None,
-    distill: int | None = None,
-    seed: int = 42,
-    held_out: HeldOut = NOTHING_HELD_OUT,
-    setting: str,
-) -> Scored:
-    """Grade each document with the classifier in `folder`, or only `distill` of them, to learn from."""
-    from corpusmill.curate.classifier import load_classifier
+def score_with_model(source: Snapshot, settings: SelectedSource, held_out: HeldOut) -> Scored:
+    """Grade each document with a published classifier, or only `distill` of them, to learn from."""
+    from corpusmill.curate.classifier import fetch_model, load_classifier  # they bring the Hub's client
 
-    classifier = load_classifier(folder, label, setting)
-    if not distill:
-        pieces = (heads_of(piece.texts()) for piece in source.pieces)
-        return classifier.grades(pieces, len(source)), classifier.as_metrics()
-    examples = draw_examples(source, distill, held_out.screen_for(source), seed)
-    _require_enough(examples, f"{setting}.source")
+    folder, about = fetch_model(settings)
+    classifier = load_classifier(folder, settings)
+    about |= classifier.as_metrics()
+    if not settings.distill:
+        return classifier.grades((heads_of(piece.texts()) for piece in source.pieces), len(source)), about
+    examples = draw_examples(source, settings.distill, held_out.screen_for(source), settings.seed)
+    _require_enough(examples, f"{settings.key}.source")
     graded = replace(examples, labels=classifier.grades([examples.texts], len(examples)))
-    scores, metrics = _learn_and_score(source, graded, np.ones(len(graded)), f"{setting}.model")
-    return scores, classifier.as_metrics() | metrics
+    scores, metrics = _learn_and_score(source, graded, np.ones(len(graded)), f"{settings.key}.model")
+    return scores, about | metrics
 
 
-def auc(scores: Scores, is_good: Ids) -> float:
-    """The chance that a good document scores above a bad one."""
-    good = int(is_good.sum())
-    return float((_ranks(scores)[is_good].sum() - good * (good + 1) / 2) / good / (len(scores) - good))
+def write_scores(folder: Path, source: Snapshot, scores: Scores, scorer: Mapping[str, Any]) -> dict[str, Any]:
+    """Store a score for each document of `source`, and return the metrics."""
+    about = {"source": source.name, "source_sha256": source.manifest["sha256"], "documents": len(scores)}
+    with atomic_folder(folder) as unfinished:
+        np.save(unfinished / _VALUES, scores.round(_DECIMALS).astype("<f8"))
+        write_json(unfinished / _ABOUT, {"format_version": FORMAT_VERSION, **about, "scorer": scorer})
+    return {**about, **scorer}
 
 
-def rank_correlation(scores: Scores, labels: Scores) -> float:
-    """Spearman's, or 0 if all scores are equal."""
-    ours, theirs = (_ranks(values) - (len(values) + 1) / 2 for values in (scores, labels))
-    spread = math.sqrt((ours * ours).sum() * (theirs * theirs).sum())
-    return float((ours * theirs).sum() / spread) if spread else 0.0
+def read_scores(folder: Path, source: Snapshot | None = None) -> Scores:
+    """Read a score for each document, in order. With `source`, refuse the scores of another snapshot."""
+    about = read_json(folder / _ABOUT)
+    check_version(folder, about.get("format_version"), FORMAT_VERSION)
+    if source is not None and about["source_sha256"] != source.manifest["sha256"]:
+        raise CorpusmillError(f"{folder.as_posix()} is older than {source.name}. Run `dvc repro`.")
+    try:
+        scores: Scores = np.load(require(folder / _VALUES), allow_pickle=False)
+    except (ValueError, EOFError):
+        raise CorpusmillError(
+            f"{(folder / _VALUES).as_posix()} can't be read. Restore it with `dvc checkout --force`."
+        ) from None
+    return scores
 
 
-def _ranks(values: Scores) -> Scores:
-    """From 1. Equal values share the mean of their ranks."""
-    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
-    ranks: Scores = (np.cumsum(counts) - (counts - 1) / 2)[group]
-    return ranks
+def select(folder: Path, source: Snapshot, scores_folder: Path, settings: SelectedSource) -> dict[str, Any]:
+    """Write the selected snapshot and its list of dropped documents, and return the manifest."""
+    scores, about = read_scores(scores_folder, source), read_json(scores_folder / _ABOUT)
+    flags = selected_flags(scores, keep=settings.keep, min_score=settings.min_score)
+    if not flags.any():
+        raise CorpusmillError(
+            f"params.yaml: {settings.key}.min_score is {settings.min_score:g}, but the scores run from "
+            f"{scores.min():.3g} to {scores.max():.3g}. Lower it, or set `keep` in its place."
+        )
+    counts, edges = np.histogram(scores, _BINS)
+    described = {
+        "scorer": about["scorer"],
+        "threshold": float(scores[flags].min()),
+        "score_histogram": {"edges": edges.round(_DECIMALS).tolist(), "counts": counts.tolist()},
+    }
+    return run_step(
+        folder, source, [partial(_by_score, scores, flags)], setting=settings.key, about=described
+    )
+
+
+def selected_flags(scores: Scores, *, keep: float | None = None, min_score: float | None = None) -> Flags:
+    """Flag the documents that are in the best share `keep` and reach `min_score`. Ties go to the earlier."""
+    flags = np.ones(len(scores), bool) if min_score is None else scores >= min_score
+    if keep is not None:
+        flags[np.argsort(-scores, kind="stable")[max(1, round(keep * len(scores))) :]] = False
+    return flags
+
+
+def _by_score(scores: Scores, selected: Flags, batch: Batch) -> Findings:
+    ours = scores[batch.rows]
+    yield Rewrite(with_column(batch.table, "score", ours))
+    yield Failure("low_score", ~selected[batch.rows], lambda place: {"score": float(ours[place])})
 
 
 def _require_enough(examples: Examples, setting: str, which: str = "that are not held out") -> None:
-    if len(examples) < FEWEST_EXAMPLES:
+    if len(examples) < _FEWEST_EXAMPLES:
         raise CorpusmillError(
             f"params.yaml: {setting} has only {len(examples)} different documents to learn from {which}. "
-            f"Give it {FEWEST_EXAMPLES} at least, and some hundreds for a good filter."
+            f"Give it {_FEWEST_EXAMPLES} at least, and some hundreds for a good filter."
         )
 
 
@@ -133,7 +162,7 @@ def _learn_and_score(source: Snapshot, examples: Examples, weights: Scores, sett
             f"params.yaml: {setting} gives every example the grade {examples.labels[0]:g}, so there is "
             "nothing to learn. Use examples whose grades differ."
         )
-    # Dealt out by grade, so that each fold has its share of the good ones.
+    # Folds take turns in order of grade, so that each fold has its share of the good ones.
     folds = np.argsort(np.lexsort([examples.digests, examples.labels]), kind="stable") % FOLDS
     model, unseen = train(features_of(examples.texts), examples.labels, weights, folds)
     order = np.argsort(examples.digests)
@@ -154,7 +183,9 @@ def _piece_sums(model: LinearModel, piece: Piece) -> tuple[Ids, Ids, Hashes]:
 
 
 def _quality(unseen: Scores, labels: Scores, setting: str) -> dict[str, float]:
+    """Measure the filter on examples that it did not learn from, and warn if it is near chance."""
     count, is_good = len(labels), labels == labels.max()
+    # The margin is some standard errors of a random ranking, and never under a useful minimum.
     if len(np.unique(labels)) == 2:
         name, value, chance = "auc", auc(unseen, is_good), 0.5
         margin = max(0.1, _STANDARD_ERRORS * math.sqrt((count + 1) / 12 / is_good.sum() / (~is_good).sum()))
@@ -170,88 +201,21 @@ def _quality(unseen: Scores, labels: Scores, setting: str) -> dict[str, float]:
     return {name: round(value, 4)}
 
 
-# MERGED The learned filter's second stage: keep the documents with the best of the stored scores.
-
-FORMAT_VERSION = 1
-ABOUT, VALUES = "scores.json", "scores.npy"
-
-_DECIMALS = 9
-_BINS = 40
+def auc(scores: Scores, is_good: Ids) -> float:
+    """Return the chance that a good document scores above a bad one."""
+    good = int(is_good.sum())
+    return float((_ranks(scores)[is_good].sum() - good * (good + 1) / 2) / good / (len(scores) - good))
 
 
-def write_scores(folder: Path, source: Snapshot, scores: Scores, scorer: Mapping[str, Any]) -> dict[str, Any]:
-    """Store a score for each document of `source`, and return the metrics."""
-    about = {"source": source.name, "source_sha256": source.manifest["sha256"], "documents": len(scores)}
-    with atomic_folder(folder) as unfinished:
-        np.save(unfinished / VALUES, scores.round(_DECIMALS).astype("<f8"))
-        write_json(unfinished / ABOUT, {"format_version": FORMAT_VERSION, **about, "scorer": scorer})
-    return {**about, **scorer}
+def rank_correlation(scores: Scores, labels: Scores) -> float:
+    """Return Spearman's correlation, or 0 if all scores are equal."""
+    ours, theirs = (_ranks(values) - (len(values) + 1) / 2 for values in (scores, labels))
+    spread = math.sqrt((ours * ours).sum() * (theirs * theirs).sum())
+    return float((ours * theirs).sum() / spread) if spread else 0.0
 
 
-def read_scores(folder: Path, source: Snapshot | None = None) -> Scores:
-    """One for each document of the source, in its order. With `source`, those of another are refused."""
-    about = read_json(folder / ABOUT)
-    check_version(folder, about.get("format_version"), FORMAT_VERSION)
-    if source is not None and about["source_sha256"] != source.manifest["sha256"]:
-        raise CorpusmillError(f"{folder.as_posix()} is older than {source.name}. Run `dvc repro`.")
-    try:
-        scores: Scores = np.load(require(folder / VALUES), allow_pickle=False)
-    except (ValueError, EOFError):
-        raise CorpusmillError(
-            f"{(folder / VALUES).as_posix()} can't be read. Restore it with `dvc checkout --force`."
-        ) from None
-    return scores
-
-
-def selected_flags(scores: Scores, *, keep: float | None = None, min_score: float | None = None) -> Flags:
-    """The best share `keep` of all, and of those the ones with `min_score`. Of equals, the earlier stays."""
-    flags = np.ones(len(scores), bool) if min_score is None else scores >= min_score
-    if keep is not None:
-        flags[np.argsort(-scores, kind="stable")[max(1, round(keep * len(scores))) :]] = False
-    return flags
-
-
-def select(
-    folder: Path,
-    source: Snapshot,
-    scores_folder: Path,
-    *,
-    keep: float | None = None,
-    min_score: float | None = None,
-    setting: str,
-) -> dict[str, Any]:
-    """Write the selected snapshot and its list of dropped documents, and return the manifest."""
-    scores, about = read_scores(scores_folder, source), read_json(scores_folder / ABOUT)
-    flags = selected_flags(scores, keep=keep, min_score=min_score)
-    if not flags.any():
-        raise CorpusmillError(
-            f"params.yaml: {setting}.min_score is {min_score:g}, but the scores run from {scores.min():.3g} "
-            f"to {scores.max():.3g}. Lower it, or set `keep` in its place."
-        )
-    counts, edges = np.histogram(scores, _BINS)
-    described = {
-        "scorer": about["scorer"],
-        "threshold": float(scores[flags].min()),
-        "score_histogram": {"edges": edges.round(_DECIMALS).tolist(), "counts": counts.tolist()},
-    }
-    return run_step(folder, source, [partial(_by_score, scores, flags)], setting=setting, about=described)
-
-
-def _by_score(scores: Scores, selected: Flags, batch: Batch) -> Findings:
-    ours = scores[batch.rows]
-    yield Change(with_column(batch.table, "score", ours))
-    yield Failure("low_score", ~selected[batch.rows], lambda place: {"score": float(ours[place])})
-
-
-def fetch_model(settings: SelectedSource, setting: str) -> tuple[Path, dict[str, Any]]:
-    """The classifier's folder, and what the metrics say of it. A rerun stays on the recorded commit."""
-    if folder := settings.model_folder:
-        return folder, {"model": settings.model}
-
-    repo, revision = str(settings.model), settings.revision
-    known = recorded_commit(repo, revision, repo_type="model")
-    folder, commit = download_model(
-        repo, revision, partial(model_files, setting), setting=setting, commit=known
-    )
-    record_commit(repo, revision, commit, repo_type="model")
-    return folder, {"model": repo, "commit": commit}
+def _ranks(values: Scores) -> Scores:
+    """Rank values from 1. Equal values share the mean of their ranks."""
+    _, group, counts = np.unique(values, return_inverse=True, return_counts=True)
+    ranks: Scores = (np.cumsum(counts) - (counts - 1) / 2)[group]
+    return ranks

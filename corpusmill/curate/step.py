@@ -1,9 +1,20 @@
-"""Apply rules to each piece of a source, and account for every document."""
+"""Run a step from source to source: apply rules to each piece, and account for every document.
+
+A rule is a pure function from a batch of documents to what it finds:
+
+    def shouting(batch: Batch) -> Findings:
+        yield Failure("shouting", to_flags(pc.utf8_is_upper(batch.texts)))
+
+A rule sees only the documents that the rules before it kept, with their changes. Each of its findings has a
+value for every document of the batch. It must pickle: a module's function, or a `partial` of one.
+
+Curation, a user's script and a learned filter differ only in their rules. Counting, the list of drops,
+origins, carried columns and parallelism are here.
+"""
 
 import json
 import pickle
 import shutil
-from bisect import bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
@@ -16,7 +27,7 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.core.arrays import Flags, Ids, Texts, as_text_array, offsets_of, to_arrow, to_numpy
+from corpusmill.core.arrays import Flags, Ids, Texts, as_text_array, to_arrow, to_numpy
 from corpusmill.core.documents import Tally
 from corpusmill.core.files import atomic_file
 from corpusmill.core.origins import origins_of
@@ -24,17 +35,13 @@ from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot, write_snapshot
 from corpusmill.core.terminal import progress
 
-# MERGED What a rule is: a pure function from a batch of documents to what it finds.
-#
-#     def shouting(batch: Batch) -> Findings:
-#         yield Failure("shouting", to_flags(pc.utf8_is_upper(batch.texts)))
-#
-# A rule sees only the documents that the rules before it kept, with their changes. Each of its findings
-# has a value for every document of the batch. It must pickle: a module's function, or a `partial` of one.
-
 Details = Callable[[int], Mapping[str, Any]]
 
 QUOTED_CHARS = 80  # of what a rule matched, in the list of drops
+DROPPED = "_dropped.jsonl"  # the list of drops; its format has the version that the manifest gives
+
+# The keys of a source's manifest that still hold for what is made from it.
+_INHERITED = ("dataset", "config", "split", "revision", "commit", "seed", "shuffle_buffer")
 
 
 @dataclass(frozen=True)
@@ -45,29 +52,30 @@ class Batch:
     rows: Ids  # each one's place in the source
     piece: Piece
     notes: Mapping[str, Ids] = field(default_factory=dict)
-    changed: bool = False
+    changed: bool = False  # whether a rule has rewritten the table
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def texts(self) -> pa.Array:
+        """The documents' texts, as one array."""
         return as_text_array(self.table["text"])
 
     def as_read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """The same documents as the source has them."""
+        """Read the same documents from the source again, as they were before any rule."""
         return self.piece.read(columns).take(to_arrow(self.rows - self.piece.first))
 
 
 class Failure(NamedTuple):
-    """Drop these documents. The first reason given for one stands."""
+    """The documents to drop for one reason. The first reason given for a document stands."""
 
     reason: str
     failed: Flags
     details: Details | None = None  # from a place in the batch to more keys for its entry in the list
 
 
-class Change(NamedTuple):
+class Rewrite(NamedTuple):
     """The same documents in the same order, with other texts, turns or columns."""
 
     table: pa.Table
@@ -80,112 +88,35 @@ class Note(NamedTuple):
     counts: Ids | Flags
 
 
-class Census(NamedTuple):
+class Histogram(NamedTuple):
     """A value for each document. The metrics count each value, whether or not its document is kept."""
 
     key: str
     values: Sequence[str]
 
 
-Findings = Iterable[Failure | Change | Note | Census]
+Findings = Iterable[Failure | Rewrite | Note | Histogram]
 Rule = Callable[[Batch], Findings]
-
-
-def new_texts(batch: Batch, texts: Texts) -> Change:
-    return Change(with_field(batch.table, "text", as_text_array(texts)))
-
-
-def with_field(table: pa.Table, name: str, values: pa.Array) -> pa.Table:
-    return table.set_column(table.column_names.index(name), name, values)
-
-
-def found(describe: Callable[[int], str]) -> Details:
-    """Details that say in a few words what a rule matched, such as `31 words`."""
-    return lambda place: {"found": describe(place)}
-
-
-def over(reason: str, percent: int, part: Ids, whole: Ids, unit: str) -> Failure:
-    """Thresholds are whole percentages, so that no verdict rests on a worker's float arithmetic."""
-    return Failure(reason, 100 * part > percent * whole, found(lambda i: f"{part[i]} of {whole[i]} {unit}"))
-
-
-def joined_failures(failures: Sequence[Failure]) -> Failure:
-    """One reason's failure for a whole batch, from those for its consecutive parts."""
-    offsets = offsets_of([len(failure.failed) for failure in failures]).tolist()
-
-    def details(place: int) -> Mapping[str, Any]:
-        part = bisect_right(offsets, place) - 1
-        describe = failures[part].details
-        return describe(place - offsets[part]) if describe else {}
-
-    return Failure(failures[0].reason, np.concatenate([failure.failed for failure in failures]), details)
-
-
-# MERGED The file that lists why each document was dropped and what it matched.
-
-DROPPED = "_dropped.jsonl"  # part of the snapshot's format, whose version is in its manifest
-
-
-def dropped_line(file: str, line: int, reason: str, row: int, details: Mapping[str, Any]) -> bytes:
-    """`row` is the document's place in the source, as several documents can share a file and a line."""
-    return json.dumps({"file": file, "line": line, "reason": reason, **details, "row": row}).encode() + b"\n"
-
-
-def read_dropped(folder: Path) -> Iterator[dict[str, Any]]:
-    """The entries, in reading order. Those of older snapshots have no `row` and no `found`."""
-    if (folder / DROPPED).is_file():
-        with (folder / DROPPED).open("rb") as file:
-            yield from map(json.loads, file)
-
-
-@dataclass(frozen=True)
-class Matches:
-    """Where the documents that others may match came from."""
-
-    rows: Ids  # sorted
-    origins: pa.Table
-
-    def details(self, row: int) -> dict[str, Any]:
-        place = int(np.searchsorted(self.rows, row))
-        return {"matched": self.origins.slice(place, 1).to_pylist()[0]}
-
-
-def find_matches(snapshots: Sequence[Snapshot], rows: Ids) -> Matches:
-    """`rows` is sorted, and counts through all the snapshots."""
-    wanted: list[tuple[str, Piece, Ids]] = []
-    first = 0
-    for snapshot in snapshots:
-        for piece in snapshot.pieces:
-            start, stop = np.searchsorted(rows, [first, first + piece.documents])
-            if stop > start or not wanted:
-                wanted.append((snapshot.name, piece, rows[start:stop] - first))
-            first += piece.documents
-    origins = []
-    with progress("origins of matches", total=len(wanted), unit="file") as bar:
-        for table in thread_map(_origins, wanted):
-            origins.append(table)
-            bar.update()
-    return Matches(rows, pa.concat_tables(origins).combine_chunks())
-
-
-def _origins(wanted: tuple[str, Piece, Ids]) -> pa.Table:
-    name, piece, places = wanted
-    return origins_of(name, piece.read(["file", "line"]).take(to_arrow(places)), 0).drop_columns("tokens")
-
-
-# MERGED Every step from source to source: apply rules to each piece, and account for every document.
-#
-# Curation, a user's script and a learned filter differ only in their rules. Counting, the list of drops,
-# origins, carried columns and parallelism are here.
-
-_INHERITED = ("dataset", "config", "split", "revision", "commit", "seed", "shuffle_buffer")
 
 
 class Decision(NamedTuple):
     """A verdict that needs the whole source, such as which documents are copies."""
 
-    measure: Callable[[Batch], Any]  # on the workers, for the documents that the rules kept
+    measure: Callable[[pa.Table], Any]  # on the workers, for the documents that the rules kept
     decide: Callable[[Iterator[tuple[Ids, Any]]], Rule]  # on the driver, from all rows and measures
+
+
+@dataclass(frozen=True)
+class MatchOrigins:
+    """The origins of the documents that dropped ones matched, such as the first of several copies."""
+
+    rows: Ids  # sorted
+    origins: pa.Table
+
+    def details(self, row: int) -> dict[str, Any]:
+        """Return the keys that name this row as a match in the list of drops."""
+        place = int(np.searchsorted(self.rows, row))
+        return {"matched": self.origins.slice(place, 1).to_pylist()[0]}
 
 
 @dataclass
@@ -197,7 +128,7 @@ class _Outcome:
     notes: Mapping[str, Ids] = field(default_factory=dict)
     dropped: dict[int, bytes] = field(default_factory=dict)  # each row's line in the list
     reasons: Counter[str] = field(default_factory=Counter)
-    censuses: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    histograms: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
 
 
 def run_step(
@@ -234,20 +165,25 @@ def run_step(
 
 
 def _judge(
-    rules: Sequence[Rule], measure: Callable[[Batch], Any] | None, piece: Piece
+    rules: Sequence[Rule], measure: Callable[[pa.Table], Any] | None, piece: Piece
 ) -> tuple[_Outcome, Any]:
+    """Apply the rules to one piece, and measure the documents that are left for the decision."""
     batch = Batch(piece.read(), np.arange(piece.first, piece.first + piece.documents), piece)
     outcome = _Outcome(batch.rows)
     for rule in rules:
         batch = _apply(rule, batch, outcome)
-    outcome.table = batch.table if batch.changed or not measure else None
-    return outcome, measure(batch) if measure and len(batch) else None
+    # Before a decision, an unchanged table need not wait on disk, since the source has it.
+    if batch.changed or not measure:
+        outcome.table = batch.table
+    return outcome, measure(batch.table) if measure and len(batch) else None
 
 
 def _apply(rule: Rule, batch: Batch, outcome: _Outcome) -> Batch:
     """Record what a rule finds, and return the documents that it keeps."""
+    if not len(batch):
+        return batch
     kept, after = np.ones(len(batch), bool), batch
-    for finding in rule(batch) if len(batch) else ():
+    for finding in rule(batch):
         match finding:
             case Failure(reason, failed, details):
                 places = np.flatnonzero(failed & kept)
@@ -259,12 +195,12 @@ def _apply(rule: Rule, batch: Batch, outcome: _Outcome) -> Batch:
                     row = int(batch.rows[place])
                     more = details(place) if details else {}
                     outcome.dropped[row] = dropped_line(file, line, reason, row, more)
-            case Change(table):
+            case Rewrite(table):
                 after = replace(after, table=table, changed=True)
             case Note(event, counts):
                 after = replace(after, notes={**after.notes, event: counts + after.notes.get(event, 0)})
-            case Census(key, values):
-                outcome.censuses[key].update(values)
+            case Histogram(key, values):
+                outcome.histograms[key].update(values)
     if not kept.all():
         table = after.table.take(to_arrow(np.flatnonzero(kept)))
         notes = {event: counts[kept] for event, counts in after.notes.items()}
@@ -304,14 +240,79 @@ def _decided(
 def _accounted(
     outcomes: Iterable[_Outcome], tally: Tally, about: dict[str, Any], listed: IO[bytes]
 ) -> Iterator[pa.Table]:
-    censuses: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    """Yield each piece's kept documents, and put the rest in `tally` and the list of drops.
+
+    The histograms go into `about` at the end, which is before the manifest is written.
+    """
+    histograms: defaultdict[str, Counter[str]] = defaultdict(Counter)
     for outcome in outcomes:
         listed.writelines(line for _, line in sorted(outcome.dropped.items()))
         tally.dropped.update(outcome.reasons)
         for event, counts in outcome.notes.items():
             tally.note(event, counts.sum())
-        for key, counted in outcome.censuses.items():
-            censuses[key].update(counted)
+        for key, counted in outcome.histograms.items():
+            histograms[key].update(counted)
         if len(outcome.rows):
             yield outcome.table
-    about |= {key: dict(counted.most_common()) for key, counted in censuses.items()}
+    about |= {key: dict(counted.most_common()) for key, counted in histograms.items()}
+
+
+def new_texts(batch: Batch, texts: Texts) -> Rewrite:
+    """Return the finding that gives the batch's documents these texts."""
+    return Rewrite(with_field(batch.table, "text", as_text_array(texts)))
+
+
+def with_field(table: pa.Table, name: str, values: pa.Array) -> pa.Table:
+    """Return the table with other values in one of its columns."""
+    return table.set_column(table.column_names.index(name), name, values)
+
+
+def found(describe: Callable[[int], str]) -> Details:
+    """Return details that say in a few words what a rule matched, such as `31 words`."""
+    return lambda place: {"found": describe(place)}
+
+
+def over(reason: str, percent: int, part: Ids, whole: Ids, unit: str) -> Failure:
+    """Fail the documents in which `part` is more than `percent` of `whole`.
+
+    Thresholds are whole percentages, so that no verdict rests on a worker's float arithmetic.
+    """
+    return Failure(reason, 100 * part > percent * whole, found(lambda i: f"{part[i]} of {whole[i]} {unit}"))
+
+
+def dropped_line(file: str, line: int, reason: str, row: int, details: Mapping[str, Any]) -> bytes:
+    """Format an entry of the list of drops.
+
+    `row` is the document's place in the source, as several documents can share a file and a line.
+    """
+    return json.dumps({"file": file, "line": line, "reason": reason, **details, "row": row}).encode() + b"\n"
+
+
+def read_dropped(folder: Path) -> Iterator[dict[str, Any]]:
+    """Yield the entries of the list of drops, in reading order. Older ones lack `row` and `found`."""
+    if (folder / DROPPED).is_file():
+        with (folder / DROPPED).open("rb") as file:
+            yield from map(json.loads, file)
+
+
+def find_origins(snapshots: Sequence[Snapshot], rows: Ids) -> MatchOrigins:
+    """Read the origins of some rows. `rows` is sorted, and counts through all the snapshots."""
+    wanted: list[tuple[str, Piece, Ids]] = []
+    first = 0
+    for snapshot in snapshots:
+        for piece in snapshot.pieces:
+            start, stop = np.searchsorted(rows, [first, first + piece.documents])
+            if stop > start or not wanted:  # the first piece gives the table its columns in any case
+                wanted.append((snapshot.name, piece, rows[start:stop] - first))
+            first += piece.documents
+    origins = []
+    with progress("origins of matches", total=len(wanted), unit="file") as bar:
+        for table in thread_map(_origins, wanted):
+            origins.append(table)
+            bar.update()
+    return MatchOrigins(rows, pa.concat_tables(origins).combine_chunks())
+
+
+def _origins(wanted: tuple[str, Piece, Ids]) -> pa.Table:
+    name, piece, places = wanted
+    return origins_of(name, piece.read(["file", "line"]).take(to_arrow(places)), 0).drop_columns("tokens")

@@ -31,28 +31,55 @@ from corpusmill.curate.parts import SPACES, joined_lines, lengths_of, lines_of, 
 from corpusmill.curate.step import QUOTED_CHARS, Batch, Failure, Findings, Note, Rule, found, new_texts, over
 from corpusmill.matching.ngrams import Hashes
 
-# MERGED The rules of C4 (Raffel et al., 2020, arXiv:1910.10683), which remove lines and then drop pages.
-
-_LONGEST_WORD = 1000
+# C4's thresholds (Raffel et al., 2020, arXiv:1910.10683).
+_LONGEST_WORD = 1000  # characters
+_FEWEST_LINE_WORDS = 3
 _FEWEST_SENTENCES = 5
+
+# FineWeb's thresholds, from its code (Penedo et al., 2024, arXiv:2406.17557).
+_LEAST_ENDED_LINE_PERCENT = 12  # of the lines end a sentence
+_SHORT_LINE, _SHORT_LINE_PERCENT = 30, 67  # characters, and the part of the lines that may be so short
+_REPEATED_LINE_CHARS_PERCENT = 1
+_LINE_BREAK_PERCENT = 30  # of the words
+
+DEFAULT_DOCUMENTS = 10  # that a line must be in to count as recurring
+
 _CITATION = r"\[\d*\]|\[edit\]|\[citation needed\]"
-_THREE_WORDS = f"^(?:[^{SPACES}]+[{SPACES}]+){{2}}"  # of a trimmed line
+_ENOUGH_WORDS = f"^(?:[^{SPACES}]+[{SPACES}]+){{{_FEWEST_LINE_WORDS - 1}}}"  # of a trimmed line
 _POLICY = "(?i)terms of use|privacy policy|cookie policy|use(?:s| of)? cookies"
 _NEXT_SENTENCE = rf"""[.!?]["'”’)\]]*[{SPACES}]+[^{SPACES}]"""
 
+_SENTENCE_END = "[.!?‼‽⁇⁈⁉。．｡！？؟۔։।॥።፧။។]"
+_WORD_OR_MARK = rf"[\pL\pN\pM]+|[^\pL\pN\pM{SPACES}]"
+
+_PAIR = np.dtype([("line", np.uint64), ("document", np.uint64)])
+_RANGE_BITS = 10  # the top bits of a line's hash, by which the pairs are read back in parts
+_PAIRS_AT_ONCE = 1 << 20
+
+# Browsers take a backslash for a slash. A host name has at most 253 characters.
+_HOST = re.compile(r"\s*(?:(?:[a-z][a-z0-9+.-]*:)?[/\\]{2})?(?:[^/\\?#]*@)?([^/\\?#:\s]{0,999})", re.I)
+# `example.com`, also as hosts files and ad blockers list it.
+_ENTRY = re.compile(
+    r"(?:(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|\|\||https?://)?(?:\*?\.)?([^\x00-\x2c/:-@\[-^`{-\xa0]+)[/^]?",
+    re.I,
+)
+
 
 def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
-    """Chats are left alone, as removing a line from their text would not remove it from their turns."""
+    """Apply C4's rules, which remove lines and then drop pages.
+
+    Chats are left alone, as removing a line from their text would not remove it from their turns.
+    """
     is_chat = to_flags(batch.table["turns"].is_valid())
     lines = lines_of(batch.texts)
     cleaned = pc.replace_substring_regex(lines.distinct, _CITATION, "")
-    kept = matching(lines.distinct, _THREE_WORDS) & ~_has_long_word(lines.distinct)
+    kept = matching(lines.distinct, _ENOUGH_WORDS) & ~_has_long_word(lines.distinct)
     if end_punctuation:
         ends = pc.utf8_slice_codeunits(cleaned, -3)
         kept &= matching(ends, r"""[.?!"']$""") & ~matching(ends, r"\.\.\.$")
 
     def page_failure(reason: str, bad: Flags) -> Failure:
-        places = np.flatnonzero(bad[lines.ids])[::-1]
+        places = np.flatnonzero(bad[lines.ids])[::-1]  # backwards, so that a page's first bad line stays
         first = dict(zip(lines.document[places].tolist(), lines.ids[places].tolist(), strict=True))
         failed = (lines.total(bad[lines.ids]) > 0) & ~is_chat
         return Failure(reason, failed, found(lambda place: cleaned[first[place]].as_py()[:QUOTED_CHARS]))
@@ -71,7 +98,7 @@ def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
     yield Failure("c4_too_few_sentences", failed, found(lambda place: f"{sentences[place]} sentences"))
     texts = as_text_array(pc.utf8_trim_whitespace(joined_lines(left, counts)))
     yield new_texts(batch, pc.if_else(to_booleans(is_chat), batch.texts, texts))
-    yield Note("lines_removed_by_c4", (lines.counts - counts) * ~is_chat)
+    yield Note("lines_removed_by_c4", np.where(is_chat, 0, lines.counts - counts))
 
 
 def _has_long_word(lines: pa.Array) -> Flags:
@@ -82,54 +109,44 @@ def _has_long_word(lines: pa.Array) -> Flags:
     return has
 
 
-# MERGED FineWeb's own quality rules (Penedo et al., 2024, arXiv:2406.17557), with the thresholds of its code.
-
-_SENTENCE_END = "[.!?‼‽⁇⁈⁉。．｡！？؟۔։।॥።፧။។]"
-_SHORT_LINE = 30
-_WORD_OR_MARK = rf"[\pL\pN\pM]+|[^\pL\pN\pM{SPACES}]"
-
-
 def fineweb_quality(batch: Batch) -> Findings:
+    """Apply the quality rules that FineWeb added to those of Gopher and C4."""
     texts = batch.texts
     lines = lines_of(texts)
     ended = lines.total(matching(pc.utf8_slice_codeunits(lines.distinct, -1), _SENTENCE_END)[lines.ids])
     yield Failure(
         "fineweb_line_punctuation",
-        100 * ended < 12 * np.maximum(lines.counts, 1),
+        100 * ended < _LEAST_ENDED_LINE_PERCENT * np.maximum(lines.counts, 1),
         found(lambda place: f"{ended[place]} of {lines.counts[place]} lines end a sentence"),
     )
     lengths = lines.lengths()
-    yield over("fineweb_short_lines", 67, lines.total(lengths <= _SHORT_LINE), lines.counts, "lines")
+    short = lines.total(lengths <= _SHORT_LINE)
+    yield over("fineweb_short_lines", _SHORT_LINE_PERCENT, short, lines.counts, "lines")
     breaks = to_numpy(pc.count_substring(texts, "\n"))
     repeated, characters = lines.total(lines.repeats() * lengths), lengths_of(texts) - breaks
-    yield over("fineweb_repeated_line_chars", 1, repeated, characters, "characters")
+    yield over(
+        "fineweb_repeated_line_chars", _REPEATED_LINE_CHARS_PERCENT, repeated, characters, "characters"
+    )
     # Counting words and marks is slow. The parts between spaces are fewer, and for most texts enough.
     words = to_numpy(pc.list_value_length(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(texts))))
-    words = np.maximum(words, occurrences(texts, _WORD_OR_MARK, 100 * breaks > 30 * words))
+    suspect = 100 * breaks > _LINE_BREAK_PERCENT * words
+    words = np.maximum(words, occurrences(texts, _WORD_OR_MARK, suspect))
     described = found(lambda place: f"{breaks[place]} line breaks for {words[place]} words")
-    yield Failure("fineweb_list", 100 * breaks > 30 * words, described)
+    yield Failure("fineweb_list", 100 * breaks > _LINE_BREAK_PERCENT * words, described)
 
 
-# MERGED Remove the lines that recur across many documents, such as menus and footers, and keep the rest.
-#
-# Lines are counted in a pass of their own, through a file, so that memory does not grow with the source.
-
-DEFAULT_DOCUMENTS = 10  # that a line must be in
-
-_PAIR = np.dtype([("line", np.uint64), ("document", np.uint64)])
-_RANGE_BITS = 10
-_PAIRS_AT_ONCE = 1 << 20
+def boilerplate_removal(source: Snapshot, documents: int) -> Rule:
+    """Return the rule that removes the lines, such as menus and footers, that so many documents have."""
+    return partial(_remove_lines, _recurring_lines(source, documents))
 
 
-def boilerplate_removal(source: Snapshot, documents: int, scratch: Path) -> Rule:
-    return partial(_remove_lines, _recurring_lines(source, documents, scratch))
+def _recurring_lines(source: Snapshot, documents: int) -> Hashes:
+    """Return the sorted hashes of the lines that so many different texts have.
 
-
-def _recurring_lines(source: Snapshot, documents: int, scratch: Path) -> Hashes:
-    """The sorted hashes of the lines that so many different texts have. Identical texts count as one."""
+    Lines are counted in a pass of their own, through a file, so that memory does not grow with the source.
+    """
     range_starts = np.arange(1 << _RANGE_BITS, dtype=np.uint64) << np.uint64(64 - _RANGE_BITS)
-    scratch.mkdir(parents=True, exist_ok=True)
-    with TemporaryFile(dir=scratch) as file:
+    with TemporaryFile() as file:
         bounds, written = [], 0  # for each piece, where each range of hashes starts in the file
         for pairs in source.map(_line_pairs, f"count lines of {source.name}"):
             file.write(pairs.tobytes())
@@ -148,6 +165,7 @@ def _recurring_lines(source: Snapshot, documents: int, scratch: Path) -> Hashes:
 
 
 def _line_pairs(piece: Piece) -> np.ndarray:
+    """Pair the hash of each line with that of its text, sorted by line. Chats are left out."""
     table = piece.read(["text", "turns"])
     texts = table["text"].filter(table["turns"].is_null()).combine_chunks()
     lines = lines_of(texts)
@@ -160,6 +178,7 @@ def _line_pairs(piece: Piece) -> np.ndarray:
 
 
 def _frequent(pairs: np.ndarray, documents: int) -> Hashes:
+    # The odd factor keeps a text of one line, whose two hashes are equal, from cancelling out to 0.
     _, firsts = np.unique(pairs["line"] ^ pairs["document"] * np.uint64(3), return_index=True)
     lines, counts = np.unique(pairs["line"][firsts], return_counts=True)
     return lines[counts >= documents]
@@ -189,7 +208,10 @@ def _remove_lines(recurring: Hashes, batch: Batch) -> Findings:
 
 
 def _blanks_to_keep(content: Flags, removed: Flags, document: Ids) -> Flags:
-    """Where lines go from between two that stay, one blank line may remain. At a text's edge, none does."""
+    """Flag the blank lines that stay.
+
+    Where lines go from between two that stay, one blank line may remain. At a text's edge, none does.
+    """
     starts_text = np.diff(document, prepend=-1) > 0
     gap = np.cumsum(content | starts_text) - 1  # a gap runs from a line of content, or from a text's start
     starts = np.flatnonzero(content | starts_text)
@@ -202,19 +224,11 @@ def _blanks_to_keep(content: Flags, removed: Flags, document: Ids) -> Flags:
     return keep
 
 
-# MERGED Drop documents whose `url` is at a blocked domain, or at any of its subdomains.
-
-# Browsers take a backslash for a slash. A host name has at most 253 characters.
-_HOST = re.compile(r"\s*(?:(?:[a-z][a-z0-9+.-]*:)?[/\\]{2})?(?:[^/\\?#]*@)?([^/\\?#:\s]{0,999})", re.I)
-# `example.com`, also as hosts files and ad blockers list it.
-_ENTRY = re.compile(
-    r"(?:(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|\|\||https?://)?(?:\*?\.)?([^\x00-\x2c/:-@\[-^`{-\xa0]+)[/^]?",
-    re.I,
-)
-
-
 def url_blocking(domains: Sequence[str] | str, setting: str) -> Rule:
-    """`domains` is a list, or the path of a file with one a line."""
+    """Return the rule that drops documents whose `url` is at one of the domains, or at a subdomain.
+
+    `domains` is a list, or the path of a file with one a line.
+    """
     names = _read_domains(Path(domains)) if isinstance(domains, str) else map(blocked_domain, domains)
     # Public lists have millions of names, and their hashes take a tenth of the memory.
     blocked = np.sort(_hashes(names))
@@ -272,7 +286,7 @@ def _canonical(host: str) -> str:
 
 
 def _domains_of(host: str) -> Iterator[str]:
-    """`a.example.com`, `example.com`, `com`"""
+    """Yield a host and the domains above it: `a.example.com`, `example.com`, `com`."""
     while host:
         yield host
         host = host.partition(".")[2]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from corpusmill.core.documents import documents
-from corpusmill.curate.step import Batch, Change, Failure
+from corpusmill.curate.step import Batch, Failure, Rewrite
 
 
 def batch_of(texts, turns=None):
@@ -16,7 +16,7 @@ def verdicts(rule, texts):
     """For each text, its first reason in brackets, or else the text as the rule leaves it."""
     results, reasons = list(texts), {}
     for finding in rule(batch_of(texts)):
-        if isinstance(finding, Change):
+        if isinstance(finding, Rewrite):
             results = finding.table["text"].to_pylist()
         elif isinstance(finding, Failure):
             reasons = dict.fromkeys(np.flatnonzero(finding.failed), f"[{finding.reason}]") | reasons

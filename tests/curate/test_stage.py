@@ -1,13 +1,20 @@
 import json
+import subprocess
+import sys
 from collections import Counter
 from pathlib import Path
 
+import pyarrow.compute as pc
 import pytest
 
 from corpusmill.core import layout
+from corpusmill.core.arrays import to_flags
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot
+from corpusmill.curate import rules
+from corpusmill.curate.step import Failure, read_dropped
 from corpusmill.settings.params import load_params
+from corpusmill.settings.sources import CuratedSource
 from stages import curate as stage
 from tests.helpers import folder_bytes, write_params
 
@@ -53,6 +60,35 @@ def test_same_bytes_at_any_worker_count_and_through_pickling(curate, messy, smal
         folder_bytes(curate(messy, questions=[messy[7]], **EVERYTHING, **more).folder) for _ in each_way
     ]
     assert builds[0] == builds[1] == builds[2]
+
+
+def test_a_new_rule_needs_only_its_setting_and_its_place_in_the_order(source, monkeypatch):
+    monkeypatch.setattr(rules, "_MAKERS", dict(rules._MAKERS))
+
+    class Settings(CuratedSource):
+        drop_shouting: bool = False
+
+    @rules.in_order(drops=["shouting"])
+    def shouting(job):
+        if job.settings.drop_shouting:
+            yield lambda batch: [Failure("shouting", to_flags(pc.utf8_is_upper(batch.texts)))]
+
+    settings = Settings(source="pool", drop_shouting=True, min_chars=3, dedup="exact")
+    manifest = rules.curate(Path("clean"), source("pool", ["calm", "LOUD", "NO", "calm"]), settings)
+    assert [entry["reason"] for entry in read_dropped(Path("clean"))] == [
+        "shouting",
+        "too_short",
+        "exact_duplicate",
+    ]
+    assert sorted(manifest["dropped"], key=rules.reason_order) == ["too_short", "shouting", "exact_duplicate"]
+
+
+def test_the_stages_import_no_optional_library_before_a_setting_needs_it():
+    code = "import sys, stages.curate, stages.score, stages.selected; print(*sys.modules)"
+    modules = subprocess.check_output(
+        [sys.executable, "-c", code], cwd=Path(stage.__file__).parents[1], text=True
+    )
+    assert not {"pycld2", "torch", "transformers", "huggingface_hub", "ray"} & set(modules.split())
 
 
 def test_length_counts_characters_and_includes_both_bounds(curate):
