@@ -60,8 +60,8 @@ if TYPE_CHECKING:
         load_held_out,
         write_held_out,
     )
-    from corpusmill.mix.plan import overall_shares, phases_of
-    from corpusmill.mix.write import Mix, write_mix
+    from corpusmill.mix.plan import overall_shares
+    from corpusmill.mix.write import write_mix
     from corpusmill.project.checks import (
         ignore_rules,
         refuse_foreign_files,

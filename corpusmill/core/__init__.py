@@ -1,1 +1,1 @@
-"""What every stage shares: errors, files, counts, seeded order, snapshots and the parallel map."""
+"""Hold what every stage shares: errors, files, arrays, documents, snapshots and the parallel map."""

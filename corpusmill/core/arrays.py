@@ -1,4 +1,8 @@
-"""Hold texts and token rows as flat buffers, and order them by a seed."""
+"""Hold texts and token rows as flat buffers, so that no Python loop touches a character.
+
+Seeded order is here too. It comes from our own arithmetic (SplitMix64), so that no library upgrade changes a
+corpus.
+"""
 
 import hashlib
 from collections.abc import Iterator, Sequence
@@ -9,19 +13,17 @@ from typing import Any, TypeAlias, cast
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import xxhash
 from numpy.typing import ArrayLike, DTypeLike, NDArray
-
-# MERGED Batches of texts and of token rows as flat buffers, so that no Python loop touches a character.
 
 Ids: TypeAlias = NDArray[np.integer[Any]]
 Flags: TypeAlias = NDArray[np.bool_]
 Texts: TypeAlias = "pa.Array | pa.ChunkedArray | Sequence[str]"
 
+ROW_BYTES = 64  # what a text weighs beside its own bytes, which bounds the rows of a batch
+
 
 def offsets_of(lengths: ArrayLike) -> NDArray[np.int64]:
-    """[2, 3] -> [0, 2, 5]"""
+    """Turn lengths into offsets: [2, 3] -> [0, 2, 5]"""
     return np.concatenate([[0], np.cumsum(lengths, dtype=np.int64)]).astype(np.int64)
 
 
@@ -41,7 +43,7 @@ def earlier_copies(values: Ids) -> Ids:
 
 
 def as_text_array(texts: Texts) -> pa.Array:
-    """One contiguous `large_string` array."""
+    """Return the texts as one contiguous `large_string` array."""
     if isinstance(texts, pa.ChunkedArray):
         texts = texts.cast(pa.large_string())
         return texts.chunk(0) if texts.num_chunks == 1 else texts.combine_chunks()
@@ -52,7 +54,7 @@ def as_text_array(texts: Texts) -> pa.Array:
 
 
 def text_buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The UTF-8 bytes of all texts, not copied, and the offsets (from 0) at which each starts."""
+    """Return the UTF-8 bytes of all texts, not copied, and the offsets (from 0) at which each starts."""
     array = as_text_array(texts)
     if len(array) == 0:
         return np.zeros(0, np.uint8), np.zeros(1, np.int64)
@@ -62,26 +64,26 @@ def text_buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 
 
 def texts_from(data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> pa.Array:
-    """The inverse of `text_buffers`. The bytes are not checked to be UTF-8."""
+    """Make texts of bytes and offsets, as `text_buffers` gives them. The bytes are not checked."""
     buffers = [None, pa.py_buffer(np.ascontiguousarray(offsets)), pa.py_buffer(np.ascontiguousarray(data))]
     return pa.Array.from_buffers(pa.large_string(), len(offsets) - 1, buffers)
 
 
 def batches(texts: pa.Array, size: int) -> list[pa.Array]:
-    """The texts in order, not copied, about `size` bytes at a time. Each counts as 64 bytes longer."""
-    starts = text_buffers(texts)[1][:-1] + 64 * np.arange(len(texts))
+    """Cut the texts into batches of about `size` bytes, in order and not copied."""
+    starts = text_buffers(texts)[1][:-1] + ROW_BYTES * np.arange(len(texts))
     firsts = np.flatnonzero(np.diff(starts // size, prepend=-1)).tolist()
     return [texts.slice(first, stop - first) for first, stop in pairwise([*firsts, len(texts)])]
 
 
 def to_arrow(numbers: ArrayLike) -> pa.Array:
-    """Integers as an Arrow array. `pa.array` would import pandas, which costs each stage 0.3 s."""
+    """Wrap numbers as an Arrow array. `pa.array` would import pandas, which costs each stage 0.3 s."""
     flat = np.ascontiguousarray(numbers)
     return pa.Array.from_buffers(pa.from_numpy_dtype(flat.dtype), len(flat), [None, pa.py_buffer(flat)])
 
 
 def to_numpy(numbers: "pa.Array | pa.ChunkedArray") -> Ids:
-    """The inverse of `to_arrow`, for integers without nulls."""
+    """View Arrow's numbers, without nulls, as a NumPy array."""
     flat = numbers.combine_chunks() if isinstance(numbers, pa.ChunkedArray) else numbers
     return cast(Ids, np.from_dlpack(flat) if len(flat) else np.zeros(0, str(flat.type)))
 
@@ -97,7 +99,7 @@ def to_booleans(flags: ArrayLike) -> pa.Array:
 
 
 def slices(data: NDArray[np.uint8], starts: Ids, ends: Ids) -> pa.Array:
-    """`data[start:end]` for each pair, as texts. The ranges must be in order and must not overlap."""
+    """Copy `data[start:end]` for each pair, as texts. The ranges must be in order and must not overlap."""
     bounds = np.zeros(2 * len(starts) + 1, np.int64)
     bounds[1::2], bounds[2::2] = starts, ends
     return texts_from(data, bounds).take(to_arrow(np.arange(1, len(bounds), 2)))
@@ -114,12 +116,14 @@ def code_points(data: NDArray[np.uint8], starts: NDArray[np.intp]) -> NDArray[np
 
 
 def doubling_counts(lengths: Ids, entries: int = 0) -> NDArray[np.intp]:
-    """Entry k counts the lengths from 2^k to 2^(k+1) - 1."""
+    """Count the lengths by powers of two: entry k has those from 2^k to 2^(k+1) - 1."""
     return np.bincount(np.frexp(np.maximum(lengths, 1))[1] - 1, minlength=entries)
 
 
 def digests(values: NDArray[Any], offsets: NDArray[np.int64]) -> list[bytes]:
-    """A 128-bit hash of each row of a flat array, which stands in for the row in a set."""
+    """Hash each row of a flat array to 128 bits, which can stand in for the row in a set."""
+    import xxhash  # the loaders use this file with NumPy and Arrow alone
+
     flat = np.ascontiguousarray(values).data
     return [xxhash.xxh3_128_digest(flat[start:end]) for start, end in pairwise(offsets.tolist())]
 
@@ -143,11 +147,13 @@ class Ragged:
 
     @classmethod
     def from_lists(cls, rows: Sequence[Sequence[int]]) -> "Ragged":
+        """Make rows of 32-bit ids from lists."""
         offsets = offsets_of([len(row) for row in rows])
         return cls(np.fromiter(chain.from_iterable(rows), np.int32, offsets[-1]), offsets)
 
     @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
+        """Join the rows of all parts, in order."""
         if not parts:
             return cls.from_lists([])
         lengths = np.concatenate([part.lengths for part in parts])
@@ -155,7 +161,7 @@ class Ragged:
 
     @classmethod
     def collect(cls, parts: Iterator["Ragged"]) -> "Ragged":
-        """Like `concatenate`, but it holds one part at a time, and doesn't copy a lone one."""
+        """Join parts like `concatenate`, but hold one at a time, and don't copy a lone one."""
         first = next(parts, cls.from_lists([]))
         ids, lengths = bytearray(), [first.lengths]
         for part in parts:
@@ -172,34 +178,40 @@ class Ragged:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
+        """The length of each row."""
         return np.diff(self.offsets)
 
     def to_lists(self) -> list[list[int]]:
+        """Return each row as a list."""
         return [self.ids[start:end].tolist() for start, end in pairwise(self.offsets.tolist())]
 
     def rows(self, start: int, stop: int) -> "Ragged":
-        """Rows `start` to `stop`, not copied."""
+        """Return the rows from `start` to `stop`, not copied."""
         offsets = self.offsets[start : stop + 1]
         return Ragged(self.ids[offsets[0] : offsets[-1]], offsets - offsets[0])
 
     def take(self, rows: ArrayLike) -> "Ragged":
+        """Copy these rows, in this order."""
         return self._from_bytes(self._as_bytes().take(to_arrow(np.asarray(rows, np.int64))))
 
     def with_rows(self, rows: Ids, others: "Ragged") -> "Ragged":
-        """A copy in which `others` take the place of `rows`."""
+        """Return a copy in which `others` take the place of `rows`."""
         order = np.arange(len(self))
         order[rows] = len(self) + np.arange(len(others))
         return Ragged.concatenate([self, others]).take(order)
 
     def joined(self, firsts: Ids) -> "Ragged":
-        """Row `i` of the result is rows `firsts[i]` to `firsts[i + 1]`, end to end. Nothing is copied."""
+        """Join the rows from `firsts[i]` to `firsts[i + 1]` into row `i`. Nothing is copied."""
         return Ragged(self.ids, self.offsets[firsts])
 
     def astype(self, dtype: DTypeLike) -> "Ragged":
+        """Return the same rows with ids of another type."""
         return Ragged(self.ids.astype(dtype, copy=False), self.offsets)
 
     def delimited(self, token: int, *, before: bool = False, where: ArrayLike = True) -> "Ragged":
-        """Each row with `token` after it, or before it. `where` may be false for rows that get none."""
+        """Put `token` after each row, or before it. `where` may be false for rows that get none."""
+        import pyarrow.compute as pc
+
         offsets = offsets_of(np.broadcast_to(where, len(self)))
         delimiter = Ragged(np.full(offsets[-1], token, self.ids.dtype), offsets)._as_bytes()
         nothing = as_text_array([""])[0]
@@ -217,36 +229,38 @@ class Ragged:
 
 @cache
 def keep_freed_memory() -> None:
-    """Or glibc returns each batch's arrays to the system, and the next batch pays for page faults.
+    """Make glibc keep freed memory, so that each batch reuses the last one's pages without page faults.
 
-    It keeps up to twice the largest block that was ever freed, of those under 32 MiB (see mallopt(3)).
+    glibc keeps up to twice the largest block that was ever freed, of those under 32 MiB (see mallopt(3)). So
+    this allocates and frees a block just under that size.
     """
     np.empty(30 << 20, np.uint8)
 
 
-# MERGED Seeded order from our own arithmetic (SplitMix64), so that no library upgrade changes a corpus.
-
-
 def scramble(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's finalizer: a one-to-one mix of each value's 64 bits."""
+    """Mix each value's 64 bits one to one, with SplitMix64's finalizer."""
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
 
 
 def random_numbers(seed: int, purpose: str, count: int, *, start: int = 0) -> NDArray[np.uint64]:
-    """Numbers `start` to `start + count` of a sequence. Each purpose has a sequence of its own."""
+    """Return numbers `start` to `start + count` of a seeded sequence. Each purpose has its own."""
     state = np.uint64(int.from_bytes(hashlib.sha256(f"{seed}/{purpose}".encode()).digest()[:8], "little"))
     steps = np.arange(start + 1, start + count + 1, dtype=np.uint64)
-    return scramble(state + steps * np.uint64(0x9E3779B97F4A7C15))
+    return scramble(state + steps * np.uint64(0x9E3779B97F4A7C15))  # SplitMix64's step
 
 
 def permutation(count: int, seed: int, purpose: str) -> NDArray[np.intp]:
+    """Shuffle the numbers below `count` by the seed and the purpose."""
     return np.argsort(random_numbers(seed, purpose, count), kind="stable")
 
 
 def weighted(rows: Ids, weight: float, seed: int, source: str) -> Ids:
-    """round(weight × n) of a source's n rows: whole repeats, then a sample."""
+    """Apply a chat set's weight to a source's n rows: round(weight × n) of them, as repeats and a sample.
+
+    Only chat sets weigh sources this way. A mixed source takes shares of tokens, in mix/plan.py.
+    """
     if len(rows) == 0:
         return rows
     repeats, rest = divmod(round(weight * len(rows)), len(rows))

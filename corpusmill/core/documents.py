@@ -1,4 +1,8 @@
-"""Define the one record type: documents travel as Arrow tables with the columns of `DOCUMENTS`."""
+"""Define the one record type: documents travel as Arrow tables with the columns of `DOCUMENTS`.
+
+A table may have more: `column.NAME` for each of the user's columns, and `chat`. Both are absent where nothing
+needs them, so tables may differ in which they have, and in a user's column's type.
+"""
 
 import json
 from collections import Counter
@@ -16,64 +20,12 @@ from corpusmill.core.arrays import (
     permutation,
     random_numbers,
     to_arrow,
+    to_booleans,
 )
-
-# MERGED Counts that add up: rows read = rows kept + rows dropped, by reason.
 
 MAX_LISTED = 1000  # entries of one list, so that metrics stay small enough for git
 
-
-@dataclass
-class Tally:
-    read: int = 0
-    kept: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    noted: Counter[str] = field(default_factory=Counter)  # outside the sum: skipped files, repairs
-    listed: dict[str, list[str]] = field(default_factory=dict)
-
-    def drop(self, reason: str, count: int = 1) -> None:
-        self.dropped[reason] += int(count)
-
-    def note(self, event: str, count: int = 1) -> None:
-        self.noted[event] += int(count)
-
-    def name(self, kind: str, entry: str) -> None:
-        """List one thing by name, such as a bad row's file and line."""
-        entries = self.listed.setdefault(kind, [])
-        if len(entries) < MAX_LISTED:
-            entries.append(entry)
-
-    def add(self, other: "Tally") -> None:
-        self.read += other.read
-        self.kept += other.kept
-        self.dropped.update(other.dropped)
-        self.noted.update(other.noted)
-        for kind, entries in other.listed.items():
-            for entry in entries:
-                self.name(kind, entry)
-
-    def as_metrics(self) -> dict[str, Any]:
-        """`{"read", "kept", "dropped": {reason: count}}`, with `noted` and `listed` where there are any."""
-        if self.read != self.kept + self.dropped.total():
-            raise RuntimeError(f"rows went missing: {self}")
-        extras = {"noted": dict(sorted((+self.noted).items())), "listed": dict(sorted(self.listed.items()))}
-        counts = {"read": self.read, "kept": self.kept, "dropped": dict(sorted((+self.dropped).items()))}
-        return counts | {key: value for key, value in extras.items() if value}
-
-
-class Turn(TypedDict):
-    role: str  # system, user, assistant or tool
-    content: str
-    train: bool  # whether the content is a target
-
-
 TURNS = pa.list_(pa.struct([("role", pa.string()), ("content", pa.large_string()), ("train", pa.bool_())]))
-
-
-# MERGED The one record type: documents travel as Arrow tables with the columns of `DOCUMENTS`.
-#
-# A table may have more: `column.NAME` for each of the user's columns, and `chat`. Both are absent where
-# nothing needs them, so tables may differ in which they have, and in a user's column's type.
 
 WHOLE_FILE = 0  # the `line` of a document that is all of its file
 CHAT = "chat"  # one JSON string a row, for what `turns` can't hold
@@ -89,10 +41,72 @@ DOCUMENTS = pa.schema(
 )
 
 
+class Turn(TypedDict):
+    """One turn of a chat, as the column `turns` stores it."""
+
+    role: str  # system, user, assistant or tool
+    content: str
+    train: bool  # whether the content is a target
+
+
+@dataclass(frozen=True)
+class Document:
+    """One document as a Python object, for the API and for users' scripts."""
+
+    text: str
+    file: str
+    line: int  # from 1: where it starts, or its row in a table. 0 for a whole file
+    turns: list[Turn] | None = None  # of a chat
+    columns: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass
+class Tally:
+    """Counts that add up: rows read = rows kept + rows dropped, by reason."""
+
+    read: int = 0
+    kept: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    noted: Counter[str] = field(default_factory=Counter)  # outside the sum: skipped files, repairs
+    listed: dict[str, list[str]] = field(default_factory=dict)
+
+    def drop(self, reason: str, count: int = 1) -> None:
+        """Count rows as dropped for a reason."""
+        self.dropped[reason] += int(count)
+
+    def note(self, event: str, count: int = 1) -> None:
+        """Count an event that is no drop, such as a repair."""
+        self.noted[event] += int(count)
+
+    def name(self, kind: str, entry: str) -> None:
+        """List one thing by name, such as a bad row's file and line."""
+        entries = self.listed.setdefault(kind, [])
+        if len(entries) < MAX_LISTED:
+            entries.append(entry)
+
+    def add(self, other: "Tally") -> None:
+        """Add another tally's counts and lists to this one."""
+        self.read += other.read
+        self.kept += other.kept
+        self.dropped.update(other.dropped)
+        self.noted.update(other.noted)
+        for kind, entries in other.listed.items():
+            for entry in entries:
+                self.name(kind, entry)
+
+    def as_metrics(self) -> dict[str, Any]:
+        """Return `read`, `kept` and `dropped`, with `noted` and `listed` where there are any."""
+        if self.read != self.kept + self.dropped.total():
+            raise RuntimeError(f"rows went missing: {self}")
+        extras = {"noted": dict(sorted((+self.noted).items())), "listed": dict(sorted(self.listed.items()))}
+        counts = {"read": self.read, "kept": self.kept, "dropped": dict(sorted((+self.dropped).items()))}
+        return counts | {key: value for key, value in extras.items() if value}
+
+
 def documents(
     texts: Texts, file: str, lines: ArrayLike, turns: "Sequence[list[Turn] | None] | pa.Array | None" = None
 ) -> pa.Table:
-    """A table of documents that come from one file."""
+    """Make a table of documents that come from one file."""
     text = as_text_array(texts)
     if turns is None:
         turns = pa.nulls(len(text), TURNS)
@@ -103,17 +117,17 @@ def documents(
 
 
 def column_names(table: pa.Table) -> list[str]:
-    """The user's columns, without their prefix."""
+    """Name the user's columns, without their prefix."""
     return [name.removeprefix(COLUMN_PREFIX) for name in table.column_names if name.startswith(COLUMN_PREFIX)]
 
 
 def column_values(table: pa.Table, name: str) -> list[Any]:
-    """A user's column as Python values, with None where a document lacks it."""
+    """Return a user's column as Python values, with None where a document lacks it."""
     return _values(table, COLUMN_PREFIX + name)
 
 
 def columns_by_row(table: pa.Table) -> list[dict[str, Any]]:
-    """Each document's own columns, as in `{"url": "https://...", "score": 3}`."""
+    """Return each document's own columns, as in `{"url": "https://...", "score": 3}`."""
     columns = {name: column_values(table, name) for name in column_names(table)}
     return [{name: values[row] for name, values in columns.items()} for row in range(len(table))]
 
@@ -125,6 +139,7 @@ def with_column(table: pa.Table, name: str, values: "Sequence[Any] | np.ndarray"
 
 
 def chat_values(table: pa.Table) -> list[str | None]:
+    """Return the cells of the `chat` column, with None where a document has none."""
     return _values(table, CHAT)
 
 
@@ -136,7 +151,7 @@ def with_chat(table: pa.Table, chats: Sequence[str | None]) -> pa.Table:
 
 
 def join_documents(tables: Sequence[pa.Table]) -> pa.Table:
-    """`pa.concat_tables` for tables whose optional columns may differ. No value changes."""
+    """Concatenate tables whose optional columns may differ. No value changes."""
     if all(table.schema == tables[0].schema for table in tables):
         return pa.concat_tables(tables)
     joined = pa.concat_tables(table.select(DOCUMENTS.names) for table in tables)
@@ -146,7 +161,7 @@ def join_documents(tables: Sequence[pa.Table]) -> pa.Table:
 
 
 def _with(table: pa.Table, name: str, column: pa.Array) -> pa.Table:
-    """The optional columns stay in sorted order, so that equal documents give equal bytes."""
+    """Set a column. The optional ones stay in sorted order, so that equal documents give equal bytes."""
     columns = dict(zip(table.column_names, table.columns, strict=True)) | {name: column}
     names = [name for name in DOCUMENTS.names if name in columns]
     names += sorted(columns.keys() - names)
@@ -163,13 +178,17 @@ def _values(table: pa.Table, name: str) -> list[Any]:
 
 
 def _stored(values: Sequence[Any]) -> pa.Array:
-    """Text, numbers or booleans if all are of one such kind, else JSON. `pa.array` would import pandas."""
+    """Store values as text, numbers or booleans if all are of one such kind, and else as JSON.
+
+    `pa.array` would do much of this, but it imports pandas.
+    """
     present = [value for value in values if value is not None]
     kinds = set(map(type, present))
     if kinds <= {str}:
         array = as_text_array(present)
     elif kinds == {bool}:
-        array = to_arrow(np.array(present, np.uint8)).cast(pa.bool_())
+        array = to_booleans(present)
+    # A float holds a whole number exactly only up to 2^53.
     elif kinds <= {int, float} and all(type(value) is float or abs(value) <= 2**53 for value in present):
         array = to_arrow(np.array(present, np.float64 if float in kinds else np.int64))
     else:
@@ -189,11 +208,11 @@ def shuffle_documents(
     wanted: int | None = None,
     tally: Tally | None = None,
 ) -> Generator[pa.Table, None, None]:
-    """Each arriving document evicts a random one from a full buffer; the rest leave in random order.
+    """Shuffle through a buffer: each arrival evicts a random document, and the rest leave at random.
 
-    The order does not depend on how the documents are cut into tables, nor on `wanted`, which only
-    stops this from reading further ahead than the caller needs. If the caller closes this early, `tally`
-    counts what the buffer still holds.
+    The order does not depend on how the documents are cut into tables, nor on `wanted`, which only stops this
+    from reading further ahead than the caller needs. If the caller closes this early, `tally` counts what the
+    buffer still holds.
     """
     held: list[pa.Table] = []
     waiting = -buffer  # documents held beyond the buffer
@@ -236,17 +255,6 @@ def _merge(held: list[pa.Table]) -> pa.Table:
     return table
 
 
-# MERGED One document as a Python object, for the API and for users' scripts.
-
-
-@dataclass(frozen=True)
-class Document:
-    text: str
-    file: str
-    line: int  # from 1: where it starts, or its row in a table. 0 for a whole file
-    turns: list[Turn] | None = None  # of a chat
-    columns: dict[str, Any] = field(default_factory=dict)
-
-
 def each_document(table: pa.Table) -> Iterator[Document]:
+    """Yield a table's rows as `Document`s."""
     return map(Document, *(table[name].to_pylist() for name in DOCUMENTS.names), columns_by_row(table))

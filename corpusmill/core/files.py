@@ -1,4 +1,4 @@
-"""Atomic writers: a reader sees the old output or the whole new one, never a part."""
+"""Write files atomically, so that a reader sees the old output or the whole new one, and read them back."""
 
 import errno
 import hashlib
@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 from corpusmill.core.errors import CorpusmillError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
-_LEAST_ROOM = 1 << 16
+_LEAST_ROOM = 1 << 16  # with fewer bytes free, a failed write is put down to a full disk
 _RECEIPTS = Path(".dvc/tmp/corpusmill-written")
 
 _unfinished_paths: set[Path] = set()
@@ -56,7 +56,7 @@ def remove_unfinished() -> None:
 
 
 def _is_out_of_room(error: BaseException, path: Path) -> bool:
-    """NumPy, Arrow, torch and `tokenizers` each report it in a way of their own, so look at the disk too."""
+    """Tell whether the disk is full. Each library reports that its own way, so look at the disk too."""
     if isinstance(error, CorpusmillError):
         return False
     if any(os.strerror(code) in f"{error} {error.__context__}" for code in _NO_ROOM):
@@ -79,6 +79,7 @@ def _publish(finished: Path, path: Path) -> None:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
+    """Yield an open file that replaces `path` when the block ends without an error."""
     with unfinished(path) as temporary:
         with temporary.open("wb") as file:
             yield file
@@ -96,15 +97,18 @@ def atomic_folder(path: Path) -> Iterator[Path]:
 
 
 def write_bytes(path: Path, content: bytes) -> None:
+    """Write a file atomically."""
     with atomic_file(path) as file:
         file.write(content)
 
 
 def write_json(path: Path, value: Any) -> None:
+    """Write indented JSON atomically. NaN is refused, since other readers would fail on it."""
     write_bytes(path, (json.dumps(value, indent=2, allow_nan=False) + "\n").encode())
 
 
 def require(path: Path) -> Path:
+    """Return the path if it exists, or else tell the user how to get it."""
     if not path.exists():
         raise CorpusmillError(
             f"{path.as_posix()} does not exist. Check the path, or get it with `dvc repro` or `dvc pull`."
@@ -113,6 +117,7 @@ def require(path: Path) -> Path:
 
 
 def read_json(path: Path) -> Any:
+    """Read a JSON file, or tell the user how to mend it."""
     try:
         return json.loads(require(path).read_bytes())
     except (ValueError, RecursionError) as error:

@@ -1,25 +1,25 @@
-"""Write and read origins: where each row or document of an artifact came from."""
+"""Write and read origins: where each row or document of an artifact came from, as a parquet file."""
 
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as pq
 from numpy.typing import ArrayLike
 
 from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow, to_numpy
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file, check_version, require
 
-# MERGED Where each row or document of an artifact came from, as a parquet file beside the artifact.
+if TYPE_CHECKING:
+    import pyarrow.parquet as pq
 
 FORMAT_VERSION = 1
-_AFTERWARDS = b"corpusmill.afterwards"
+_AFTERWARDS = b"corpusmill.afterwards"  # the key in the footer for what is known only at the end
 MIXED_FROM = "source"  # the column in which a mix names the source of each document
 
 # One row for each window, example or document, in the artifact's order.
@@ -33,8 +33,17 @@ ORIGINS = pa.schema(
 )
 
 
+@dataclass(frozen=True)
+class Origin:
+    """The place that one document came from."""
+
+    source: str
+    file: str
+    line: int
+
+
 def origins_of(source: str, documents: pa.Table, tokens: ArrayLike) -> pa.Table:
-    """Origins for a table with a snapshot's `file` and `line`. A mix's `source` column replaces `source`."""
+    """Make origins from a table's `file` and `line`. A mix's `source` column replaces `source`."""
     if MIXED_FROM in documents.column_names and documents[MIXED_FROM].null_count == 0:
         names = documents[MIXED_FROM]
     else:
@@ -51,6 +60,8 @@ def origins_writer(
 
     `about` comes back from `read_origins`, with what `afterwards` gives once they are all written.
     """
+    import pyarrow.parquet as pq
+
     schema = ORIGINS.with_metadata({"corpusmill": json.dumps({"format_version": FORMAT_VERSION, **about})})
     options = {"compression": "zstd", "use_dictionary": ["source", "file"], "write_statistics": False}
     with atomic_file(path) as file, pq.ParquetWriter(file, schema, **options) as writer:
@@ -60,12 +71,16 @@ def origins_writer(
 
 
 def write_origins(path: Path, origins: pa.Table, **about: Any) -> None:
+    """Write all origins at once, with what the stage records about them."""
     with origins_writer(path, **about) as append:
         append(origins)
 
 
 @contextmanager
-def open_origins(path: Path) -> Iterator[tuple[pq.ParquetFile, dict[str, Any]]]:
+def open_origins(path: Path) -> Iterator[tuple["pq.ParquetFile", dict[str, Any]]]:
+    """Yield the open file, and what the stage recorded with it."""
+    import pyarrow.parquet as pq
+
     try:
         with pq.ParquetFile(path) as file:
             about = json.loads(file.schema_arrow.metadata[b"corpusmill"])
@@ -79,37 +94,31 @@ def open_origins(path: Path) -> Iterator[tuple[pq.ParquetFile, dict[str, Any]]]:
 
 
 def read_origins(path: Path) -> tuple[pa.Table, dict[str, Any]]:
+    """Read all origins, and what the stage recorded with them."""
     with open_origins(require(path)) as (file, about):
         return file.read().replace_schema_metadata(None), about
 
 
 def read_about(path: Path) -> dict[str, Any]:
-    """What the stage recorded with the origins, such as its tokenizer's hash."""
+    """Read only what the stage recorded with the origins, such as its tokenizer's hash."""
     with open_origins(require(path)) as (_, about):
         return about
 
 
-# MERGED Read a split's origins a row group at a time: those of ten billion tokens would fill the memory.
-
-
-@dataclass(frozen=True)
-class Origin:
-    source: str
-    file: str
-    line: int
-
-
 @dataclass(frozen=True)
 class Origins:
-    """A split's part of a file of origins. The splits of shards share one file."""
+    """One split's part of a file of origins. The splits of shards share one file.
 
-    path: Path  # which may not be here
+    It is read a row group at a time, since the origins of ten billion tokens would fill the memory.
+    """
+
+    path: Path  # which may be missing, if only the artifact was pulled
     tokens: int  # of the split
     before: int = 0  # tokens that the file lists ahead of the split's
     after: int = 0
 
     def parts(self, columns: Sequence[str] = ORIGINS.names) -> Iterator[pa.Table]:
-        """One row for each window, example or document. `tokens`, its length, always comes along."""
+        """Yield tables with a row for each window, example or document. They always have `tokens`."""
         listed, names = 0, list(dict.fromkeys([*columns, "tokens"]))
         with open_origins(self.path) as (file, _):
             for group in range(file.num_row_groups):
@@ -126,11 +135,12 @@ class Origins:
             )
 
     def table(self) -> pa.Table:
+        """Read all of the split's origins as one table."""
         tables = [part.replace_schema_metadata(None) for part in self.parts()]
         return pa.concat_tables(tables) if tables else ORIGINS.empty_table()
 
     def at(self, positions: Sequence[int]) -> list[Origin]:
-        """Where the tokens at these positions of the split came from."""
+        """Find where the tokens at these positions of the split came from."""
         found, first = {}, 0
         for table in self.parts():
             bounds = first + offsets_of(to_numpy(table["tokens"]))

@@ -1,9 +1,15 @@
-"""Map a pure function over fixed pieces, on this machine or on Ray, and yield the results in order."""
+"""Map a pure function over fixed pieces, on this machine or on Ray, and yield the results in order.
 
-import logging
+Pieces never depend on the worker count. Budgets, duplicate removal, randomness and float arithmetic stay with
+the caller, so the bytes of an output don't depend on where its pieces were computed.
+
+This only ever connects to the user's Ray cluster, and starts none. Pieces travel as bytes and the package's
+own source is sent along, so the workers run the same code as the driver, and need no shared file system. Only
+`ingest` uses one, if it is there.
+"""
+
 import os
 import signal
-import socket
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -18,21 +24,22 @@ from corpusmill.core.errors import CorpusmillError
 if TYPE_CHECKING:
     from concurrent.futures import Executor
 
-
-# MERGED All parallel work: map a pure function over fixed pieces, and yield the results in order.
-#
-# Pieces never depend on the worker count. Budgets, duplicate removal, randomness and float arithmetic
-# stay with the caller, so the bytes of an output don't depend on where its pieces were computed.
-
 Piece = TypeVar("Piece")
 Pending = TypeVar("Pending")
 Result = TypeVar("Result")
 
 _PIECES_WORTH_PROCESSES = 3  # starting Python again costs about as much as a piece
 
+_CONNECT_SECONDS = 4
+_RETRIES = 5  # of a piece whose worker or node died
+_FETCHED_AT_ONCE = 8  # items of a streamed result
+# Ray speaks gRPC, so it answers HTTP/2's greeting with a frame of settings.
+_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
+_SETTINGS_FRAME = b"\4"
+
 
 def worker_count() -> int:
-    """`CORPUSMILL_WORKERS`, else the cores that this process may run on."""
+    """Return `CORPUSMILL_WORKERS`, or else the number of cores that this process may run on."""
     setting = os.environ.get("CORPUSMILL_WORKERS", "").strip()
     if not setting:
         return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -42,7 +49,7 @@ def worker_count() -> int:
 
 
 def cluster_address() -> str:
-    """Empty where the work stays on this machine."""
+    """Return the Ray cluster's address, which is empty if the work stays on this machine."""
     return os.environ.get("CORPUSMILL_RAY_ADDRESS", "").strip()
 
 
@@ -55,8 +62,8 @@ def ordered_map(
     It runs in threads, which suits compiled code. `holds_gil` asks for processes instead.
     """
     if address := cluster_address():
-        with Cluster(address, function) as cluster:
-            yield from in_order(cluster.submit, cluster.collect, pieces, cluster.in_flight)
+        with _Cluster(address, function) as cluster:
+            yield from _in_order(cluster.submit, cluster.collect, pieces, cluster.in_flight)
         return
     pieces = iter(pieces)
     first = list(islice(pieces, _PIECES_WORTH_PROCESSES if holds_gil else 0))
@@ -71,8 +78,29 @@ def ordered_map(
         yield from thread_map(function, chain(first, pieces))
 
 
+def thread_map(function: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Generator[Result, None, None]:
+    """Map in threads, for work that must stay on this machine, such as writing its files."""
+    if worker_count() == 1:
+        yield from map(function, pieces)
+    else:
+        from concurrent.futures import ThreadPoolExecutor
+
+        yield from _pool_map(ThreadPoolExecutor(worker_count()), function, pieces)
+
+
+def streamed_map(
+    address: str, function: Callable[[Any], Iterable[Any]], pieces: Iterable[Any]
+) -> Generator[Iterator[Any], None, None]:
+    """Map on the cluster, for results too large to hold: each is a run of items, fetched as needed.
+
+    They wait in Ray's object store, which spills to disk. A run can break off, so let it mark its own end.
+    """
+    with _Cluster(address, partial(_stored, function)) as cluster:
+        yield from map(cluster.fetch, _in_order(cluster.submit, cluster.collect, pieces, cluster.in_flight))
+
+
 def _follow_parent() -> None:
-    """In a worker: leave Ctrl-C to the stage, and end with it, also if it is killed."""
+    """Make a worker process leave Ctrl-C to the stage, and end with the stage, also if that is killed."""
     import multiprocessing
 
     def wait() -> None:
@@ -84,23 +112,13 @@ def _follow_parent() -> None:
     threading.Thread(target=wait, daemon=True).start()
 
 
-def thread_map(function: Callable[[Piece], Result], pieces: Iterable[Piece]) -> Generator[Result, None, None]:
-    """The ordered map for work that must stay on this machine, such as writing its files."""
-    if worker_count() == 1:
-        yield from map(function, pieces)
-    else:
-        from concurrent.futures import ThreadPoolExecutor
-
-        yield from _pool_map(ThreadPoolExecutor(worker_count()), function, pieces)
-
-
 def _pool_map(
     pool: "Executor", function: Callable[[Piece], Result], pieces: Iterable[Piece]
 ) -> Generator[Result, None, None]:
     from concurrent.futures import BrokenExecutor
 
     try:
-        yield from in_order(
+        yield from _in_order(
             lambda piece: pool.submit(function, piece), lambda job: job.result(), pieces, 2 * worker_count()
         )
     except BrokenExecutor:
@@ -111,13 +129,16 @@ def _pool_map(
         pool.shutdown(cancel_futures=True)
 
 
-def in_order(
+def _in_order(
     submit: Callable[[Piece], Pending],
     collect: Callable[[Pending], Result],
     pieces: Iterable[Piece],
     in_flight: int,
 ) -> Generator[Result, None, None]:
-    """If `pieces` raises, the results before that come first, as they do with one worker."""
+    """Yield results in order, with at most `in_flight` pieces under way.
+
+    If `pieces` raises, the results before that come first, as they do with one worker.
+    """
     pending: deque[Pending] = deque()
     pieces, fault = iter(pieces), None
     while True:
@@ -137,20 +158,9 @@ def in_order(
         raise fault
 
 
-# MERGED Run the ordered map's pieces on the user's Ray cluster. This only ever connects; it starts no
-# cluster.
-#
-# Pieces travel as bytes and the package's own source is sent along, so the workers run the same code as
-# the driver, and need no shared file system. Only `ingest` uses one, if it is there.
+class _Cluster:
+    """One function's tasks on a Ray cluster. Those still pending are cancelled at the end."""
 
-_CONNECT_SECONDS = 4
-_RETRIES = 5  # of a piece whose worker or node died
-_FETCHED_AT_ONCE = 8  # items of a streamed result
-_HTTP2_GREETING = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n\0\0\0\4\0\0\0\0\0"
-_SETTINGS_FRAME = b"\4"
-
-
-class Cluster:
     def __init__(self, address: str, function: Callable[[Any], Any]) -> None:
         self._ray = _connect(address)
         self._function = self._ray.put(function)
@@ -187,24 +197,13 @@ class Cluster:
             del stored[:_FETCHED_AT_ONCE]
             yield from items
 
-    def __enter__(self) -> "Cluster":
+    def __enter__(self) -> "_Cluster":
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._ray.is_initialized():
             for job in self._pending:
                 self._ray.cancel(job)
-
-
-def streamed_map(
-    address: str, function: Callable[[Any], Iterable[Any]], pieces: Iterable[Any]
-) -> Generator[Iterator[Any], None, None]:
-    """The ordered map for results too large to hold: each is a run of items, which are fetched as needed.
-
-    They wait in Ray's object store, which spills to disk. A run can break off, so let it mark its own end.
-    """
-    with Cluster(address, partial(_stored, function)) as cluster:
-        yield from map(cluster.fetch, in_order(cluster.submit, cluster.collect, pieces, cluster.in_flight))
 
 
 def _stored(function: Callable[[Any], Iterable[Any]], piece: Any) -> list[Any]:
@@ -218,6 +217,8 @@ def _apply(function: Callable[[Any], Any], piece: list[Any]) -> Any:
 
 
 def _connect(address: str) -> Any:
+    import logging
+
     _check_reachable(address)
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
@@ -239,7 +240,12 @@ def _connect(address: str) -> Any:
 
 
 def _check_reachable(address: str) -> None:
-    """Ray itself retries for minutes, and takes some addresses as an order to start a cluster."""
+    """Refuse an address where no Ray answers.
+
+    Ray itself retries for minutes, and takes some addresses as an order to start a cluster.
+    """
+    import socket
+
     try:
         parts = urlsplit(address if "://" in address else f"//{address}")
         host, port = parts.hostname, parts.port
@@ -251,7 +257,7 @@ def _check_reachable(address: str) -> None:
         with socket.create_connection((host, port), _CONNECT_SECONDS) as connection:
             if os.environ.get("RAY_USE_TLS", "0").lower() in ("0", "false"):
                 connection.sendall(_HTTP2_GREETING)
-                if connection.recv(9)[3:4] != _SETTINGS_FRAME:
+                if connection.recv(9)[3:4] != _SETTINGS_FRAME:  # the type, in a frame's header of 9 bytes
                     raise OSError("what answers there is not Ray")
     except OSError as error:
         raise _unusable(address, f"it can't be reached ({error}). Start the cluster") from None

@@ -1,9 +1,10 @@
-"""Snapshots: a source's documents as parquet files of about 8 MB of text, named in reading order.
+"""Write and read snapshots: a source's documents, as parquet files of about 8 MB of text in reading order.
 
 A file is also the piece of parallel work. Its bounds depend on the documents alone.
 """
 
 import hashlib
+import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
@@ -17,7 +18,7 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, as_text_array, doubling_counts, to_numpy
+from corpusmill.core.arrays import ROW_BYTES, Ids, as_text_array, doubling_counts, to_numpy
 from corpusmill.core.documents import DOCUMENTS, Tally, column_names, join_documents
 from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
@@ -29,18 +30,19 @@ Result = TypeVar("Result")
 FORMAT_VERSION = 1
 MANIFEST = "_snapshot.json"  # parquet readers skip names that start with an underscore
 PIECE_BYTES = 8 << 20
-_ROW_BYTES = 64  # what a row weighs beside its text, which bounds the rows of a piece
 
 
 @dataclass(frozen=True)
 class Piece:
+    """One file of a snapshot. It pickles with its content, so it can go to any worker."""
+
     path: Path
     first: int  # the snapshot's index of its first document
     documents: int
     content: bytes | None = None  # the file, for a worker that has no access to this disk
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """All that the piece has, or these columns. An optional one that it lacks comes as nulls."""
+        """Read all columns, or these. An optional one that the piece lacks comes as nulls."""
         try:
             source = pa.BufferReader(self.path.read_bytes() if self.content is None else self.content)
             table = pq.ParquetFile(source, pre_buffer=False).read(columns, use_threads=False)
@@ -55,6 +57,7 @@ class Piece:
         return table.slice(0, self.documents)
 
     def texts(self) -> pa.Array:
+        """Read the texts alone, as one array."""
         return as_text_array(self.read(["text"])["text"])
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -63,6 +66,8 @@ class Piece:
 
 @dataclass(frozen=True)
 class Snapshot:
+    """A source's stored documents, with the manifest that describes them."""
+
     name: str
     manifest: dict[str, Any]
     pieces: tuple[Piece, ...]
@@ -76,7 +81,7 @@ class Snapshot:
         return list(self.manifest.get("columns", []))
 
     def head(self, documents: int | None) -> "Snapshot":
-        """The first `documents` documents, or all that there are."""
+        """Return a view of the first `documents` documents, or of all that there are."""
         if documents is None:
             return self
         pieces = [piece for piece in self.pieces if piece.first < documents]
@@ -86,7 +91,7 @@ class Snapshot:
     def map(
         self, function: Callable[[Piece], Result], label: str, *, holds_gil: bool = False
     ) -> Generator[Result, None, None]:
-        """`ordered_map` over the pieces, with a progress bar. Leave the loop to stop early."""
+        """Apply `ordered_map` to the pieces, with a progress bar. Leave the loop to stop early."""
         results = ordered_map(function, self.pieces, holds_gil=holds_gil)
         with progress(label, total=len(self)) as bar, closing(results):
             for piece, result in zip(self.pieces, results, strict=True):
@@ -94,13 +99,19 @@ class Snapshot:
                 yield result
 
     def sample(self, count: int = 64, *, start: int = 0) -> list[str]:
-        """Up to `count` texts, spread from document `start` to the end of its piece."""
+        """Return up to `count` texts, spread from document `start` to the end of its piece."""
         piece = next(piece for piece in self.pieces if start < piece.first + piece.documents)
         texts = piece.texts().slice(start - piece.first)
-        return [texts[index].as_py() for index in range(0, len(texts), -(-len(texts) // count))]
+        return [texts[index].as_py() for index in range(0, len(texts), math.ceil(len(texts) / count))]
+
+
+def open_source(name: str) -> Snapshot:
+    """Open the snapshot of one of the project's sources."""
+    return open_snapshot(layout.snapshot_path(name))
 
 
 def open_snapshot(folder: Path) -> Snapshot:
+    """Open the snapshot in a folder. Only its manifest is read."""
     manifest = read_json(folder / MANIFEST)
     check_version(folder, manifest.get("format_version"), FORMAT_VERSION)
     pieces, first = [], 0
@@ -130,7 +141,7 @@ def write_snapshot(
     """
     digest, pieces, text_bytes = hashlib.sha256(), [], 0
     codec = "zstd" if compressed else "none"
-    histogram, columns = np.zeros(64, np.int64), set[str]()
+    histogram, columns = np.zeros(64, np.int64), set[str]()  # a length has at most 64 bits
     with atomic_folder(folder) as unfinished, progress(folder.name, total=max_documents) as bar:
         numbered = enumerate(_cut_pieces(within_budget(tables, max_documents, tally)))
         for file_digest, lengths, names in thread_map(partial(_write_piece, unfinished, codec), numbered):
@@ -166,11 +177,8 @@ def write_snapshot(
     return manifest
 
 
-def _piece_name(index: int) -> str:
-    return f"part-{index:06d}.parquet"
-
-
 def within_budget(tables: Iterable[pa.Table], budget: int | None, tally: Tally) -> Iterator[pa.Table]:
+    """Yield tables up to `budget` documents, and count the rest of the last one as dropped."""
     taken = 0
     for table in tables:
         if budget is not None and taken + len(table) >= budget:
@@ -183,12 +191,16 @@ def within_budget(tables: Iterable[pa.Table], budget: int | None, tally: Tally) 
         yield table
 
 
+def _piece_name(index: int) -> str:
+    return f"part-{index:06d}.parquet"
+
+
 def _cut_pieces(tables: Iterable[pa.Table]) -> Iterator[pa.Table]:
-    """A piece ends with the document that takes it to `PIECE_BYTES`."""
+    """Regroup tables into pieces. A piece ends with the document that takes it to `PIECE_BYTES`."""
     held: list[pa.Table] = []
     room = PIECE_BYTES
     for table in tables:
-        sizes = np.cumsum(_text_lengths(table) + _ROW_BYTES)
+        sizes = np.cumsum(_text_lengths(table) + ROW_BYTES)
         start, spent = 0, 0
         while (last := int(np.searchsorted(sizes, spent + room))) < len(table):
             yield join_documents([*held, table.slice(start, last + 1 - start)])
@@ -205,6 +217,7 @@ def _text_lengths(table: pa.Table) -> Ids:
 
 
 def _write_piece(folder: Path, codec: str, numbered: tuple[int, pa.Table]) -> tuple[bytes, Ids, list[str]]:
+    """Write one file, and return its digest, its texts' lengths and the names of the user's columns."""
     index, table = numbered
     names = column_names(table)
     # Which empty columns a table has depends on its neighbours, and the bytes must not.
@@ -218,8 +231,3 @@ def _write_piece(folder: Path, codec: str, numbered: tuple[int, pa.Table]) -> tu
     content = sink.getvalue()
     (folder / _piece_name(index)).write_bytes(content)
     return hashlib.sha256(content).digest(), _text_lengths(table), names
-
-
-def open_source(name: str) -> Snapshot:
-    """Open the snapshot of one of the project's sources."""
-    return open_snapshot(layout.snapshot_path(name))

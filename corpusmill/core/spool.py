@@ -1,4 +1,4 @@
-"""Rows that wait in temporary files, for work on more data than fits in memory."""
+"""Spool rows to temporary files, for work on more data than fits in memory."""
 
 import math
 import tempfile
@@ -12,11 +12,11 @@ import pyarrow as pa
 from corpusmill.core.arrays import Ids, offsets_of, to_arrow
 
 LEAST_BUCKET_BYTES = 8 << 20
-_LEAST_WRITE_BYTES = 32 << 10
+_LEAST_WRITE_BYTES = 32 << 10  # to one bucket, on average
 
 
 def bucket_bytes(total_bytes: int) -> int:
-    """How much to hold at a time. It grows with the total, or each bucket's writes would become tiny."""
+    """Choose how much to hold at a time. It grows with the total, or the writes would become tiny."""
     return max(LEAST_BUCKET_BYTES, math.isqrt(total_bytes * _LEAST_WRITE_BYTES))
 
 
@@ -27,6 +27,7 @@ class Buckets:
         self._folder, self._schema = folder, schema
 
     def append(self, bucket: int, rows: pa.RecordBatch) -> None:
+        """Append rows to one bucket."""
         with (self._folder / str(bucket)).open("ab") as file:
             file.write(rows.serialize())
 
@@ -40,27 +41,27 @@ class Buckets:
             self.append(bucket, rows.slice(starts[bucket], counts[bucket]))
 
     def read(self, bucket: int) -> Iterator[pa.RecordBatch]:
-        """What was appended to it, in that order."""
+        """Yield a bucket's rows in the order in which they were appended."""
         if (path := self._folder / str(bucket)).exists():
             with pa.OSFile(str(path)) as file:
                 for message in pa.ipc.MessageReader.open_stream(file):
                     yield pa.ipc.read_record_batch(message, self._schema)
 
     def drain(self, bucket: int) -> Iterator[pa.RecordBatch]:
-        """`read`, and then free its space on the disk."""
+        """Yield a bucket's rows, and then free its space on the disk."""
         yield from self.read(bucket)
         (self._folder / str(bucket)).unlink(missing_ok=True)
 
 
 @contextmanager
 def temporary_buckets(schema: pa.Schema) -> Iterator[Buckets]:
-    """A stage's temporary files go to its scratch folder, which is removed even if it is killed."""
+    """Yield empty buckets in a temporary folder, which in a stage lies in its scratch folder."""
     with tempfile.TemporaryDirectory() as folder:
         yield Buckets(Path(folder), schema)
 
 
 def rebatched(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
-    """The same rows, joined into batches of at least `size` bytes, but for the last."""
+    """Join batches of rows until each has at least `size` bytes, but for the last."""
     held: list[pa.RecordBatch] = []
     held_bytes = 0
     for batch in batches:

@@ -10,7 +10,8 @@ from typing import Any
 
 from corpusmill.core.errors import printable
 
-# MERGED Print users' text so that it stays text, in colour only where that is wanted.
+_SECONDS_TO_BAR = 2
+_SECONDS_BETWEEN_LINES = 30
 
 
 def prepare_output() -> None:
@@ -20,11 +21,12 @@ def prepare_output() -> None:
 
 
 def wants_color() -> bool:
+    """Tell whether the output is a terminal that shows colour, and the user has not turned it off."""
     return sys.stdout.isatty() and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
 
 
 def paint(text: str, style: str) -> str:
-    """`style` is ANSI parameters, such as `1;31`. A background would spill past a painted line break."""
+    """Colour a text by ANSI parameters, such as `1;31`, line by line, so that no background runs on."""
     return "\n".join(f"\x1b[{style}m{line}\x1b[0m" if line and style else line for line in text.split("\n"))
 
 
@@ -33,15 +35,11 @@ def one_line(text: str) -> str:
     return re.sub("[\n\t\u2028\u2029]", lambda match: ascii(match[0])[1:-1], printable(text))
 
 
-# MERGED Long work says how far it is, its rate and the time left: as a bar on a terminal, and as lines in a
-# log.
-
-_SECONDS_TO_BAR = 2
-_SECONDS_BETWEEN_LINES = 30
-
-
 class Progress:
-    """It imports tqdm only once it has something to show, since most work is over before then."""
+    """A count of work done, with its rate and the time left: a bar on a terminal, and lines in a log.
+
+    It imports tqdm only once it has something to show, since most work is over before then.
+    """
 
     def __init__(self, label: str, total: int | None, unit: str) -> None:
         self._look: dict[str, Any] = {"total": total, "unit": unit, "unit_scale": True}
@@ -51,6 +49,7 @@ class Progress:
         self._bar: Any = None
 
     def update(self, count: int = 1) -> None:
+        """Count more work as done, and show it if that is due."""
         self._done += count
         if self._bar is not None:
             self._bar.update(count)
@@ -65,9 +64,11 @@ class Progress:
                 print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:
+        """Clear the bar, if there is one."""
         if self._bar is not None:
             self._bar.close()
 
 
 def progress(label: str, *, total: int | None = None, unit: str = "doc") -> "closing[Progress]":
+    """Return a `Progress` for a `with` block."""
     return closing(Progress(label, total, unit))

@@ -1,1 +1,1 @@
-"""Text matching, and every rule that decides whether scored text leaks into training."""
+"""Match texts by their words, and decide what leaks into training. leaks.py lists the rules."""

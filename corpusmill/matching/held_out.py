@@ -1,4 +1,9 @@
-"""Set held-out documents aside, and keep them out of all that is trained on."""
+"""Set held-out documents aside, and keep them out of every mix, artifact and tokenizer.
+
+The stage `held_out` sets them aside with `write_held_out`. Every other stage opens them with `load_held_out`,
+and then either reads its source through `HeldOut.keep_out`, or applies a `Screen` to the pieces that it reads
+anyway. leaks.py decides what is too like them, and docs/reference/mixing.md gives the rule.
+"""
 
 import hashlib
 import json
@@ -23,11 +28,6 @@ from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot, write_snap
 from corpusmill.matching.leaks import HeldTexts, Likeness
 from corpusmill.settings.params import Params
 
-# MERGED The one held-out rule: which documents no mix, artifact or tokenizer may train on.
-#
-# It compares words and not ids, so every tokenizer loses the same documents.
-# docs/reference/mixing.md gives the rule.
-
 # Each likeness that drops a document, and the reason under which it is counted.
 REASONS = {
     Likeness.SAME: "held_out",
@@ -38,200 +38,30 @@ COMPARED = ["text", "turns", CHAT]  # the columns that are searched, where a tab
 
 _LABELS = frozenset({"role", "type", "id", "tool_call_id"})  # keys in `chat` whose values are not its text
 
-
-@dataclass(frozen=True)
-class Screen:
-    """The rule for one piece at a time. It pickles, so it can go to any worker."""
-
-    held: HeldTexts | None = None
-
-    def of_texts(self, texts: Texts) -> NDArray[np.uint8]:
-        """The `Likeness` of each text. Pass it to `is_dropped` and `count_drops`."""
-        return np.zeros(len(texts), np.uint8) if self.held is None else self.held.likeness(texts)
-
-    def of_documents(self, table: pa.Table) -> NDArray[np.uint8]:
-        """Likewise for documents: the highest over the text and all else that a chat would train on."""
-        likeness = self.of_texts(table["text"])
-        if self.held is not None and (others := list(_other_texts(table))):
-            rows, texts = zip(*others, strict=True)
-            np.maximum.at(likeness, np.array(rows), self.of_texts(texts))
-        return likeness
-
-
-def is_dropped(likeness: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    return likeness > Likeness.SOME
-
-
-def count_drops(likeness: NDArray[np.uint8], tally: Tally) -> None:
-    for level, reason in REASONS.items():
-        tally.drop(reason, int(np.count_nonzero(likeness == level)))
-
-
-@dataclass(frozen=True)
-class HeldOut:
-    """A project's held-out documents, by the source that they came from. There may be none."""
-
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return bool(self.snapshots)
-
-    @property
-    def sha256(self) -> str:
-        hashes = sorted(snapshot.manifest["sha256"] for snapshot in self.snapshots.values())
-        return hashlib.sha256("".join(hashes).encode()).hexdigest()
-
-    def as_metrics(self) -> dict[str, str]:
-        return {"held_out_sha256": self.sha256} if self else {}
-
-    @cached_property
-    def screen(self) -> Screen:
-        if not self:
-            return Screen()
-        texts = [_held_texts(snapshot) for snapshot in self.snapshots.values()]
-        return Screen(HeldTexts.of(pa.concat_arrays(texts)))
-
-    def screen_for(self, source: Snapshot) -> Screen:
-        """`screen`, or one that passes all for a mix that has been through it."""
-        return Screen() if source.manifest.get("held_out_sha256") == self.sha256 else self.screen
-
-    def keep_out(self, source: Snapshot, tally: Tally | None = None, *, head: int | None = None) -> Snapshot:
-        """`source` without the held-out documents and their near copies. No text is copied.
-
-        The drops go into the view's manifest, and into `tally` as both read and dropped. With `head`, the
-        view is the first `head` documents that are left, and the rest of the source is not read.
-        """
-        screen = self.screen_for(source)
-        if screen.held is None:
-            return source.head(head)
-        drops, pieces, count = Tally(), [], 0
-        found = source.map(partial(_piece_likeness, screen), f"held-out text in {source.name}")
-        for piece, likeness in zip(source.pieces, found, strict=True):
-            rows = np.flatnonzero(~is_dropped(likeness))[: None if head is None else head - count]
-            if len(rows):
-                pieces.append(_Remainder(piece.path, count, len(rows), whole=piece, rows=rows))
-            count += len(rows)
-            count_drops(likeness[: rows[-1]] if count == head and len(rows) else likeness, drops)
-            if count == head:
-                break
-        if not pieces:
-            raise all_held_out(source.name)
-        drops.read = drops.dropped.total()
-        if tally is not None:
-            tally.add(drops)
-        dropped = dict(sorted((Counter(source.manifest["dropped"]) + drops.dropped).items()))
-        counts = {"kept": source.manifest["kept"] - drops.read, "dropped": dropped}
-        return replace(source, manifest=source.manifest | counts | self.as_metrics(), pieces=tuple(pieces))
-
-
-NOTHING_HELD_OUT = HeldOut()
-
-
-def open_held_out(folder: Path, names: Sequence[str]) -> HeldOut:
-    return HeldOut({name: open_snapshot(require(folder / name)) for name in sorted(names)})
-
-
-def all_held_out(source: str) -> CorpusmillError:
-    return CorpusmillError(
-        f"params.yaml: held_out leaves nothing of {source} to train on, as each of its documents is held out "
-        "or near one that is. Hold out fewer documents, or train on another source."
-    )
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Remainder(Piece):
-    """Some rows of a piece."""
-
-    whole: Piece
-    rows: Ids
-
-    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        table = self.whole.read(columns)
-        return table if self.documents == len(table) else table.take(to_arrow(self.rows[: self.documents]))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return partial(_Remainder, whole=self.whole, rows=self.rows), (self.path, self.first, self.documents)
-
-
-def _piece_likeness(screen: Screen, piece: Piece) -> NDArray[np.uint8]:
-    return screen.of_documents(piece.read(COMPARED))
-
-
-def _held_texts(snapshot: Snapshot) -> pa.Array:
-    """What to search for. A system turn that several of the documents share is no secret, and is left out."""
-    rows = [row for piece in snapshot.pieces for row in piece.read(COMPARED).to_pylist()]
-    uses = Counter(
-        text
-        for row in rows
-        for text in {turn["content"] for chat in _chats(row) for turn in chat if _is_system(turn)}
-    )
-    texts = []
-    for row in rows:
-        if row["text"] != text_of_turns(row["turns"] or []):
-            texts.append(row["text"])
-        for chat in _chats(row):
-            own = [turn for turn in chat if not _is_system(turn) or uses[turn["content"]] == 1]
-            texts.append(text_of_turns(own or chat))
-    return as_text_array(texts)
-
-
-def _other_texts(table: pa.Table) -> Iterator[tuple[int, str]]:
-    """Each row's chats, with and without their system turns, and all the strings in its `chat` cell."""
-    table = table.select([name for name in COMPARED if name in table.column_names])
-    if all(column.null_count == len(table) for column in table.columns[1:]):
-        return
-    for number, row in enumerate(table.to_pylist()):
-        texts = {"\n".join(_strings(json.loads(row[CHAT])))} if row.get(CHAT) else set()
-        for chat in _chats(row):
-            spoken = [turn for turn in chat if not _is_system(turn)]
-            texts |= {text_of_turns(chat), text_of_turns(spoken or chat)}
-        yield from ((number, text) for text in texts - {row["text"]})
-
-
-def _chats(row: dict[str, Any]) -> list[list[Turn]]:
-    """A document's turns, and those of each side of its preference pair."""
-    cell = json.loads(row.get(CHAT) or "{}")
-    chats = [row.get("turns"), *(cell[side]["turns"] for side in ("chosen", "rejected") if side in cell)]
-    return [chat for chat in chats if chat]
-
-
-def _is_system(turn: Turn) -> bool:
-    return turn["role"] == "system"
-
-
-def _strings(value: Any) -> Iterator[str]:
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        yield from _strings([item for key, item in value.items() if key not in _LABELS])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item)
-
-
-# MERGED Set a source's first distinct documents aside, as a snapshot of their own.
-
 FORMAT_VERSION = 1
 MANIFEST = "_held_out.json"
-AUTO_ONE_IN, AUTO_MOST = 20, 200  # `auto` takes a twentieth of the distinct documents, up to 200
+_AUTO_ONE_IN, _AUTO_MOST = 20, 200  # `auto` takes a twentieth of the distinct documents, up to 200
 MAX_BYTES = 256 << 20  # of all held-out text; its index takes about 15 times as much memory to build
 
 _Identity = tuple[bytes, str, str | None]
 
 
+# Set aside.
+
+
 def write_held_out(
     folder: Path, sources: Mapping[str, Snapshot], counts: Mapping[str, int | Literal["auto"] | None]
 ) -> dict[str, Any]:
-    """Write a snapshot in `folder` for each source, and return the metrics of each."""
+    """Set each source's first distinct documents aside as a snapshot in `folder`, and return the metrics."""
     metrics, room = {}, MAX_BYTES
     with atomic_folder(folder) as unfinished:
         for name, source in sorted(sources.items()):
             asked, tally = counts[name], Tally()
-            count = automatic_count(source) if asked == "auto" else asked
+            count = _automatic_count(source) if asked == "auto" else asked
             if count == 0:
                 warn(f"held_out.{name} holds nothing out, since the source has only one distinct document.")
                 continue
-            tables = first_distinct(source, count, tally, max_bytes=room)
+            tables = _first_distinct(source, count, tally, max_bytes=room)
             about = {"dataset": source.manifest.get("dataset"), "source": name}
             manifest = write_snapshot(
                 unfinished / name, tables, tally=tally, about=about, setting=f"held_out.{name}"
@@ -242,20 +72,20 @@ def write_held_out(
     return metrics
 
 
-def automatic_count(source: Snapshot) -> int:
-    """At least one, if that leaves one to train on."""
+def _automatic_count(source: Snapshot) -> int:
+    """Choose how many documents `auto` holds out: at least one, if that leaves one to train on."""
     seen = set[_Identity]()
     for piece in source.pieces:
         seen.update(_identities(piece.read()))
-        if len(seen) >= AUTO_ONE_IN * AUTO_MOST:
-            return AUTO_MOST
-    return min(max(1, len(seen) // AUTO_ONE_IN), len(seen) - 1)
+        if len(seen) >= _AUTO_ONE_IN * _AUTO_MOST:
+            return _AUTO_MOST
+    return min(max(1, len(seen) // _AUTO_ONE_IN), len(seen) - 1)
 
 
-def first_distinct(
-    source: Snapshot, count: int | None, tally: Tally, *, max_bytes: int = MAX_BYTES
+def _first_distinct(
+    source: Snapshot, count: int | None, tally: Tally, *, max_bytes: int
 ) -> Iterator[pa.Table]:
-    """The first `count` documents that differ in their text or chat, or all that do."""
+    """Yield the first `count` documents that differ in their text or chat, or all that do."""
     seen, text_bytes = set[_Identity](), 0
     for piece in source.pieces:
         table, rows = piece.read(), []
@@ -286,7 +116,10 @@ def _identities(table: pa.Table) -> Iterator[_Identity]:
     return zip(digests(*text_buffers(table["text"])), chats, chat_values(table), strict=True)
 
 
-def load_held_out(params: Params) -> HeldOut:
+# Keep out.
+
+
+def load_held_out(params: Params) -> "HeldOut":
     """Open what the stage `held_out` set aside. It is empty if params.yaml has no such section."""
     # `auto` takes nothing from a source of one document.
     names = [
@@ -295,3 +128,189 @@ def load_held_out(params: Params) -> HeldOut:
         if count != "auto" or (require(layout.HELD_OUT) / name).exists()
     ]
     return open_held_out(layout.HELD_OUT, names)
+
+
+def open_held_out(folder: Path, names: Sequence[str]) -> "HeldOut":
+    """Open the held-out snapshots of these sources."""
+    return HeldOut({name: open_snapshot(require(folder / name)) for name in sorted(names)})
+
+
+@dataclass(frozen=True)
+class HeldOut:
+    """A project's held-out documents, by the source that they came from. There may be none."""
+
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return bool(self.snapshots)
+
+    @property
+    def sha256(self) -> str:
+        """A hash of all the held-out documents."""
+        hashes = sorted(snapshot.manifest["sha256"] for snapshot in self.snapshots.values())
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+    def as_metrics(self) -> dict[str, str]:
+        """Return the key by which an output records the held-out text that it was kept from."""
+        return {"held_out_sha256": self.sha256} if self else {}
+
+    @cached_property
+    def screen(self) -> "Screen":
+        """The screen for these documents. Its index is built on first use."""
+        if not self:
+            return Screen()
+        texts = [_held_texts(snapshot) for snapshot in self.snapshots.values()]
+        return Screen(HeldTexts.of(pa.concat_arrays(texts)))
+
+    def screen_for(self, source: Snapshot) -> "Screen":
+        """Return `screen`, or one that passes all if `source` is a mix that has been through it."""
+        return Screen() if source.manifest.get("held_out_sha256") == self.sha256 else self.screen
+
+    def keep_out(self, source: Snapshot, tally: Tally | None = None, *, head: int | None = None) -> Snapshot:
+        """Return a view of `source` without the held-out documents and their near copies.
+
+        No text is copied. The drops go into the view's manifest, and into `tally` as both read and dropped.
+        With `head`, the view is the first `head` documents that are left, and the rest of the source is not
+        read.
+        """
+        screen = self.screen_for(source)
+        if screen.held is None:
+            return source.head(head)
+        drops, pieces, count = Tally(), [], 0
+        found = source.map(partial(_piece_likeness, screen), f"held-out text in {source.name}")
+        for piece, likeness in zip(source.pieces, found, strict=True):
+            rows = np.flatnonzero(~is_dropped(likeness))
+            if head is not None:
+                rows = rows[: head - count]
+            if len(rows):
+                pieces.append(_PieceSubset(piece.path, count, len(rows), whole=piece, rows=rows))
+            count += len(rows)
+            if count == head and len(rows):
+                likeness = likeness[: rows[-1]]  # what follows the last document counts as not read
+            count_drops(likeness, drops)
+            if count == head:
+                break
+        if not pieces:
+            raise all_held_out(source.name)
+        drops.read = drops.dropped.total()
+        if tally is not None:
+            tally.add(drops)
+        dropped = dict(sorted((Counter(source.manifest["dropped"]) + drops.dropped).items()))
+        counts = {"kept": source.manifest["kept"] - drops.read, "dropped": dropped}
+        return replace(source, manifest=source.manifest | counts | self.as_metrics(), pieces=tuple(pieces))
+
+
+NOTHING_HELD_OUT = HeldOut()
+
+
+@dataclass(frozen=True)
+class Screen:
+    """The held-out rule for one piece at a time. It pickles, so it can go to any worker."""
+
+    held: HeldTexts | None = None
+
+    def of_texts(self, texts: Texts) -> NDArray[np.uint8]:
+        """Return the `Likeness` of each text, for `is_dropped` and `count_drops`."""
+        return np.zeros(len(texts), np.uint8) if self.held is None else self.held.likeness(texts)
+
+    def of_documents(self, table: pa.Table) -> NDArray[np.uint8]:
+        """Return each document's highest `Likeness`, over its text and all else that a chat trains on."""
+        likeness = self.of_texts(table["text"])
+        if self.held is not None and (others := list(_other_texts(table))):
+            rows, texts = zip(*others, strict=True)
+            np.maximum.at(likeness, np.array(rows), self.of_texts(texts))
+        return likeness
+
+
+def is_dropped(likeness: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Flag the documents that are too like held-out text to train on."""
+    return likeness > Likeness.SOME
+
+
+def count_drops(likeness: NDArray[np.uint8], tally: Tally) -> None:
+    """Count the dropped documents in `tally`, by their reasons."""
+    for level, reason in REASONS.items():
+        tally.drop(reason, int(np.count_nonzero(likeness == level)))
+
+
+def all_held_out(source: str) -> CorpusmillError:
+    """Return the error for a source of which nothing is left to train on."""
+    return CorpusmillError(
+        f"params.yaml: held_out leaves nothing of {source} to train on, as each of its documents is held out "
+        "or near one that is. Hold out fewer documents, or train on another source."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class _PieceSubset(Piece):
+    """Some rows of a piece."""
+
+    whole: Piece
+    rows: Ids
+
+    def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        table = self.whole.read(columns)
+        return table if self.documents == len(table) else table.take(to_arrow(self.rows[: self.documents]))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial(_PieceSubset, whole=self.whole, rows=self.rows), (
+            self.path,
+            self.first,
+            self.documents,
+        )
+
+
+def _piece_likeness(screen: Screen, piece: Piece) -> NDArray[np.uint8]:
+    return screen.of_documents(piece.read(COMPARED))
+
+
+def _held_texts(snapshot: Snapshot) -> pa.Array:
+    """Return the texts to search for. A system turn that several documents share is no secret, and goes."""
+    rows = [row for piece in snapshot.pieces for row in piece.read(COMPARED).to_pylist()]
+    uses = Counter(
+        text
+        for row in rows
+        for text in {turn["content"] for chat in _chats(row) for turn in chat if _is_system(turn)}
+    )
+    texts = []
+    for row in rows:
+        if row["text"] != text_of_turns(row["turns"] or []):
+            texts.append(row["text"])
+        for chat in _chats(row):
+            own = [turn for turn in chat if not _is_system(turn) or uses[turn["content"]] == 1]
+            texts.append(text_of_turns(own or chat))
+    return as_text_array(texts)
+
+
+def _other_texts(table: pa.Table) -> Iterator[tuple[int, str]]:
+    """Yield each row's chats, with and without their system turns, and all the strings in its `chat` cell."""
+    table = table.select([name for name in COMPARED if name in table.column_names])
+    if all(column.null_count == len(table) for column in table.columns[1:]):
+        return
+    for number, row in enumerate(table.to_pylist()):
+        texts = {"\n".join(_strings(json.loads(row[CHAT])))} if row.get(CHAT) else set()
+        for chat in _chats(row):
+            spoken = [turn for turn in chat if not _is_system(turn)]
+            texts |= {text_of_turns(chat), text_of_turns(spoken or chat)}
+        yield from ((number, text) for text in texts - {row["text"]})
+
+
+def _chats(row: dict[str, Any]) -> list[list[Turn]]:
+    """Return a document's turns, and those of each side of its preference pair."""
+    cell = json.loads(row.get(CHAT) or "{}")
+    chats = [row.get("turns"), *(cell[side]["turns"] for side in ("chosen", "rejected") if side in cell)]
+    return [chat for chat in chats if chat]
+
+
+def _is_system(turn: Turn) -> bool:
+    return turn["role"] == "system"
+
+
+def _strings(value: Any) -> Iterator[str]:
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, dict):
+        yield from _strings([item for key, item in value.items() if key not in _LABELS])
+    elif isinstance(value, list):
+        for item in value:
+            yield from _strings(item)

@@ -1,4 +1,21 @@
-"""Decide whether a text leaks: whether it is like held-out text, a benchmark's or scored text."""
+"""Decide whether a text leaks into training.
+
+Protected text    What goes                                   Decided by       Applied in
+----------------  ------------------------------------------  ---------------  ---------------------------
+held-out text     a document that is it, is half made of      HeldTexts        matching/held_out.py, for
+                  held-out 13-grams, or has half of one's                      all that is trained on
+benchmarks        a document that shares one n-gram           ReferenceIndex   curate/rules.py
+scored text       the lines that share a 13-gram, or all      LeakCheck        evaluate/
+                  of a near copy
+the test split    a window that equals one of it, or shares   NgramIndex       artifacts/windows.py
+                  over `max_test_overlap` of its 13-grams
+shards' val       a later document with the same ids          its digest       artifacts/shards.py
+chats' splits     nothing: equal chats, or equal prompts      its hash         artifacts/chat_sets.py
+                  with `split_by`, fall on one side
+
+The first three rules are in this file. They compare words and not ids, so they suit every tokenizer.
+The last three compare within one artifact, and lie beside its builder.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -12,6 +29,7 @@ from numpy.typing import NDArray
 
 from corpusmill.chat.chat import text_of_turns
 from corpusmill.core.arrays import (
+    Flags,
     Ids,
     Ragged,
     Texts,
@@ -25,13 +43,16 @@ from corpusmill.core.arrays import (
 from corpusmill.core.documents import Turn
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, ngram_hashes
-from corpusmill.matching.words import FEWEST_WORDS as FEWEST_WORDS
 from corpusmill.matching.words import Words, small_batches, words_of
 
-# MERGED How like a held-out text another text is, by their words and their 13-word n-grams.
+# A chat template puts these between turns, where they would break a run of shared words.
+_ROLE_NAMES = words_of(["system user assistant tool model human inst"]).hashes
+_TEXTS_WITH_BOILERPLATE = 3  # an n-gram that so many scored texts have is boilerplate
 
 
 class Likeness(IntEnum):
+    """How like held-out text a text is. All above SOME are dropped."""
+
     NONE = 0
     SOME = 1  # it shares an n-gram, so a part cut from it may be near
     CONTAINS = 2  # it has half of one held-out text's distinct n-grams
@@ -41,20 +62,24 @@ class Likeness(IntEnum):
 
 @dataclass(frozen=True)
 class HeldTexts:
+    """An index of the held-out texts, which tells how like them any other text is."""
+
     index: NgramIndex
     owners: Ragged  # for each entry of the index, the texts that have it
     halves: Ids  # for each text, half of its distinct n-grams, rounded up
     sizes: frozenset[int]  # of the n-grams, since a short text is one n-gram
-    fingerprints: frozenset[bytes]
-    word_counts: Ids
+    fingerprints: frozenset[bytes]  # of the whole texts
+    word_counts: Ids  # distinct; only a text with one of these can be the same as a held-out one
 
     @classmethod
     def of(cls, texts: Texts) -> "HeldTexts":
+        """Index these texts."""
         ngrams, owners, word_counts = [], [], []
         sizes, fingerprints, first = set[int](), set[bytes](), 0
         for batch in small_batches(texts):
             words = words_of(batch)
-            hashes, rows, batch_sizes = words.sought(NGRAM)
+            hashes, rows, batch_sizes = words.search_ngrams(NGRAM)
+            # Keep each n-gram once for each text that has it.
             order = np.lexsort((hashes, rows))
             hashes, rows = hashes[order], rows[order]
             repeats = np.flatnonzero((hashes[1:] == hashes[:-1]) & (rows[1:] == rows[:-1]))
@@ -77,7 +102,7 @@ class HeldTexts:
         )
 
     def likeness(self, texts: Texts) -> NDArray[np.uint8]:
-        """The highest `Likeness` that holds for each text."""
+        """Return the highest `Likeness` that holds for each text."""
         return np.concatenate([self._batch_likeness(batch) for batch in small_batches(texts)])
 
     def _batch_likeness(self, texts: pa.Array) -> NDArray[np.uint8]:
@@ -86,17 +111,20 @@ class HeldTexts:
         hits = {size: words.found_in(self.index, size) for size in self.sizes | {NGRAM}}
         rows, entries = (np.concatenate(parts) for parts in zip(*hits.values(), strict=True))
         likeness[rows] = Likeness.SOME
-        shared = np.bincount(hits[NGRAM][0], minlength=len(texts))
-        likeness[(shared > 0) & (2 * shared >= words.counts - NGRAM + 1)] = Likeness.NEAR
+
+        shared, ngrams = np.bincount(hits[NGRAM][0], minlength=len(texts)), words.counts - NGRAM + 1
+        likeness[(shared > 0) & (2 * shared >= ngrams)] = Likeness.NEAR
+
         undecided = likeness[rows] == Likeness.SOME
         likeness[self._containing(rows[undecided], entries[undecided])] = Likeness.CONTAINS
+
         suspects = np.flatnonzero(np.isin(words.counts, self.word_counts))
         same = [found in self.fingerprints for found in _fingerprints(texts, words, suspects)]
         likeness[suspects[same]] = Likeness.SAME
         return likeness
 
     def _containing(self, rows: Ids, entries: Ids) -> list[int]:
-        """The rows whose entries make up half of one held-out text."""
+        """Return the rows whose entries make up half of one held-out text."""
         if len(rows) == 0:
             return []
         rows, entries = np.divmod(np.unique(rows * len(self.index) + entries), len(self.index))
@@ -113,7 +141,7 @@ class HeldTexts:
 
 
 def _fingerprints(texts: pa.Array, words: Words, rows: Ids) -> list[bytes]:
-    """A hash of each row's words, or of its bytes if it has no words."""
+    """Hash each row's words, or its bytes if it has no words."""
     chosen = Ragged(words.hashes, words.offsets).take(rows)
     found = digests(chosen.ids, chosen.offsets)
     for place in np.flatnonzero(chosen.lengths == 0).tolist():
@@ -121,18 +149,17 @@ def _fingerprints(texts: pa.Array, words: Words, rows: Ids) -> list[bytes]:
     return found
 
 
-# MERGED Find documents that share a word n-gram with a reference, such as a benchmark's questions.
-
-
 @dataclass(frozen=True)
 class ReferenceIndex:
+    """An index of the word n-grams of references, such as a benchmark's questions."""
+
     ngrams: NgramIndex
     texts: Ids  # the first reference text with each entry, counting through all the snapshots
     sizes: frozenset[int]
     too_short: int  # reference texts that can't be matched
 
     def matches(self, words: Words) -> Ids:
-        """For each document, a reference text that it overlaps, or -1."""
+        """Return, for each document, a reference text that it overlaps, or -1."""
         matches = np.full(len(words.counts), -1)
         for size in sorted(self.sizes):
             documents, entries = words.found_in(self.ngrams, size)
@@ -142,6 +169,7 @@ class ReferenceIndex:
 
 
 def index_references(references: Sequence[Snapshot], size: int) -> ReferenceIndex:
+    """Index the n-grams of `size` words in these sources. A shorter text is one n-gram."""
     ngrams, texts, sizes, first = [], [], set(), 0
     for snapshot in references:
         found = snapshot.map(partial(_piece_ngrams, size), f"index {snapshot.name}")
@@ -157,14 +185,14 @@ def index_references(references: Sequence[Snapshot], size: int) -> ReferenceInde
 
 
 def _piece_ngrams(size: int, piece: Piece) -> tuple[Hashes, Ids, set[int]]:
-    """The n-grams, the row that each is from, and their sizes."""
+    """Return a piece's n-grams, the row that each is from, and their sizes."""
     rows, texts = zip(*_passages(piece), strict=True)
-    ngrams, passages, sizes = words_of(texts).sought(size)
+    ngrams, passages, sizes = words_of(texts).search_ngrams(size)
     return ngrams, np.array(rows)[passages], sizes
 
 
 def _passages(piece: Piece) -> Iterator[tuple[int, str]]:
-    """What to search for. A chat's question can leak alone, and its system prompt is no secret."""
+    """Yield the texts to search for. A chat's question can leak alone, and its system prompt is no secret."""
     for row, document in enumerate(piece.read(["text", "turns"]).to_pylist()):
         # A text of its own, such as the one that `text_field` names, goes before the row's chat.
         if document["text"] != _joined(document["turns"]):
@@ -176,7 +204,7 @@ def _passages(piece: Piece) -> Iterator[tuple[int, str]]:
 
 
 def chats_beside_text(piece: Piece) -> tuple[Ids, list[str]]:
-    """The rows with turns that say more than their text, and those turns, which `sft` would train on."""
+    """Return the rows whose turns say more than their text, and those turns, which `sft` trains on."""
     if (turns := piece.read(["turns"])["turns"]).null_count == len(turns):
         return np.zeros(0, np.int64), []
     pairs = zip(map(_joined, turns.to_pylist()), piece.texts().to_pylist(), strict=True)
@@ -188,23 +216,17 @@ def _joined(turns: list[Turn] | None) -> str | None:
     return None if turns is None else text_of_turns(turns)
 
 
-# MERGED Keep scored text out of training. The test is on words and not on ids, so it suits every tokenizer.
-
-# A chat template puts these between turns, where they would break a run of shared words.
-_ROLE_NAMES = words_of(["system user assistant tool model human inst"]).hashes
-_TEXTS_WITH_BOILERPLATE = 3
-
-
 @dataclass(frozen=True)
 class LeakCheck:
+    """An index of the text on which models are scored, to keep it out of what they train on."""
+
     index: NgramIndex
-    is_boilerplate: NDArray[
-        np.bool_
-    ]  # for each entry: whether many scored texts have it, like a system prompt
+    is_boilerplate: Flags  # for each entry: whether many scored texts have it, like a system prompt
 
     @classmethod
     def against(cls, scored: Texts) -> "LeakCheck":
-        shingles = _words(scored).shingles(NGRAM)
+        """Index the scored texts."""
+        shingles = _words_without_roles(scored).shingles(NGRAM)
         order = np.argsort(shingles.hashes, kind="stable")
         hashes, texts = shingles.hashes[order], np.repeat(np.arange(len(scored)), shingles.counts)[order]
         is_new_text = np.ones(len(hashes), bool)
@@ -212,20 +234,24 @@ class LeakCheck:
         distinct, text_counts = np.unique(hashes[is_new_text], return_counts=True)
         return cls(NgramIndex.of(distinct), text_counts >= _TEXTS_WITH_BOILERPLATE)
 
-    def overlaps(self, texts: Texts) -> NDArray[np.bool_]:
-        """Whether each text shares a run of words with the scored text."""
-        return np.bincount(_words(texts).found_in(self.index, NGRAM)[0], minlength=len(texts)) > 0
+    def overlaps(self, texts: Texts) -> Flags:
+        """Flag the texts that share a run of words with the scored text."""
+        return (
+            np.bincount(_words_without_roles(texts).found_in(self.index, NGRAM)[0], minlength=len(texts)) > 0
+        )
 
     def clean(self, texts: pa.Array) -> tuple[pa.Array, Ids]:
-        """The texts without the lines that share a run of words, and their rows. A near copy goes whole.
+        """Remove near copies, and the lines that share a run of words. Return the texts and their rows.
 
         To drop every text with such a run would take a third of some sources, for their boilerplate.
         """
-        words = _words(texts)
+        words = _words_without_roles(texts)
         rows, entries = words.found_in(self.index, NGRAM)
         shared = np.bincount(rows, minlength=len(texts))
         copied = np.bincount(rows[~self.is_boilerplate[entries]], minlength=len(texts))
-        is_kept = (copied == 0) | (copied < words.counts - NGRAM + 1 - shared)
+        # A near copy has as many copied n-grams as n-grams of its own. Boilerplate counts as neither.
+        own = words.counts - NGRAM + 1 - shared
+        is_kept = (copied == 0) | (copied < own)
         touched = np.flatnonzero(is_kept & (shared > 0))
         cut = [self._without_shared_lines(texts[row].as_py()) for row in touched.tolist()]
         is_kept[touched] = [bool(text.strip()) for text in cut]
@@ -236,18 +262,18 @@ class LeakCheck:
 
     def _without_shared_lines(self, text: str) -> str:
         lines = text.split("\n")
-        words = _words(lines)
+        words = _words_without_roles(lines)
         starts = self.index.find(ngram_hashes(words.hashes, NGRAM))[0]
         shared = set(words.text_at((starts[:, None] + np.arange(NGRAM)).ravel()).tolist())
         return "\n".join(line for number, line in enumerate(lines) if number not in shared)
 
 
-def can_be_checked(texts: Texts) -> NDArray[np.bool_]:
-    """A shorter text could not be told from a common phrase."""
-    return _words(texts).counts >= NGRAM
+def can_be_checked(texts: Texts) -> Flags:
+    """Flag the texts of 13 words or more. A shorter one could not be told from a common phrase."""
+    return _words_without_roles(texts).counts >= NGRAM
 
 
-def _words(texts: Texts) -> Words:
+def _words_without_roles(texts: Texts) -> Words:
     words = words_of(texts)
     roles = np.flatnonzero(np.isin(words.hashes, _ROLE_NAMES))
     return Words(np.delete(words.hashes, roles), words.offsets - np.searchsorted(roles, words.offsets))

@@ -1,4 +1,9 @@
-"""Hash texts by their words and word n-grams, blind to case, accents, punctuation and spacing."""
+"""Hash texts by their words and word n-grams, blind to case, accents, punctuation and spacing.
+
+Scripts without spaces get no dictionary. A Chinese or Japanese character is a word, and a word of Thai, Lao,
+Burmese or Khmer ends at a vowel or tone mark. Unicode's tables come from Arrow, whose version a project pins,
+and not from Python.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -26,22 +31,20 @@ from corpusmill.core.arrays import (
 )
 from corpusmill.matching.ngrams import MULTIPLIER, Hashes, NgramIndex, ngram_hashes
 
-# MERGED Look up what Arrow's Unicode tables say of characters. They are pinned, and Python's are not.
-
 Value = TypeVar("Value")
 
 _BLOCK = 256  # code points; no block has both surrogates and characters
 
 
 class CharacterTable(Generic[Value]):
-    """Arrow compiles a pattern anew for each call, which is slow. So results are kept, a block at a time."""
+    """A cache of what Arrow says of characters, filled a block at a time, as its patterns compile slowly."""
 
     def __init__(self, describe: Callable[[pa.Array], Iterable[Value]]) -> None:
         self._describe = describe
         self._known: dict[int, Value] = {}
 
     def look_up(self, points: NDArray[np.int32]) -> tuple[list[Value], Ids]:
-        """The values of the distinct code points, and each point's place among them."""
+        """Return the values of the distinct code points, and each point's place among them."""
         encoded = pc.dictionary_encode(to_arrow(points))
         distinct = to_numpy(encoded.dictionary).tolist()
         if blocks := {point // _BLOCK for point in distinct if point not in self._known}:
@@ -49,11 +52,6 @@ class CharacterTable(Generic[Value]):
             self._known.update(zip(new, self._describe(as_text_array(list(map(chr, new)))), strict=True))
         return [self._known[point] for point in distinct], to_numpy(encoded.indices)
 
-
-# MERGED Texts as hashes of their words and word n-grams, blind to case, accents, punctuation and spacing.
-#
-# Scripts without spaces get no dictionary. A Chinese or Japanese character is a word, and a word of Thai,
-# Lao, Burmese or Khmer ends at a vowel or tone mark. Unicode's tables come from Arrow, which is pinned.
 
 # A text that is shorter than an n-gram is searched for whole, unless it is so short as to match by chance.
 FEWEST_WORDS = 8
@@ -72,33 +70,36 @@ _CHARACTER_RULES = (
     (r"[^\PM\P{Thai}]|[^\PM\P{Lao}]|[^\PM\P{Myanmar}]|[^\PM\P{Khmer}]", " "),  # their marks
     (r"[\p{Han}\p{Hiragana}\p{Katakana}]", r" \0 "),
 )
+# For each count from 0 to 8, the mask that keeps so many bytes of a little-endian number.
 _FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 
 
 @dataclass(frozen=True)
 class Words:
-    """Text `i` has the words `hashes[offsets[i]:offsets[i + 1]]`."""
+    """The words of many texts: text `i` has `hashes[offsets[i]:offsets[i + 1]]`."""
 
     hashes: Hashes
     offsets: NDArray[np.int64]
 
     @property
     def counts(self) -> NDArray[np.int64]:
+        """The number of words in each text."""
         return np.diff(self.offsets)
 
     def text_at(self, positions: Ids) -> Ids:
+        """Return the text that has the word at each position."""
         return np.searchsorted(self.offsets, positions, "right") - 1
 
     def shingles(self, size: int) -> "Words":
-        """The n-grams that lie within one text."""
+        """Hash the n-grams that lie within one text."""
         hashes = ngram_hashes(self.hashes, size)
         inside = np.ones(len(self.hashes), bool)
         for back in range(1, size):
             inside[self.offsets[1:][self.counts >= back] - back] = False
         return Words(hashes[inside[: len(hashes)]], offsets_of(np.maximum(self.counts - size + 1, 0)))
 
-    def sought(self, size: int) -> tuple[Hashes, Ids, set[int]]:
-        """The n-grams by which these texts are searched for, the text of each, and their sizes."""
+    def search_ngrams(self, size: int) -> tuple[Hashes, Ids, set[int]]:
+        """Return the n-grams by which to search for these texts, the text of each, and their sizes."""
         shingles = self.shingles(size)
         hashes, texts = [shingles.hashes], [np.repeat(np.arange(len(shingles.counts)), shingles.counts)]
         for shorter in range(FEWEST_WORDS, size):
@@ -109,7 +110,7 @@ class Words:
         return np.concatenate(hashes), np.concatenate(texts), set(sizes.tolist())
 
     def found_in(self, index: NgramIndex, size: int) -> tuple[Ids, Ids]:
-        """For each n-gram of these texts that the index has, in order: its text, and its entry there."""
+        """Return the text and the entry of each n-gram of these texts that the index has, in order."""
         positions, entries = index.find(ngram_hashes(self.hashes, size))
         texts = self.text_at(positions)
         inside = positions + size <= self.offsets[texts + 1]
@@ -117,15 +118,17 @@ class Words:
 
 
 def words_of(texts: Texts) -> Words:
+    """Split texts into words, and hash each."""
     data, offsets = _fold_beyond_ascii(*separated(texts))
     is_letter = ascii_letters(data)
     starts, ends = runs_of(is_letter | ascii_digits(data) | (data >= 0x80))
+    # The bit 0x20 makes an ASCII letter lower case.
     lower_case = data | is_letter.view(np.uint8) * np.uint8(0x20)
     return Words(hash_ranges(lower_case, starts, ends - starts), np.searchsorted(starts, offsets))
 
 
 def small_batches(texts: Texts) -> Iterator[pa.Array]:
-    """At least one batch, each so small that the arrays made from it stay in the processor's cache."""
+    """Yield at least one batch, each so small that the arrays made from it stay in the processor's cache."""
     keep_freed_memory()
     array = as_text_array(texts)
     offsets = text_buffers(array)[1]
@@ -135,9 +138,9 @@ def small_batches(texts: Texts) -> Iterator[pa.Array]:
 
 
 def separated(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """The texts' bytes with a line break before each, and the places of those breaks and of a last one.
+    """Return the texts' bytes with a line break before each, and the places of those and of a last one.
 
-    Seven more follow, so that eight bytes can be read from any place.
+    Seven more line breaks follow, so that eight bytes can be read from any place.
     """
     data, offsets = text_buffers(texts)
     places = np.concatenate([offsets, np.full(7, len(data))])
@@ -145,36 +148,38 @@ def separated(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
 
 
 def inserted(data: NDArray[np.uint8], places: Ids, text: str) -> NDArray[np.uint8]:
-    """`np.insert` at sorted places, but several times faster."""
+    """Insert a text at sorted places, several times faster than `np.insert`."""
     parts = texts_from(data, np.concatenate([[0], places, [len(data)]]))
     one_list = pa.LargeListArray.from_arrays(to_arrow([0, len(parts)]), parts)
     return text_buffers(pc.binary_join(one_list, as_text_array([text])[0]))[0]
 
 
-# Comparisons are much faster than a table of 256 flags. A byte below the range wraps around to above it.
 def ascii_letters(data: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Flag the bytes from a to z, in either case."""
+    # Comparisons are much faster than a table of 256 flags. A byte below the range wraps around to above it.
     return (data | np.uint8(0x20)) - np.uint8(ord("a")) < 26
 
 
 def ascii_digits(data: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Flag the bytes from 0 to 9."""
     return data - np.uint8(ord("0")) < 10
 
 
 def runs_of(flags: NDArray[np.bool_]) -> tuple[Ids, Ids]:
-    """Where each run of true flags starts and ends. The first flag and the last must be false."""
+    """Return where each run of true flags starts and ends. The first flag and the last must be false."""
     edges = np.flatnonzero(flags[1:] != flags[:-1])
     return edges[::2] + 1, edges[1::2] + 1
 
 
 def first_bytes(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
-    """Up to eight bytes of each range, as a little-endian number. Seven bytes must follow the last range."""
+    """Read up to eight bytes of each range as a little-endian number. Seven must follow the last range."""
     numbers: Hashes = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))[starts]
     numbers &= _FIRST_BYTES.take(lengths, mode="clip")
     return numbers
 
 
 def hash_ranges(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
-    """Hash eight bytes at a time, which is all that most words have."""
+    """Hash each range of bytes, eight at a time, which is all that most words have."""
 
     def further(words: Ids, skipped: Ids) -> Hashes:
         block = first_bytes(data, starts.take(words) + skipped, lengths.take(words) - skipped)
@@ -194,7 +199,7 @@ def _fold_beyond_ascii(
     data: NDArray[np.uint8], offsets: NDArray[np.int64]
 ) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     """Fold each distinct character once and splice the results in, as regular expressions are slow."""
-    starts = np.flatnonzero(data >= 0xC0)
+    starts = np.flatnonzero(data >= 0xC0)  # the first bytes of UTF-8's longer sequences
     if len(starts) == 0:
         return data, offsets
     lengths = 2 + (data[starts] >= 0xE0).astype(np.int64) + (data[starts] >= 0xF0)

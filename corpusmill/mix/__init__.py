@@ -1,1 +1,1 @@
-"""Mix sources by shares of tokens, and set the held-out documents aside."""
+"""Mix sources by their shares of tokens: count them, plan the mix, and write it."""

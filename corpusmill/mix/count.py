@@ -1,4 +1,8 @@
-"""Read a mix's source once: judge each document, and count and spool those that may be used."""
+"""Read a mix's source once: judge every document, and count and spool those that the mix may take.
+
+A mix takes a source's documents in shuffled order. A document's depth is its place in that order, from 0 to
+1. Counting tokens is the slow part, so a source is counted only as deep as its quota should reach.
+"""
 
 import math
 from collections import defaultdict
@@ -19,16 +23,11 @@ from corpusmill.core.arrays import Ids, Texts, text_buffers, to_arrow, to_numpy
 from corpusmill.core.documents import join_documents
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.curate.dedup import Fingerprints, fingerprints
+from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, Fingerprints, fingerprints
 from corpusmill.matching.held_out import REASONS, Screen, is_dropped
-from corpusmill.mix.plan import TYPICAL_OF, deck_keys
+from corpusmill.mix.plan import TYPICAL_OF, overall_shares, shuffle_keys
+from corpusmill.settings.sources import CuratedSource, MixedSource
 from corpusmill.tokens.tokenizer import Tokenizer
-
-# MERGED A source's documents on disk, in buckets by their place in its deck, so that a mix needs little
-# memory.
-#
-# A mix deals from the top of the deck, so it reads one bucket after another. Copying text takes about as
-# long as encoding it, so documents are put in order as Arrow's string views, and copied once at the end.
 
 ROW_BYTES = 100  # what a document takes beside its text
 
@@ -36,8 +35,137 @@ _ROW = "row"  # the column with each document's number in its source
 _BUFFER_BYTES = 48 << 20  # written at once, so that a bucket gets few parts
 _SMALL_PART_BYTES = 100_000  # under this, joining parts is quicker than writing each
 
+# A document's verdict is its place in this list.
+VERDICTS = ["kept", *REASONS.values(), EXACT_COPY, NEAR_COPY, "no_tokens"]
+KEPT = 0
 
-class Spill:
+_SHINGLE_WORDS = CuratedSource.model_fields["shingle_words"].default
+_MARGIN = 1.03  # on an estimate of how deep a quota reaches; falling short costs another read
+_SPARE_DOCUMENTS = 3 * TYPICAL_OF  # counted beyond the estimate, so that the typical size is known
+_BUCKETS_BYTES = 48 << 20  # of one bucket of each source, together
+_LEAST_BUCKET_BYTES = 2 << 20
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """The work of one read of a source, as a worker gets it."""
+
+    source: str
+    seed: int
+    depths: tuple[float, float]  # it counts the documents between these depths
+    tokenizer: Tokenizer | None
+    screen: Screen
+    dedup: str | None
+
+
+@dataclass(frozen=True)
+class _PieceCount:
+    """What a pass found in one piece."""
+
+    text_bytes: Ids
+    likeness: NDArray[np.uint8]
+    prints: Fingerprints | None  # of the documents that are not held out
+    rows: Ids  # those that were counted, in shuffled order
+    depths: NDArray[np.float64]
+    sizes: Ids
+    table: pa.Table
+
+
+class SourceCount:
+    """The verdict on each document of one source, and the sizes and spool of those that are counted."""
+
+    def __init__(
+        self, name: str, source: Snapshot, settings: MixedSource, tokenizer: Tokenizer | None, scratch: Path
+    ) -> None:
+        self.name, self.source, self.spool = name, source, DocumentSpool(scratch / name, len(source))
+        self.verdicts = np.zeros(len(source), np.uint8)
+        self.text_bytes = np.zeros(len(source), np.uint32)
+        self.sizes = np.zeros(len(source), np.uint32)  # 0 where it is dropped or not counted
+        self.depth = 0.0  # the part of the shuffled order that is counted
+        self._seed, self._tokenizer = settings.seed, tokenizer
+        stored = source.manifest["text_bytes"] + ROW_BYTES * len(source)
+        share = overall_shares(settings)[name]
+        self._buckets = math.ceil(stored / max(share * _BUCKETS_BYTES, _LEAST_BUCKET_BYTES))
+
+    def read(self, depth: float, screen: Screen, dedup: str | None) -> Iterator[tuple[Ids, Fingerprints]]:
+        """Count down to `depth`, and yield the rows and fingerprints of all that `screen` passes."""
+        this_pass = _Pass(self.name, self._seed, (self.depth, depth), self._tokenizer, screen, dedup)
+        results = self.source.map(partial(_read_piece, this_pass), f"count {self.name}")
+        for piece, found in zip(self.source.pieces, results, strict=True):
+            self.text_bytes[piece.first : piece.first + piece.documents] = found.text_bytes
+            for likeness, reason in REASONS.items():
+                self.drop(piece.first + np.flatnonzero(found.likeness == likeness), reason)
+            rows = piece.first + found.rows
+            self.sizes[rows] = np.where(self.verdicts[rows] == KEPT, found.sizes, 0)
+            self.drop(rows[found.sizes == 0], "no_tokens")
+            self.spool.add(found.table, rows, (found.depths * self._buckets).astype(np.int32))
+            if found.prints:
+                yield piece.first + np.flatnonzero(~is_dropped(found.likeness)), found.prints
+        self.spool.flush()
+        self.depth = depth
+
+    def drop(self, rows: Ids, reason: str) -> None:
+        """Drop these documents. The first reason given for a document stands."""
+        self.verdicts[rows[self.verdicts[rows] == KEPT]] = VERDICTS.index(reason)
+        self.sizes[rows] = 0
+
+    def guess_total(self, sample: list[str]) -> int:
+        """Guess the source's size from a sample of its texts."""
+        ratio = int(_sizes(sample, self._tokenizer).sum()) / max(1, len(text_buffers(sample)[0]))
+        return math.ceil(ratio * int(self.source.manifest["text_bytes"]))
+
+    def estimated_total(self) -> int:
+        """Estimate the size of all that the mix may take. It is exact at a depth of 1."""
+        return math.ceil(int(self.sizes.sum()) / Fraction(self.depth))
+
+    def covers(self, quota: Fraction) -> bool:
+        """Tell whether counting more could not change what this quota takes."""
+        spare = int(self.sizes.sum()) - quota
+        is_enough = spare >= 2 * int(self.sizes.max()) and np.count_nonzero(self.sizes) >= TYPICAL_OF
+        return self.depth == 1 or bool(is_enough)
+
+    def depth_for(self, quota: Fraction, total: int) -> float:
+        """Choose how deep to count for a quota, if the source's size is about `total`."""
+        needed = float(quota + 2 * int(self.sizes.max())) / total if total else 1
+        return min(1.0, max(needed, self.depth) * _MARGIN + _SPARE_DOCUMENTS / len(self.source))
+
+
+def _read_piece(this_pass: _Pass, piece: Piece) -> _PieceCount:
+    table = piece.read()
+    table = table.select([name for name in table.column_names if name != MIXED_FROM])
+    likeness, prints = this_pass.screen.of_documents(table), None
+    passed = np.flatnonzero(~is_dropped(likeness))
+    if this_pass.dedup:
+        compared = table if len(passed) == len(table) else table.take(to_arrow(passed))
+        prints = fingerprints(compared, near=this_pass.dedup == "near", shingle_words=_SHINGLE_WORDS)
+    # The top 53 bits, which a float holds exactly, so that no depth is rounded up to 1.
+    depths = (
+        shuffle_keys(this_pass.seed, this_pass.source, len(table), start=piece.first) >> np.uint64(11)
+    ) / 2**53
+    top, bottom = this_pass.depths
+    rows = passed[(top <= depths[passed]) & (depths[passed] < bottom)]
+    rows = rows[np.argsort(depths[rows])]
+    counted = table.take(to_arrow(rows))
+    text_bytes = to_numpy(pc.binary_length(table["text"]))
+    sizes = _sizes(counted["text"], this_pass.tokenizer)
+    return _PieceCount(text_bytes, likeness, prints, rows, depths[rows], sizes, counted)
+
+
+def _sizes(texts: Texts, tokenizer: Tokenizer | None) -> Ids:
+    """Count bytes, or tokens as shards hold them: with a delimiter, unless the text gives no others."""
+    if tokenizer is None or len(texts) == 0:
+        return np.diff(text_buffers(texts)[1])
+    lengths = tokenizer.encode(texts).lengths
+    return np.where(lengths > 0, lengths + 1, 0)
+
+
+class DocumentSpool:
+    """A source's documents on disk, in buckets by depth, so that a mix reads one bucket after another.
+
+    Copying text takes about as long as encoding it, so documents are put in order as Arrow's string views,
+    and copied once at the end. `core.spool` can't do that: it reads rows of one schema, in the order written.
+    """
+
     def __init__(self, folder: Path, documents: int) -> None:
         self._folder = folder
         self._bucket_of = np.zeros(documents, np.int32)
@@ -58,6 +186,7 @@ class Spill:
             self.flush()
 
     def flush(self) -> None:
+        """Write the waiting documents to their buckets."""
         are_small = self._waiting_bytes < _SMALL_PART_BYTES * sum(map(len, self._waiting.values()))
         for bucket, parts in self._waiting.items():
             table = join_documents(parts)
@@ -74,7 +203,7 @@ class Spill:
         self._uses_left = np.bincount(self._bucket_of[rows])
 
     def take(self, rows: Ids) -> Iterator[tuple[pa.Table, Ids]]:
-        """These documents, a bucket at a time, with the place of each in `rows`. Their texts are views."""
+        """Yield these documents a bucket at a time, with their places in `rows`. Their texts are views."""
         places = np.argsort(self._bucket_of[rows], kind="stable")
         buckets = self._bucket_of[rows[places]]
         for start, end in _runs(buckets):
@@ -87,7 +216,7 @@ class Spill:
                     self._path(bucket).unlink()
 
     def _read_bucket(self, bucket: int) -> tuple[pa.Table, Ids, Ids]:
-        """Its documents, their numbers in rising order, and where the table has each of those."""
+        """Return a bucket's documents, their numbers in rising order, and where the table has each."""
         parts = []
         with pa.memory_map(str(self._path(bucket))) as file:
             while file.tell() < file.size():
@@ -102,12 +231,12 @@ class Spill:
         return self._folder / f"{bucket}.arrows"
 
 
-def gather(spills: Sequence[Spill], sources: Ids, rows: Ids) -> pa.Table:
-    """A table whose document `i` is row `rows[i]` of `spills[sources[i]]`."""
+def gather(spools: Sequence[DocumentSpool], sources: Ids, rows: Ids) -> pa.Table:
+    """Return a table whose document `i` is row `rows[i]` of `spools[sources[i]]`."""
     tables, places = [], []
     for number in np.unique(sources).tolist():
         own = np.flatnonzero(sources == number)
-        for table, order in spills[number].take(rows[own]):
+        for table, order in spools[number].take(rows[own]):
             tables.append(table)
             places.append(own[order])
     table = _take_views(join_documents(tables), np.argsort(np.concatenate(places)))
@@ -115,7 +244,7 @@ def gather(spills: Sequence[Spill], sources: Ids, rows: Ids) -> pa.Table:
 
 
 def _take_views(table: pa.Table, rows: Ids) -> pa.Table:
-    """`table.take`, which Arrow lacks for views. Each is 16 bytes that point into the buffers after them."""
+    """Do `table.take`, which Arrow lacks for views. A view is 16 bytes that point into other buffers."""
     texts = pa.concat_arrays(table["text"].chunks)
     _, views, *data = texts.buffers()
     taken = pa.py_buffer(np.frombuffer(views, "V16", len(texts))[rows].tobytes())
@@ -124,137 +253,5 @@ def _take_views(table: pa.Table, rows: Ids) -> pa.Table:
 
 
 def _runs(ordered: Ids) -> Iterator[tuple[int, int]]:
-    """[4, 4, 7] -> (0, 2), (2, 3)"""
+    """Return the bounds of each run of equal values: [4, 4, 7] -> (0, 2), (2, 3)"""
     return pairwise([*np.flatnonzero(np.diff(ordered, prepend=-1)).tolist(), len(ordered)])
-
-
-# MERGED Read a mix's source once: judge every document, and count and set aside those that the mix may take.
-#
-# A source's deck is its documents in seeded order, and the mix takes them from the top. Counting tokens is
-# the
-# slow part, so the deck is counted only as deep as the source's quota should reach.
-
-# A document's verdict is its place in this list.
-VERDICTS = ["kept", *REASONS.values(), "exact_duplicate", "near_duplicate", "no_tokens"]
-KEPT = 0
-
-_SHINGLE_WORDS = 5  # as in a curated source
-_MARGIN = 1.03  # on an estimate of how deep a quota reaches; falling short costs another read
-_SPARE_DOCUMENTS = 3 * TYPICAL_OF
-_BUCKETS_BYTES = 48 << 20  # of one bucket of each source, together
-_LEAST_BUCKET_BYTES = 2 << 20
-
-
-@dataclass(frozen=True)
-class _Reading:
-    """What one read of a source does."""
-
-    source: str
-    seed: int
-    depths: tuple[float, float]  # it counts the documents between these parts of the deck
-    tokenizer: Tokenizer | None
-    screen: Screen
-    dedup: str | None
-
-
-@dataclass(frozen=True)
-class _Findings:
-    text_bytes: Ids
-    likeness: NDArray[np.uint8]
-    prints: Fingerprints | None  # of the documents that are not held out
-    rows: Ids  # those that were counted, from the top of the deck
-    depths: NDArray[np.float64]
-    sizes: Ids
-    table: pa.Table
-
-
-class Survey:
-    """What is known of each document of one source."""
-
-    def __init__(
-        self,
-        name: str,
-        source: Snapshot,
-        folder: Path,
-        share: Fraction,
-        *,
-        seed: int,
-        tokenizer: Tokenizer | None,
-    ) -> None:
-        self.name, self.source, self.spill = name, source, Spill(folder, len(source))
-        self.verdicts = np.zeros(len(source), np.uint8)
-        self.text_bytes = np.zeros(len(source), np.uint32)
-        self.sizes = np.zeros(len(source), np.uint32)  # 0 where it is dropped or not counted
-        self.depth = 0.0  # the part of the deck that is counted
-        self._seed, self._tokenizer = seed, tokenizer
-        stored = source.manifest["text_bytes"] + ROW_BYTES * len(source)
-        self._buckets = math.ceil(stored / max(share * _BUCKETS_BYTES, _LEAST_BUCKET_BYTES))
-
-    def read(self, depth: float, screen: Screen, dedup: str | None) -> Iterator[tuple[Ids, Fingerprints]]:
-        """Count down to `depth`, and yield the rows and fingerprints of all that `screen` passes."""
-        reading = _Reading(self.name, self._seed, (self.depth, depth), self._tokenizer, screen, dedup)
-        results = self.source.map(partial(_read_piece, reading), f"count {self.name}")
-        for piece, found in zip(self.source.pieces, results, strict=True):
-            self.text_bytes[piece.first : piece.first + piece.documents] = found.text_bytes
-            for likeness, reason in REASONS.items():
-                self.drop(piece.first + np.flatnonzero(found.likeness == likeness), reason)
-            rows = piece.first + found.rows
-            self.sizes[rows] = found.sizes * (self.verdicts[rows] == KEPT)
-            self.drop(rows[found.sizes == 0], "no_tokens")
-            self.spill.add(found.table, rows, (found.depths * self._buckets).astype(np.int32))
-            if found.prints:
-                yield piece.first + np.flatnonzero(~is_dropped(found.likeness)), found.prints
-        self.spill.flush()
-        self.depth = depth
-
-    def drop(self, rows: Ids, reason: str) -> None:
-        """The first reason given for a document stands."""
-        self.verdicts[rows[self.verdicts[rows] == KEPT]] = VERDICTS.index(reason)
-        self.sizes[rows] = 0
-
-    def guess_total(self, sample: list[str]) -> int:
-        """The source's size, from a sample of its texts."""
-        ratio = int(_sizes(sample, self._tokenizer).sum()) / max(1, len(text_buffers(sample)[0]))
-        return math.ceil(ratio * int(self.source.manifest["text_bytes"]))
-
-    def estimated_total(self) -> int:
-        """The size of all that the mix may take. It is exact if the whole deck is counted."""
-        return math.ceil(int(self.sizes.sum()) / Fraction(self.depth))
-
-    def covers(self, quota: Fraction) -> bool:
-        """Whether counting more could not change what this quota takes."""
-        spare = int(self.sizes.sum()) - quota
-        is_enough = spare >= 2 * int(self.sizes.max()) and np.count_nonzero(self.sizes) >= TYPICAL_OF
-        return self.depth == 1 or bool(is_enough)
-
-    def depth_for(self, quota: Fraction, total: int) -> float:
-        """How deep to count for a quota, if the source has about `total`."""
-        needed = float(quota + 2 * int(self.sizes.max())) / total if total else 1
-        return min(1.0, max(needed, self.depth) * _MARGIN + _SPARE_DOCUMENTS / len(self.source))
-
-
-def _read_piece(reading: _Reading, piece: Piece) -> _Findings:
-    table = piece.read()
-    table = table.select([name for name in table.column_names if name != MIXED_FROM])
-    likeness, prints = reading.screen.of_documents(table), None
-    passed = np.flatnonzero(~is_dropped(likeness))
-    if reading.dedup:
-        compared = table if len(passed) == len(table) else table.take(to_arrow(passed))
-        prints = fingerprints(compared, near=reading.dedup == "near", shingle_words=_SHINGLE_WORDS)
-    # The top 53 bits, which a float holds exactly, so that no depth is rounded up to 1.
-    depths = (deck_keys(reading.seed, reading.source, len(table), start=piece.first) >> np.uint64(11)) / 2**53
-    top, bottom = reading.depths
-    rows = passed[(top <= depths[passed]) & (depths[passed] < bottom)]
-    rows = rows[np.argsort(depths[rows])]
-    counted = table.take(to_arrow(rows))
-    text_bytes = to_numpy(pc.binary_length(table["text"]))
-    sizes = _sizes(counted["text"], reading.tokenizer)
-    return _Findings(text_bytes, likeness, prints, rows, depths[rows], sizes, counted)
-
-
-def _sizes(texts: Texts, tokenizer: Tokenizer | None) -> Ids:
-    """Bytes, or tokens as shards hold them: with a delimiter, and none for a text that gives no others."""
-    if tokenizer is None or len(texts) == 0:
-        return np.diff(text_buffers(texts)[1])
-    lengths = tokenizer.encode(texts).lengths
-    return lengths + (lengths > 0)

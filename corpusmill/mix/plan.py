@@ -1,10 +1,11 @@
-"""Which documents a mix takes, and in what order. It is arithmetic on their sizes, and reads no text.
+"""Plan which documents a mix takes, and in what order. It is arithmetic on their sizes, and reads no text.
 
-Each source is a deck, shuffled by the seed and its own name, and dealt from the top. So a larger quota
-takes the same documents and then more, whatever the other sources do.
+Each source is shuffled by the seed and its own name, and drawn from the start of that order. So a larger
+quota takes the same documents and then more, whatever the other sources do.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fractions import Fraction
@@ -15,12 +16,13 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids, random_numbers
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.settings.sources import MixedSource
 
 # How far the sources together may run past their quotas: as a part of a phase, and of a tenth of the mix.
 _PHASE_SLACK = Fraction(4, 1000)
 _TENTH_SLACK = Fraction(2, 100)
 _NEIGHBOURHOOD = 1 << 18  # tokens or bytes, within which a later pass has a new order
-TYPICAL_OF = 100  # a source's typical size is the median of this many documents from the top
+TYPICAL_OF = 100  # a source's typical size is the median of this many documents of its shuffled order
 
 
 @dataclass(frozen=True)
@@ -33,7 +35,7 @@ class Phase:
 
 @dataclass(frozen=True)
 class Plan:
-    """Document `i` of the mix is row `rows[i]` of the source `names[sources[i]]`."""
+    """The mix's order: document `i` is row `rows[i]` of the source `names[sources[i]]`."""
 
     names: list[str]
     sources: NDArray[np.int32]
@@ -41,139 +43,137 @@ class Plan:
     phase_ends: list[int]  # the count of documents up to the end of each phase
 
     def rows_of(self, name: str) -> Ids:
-        """A source's rows in the mix's order, with their repeats. It has none if its weight is 0."""
+        """Return a source's rows in the mix's order, with their repeats. It has none if its weight is 0."""
         return self.rows[self.sources == self.names.index(name)] if name in self.names else self.rows[:0]
 
 
-def phases_of(
-    weights: Mapping[str, float], anneal_share: float = 0, anneal_weights: Mapping[str, float] | None = None
-) -> list[Phase]:
-    """Exact fractions, so that neither the order nor the scale of the weights can change a byte."""
-    last = _exact(anneal_share) if anneal_weights else Fraction(0)
-    phases = []
-    for length, given in ((1 - last, weights), (last, anneal_weights or {})):
-        exact = {name: _exact(weight) for name, weight in sorted(given.items()) if weight}
-        if length:
-            phases.append(
-                Phase(length, {name: weight / sum(exact.values()) for name, weight in exact.items()})
-            )
-    return phases
+def plan_mix(sizes: Mapping[str, Ids], settings: MixedSource) -> Plan:
+    """Choose and order the documents. The document that crosses a quota is taken whole.
 
-
-def overall_shares(phases: list[Phase]) -> dict[str, Fraction]:
-    """Each source's share of the whole mix, in order of name."""
-    names = sorted({name for phase in phases for name in phase.shares})
-    return {
-        name: sum((phase.length * phase.shares.get(name, 0) for phase in phases), Fraction())
-        for name in names
-    }
-
-
-def largest_budget(totals: Mapping[str, int], phases: list[Phase], passes: float = 1) -> Fraction:
-    """The most that sources of these total sizes give, with none read more than `passes` times."""
-    return min(totals[name] * _exact(passes) / share for name, share in overall_shares(phases).items())
-
-
-def plan_mix(
-    sizes: Mapping[str, Ids],
-    phases: list[Phase],
-    budget: int | None,
-    *,
-    max_repeats: float = 4,
-    seed: int = 42,
-    setting: str = "the mix",
-    unit: str = "tokens",
-) -> Plan:
-    """`sizes` has the size of each document of each source, and 0 for one that must not be taken.
-
-    A `budget` of None is the most that needs no repeat. The document that crosses a quota is taken whole.
+    `sizes` has the size of each document of each source, and 0 for one that must not be taken. Every source
+    needs a document to take.
     """
-    shares = overall_shares(phases)
-    totals = {name: int(sizes[name].sum()) for name in shares}
-    if empty := [name for name, total in totals.items() if not total]:
-        raise CorpusmillError(f"params.yaml: {setting} has nothing left to take from {empty[0]}. Remove it.")
-    if budget is not None and budget > largest_budget(totals, phases, max_repeats):
-        raise _budget_missed(totals, phases, budget, max_repeats, setting, unit)
-    total = largest_budget(totals, phases) if budget is None else Fraction(budget)
-    decks = {name: _Deck(sizes[name], seed, name) for name in shares}
+    names, budget = list(overall_shares(settings)), budget_of(settings)
+    totals = {name: int(sizes[name].sum()) for name in names}
+    if budget is not None and budget > largest_budget(totals, settings, settings.max_repeats):
+        raise _budget_missed(totals, settings, budget)
+    total = largest_budget(totals, settings) if budget is None else Fraction(budget)
+    samplers = {name: _Sampler(sizes[name], settings.seed, name) for name in names}
     sources, rows, start = [], [], Fraction(0)
-    for phase in phases:
-        hands = {name: _deal_phase(decks[name], name, phase, start, total) for name in phase.shares}
-        order = np.argsort(_due_times(hands, sizes, phase), kind="stable")
-        numbers = np.array([list(shares).index(name) for name in hands], np.int32)
-        sources.append(np.repeat(numbers, [len(hand) for hand in hands.values()])[order])
-        rows.append(np.concatenate([hands.pop(name) for name in phase.shares])[order])
+    for phase in phases_of(settings):
+        draws = {name: _draw_phase(samplers[name], name, phase, start, total) for name in phase.shares}
+        order = np.argsort(_due_times(draws, sizes, phase), kind="stable")
+        numbers = np.array([names.index(name) for name in draws], np.int32)
+        sources.append(np.repeat(numbers, [len(drawn) for drawn in draws.values()])[order])
+        rows.append(np.concatenate([draws.pop(name) for name in phase.shares])[order])
         start += phase.length
     ends = np.cumsum([len(part) for part in rows]).tolist()
-    return Plan(list(shares), np.concatenate(sources), np.concatenate(rows), ends)
+    return Plan(names, np.concatenate(sources), np.concatenate(rows), ends)
 
 
-def deck_keys(seed: int, source: str, count: int, *, start: int = 0) -> NDArray[np.uint64]:
-    """A random number for each document of a source. The lowest is dealt first."""
+def phases_of(settings: MixedSource) -> list[Phase]:
+    """Turn the weights into exact fractions, so that neither their order nor their scale changes a byte."""
+
+    def phase(length: Fraction, weights: Mapping[str, float]) -> Phase:
+        exact = {name: _exact(weight) for name, weight in sorted(weights.items()) if weight}
+        return Phase(length, {name: weight / sum(exact.values()) for name, weight in exact.items()})
+
+    if not settings.anneal:
+        return [phase(Fraction(1), settings.sources)]
+    last = _exact(settings.anneal.share)
+    return [phase(1 - last, settings.sources), phase(last, settings.anneal.sources)]
+
+
+def budget_of(settings: MixedSource) -> int | None:
+    """Return the mix's budget in its unit, or None for the most that needs no repeat."""
+    return settings.tokens or settings.bytes
+
+
+def unit_of(settings: MixedSource) -> str:
+    """Name what the sizes, the shares and the budget count."""
+    return "tokens" if settings.tokenizer else "bytes"
+
+
+def overall_shares(settings: MixedSource) -> dict[str, Fraction]:
+    """Return each source's share of the whole mix, in order of name. Those with no weight are left out."""
+    shares: dict[str, Fraction] = defaultdict(Fraction)
+    for phase in phases_of(settings):
+        for name, share in phase.shares.items():
+            shares[name] += phase.length * share
+    return dict(sorted(shares.items()))
+
+
+def largest_budget(totals: Mapping[str, int], settings: MixedSource, passes: float = 1) -> Fraction:
+    """Return the most that sources of these total sizes give, with none read more than `passes` times."""
+    return min(totals[name] * _exact(passes) / share for name, share in overall_shares(settings).items())
+
+
+def shuffle_keys(seed: int, source: str, count: int, *, start: int = 0) -> NDArray[np.uint64]:
+    """Return a random number for each document of a source. The lowest is drawn first."""
     return random_numbers(seed, f"mix/{source}", count, start=start)
 
 
 def _exact(number: float) -> Fraction:
-    """The number as it was typed: 0.7 is 7/10."""
+    """Return the number as it was typed: 0.7 is 7/10."""
     return Fraction(str(number))
 
 
-def _due_times(hands: Mapping[str, Ids], sizes: Mapping[str, Ids], phase: Phase) -> NDArray[np.float64]:
-    """The middle of a document goes where its source is due to have reached it."""
-    lengths = ((sizes[name][hand], float(phase.shares[name])) for name, hand in hands.items())
+def _due_times(draws: Mapping[str, Ids], sizes: Mapping[str, Ids], phase: Phase) -> NDArray[np.float64]:
+    """Place each drawn document in the phase: its middle goes where its source is due to reach it."""
+    lengths = ((sizes[name][rows], float(phase.shares[name])) for name, rows in draws.items())
     return np.concatenate([(np.cumsum(own) - own / 2) / share for own, share in lengths])
 
 
-def _deal_phase(deck: "_Deck", name: str, phase: Phase, start: Fraction, total: Fraction) -> Ids:
-    """Deal a tenth of the mix at a time, so that a long document falls within one and not across two."""
+def _draw_phase(sampler: "_Sampler", name: str, phase: Phase, start: Fraction, total: Fraction) -> Ids:
+    """Draw a tenth of the mix at a time, so that a long document falls within one and not across two."""
     share, end = phase.shares[name], start + phase.length
     tenths = (Fraction(tenth, 10) for tenth in range(10))
     marks = [start, *(mark for mark in tenths if start < mark < end), end]
-    limit = deck.owed + total * phase.length * share
+    limit = sampler.quota + total * phase.length * share
     phase_slack = total * phase.length * _PHASE_SLACK / len(phase.shares)
     tenth_slack = total / 10 * _TENTH_SLACK / len(phase.shares)
-    hands = []
+    draws = []
     for before, mark in pairwise(marks):
         quota = total * (mark - before) * share
-        deck.owed += quota
+        sampler.quota += quota
         room = float(quota + tenth_slack) if mark < end else math.inf
-        slack = min(tenth_slack, limit - deck.owed + phase_slack)
-        hands.append(deck.deal(float(slack), room=room, limit=float(limit + phase_slack)))
-    return np.concatenate(hands)
+        slack = min(tenth_slack, limit - sampler.quota + phase_slack)
+        draws.append(sampler.draw(float(slack), room=room, limit=float(limit + phase_slack)))
+    return np.concatenate(draws)
 
 
-class _Deck:
-    """A source's documents in seeded order. It is shuffled again only when all have been dealt."""
+class _Sampler:
+    """A source's documents in seeded order, which is shuffled again only when all have been drawn."""
 
     def __init__(self, sizes: Ids, seed: int, source: str) -> None:
-        self.owed = Fraction(0)  # the sum of its quotas so far
-        self._dealt = 0
+        self.quota = Fraction(0)  # the sum of its quotas so far
+        self._drawn = 0
         self._sizes, self._seed, self._source, self._passes = sizes, seed, source, 0
         self._rest = self._shuffled()
         self._typical = float(np.median(sizes[self._rest[:TYPICAL_OF]]))
 
-    def deal(self, slack: float, *, room: float, limit: float) -> Ids:
-        """Deal up to `owed`. A long document that would end over `slack` past it waits for the next deal.
+    def draw(self, slack: float, *, room: float, limit: float) -> Ids:
+        """Draw up to `quota`. A long document that would end over `slack` past it waits for the next draw.
 
-        One that is longer than `room` fits in no deal, so it opens the next, if it ends within `limit`.
+        One that is longer than `room` fits in no draw, so it opens the next, if it ends within `limit`.
         """
-        target, before = math.ceil(self.owed), self._dealt
-        hands = [self._rest[:0]]
-        while self._dealt < target:
+        target, before = math.ceil(self.quota), self._drawn
+        draws = [self._rest[:0]]
+        while self._drawn < target:
             if len(self._rest) == 0:
                 self._rest = self._shuffled()
-            whole = int(np.searchsorted(np.cumsum(self._sizes[self._rest]), target - self._dealt))
-            hands.append(self._take(np.arange(whole)))
+            whole = int(np.searchsorted(np.cumsum(self._sizes[self._rest]), target - self._drawn))
+            draws.append(self._take(np.arange(whole)))
             if len(self._rest):
                 size = int(self._sizes[self._rest[0]])
-                opens = self._dealt == before and room < size <= limit - before
-                hands.append(self._take(np.arange(1) if opens else self._fillers(target, slack)))
-        return np.concatenate(hands)
+                opens = self._drawn == before and room < size <= limit - before
+                draws.append(self._take(np.arange(1) if opens else self._fillers(target, slack)))
+        return np.concatenate(draws)
 
     def _fillers(self, target: int, slack: float) -> Ids:
-        """The places of the next documents that reach the target, or of the shortest if none fits."""
+        """Return the places of the next documents that reach the target, or of the shortest if none fits."""
         ceiling = target + max(slack, 2 * self._typical)
-        places, reached = [], self._dealt
+        places, reached = [], self._drawn
         for place, size in enumerate(map(int, self._sizes[self._rest])):
             if reached + size <= ceiling:
                 places.append(place)
@@ -183,12 +183,12 @@ class _Deck:
         return np.array(places or [int(self._sizes[self._rest].argmin())])
 
     def _take(self, places: Ids) -> Ids:
-        hand, self._rest = self._rest[places], np.delete(self._rest, places)
-        self._dealt += int(self._sizes[hand].sum())
-        return hand
+        rows, self._rest = self._rest[places], np.delete(self._rest, places)
+        self._drawn += int(self._sizes[rows].sum())
+        return rows
 
     def _shuffled(self) -> Ids:
-        order = np.argsort(deck_keys(self._seed, self._source, len(self._sizes)), kind="stable")
+        order = np.argsort(shuffle_keys(self._seed, self._source, len(self._sizes)), kind="stable")
         order = order[self._sizes[order] > 0]
         if self._passes:
             # Only neighbours swap: a document's repeats stay a pass apart, and the text is read in order.
@@ -198,15 +198,13 @@ class _Deck:
         return order
 
 
-def _budget_missed(
-    totals: Mapping[str, int], phases: list[Phase], budget: int, max_repeats: float, setting: str, unit: str
-) -> CorpusmillError:
-    passes, name = max(
-        (budget * share / totals[name], name) for name, share in overall_shares(phases).items()
-    )
-    most = math.floor(largest_budget(totals, phases, max_repeats))
+def _budget_missed(totals: Mapping[str, int], settings: MixedSource, budget: int) -> CorpusmillError:
+    key, unit, repeats = settings.key, unit_of(settings), settings.max_repeats
+    shares = overall_shares(settings)
+    passes, name = max((budget * share / totals[name], name) for name, share in shares.items())
+    most = math.floor(largest_budget(totals, settings, repeats))
     return CorpusmillError(
-        f"params.yaml: {setting}.{unit} is {budget}, but {name} ran out: its {totals[name]} {unit} would be "
-        f"read {math.ceil(passes * 100) / 100:g} times, and max_repeats is {max_repeats:g}. Lower "
-        f"{setting}.{unit} to {most}, lower the weight of {name}, or raise {setting}.max_repeats."
+        f"params.yaml: {key}.{unit} is {budget}, but {name} ran out: its {totals[name]} {unit} would be "
+        f"read {math.ceil(passes * 100) / 100:g} times, and max_repeats is {repeats:g}. Lower "
+        f"{key}.{unit} to {most}, lower the weight of {name}, or raise {key}.max_repeats."
     )

@@ -19,7 +19,8 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.curate.step import read_dropped
 from corpusmill.mix import count
-from corpusmill.mix.plan import phases_of, plan_mix
+from corpusmill.mix.plan import plan_mix
+from corpusmill.settings.sources import MixedSource
 from stages import held_out, mix, shards
 from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder
 
@@ -63,7 +64,7 @@ def test_it_follows_the_plan_of_fully_counted_sources_and_its_metrics_are_true(b
     ).to_pylist()
     encode = reference_encoder(gpt2)
     sizes = {name: np.array([len(encode(text)) + 1 for text in texts]) for name, texts in sentences.items()}
-    plan = plan_mix(sizes, phases_of(weights, 0.2, {"wiki": 1}), 30_000)
+    plan = plan_mix(sizes, MixedSource(sources=weights, tokenizer=GPT2, tokens=30_000, anneal=anneal))
     planned = [(plan.names[source], row + 1) for source, row in zip(plan.sources, plan.rows, strict=True)]
     assert [(row["source"], row["line"]) for row in rows] == planned
     assert all(row["text"] == sentences[row["source"]][row["line"] - 1] for row in rows)
@@ -85,7 +86,7 @@ def test_the_bytes_depend_on_no_key_order_worker_count_or_guess(build, sentences
     build({"sources": {"web": 3, "wiki": 1}, "bytes": budget}, sentences)
     first = folder_bytes(BLEND)
     monkeypatch.setenv("CORPUSMILL_WORKERS", "1")
-    monkeypatch.setattr(count.Survey, "guess_total", lambda self, _: 10**9 if self.name == "web" else 1)
+    monkeypatch.setattr(count.SourceCount, "guess_total", lambda self, _: 10**9 if self.name == "web" else 1)
     build({"bytes": budget, "sources": {"wiki": 0.25, "web": 0.75}})
     assert folder_bytes(BLEND) == first
 
