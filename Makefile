@@ -4,8 +4,10 @@ TORCH_INDEX ?=
 BIN := $(CURDIR)/.venv/bin
 # The stages run as `python -m ...`, so the environment must come first.
 RUN := PATH="$(BIN):$$PATH"
+LOWEST_TESTS := tests/pipeline/test_everything.py::test_bytes_move_only_with_a_revision \
+	tests/pipeline/test_pretrained.py tests/pipeline/test_settings.py tests/hub/test_fetch.py tests/chat/test_loaders.py
 
-.PHONY: repro test lint bench
+.PHONY: repro test quick test-lowest lint bench
 
 repro: .venv/.installed
 	$(RUN) python -m corpusmill sync
@@ -13,6 +15,14 @@ repro: .venv/.installed
 
 test: lint .venv-s3/.installed
 	$(RUN) pytest --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# The tests that tests/conftest.py does not mark as slow.
+quick: .venv/.installed-dev
+	$(RUN) pytest -m "not slow" --numprocesses auto --maxprocesses 4 --dist worksteal
+
+# The lowest version of each library that pyproject.toml allows must give the golden bytes. Use Python 3.11.
+test-lowest: .venv-lowest/.installed
+	PATH="$(CURDIR)/.venv-lowest/bin:$$PATH" pytest $(LOWEST_TESTS)
 
 lint: .venv/.installed-dev
 	$(RUN) ruff check .
@@ -33,6 +43,14 @@ bench: .venv/.installed-dev .venv-peers/.installed
 
 .venv/.installed-dev: .venv/.installed requirements-dev.txt
 	.venv/bin/pip install --quiet --requirement requirements-dev.txt
+	touch $@
+
+.venv-lowest/.installed: pyproject.toml
+	$(PYTHON) -m venv --clear $(@D)
+	grep -oE '"[[:alnum:]._-]+>=[[:alnum:].]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(@D)/lowest.txt
+	$(@D)/bin/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $$(grep ^torch== requirements.txt)
+	$(@D)/bin/pip install --quiet --constraint $(@D)/lowest.txt accelerate hypothesis pytest trl \
+		--editable ".[chat,hub,crawl,language,pdf,sentencepiece,careful]"
 	touch $@
 
 # The S3 server of the tests needs a botocore that dvc-s3 refuses.

@@ -1,6 +1,7 @@
 import os
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 from filelock import FileLock
@@ -18,6 +19,53 @@ settings.load_profile("seeded")
 os.environ |= {"DVC_NO_ANALYTICS": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}
 os.environ.pop("CORPUSMILL_RAY_ADDRESS", None)
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of some thousand processes compiles the package
+
+# `make quick` runs these files and folders, which reach every part of the package. All else is slow.
+QUICK = [
+    Path(__file__).parent / name
+    for name in (
+        "artifacts/test_streams.py",
+        "ascii/test_stage.py",
+        "audit/test_leaks.py",
+        "chat/test_packing.py",
+        "chat/test_sets.py",
+        "core",
+        "curate/test_gopher.py",
+        "curate/test_stage.py",
+        "diff/test_rows.py",
+        "evaluate/test_ngram_model.py",
+        "export",
+        "hub/test_pin.py",
+        "mix/test_settings.py",
+        "pipeline/test_settings.py",
+        "readers/test_folders.py",
+        "released/test_offered.py",
+        "report/test_overlap.py",
+        "sharing/test_extras.py",
+        "tokens/test_split_words.py",
+        "test_api.py",
+        "test_docs.py",
+    )
+]
+SLOW_FIXTURES = {"built"}  # a whole `dvc repro`
+
+
+def is_quick(path):
+    return any(path.is_relative_to(quick) for quick in QUICK)
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Spare `make quick` the imports of the files that it would leave out."""
+    if config.option.markexpr == "not slow" and collection_path.is_file() and not is_quick(collection_path):
+        return True
+    return None
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if not is_quick(item.path) or SLOW_FIXTURES & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
 
 
 @pytest.fixture(scope="session")

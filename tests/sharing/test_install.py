@@ -5,15 +5,22 @@ import re
 import shutil
 import sys
 import sysconfig
+import tomllib
 import venv
+import zipfile
+from importlib import metadata
 
 import pytest
+from packaging.requirements import Requirement
 from ruamel.yaml import YAML
 
+from corpusmill.core.errors import EXTRAS, library_name
 from tests.helpers import ROOT, run, write_jsonl
 from tests.projects import commit, stages_run
 
 RECIPE = ("--recipe", "pretrain")
+TOOLS = ("pip", "hatchling")
+DIST_INFO = "environment/lib/*/site-packages/*.dist-info"
 PIP_INSTALL = ("install", "--quiet", "--no-deps", "--no-index", "--no-build-isolation", "--ignore-installed")
 
 
@@ -34,14 +41,30 @@ def repository(tmp_path_factory):
     return folder
 
 
+def link_libraries(folder, requirements):
+    """Fill `folder` with links to these installed libraries and all that they need, and no others."""
+    folder.mkdir(parents=True, exist_ok=True)
+    waiting, seen = [(line, "") for line in requirements], set()
+    while waiting:
+        line, extra = waiting.pop()
+        wanted = Requirement(line)
+        if (wanted.marker and not wanted.marker.evaluate({"extra": extra})) or line in seen:
+            continue
+        seen.add(line)
+        for library in metadata.distributions(name=wanted.name):
+            waiting += [(needed, each) for needed in library.requires or [] for each in ("", *wanted.extras)]
+            for top in {file.parts[0] for file in library.files} - {"..", "__pycache__"}:
+                if not (folder / top).exists():
+                    (folder / top).symlink_to(library.locate_file(top))
+    return folder
+
+
 def project_from(folder, *requirement):
-    """Install into a new environment and run its `corpusmill init`. Gives the project and its PATH."""
+    """Install into a new environment that has no extra, and run its `init`. Give the project and its PATH."""
     environment = folder / "environment"
     venv.create(environment, symlinks=True)
-    # This borrows our libraries. Python skips the .pth files among them, and so our editable corpusmill.
-    libraries = sysconfig.get_path("purelib", vars={"base": environment})
-    with (environment / libraries / "borrowed.pth").open("w") as borrowed:
-        print(sysconfig.get_path("purelib"), file=borrowed)
+    plain = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    link_libraries(environment / sysconfig.get_path("purelib", vars={"base": environment}), [*plain, *TOOLS])
     python = environment / "bin" / "python"
     variables = {"PATH": f"{python.parent}{os.pathsep}{os.environ['PATH']}", "PYTHONPATH": ""}
     run(folder, python, "-m", "pip", *PIP_INSTALL, *requirement, env=variables)
@@ -76,7 +99,7 @@ def test_every_kind_of_install_gives_the_same_project_and_names_itself(repositor
     assert re.search(r"\ncorpusmill @ file:.*\.whl\n", (from_wheel[0] / "requirements.txt").read_text())
 
 
-def test_an_installed_project_builds_offline_what_it_was_asked_for(from_wheel, prose, tmp_path):
+def test_a_plain_install_builds_and_verifies_offline_what_it_was_asked_for(from_wheel, prose, tmp_path):
     project, variables = from_wheel
     variables = variables | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     write_jsonl(tmp_path / "mine/rows.jsonl", [{"text": text} for text in prose[:30]])
@@ -104,3 +127,36 @@ def test_an_installed_project_builds_offline_what_it_was_asked_for(from_wheel, p
     assert (project / "data/shards/pretrain/val.bin").stat().st_size > 0
     registered = YAML(typ="safe").load(project / "dvc.yaml")["artifacts"].values()
     assert all((project / artifact["path"]).exists() and artifact["desc"] for artifact in registered)
+
+
+def test_the_wheel_has_one_folder_and_brings_no_optional_library(from_wheel):
+    project, _ = from_wheel
+    with zipfile.ZipFile(next(project.parent.glob("*.whl"))) as wheel:
+        tops = {name.partition("/")[0] for name in wheel.namelist() if ".dist-info/" not in name}
+    assert tops == {"corpusmill"}
+    optional = {library_name(line) for lines in EXTRAS.values() for line in lines}
+    installed = {library_name(path.name.partition("-")[0]) for path in project.parent.glob(DIST_INFO)}
+    pinned = set(map(library_name, (project / "requirements.txt").read_text().splitlines()))
+    assert "pyarrow" in installed & pinned and not optional & (installed | pinned)
+
+
+def test_a_plain_install_names_the_extra_that_a_pdf_needs(from_wheel, tmp_path):
+    project, variables = from_wheel
+    (tmp_path / "paper.pdf").write_bytes(b"%PDF-1.4\n")
+    python = project.parent / "environment/bin/python"
+    run(tmp_path, python, "-m", "corpusmill", "init", "p", "--data", "paper.pdf", env=variables)
+    result = run(tmp_path / "p", python, "-m", "dvc", "repro", env=variables, check=False)
+    assert f'needs the extra `pdf`. Run `{python} -m pip install "pypdf' in result.stderr
+    assert result.returncode and "Traceback" not in result.stderr
+
+
+def test_the_loaders_need_only_numpy_arrow_and_torch(built, tmp_path):
+    libraries = link_libraries(tmp_path / "site", ["numpy", "pyarrow", "torch"])
+    code = (
+        "from corpusmill.loaders import *\n"
+        "assert PackedCollator()([PackedSFTDataset('data/sft')[0]])['input_ids'].ndim == 2\n"
+        "assert len(SFTDataset('data/sft')[0]) == 3\n"
+        "for path in 'data/shards/pretrain', 'data/quality_corpus.pt':\n"
+        "    assert len(TokenDataset(path, 64)[0]['labels']) == 64\n"
+    )
+    run(built, sys.executable, "-S", "-B", "-c", code, env={"PYTHONPATH": str(libraries)})
