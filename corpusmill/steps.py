@@ -10,23 +10,11 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from corpusmill.artifacts.chat_sets import build_chat_set
-    from corpusmill.artifacts.shard_formats import Layout
     from corpusmill.artifacts.shards import write_shards
-    from corpusmill.artifacts.stream_order import recorded_parts, write_parts
-    from corpusmill.artifacts.streams import (
-        SeenDigests,
-        Stream,
-        distinct_parts,
-        expected_bytes,
-        headed_parts,
-        repeated_sources,
-        require_documents,
-        shuffled_documents,
-        split_parts,
-        without_held_out,
-    )
-    from corpusmill.artifacts.token_files import checked_stream, read_windows, write_windows
-    from corpusmill.artifacts.windows import build_windows, corpus_metrics
+    from corpusmill.artifacts.stream_order import repeat_sources, shuffle_documents, shuffle_tokens
+    from corpusmill.artifacts.streams import read_base, read_documents, save_stream
+    from corpusmill.artifacts.token_files import read_windows
+    from corpusmill.artifacts.windows import encode_heads
     from corpusmill.ascii.bundle import write_bundle
     from corpusmill.ascii.learn import (
         learn_vocabulary,
@@ -73,7 +61,7 @@ if TYPE_CHECKING:
     from corpusmill.readers.local import ingest
     from corpusmill.settings.artifacts import CHAT_SETS, feeds_kto
     from corpusmill.settings.sources import scores_path
-    from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, unknown_tokens
+    from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
     from corpusmill.tokens.train import bytes_per_token, train_tokenizer
 else:
 

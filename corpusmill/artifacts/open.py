@@ -6,7 +6,8 @@
         for batch in split.batches(eos):  # whole rows, examples or documents
             ...
 
-Nothing here judges the ids: that is for `verify`.
+Nothing here judges the ids: that is for `verify`. The loaders import this module in a trainer's process,
+so it must need no library but NumPy and Arrow.
 """
 
 from collections.abc import Iterator
@@ -34,7 +35,7 @@ MAX_DOCUMENT_TOKENS = 1 << 26  # a longer stretch with no delimiter comes in par
 
 @dataclass(frozen=True)
 class Split(Joined):
-    """Ids that know where their rows, examples or documents lie, and where those came from."""
+    """The ids of one split, with the bounds and the origins of its rows, examples or documents."""
 
     offsets: NDArray[np.int64] | None = None  # of the windows or examples; None where a delimiter marks them
     mask: Ids | None = None  # of chat data, by position: 1 on a target
@@ -42,7 +43,7 @@ class Split(Joined):
     origins: Origins | None = None  # None for a file that is no output of ours
 
     def batches(self, delimiter: int | None = None, tokens: int = BATCH_TOKENS) -> Iterator[Ragged]:
-        """All rows, examples or documents (with their delimiter) in order, about `tokens` ids at a time."""
+        """Yield all rows, examples or documents (with their delimiter), about `tokens` ids at a time."""
         start = 0
         while start < len(self):
             if self.offsets is None:
@@ -55,8 +56,10 @@ class Split(Joined):
             start += len(batch.ids)
 
     def around(self, place: range, delimiter: int | None, reach: int) -> tuple[int, range]:
-        """The row that `place` starts in, and its positions. Where a delimiter marks documents: the start of
-        `place`, and the positions of its document, as far as `reach` tokens on each side.
+        """Return the number and the positions of the row that `place` starts in.
+
+        Where a delimiter marks documents, return the start of `place` and the positions of its document,
+        as far as `reach` tokens on each side.
         """
         if self.offsets is not None:
             row = int(self.offsets.searchsorted(place.start, side="right")) - 1
@@ -67,7 +70,7 @@ class Split(Joined):
         return place.start, range(before.max(initial=start), after.min(initial=stop))
 
     def cut_by_origins(self) -> "Split":
-        """The same ids with `offsets`, found with no delimiter and no pass over the ids."""
+        """Return the same ids with `offsets`, taken from the origins with no pass over the ids."""
         if self.offsets is not None or self.origins is None:
             return self
         lengths = [to_numpy(part["tokens"]) for part in self.origins.parts([])]
@@ -77,6 +80,7 @@ class Split(Joined):
         return np.flatnonzero(ids == delimiter) + (0 if self.delimiter_first else 1)
 
     def _documents(self, start: int, delimiter: int | None, tokens: int) -> Ragged:
+        """Return the whole documents among `tokens` ids from `start`, reading further if there is none."""
         ids = self.read(start, start + tokens)
         if delimiter is None:
             return Ragged(ids, np.array([0, len(ids)]))
@@ -91,6 +95,8 @@ class Split(Joined):
 
 @dataclass(frozen=True)
 class Contents:
+    """An opened artifact."""
+
     kind: Kind
     splits: dict[str, Split]  # all hold `train`, the only one of a file; sft adds `validation`, shards `val`
     manifest: dict[str, Any] = field(default_factory=dict)  # of a folder
@@ -98,21 +104,8 @@ class Contents:
     held_out: dict[str, Split] = field(default_factory=dict)  # of shards, by source
 
 
-def kind_of(path: Path) -> Kind:
-    if path.suffix in (".npz", ".pt"):
-        return "windows" if path.suffix == ".npz" else "stream"
-    if (path / MANIFEST).is_file():
-        return "shards"
-    if (path / store.MANIFEST).is_file():
-        return "sft"
-    raise CorpusmillError(
-        f"{path.as_posix()} is not an .npz of windows, a .pt stream, or a folder of chat data or shards with "
-        "its manifest. Check the path, or restore it with `dvc checkout --force`."
-    )
-
-
 def open_artifact(path: Path, origins: Path | None = None) -> Contents:
-    """Whatever is wrong with the files is a `CorpusmillError`.
+    """Open an artifact, and raise a `CorpusmillError` for whatever is wrong with its files.
 
     `origins` is its file of origins, if that is not where this project keeps it. Chat data holds its own.
     """
@@ -131,18 +124,33 @@ def open_artifact(path: Path, origins: Path | None = None) -> Contents:
     return contents if origins is None or kind == "sft" else _with_origins(contents, origins)
 
 
+def kind_of(path: Path) -> Kind:
+    """Tell what kind of artifact a path is, from its suffix or its manifest."""
+    if path.suffix in (".npz", ".pt"):
+        return "windows" if path.suffix == ".npz" else "stream"
+    if (path / MANIFEST).is_file():
+        return "shards"
+    if (path / store.MANIFEST).is_file():
+        return "sft"
+    raise CorpusmillError(
+        f"{path.as_posix()} is not an .npz of windows, a .pt stream, or a folder of chat data or shards with "
+        "its manifest. Check the path, or restore it with `dvc checkout --force`."
+    )
+
+
+def describe_damage(error: Exception) -> str:
+    """Word a library's error about a damaged file in one line."""
+    return f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
+
+
 def _with_origins(contents: Contents, path: Path) -> Contents:
-    """One file lists the validation documents, then the rest."""
+    """Give each split its stretch of the one file, which lists the validation documents first."""
     splits, before, total = dict(contents.splits), 0, sum(map(len, contents.splits.values()))
     for name in sorted(splits, key=lambda name: name == "train"):
         tokens = len(splits[name])
         splits[name] = replace(splits[name], origins=Origins(path, tokens, before, total - before - tokens))
         before += tokens
     return replace(contents, splits=splits)
-
-
-def describe_damage(error: Exception) -> str:
-    return f"{error} is missing" if isinstance(error, KeyError) else first_line(error)
 
 
 def _windows(path: Path) -> Contents:

@@ -1,9 +1,13 @@
-"""Write and open the files that each trainer reads."""
+"""Write and open the files that each trainer reads. All numbers in them are little-endian.
+
+A format is a writer here, with a row in `FORMATS` at the end. A new one also needs its name in
+`ShardSettings.format`, and a check of its layout in `verify/shards.py`.
+"""
 
 import pickle
 import string
 import struct
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,68 +23,110 @@ from corpusmill.core.arrays import offsets_of, to_numpy
 from corpusmill.core.files import check_version, read_json
 
 if TYPE_CHECKING:
-    from corpusmill.artifacts.streams import Stream
+    from corpusmill.artifacts.streams import StreamPart
+    from corpusmill.settings.artifacts import ShardSettings
     from corpusmill.tokens.tokenizer import Tokenizer
 
 
-# MERGED What a shard format is.
-
-UINT16_IDS = 1 << 16
+FORMAT_VERSION = 1
+MANIFEST = "shards.json"
+_UINT16_IDS = 1 << 16
 
 # Documents, already delimited and of the format's dtype. One part can take hundreds of megabytes,
 # so a writer lets go of its ids before it asks for the next.
-Parts: TypeAlias = "Iterable[Stream]"
+Parts: TypeAlias = "Iterable[StreamPart]"
 Files: TypeAlias = dict[str, list[str]]  # for the manifest: `files` hold the ids, in order
 Manifest: TypeAlias = Mapping[str, Any]
 
+_NANOGPT_BLOCK_SIZE = 1024  # train.py's default
+
+_LLMC_MAGIC = 20240520
+_LLMC_HEADER_BYTES = 1024
+_LLMC_BATCH_TOKENS = 1 << 19  # of one step in llm.c's GPT-2 runs
+_GPT2_SIZE = 50257
+_MODDED_PREFIX = "fineweb"
+_MODDED_VALIDATION_TOKENS = 10_485_761  # what its validation pass reads
+
+_MEGATRON_MAGIC = b"MMIDIDX\0\0"
+_MEGATRON_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
+_DTYPE_CODES = {"uint16": 8, "int32": 4}
+_INDEX_ROWS_AT_ONCE = 1 << 20
+
+RANKS = 64  # of nanochat. Any number of ranks that divides this gets equal shares
+_ROUND_TOKENS = 1 << 23  # in one round of row groups, which is held in memory
+_TEXT = pa.schema([("text", pa.large_string())])
+
 
 @dataclass(frozen=True)
-class Layout:
-    """One shard set's choice of format."""
+class ShardFolder:
+    """The folder that a shard set is being written to."""
 
-    format: str
-    vocab_size: int
-    shard_tokens: int
-    prefix: str | None = None
+    path: Path
+    settings: "ShardSettings"
+    dtype: np.dtype[Any]
 
 
 @dataclass(frozen=True, kw_only=True)
 class ShardFormat:
+    """How one trainer wants its files."""
+
     # Writes one split, or one held-out source, under a name such as `train` or `held_out/web`.
-    write: Callable[[Layout, Path, str, Parts], Files]
+    write: Callable[[ShardFolder, str, Parts], Files]
     int32_from: int | None = None  # the vocabulary size that needs int32; None if ids are always uint16
     delimiter_first: bool = False
     header_bytes: int = 0  # before the ids in each file
     needs_text: bool = False  # whether `write` wants a column `text` in each part's origins
     write_extras: "Callable[[Path, Tokenizer], None]" = lambda folder, tokenizer: None
-    # What the trainer would refuse in the finished files. The last argument is the set's dotted key.
-    warnings: Callable[[Layout, Manifest, str], Iterator[str]] = lambda layout, manifest, setting: iter(())
+    # What the trainer would refuse in the finished files.
+    warnings: Callable[["ShardSettings", Manifest], Iterable[str]] = lambda settings, manifest: ()
 
     def holds(self, vocab_size: int) -> bool:
-        return self.int32_from is not None or vocab_size <= UINT16_IDS
+        """Return whether the format has room for every id of a vocabulary."""
+        return self.int32_from is not None or vocab_size <= _UINT16_IDS
 
     def dtype(self, vocab_size: int) -> np.dtype[Any]:
+        """Return the type of the ids in the files."""
         return np.dtype("<i4" if self.int32_from is not None and vocab_size >= self.int32_from else "<u2")
 
-    def read(self, folder: Path, files: Sequence[str], dtype: np.dtype[Any]) -> Joined:
-        return Joined(tuple(Stored.rest(folder / file, dtype, self.header_bytes) for file in files))
+
+@dataclass(frozen=True)
+class Shards:
+    """An opened folder of shards, whose ids stay on disk."""
+
+    manifest: dict[str, Any]
+    format: ShardFormat
+    splits: dict[str, Joined]  # `train`, and `val` if there is one
+    held_out: dict[str, Joined]  # by source
 
 
-def missing_validation(trainer: str, manifest: Manifest, setting: str) -> Iterator[str]:
+def open_shards(folder: Path) -> Shards:
+    """Open shards of any format. Damage raises `OSError`, `ValueError`, `KeyError` or `TypeError`."""
+    manifest = read_json(folder / MANIFEST)
+    check_version(folder, manifest["format_version"], FORMAT_VERSION)
+    format, dtype = FORMATS[manifest["format"]], np.dtype(manifest["dtype"]).newbyteorder("<")
+
+    def opened(parts: dict[str, Any]) -> dict[str, Joined]:
+        return {
+            name: Joined(
+                tuple(Stored.rest(folder / file, dtype, format.header_bytes) for file in part["files"])
+            )
+            for name, part in sorted(parts.items())
+        }
+
+    return Shards(manifest, format, opened(manifest["splits"]), opened(manifest.get("held_out", {})))
+
+
+def _missing_validation(trainer: str, settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
     if "val" not in manifest["splits"]:
         yield (
-            f"{setting} has no validation part, and {trainer} needs one. "
-            f"Set {setting}.validation_tokens, or add a `held_out` section."
+            f"{settings.key} has no validation part, and {trainer} needs one. "
+            f"Set {settings.key}.validation_tokens, or add a `held_out` section."
         )
 
 
-# MERGED nanoGPT: one file of bare ids for each split, and meta.pkl.
-
-_BLOCK_SIZE = 1024  # train.py's default
-
-
-def _write_nanogpt(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
-    with (folder / f"{name}.bin").open("wb") as file:
+def _write_nanogpt(shards: ShardFolder, name: str, parts: Parts) -> Files:
+    """Write one file of bare ids, as nanoGPT reads it."""
+    with (shards.path / f"{name}.bin").open("wb") as file:
         for part in parts:
             file.write(part.documents.ids.data)
             del part
@@ -88,7 +134,7 @@ def _write_nanogpt(layout: Layout, folder: Path, name: str, parts: Parts) -> Fil
 
 
 def _write_meta(folder: Path, tokenizer: "Tokenizer") -> None:
-    """sample.py looks up each character of its prompt in `stoi`, and joins the `itos` of what it samples."""
+    """Write meta.pkl. sample.py looks up its prompt's characters in `stoi`, and decodes with `itos`."""
     vocabulary = tokenizer.vocabulary()
     itos = {token: vocabulary.piece(token).decode(errors="replace") for token in range(tokenizer.vocab_size)}
     # Its default prompt is a newline, for which some tokenizers have no entry.
@@ -103,139 +149,114 @@ def _write_meta(folder: Path, tokenizer: "Tokenizer") -> None:
         pickler.dump({"vocab_size": tokenizer.vocab_size, "stoi": stoi, "itos": itos})
 
 
-def _nanogpt_warnings(layout: Layout, manifest: Manifest, setting: str) -> Iterator[str]:
-    yield from missing_validation("nanoGPT", manifest, setting)
+def _nanogpt_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
+    yield from _missing_validation("nanoGPT", settings, manifest)
     for name, split in manifest["splits"].items():
-        if split["tokens"] <= _BLOCK_SIZE:
+        if split["tokens"] <= _NANOGPT_BLOCK_SIZE:
             yield (
-                f"{setting}: {name}.bin holds only {split['tokens']} tokens, and nanoGPT needs more than its "
-                f"block_size ({_BLOCK_SIZE} by default). Give that part more text."
+                f"{settings.key}: {name}.bin holds only {split['tokens']} tokens, and nanoGPT needs more "
+                f"than its block_size ({_NANOGPT_BLOCK_SIZE} by default). Give that part more text."
             )
 
 
-_NANOGPT = ShardFormat(write=_write_nanogpt, write_extras=_write_meta, warnings=_nanogpt_warnings)
-
-
-# MERGED llm.c and modded-nanogpt: files of `shard_tokens` ids after a header. A document may span two.
-
-_LLMC_MAGIC = 20240520
-_HEADER_BYTES = 1024
-_BATCH_TOKENS = 1 << 19  # of one step in llm.c's GPT-2 runs
-_GPT2_SIZE = 50257
-_MODDED_PREFIX = "fineweb"
-_MODDED_VALIDATION_TOKENS = 10_485_761
-
-
-def _write_llmc(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
-    if layout.prefix and name in ("train", "val"):
-        name = f"{layout.prefix.removesuffix('_')}_{name}"
+def _write_llmc(shards: ShardFolder, name: str, parts: Parts) -> Files:
+    """Write files of `shard_tokens` ids after a header, for llm.c. A document may span two files."""
+    if shards.settings.prefix and name in ("train", "val"):
+        name = f"{shards.settings.prefix.removesuffix('_')}_{name}"
     files, filled = list[str](), 0
     for part in parts:
         rest = part.documents.ids
         while len(rest):
             if not filled:
                 files.append(f"{name}_{len(files):06d}.bin")
-            ids, rest = np.split(rest, [layout.shard_tokens - filled])
-            with (folder / files[-1]).open("r+b" if filled else "wb") as file:
-                file.write(struct.pack("<3i", _LLMC_MAGIC, 1, filled + len(ids)).ljust(_HEADER_BYTES, b"\0"))
-                file.seek(_HEADER_BYTES + filled * ids.itemsize)
+            ids, rest = np.split(rest, [shards.settings.shard_tokens - filled])
+            with (shards.path / files[-1]).open("r+b" if filled else "wb") as file:
+                file.write(
+                    struct.pack("<3i", _LLMC_MAGIC, 1, filled + len(ids)).ljust(_LLMC_HEADER_BYTES, b"\0")
+                )
+                file.seek(_LLMC_HEADER_BYTES + filled * ids.itemsize)
                 file.write(ids.data)
-            filled = (filled + len(ids)) % layout.shard_tokens
+            filled = (filled + len(ids)) % shards.settings.shard_tokens
             del ids
         del part, rest
     return {"files": files}
 
 
-def _llmc_warnings(layout: Layout, manifest: Manifest, setting: str) -> Iterator[str]:
-    yield from missing_validation("llm.c", manifest, setting)
+def _llmc_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
+    yield from _missing_validation("llm.c", settings, manifest)
     for split in manifest["splits"].values():
-        last = split["tokens"] % layout.shard_tokens or layout.shard_tokens
-        if last <= _BATCH_TOKENS:
+        last = split["tokens"] % settings.shard_tokens or settings.shard_tokens
+        if last <= _LLMC_BATCH_TOKENS:
             fix = "Give that part more text, or train with small batches"
             if len(split["files"]) > 1:
-                fix = f"Change {setting}.shard_tokens or the split's budget, or leave that file out"
+                fix = f"Change {settings.key}.shard_tokens or the split's budget, or leave that file out"
             yield (
-                f"{setting}: {split['files'][-1]} holds only {last} tokens, and llm.c needs more than a "
-                f"batch (processes x B x T) in every file. {fix}."
+                f"{settings.key}: {split['files'][-1]} holds only {last} tokens, and llm.c needs more "
+                f"than a batch (processes x B x T) in every file. {fix}."
             )
-    if layout.vocab_size > _GPT2_SIZE:
+    if manifest["vocab_size"] > _GPT2_SIZE:
         yield (
-            f"{setting}.tokenizer has {layout.vocab_size} entries, but a new model in llm.c has {_GPT2_SIZE} "
-            "and refuses higher ids. Use a smaller tokenizer, or change its vocab_size."
+            f"{settings.key}.tokenizer has {manifest['vocab_size']} entries, but a new model in llm.c has "
+            f"{_GPT2_SIZE} and refuses higher ids. Use a smaller tokenizer, or change its vocab_size."
         )
-    if (layout.prefix or "").removesuffix("_") == _MODDED_PREFIX:
-        yield from _modded_warnings(layout, manifest, setting)
+    if (settings.prefix or "").removesuffix("_") == _MODDED_PREFIX:
+        yield from _modded_warnings(settings, manifest)
 
 
-def _modded_warnings(layout: Layout, manifest: Manifest, setting: str) -> Iterator[str]:
-    validation = min(manifest["splits"].get("val", {}).get("tokens", 0), layout.shard_tokens)
+def _modded_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
+    validation = min(manifest["splits"].get("val", {}).get("tokens", 0), settings.shard_tokens)
     needs = {
-        "GPT-2's tokenizer": (layout.vocab_size, manifest["delimiter_id"]) == (_GPT2_SIZE, _GPT2_SIZE - 1),
+        "GPT-2's tokenizer": (manifest["vocab_size"], manifest["delimiter_id"])
+        == (_GPT2_SIZE, _GPT2_SIZE - 1),
         "two train files or more (lower shard_tokens)": len(manifest["splits"]["train"]["files"]) > 1,
         f"over {_MODDED_VALIDATION_TOKENS:,} tokens in its first validation file (raise validation_tokens)": (
             validation > _MODDED_VALIDATION_TOKENS
         ),
     }
     if unmet := [need for need, is_met in needs.items() if not is_met]:
-        yield f"{setting} has the file names of modded-nanogpt, which also needs {', and '.join(unmet)}."
+        yield f"{settings.key} has the file names of modded-nanogpt, which also needs {', and '.join(unmet)}."
 
 
-_LLMC = ShardFormat(
-    write=_write_llmc, delimiter_first=True, header_bytes=_HEADER_BYTES, warnings=_llmc_warnings
-)
+def _write_megatron(shards: ShardFolder, name: str, parts: Parts) -> Files:
+    """Write bare ids, and Megatron's index with one sequence for each document.
 
-
-# MERGED Megatron: bare ids, and an index with one sequence for each document.
-
-_MEGATRON_MAGIC = b"MMIDIDX\0\0"
-_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, documents + 1
-_DTYPE_CODES = {"uint16": 8, "int32": 4}
-_INDEX_ROWS_AT_ONCE = 1 << 20
-
-
-def _write_megatron(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
-    """The lengths go straight to the index, which is finished from them."""
-    index_path, dtype = folder / f"{name}.idx", _MEGATRON.dtype(layout.vocab_size)
-    with (folder / f"{name}.bin").open("wb") as tokens, index_path.open("wb") as index:
-        index.seek(_HEADER.size)
+    The lengths go straight to the index, which is then finished from them, so memory does not grow.
+    """
+    index_path = shards.path / f"{name}.idx"
+    with (shards.path / f"{name}.bin").open("wb") as tokens, index_path.open("wb") as index:
+        index.seek(_MEGATRON_HEADER.size)
         for part in parts:
             tokens.write(part.documents.ids.data)
             index.write(part.documents.lengths.astype("<i4").data)
             del part
         index.flush()
-        count = (index.tell() - _HEADER.size) // 4
+        count = (index.tell() - _MEGATRON_HEADER.size) // 4  # a length is an int32
         position = 0
         for start in range(0, count, _INDEX_ROWS_AT_ONCE):
             rows = min(_INDEX_ROWS_AT_ONCE, count - start)
-            lengths = np.fromfile(index_path, "<i4", rows, offset=_HEADER.size + 4 * start)
-            offsets = position + offsets_of(lengths) * dtype.itemsize
+            lengths = np.fromfile(index_path, "<i4", rows, offset=_MEGATRON_HEADER.size + 4 * start)
+            offsets = position + offsets_of(lengths) * shards.dtype.itemsize
             index.write(offsets[:-1].astype("<i8").data)
             position = int(offsets[-1])
         for start in range(0, count + 1, _INDEX_ROWS_AT_ONCE):
             index.write(np.arange(start, min(start + _INDEX_ROWS_AT_ONCE, count + 1), dtype="<i8").data)
         index.seek(0)
-        index.write(_HEADER.pack(_MEGATRON_MAGIC, 1, _DTYPE_CODES[dtype.name], count, count + 1))
+        index.write(
+            _MEGATRON_HEADER.pack(_MEGATRON_MAGIC, 1, _DTYPE_CODES[shards.dtype.name], count, count + 1)
+        )
     return {"files": [f"{name}.bin"]}
 
 
-_MEGATRON = ShardFormat(write=_write_megatron, int32_from=65500)
+def _write_nanochat(shards: ShardFolder, name: str, parts: Parts) -> Files:
+    """Write the text as parquet files, of which nanochat validates on the last by name.
 
-
-# MERGED nanochat: text in parquet files, of which the last by name is the validation part.
-#
-# Rank r of N reads the row groups r, r + N, ... of each file, and waits forever if there are none. So groups
-# are written `RANKS` at a time. The ids go in tokens/, where nanochat doesn't look, for our own readers.
-
-RANKS = 64  # any number of ranks that divides this gets equal shares
-_ROUND_TOKENS = 1 << 23  # in one round of row groups, which is held in memory
-_TEXT = pa.schema([("text", pa.large_string())])
-
-
-def _write_nanochat(layout: Layout, folder: Path, name: str, parts: Parts) -> Files:
-    ids_path = folder / "tokens" / f"{name}.bin"
+    Rank r of N reads the row groups r, r + N, ... of each file, and waits forever if there are none. So
+    groups are written `RANKS` at a time. The ids go in tokens/, where only our own readers look.
+    """
+    ids_path = shards.path / "tokens" / f"{name}.bin"
     ids_path.parent.mkdir(parents=True, exist_ok=True)
     # nanochat validates on one file, however long.
-    file_tokens = layout.shard_tokens if name == "train" else np.inf
+    file_tokens = shards.settings.shard_tokens if name == "train" else np.inf
     files, filled = list[str](), 0
     with ids_path.open("wb") as ids, ExitStack() as open_file:
 
@@ -245,11 +266,11 @@ def _write_nanochat(layout: Layout, folder: Path, name: str, parts: Parts) -> Fi
                 yield part.origins.select(["text", "tokens"])
                 del part
 
-        for table in _rounds(tables(), min(_ROUND_TOKENS, layout.shard_tokens)):
+        for table in _rounds(tables(), min(_ROUND_TOKENS, shards.settings.shard_tokens)):
             if not filled:
                 files.append(f"{name}_{len(files):05d}.parquet")
                 options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
-                writer = open_file.enter_context(pq.ParquetWriter(folder / files[-1], _TEXT, **options))
+                writer = open_file.enter_context(pq.ParquetWriter(shards.path / files[-1], _TEXT, **options))
             groups = min(RANKS, len(table))
             for start, stop in pairwise(len(table) * group // groups for group in range(groups + 1)):
                 rows = pa.Table.from_arrays([table["text"].slice(start, stop - start)], schema=_TEXT)
@@ -262,14 +283,15 @@ def _write_nanochat(layout: Layout, folder: Path, name: str, parts: Parts) -> Fi
 
 
 def _rounds(tables: Iterator[pa.Table], tokens: int) -> Iterator[pa.Table]:
-    """Stretches of about `tokens` tokens. Each has `RANKS` documents or more, if there are that many."""
+    """Yield stretches of about `tokens` tokens, each of `RANKS` documents or more if there are that many."""
     held = None
     for table in tables:
         held = table if held is None else pa.concat_tables([held, table])
         ends, start = np.append(0, np.cumsum(to_numpy(held["tokens"]))), 0
-        while (stop := max(start + RANKS, int(np.searchsorted(ends, ends[start] + tokens)))) + RANKS <= len(
-            held
-        ):
+        while True:
+            stop = max(start + RANKS, int(np.searchsorted(ends, ends[start] + tokens)))
+            if stop + RANKS > len(held):  # what is left must be able to fill a round too
+                break
             yield held.slice(start, stop - start)
             start = stop
         held = held.slice(start)
@@ -277,52 +299,22 @@ def _rounds(tables: Iterator[pa.Table], tokens: int) -> Iterator[pa.Table]:
         yield held
 
 
-def _nanochat_warnings(layout: Layout, manifest: Manifest, setting: str) -> Iterator[str]:
+def _nanochat_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
     for name, split in manifest["splits"].items():
         if (count := split["documents"]) < RANKS:
             yield (
-                f"{setting}: {name} has only {count} documents, so nanochat would wait forever on more than "
-                f"{count} ranks. Give that part more text if you have more."
+                f"{settings.key}: {name} has only {count} documents, so nanochat would wait forever on "
+                f"more than {count} ranks. Give that part more text if you have more."
             )
 
 
-_NANOCHAT = ShardFormat(
-    write=_write_nanochat, int32_from=UINT16_IDS + 1, needs_text=True, warnings=_nanochat_warnings
-)
-
-
-# MERGED The files that each trainer reads. A format is one record, made in a module of its own. Little-
-# endian.
-
-FORMATS: dict[str, ShardFormat] = {
-    "nanogpt": _NANOGPT,
-    "llmc": _LLMC,
-    "megatron": _MEGATRON,
-    "nanochat": _NANOCHAT,
+FORMATS = {
+    "nanogpt": ShardFormat(write=_write_nanogpt, write_extras=_write_meta, warnings=_nanogpt_warnings),
+    "llmc": ShardFormat(
+        write=_write_llmc, delimiter_first=True, header_bytes=_LLMC_HEADER_BYTES, warnings=_llmc_warnings
+    ),
+    "megatron": ShardFormat(write=_write_megatron, int32_from=65500),  # Megatron's own threshold
+    "nanochat": ShardFormat(
+        write=_write_nanochat, int32_from=_UINT16_IDS + 1, needs_text=True, warnings=_nanochat_warnings
+    ),
 }
-
-
-# MERGED Open a folder of shards, in any format, as ids that stay on disk.
-
-FORMAT_VERSION = 1
-MANIFEST = "shards.json"
-
-
-@dataclass(frozen=True)
-class Shards:
-    manifest: dict[str, Any]
-    format: ShardFormat
-    splits: dict[str, Joined]  # `train`, and `val` if there is one
-    held_out: dict[str, Joined]  # by source
-
-
-def open_shards(folder: Path) -> Shards:
-    """Damaged files or a damaged manifest raise `OSError`, `ValueError`, `KeyError` or `TypeError`."""
-    manifest = read_json(folder / MANIFEST)
-    check_version(folder, manifest["format_version"], FORMAT_VERSION)
-    format, dtype = FORMATS[manifest["format"]], np.dtype(manifest["dtype"]).newbyteorder("<")
-
-    def opened(parts: dict[str, Any]) -> dict[str, Joined]:
-        return {name: format.read(folder, parts[name]["files"], dtype) for name in sorted(parts)}
-
-    return Shards(manifest, format, opened(manifest["splits"]), opened(manifest.get("held_out", {})))

@@ -1,4 +1,10 @@
-"""Stream a whole source into a trainer's files, in bounded memory."""
+"""Stream a whole source into a trainer's files, in bounded memory.
+
+The validation part is the source's first documents, whose later copies are kept out of the train part.
+Without `validation_tokens` it is the project's held-out documents.
+
+Each loop over parts ends with `del part`, so that a huge document's ids are freed before the next is encoded.
+"""
 
 import hashlib
 from collections import Counter
@@ -14,9 +20,10 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.artifacts.shard_formats import FORMAT_VERSION, FORMATS, MANIFEST, Layout, ShardFormat
-from corpusmill.artifacts.streams import Stream, nothing_encoded
-from corpusmill.core.arrays import Ids, Ragged, digests, to_arrow
+from corpusmill.artifacts.shard_formats import FORMAT_VERSION, FORMATS, MANIFEST, ShardFolder, ShardFormat
+from corpusmill.artifacts.streams import StreamPart, nothing_encoded, rows_of
+from corpusmill.core import layout
+from corpusmill.core.arrays import Ids, Ragged, digests
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, write_json
@@ -26,7 +33,6 @@ from corpusmill.core.snapshots import PIECE_BYTES, Piece, Snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.matching.held_out import (
     COMPARED,
-    NOTHING_HELD_OUT,
     REASONS,
     HeldOut,
     Screen,
@@ -34,240 +40,214 @@ from corpusmill.matching.held_out import (
     count_drops,
     is_dropped,
 )
+from corpusmill.settings.artifacts import ShardSettings
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
-
-# MERGED From a source to the documents of a shard set: leave out the held-out ones, encode and delimit the
-# rest.
 
 Result = TypeVar("Result")
 
-_HUGE_BYTES = 2 * PIECE_BYTES
+_HUGE_BYTES = 2 * PIECE_BYTES  # a piece this large is encoded alone
 
 
-class ChatEncoder(Protocol):
-    """Encodes chats with their roles, and other documents as plain text."""
+class ChatDocuments(Protocol):
+    """An encoder that gives chats their roles, and takes other documents as plain text."""
 
     @property
-    def holds_gil(self) -> bool: ...
+    def holds_gil(self) -> bool:
+        """Whether the encoder needs processes to run in parallel."""
 
     def documents(self, table: pa.Table, tally: Tally) -> tuple[Ids, Ragged]:
-        """The rows that it could encode, and their ids. It counts the others as dropped."""
-
-
-@dataclass(frozen=True)
-class ShardEncoder:
-    tokenizer: Tokenizer
-    format: ShardFormat
-    chats: ChatEncoder | None
-
-    def parts(
-        self, source: Snapshot, screen: Screen, tally: Tally, label: str
-    ) -> Generator[Stream, None, None]:
-        """Each piece's documents. `tally` counts those that are left out, as read and as dropped."""
-        holds_gil = self.chats is not None and self.chats.holds_gil
-        encode = partial(self._encode, source.name, screen)
-        encoded = source.map(partial(_unless_among, _huge_pieces(source), encode), label, holds_gil=holds_gil)
-        with closing(encoded):
-            for piece, result in zip(source.pieces, encoded, strict=True):
-                part, drops = result or encode(piece)  # a huge piece is encoded here, alone, to save memory
-                tally.add(drops)
-                if len(part.documents):
-                    yield part
-                del part  # free its ids before the next piece is encoded
-
-    def _encode(self, source: str, screen: Screen, piece: Piece) -> tuple[Stream, Tally]:
-        drops = Tally()
-        is_plain = screen.held is None and self.chats is None
-        table = piece.read([*(["text"] if is_plain else COMPARED), "file", "line", MIXED_FROM])
-        if table[MIXED_FROM].null_count:  # not from a mix
-            table = table.drop_columns([MIXED_FROM])
-        likeness = screen.of_documents(table)
-        count_drops(likeness, drops)
-        table = _with_rows(table, np.flatnonzero(~is_dropped(likeness)))
-        dtype, before = self.format.dtype(self.tokenizer.vocab_size), self.format.delimiter_first
-        if self.chats is None:
-            documents = self.tokenizer.encode_delimited(table["text"], dtype, before=before)
-        else:
-            rows, encoded = self.chats.documents(table, drops)
-            table = _with_rows(table, rows)
-            documents = encoded.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
-        origins = origins_of(source, table, documents.lengths)
-        if self.format.needs_text:
-            origins = origins.append_column("text", table["text"])
-        part = Stream(documents, origins).without_empty(drops)
-        drops.read = drops.dropped.total()
-        return part, drops
-
-
-def _huge_pieces(source: Snapshot) -> set[Path]:
-    """Those that a very long document makes several times the usual size."""
-    huge = set[Path]()
-    if 2 ** len(source.manifest.get("length_histogram", ())) > _HUGE_BYTES:
-        for piece in source.pieces:
-            with suppress(OSError, pa.ArrowException):  # reading the piece gives the better error
-                if pq.read_metadata(piece.path).row_group(0).total_byte_size > _HUGE_BYTES:
-                    huge.add(piece.path)
-    return huge
-
-
-def _unless_among(paths: set[Path], work: Callable[[Piece], Result], piece: Piece) -> Result | None:
-    return None if piece.path in paths else work(piece)
-
-
-def _with_rows(table: pa.Table, rows: Ids) -> pa.Table:
-    return table if len(rows) == len(table) else table.take(to_arrow(np.asarray(rows, np.int64)))
-
-
-# MERGED Stream a whole source into a trainer's files, in bounded memory.
-#
-# The validation part is the source's first documents, whose later copies are kept out of the train part.
-# Without `validation_tokens` it is the project's held-out documents.
-#
-# Each loop over parts ends with `del part`, so that a huge document's ids are freed before the next is
-# encoded.
+        """Return the rows that could be encoded, and their ids. Count the others as dropped."""
 
 
 def write_shards(
     source: Snapshot,
     tokenizer: Tokenizer,
+    settings: ShardSettings,
     folder: Path,
-    origins: Path,
-    *,
-    layout: Layout,
-    validation_tokens: int,
-    train_tokens: int | None,
-    setting: str,
-    held_out: HeldOut = NOTHING_HELD_OUT,
-    chats: ChatEncoder | None = None,
-    template: str | None = None,
+    held_out: HeldOut,
+    chats: ChatDocuments | None = None,
 ) -> dict[str, Any]:
-    """Write the files and return their manifest. `origins` lists the validation documents, then the rest.
-
-    `chats` gives chats their roles, by the `template` that the manifest names.
-    """
-    format = FORMATS[layout.format]
+    """Write the files and their origins, and return the manifest. `chats` gives chats their roles."""
+    format = FORMATS[settings.format]
     if not format.holds(tokenizer.vocab_size):
         raise CorpusmillError(
-            f"params.yaml: {setting}.format is {layout.format}, whose ids end at 65535, but {tokenizer.path} "
-            f"has {tokenizer.vocab_size} entries. Use megatron, or a smaller tokenizer."
+            f"params.yaml: {settings.key}.format is {settings.format}, whose ids end at 65535, but "
+            f"{tokenizer.path} has {tokenizer.vocab_size} entries. Use megatron, or a smaller tokenizer."
         )
     tokenizer.expect(source.manifest["text_bytes"])
-    encoder, tally, splits = ShardEncoder(tokenizer, format, chats), Tally(), {}
-    checksums: dict[str, str] = {}
+    encoder, tally, checksums = _ShardEncoder(tokenizer, format, chats), Tally(), dict[str, str]()
+    origins, about = layout.origins_path(folder), tokenizer.as_metrics()
     with (
-        closing(encoder.parts(source, held_out.screen_for(source), tally, setting)) as encoded,
         atomic_folder(folder) as unfinished,
-        origins_writer(origins, afterwards=lambda: {"sha256": checksums}, **tokenizer.as_metrics()) as append,
+        origins_writer(origins, afterwards=lambda: {"sha256": checksums}, **about) as append_origins,
     ):
-        writer = _Writer(unfinished, layout, tokenizer, append)
-        held = {
-            name: writer.held_out(snapshot, name, encoder) for name, snapshot in held_out.snapshots.items()
-        }
-        validation, leftover = _Validation(), list[Stream]()
-        if (start := next(encoded, None)) is None:
-            raise _nothing_left(source, tokenizer, tally, setting)
-        parts = chain(iter([start]), encoded)
-        del start  # so that it is freed once written
-        if validation_tokens:
-            first = _up_to(parts, validation_tokens, leftover.append, f"{setting}.validation_tokens")
-            splits["val"] = writer.split("val", validation.remember(first, tally))
-            tally.kept += splits["val"]["documents"]
-        elif any(entry["documents"] for entry in held.values()):
-            each = (
-                encoder.parts(snapshot, Screen(), Tally(), setting)
-                for snapshot in held_out.snapshots.values()
-            )
-            splits["val"] = writer.split("val", chain.from_iterable(each))
-        train = validation.keep_out(chain(leftover, parts), tally)
-        if train_tokens is not None:
-            unused = lambda rest: tally.drop("past_train_tokens", len(rest.documents))  # noqa: E731
-            train = _up_to(train, train_tokens, unused, f"{setting}.train_tokens")
-        splits["train"] = writer.split("train", train)
-        tally.kept += splits["train"]["documents"]
-        if splits["train"]["documents"] == 0:
-            raise CorpusmillError(
-                f"params.yaml: {setting}.validation_tokens is {validation_tokens}, which leaves nothing to "
-                "train on. Lower it, or give it more text."
-            )
+        shards = ShardFolder(unfinished, settings, format.dtype(tokenizer.vocab_size))
+        writer = _ShardWriter(shards, encoder, append_origins)
+        held = {name: writer.held_out(snapshot, name) for name, snapshot in held_out.snapshots.items()}
+        has_held_out = any(entry["documents"] for entry in held.values())
+        splits = writer.splits(source, held_out, tally, validate_on_held_out=has_held_out)
         format.write_extras(unfinished, tokenizer)
-        checksums |= _checksums(unfinished, writer.checksums, setting)
+        checksums |= _checksums(unfinished, writer.checksums, settings.key)
         manifest = {
             "format_version": FORMAT_VERSION,
-            "format": layout.format,
-            "dtype": format.dtype(tokenizer.vocab_size).name,
+            "format": settings.format,
+            "dtype": shards.dtype.name,
             "source": source.name,
-            **tokenizer.as_metrics(),
+            **about,
             "delimiter_id": tokenizer.eos_id,
-            "template": template,
+            "template": settings.template,
             **tally.as_metrics(),
             "unknown_tokens": writer.unknown_tokens.total(),
             "splits": splits,
-            **({"validation": "held_out"} if "val" in splits and not validation_tokens else {}),
+            **({"validation": "held_out"} if "val" in splits and not settings.validation_tokens else {}),
             **({"held_out": held} if held_out else {}),
             **held_out.as_metrics(),
             "sha256": checksums,
         }
         write_json(unfinished / MANIFEST, manifest)
-    # Of the train part alone, as held-out text from other sources could hide them.
+    # Only the train part counts, as held-out text from other sources could hide its unknown tokens.
     unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
-    warn_of_unknown(tokenizer, unknown, tokens, f"{setting}.tokenizer")
+    warn_of_unknown(tokenizer, unknown, tokens, f"{settings.key}.tokenizer")
     if "anneal" in source.manifest and (tally.read < len(source) or tally.dropped["past_train_tokens"]):
         warn(
-            f"{setting}.train_tokens cuts off the end of {source.name}, "
+            f"{settings.key}.train_tokens cuts off the end of {source.name}, "
             "which is its anneal. Set the budget on the mix."
         )
-    for warning in format.warnings(layout, manifest, setting):
+    for warning in format.warnings(settings, manifest):
         warn(warning)
     return manifest
 
 
 @dataclass
-class _Writer:
-    """Each method writes some files, and returns their entry in the manifest."""
+class _ShardWriter:
+    """The writer of one shard set. Each method writes files, and returns their entry in the manifest."""
 
-    folder: Path
-    layout: Layout
-    tokenizer: Tokenizer
+    shards: ShardFolder
+    encoder: "_ShardEncoder"
     append_origins: Callable[[pa.Table], None]
     unknown_tokens: Counter[str] = field(default_factory=Counter)  # by split
     checksums: dict[str, str] = field(default_factory=dict)  # of the files that hold ids and nothing else
 
-    def split(self, name: str, parts: Iterable[Stream]) -> dict[str, Any]:
-        def recorded() -> Iterator[Stream]:
+    def splits(
+        self, source: Snapshot, held_out: HeldOut, tally: Tally, *, validate_on_held_out: bool
+    ) -> dict[str, Any]:
+        """Write the validation part, if there is one, and then the train part."""
+        settings, key, splits = self.shards.settings, self.shards.settings.key, {}
+        validation, leftover = _ValidationDigests(), list[StreamPart]()
+
+        def drop_unused(rest: StreamPart) -> None:
+            tally.drop("past_train_tokens", len(rest.documents))
+
+        with closing(self.encoder.parts(source, held_out.screen_for(source), tally, key)) as encoded:
+            if (start := next(encoded, None)) is None:
+                raise _nothing_left(source, self.encoder.tokenizer, tally, key)
+            parts = chain(iter([start]), encoded)
+            del start  # so that it is freed once written
+            if settings.validation_tokens:
+                first = _up_to(parts, settings.validation_tokens, leftover.append, f"{key}.validation_tokens")
+                splits["val"] = self._split("val", validation.remember(first, tally))
+                tally.kept += splits["val"]["documents"]
+            elif validate_on_held_out:
+                each = (
+                    self.encoder.parts(held, Screen(), Tally(), key) for held in held_out.snapshots.values()
+                )
+                splits["val"] = self._split("val", chain.from_iterable(each))
+            train = validation.keep_out(chain(leftover, parts), tally)
+            if settings.train_tokens is not None:
+                train = _up_to(train, settings.train_tokens, drop_unused, f"{key}.train_tokens")
+            splits["train"] = self._split("train", train)
+        tally.kept += splits["train"]["documents"]
+        if splits["train"]["documents"] == 0:
+            raise CorpusmillError(
+                f"params.yaml: {key}.validation_tokens is {settings.validation_tokens}, which leaves nothing "
+                "to train on. Lower it, or give it more text."
+            )
+        return splits
+
+    def _split(self, name: str, parts: Iterable[StreamPart]) -> dict[str, Any]:
+        def recorded() -> Iterator[StreamPart]:
             for part in parts:
                 self.append_origins(part.origins.select(ORIGINS.names))
-                self.unknown_tokens[name] += count_unknown(self.tokenizer, part.documents.ids)
+                self.unknown_tokens[name] += count_unknown(self.encoder.tokenizer, part.documents.ids)
                 yield part
                 del part
 
         return self._write(name, recorded())
 
-    def held_out(self, documents: Snapshot, name: str, encoder: ShardEncoder) -> dict[str, Any]:
-        (self.folder / "held_out").mkdir(exist_ok=True)
+    def held_out(self, documents: Snapshot, name: str) -> dict[str, Any]:
+        """Write one held-out source by itself, for a loss by domain."""
+        (self.shards.path / "held_out").mkdir(exist_ok=True)
         tally = Tally()
-        entry = self._write(f"held_out/{name}", encoder.parts(documents, Screen(), tally, name))
+        entry = self._write(f"held_out/{name}", self.encoder.parts(documents, Screen(), tally, name))
         return entry | {"dropped": tally.as_metrics()["dropped"]}
 
-    def _write(self, name: str, parts: Iterable[Stream]) -> dict[str, Any]:
-        format, digest = FORMATS[self.layout.format], hashlib.sha256()
-        counts = {"documents": 0, "tokens": 0}
+    def _write(self, name: str, parts: Iterable[StreamPart]) -> dict[str, Any]:
+        format, digest = self.encoder.format, hashlib.sha256()
+        counts = Counter(documents=0, tokens=0)
 
-        def counted() -> Iterator[Stream]:
+        def counted() -> Iterator[StreamPart]:
             for part in parts:
-                for key, count in part.as_metrics().items():
-                    counts[key] += count
+                counts.update(part.counts())
                 if not format.header_bytes:  # hashing here overlaps with the workers' encoding
                     digest.update(part.documents.ids.data)
                 yield part
                 del part
 
-        files = format.write(self.layout, self.folder, name, counted())
+        files = format.write(self.shards, name, counted())
         if not format.header_bytes and len(files["files"]) == 1:
             self.checksums[files["files"][0]] = digest.hexdigest()
-        return counts | files
+        return {**counts, **files}
+
+
+def _up_to(
+    parts: Iterator[StreamPart], budget: int, take_rest: Callable[[StreamPart], None], setting: str
+) -> Iterator[StreamPart]:
+    """Yield documents up to and with the one that reaches the budget, and pass on the rest of its part."""
+    spent = 0
+    for part in parts:
+        if spent + len(part.documents.ids) >= budget:
+            count = int(np.searchsorted(part.documents.offsets, budget - spent))
+            take_rest(part.take(np.arange(count, len(part.documents))))
+            yield part.take(np.arange(count))
+            return
+        spent += len(part.documents.ids)
+        yield part
+        del part
+    raise budget_missed(setting, budget, spent, "tokens")
+
+
+class _ValidationDigests:
+    """The digests of the validation documents. Both methods count what they are given as read."""
+
+    def __init__(self) -> None:
+        self._digests: set[bytes] = set()
+        self._lengths: set[int] = set()
+
+    def remember(self, parts: Iterator[StreamPart], tally: Tally) -> Iterator[StreamPart]:
+        """Record the documents as they pass."""
+        for part in parts:
+            tally.read += len(part.documents)
+            self._digests.update(digests(part.documents.ids, part.documents.offsets))
+            self._lengths.update(part.documents.lengths.tolist())
+            yield part
+            del part
+
+    def keep_out(self, parts: Iterator[StreamPart], tally: Tally) -> Iterator[StreamPart]:
+        """Drop the copies of recorded documents. Only those of a recorded length are hashed."""
+        lengths = np.array(sorted(self._lengths), np.int64)
+        for part in parts:
+            rows = np.flatnonzero(np.isin(part.documents.lengths, lengths))
+            suspects = part.documents.take(rows)
+            copies = rows[[digest in self._digests for digest in digests(suspects.ids, suspects.offsets)]]
+            tally.read += len(part.documents)
+            tally.drop("copy_of_validation", len(copies))
+            yield part.take(np.delete(np.arange(len(part.documents)), copies)) if len(copies) else part
+            del part, suspects
 
 
 def _checksums(folder: Path, known: dict[str, str], label: str) -> dict[str, str]:
+    """Return the SHA-256 of every file in the folder, reading only the ones that are not `known`."""
+
     def sha256(name: str) -> str:
         with (folder / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
@@ -292,45 +272,68 @@ def _nothing_left(source: Snapshot, tokenizer: Tokenizer, tally: Tally, setting:
     return all_held_out(source.name)
 
 
-def _up_to(
-    parts: Iterator[Stream], budget: int, take_rest: Callable[[Stream], None], setting: str
-) -> Iterator[Stream]:
-    """Documents up to and with the one that reaches the budget. The rest of its part goes to `take_rest`."""
-    spent = 0
-    for part in parts:
-        if spent + len(part.documents.ids) >= budget:
-            count = int(np.searchsorted(part.documents.offsets, budget - spent))
-            take_rest(part.take(np.arange(count, len(part.documents))))
-            yield part.take(np.arange(count))
-            return
-        spent += len(part.documents.ids)
-        yield part
-        del part
-    raise budget_missed(setting, budget, spent, "tokens")
+@dataclass(frozen=True)
+class _ShardEncoder:
+    """The step from a source's pieces to delimited ids, without the held-out documents."""
+
+    tokenizer: Tokenizer
+    format: ShardFormat
+    chats: ChatDocuments | None
+
+    def parts(
+        self, source: Snapshot, screen: Screen, tally: Tally, label: str
+    ) -> Generator[StreamPart, None, None]:
+        """Yield each piece's documents. `tally` counts the ones left out, as read and as dropped."""
+        holds_gil = self.chats is not None and self.chats.holds_gil
+        encode = partial(self._encode, source.name, screen)
+        encoded = source.map(partial(_unless_among, _huge_pieces(source), encode), label, holds_gil=holds_gil)
+        with closing(encoded):
+            for piece, result in zip(source.pieces, encoded, strict=True):
+                part, drops = result or encode(piece)  # a huge piece is encoded here, alone, to save memory
+                tally.add(drops)
+                if len(part.documents):
+                    yield part
+                del part  # free its ids before the next piece is encoded
+
+    def _encode(self, source: str, screen: Screen, piece: Piece) -> tuple[StreamPart, Tally]:
+        drops = Tally()
+        is_plain = screen.held is None and self.chats is None
+        table = piece.read([*(["text"] if is_plain else COMPARED), "file", "line", MIXED_FROM])
+        if table[MIXED_FROM].null_count:  # not from a mix
+            table = table.drop_columns([MIXED_FROM])
+        likeness = screen.of_documents(table)
+        count_drops(likeness, drops)
+        table = rows_of(table, np.flatnonzero(~is_dropped(likeness)))
+        dtype, before = self.format.dtype(self.tokenizer.vocab_size), self.format.delimiter_first
+        if self.chats is None:
+            documents = self.tokenizer.encode_delimited(table["text"], dtype, before=before)
+        else:
+            rows, encoded = self.chats.documents(table, drops)
+            table = rows_of(table, rows)
+            documents = encoded.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
+        origins = origins_of(source, table, documents.lengths)
+        if self.format.needs_text:
+            origins = origins.append_column("text", table["text"])
+        part = StreamPart(documents, origins)
+        # Text in another script is only a delimiter to a vocab bundle.
+        if len(rows := np.flatnonzero(documents.lengths > 1)) < len(documents):
+            drops.drop("no_tokens", len(documents) - len(rows))
+            part = part.take(rows)
+        drops.read = drops.dropped.total()
+        return part, drops
 
 
-class _Validation:
-    """Fingerprints of the validation documents. It counts each document that passes as read."""
+def _huge_pieces(source: Snapshot) -> set[Path]:
+    """Find the pieces that a very long document makes several times the usual size."""
+    huge = set[Path]()
+    # The histogram's last entry counts the longest documents, which are shorter than this power of two.
+    if 2 ** len(source.manifest.get("length_histogram", ())) > _HUGE_BYTES:
+        for piece in source.pieces:
+            with suppress(OSError, pa.ArrowException):  # reading the piece gives the better error
+                if pq.read_metadata(piece.path).row_group(0).total_byte_size > _HUGE_BYTES:
+                    huge.add(piece.path)
+    return huge
 
-    def __init__(self) -> None:
-        self._digests: set[bytes] = set()
-        self._lengths: set[int] = set()
 
-    def remember(self, parts: Iterator[Stream], tally: Tally) -> Iterator[Stream]:
-        for part in parts:
-            tally.read += len(part.documents)
-            self._digests.update(digests(part.documents.ids, part.documents.offsets))
-            self._lengths.update(part.documents.lengths.tolist())
-            yield part
-            del part
-
-    def keep_out(self, parts: Iterator[Stream], tally: Tally) -> Iterator[Stream]:
-        lengths = np.array(sorted(self._lengths), np.int64)
-        for part in parts:
-            rows = np.flatnonzero(np.isin(part.documents.lengths, lengths))
-            suspects = part.documents.take(rows)
-            copies = rows[[digest in self._digests for digest in digests(suspects.ids, suspects.offsets)]]
-            tally.read += len(part.documents)
-            tally.drop("copy_of_validation", len(copies))
-            yield part.take(np.delete(np.arange(len(part.documents)), copies)) if len(copies) else part
-            del part, suspects
+def _unless_among(paths: set[Path], work: Callable[[Piece], Result], piece: Piece) -> Result | None:
+    return None if piece.path in paths else work(piece)

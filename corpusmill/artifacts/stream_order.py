@@ -1,74 +1,173 @@
-"""Read and write a stream's .pt file and its origins, some documents at a time."""
+"""Repeat and shuffle a stream through temporary files, so that memory does not grow with the stream."""
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.artifacts.streams import Stream, document_parts
-from corpusmill.artifacts.token_files import Stored, pt_writer
-from corpusmill.core.arrays import Ids, offsets_of, to_arrow, to_numpy
-from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.files import require
-from corpusmill.core.origins import ORIGINS, open_origins, origins_writer
+from corpusmill.artifacts.streams import PART_TOKENS, StreamPart, TokenStream
+from corpusmill.core.arrays import Ids, Ragged, random_numbers, text_buffers, texts_from, to_arrow, to_numpy
+from corpusmill.core.errors import warn
+from corpusmill.core.origins import ORIGINS
 from corpusmill.core.spool import Buckets, bucket_bytes, rebatched, temporary_buckets
 from corpusmill.core.terminal import progress
-from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
-# MERGED Shuffle single tokens into the order of `torch.randperm`, without torch and a block at a time.
-#
-# `randperm` goes through the positions and swaps each with a random partner. Swaps within a block are done
-# in memory. A swap with another block becomes a request in that block's file, "put this token there", and
-# the token that it displaces comes back as a reply. A block answers requests in the order of their swaps.
+_DOCUMENTS = ORIGINS.append(pa.field("ids", pa.large_string()))  # as bytes, which Arrow copies fastest
+_KEYED = _DOCUMENTS.append(pa.field("key", pa.uint64()))
 
 # From this many positions on, torch draws 64 bits for each, and its partner is an earlier one.
 MANY_TOKENS = (2**32 - 1) // 20
-
 _REQUESTS = pa.schema([("place", pa.int32()), ("token", pa.int32()), ("reply_to", pa.int64())])
 _REPLIES = pa.schema([("place", pa.int32()), ("token", pa.int32())])  # a place counts from its block's start
 _BYTES_PER_SWAP = 8
+_ID_BYTES = 4
 
 
-@contextmanager
-def token_shuffler(append: Callable[[Ids], object], seed: int) -> Iterator[Callable[[Ids], object]]:
-    """Yield a function that takes ids. When the block ends, `append` gets them all, shuffled."""
+def repeat_sources(streams: Mapping[str, TokenStream], repeats: Mapping[str, int]) -> TokenStream:
+    """Join the sources' streams in order, each as often as `repeats` says. Each is encoded only once."""
+    parts = (part for name, stream in streams.items() for part in _repeated(stream, repeats[name], name))
+    size = sum(stream.expected_bytes * repeats[name] for name, stream in streams.items())
+    return TokenStream(parts, size, {"sources": {name: stream.counts for name, stream in streams.items()}})
+
+
+def _repeated(stream: TokenStream, times: int, name: str) -> Iterator[StreamPart]:
+    """Yield the parts, and then replay them from disk. Of the counts, only `tokens` includes the repeats."""
+    tokens = 0
+    with temporary_buckets(_DOCUMENTS) as saved:
+        for part in stream.parts:
+            tokens += len(part.documents.ids)
+            if times > 1 and len(part.documents):
+                saved.append(0, _as_rows(part))
+            yield part
+        stream.counts.update(repeats=times, tokens=times * tokens)
+        with progress(f"repeating {name}", total=(times - 1) * stream.counts["kept"]) as bar:
+            for _ in range(times - 1):
+                for rows in saved.read(0):
+                    yield _as_part(rows)
+                    bar.update(len(rows))
+
+
+def shuffle_documents(stream: TokenStream, eos_id: int, seed: int) -> TokenStream:
+    """Shuffle whole documents. A base's unfinished last one stays last, so that it runs into no other."""
+    return replace(stream, parts=_shuffled_parts(stream.parts, eos_id, seed, size=stream.expected_bytes))
+
+
+def _shuffled_parts(
+    parts: Iterable[StreamPart], eos_id: int, seed: int, *, size: int
+) -> Iterator[StreamPart]:
+    """Sort about `size` bytes of documents by random keys. Only the memory depends on `size`.
+
+    Each bucket on disk gets a range of keys, and is sorted alone.
+    """
+    at_once = bucket_bytes(size)
+    bucket_count, count = size // at_once + 1, 0
+    # A document without the end-of-text id goes last if it is the only one, so two keys are enough to know.
+    unfinished_keys: list[int] = []
+
+    def keyed() -> Iterator[pa.RecordBatch]:
+        nonlocal count
+        for part in (part for part in parts if len(part.documents)):
+            keys = random_numbers(seed, "quality", len(part.documents), start=count)
+            count += len(keys)
+            is_unfinished = part.documents.ids[part.documents.offsets[1:] - 1] != eos_id
+            unfinished_keys.extend(keys[is_unfinished][: 2 - len(unfinished_keys)])
+            yield _as_rows(part).append_column("key", to_arrow(keys))
+
+    with temporary_buckets(_KEYED) as buckets:
+        for rows in rebatched(keyed(), at_once):
+            # The upper half of a key, as a fraction of 2**32, chooses its bucket.
+            buckets.scatter(rows, (to_numpy(rows["key"]) >> 32).astype(np.int64) * bucket_count >> 32)
+        last: list[StreamPart] = []
+        with progress("shuffling documents", total=count) as bar:
+            for bucket in range(bucket_count):
+                if not (batches := list(buckets.drain(bucket))):
+                    continue
+                rows = pa.concat_batches(batches)
+                keys = to_numpy(rows["key"])
+                order = np.argsort(keys)  # no two are equal
+                if len(unfinished_keys) == 1 and (is_last := keys[order] == unfinished_keys[0]).any():
+                    last, order = [_as_part(rows.take(to_arrow(order[is_last])))], order[~is_last]
+                yield _as_part(rows.take(to_arrow(order)))
+                bar.update(len(rows))
+        yield from last
+
+
+def _as_rows(part: StreamPart) -> pa.RecordBatch:
+    ids = texts_from(
+        np.ascontiguousarray(part.documents.ids, np.int32).view(np.uint8), _ID_BYTES * part.documents.offsets
+    )
+    return pa.RecordBatch.from_arrays(
+        [*(column.combine_chunks() for column in part.origins.columns), ids], _DOCUMENTS.names
+    )
+
+
+def _as_part(rows: pa.RecordBatch) -> StreamPart:
+    data, offsets = text_buffers(rows["ids"])
+    return StreamPart(
+        Ragged(data.view(np.int32), offsets // _ID_BYTES), pa.Table.from_batches([rows.select(ORIGINS.names)])
+    )
+
+
+def shuffle_tokens(stream: TokenStream, seed: int) -> TokenStream:
+    """Shuffle single tokens into the order of `torch.randperm`. The origins keep the earlier order."""
+    warn("quality.shuffle is `tokens`, which destroys the text. Use `documents` unless this is a control.")
+    return replace(stream, reorder_tokens=partial(_shuffled_ids, seed=seed))
+
+
+def token_permutation(count: int, seed: int) -> Ids:
+    """Return the order of `shuffle_tokens`: position `i` holds the token that was at `order[i]`."""
+    order = np.zeros(count, np.int64)
+    # The shuffle moves 32 bits at a time, so the positions of a longer stream go through it in two halves.
+    for shift in range(0, (count - 1).bit_length(), 32):
+        starts = range(0, count, PART_TOKENS)
+        bits = (np.arange(start, min(start + PART_TOKENS, count)) >> shift for start in starts)
+        done = 0
+        for block in _shuffled_ids(bits, seed):
+            order[done : done + len(block)] |= block.view(np.uint32).astype(np.int64) << shift
+            done += len(block)
+    return order
+
+
+def _shuffled_ids(parts: Iterable[Ids], seed: int) -> Iterator[Ids]:
     with (
         tempfile.TemporaryFile() as file,
         temporary_buckets(_REQUESTS) as requests,
         temporary_buckets(_REPLIES) as replies,
     ):
-        yield lambda ids: file.write(np.ascontiguousarray(ids, np.int32).data)
-        shuffle = _Shuffle(file, seed, requests, replies)
+        for ids in parts:
+            file.write(np.ascontiguousarray(ids, np.int32).data)
+        shuffle = _TokenShuffle(file, seed, requests, replies)
         with progress("shuffling tokens", total=2 * shuffle.count, unit="swap") as bar:
             for block in shuffle.blocks:
                 bar.update(shuffle.swap(block))
             for block in shuffle.blocks:
-                append(tokens := shuffle.finish(block))
+                yield (tokens := shuffle.finish(block))
                 bar.update(len(tokens))
 
 
-def token_permutation(count: int, seed: int) -> Ids:
-    """The order of `shuffle: tokens`: position `i` holds the token that was at `order[i]`."""
-    import torch
+class _TokenShuffle:
+    """The swaps of `torch.randperm`, done without torch on a file of ids, a block at a time.
 
-    return torch.randperm(count, generator=torch.Generator().manual_seed(seed)).numpy()
+    `randperm` goes through the positions and swaps each with a random partner. Swaps within a block are done
+    in memory. A swap with another block becomes a request in that block's file, "put this token there", and
+    the token that it displaces comes back as a reply. A block answers requests in the order of their swaps.
 
-
-class _Shuffle:
-    """Call `swap` on every block in order, and then `finish` on every block in order."""
+    Call `swap` on every block in order, and then `finish` on every block in order.
+    """
 
     def __init__(self, file: BinaryIO, seed: int, requests: Buckets, replies: Buckets) -> None:
-        self.count = file.tell() // 4
+        self.count = file.tell() // _ID_BYTES
         self._size = bucket_bytes(_BYTES_PER_SWAP * self.count) // _BYTES_PER_SWAP
         self.blocks = range(-(-self.count // self._size))
         self._file, self._requests, self._replies = file, requests, replies
-        self._twister = np.random.RandomState(seed % 2**32)  # torch's generator; NumPy never changes this one
+        self._generator = np.random.RandomState(seed % 2**32)  # MT19937, as in torch. NumPy never changes it
 
     def swap(self, block: int) -> int:
+        """Make a block's own swaps, send its requests, and return its length."""
         tokens, start = self._read(block), block * self._size
         places: Ids = np.arange(len(tokens))
         if self.count < MANY_TOKENS:
@@ -87,11 +186,12 @@ class _Shuffle:
             sent = tokens[is_far]  # a reply will take its place, wherever later swaps move that
             tokens[ends_at] = tokens.copy()
         self._send(self._requests, start + partners[is_far], sent, start + ends_at[is_far])
-        self._file.seek(4 * start)
+        self._file.seek(_ID_BYTES * start)
         self._file.write(tokens.data)
         return len(tokens)
 
     def finish(self, block: int) -> Ids:
+        """Apply the replies and requests that a block still has, and return its final ids."""
         tokens = self._read(block)
         for replies in self._replies.drain(block):
             tokens[to_numpy(replies["place"])] = to_numpy(replies["token"])
@@ -99,11 +199,11 @@ class _Shuffle:
         return tokens
 
     def _draws(self, count: int) -> Ids:
-        return self._twister.randint(2**32, size=count, dtype=np.uint32)
+        return self._generator.randint(2**32, size=count, dtype=np.uint32)
 
     def _read(self, block: int) -> Ids:
-        self._file.seek(4 * block * self._size)
-        return np.frombuffer(self._file.read(4 * self._size), np.int32).copy()
+        self._file.seek(_ID_BYTES * block * self._size)
+        return np.frombuffer(self._file.read(_ID_BYTES * self._size), np.int32).copy()
 
     def _answer(self, block: int, tokens: Ids) -> None:
         for requests in rebatched(self._requests.drain(block), _BYTES_PER_SWAP * self._size):
@@ -118,7 +218,7 @@ class _Shuffle:
 
 
 def _order_after(partners: Ids) -> Ids:
-    """What each place holds after place 0, 1, ... swaps with its partner, which is itself or later.
+    """Return what each place holds after place 0, 1, ... swaps with its partner, itself or a later one.
 
     [2, 2, 2] -> [2, 0, 1]
     """
@@ -144,75 +244,3 @@ def _exchange(values: Ids, places: Ids, new: Ids) -> Ids:
     displaced: Ids = np.empty_like(old)
     displaced[order] = old
     return displaced
-
-
-# Arrow's default for a row group, so that origins written in parts have the bytes of those written at once.
-GROUP_ROWS = 1 << 20
-
-
-def recorded_parts(tokens: "Stored | Ids", origins_path: Path) -> Iterator[Stream]:
-    """The documents of a stream that we wrote, whose origins give their lengths."""
-    start = 0
-    with open_origins(require(origins_path)) as (file, _):
-        lengths = file.iter_batches(columns=["tokens"], use_threads=False)
-        if (recorded := sum(int(to_numpy(batch["tokens"]).sum()) for batch in lengths)) != len(tokens):
-            raise CorpusmillError(
-                f"{origins_path.as_posix()} describes {recorded:,} tokens, but its stream has "
-                f"{len(tokens):,} tokens. Rebuild both with `dvc repro`, or, if the stream is your own, "
-                "move it to another path and name that in quality.base."
-            )
-        for batch in file.iter_batches(use_threads=False):
-            origins, first = pa.Table.from_batches([batch]).replace_schema_metadata(None), 0
-            offsets = start + offsets_of(to_numpy(origins["tokens"]))
-            for documents in document_parts(tokens, offsets):
-                yield Stream(documents, origins.slice(first, len(documents)))
-                first += len(documents)
-            start = int(offsets[-1])
-
-
-def write_parts(
-    path: Path,
-    origins_path: Path,
-    parts: Iterable[Stream],
-    tokenizer: Tokenizer,
-    *,
-    setting: str,
-    about: dict[str, Any],
-    token_seed: int | None = None,
-) -> dict[str, int]:
-    """Write the stream and its origins, and return their metrics. `setting` names the tokenizer.
-
-    `token_seed` shuffles the single tokens. The origins then describe the stream before that.
-    """
-    documents = tokens = unknown = 0
-    with ExitStack() as stack:
-        append_origins = stack.enter_context(_grouped_origins(origins_path, about))
-        append: Callable[[Ids], object] = stack.enter_context(pt_writer(path))
-        if token_seed is not None:
-            append = stack.enter_context(token_shuffler(append, token_seed))
-        for part in parts:
-            append(part.documents.ids)
-            append_origins(part.origins)
-            documents, tokens = documents + len(part.documents), tokens + len(part.documents.ids)
-            unknown += count_unknown(tokenizer, part.documents.ids)
-    warn_of_unknown(tokenizer, unknown, tokens, setting)
-    return {"documents": documents, "tokens": tokens, "unknown_tokens": unknown}
-
-
-@contextmanager
-def _grouped_origins(path: Path, about: dict[str, Any]) -> Iterator[Callable[[pa.Table], None]]:
-    """Origins wait on disk, where they keep no ids alive, and are written in full row groups at the end."""
-    count = 0
-
-    def append(origins: pa.Table) -> None:
-        nonlocal count
-        for rows in origins.to_batches():
-            while len(rows):
-                head = rows.slice(0, GROUP_ROWS - count % GROUP_ROWS)
-                groups.append(count // GROUP_ROWS, head)
-                count, rows = count + len(head), rows.slice(len(head))
-
-    with temporary_buckets(ORIGINS) as groups, origins_writer(path, **about) as write:
-        yield append
-        for group in range(-(-count // GROUP_ROWS)):
-            write(pa.Table.from_batches(groups.drain(group), ORIGINS))

@@ -1,8 +1,16 @@
-"""Build token streams: documents end to end, each followed by the end-of-text id."""
+"""Build token streams: documents end to end, each followed by the end-of-text id.
 
+Every step is lazy. A stream passes through memory a part at a time, when `save_stream` writes it.
+The steps that repeat and shuffle a stream are in `stream_order.py`.
+"""
+
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,39 +18,199 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
-from corpusmill.artifacts.token_files import Stored
+from corpusmill.artifacts.token_files import FileIds, read_stream, write_stream
+from corpusmill.core import layout
 from corpusmill.core.arrays import (
     Ids,
     Ragged,
     as_text_array,
     digests,
     offsets_of,
-    permutation,
-    random_numbers,
     text_buffers,
-    texts_from,
     to_arrow,
     to_numpy,
 )
 from corpusmill.core.documents import WHOLE_FILE, Tally
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.origins import ORIGINS, origins_of
+from corpusmill.core.files import require
+from corpusmill.core.origins import ORIGINS, open_origins, origins_of, origins_writer
 from corpusmill.core.parallel import ordered_map
-from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.core.spool import bucket_bytes, rebatched, temporary_buckets
+from corpusmill.core.snapshots import Piece, Snapshot, open_source
+from corpusmill.core.spool import temporary_buckets
 from corpusmill.core.terminal import progress
-from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, Screen, count_drops, is_dropped
-from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.matching.held_out import HeldOut, Screen, all_held_out, count_drops, is_dropped
+from corpusmill.settings.artifacts import CommunicationSettings, QualitySettings
+from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
-# MERGED Remember which texts have been seen, in 16 bytes each. A Python set takes six times that.
+BLOCK_TOKENS = 8192  # the unit of shuffling where a base has no end-of-text ids
+PART_TOKENS = 1 << 20  # read from a file at a time
+GROUP_ROWS = 1 << 20  # Arrow's default, so origins written in parts have the bytes of those written at once
+_ORIGIN_BYTES = 100  # about what a document takes beside its ids
+
+_Step = Callable[[pa.Table, Tally], pa.Table]  # changes one piece's documents, and counts what it drops
+
+
+@dataclass(frozen=True)
+class StreamPart:
+    """Consecutive documents of a stream or a shard set, as ids with their delimiters."""
+
+    documents: Ragged
+    origins: pa.Table  # a row for each document
+
+    def take(self, rows: ArrayLike) -> "StreamPart":
+        """Return the documents at these indices."""
+        return StreamPart(self.documents.take(rows), self.origins.take(to_arrow(np.asarray(rows, np.int64))))
+
+    def counts(self) -> dict[str, int]:
+        """Count the documents and the tokens."""
+        return {"documents": len(self.documents), "tokens": len(self.documents.ids)}
+
+
+@dataclass(frozen=True)
+class TokenStream:
+    """A stream that has yet to be read, and can be read once."""
+
+    parts: Iterator[StreamPart]
+    expected_bytes: int  # a rough size, from which a shuffle plans its memory
+    counts: dict[str, Any]  # its metrics, which are complete once all parts are read
+    reorder_tokens: Callable[[Iterator[Ids]], Iterator[Ids]] = iter  # moves the ids, and not their origins
+
+    def __add__(self, other: "TokenStream") -> "TokenStream":
+        size = self.expected_bytes + other.expected_bytes
+        return TokenStream(chain(self.parts, other.parts), size, self.counts | other.counts)
+
+
+def read_documents(repeats: Mapping[str, int], held_out: HeldOut) -> "LazyDocuments":
+    """Open each source whose count is not 0. Its held-out documents will be left out."""
+    return LazyDocuments([open_source(name) for name, times in repeats.items() if times], held_out)
+
+
+@dataclass(frozen=True)
+class LazyDocuments:
+    """The documents of some sources, and the steps that workers will run on each piece of them."""
+
+    sources: Sequence[Snapshot]
+    held_out: HeldOut
+    steps: tuple[_Step, ...] = ()
+    drops_repeats: bool = False
+
+    def sample(self) -> list[str]:
+        """Return some texts of each source, on which a tokenizer's engine can be checked."""
+        return [text for source in self.sources for text in source.sample()]
+
+    def drop_short(self, min_chars: int) -> "LazyDocuments":
+        """Drop the documents of fewer than `min_chars` characters."""
+        return replace(self, steps=(*self.steps, partial(_drop_short, min_chars)))
+
+    def cut(self, max_chars: int | None) -> "LazyDocuments":
+        """Cut each document to `max_chars` characters, and drop it if what is left is like held-out text."""
+        if max_chars is None:
+            return self
+        return replace(self, steps=(*self.steps, partial(_cut, max_chars, self.held_out.screen)))
+
+    def add_file_headers(self) -> "LazyDocuments":
+        """Start each document that is a whole file with the file's name."""
+        return replace(self, steps=(*self.steps, _add_file_headers))
+
+    def drop_repeats(self) -> "LazyDocuments":
+        """Drop a document whose final text equals an earlier one's, in any of the sources."""
+        return replace(self, drops_repeats=True)
+
+    def encode_with_eos(self, tokenizer: Tokenizer) -> dict[str, TokenStream]:
+        """Encode each document and end it with the end-of-text id. Return a stream for each source."""
+        seen, streams = SeenDigests(), {}
+        for source in self.sources:
+            counts: dict[str, Any] = {}
+            # An id takes four bytes, and stands for about four bytes of text.
+            size = source.manifest["text_bytes"] + _ORIGIN_BYTES * len(source)
+            streams[source.name] = TokenStream(self._parts(source, tokenizer, seen, counts), size, counts)
+        return streams
+
+    def _parts(
+        self, source: Snapshot, tokenizer: Tokenizer, seen: "SeenDigests", counts: dict[str, Any]
+    ) -> Iterator[StreamPart]:
+        """Yield one source's parts, and then fill `counts`. Repeats depend on the order, so they go here."""
+        tally = Tally()
+        encode = partial(_encode_piece, source.name, tokenizer, self.steps, self.drops_repeats)
+        for drops, encoded in self.held_out.keep_out(source, tally).map(encode, source.name):
+            tally.add(drops)
+            if encoded is None:
+                continue
+            part, hashes, was_cut = encoded
+            # Text in another script is only a delimiter to a vocab bundle.
+            kept = np.flatnonzero(part.documents.lengths > 1)
+            tally.drop("no_tokens", len(part.documents) - len(kept))
+            if self.drops_repeats:
+                is_new = seen.add([hashes[row] for row in kept.tolist()])
+                tally.drop("duplicate", len(kept) - int(is_new.sum()))
+                kept = kept[is_new]
+            tally.kept += len(kept)
+            tally.note("cut", int(was_cut[kept].sum()))
+            yield part if len(kept) == len(part.documents) else part.take(kept)
+        counts |= tally.as_metrics()
+
+
+def _encode_piece(
+    source: str, tokenizer: Tokenizer, steps: Sequence[_Step], with_digests: bool, piece: Piece
+) -> tuple[Tally, tuple[StreamPart, list[bytes], Ids] | None]:
+    """Run the steps on a piece and encode what is left, if anything is. This runs on a worker.
+
+    Beside the ids, return the digests of the texts, and 1 for each text that was cut.
+    """
+    table = piece.read(["text", "file", "line"])
+    tally = Tally(read=len(table))
+    for step in steps:
+        if len(table := step(table, tally)) == 0:
+            return tally, None
+    texts = as_text_array(table["text"])
+    documents = tokenizer.encode(texts).delimited(tokenizer.eos_id)
+    part = StreamPart(documents, origins_of(source, table, documents.lengths))
+    was_cut = to_numpy(table["was_cut"]) if "was_cut" in table.column_names else np.zeros(len(table), int)
+    return tally, (part, digests(*text_buffers(texts)) if with_digests else [], was_cut)
+
+
+def _drop_short(min_chars: int, table: pa.Table, tally: Tally) -> pa.Table:
+    rows = np.flatnonzero(to_numpy(pc.utf8_length(table["text"])) >= min_chars)
+    tally.drop("too_short", len(table) - len(rows))
+    return rows_of(table, rows)
+
+
+def _cut(max_chars: int, screen: Screen, table: pa.Table, tally: Tally) -> pa.Table:
+    characters = to_numpy(pc.utf8_length(table["text"]))
+    texts = pc.utf8_slice_codeunits(as_text_array(table["text"]), 0, min(max_chars, int(characters.max())))
+    table = _with_texts(table, texts).append_column(
+        "was_cut", to_arrow((characters > max_chars).view(np.uint8))
+    )
+    count_drops(likeness := screen.of_texts(texts), tally)
+    return rows_of(table, np.flatnonzero(~is_dropped(likeness)))
+
+
+def _add_file_headers(table: pa.Table, tally: Tally) -> pa.Table:
+    headers = [
+        f"\n\n# === FILE: {file} ===\n\n" if line == WHOLE_FILE else ""
+        for file, line in zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True)
+    ]
+    texts = pc.binary_join_element_wise(as_text_array(headers), table["text"], as_text_array([""])[0])
+    return _with_texts(table, texts)
+
+
+def _with_texts(table: pa.Table, texts: pa.Array) -> pa.Table:
+    return table.set_column(table.column_names.index("text"), "text", texts)
+
+
+def rows_of(table: pa.Table, rows: Ids) -> pa.Table:
+    """Return these rows of a table, which are in order. If they are all of them, nothing is copied."""
+    return table if len(rows) == len(table) else table.take(to_arrow(np.asarray(rows, np.int64)))
 
 
 class SeenDigests:
+    """A set of digests that takes 16 bytes for each. A Python set takes six times that."""
+
     def __init__(self) -> None:
         self._runs: list[NDArray[np.bytes_]] = []  # each is sorted, and at least twice as long as the next
 
     def add(self, digests: list[bytes]) -> NDArray[np.bool_]:
-        """Take 128-bit digests, and say which of them come for the first time."""
+        """Add 128-bit digests, and return whether each of them comes for the first time."""
         run, rows = np.unique(np.frombuffer(b"".join(digests), "S16"), return_index=True)
         for earlier in self._runs:
             unseen = earlier.take(np.searchsorted(earlier, run), mode="clip") != run
@@ -57,135 +225,66 @@ class SeenDigests:
         return is_new
 
 
-# MERGED Token streams: documents end to end, each followed by the end-of-text id.
-#
-# The stages take a stream in parts, so that they never hold it all. The functions at the end of this file
-# work on whole streams in memory, and the first release's stage scripts call them.
+def read_base(file: str, tokenizer: Tokenizer, held_out: HeldOut) -> TokenStream:
+    """Read a .pt file as a stream of documents: the output of `communication`, or a user's own."""
+    path, tally, counts = Path(file), Tally(), dict[str, Any]()
+    tokens = read_stream(path, tokenizer)
+    if path == layout.COMMUNICATION:
+        parts = recorded_parts(tokens, layout.origins_path(path))
+    else:
+        parts = split_parts(tokens, tokenizer.eos_id, layout.portable(path))
+        if held_out:
+            parts = _without_held_out(parts, tokenizer, held_out, tally)
 
-BLOCK_TOKENS = 8192  # the unit of shuffling where a base has no end-of-text ids
-PART_TOKENS = 1 << 20  # read from a file at a time
+    def counted() -> Iterator[StreamPart]:
+        totals = Counter[str]()
+        with progress("base", total=len(tokens), unit="token") as bar:
+            for part in parts:
+                totals.update(part.counts())
+                bar.update(len(part.documents.ids))
+                yield part
+        counts.update(totals)
+        if tally.read:
+            counts.update(tally.as_metrics())
 
-
-@dataclass(frozen=True)
-class Stream:
-    documents: Ragged
-    origins: pa.Table  # a row for each document
-
-    @classmethod
-    def join(cls, parts: Sequence["Stream"]) -> "Stream":
-        origins = pa.concat_tables([part.origins for part in parts])
-        return cls(Ragged.concatenate([part.documents for part in parts]), origins)
-
-    def take(self, rows: ArrayLike) -> "Stream":
-        return Stream(self.documents.take(rows), self.origins.take(to_arrow(np.asarray(rows, np.int64))))
-
-    def without_empty(self, tally: Tally) -> "Stream":
-        """Less the documents that are only a delimiter, as text in another script is for a vocab bundle."""
-        rows = np.flatnonzero(self.documents.lengths > 1)
-        tally.drop("no_tokens", len(self.documents) - len(rows))
-        return self if len(rows) == len(self.documents) else self.take(rows)
-
-    def is_finished(self, eos_id: int) -> NDArray[np.bool_]:
-        """Whether each document ends with the end-of-text id, which a user's own stream may lack."""
-        return np.equal(self.documents.ids[self.documents.offsets[1:] - 1], eos_id)
-
-    def as_metrics(self) -> dict[str, int]:
-        return {"documents": len(self.documents), "tokens": len(self.documents.ids)}
+    return TokenStream(counted(), path.stat().st_size, {"base": counts})
 
 
-def distinct_parts(
-    source: Snapshot,
-    tally: Tally,
-    *,
-    tokenizer: Tokenizer,
-    remember: Callable[[list[bytes]], NDArray[np.bool_]],
-    min_chars: int,
-    max_chars: int | None,
-    held_out: HeldOut = NOTHING_HELD_OUT,
-) -> Iterator[Stream]:
-    """The source's documents, less the held-out, the short, the empty and the copies.
-
-    `remember` takes the texts' digests, and says which of them it has not seen before.
-    """
-    encode = partial(
-        _encode_cut, source.name, tokenizer, max_chars, held_out.screen if max_chars else Screen()
-    )
-    for stream, characters, hashes, likeness in held_out.keep_out(source, tally).map(encode, source.name):
-        count_drops(likeness, tally)
-        kept: Ids = np.flatnonzero(~is_dropped(likeness))
-        kept = _passing(kept, characters[kept] >= min_chars, "too_short", tally)
-        kept = _passing(kept, stream.documents.lengths[kept] > 1, "no_tokens", tally)
-        kept = _passing(kept, remember([hashes[row] for row in kept.tolist()]), "duplicate", tally)
-        tally.read += len(hashes)
-        tally.kept += len(kept)
-        tally.note("cut", int((characters[kept] > (max_chars or np.inf)).sum()))
-        yield stream if len(kept) == len(hashes) else stream.take(kept)
+def recorded_parts(tokens: FileIds, origins_path: Path) -> Iterator[StreamPart]:
+    """Yield the documents of a stream that a stage wrote, whose origins give their lengths."""
+    start = 0
+    with open_origins(require(origins_path)) as (file, _):
+        lengths = file.iter_batches(columns=["tokens"], use_threads=False)
+        if (recorded := sum(int(to_numpy(batch["tokens"]).sum()) for batch in lengths)) != len(tokens):
+            raise CorpusmillError(
+                f"{origins_path.as_posix()} describes {recorded:,} tokens, but its stream has "
+                f"{len(tokens):,} tokens. Rebuild both with `dvc repro`, or, if the stream is your own, "
+                "move it to another path and name that in quality.base."
+            )
+        for batch in file.iter_batches(use_threads=False):
+            origins, first = pa.Table.from_batches([batch]).replace_schema_metadata(None), 0
+            offsets = start + offsets_of(to_numpy(origins["tokens"]))
+            for documents in _document_parts(tokens, offsets):
+                yield StreamPart(documents, origins.slice(first, len(documents)))
+                first += len(documents)
+            start = int(offsets[-1])
 
 
-def _passing(rows: Ids, passes: NDArray[np.bool_], reason: str, tally: Tally) -> Ids:
-    tally.drop(reason, len(rows) - int(passes.sum()))
-    return rows[passes]
-
-
-def headed_parts(
-    source: Snapshot, tally: Tally, *, tokenizer: Tokenizer, held_out: HeldOut = NOTHING_HELD_OUT
-) -> Iterator[Stream]:
-    """The source's documents, less the held-out. One that is a whole file starts with the file's name."""
-    source = held_out.keep_out(source, tally)
-    tally.read += len(source)
-    for part in source.map(partial(_encode_headed, source.name, tokenizer), source.name):
-        part = part.without_empty(tally)
-        tally.kept += len(part.documents)
-        yield part
-
-
-def repeated_metrics(tally: Tally, tokens: int, repeats: int) -> dict[str, Any]:
-    """The metrics of a source of `tokens` ids. Their `tokens` counts the repeats; the tally doesn't."""
-    return {**tally.as_metrics(), "repeats": repeats, "tokens": repeats * tokens}
-
-
-def require_documents(counts: Mapping[str, Any], tokenizer: Tokenizer, min_chars: int) -> None:
-    """Say why `communication` is empty, if it is. `counts` are the metrics of its sources."""
-    if any(source["kept"] for source in counts.values()):
-        return
-    if any("no_tokens" in source["dropped"] for source in counts.values()):
-        raise nothing_encoded("communication.tokenizer", tokenizer)
-    raise CorpusmillError(
-        f"params.yaml: communication.min_chars is {min_chars}, and every document is shorter. Lower it."
-    )
-
-
-def nothing_encoded(setting: str, tokenizer: Tokenizer) -> CorpusmillError:
-    return CorpusmillError(
-        f"params.yaml: {setting} is {tokenizer.path}, which gives no tokens for these documents. "
-        "Name a tokenizer that knows their script."
-    )
-
-
-def document_parts(tokens: "Stored | Ids", offsets: Ids) -> Iterator[Ragged]:
-    """The documents between these positions, as int32 copies of about `PART_TOKENS` ids."""
-    while len(offsets) > 1:
-        count = int(np.searchsorted(offsets[:-1], offsets[0] + PART_TOKENS))
-        yield Ragged(
-            np.array(tokens[offsets[0] : offsets[count]], np.int32), offsets[: count + 1] - offsets[0]
-        )
-        offsets = offsets[count:]
-
-
-def split_parts(tokens: "Stored | Ids", eos_id: int, file: str) -> Iterator[Stream]:
-    """The documents of a user's own stream, or blocks if it marks none. Their `line` is their number."""
+def split_parts(tokens: FileIds, eos_id: int, file: str) -> Iterator[StreamPart]:
+    """Yield the documents of a user's own stream, or blocks if it marks none. `line` is their number."""
     start, first = 0, 1
     for ends in filter(len, _document_ends(tokens, eos_id)):
-        for documents in document_parts(tokens, np.append(start, ends)):
+        for documents in _document_parts(tokens, np.append(start, ends)):
             files = pa.repeat(as_text_array([file])[0], len(documents))
             lines = to_arrow(first + np.arange(len(documents)))
             places = pa.Table.from_arrays([files, lines], ["file", "line"])
-            yield Stream(documents, origins_of("base", places, documents.lengths))
+            yield StreamPart(documents, origins_of("base", places, documents.lengths))
             first += len(documents)
         start = ends[-1]
 
 
-def _document_ends(tokens: "Stored | Ids", eos_id: int) -> Iterator[Ids]:
+def _document_ends(tokens: FileIds, eos_id: int) -> Iterator[Ids]:
+    """Yield the positions at which documents end, some at a time."""
     last = 0
     for start in range(0, len(tokens), PART_TOKENS):
         yield (ends := start + np.flatnonzero(tokens[start : start + PART_TOKENS] == eos_id) + 1)
@@ -196,10 +295,20 @@ def _document_ends(tokens: "Stored | Ids", eos_id: int) -> Iterator[Ids]:
         yield np.array([len(tokens)])
 
 
-def without_held_out(
-    parts: Iterable[Stream], tokenizer: Tokenizer, held_out: HeldOut, tally: Tally
-) -> Iterator[Stream]:
-    """A user's own stream has no snapshot, so its documents are decoded to be compared."""
+def _document_parts(tokens: FileIds, offsets: Ids) -> Iterator[Ragged]:
+    """Yield the documents between these positions, as int32 copies of about `PART_TOKENS` ids."""
+    while len(offsets) > 1:
+        count = int(np.searchsorted(offsets[:-1], offsets[0] + PART_TOKENS))
+        yield Ragged(
+            np.array(tokens[offsets[0] : offsets[count]], np.int32), offsets[: count + 1] - offsets[0]
+        )
+        offsets = offsets[count:]
+
+
+def _without_held_out(
+    parts: Iterable[StreamPart], tokenizer: Tokenizer, held_out: HeldOut, tally: Tally
+) -> Iterator[StreamPart]:
+    """Drop the held-out documents of a user's own stream. It has no snapshot, so they are decoded."""
     for part, likeness in ordered_map(partial(_with_likeness, tokenizer, held_out.screen), parts):
         count_drops(likeness, tally)
         kept = np.flatnonzero(~is_dropped(likeness))
@@ -208,176 +317,74 @@ def without_held_out(
         yield part.take(kept)
 
 
-def _encoded(source: str, tokenizer: Tokenizer, table: pa.Table, texts: pa.Array) -> Stream:
-    documents = tokenizer.encode(texts).delimited(tokenizer.eos_id)
-    return Stream(documents, origins_of(source, table, documents.lengths))
-
-
-def _encode_cut(
-    source: str, tokenizer: Tokenizer, max_chars: int | None, screen: Screen, piece: Piece
-) -> tuple[Stream, Ids, list[bytes], NDArray[np.uint8]]:
-    table = piece.read(["text", "file", "line"])
-    texts = as_text_array(table["text"])
-    characters = to_numpy(pc.utf8_length(texts))
-    if max_chars is not None:
-        texts = pc.utf8_slice_codeunits(texts, 0, min(max_chars, int(characters.max())))
-    # What is left after a cut can be mostly held-out text though the document is not.
-    likeness = screen.of_texts(texts)
-    return _encoded(source, tokenizer, table, texts), characters, digests(*text_buffers(texts)), likeness
-
-
-def _with_likeness(tokenizer: Tokenizer, screen: Screen, part: Stream) -> tuple[Stream, NDArray[np.uint8]]:
+def _with_likeness(
+    tokenizer: Tokenizer, screen: Screen, part: StreamPart
+) -> tuple[StreamPart, NDArray[np.uint8]]:
     is_text = ~np.isin(part.documents.ids, list(tokenizer.markers.values()))
     rows = np.split(part.documents.ids[is_text], offsets_of(is_text)[part.documents.offsets[1:-1]])
     texts = [tokenizer.decode(row) for row in rows]
     return part, screen.of_texts(texts)
 
 
-def _encode_headed(source: str, tokenizer: Tokenizer, piece: Piece) -> Stream:
-    table = piece.read(["text", "file", "line"])
-    headers = [
-        f"\n\n# === FILE: {file} ===\n\n" if line == WHOLE_FILE else ""
-        for file, line in zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True)
-    ]
-    texts = pc.binary_join_element_wise(as_text_array(headers), table["text"], as_text_array([""])[0])
-    return _encoded(source, tokenizer, table, texts)
+def save_stream(
+    stream: TokenStream, path: Path, tokenizer: Tokenizer, settings: CommunicationSettings | QualitySettings
+) -> dict[str, Any]:
+    """Write the .pt file and its origins, which runs all the stream's steps. Return the metrics."""
+    about = tokenizer.as_metrics() | settings.model_dump(include={"shuffle", "seed"})
+    totals = Counter(documents=0, tokens=0, unknown_tokens=0)
+
+    def recorded(append_origins: Callable[[pa.Table], None]) -> Iterator[Ids]:
+        for part in stream.parts:
+            append_origins(part.origins)
+            totals.update(part.counts(), unknown_tokens=count_unknown(tokenizer, part.documents.ids))
+            yield part.documents.ids
+        if totals["tokens"] == 0:
+            raise _why_empty(stream, tokenizer, settings)
+
+    with _grouped_origins(layout.origins_path(path), about) as append_origins:
+        write_stream(path, stream.reorder_tokens(recorded(append_origins)))
+    warn_of_unknown(tokenizer, totals["unknown_tokens"], totals["tokens"], f"{settings.key}.tokenizer")
+    return {**about, **totals, **stream.counts}
 
 
-def distinct_documents(
-    source: Snapshot,
-    tokenizer: Tokenizer,
-    seen: set[bytes],
-    *,
-    min_chars: int,
-    max_chars: int | None,
-    held_out: HeldOut = NOTHING_HELD_OUT,
-) -> tuple[list[Stream], Tally]:
-    """All of `distinct_parts`. `seen` holds the digests of the texts so far, and grows."""
-
-    def remember(hashes: list[bytes]) -> NDArray[np.bool_]:
-        is_new = np.zeros(len(hashes), bool)
-        for row, digest in enumerate(hashes):
-            is_new[row] = digest not in seen
-            seen.add(digest)
-        return is_new
-
-    tally = Tally()
-    parts = distinct_parts(
-        source,
-        tally,
-        tokenizer=tokenizer,
-        remember=remember,
-        min_chars=min_chars,
-        max_chars=max_chars,
-        held_out=held_out,
+def _why_empty(
+    stream: TokenStream, tokenizer: Tokenizer, settings: CommunicationSettings | QualitySettings
+) -> CorpusmillError:
+    if isinstance(settings, QualitySettings):
+        return all_held_out(layout.portable(Path(settings.base)))
+    if any("no_tokens" in source["dropped"] for source in stream.counts["sources"].values()):
+        return nothing_encoded(f"{settings.key}.tokenizer", tokenizer)
+    return CorpusmillError(
+        f"params.yaml: {settings.key}.min_chars is {settings.min_chars}, and every document is shorter. "
+        "Lower it."
     )
-    return list(parts), tally
 
 
-def headed_documents(
-    source: Snapshot, tokenizer: Tokenizer, *, held_out: HeldOut = NOTHING_HELD_OUT
-) -> tuple[list[Stream], Tally]:
-    tally = Tally()
-    return list(headed_parts(source, tally, tokenizer=tokenizer, held_out=held_out)), tally
+def nothing_encoded(setting: str, tokenizer: Tokenizer) -> CorpusmillError:
+    """Return the error for a tokenizer that gives no tokens for any of the documents."""
+    return CorpusmillError(
+        f"params.yaml: {setting} is {tokenizer.path}, which gives no tokens for these documents. "
+        "Name a tokenizer that knows their script."
+    )
 
 
-def split_stream(tokens: Ids, eos_id: int, file: str) -> Stream:
-    return Stream.join(list(split_parts(tokens, eos_id, file)))
+@contextmanager
+def _grouped_origins(path: Path, about: dict[str, Any]) -> Iterator[Callable[[pa.Table], None]]:
+    """Yield a function that appends origins, which are written in full row groups at the end.
 
-
-def shuffle_stream(stream: Stream, eos_id: int, seed: int) -> Stream:
-    """Reorder whole documents. A base's unfinished last one goes last, so that it runs into no other."""
-    order = permutation(len(stream.documents), seed, "quality")
-    unfinished = ~stream.is_finished(eos_id)[order]
-    return stream.take(order[np.argsort(unfinished, kind="stable")] if unfinished.sum() == 1 else order)
-
-
-def source_metrics(parts: list[Stream], tally: Tally, repeats: int) -> dict[str, Any]:
-    return repeated_metrics(tally, sum(len(part.documents.ids) for part in parts), repeats)
-
-
-# MERGED Repeat and shuffle a stream's documents through files, so that memory does not grow with the stream.
-
-_DOCUMENTS = ORIGINS.append(pa.field("ids", pa.large_string()))  # as bytes, which Arrow copies fastest
-_KEYED = _DOCUMENTS.append(pa.field("key", pa.uint64()))
-_ORIGIN_BYTES = 100  # about what a document takes beside its ids
-
-
-def repeated_sources(
-    sources: Sequence[Snapshot],
-    repeats: Mapping[str, int],
-    encode: Callable[[Snapshot, Tally], Iterable[Stream]],
-    metrics: dict[str, Any],
-) -> Iterator[Stream]:
-    """Each source as often as `repeats` says, encoded once. Its counts join `metrics` once it is read."""
-    for source in sources:
-        tally, tokens, times = Tally(), 0, repeats[source.name]
-        with temporary_buckets(_DOCUMENTS) as saved:
-            for part in encode(source, tally):
-                tokens += len(part.documents.ids)
-                if times > 1 and len(part.documents):
-                    saved.append(0, _as_rows(part))
-                yield part
-            metrics[source.name] = repeated_metrics(tally, tokens, times)
-            with progress(f"repeating {source.name}", total=(times - 1) * tally.kept) as bar:
-                for rows in (rows for _ in range(times - 1) for rows in saved.read(0)):
-                    yield _as_stream(rows)
-                    bar.update(len(rows))
-
-
-def expected_bytes(sources: Sequence[Snapshot], repeats: Mapping[str, int]) -> int:
-    """The sources' rough size once encoded. An id takes four bytes, and stands for about four of text."""
-    sizes = {s.name: s.manifest["text_bytes"] + _ORIGIN_BYTES * len(s) for s in sources}
-    return sum(size * repeats[name] for name, size in sizes.items())
-
-
-def shuffled_documents(parts: Iterable[Stream], eos_id: int, seed: int, *, size: int) -> Iterator[Stream]:
-    """The order of `shuffle_stream`, for about `size` bytes of documents. Only memory depends on `size`.
-
-    That order sorts the documents by random keys. So each bucket gets a range of keys, and is sorted alone.
+    Until then they are spooled to disk, where they keep no ids alive.
     """
-    at_once = bucket_bytes(size)
-    bucket_count, count = size // at_once + 1, 0
-    # A document without the end-of-text id goes last if it is the only one, so two keys are enough to know.
-    unfinished_keys: list[int] = []
+    count = 0
 
-    def keyed() -> Iterator[pa.RecordBatch]:
+    def append(origins: pa.Table) -> None:
         nonlocal count
-        for part in (part for part in parts if len(part.documents)):
-            keys = random_numbers(seed, "quality", len(part.documents), start=count)
-            count += len(keys)
-            unfinished_keys.extend(keys[~part.is_finished(eos_id)][: 2 - len(unfinished_keys)])
-            yield _as_rows(part).append_column("key", to_arrow(keys))
+        for rows in origins.to_batches():
+            while len(rows):
+                head = rows.slice(0, GROUP_ROWS - count % GROUP_ROWS)
+                groups.append(count // GROUP_ROWS, head)
+                count, rows = count + len(head), rows.slice(len(head))
 
-    with temporary_buckets(_KEYED) as buckets:
-        for rows in rebatched(keyed(), at_once):
-            buckets.scatter(rows, (to_numpy(rows["key"]) >> 32).astype(np.int64) * bucket_count >> 32)
-        last: list[Stream] = []
-        with progress("shuffling documents", total=count) as bar:
-            for bucket in range(bucket_count):
-                if not (batches := list(buckets.drain(bucket))):
-                    continue
-                rows = pa.concat_batches(batches)
-                keys = to_numpy(rows["key"])
-                order = np.argsort(keys)  # no two are equal
-                if len(unfinished_keys) == 1 and (is_last := keys[order] == unfinished_keys[0]).any():
-                    last, order = [_as_stream(rows.take(to_arrow(order[is_last])))], order[~is_last]
-                yield _as_stream(rows.take(to_arrow(order)))
-                bar.update(len(rows))
-        yield from last
-
-
-def _as_rows(part: Stream) -> pa.RecordBatch:
-    ids = texts_from(
-        np.ascontiguousarray(part.documents.ids, np.int32).view(np.uint8), 4 * part.documents.offsets
-    )
-    return pa.RecordBatch.from_arrays(
-        [*(column.combine_chunks() for column in part.origins.columns), ids], _DOCUMENTS.names
-    )
-
-
-def _as_stream(rows: pa.RecordBatch) -> Stream:
-    data, offsets = text_buffers(rows["ids"])
-    return Stream(
-        Ragged(data.view(np.int32), offsets // 4), pa.Table.from_batches([rows.select(ORIGINS.names)])
-    )
+    with temporary_buckets(ORIGINS) as groups, origins_writer(path, **about) as write:
+        yield append
+        for group in range(-(-count // GROUP_ROWS)):
+            write(pa.Table.from_batches(groups.drain(group), ORIGINS))

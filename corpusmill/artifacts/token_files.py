@@ -1,16 +1,19 @@
-"""Read and write files of token ids: bare arrays, .npz and .pt."""
+"""Read and write files of token ids: bare arrays, the .npz of windows and the .pt of a stream.
+
+Ids stay on disk, and are mapped a slice at a time. A .pt is read and written without torch, which is
+optional, takes two seconds to import, and needs the whole tensor in memory.
+"""
 
 import math
 import pickle
 import struct
 import zipfile
 import zlib
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,15 +25,27 @@ from corpusmill.core.files import atomic_file, require
 if TYPE_CHECKING:
     from corpusmill.tokens.tokenizer import Tokenizer
 
-# MERGED Arrays of ids that stay on disk: in a bare file, an .npz or a .pt.
-#
-# A .pt is mapped without torch, whose import takes two seconds.
 
 Shape = tuple[int, ...]
+FileIds: TypeAlias = "Stored | Ids"  # left on disk, unless the file can't be mapped
 
-MAX_SPLIT_BYTES = 4 << 30  # of an array that is read into memory, decompressed
+_MAX_LOADED_BYTES = 4 << 30  # of an array that is read into memory, decompressed
+_CHECKED_AT_ONCE = 1 << 21  # ids
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member: the lengths of its name and its extra field
 _STORAGES = {"IntStorage": "<i4", "LongStorage": "<i8", "ShortStorage": "<i2"}
+
+_ALIGNMENT = 64
+_IDS_START = 704  # for any count: the padding absorbs the few bytes by which the pickle and headers grow
+_ZIP64 = 0xFFFFFFFF  # a size or an offset of this or more moves to a 64-bit field
+_FLAGS = 0x808  # of each member: its name is UTF-8, and its sizes follow its content
+# A file's serialization id starts with a hash of its members' names. This is what torch computes on Linux.
+_HASH_OF_NAMES = 15728199511854643026
+# Pickles `torch._utils._rebuild_tensor_v2(storage "0" of COUNT ints, 0, (COUNT,), (1,), False, {})`.
+_TENSOR = (
+    b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nq\x00((X\x07\x00\x00\x00storageq\x01ctorch\nIntStorage\n"
+    b"q\x02X\x01\x00\x00\x000q\x03X\x03\x00\x00\x00cpuq\x04COUNTtq\x05QK\x00COUNT\x85q\x06K\x01\x85q\x07"
+    b"\x89ccollections\nOrderedDict\nq\x08)Rq\ttq\nRq\x0b."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +59,7 @@ class Stored:
 
     @classmethod
     def rest(cls, path: Path, dtype: np.dtype[Any], offset: int) -> "Stored":
+        """Return the array that fills a file from `offset` to its end."""
         count, extra = divmod(path.stat().st_size - offset, dtype.itemsize)
         if extra or count < 0:
             raise ValueError(f"{path.name} is cut off")
@@ -62,9 +78,9 @@ class Stored:
 
 @dataclass(frozen=True)
 class Joined:
-    """Ids end to end, in one file or several. Its length is in tokens."""
+    """Ids end to end, in one file or several. The length is in tokens."""
 
-    files: "tuple[Stored | Ids, ...]"
+    files: "tuple[FileIds, ...]"
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -74,7 +90,7 @@ class Joined:
         return offsets_of([len(file) for file in self.files])
 
     def read(self, start: int = 0, stop: int | None = None) -> Ids:
-        """The ids at these positions, read-only. Within one file they are mapped, not copied."""
+        """Return the ids at these positions, read-only. Within one file they are mapped, not copied."""
         stop = len(self) if stop is None else min(stop, len(self))
         if start >= stop:
             return np.zeros(0, np.int32)
@@ -86,224 +102,8 @@ class Joined:
         return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
-def npz_array(path: Path, key: str) -> "tuple[Stored | Ids, Shape]":
-    """One array of an .npz file, flat, and its shape. A compressed one is read into memory."""
-    with zipfile.ZipFile(path) as archive:
-        if f"{key}.npy" not in archive.namelist():
-            raise ValueError(f"it has no array named `{key}`")
-        member = archive.getinfo(f"{key}.npy")
-        with archive.open(member) as file:
-            if member.compress_type == zipfile.ZIP_STORED and np.lib.format.read_magic(file) == (1, 0):
-                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
-                if not fortran_order and not dtype.hasobject:
-                    return _in_member(path, member, dtype, file.tell(), math.prod(shape)), shape
-            if member.file_size > MAX_SPLIT_BYTES:
-                raise ValueError(
-                    f"`{key}` can't be mapped, and is over the limit of {MAX_SPLIT_BYTES >> 30} GB"
-                )
-            file.seek(0)
-            array = np.lib.format.read_array(file, allow_pickle=False)
-    return array.reshape(-1), array.shape
-
-
-def pt_array(path: Path) -> "tuple[Stored | Ids, Shape]":
-    """The tensor of a .pt file, flat, and its shape. Any but a plain integer one is left to torch."""
-    try:
-        with zipfile.ZipFile(path) as archive:
-            root = archive.namelist()[0].partition("/")[0]
-            with archive.open(f"{root}/data.pkl") as file:
-                (_, dtype, key, *_), first, shape, strides = _TensorReader(file).load().arguments[:4]
-            member = archive.getinfo(f"{root}/data/{key}")
-            is_plain = member.compress_type == zipfile.ZIP_STORED and (first, strides) == (0, (1,))
-            if is_plain and archive.read(f"{root}/byteorder") == b"little":
-                return _in_member(path, member, np.dtype(dtype), 0, shape[0]), shape
-    except Exception:  # torch has the last word on what is a tensor
-        pass
-    import torch
-
-    try:
-        array = torch.load(path, map_location="cpu", weights_only=True).numpy()
-    except Exception:  # its own message suggests turning off the protection
-        raise ValueError("it is damaged, or not a plain tensor") from None
-    return array.reshape(-1), array.shape
-
-
-class _Tensor:
-    def __init__(self, *arguments: Any) -> None:
-        self.arguments = arguments
-
-
-class _TensorReader(pickle.Unpickler):
-    """Gives the arguments that torch would build the tensor from. It imports and runs nothing."""
-
-    def find_class(self, module: str, name: str) -> Any:
-        known = {f"torch.{storage}": dtype for storage, dtype in _STORAGES.items()}
-        return {**known, "torch._utils._rebuild_tensor_v2": _Tensor, "collections.OrderedDict": dict}[
-            f"{module}.{name}"
-        ]
-
-    def persistent_load(self, storage: Any) -> Any:
-        return storage
-
-
-def _in_member(path: Path, member: zipfile.ZipInfo, dtype: np.dtype[Any], skip: int, count: int) -> Stored:
-    if member.file_size < skip + count * dtype.itemsize:
-        raise ValueError(f"{member.filename} is cut off")
-    with path.open("rb") as file:
-        file.seek(member.header_offset)
-        names = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-    return Stored(path.absolute(), dtype, member.header_offset + _LOCAL_HEADER.size + names + skip, count)
-
-
-# MERGED Write int32 ids as a .pt file, a part at a time, with the bytes that `torch.save` of torch 2.13
-# gives.
-#
-# Importing torch takes two seconds, and it needs the whole tensor in memory. The file is an uncompressed zip
-# archive. `zipfile` can't write it, since torch aligns each member and fills the headers in its own way.
-
-_ALIGNMENT = 64
-_IDS_START = 704  # for any count: the padding absorbs the few bytes by which the pickle and headers grow
-_ZIP64 = 0xFFFFFFFF  # a size or an offset of this or more moves to a 64-bit field
-_FLAGS = 0x808  # of each member: its name is UTF-8, and its sizes follow its content
-# A file's serialization id starts with a hash of its members' names. This is what torch computes on Linux.
-_HASH_OF_NAMES = 15728199511854643026
-# Pickles `torch._utils._rebuild_tensor_v2(storage "0" of COUNT ints, 0, (COUNT,), (1,), False, {})`.
-_TENSOR = (
-    b"\x80\x02ctorch._utils\n_rebuild_tensor_v2\nq\x00((X\x07\x00\x00\x00storageq\x01ctorch\nIntStorage\n"
-    b"q\x02X\x01\x00\x00\x000q\x03X\x03\x00\x00\x00cpuq\x04COUNTtq\x05QK\x00COUNT\x85q\x06K\x01\x85q\x07"
-    b"\x89ccollections\nOrderedDict\nq\x08)Rq\ttq\nRq\x0b."
-)
-
-
-@contextmanager
-def pt_writer(path: Path) -> Iterator[Callable[[Ids], None]]:
-    """Yield a function that appends ids to the one-dimensional tensor."""
-    size = crc = 0
-
-    def append(ids: Ids) -> None:
-        nonlocal size, crc
-        content = np.ascontiguousarray(ids, "<i4").data
-        size, crc = size + file.write(content), zlib.crc32(content, crc)
-
-    with atomic_file(path) as file:
-        file.seek(_IDS_START)
-        yield append
-        before, after = around_ids(size, crc)
-        file.write(after)
-        file.seek(0)
-        file.write(before)
-
-
-def around_ids(size: int, crc: int) -> tuple[bytes, bytes]:
-    """The file's bytes before and after ids that take `size` bytes and have this CRC-32."""
-    archive = _Archive()
-    archive.add("data.pkl", _TENSOR.replace(b"COUNT", pickle.dumps(size // 4, protocol=2)[2:-1]))
-    archive.add(".format_version", b"1")
-    archive.add(".storage_alignment", b"%d" % _ALIGNMENT)
-    archive.add("byteorder", b"little")
-    archive.add_without_content("data/0", size, crc)
-    archive.add("version", b"3\n")
-    archive.add(".data/serialization_id", b"%020d%020d" % (_HASH_OF_NAMES, archive.hash_of_crcs()))
-    content = archive.finish()
-    return content[:_IDS_START], content[_IDS_START:]
-
-
-class _Member(NamedTuple):
-    name: bytes
-    offset: int
-    size: int
-    crc: int
-
-    def header(self) -> bytes:
-        zip64 = self._zip64_field(stored_size=0)  # torch writes it before it has counted the stored bytes
-        padding = -(self.offset + 30 + len(self.name) + len(zip64) + 4) % _ALIGNMENT
-        extra = zip64 + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
-        fixed = struct.pack("<4s2xH18x2H", b"PK\3\4", _FLAGS, len(self.name), len(extra))
-        return fixed + self.name + extra
-
-    def footer(self) -> bytes:
-        layout = "<4sL2Q" if max(self.size, self.offset) >= _ZIP64 else "<4s3L"
-        return struct.pack(layout, b"PK\7\x08", self.crc, self.size, self.size)
-
-    def directory_entry(self) -> bytes:
-        size, offset, extra = min(self.size, _ZIP64), min(self.offset, _ZIP64), self._zip64_field(self.size)
-        fields = (_FLAGS, self.crc, size, size, len(self.name), len(extra), offset)
-        return struct.pack("<4s4xH6x3L2H10xL", b"PK\1\2", *fields) + self.name + extra
-
-    def _zip64_field(self, stored_size: int) -> bytes:
-        values = [self.size, stored_size] * (self.size >= _ZIP64) + [self.offset] * (self.offset >= _ZIP64)
-        return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
-
-
-class _Archive:
-    def __init__(self) -> None:
-        self._members: list[_Member] = []
-        self._bytes = b""
-        self._left_out = 0
-
-    def add(self, name: str, content: bytes) -> None:
-        member = self._new_member(name, len(content), zlib.crc32(content))
-        self._bytes += member.header() + content + member.footer()
-
-    def add_without_content(self, name: str, size: int, crc: int) -> None:
-        member = self._new_member(name, size, crc)
-        self._bytes += member.header() + member.footer()
-        self._left_out += size
-
-    def _new_member(self, name: str, size: int, crc: int) -> _Member:
-        self._members.append(
-            _Member(f"archive/{name}".encode(), self._left_out + len(self._bytes), size, crc)
-        )
-        return self._members[-1]
-
-    def hash_of_crcs(self) -> int:
-        combined = 0
-        for member in self._members:
-            combined ^= (member.crc + 0x9E3779B9 + (combined << 6) + (combined >> 2)) % 2**64
-        return combined
-
-    def finish(self) -> bytes:
-        """With the directory and its three end records, of which torch writes the two for zip64 always."""
-        directory = b"".join(member.directory_entry() for member in self._members)
-        start, size, count = self._left_out + len(self._bytes), len(directory), len(self._members)
-        ends = (
-            struct.pack("<4sQ2H8x4Q", b"PK\6\6", 44, 0x31E, 45, count, count, size, start),
-            struct.pack("<4s4xQL", b"PK\6\7", start + size, 1),
-            struct.pack("<4s4x2H2L2x", b"PK\5\6", count, count, size, min(start, _ZIP64)),
-        )
-        return b"".join([self._bytes, directory, *ends])
-
-
-# MERGED Read and write the .npz files of windows and the .pt files of streams. A user's own may be anything.
-
-_CHECKED_AT_ONCE = 1 << 21
-
-
-def write_windows(path: Path, tokens: NDArray[np.int32]) -> None:
-    # Compressing takes longer than making the windows, and its bytes depend on the system's zlib.
-    with atomic_file(path) as file:
-        np.savez(file, tokens=tokens)
-
-
-def open_windows(path: Path) -> "tuple[Stored | Ids, Shape]":
-    """The ids, flat, and their shape. zipfile, zlib and NumPy each raise their own errors for damage."""
-    return _of_ids(*npz_array(path, "tokens"), dimensions=2)
-
-
-def open_stream(path: Path) -> "Stored | Ids":
-    """The ids of a one-dimensional tensor, or a `ValueError`. No code in the file runs."""
-    return _of_ids(*pt_array(path), dimensions=1)[0]
-
-
-def _of_ids(ids: "Stored | Ids", shape: Shape, *, dimensions: int) -> "tuple[Stored | Ids, Shape]":
-    if ids.dtype.kind not in "iu" or len(shape) != dimensions or len(ids) == 0:
-        wanted = "rows of ids" if dimensions == 2 else "one row of ids"
-        raise ValueError(f"it holds {ids.dtype} of shape {shape}, not {wanted}")
-    return ids, shape
-
-
 def read_windows(path: Path, tokenizer: "Tokenizer", *, seq_len: int) -> NDArray[np.int32]:
-    """A split of any integer dtype, as int32."""
+    """Read a split of any integer dtype as int32, and check that it suits the tokenizer and `seq_len`."""
     fix = f"Save it with np.savez(file, tokens=array), as integers of shape (rows, {seq_len})."
     require(path)
     try:
@@ -327,18 +127,8 @@ def read_windows(path: Path, tokenizer: "Tokenizer", *, seq_len: int) -> NDArray
     return rows
 
 
-def write_stream(path: Path, tokens: Ids) -> None:
-    with pt_writer(path) as append:
-        append(tokens)
-
-
-def read_stream(path: Path, tokenizer: "Tokenizer") -> NDArray[np.int32]:
-    """All of `checked_stream`, as int32."""
-    return np.array(checked_stream(path, tokenizer)[:], np.int32)
-
-
-def checked_stream(path: Path, tokenizer: "Tokenizer") -> "Stored | Ids":
-    """A one-dimensional tensor of this tokenizer's ids, of any integer dtype. No code in the file runs."""
+def read_stream(path: Path, tokenizer: "Tokenizer") -> FileIds:
+    """Open a one-dimensional tensor of any integer dtype, and check that its ids are the tokenizer's."""
     require(path)
     try:
         ids = open_stream(path)
@@ -351,7 +141,7 @@ def checked_stream(path: Path, tokenizer: "Tokenizer") -> "Stored | Ids":
     return ids
 
 
-def _check_range(path: Path, ids: "Stored | Ids", tokenizer: "Tokenizer") -> None:
+def _check_range(path: Path, ids: FileIds, tokenizer: "Tokenizer") -> None:
     parts = (ids[start : start + _CHECKED_AT_ONCE] for start in range(0, len(ids), _CHECKED_AT_ONCE))
     ends = [int(end) for part in parts for end in (part.min(), part.max())]
     low, high = min(ends), max(ends)
@@ -360,3 +150,204 @@ def _check_range(path: Path, ids: "Stored | Ids", tokenizer: "Tokenizer") -> Non
             f"{path.as_posix()} has ids from {low} to {high}, outside the {tokenizer.vocab_size} of "
             f"{tokenizer.path}. Name the tokenizer that made it."
         )
+
+
+def open_windows(path: Path) -> tuple[FileIds, Shape]:
+    """Return the ids, flat, and their shape. For damage, zipfile, zlib and NumPy raise their own errors."""
+    return _of_ids(*npz_array(path, "tokens"), dimensions=2)
+
+
+def open_stream(path: Path) -> FileIds:
+    """Return the ids of a one-dimensional tensor, or raise a `ValueError`. No code in the file runs."""
+    return _of_ids(*_pt_array(path), dimensions=1)[0]
+
+
+def _of_ids(ids: FileIds, shape: Shape, *, dimensions: int) -> tuple[FileIds, Shape]:
+    if ids.dtype.kind not in "iu" or len(shape) != dimensions or len(ids) == 0:
+        wanted = "rows of ids" if dimensions == 2 else "one row of ids"
+        raise ValueError(f"it holds {ids.dtype} of shape {shape}, not {wanted}")
+    return ids, shape
+
+
+def npz_array(path: Path, key: str) -> tuple[FileIds, Shape]:
+    """Return one array of an .npz file, flat, and its shape. A compressed one is read into memory."""
+    with zipfile.ZipFile(path) as archive:
+        if f"{key}.npy" not in archive.namelist():
+            raise ValueError(f"it has no array named `{key}`")
+        member = archive.getinfo(f"{key}.npy")
+        with archive.open(member) as file:
+            if member.compress_type == zipfile.ZIP_STORED and np.lib.format.read_magic(file) == (1, 0):
+                shape, fortran_order, dtype = np.lib.format.read_array_header_1_0(file)
+                if not fortran_order and not dtype.hasobject:
+                    return _in_member(path, member, dtype, file.tell(), math.prod(shape)), shape
+            if member.file_size > _MAX_LOADED_BYTES:
+                raise ValueError(
+                    f"`{key}` can't be mapped, and is over the limit of {_MAX_LOADED_BYTES >> 30} GB"
+                )
+            file.seek(0)
+            array = np.lib.format.read_array(file, allow_pickle=False)
+    return array.reshape(-1), array.shape
+
+
+def _pt_array(path: Path) -> tuple[FileIds, Shape]:
+    """Return the tensor of a .pt file, flat, and its shape. Any but a plain integer one is left to torch."""
+    try:
+        with zipfile.ZipFile(path) as archive:
+            root = archive.namelist()[0].partition("/")[0]
+            with archive.open(f"{root}/data.pkl") as file:
+                (_, dtype, key, *_), first, shape, strides = _TensorReader(file).load().arguments[:4]
+            member = archive.getinfo(f"{root}/data/{key}")
+            is_plain = member.compress_type == zipfile.ZIP_STORED and (first, strides) == (0, (1,))
+            if is_plain and archive.read(f"{root}/byteorder") == b"little":
+                return _in_member(path, member, np.dtype(dtype), 0, shape[0]), shape
+    except Exception:  # torch has the last word on what is a tensor
+        pass
+    import torch  # only a tensor that no stage wrote gets this far
+
+    try:
+        array = torch.load(path, map_location="cpu", weights_only=True).numpy()
+    except Exception:  # its own message suggests turning off the protection
+        raise ValueError("it is damaged, or not a plain tensor") from None
+    return array.reshape(-1), array.shape
+
+
+class _Tensor:
+    def __init__(self, *arguments: Any) -> None:
+        self.arguments = arguments
+
+
+class _TensorReader(pickle.Unpickler):
+    """An unpickler that imports and runs nothing, and gives the arguments of a tensor."""
+
+    def find_class(self, module: str, name: str) -> Any:
+        known = {f"torch.{storage}": dtype for storage, dtype in _STORAGES.items()}
+        return {**known, "torch._utils._rebuild_tensor_v2": _Tensor, "collections.OrderedDict": dict}[
+            f"{module}.{name}"
+        ]
+
+    def persistent_load(self, storage: Any) -> Any:
+        return storage
+
+
+def _in_member(path: Path, member: zipfile.ZipInfo, dtype: np.dtype[Any], skip: int, count: int) -> Stored:
+    """Locate the array that starts `skip` bytes into an uncompressed member of a zip archive."""
+    if member.file_size < skip + count * dtype.itemsize:
+        raise ValueError(f"{member.filename} is cut off")
+    with path.open("rb") as file:
+        file.seek(member.header_offset)
+        names = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
+    return Stored(path.absolute(), dtype, member.header_offset + _LOCAL_HEADER.size + names + skip, count)
+
+
+def write_windows(path: Path, tokens: NDArray[np.int32]) -> None:
+    """Write windows as the array `tokens` of an .npz file."""
+    # Compressing takes longer than making the windows, and its bytes depend on the system's zlib.
+    with atomic_file(path) as file:
+        np.savez(file, tokens=tokens)
+
+
+def write_stream(path: Path, parts: Iterable[Ids]) -> None:
+    """Write ids as a one-dimensional int32 tensor, a part at a time, with the bytes of `torch.save` in 2.13.
+
+    The file is an uncompressed zip archive. `zipfile` can't write it, since torch aligns each member and
+    fills the headers in its own way.
+    """
+    size = crc = 0
+    with atomic_file(path) as file:
+        file.seek(_IDS_START)
+        for ids in parts:
+            content = np.ascontiguousarray(ids, "<i4").data
+            size, crc = size + file.write(content), zlib.crc32(content, crc)
+        before, after = around_ids(size, crc)
+        file.write(after)
+        file.seek(0)
+        file.write(before)
+
+
+def around_ids(size: int, crc: int) -> tuple[bytes, bytes]:
+    """Return a .pt file's bytes before and after ids that take `size` bytes and have this CRC-32."""
+    archive = _ZipArchive()
+    archive.add("data.pkl", _TENSOR.replace(b"COUNT", pickle.dumps(size // 4, protocol=2)[2:-1]))
+    archive.add(".format_version", b"1")
+    archive.add(".storage_alignment", b"%d" % _ALIGNMENT)
+    archive.add("byteorder", b"little")
+    archive.add_without_content("data/0", size, crc)
+    archive.add("version", b"3\n")
+    archive.add(".data/serialization_id", b"%020d%020d" % (_HASH_OF_NAMES, archive.hash_of_crcs()))
+    content = archive.finish()
+    return content[:_IDS_START], content[_IDS_START:]
+
+
+class _ZipMember(NamedTuple):
+    """A member of a zip archive, and its three records as torch fills them."""
+
+    name: bytes
+    offset: int
+    size: int
+    crc: int
+
+    def header(self) -> bytes:
+        zip64 = self._zip64_field(stored_size=0)  # torch writes it before it has counted the stored bytes
+        # The padding is an extra field named FB, with a header of four bytes.
+        padding = -(self.offset + _LOCAL_HEADER.size + len(self.name) + len(zip64) + 4) % _ALIGNMENT
+        extra = zip64 + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+        fixed = struct.pack("<4s2xH18x2H", b"PK\3\4", _FLAGS, len(self.name), len(extra))
+        return fixed + self.name + extra
+
+    def footer(self) -> bytes:
+        layout = "<4sL2Q" if max(self.size, self.offset) >= _ZIP64 else "<4s3L"
+        return struct.pack(layout, b"PK\7\x08", self.crc, self.size, self.size)
+
+    def directory_entry(self) -> bytes:
+        size, offset, extra = min(self.size, _ZIP64), min(self.offset, _ZIP64), self._zip64_field(self.size)
+        fields = (_FLAGS, self.crc, size, size, len(self.name), len(extra), offset)
+        return struct.pack("<4s4xH6x3L2H10xL", b"PK\1\2", *fields) + self.name + extra
+
+    def _zip64_field(self, stored_size: int) -> bytes:
+        values = [self.size, stored_size] if self.size >= _ZIP64 else []
+        if self.offset >= _ZIP64:
+            values.append(self.offset)
+        return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
+
+
+class _ZipArchive:
+    """The bytes of a zip archive, but for the content of one large member."""
+
+    def __init__(self) -> None:
+        self._members: list[_ZipMember] = []
+        self._bytes = b""
+        self._left_out = 0
+
+    def add(self, name: str, content: bytes) -> None:
+        member = self._new_member(name, len(content), zlib.crc32(content))
+        self._bytes += member.header() + content + member.footer()
+
+    def add_without_content(self, name: str, size: int, crc: int) -> None:
+        member = self._new_member(name, size, crc)
+        self._bytes += member.header() + member.footer()
+        self._left_out += size
+
+    def _new_member(self, name: str, size: int, crc: int) -> _ZipMember:
+        self._members.append(
+            _ZipMember(f"archive/{name}".encode(), self._left_out + len(self._bytes), size, crc)
+        )
+        return self._members[-1]
+
+    def hash_of_crcs(self) -> int:
+        """Combine the members' checksums as torch does, with Boost's `hash_combine`."""
+        combined = 0
+        for member in self._members:
+            combined ^= (member.crc + 0x9E3779B9 + (combined << 6) + (combined >> 2)) % 2**64
+        return combined
+
+    def finish(self) -> bytes:
+        """Return the bytes, with the directory and its end records. torch always writes those of zip64."""
+        directory = b"".join(member.directory_entry() for member in self._members)
+        start, size, count = self._left_out + len(self._bytes), len(directory), len(self._members)
+        ends = (
+            # The rest of this record takes 44 bytes. It is made on Unix by zip 3.0, and needs zip 4.5.
+            struct.pack("<4sQ2H8x4Q", b"PK\6\6", 44, 0x31E, 45, count, count, size, start),
+            struct.pack("<4s4xQL", b"PK\6\7", start + size, 1),
+            struct.pack("<4s4x2H2L2x", b"PK\5\6", count, count, size, min(start, _ZIP64)),
+        )
+        return b"".join([self._bytes, directory, *ends])

@@ -1,35 +1,38 @@
-"""Build fixed windows, one a document: BOS and its first tokens."""
+"""Build windows of a fixed length, one a document: BOS and the document's first tokens.
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+    windows = encode_heads(source, tokenizer, 127).add_bos().drop_repeats()
+    windows.take(500, "holdout.test_rows").save(path)
+
+The steps are lazy. `take` runs them on the source's pieces in parallel, and stops once it has enough rows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
+from corpusmill.artifacts.token_files import read_windows, write_windows
+from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, as_text_array, digests, slices, text_buffers, to_arrow
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed
-from corpusmill.core.origins import origins_of
+from corpusmill.core.origins import origins_of, write_origins
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.matching.held_out import (
-    COMPARED,
-    NOTHING_HELD_OUT,
-    REASONS,
-    HeldOut,
-    Screen,
-    count_drops,
-    is_dropped,
-)
+from corpusmill.matching.held_out import COMPARED, NOTHING_HELD_OUT, REASONS, HeldOut, Screen
 from corpusmill.matching.leaks import Likeness
 from corpusmill.matching.ngrams import NGRAM, NgramIndex, token_ngrams
-from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.settings.params import Params
+from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
-# MERGED The first tokens of each document, without encoding the rest of it.
-#
-# GPT-2's pattern always ends a word just before a space or LF that follows a non-space character, so a
-# head cut there has the tokens of the whole text. Other cuts are wrong, and other tokenizers get it whole.
+Rows = NDArray[np.int32]
+
+_OUTCOMES = ("kept", "too_short", "dup_of_test", "near_test", "dup_internal", *REASONS.values())
+_KEPT = _OUTCOMES.index("kept")
 
 _BYTES_PER_TOKEN = 5.5  # enough for most English at the first try
 _LOOKAHEAD = 24  # bytes searched for a place to cut
@@ -39,10 +42,238 @@ _ENDS_WORD = np.ones(256, bool)
 _ENDS_WORD[[*range(0x21), *range(0x80, 0x8F), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]] = False
 
 
-def first_tokens(
-    tokenizer: Tokenizer, texts: pa.Array, count: int
-) -> tuple[NDArray[np.int32], NDArray[np.intp]]:
-    """The first `count` ids of each text that has as many, and the indices of those texts."""
+def encode_heads(source: Snapshot, tokenizer: Tokenizer, tokens: int) -> "LazyWindows":
+    """Encode the first `tokens` tokens of each document, and drop the documents that have fewer."""
+    return LazyWindows(source, tokenizer, tokens)
+
+
+@dataclass(frozen=True)
+class LazyWindows:
+    """A source's windows, as the steps that will make them. `add_bos` comes before the other steps."""
+
+    source: Snapshot
+    tokenizer: Tokenizer
+    head_tokens: int
+    steps: "tuple[Callable[[_PieceWindows], None], ...]" = ()
+    held_out: HeldOut = NOTHING_HELD_OUT
+    test_rows: int = 0
+    drops_repeats: bool = False
+
+    def add_bos(self) -> "LazyWindows":
+        """Start each window with the tokenizer's BOS id."""
+        return replace(self, steps=(*self.steps, partial(_add_bos, self.tokenizer.bos_id)))
+
+    def drop_held_out(self, held_out: HeldOut) -> "LazyWindows":
+        """Drop a window if it, or its whole document, is like held-out text."""
+        if not held_out:
+            return self
+        step = partial(_drop_held_out, self.tokenizer, held_out.screen)
+        return replace(self, steps=(*self.steps, step), held_out=held_out)
+
+    def drop_test_rows(self, test: Rows, max_overlap: float | None) -> "LazyWindows":
+        """Drop a window that equals a test row, or has `max_overlap` of its n-grams in the test split."""
+        steps = [*self.steps, partial(_drop_equal, _RowSet(test))]
+        if max_overlap:
+            steps.append(partial(_drop_near, NgramIndex.of(token_ngrams(test[:, 1:])), max_overlap))
+        return replace(self, steps=tuple(steps), test_rows=len(test))
+
+    def drop_repeats(self) -> "LazyWindows":
+        """Drop a window that equals an earlier one. That depends on the order, so `take` decides it."""
+        return replace(self, drops_repeats=True)
+
+    def take(self, rows: int | None, setting: str) -> "Windows":
+        """Run the steps until `rows` windows have passed, or to the end. `setting` names that budget."""
+        # A small split seldom needs a whole piece encoded, so try the first few documents alone.
+        likely = 2 * (rows + self.test_rows) if rows else len(self.source)
+        is_small = likely < self.source.pieces[0].documents
+        windows = self._first(self.source.head(likely) if is_small else self.source, rows, setting)
+        if is_small and windows.tally.kept != rows:
+            windows = self._first(self.source, rows, setting)
+        tally = windows.tally
+        if rows is not None and tally.kept < rows:
+            detail = f"windows ({tally.read} documents; dropped: {dict(+tally.dropped) or 'none'})"
+            raise budget_missed(setting, rows, tally.kept, detail)
+        if tally.kept == 0:
+            raise CorpusmillError(
+                f"params.yaml: {self.source.name} gave no windows (dropped: {dict(+tally.dropped)}). "
+                "Lower windows.seq_len, or give it more text."
+            )
+        return windows
+
+    def _first(self, source: Snapshot, rows: int | None, label: str) -> "Windows":
+        """Return up to `rows` windows, with the counts of the documents up to the last of them."""
+        columns = COMPARED if self.held_out else ["text"]
+        run = partial(_run_steps, self.tokenizer, self.head_tokens, columns, self.steps)
+        seen, tally, tokens, places = set[bytes](), Tally(), [], []
+        for piece, hashes in source.map(run, label):
+            if self.drops_repeats:
+                piece.drop(piece.documents[_repeats(hashes, seen)], "dup_internal")
+            kept = piece.documents[: None if rows is None else rows - tally.kept]
+            tally.kept += len(kept)
+            outcomes = piece.outcomes[: kept[-1] + 1] if tally.kept == rows else piece.outcomes
+            tally.read += len(outcomes)
+            for outcome, count in enumerate(np.bincount(outcomes).tolist()):
+                if outcome != _KEPT:
+                    tally.drop(_OUTCOMES[outcome], count)
+            tokens.append(piece.tokens[: len(kept)])
+            places.append(piece.table.take(to_arrow(kept)))
+            if tally.kept == rows:
+                break
+        chosen = np.concatenate(tokens)
+        origins = origins_of(source.name, pa.concat_tables(places), chosen.shape[1])
+        return Windows(chosen, origins, tally, self)
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Finished windows, in memory."""
+
+    tokens: Rows
+    origins: pa.Table
+    tally: Tally
+    recipe: LazyWindows
+
+    def save(self, path: Path) -> None:
+        """Write the .npz file and its origins, and warn if many tokens are unknown to the tokenizer."""
+        tokenizer = self.recipe.tokenizer
+        write_windows(path, self.tokens)
+        write_origins(layout.origins_path(path), self.origins, **tokenizer.as_metrics())
+        unknown = count_unknown(tokenizer, self.tokens)
+        warn_of_unknown(tokenizer, unknown, self.tokens.size, "windows.tokenizer")
+
+    def split_metrics(self) -> dict[str, Any]:
+        """Return the metrics of the test split or the train split."""
+        return self._shared_metrics() | self.tally.as_metrics()
+
+    def corpus_metrics(self, test: Rows, params: Params) -> dict[str, Any]:
+        """Return the corpus's metrics. Both overlaps are counted afresh, on the finished array."""
+        assert params.corpus
+        counts, (sequences, seq_len) = self.tally.as_metrics(), self.tokens.shape
+        reasons = ["dup_of_test", "near_test", "dup_internal"]
+        reasons += [reason for reason in REASONS.values() if reason in counts["dropped"]]
+        train = test[:0]
+        if params.holdout:
+            train = read_windows(layout.TRAIN_SPLIT, self.recipe.tokenizer, seq_len=seq_len)
+        return {
+            **{key: self.recipe.source.manifest[key] for key in ("dataset", "seed", "shuffle_buffer")},
+            **self._shared_metrics(),
+            "documents_pulled": counts["read"],
+            "documents_too_short": self.tally.dropped["too_short"],
+            **{f"dropped_{reason}": self.tally.dropped[reason] for reason in reasons},
+            "sequences": sequences,
+            "read_positions": sequences * (seq_len - 1),
+            "overlap_with_test": count_rows_in(self.tokens, test),
+            "overlap_with_old_train": count_rows_in(self.tokens, train),
+            "test_split": layout.portable(Path(params.corpus.test_split)),
+        }
+
+    def _shared_metrics(self) -> dict[str, Any]:
+        return {
+            "seq_len": self.tokens.shape[1],
+            **self.recipe.tokenizer.as_metrics(),
+            **self.recipe.held_out.as_metrics(),
+            "unknown_tokens": count_unknown(self.recipe.tokenizer, self.tokens),
+        }
+
+
+@dataclass
+class _PieceWindows:
+    """The windows of one piece, which each step changes in place."""
+
+    table: pa.Table  # the piece's documents
+    outcomes: NDArray[np.uint8]  # of each document, as an index of `_OUTCOMES`
+    tokens: Rows  # the windows that are still kept
+    documents: Ids  # the row of `table` that each of them came from
+
+    def drop(self, documents: ArrayLike, reason: str) -> None:
+        """Record why these documents are dropped, and remove their windows."""
+        self.outcomes[np.asarray(documents, np.intp)] = _OUTCOMES.index(reason)
+        if not (is_kept := self.outcomes[self.documents] == _KEPT).all():
+            self.tokens, self.documents = self.tokens[is_kept], self.documents[is_kept]
+
+
+def _run_steps(
+    tokenizer: Tokenizer,
+    head_tokens: int,
+    columns: list[str],
+    steps: tuple[Callable[[_PieceWindows], None], ...],
+    piece: Piece,
+) -> tuple[_PieceWindows, list[bytes]]:
+    """Return a piece's windows after all the steps, and their digests. This runs on a worker."""
+    table = piece.read([*columns, "file", "line"])
+    tokens, documents = first_tokens(tokenizer, as_text_array(table["text"]), head_tokens)
+    outcomes = np.full(len(table), _OUTCOMES.index("too_short"), np.uint8)
+    outcomes[documents] = _KEPT
+    windows = _PieceWindows(table, outcomes, tokens, documents)
+    for step in steps:
+        step(windows)
+    windows.table = table.select(["file", "line"])  # so that no text travels back
+    return windows, _row_digests(windows.tokens)
+
+
+def _add_bos(bos_id: int, windows: _PieceWindows) -> None:
+    windows.tokens = np.insert(windows.tokens, 0, bos_id, axis=1)
+
+
+def _drop_held_out(tokenizer: Tokenizer, screen: Screen, windows: _PieceWindows) -> None:
+    likeness = screen.of_documents(windows.table)
+    # A window can be mostly held-out text though its document is not.
+    suspects = np.flatnonzero(likeness[windows.documents] == Likeness.SOME)
+    heads = [tokenizer.decode(windows.tokens[row, 1:]) for row in suspects]
+    likeness[windows.documents[suspects]] = screen.of_texts(heads)
+    for level, reason in REASONS.items():
+        windows.drop(np.flatnonzero(likeness == level), reason)
+
+
+def _drop_equal(test: "_RowSet", windows: _PieceWindows) -> None:
+    windows.drop(windows.documents[test.find(windows.tokens)], "dup_of_test")
+
+
+def _drop_near(test: NgramIndex, max_overlap: float, windows: _PieceWindows) -> None:
+    ngrams = max(1, windows.tokens.shape[1] - NGRAM)  # in a window without its BOS
+    windows.drop(windows.documents[test.shared(windows.tokens[:, 1:]) / ngrams >= max_overlap], "near_test")
+
+
+def _repeats(hashes: list[bytes], seen: set[bytes]) -> list[int]:
+    """Add the digests to `seen`, and return the indices of the ones that were there already."""
+    repeats = []
+    for row, digest in enumerate(hashes):
+        if digest in seen:
+            repeats.append(row)
+        seen.add(digest)
+    return repeats
+
+
+def count_rows_in(rows: Rows, others: Rows) -> int:
+    """Count the rows that equal a row of `others`."""
+    return len(_RowSet(others).find(rows))
+
+
+class _RowSet:
+    """A set of windows, in which many others can be looked up at once."""
+
+    def __init__(self, rows: Rows) -> None:
+        self._sums, self._digests = np.sort(rows.sum(axis=1, dtype=np.int32)), set(_row_digests(rows))
+
+    def find(self, rows: Rows) -> Ids:
+        """Return the indices of the rows that are in the set."""
+        # Equal rows have equal sums, which leaves few to hash.
+        sums = rows.sum(axis=1, dtype=np.int32)
+        suspects = np.flatnonzero(self._sums.searchsorted(sums) < self._sums.searchsorted(sums, "right"))
+        return suspects[[digest in self._digests for digest in _row_digests(rows[suspects])]]
+
+
+def _row_digests(rows: Rows) -> list[bytes]:
+    return digests(rows.reshape(-1), np.arange(len(rows) + 1) * rows.shape[1])
+
+
+def first_tokens(tokenizer: Tokenizer, texts: pa.Array, count: int) -> tuple[Rows, Ids]:
+    """Return the first `count` ids of each text that has as many, and the indices of those texts.
+
+    GPT-2's pattern always ends a word just before a space or LF that follows a non-space character, so a
+    head cut there has the tokens of the whole text. A head that gives too few is tried again at three
+    times the length. Tokenizers with other patterns get the whole text.
+    """
     data, offsets = text_buffers(texts)
     found: list[tuple[Ids, Ids]] = []
     pending = np.arange(len(texts))
@@ -60,156 +291,10 @@ def first_tokens(
 
 
 def _cuts(data: NDArray[np.uint8], targets: Ids, ends: Ids) -> Ids:
-    """A safe cut just after each target, or the text's end if that is near. -1 where there is neither."""
+    """Return a safe cut just after each target, or the text's end if that is near, or else -1."""
     cuts = ends.copy()
     far = np.flatnonzero(targets + _LOOKAHEAD < ends)
     nearby = data[targets[far, None] + np.arange(-1, _LOOKAHEAD)]
     safe = ((nearby[:, 1:] == ord(" ")) | (nearby[:, 1:] == ord("\n"))) & _ENDS_WORD[nearby[:, :-1]]
     cuts[far] = np.where(safe.any(axis=1), targets[far] + safe.argmax(axis=1), -1)
     return cuts
-
-
-# MERGED Fixed windows, one a document: BOS and its first tokens, distinct and disjoint from the test split.
-
-Rows = NDArray[np.int32]
-
-
-@dataclass(frozen=True)
-class Windows:
-    tokens: Rows
-    origins: pa.Table
-    tally: Tally  # drops: too_short, dup_of_test, dup_internal, near_test, and those of `held_out`
-
-
-@dataclass(frozen=True)
-class _Candidates:
-    """The windows of one piece."""
-
-    tokens: Rows
-    documents: NDArray[np.intp]  # each window's index in the piece
-    digests: list[bytes]
-    shared_ngrams: NDArray[np.int64]
-    origins: pa.Table
-    likeness: NDArray[np.uint8]  # of each document of the piece, to the held-out text
-
-
-def build_windows(
-    source: Snapshot,
-    tokenizer: Tokenizer,
-    *,
-    seq_len: int,
-    rows: int | None,
-    setting: str,
-    test: Rows | None = None,
-    max_test_overlap: float | None = None,
-    held_out: HeldOut = NOTHING_HELD_OUT,
-) -> Windows:
-    """The first `rows` windows that are not in `test`, not near it, not held out and not repeats."""
-    index = NgramIndex.of(token_ngrams(test[:, 1:])) if test is not None and max_test_overlap else None
-    in_test = set(row_digests(test)) if test is not None else set()
-    find = partial(_candidates, tokenizer, seq_len, index, held_out.screen)
-    choose = partial(_choose, in_test=in_test, rows=rows, max_test_overlap=max_test_overlap)
-    # A small split seldom needs a whole piece encoded, so try the first few documents alone.
-    likely = 2 * (rows + len(in_test)) if rows else len(source)
-    for part in [source.head(likely), source] if likely < source.pieces[0].documents else [source]:
-        windows = choose(part, part.map(find, setting))
-        if windows.tally.kept == rows:
-            break
-    tally = windows.tally
-    if rows is not None and tally.kept < rows:
-        detail = f"windows ({tally.read} documents; dropped: {dict(+tally.dropped) or 'none'})"
-        raise budget_missed(setting, rows, tally.kept, detail)
-    if tally.kept == 0:
-        raise CorpusmillError(
-            f"params.yaml: {source.name} gave no windows (dropped: {dict(+tally.dropped)}). "
-            "Lower windows.seq_len, or give it more text."
-        )
-    return windows
-
-
-def _choose(
-    source: Snapshot,
-    pieces: Iterable[_Candidates],
-    *,
-    in_test: set[bytes],
-    rows: int | None,
-    max_test_overlap: float | None,
-) -> Windows:
-    """There may be fewer than `rows`."""
-    seen: set[bytes] = set()
-    tally, tokens, origins = Tally(), [], []
-    for piece, found in zip(source.pieces, pieces, strict=True):
-        ngrams = max(1, found.tokens.shape[1] - NGRAM)
-        near = (found.shared_ngrams / ngrams >= (max_test_overlap or np.inf)).tolist()
-        kept, pulled, judged = [], piece.documents, len(near)
-        for row, digest in enumerate(found.digests):
-            if digest in in_test:
-                tally.drop("dup_of_test")
-            elif digest in seen:
-                tally.drop("dup_internal")
-            elif near[row]:
-                tally.drop("near_test")
-            else:
-                seen.add(digest)
-                kept.append(row)
-                if len(seen) == rows:
-                    pulled, judged = int(found.documents[row]) + 1, row + 1
-                    break
-        tally.read += pulled
-        tally.kept += len(kept)
-        count_drops(found.likeness[:pulled], tally)
-        tally.drop("too_short", pulled - judged - int(is_dropped(found.likeness[:pulled]).sum()))
-        tokens.append(found.tokens[kept])
-        origins.append(found.origins.take(to_arrow(np.array(kept, np.int64))))
-        if tally.kept == rows:
-            break
-    chosen = np.concatenate(tokens)
-    return Windows(chosen, origins_of(source.name, pa.concat_tables(origins), chosen.shape[1]), tally)
-
-
-def corpus_metrics(windows: Windows, test: Rows, train: Rows) -> dict[str, int]:
-    """The corpus's counts under their released names. Both overlaps are counted on the finished array."""
-    counts, (sequences, seq_len) = windows.tally.as_metrics(), windows.tokens.shape
-    reasons = ["dup_of_test", "near_test", "dup_internal"]
-    reasons += [reason for reason in REASONS.values() if reason in counts["dropped"]]
-    return {
-        "documents_pulled": counts["read"],
-        "documents_too_short": windows.tally.dropped["too_short"],
-        **{f"dropped_{reason}": windows.tally.dropped[reason] for reason in reasons},
-        "sequences": sequences,
-        "seq_len": seq_len,
-        "read_positions": sequences * (seq_len - 1),
-        "overlap_with_test": count_rows_in(windows.tokens, test),
-        "overlap_with_old_train": count_rows_in(windows.tokens, train),
-    }
-
-
-def row_digests(rows: Rows) -> list[bytes]:
-    return digests(rows.reshape(-1), np.arange(len(rows) + 1) * rows.shape[1])
-
-
-def count_rows_in(rows: Rows, others: Rows) -> int:
-    """How many of `rows` equal a row of `others`, token for token."""
-    # Equal rows have equal sums, which leaves few to compare.
-    candidates = rows[np.isin(rows.sum(axis=1, dtype=np.int32), others.sum(axis=1, dtype=np.int32))]
-    known = {row.tobytes() for row in others}
-    return sum(row.tobytes() in known for row in candidates)
-
-
-def _candidates(
-    tokenizer: Tokenizer, seq_len: int, index: NgramIndex | None, screen: Screen, piece: Piece
-) -> _Candidates:
-    table = piece.read([*(COMPARED if screen.held else ["text"]), "file", "line"])
-    heads, documents = first_tokens(tokenizer, as_text_array(table["text"]), seq_len - 1)
-    likeness = screen.of_documents(table)
-    if screen.held:
-        # A window can be mostly held-out text though its document is not.
-        suspects = np.flatnonzero(likeness[documents] == Likeness.SOME)
-        likeness[documents[suspects]] = screen.of_texts([tokenizer.decode(heads[row]) for row in suspects])
-        passed = ~is_dropped(likeness[documents])
-        heads, documents = heads[passed], documents[passed]
-    tokens = np.empty((len(heads), seq_len), np.int32)
-    tokens[:, 0], tokens[:, 1:] = tokenizer.bos_id, heads
-    shared = index.shared(heads) if index else np.zeros(len(heads), np.int64)
-    origins = table.select(["file", "line"]).take(to_arrow(documents))
-    return _Candidates(tokens, documents, row_digests(tokens), shared, origins, likeness)

@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -260,15 +260,6 @@ def on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
 
 
 # MERGED Count unknown tokens: text that a tokenizer has no entries for, and that a model would never see.
-
-
-def unknown_tokens(tokenizer: Tokenizer, parts: Iterable[Ids], setting: str) -> int:
-    """The count in all of an artifact's ids, with a warning if it is high. `setting` names the tokenizer."""
-    unknown = total = 0
-    for ids in parts:
-        unknown, total = unknown + count_unknown(tokenizer, ids), total + ids.size
-    warn_of_unknown(tokenizer, unknown, total, setting)
-    return unknown
 
 
 def count_unknown(tokenizer: Tokenizer, ids: Ids) -> int:

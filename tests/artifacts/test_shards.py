@@ -15,7 +15,7 @@ import pytest
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from corpusmill.artifacts import shard_formats
-from corpusmill.artifacts import shards as shard_documents
+from corpusmill.artifacts import shards as writing
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.artifacts.shard_formats import FORMATS
 from corpusmill.core.errors import CorpusmillError
@@ -76,7 +76,7 @@ def read_megatron(prefix):
 
 def test_a_huge_piece_is_encoded_alone_in_its_place(workspace, prose, gpt2, small_pieces, monkeypatch):
     texts, alone = [*prose[:20], " ".join(prose[:60]), *prose[20:40]], []
-    encode = shard_documents.ShardEncoder._encode
+    encode = writing._ShardEncoder._encode
 
     def watched(encoder, source, screen, piece):
         if threading.current_thread() is threading.main_thread():
@@ -84,8 +84,8 @@ def test_a_huge_piece_is_encoded_alone_in_its_place(workspace, prose, gpt2, smal
         return encode(encoder, source, screen, piece)
 
     monkeypatch.setenv("CORPUSMILL_WORKERS", "2")
-    monkeypatch.setattr(shard_documents, "_HUGE_BYTES", len(texts[20]))
-    monkeypatch.setattr(shard_documents.ShardEncoder, "_encode", watched)
+    monkeypatch.setattr(writing, "_HUGE_BYTES", len(texts[20]))
+    monkeypatch.setattr(writing._ShardEncoder, "_encode", watched)
     build(texts, format="megatron", validation_tokens=0)
     assert read_megatron(FOLDER / "train") == [[*ids, END] for ids in map(reference_encoder(gpt2), texts)]
     assert alone[-1] == texts[20] and len(alone) <= 21
@@ -93,7 +93,7 @@ def test_a_huge_piece_is_encoded_alone_in_its_place(workspace, prose, gpt2, smal
 
 @pytest.mark.parametrize("format", FORMATS)
 def test_a_huge_piece_is_freed_before_the_next_is_encoded(expected, format, monkeypatch):
-    encode, earlier, still_held = shard_documents.ShardEncoder._encode, [], []
+    encode, earlier, still_held = writing._ShardEncoder._encode, [], []
 
     def watched(encoder, source, screen, piece):
         still_held.append(sum(ids() is not None for ids in earlier))
@@ -102,8 +102,8 @@ def test_a_huge_piece_is_freed_before_the_next_is_encoded(expected, format, monk
         earlier.append(weakref.ref(ids))
         return replace(part, documents=replace(part.documents, ids=ids)), drops
 
-    monkeypatch.setattr(shard_documents, "_HUGE_BYTES", 0)
-    monkeypatch.setattr(shard_documents.ShardEncoder, "_encode", watched)
+    monkeypatch.setattr(writing, "_HUGE_BYTES", 0)
+    monkeypatch.setattr(writing._ShardEncoder, "_encode", watched)
     build(expected[0], format=format, train_tokens=15_000)
     assert len(still_held) > 2 and not any(still_held)
 

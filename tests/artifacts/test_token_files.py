@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
-from corpusmill.artifacts.token_files import around_ids, pt_writer, write_stream, write_windows
+from corpusmill.artifacts.token_files import around_ids, write_stream, write_windows
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.loaders import TokenDataset
 
@@ -14,9 +14,7 @@ from corpusmill.loaders import TokenDataset
 @pytest.mark.parametrize("count", [1, 255, 256, 65_535, 65_536, *range(1000, 1016)])
 def test_a_pt_has_the_bytes_of_torch_save(tmp_path, count):
     ids = np.random.default_rng(count).integers(200_000, size=count)
-    with pt_writer(tmp_path / "a.pt") as append:
-        for part in np.array_split(ids, 3):
-            append(part)
+    write_stream(tmp_path / "a.pt", np.array_split(ids, 3))
     torch.save(torch.from_numpy(ids.astype(np.int32)), file := io.BytesIO())
     assert (tmp_path / "a.pt").read_bytes() == file.getvalue()
     assert torch.load(tmp_path / "a.pt", weights_only=True).tolist() == ids.tolist()
@@ -51,7 +49,7 @@ def test_a_pt_past_4_gb_has_the_headers_of_torch_save(count):
 
 @pytest.fixture
 def stream(tmp_path):
-    write_stream(tmp_path / "stream.pt", np.arange(10_005))
+    write_stream(tmp_path / "stream.pt", [np.arange(10_005)])
     return tmp_path / "stream.pt"
 
 

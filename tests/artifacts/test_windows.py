@@ -5,7 +5,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from corpusmill.artifacts.windows import build_windows, count_rows_in, first_tokens
+from corpusmill.artifacts.windows import count_rows_in, encode_heads, first_tokens
 from corpusmill.core.arrays import as_text_array
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_origins
@@ -181,6 +181,6 @@ def test_held_out_text_stays_in_the_test_split_alone_even_as_the_head_of_a_page(
 @pytest.mark.parametrize("short", [0, 40])
 def test_a_small_split_is_the_same_wherever_in_a_piece_it_ends(tmp_path, tokenizer, encode, prose, short):
     make_snapshot(tmp_path / "source", ["Too short."] * short + prose[:30])
-    built = build_windows(open_snapshot(tmp_path / "source"), tokenizer, seq_len=128, rows=5, setting="rows")
+    built = encode_heads(open_snapshot(tmp_path / "source"), tokenizer, 127).add_bos().take(5, "rows")
     assert built.tokens.tolist() == windows(encode, prose[:5])
     assert built.tally.read == short + 5

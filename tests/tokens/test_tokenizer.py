@@ -15,7 +15,7 @@ from corpusmill.bpe.gigatoken import FastEngine
 from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.arrays import Ragged
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.tokens.tokenizer import load_tokenizer, unknown_tokens
+from corpusmill.tokens.tokenizer import count_unknown, load_tokenizer, warn_of_unknown
 from corpusmill.tokens.train import pre_tokenizer
 from tests.helpers import download_tokenizer, reference_encoder
 
@@ -129,6 +129,12 @@ def test_a_bpe_that_skips_unknown_text_gets_a_warning(splitter, tmp_path, capsys
     load_tokenizer(tmp_path, sample=["the mill ж"], fast=False)
     share = {"ByteLevel": "40.0%", "Whitespace": "33.3%"}[splitter]
     assert f"{share} of a sample's tokens are left out" in capsys.readouterr().err
+
+
+def unknown_tokens(tokenizer, parts, setting):
+    unknown = sum(count_unknown(tokenizer, ids) for ids in parts)
+    warn_of_unknown(tokenizer, unknown, sum(map(len, parts)), setting)
+    return unknown
 
 
 def test_unknown_tokens_are_counted_and_many_get_a_warning(pair, prose, capsys):
