@@ -43,7 +43,7 @@ stages:
 
   demo:
     cmd: python -m stages.demo
-    deps: [data/checked, stages/demo.py]
+    deps: [stages/demo.py, data/checked]
     params:
       - corpusmill/project/revisions.yaml: [demo]
     outs: [data/demo]
@@ -54,7 +54,7 @@ stages:
     foreach: "${sources.hub}"
     do:
       cmd: python -m stages.fetch ${key}
-      deps: [data/checked, stages/fetch.py]
+      deps: [stages/fetch.py, data/checked]
       params: ["sources.hub.${key}", {corpusmill/project/revisions.yaml: [fetch]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
@@ -64,7 +64,7 @@ stages:
     foreach: "${sources.local}"
     do:
       cmd: python -m stages.ingest ${key}
-      deps: [data/checked, stages/ingest.py, "${item.path}", data/cards/ignored.txt]
+      deps: [stages/ingest.py, data/checked, "${item.path}", data/cards/ignored.txt]
       params: ["sources.local.${key}", {corpusmill/project/revisions.yaml: [ingest]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
@@ -74,7 +74,7 @@ stages:
     foreach: "${sources.curated}"
     do:
       cmd: python -m stages.curate ${key}
-      deps: [data/checked, stages/curate.py, "data/raw/${item.source}"]
+      deps: [stages/curate.py, data/checked, "data/raw/${item.source}"]
       params: ["sources.curated.${key}", {corpusmill/project/revisions.yaml: [curate]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
@@ -84,7 +84,7 @@ stages:
     foreach: "${pretrained}"
     do:
       cmd: python -m stages.pretrained ${key}
-      deps: [data/checked, stages/pretrained.py]
+      deps: [stages/pretrained.py, data/checked]
       params: ["pretrained.${key}", {corpusmill/project/revisions.yaml: [pretrained]}]
       outs: ["data/pretrained/${key}"]
       metrics:
@@ -92,7 +92,7 @@ stages:
 
   tokenizer:
     cmd: python -m stages.tokenizer --pretrained.gpt2
-    deps: [data/checked, stages/tokenizer.py, "data/raw/${tokenizer.source}", data/pretrained/gpt2]
+    deps: [stages/tokenizer.py, "data/raw/${tokenizer.source}", data/pretrained/gpt2]
     params: [tokenizer, {corpusmill/project/revisions.yaml: [tokenizer]}]
     outs: [data/tokenizer]
     metrics:
@@ -100,7 +100,7 @@ stages:
 
   vocab_bundle:
     cmd: python -m stages.vocab_bundle
-    deps: [data/checked, stages/vocab_bundle.py, "data/raw/${vocab_bundle.source}"]
+    deps: [stages/vocab_bundle.py, data/checked, "data/raw/${vocab_bundle.source}"]
     params: [vocab_bundle, {corpusmill/project/revisions.yaml: [vocab_bundle]}]
     outs: [data/vocab_bundle]
     metrics:
@@ -108,21 +108,21 @@ stages:
 
   holdout:
     foreach:
-      test: {after: data/checked}
-      train: {after: "${corpus.test_split}"}
+      test: {deps: [data/checked], keys: [holdout.test_rows]}
+      train: {deps: ["${corpus.test_split}"], keys: [holdout.train_rows]}
     do:
       cmd: python -m stages.holdout ${key}
-      deps: [data/checked, stages/holdout.py, "data/raw/${windows.source}", "${windows.tokenizer}",
-             "${item.after}"]
-      params: [windows, "holdout.${key}_rows", {corpusmill/project/revisions.yaml: [holdout]}]
+      deps: [stages/holdout.py, data/checked, "data/raw/${windows.source}", "${windows.tokenizer}",
+             "${item.deps[0]}"]
+      params: [windows, "${item.keys[0]}", {corpusmill/project/revisions.yaml: [holdout]}]
       outs: ["data/${key}_tokens.npz", "data/origins/${key}_tokens.parquet"]
       metrics:
         - "metrics/holdout_${key}_info.json": {cache: false}
 
   corpus:
     cmd: python -m stages.corpus --holdout
-    deps: [data/checked, stages/corpus.py, "data/raw/${windows.source}", "${windows.tokenizer}",
-           "${corpus.test_split}", data/train_tokens.npz]
+    deps: [stages/corpus.py, "${corpus.test_split}", "data/raw/${windows.source}", "${windows.tokenizer}",
+           data/train_tokens.npz]
     params: [windows, corpus, {corpusmill/project/revisions.yaml: [corpus]}]
     outs: [data/corpus_300k.npz, data/origins/corpus_300k.parquet]
     metrics:
@@ -130,7 +130,7 @@ stages:
 
   communication:
     cmd: python -m stages.communication ${communication.sources}
-    deps: [data/checked, stages/communication.py, "${communication.tokenizer}", data/raw/chats,
+    deps: [stages/communication.py, data/checked, "${communication.tokenizer}", data/raw/chats,
            data/raw/speeches]
     params: [communication, {corpusmill/project/revisions.yaml: [communication]}]
     outs: [data/communication_corpus.pt, data/origins/communication_corpus.parquet]
@@ -139,7 +139,7 @@ stages:
 
   quality:
     cmd: python -m stages.quality ${quality.sources} --communication
-    deps: [data/checked, stages/quality.py, "${quality.tokenizer}", "${quality.base}",
+    deps: [stages/quality.py, "${quality.tokenizer}", "${quality.base}",
            data/origins/communication_corpus.parquet, data/raw/docs, data/raw/package, data/raw/readme,
            data/raw/scripts]
     params: [quality, {corpusmill/project/revisions.yaml: [quality]}]
@@ -149,7 +149,7 @@ stages:
 
   sft:
     cmd: python -m stages.sft ${sft.sources}
-    deps: [data/checked, stages/sft.py, "${sft.tokenizer}", data/raw/chats]
+    deps: [stages/sft.py, data/checked, "${sft.tokenizer}", data/raw/chats]
     params: [sft, {corpusmill/project/revisions.yaml: [sft]}]
     outs: [data/sft]
     metrics:
@@ -159,7 +159,7 @@ stages:
     foreach: "${shards}"
     do:
       cmd: python -m stages.shards ${key}
-      deps: [data/checked, stages/shards.py, "data/raw/${item.source}", "${item.tokenizer}"]
+      deps: [stages/shards.py, data/checked, "data/raw/${item.source}", "${item.tokenizer}"]
       params: ["shards.${key}", {corpusmill/project/revisions.yaml: [shards]}]
       outs: ["data/shards/${key}", "data/origins/shards/${key}.parquet"]
       metrics:
@@ -169,7 +169,7 @@ stages:
     foreach: "${probe}"
     do:
       cmd: python -m stages.probe ${key}
-      deps: [data/checked, stages/probe.py, "${item.artifact}", "${item.tokenizer}",
+      deps: [stages/probe.py, data/checked, "${item.artifact}", "${item.tokenizer}",
              "data/raw/${item.source}"]
       params: ["probe.${key}", {corpusmill/project/revisions.yaml: [probe]}]
       metrics:
@@ -179,13 +179,13 @@ stages:
 
   report:
     cmd: python -m stages.report --pretrained --tokenizer --holdout --corpus --communication --quality --sft --shards
-    deps: [data/checked, stages/report.py, data/cards/sources, data/origins, data/pretrained/gpt2,
-           data/tokenizer, metrics/tokenizer_info.json, "${windows.tokenizer}", data/test_tokens.npz,
-           metrics/holdout_test_info.json, data/train_tokens.npz, metrics/holdout_train_info.json,
-           "${corpus.test_split}", data/corpus_300k.npz, metrics/corpus_info.json,
+    deps: [stages/report.py, data/cards/sources, data/origins, data/pretrained/gpt2, data/tokenizer,
+           metrics/tokenizer_info.json, "${windows.tokenizer}", data/test_tokens.npz,
+           metrics/holdout_test_info.json, "${corpus.test_split}", data/train_tokens.npz,
+           metrics/holdout_train_info.json, data/corpus_300k.npz, metrics/corpus_info.json,
            "${communication.tokenizer}", data/communication_corpus.pt, metrics/communication_info.json,
-           "${quality.tokenizer}", data/origins/communication_corpus.parquet, data/quality_corpus.pt,
-           metrics/quality_info.json, "${sft.tokenizer}", data/sft, metrics/sft_info.json]
+           "${quality.tokenizer}", data/quality_corpus.pt, metrics/quality_info.json, "${sft.tokenizer}",
+           data/sft, metrics/sft_info.json]
     params: [pretrained, tokenizer.source, windows, corpus.test_split, communication.tokenizer,
              quality.tokenizer, quality.base, sft.tokenizer, shards,
              {corpusmill/project/revisions.yaml: [report]}]

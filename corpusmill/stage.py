@@ -12,10 +12,9 @@ import sys
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
-from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, TypeVar
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, run_for_user
@@ -23,8 +22,8 @@ from corpusmill.core.files import before_publishing, remove_unfinished, unfinish
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import revisions
 from corpusmill.project.metrics import counts_only
-from corpusmill.settings import params as params_file
-from corpusmill.settings.params import Params, Sources
+from corpusmill.settings.params import kinds
+from corpusmill.settings.params import load_params as load_params
 
 Settings = TypeVar("Settings")
 
@@ -63,11 +62,6 @@ def run_stage(main: Callable[..., None]) -> None:
     run_for_user(start, f"The stage {script}")
 
 
-def load_params() -> Params:
-    """Return the project's settings. `run_stage` has parsed them already, so this costs a script nothing."""
-    return _parsed(layout.PARAMS.read_bytes()) if layout.PARAMS.is_file() else params_file.load_params()
-
-
 def present(settings: Settings | None, key: str) -> Settings:
     """Return the settings of a section that params.yaml may leave out, or stop if it does."""
     if settings is None:
@@ -93,15 +87,11 @@ def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None
     write_metrics(manifest, stage, source)
 
 
-@lru_cache(maxsize=1)
-def _parsed(content: bytes) -> Params:
-    return params_file.parse_params(content)
-
-
 def _refuse_unfit(script: str, names: list[str]) -> None:
     """Stop one of our stages that params.yaml lacks, or that the installed libraries can't run as pinned."""
     revisions.refuse_other_behaviour([script])
-    section, has_entries = _section_of(script)
+    sections = (key for key, kind in kinds().items() if any(stage.name == script for stage in kind.STAGES))
+    section = next(sections, None)
     recorded, _ = revisions.read_record()
     is_users_own = bool(recorded) and script in revisions.installed() and script not in recorded
     if section is None or is_users_own:
@@ -109,24 +99,12 @@ def _refuse_unfit(script: str, names: list[str]) -> None:
     entries = {each.name: each for each in load_params().entries() if each.section == section}
     if not entries:
         raise CorpusmillError(f"params.yaml has no `{section}` section. Add it, or run `corpusmill sync`.")
-    if (name := names[0] if has_entries else None) not in entries:
+    if (name := names[0] if names else None) not in entries:
         known = ", ".join(map(str, entries))
         raise CorpusmillError(f"params.yaml: {section} has no entry {name!r}. It has: {known}.")
     entry = entries[name]
     stage = next(stage for stage in entry.settings.STAGES if stage.name == script)
     revisions.refuse_unfit_libraries(entry, stage)
-
-
-def _section_of(script: str) -> tuple[str | None, bool]:
-    """Return the section of params.yaml that a script builds, and whether the section has named entries."""
-    if script == "held_out":  # a plain mapping, with no model of its own
-        return script, False
-    for prefix, parent in (("sources.", Sources), ("", Params)):
-        for name, field in parent.model_fields.items():
-            stages = [stage for kind in get_args(field.annotation) for stage in getattr(kind, "STAGES", ())]
-            if any(stage.name == script for stage in stages):
-                return prefix + name, get_origin(field.annotation) is dict
-    return None, False
 
 
 def _arguments(signature: inspect.Signature) -> list[str]:

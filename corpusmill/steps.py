@@ -54,12 +54,13 @@ if TYPE_CHECKING:
         ignore_rules,
         refuse_foreign_files,
         refuse_missing_paths,
+        refuse_unknown_languages,
         remove_stale_records,
     )
     from corpusmill.project.sync import refuse_unsynced
     from corpusmill.readers.demo import dialogues, speeches, write_rows
     from corpusmill.readers.local import ingest
-    from corpusmill.settings.artifacts import CHAT_SETS, feeds_kto
+    from corpusmill.settings.artifacts import CHAT_SETS
     from corpusmill.settings.sources import scores_path
     from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
     from corpusmill.tokens.train import bytes_per_token, train_tokenizer

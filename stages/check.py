@@ -5,6 +5,7 @@ from corpusmill.steps import (
     ignore_rules,
     refuse_foreign_files,
     refuse_missing_paths,
+    refuse_unknown_languages,
     refuse_unsynced,
     remove_stale_records,
     write_bytes,
@@ -15,6 +16,7 @@ def main() -> None:
     params = load_params()
     refuse_unsynced(params)
     refuse_missing_paths(params)
+    refuse_unknown_languages(params)
     refuse_foreign_files(params)
     remove_stale_records(params)
     write_bytes(layout.IGNORED, ignore_rules(params))

@@ -30,6 +30,7 @@ from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.curate.parts import SPACES, joined_lines, lengths_of, lines_of, matching, occurrences
 from corpusmill.curate.step import QUOTED_CHARS, Batch, Failure, Findings, Note, Rule, found, new_texts, over
 from corpusmill.matching.ngrams import Hashes
+from corpusmill.settings.sources import blocked_domain, canonical_host
 
 # C4's thresholds (Raffel et al., 2020, arXiv:1910.10683).
 _LONGEST_WORD = 1000  # characters
@@ -58,11 +59,6 @@ _PAIRS_AT_ONCE = 1 << 20
 
 # Browsers take a backslash for a slash. A host name has at most 253 characters.
 _HOST = re.compile(r"\s*(?:(?:[a-z][a-z0-9+.-]*:)?[/\\]{2})?(?:[^/\\?#]*@)?([^/\\?#:\s]{0,999})", re.I)
-# `example.com`, also as hosts files and ad blockers list it.
-_ENTRY = re.compile(
-    r"(?:(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|\|\||https?://)?(?:\*?\.)?([^\x00-\x2c/:-@\[-^`{-\xa0]+)[/^]?",
-    re.I,
-)
 
 
 def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
@@ -237,14 +233,6 @@ def url_blocking(domains: Sequence[str] | str, setting: str) -> Rule:
     return partial(_blocked_urls, blocked)
 
 
-def blocked_domain(entry: str) -> str:
-    if not (match := _ENTRY.fullmatch(entry.strip())):
-        raise ValueError(
-            f"{entry[:QUOTED_CHARS]!r} is not a domain. Give one such as example.com, with no path."
-        )
-    return _canonical(match[1])
-
-
 def _read_domains(path: Path) -> Iterator[str]:
     number = 0
     try:
@@ -273,16 +261,7 @@ def _blocked_urls(blocked: Hashes, batch: Batch) -> Findings:
 
 def _host(url: object) -> str:
     match = _HOST.match(url) if isinstance(url, str) else None
-    return _canonical(unquote(match[1])) if match else ""
-
-
-def _canonical(host: str) -> str:
-    """`Bücher.Example.` -> `xn--bcher-kva.example`"""
-    host = host.lower().rstrip(".")
-    try:
-        return host if host.isascii() else host.encode("idna").decode()
-    except UnicodeError:
-        return host
+    return canonical_host(unquote(match[1])) if match else ""
 
 
 def _domains_of(host: str) -> Iterator[str]:

@@ -39,9 +39,9 @@ from corpusmill.settings.evaluation import (
     FEWEST_TOKENS,
     MOST_TOKENS,
     CompareSettings,
-    usual_tokenizers,
 )
-from corpusmill.settings.params import Params, load_params, suggestion
+from corpusmill.settings.messages import suggestion
+from corpusmill.settings.params import Params, load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 _SCORED_SHARE = 0.2  # At most this share is scored of a source that is trained on and not held out.
@@ -151,7 +151,7 @@ def run(arguments: argparse.Namespace) -> None:
 def compare_sources(params: Params, settings: CompareSettings) -> Comparison:
     """Make the comparison that an entry of `compare` in params.yaml asks for."""
     candidates = open_sources(params, settings.candidates)
-    encoding = open_encoding(settings.tokenizer_in(params), candidates)
+    encoding = open_encoding(params.tokenizer_of(settings), candidates)
     targets = open_targets(params, settings.targets, settings.candidates, encoding)
     setting = f"{settings.key}.tokens"
     return compare(candidates, targets, tokens=settings.tokens, model=settings.model, setting=setting)
@@ -260,7 +260,7 @@ def open_sources(params: Params, names: Sequence[str]) -> dict[str, Snapshot]:
 
 def built_tokenizer(params: Params, sources: Sequence[str]) -> str:
     """Pick the likeliest tokenizer that has been built, or bytes. The command prints which it took."""
-    return next(path for path in usual_tokenizers(params, sources) if path == BYTES or Path(path).exists())
+    return next(path for path in params.usual_tokenizers(sources) if path == BYTES or Path(path).exists())
 
 
 def open_encoding(path: str, sources: Mapping[str, Snapshot]) -> Encoding:

@@ -12,7 +12,7 @@ from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import read_json
 from corpusmill.export.folder import DATA
 from corpusmill.project.lock import read_lock
-from corpusmill.settings.base import Output
+from corpusmill.settings.params import Output
 
 # MERGED All that an exported output was made from, as its card tells it.
 

@@ -22,8 +22,8 @@ from corpusmill.export.folder import (
     write_split,
 )
 from corpusmill.matching.held_out import load_held_out
-from corpusmill.settings.base import Output
-from corpusmill.settings.params import Params, load_params, suggestion
+from corpusmill.settings.messages import suggestion
+from corpusmill.settings.params import Output, Params, load_params
 
 # MERGED Export one source or chat set of the project.
 

@@ -31,7 +31,7 @@ from corpusmill.inspect.diff_contents import (
 )
 from corpusmill.inspect.diff_revisions import Revision, metric_changes, setting_changes, verdict_changes
 from corpusmill.project.metrics import counts_only
-from corpusmill.settings.base import Output
+from corpusmill.settings.params import Output
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 

@@ -17,8 +17,7 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import write_bytes
 from corpusmill.project.lock import Run, parse_lock
-from corpusmill.settings.base import Output
-from corpusmill.settings.params import Params, load_params, parse_params
+from corpusmill.settings.params import Output, Params, load_params, parse_params
 
 # MERGED Changes in settings and metrics. These need git alone, so they are there when the data is not.
 

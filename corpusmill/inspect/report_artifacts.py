@@ -33,8 +33,7 @@ from corpusmill.core.snapshots import Snapshot
 from corpusmill.inspect.diff_contents import Usage, measure_usage, piece_label
 from corpusmill.matching.held_out import HeldOut
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, token_ngrams
-from corpusmill.settings.base import Output
-from corpusmill.settings.params import Params
+from corpusmill.settings.params import Output, Params
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.tokens.train import bytes_per_token

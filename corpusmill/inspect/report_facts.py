@@ -26,8 +26,7 @@ from corpusmill.inspect import report_artifacts as samples
 from corpusmill.inspect.documents import Document, Drop, documents_at, drop_counts, first_drops, with_texts
 from corpusmill.inspect.report_artifacts import ArtifactFacts, Overlap, describe, measure_overlaps
 from corpusmill.matching.held_out import REASONS, HeldOut, load_held_out
-from corpusmill.settings.base import Output
-from corpusmill.settings.params import Params
+from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 # MERGED What a curated, custom or selected source lost to each rule, with documents from both sides of each

@@ -19,7 +19,8 @@ from corpusmill.inspect.excerpts import (
     warn_of_other_sources,
 )
 from corpusmill.inspect.views import CHARACTERS_PER_TOKEN, TextView, View, list_views
-from corpusmill.settings.params import load_params, names_meant, suggestion
+from corpusmill.settings.messages import suggestion
+from corpusmill.settings.params import load_params, names_meant
 
 MAX_ROWS = 10_000
 MAX_FIND_CHARACTERS = 2000

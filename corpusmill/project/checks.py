@@ -14,7 +14,8 @@ from corpusmill.project.dvc_yaml import body_of, read_pipeline, stages_in
 from corpusmill.project.lock import foreign_files, outputs_of_user
 from corpusmill.project.stanzas import output_paths
 from corpusmill.settings.base import Input, Role
-from corpusmill.settings.params import Params, refuse
+from corpusmill.settings.messages import refuse
+from corpusmill.settings.params import Params
 from corpusmill.tokens.definitions import ACCEPTED, find_definition
 
 # MERGED Check that each path in params.yaml is one that the pipeline builds, or a file of the right kind.
@@ -157,6 +158,23 @@ def refuse_missing_paths(params: Params) -> None:
     if problems and layout.PIPELINE.exists():
         problems = list(missing_paths(params, outputs_of_user()))
     refuse(problems)
+
+
+def refuse_unknown_languages(params: Params) -> None:
+    """Stop at a language that the detector does not know."""
+    wanted = [(each.key, code) for each in params.sources.curated.values() for code in each.language or []]
+    if wanted:
+        from corpusmill.curate.rules import known_languages  # It imports an optional library.
+
+        known = known_languages()
+        refuse(
+            [
+                f"{key}.language has {code!r}, but a language is named by its ISO 639 code, such as en. "
+                f"Choose from: {', '.join(known)}."
+                for key, code in wanted
+                if code not in known
+            ]
+        )
 
 
 def refuse_foreign_files(params: Params) -> None:

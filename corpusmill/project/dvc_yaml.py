@@ -12,7 +12,8 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import revisions
 from corpusmill.project.editing import comments_in, compose, inline, load
-from corpusmill.project.stanzas import COVERAGE_PLOT, artifact_paths
+from corpusmill.project.stanzas import COVERAGE_PLOT, artifacts
+from corpusmill.settings.params import kinds
 
 Blocks = Mapping[str, Mapping[str, Any]]
 
@@ -113,7 +114,8 @@ def synced(text: str, wanted: Blocks, is_ours: Callable[[str, Any], bool] = is_o
     owners: dict[str, Callable[[str, Any], bool]] = {
         "vars": lambda name, value: (name, value) == ("probe", {}),
         "artifacts": lambda name, value: (
-            isinstance(value, dict) and artifact_paths().get(name) == value.get("path", "")
+            isinstance(value, dict)
+            and artifacts(kinds().values()).get(name, {}).get("path") == value.get("path", "")
         ),
         "plots": lambda name, _: name == COVERAGE_PLOT,
         "stages": is_ours,

@@ -19,10 +19,10 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, extra_of, first_line, needs_extras, project_pins
 from corpusmill.core.files import check_version
 from corpusmill.settings.artifacts import QualitySettings, SFTSettings, ShardSettings
-from corpusmill.settings.base import Entry, Stage
+from corpusmill.settings.base import Stage
 from corpusmill.settings.evaluation import CompareSettings
 from corpusmill.settings.inputs import ReadSettings
-from corpusmill.settings.params import Params
+from corpusmill.settings.params import Entry, Params
 from corpusmill.settings.sources import CuratedSource, MixedSource, SelectedSource
 from corpusmill.tokens.definitions import find_definition
 
@@ -111,7 +111,7 @@ def refuse_other_behaviour(stages: Iterable[str]) -> None:
 def libraries_used(entry: Entry, stage: Stage) -> list[str]:
     """Return the libraries that an entry's stage uses, of those that are optional or decide its bytes."""
     used = list(_ALWAYS_USED.get(stage.name, ()))
-    for each in entry.settings.inputs(entry, stage):
+    for each in entry.inputs(stage):
         if each.role == "tokenizer":
             saved_as = find_definition(each.path)
             is_sentencepiece = saved_as is not None and saved_as[1] == "sentencepiece"
@@ -238,12 +238,10 @@ def _unbuilt_stages(params: Params) -> set[tuple[str, str]]:
         for entry, stage in waiting
         if (entry.key, stage.name) not in unbuilt
         if not is_built(entry, stage)
-        or any(
-            each.path.is_relative_to(out) for each in entry.settings.inputs(entry, stage) for out in changing
-        )
+        or any(each.path.is_relative_to(out) for each in entry.inputs(stage) for out in changing)
     ]:
         unbuilt |= {(entry.key, stage.name) for entry, stage in found}
-        changing += [output.path for entry, _ in found for output in entry.settings.outputs(entry)]
+        changing += [output.path for entry, _ in found if (output := entry.output())]
     return unbuilt
 
 

@@ -3,39 +3,33 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field, JsonValue, field_validator
 
 from corpusmill.core import layout
 from corpusmill.settings.base import (
     OUR_TOKENIZER,
-    REQUIRED_MARKERS,
     RESERVED_ARGS,
     Amount,
     Count,
-    Entry,
     Fraction,
-    Input,
     Kind,
     Location,
     Name,
-    Output,
     Product,
     Seed,
     Stage,
     Whole,
 )
-from corpusmill.settings.tokenizers import lacks_end_token, trained_here
+from corpusmill.settings.tokenizers import TokenizerSettings
 
-if TYPE_CHECKING:
-    from corpusmill.settings.params import Params
+CHAT_SETS = Path("data/chat_sets")
 
+# These formats store ids as uint16.
+_UINT16_FORMATS, _UINT16_IDS = ("nanogpt", "llmc"), 1 << 16
 
-# MERGED `windows`, `holdout` and `corpus`: rows of a fixed length, in a test split and two disjoint train
-# sets.
-
-SPLITS = {"test": layout.TEST_SPLIT, "train": layout.TRAIN_SPLIT}
+Repeats = dict[Name, Annotated[Amount, Field(le=1000)]]
 
 
 class WindowSettings(Kind):
@@ -53,23 +47,14 @@ class WindowSettings(Kind):
     """Drop a window that has this share of its 13-grams, or more, in the test split. `null` drops identical
     rows only."""
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        yield from lacks_end_token(entry, self.tokenizer, bos_will_do=True)
+    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
+        """Report that the project's own tokenizer has no token to start a row with."""
+        yield from trained.lacks_end_token(self.key, bos_will_do=True)
 
 
-class _Windows(Kind):
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        if windows := entry.params.windows:
-            yield from windows.named_by("windows", "source", "source")
-            yield from windows.named_by("windows", "tokenizer", "tokenizer")
-        yield from super().inputs(entry, stage)
+class HoldoutSettings(Kind):
+    """A test split and a small train split of windows."""
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        if not entry.params.windows:
-            yield f"{entry.key} has no text to cut its rows from. Add `windows: {{source: NAME}}`."
-
-
-class HoldoutSettings(_Windows):
     STAGES = (
         Stage(
             name="holdout",
@@ -78,20 +63,28 @@ class HoldoutSettings(_Windows):
             trains=True,
         ),
     )
-    PRODUCT = Product(name="{name}", reader="windows", reported="files")
+    PRODUCT = Product(
+        name="{name}",
+        reader="windows",
+        reported="files",
+        splits={"test": "Held-out windows of token ids", "train": "The first windows of the corpus"},
+    )
 
     test_rows: Count = 500
     """The rows of the test split."""
     train_rows: Count = 1000
     """The rows of the train split."""
 
-    def outputs(self, entry: Entry) -> Iterator[Output]:
-        for split in SPLITS:
-            for output in super().outputs(Entry(entry.section, split, self, entry.params)):
-                yield replace(output, entry=entry)
+    def watched_key(self, split: str | None) -> str:
+        """Return a split's own budget if both are written out, as DVC can't watch a missing key."""
+        return (
+            f"{self.key}.{split}_rows" if {"test_rows", "train_rows"} <= self.model_fields_set else self.key
+        )
 
 
-class CorpusSettings(_Windows):
+class CorpusSettings(Kind):
+    """Training windows that avoid the test split."""
+
     STAGES = (
         Stage(
             name="corpus",
@@ -113,27 +106,10 @@ class CorpusSettings(_Windows):
     test_split: Location = layout.TEST_SPLIT.as_posix()
     """The rows to avoid: the test split, or your own `.npz` of up to 4 GB."""
 
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        yield from super().inputs(entry, stage)
-        if entry.params.holdout:
-            yield Input("holdout", layout.TRAIN_SPLIT.as_posix(), "artifact")
-
-    def problems(self, entry: Entry) -> Iterator[str]:
-        yield from super().problems(entry)
-        holdout = entry.params.holdout
-        if holdout and self.rows is not None and self.rows < holdout.train_rows:
-            yield (
-                f"corpus.rows is {self.rows}, but the corpus holds the train split of {holdout.train_rows}. "
-                "Raise it, or lower holdout.train_rows."
-            )
-
-
-# MERGED `communication` and `quality`: documents joined into one stream of tokens.
-
-Repeats = dict[Name, Annotated[Amount, Field(le=1000)]]
-
 
 class CommunicationSettings(Kind):
+    """Documents joined into one stream of tokens."""
+
     STAGES = (
         Stage(
             name="communication",
@@ -166,11 +142,14 @@ class CommunicationSettings(Kind):
             raise ValueError("the stream would be empty. Give one source a count of 1 or more.")
         return sources
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        yield from lacks_end_token(entry, self.tokenizer)
+    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
+        """Report that the project's own tokenizer has no token to end a document with."""
+        yield from trained.lacks_end_token(self.key)
 
 
 class QualitySettings(Kind):
+    """A stream with more sources added."""
+
     STAGES = (
         Stage(
             name="quality",
@@ -198,27 +177,14 @@ class QualitySettings(Kind):
     seed: Seed = 42
     """Decides the order."""
 
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        yield from super().inputs(entry, stage)
-        if entry.params.communication:  # whether or not it is the base, so that changing that needs no sync
-            yield Input("communication", layout.origins_path(layout.COMMUNICATION).as_posix(), "artifact")
-
-    def problems(self, entry: Entry) -> Iterator[str]:
-        yield from lacks_end_token(entry, self.tokenizer)
-        base = entry.params.communication
-        if base and Path(self.base) == layout.COMMUNICATION and Path(self.tokenizer) != Path(base.tokenizer):
-            yield (
-                f"quality.tokenizer is {self.tokenizer}, but communication.tokenizer made its base. "
-                f"Set it to {base.tokenizer}."
-            )
-
-
-# MERGED `sft` and `chat_sets`: chats with their loss masks.
-
-CHAT_SETS = Path("data/chat_sets")
+    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
+        """Report that the project's own tokenizer has no token to end a document with."""
+        yield from trained.lacks_end_token(self.key)
 
 
 class SFTSettings(Kind):
+    """Chats with their loss masks."""
+
     STAGES = (
         Stage(
             name="sft",
@@ -265,8 +231,9 @@ class SFTSettings(Kind):
             raise ValueError("the train split would be empty. Give one source a weight above 0.")
         return sources
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        key = entry.key
+    def problems(self) -> Iterator[str]:
+        """Yield what keeps the template from being written."""
+        key = self.key
         if self.template_args and self.template != "tokenizer":
             yield (
                 f"{key}.template_args is set, but the template {self.template} takes no arguments. "
@@ -274,10 +241,16 @@ class SFTSettings(Kind):
             )
         for name in sorted(RESERVED_ARGS.intersection(self.template_args)):
             yield f"{key}.template_args.{name} is no argument that a template can be given. Remove it."
-        yield from lacks_markers(entry, self.tokenizer, self.template)
+        yield from _bundle_lacks_markers(key, self.tokenizer)
+
+    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
+        """Report the markers of the template that the project's own tokenizer lacks."""
+        yield from trained.lacks_markers(self.key, self.template)
 
 
 class ChatSetSettings(SFTSettings):
+    """A named set of chats or of preferences."""
+
     STAGES = (replace(SFTSettings.STAGES[0], name="chat_sets", outs=("data/chat_sets/{name}",)),)
     PRODUCT = Product(
         name="chat_sets/{name}",
@@ -289,45 +262,18 @@ class ChatSetSettings(SFTSettings):
     kind: Literal["sft", "dpo", "kto"] = "sft"
     """`dpo` keeps a chosen and a rejected answer, and `kto` each answer with its label."""
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        yield from super().problems(entry)
+    def problems(self) -> Iterator[str]:
+        """Also yield the settings that make no sense for preferences."""
+        yield from super().problems()
         if self.kind != "sft" and self.loss == "all":
-            yield f"{entry.key}.loss is all, but a {self.kind} set judges only an answer. Remove the setting."
+            yield f"{self.key}.loss is all, but a {self.kind} set judges only an answer. Remove the setting."
         if self.kind != "sft" and self.too_long == "drop_turns":
-            yield f"{entry.key}.too_long is drop_turns, which cuts off the judged answer. Set it to drop."
-
-
-def feeds_kto(params: "Params", source: str | None) -> bool:
-    """Whether a KTO set reads the source's documents. Only then does it keep the answers marked as bad."""
-    names = (name for each in params.chat_sets.values() if each.kind == "kto" for name in each.sources)
-    return any(source in params.made_from(name) for name in names)
-
-
-def lacks_markers(entry: Entry, tokenizer: str, template: str) -> Iterator[str]:
-    """What shows, from the settings alone, that the tokenizer can't write this template."""
-    key = entry.key
-    if Path(tokenizer).is_relative_to(layout.VOCAB_BUNDLE):
-        yield (
-            f"{key}.tokenizer is the vocab bundle, which has no markers for turns. Set it to data/tokenizer."
-        )
-    if trained := trained_here(entry, tokenizer):
-        # The trained tokenizer's own template is whichever of the two it has the markers for.
-        options = [markers for name, markers in REQUIRED_MARKERS.items() if template in (name, "tokenizer")]
-        lacking = ([name for name in markers if name not in trained.special_tokens] for markers in options)
-        if missing := min(lacking, key=len):
-            yield (
-                f"{key}.template is {template}, but tokenizer.special_tokens lacks the markers "
-                f"{', '.join(missing)}. Add them, or choose another template."
-            )
-
-
-# MERGED `shards`: token files for existing trainers.
-
-# As corpora/shard_formats says, which is too slow to import for a check of params.yaml.
-_UINT16_FORMATS, _UINT16_IDS = ("nanogpt", "llmc"), 1 << 16
+            yield f"{self.key}.too_long is drop_turns, which cuts off the judged answer. Set it to drop."
 
 
 class ShardSettings(Kind):
+    """Token files in one trainer's layout."""
+
     STAGES = (
         Stage(
             name="shards",
@@ -361,22 +307,34 @@ class ShardSettings(Kind):
     template: Literal["chatml", "tags", "tokenizer"] | None = None
     """Write chats with their roles, in this [chat template](chat-formats.md#templates)."""
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        yield from lacks_end_token(entry, self.tokenizer)
-        key, trained = entry.key, trained_here(entry, self.tokenizer)
-        if trained and self.format in _UINT16_FORMATS and trained.most_entries > _UINT16_IDS:
-            yield (
-                f"{key}.format is {self.format}, whose ids end at 65535, but tokenizer.vocab_size "
-                f"is {trained.vocab_size}. Use megatron, or a smaller tokenizer."
-            )
+    def problems(self) -> Iterator[str]:
+        """Yield the settings that the format has no use for."""
+        key = self.key
         if self.template:
-            yield from lacks_markers(entry, self.tokenizer, self.template)
+            yield from _bundle_lacks_markers(key, self.tokenizer)
         if self.prefix and self.format != "llmc":
             yield f"{key}.prefix is for the file names of llmc, but the format is {self.format}. Remove it."
         if self.format == "nanochat" and self.template:
             yield f"{key}.template needs token ids for its markers, but nanochat reads text. Remove it."
-        if self.format == "nanochat" and not (self.validation_tokens or entry.params.held_out):
+
+    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
+        """Yield what keeps the project's own tokenizer from writing these shards."""
+        yield from trained.lacks_end_token(self.key)
+        if self.format in _UINT16_FORMATS and trained.most_entries > _UINT16_IDS:
             yield (
-                f"{key}.format is nanochat, which validates on the last file. "
-                f"Set {key}.validation_tokens, or add a `held_out` section."
+                f"{self.key}.format is {self.format}, whose ids end at 65535, but tokenizer.vocab_size "
+                f"is {trained.vocab_size}. Use megatron, or a smaller tokenizer."
             )
+        if self.template:
+            yield from trained.lacks_markers(self.key, self.template)
+
+
+# Each of these names a `tokenizer`, and knows what it needs of one that the project trains.
+TokenArtifact = WindowSettings | CommunicationSettings | QualitySettings | SFTSettings | ShardSettings
+
+
+def _bundle_lacks_markers(key: str, tokenizer: str) -> Iterator[str]:
+    if Path(tokenizer).is_relative_to(layout.VOCAB_BUNDLE):
+        yield (
+            f"{key}.tokenizer is the vocab bundle, which has no markers for turns. Set it to data/tokenizer."
+        )

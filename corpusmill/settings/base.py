@@ -1,38 +1,47 @@
-"""Define what all settings share: their value types, and how a kind describes its stages."""
+"""Define what all settings share: their value types, and how a kind describes its stages.
+
+A kind is the settings of one source or artifact. It says what its stages read and write, and dvc.yaml,
+`check`, `verify` and the report follow from that. A kind knows nothing of other sections: see params.py.
+
+The string under a field is its description in docs/reference/settings.md.
+A validator's message is printed after "KEY is VALUE, but ", so it starts in lower case.
+"""
 
 import re
-import zlib
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import reduce
 from pathlib import Path, PurePosixPath
-from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 from corpusmill.core import layout
 
-if TYPE_CHECKING:
-    from corpusmill.settings.params import Params
-
-
-# MERGED The value types that sections share.
-#
-# The string under a field is its description in docs/reference/settings.md: see reference.py.
-# A validator's message is printed after "KEY is VALUE, but ", so it starts in lower case.
-
 HUB_REPO = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
-OUR_TOKENIZER = "data/tokenizer"
-LARGEST = 2**62  # of any integer setting, so that it fits an int64
+OUR_TOKENIZER = layout.TOKENIZER.as_posix()
+LARGEST = 2**62  # Every integer setting must fit an int64.
 
-
-class Section(BaseModel):
-    # Strict, so that `rows: true` or `rows: "5"` is an error and not a guess.
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
+# These names are tried in order when a tokenizer's configuration does not name the token.
+USUAL_NAMES = {
+    "bos": ("<|bos|>", "<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", "[BOS]"),
+    "eos": ("<|eos|>", "<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]"),
+    "pad": ("<|pad|>", "<pad>", "[PAD]"),
+}
+# A `tags` tokenizer needs <|system|> and <|tool|> only for chats that have such turns.
+REQUIRED_MARKERS = {
+    "chatml": ("<|im_start|>", "<|im_end|>"),
+    "tags": ("<|user|>", "<|assistant|>", "<|end|>"),
+}
+# Neither a row nor a setting may pass these to a chat template, since `apply_chat_template` uses the names.
+RESERVED_ARGS = frozenset(
+    {"messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
+    | {"tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"}
+    | {"return_assistant_tokens_mask", "sanitize_control_tokens", "raise_exception", "strftime_now", "self"}
+)
 
 
 def _whole(value: Any) -> Any:
-    """YAML reads 1e8 as a float."""
+    """Accept 1e8 as an integer, which YAML reads as a float."""
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
@@ -57,38 +66,9 @@ Fraction = Annotated[float, Field(gt=0, le=1)]
 Name = Annotated[str, AfterValidator(_name)]
 Location = Annotated[str, AfterValidator(_location)]
 
-
-# MERGED The names of special tokens that both the tokenizers and the check of params.yaml know.
-
-# Tried in order when no configuration names the token.
-USUAL_NAMES = {
-    "bos": ("<|bos|>", "<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[CLS]", "[BOS]"),
-    "eos": ("<|eos|>", "<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]"),
-    "pad": ("<|pad|>", "<pad>", "[PAD]"),
-}
-
-# A `tags` tokenizer needs <|system|> and <|tool|> only for chats that have such turns.
-REQUIRED_MARKERS = {
-    "chatml": ("<|im_start|>", "<|im_end|>"),
-    "tags": ("<|user|>", "<|assistant|>", "<|end|>"),
-}
-
-
-# MERGED What neither a row nor a setting may pass to a chat template.
-
-# `apply_chat_template` sets these itself, or takes them as options of its own.
-RESERVED_ARGS = frozenset(
-    {"messages", "conversation", "tools", "chat_template", "add_generation_prompt", "continue_final_message"}
-    | {"tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"}
-    | {"return_assistant_tokens_mask", "sanitize_control_tokens", "raise_exception", "strftime_now", "self"}
-)
-
-
-# MERGED How a kind of source or artifact describes itself. dvc.yaml, `check` and the audits follow from this.
-
-# What a setting names. All but a source are paths, and `check` tests that each is of its kind.
+# A role is what a setting names. All but a source are paths, and `check` tests that each fits its role.
 Role = Literal["source", "tokenizer", "file", "split", "stream", "artifact"]
-# What opens an output. `metrics` is for one that writes nothing but metrics.
+# A reader is what opens an output. `metrics` is for a stage that writes nothing else.
 Reader = Literal[
     "snapshot", "tokenizer", "bundle", "windows", "stream", "sft", "shards", "held_out", "metrics"
 ]
@@ -99,15 +79,14 @@ class Stage:
     """One stanza of dvc.yaml, which runs stages/NAME.py. In a path, `{name}` is the name of the entry."""
 
     name: str
-    reads: Mapping[str, Role] = field(default_factory=dict)  # by setting: one value, a list, or mapping keys
-    deps: tuple[str, ...] = ()  # that no setting names
+    reads: Mapping[str, Role] = field(default_factory=dict)  # the settings that name its inputs
+    deps: tuple[str, ...] = ()  # the inputs that no setting names
     outs: tuple[str, ...] = ()
-    has_metrics: bool = True
-    plots: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # by path, DVC's options
-    ignores: tuple[str, ...] = ()  # settings that don't rerun it
-    also_uses: tuple[str, ...] = ()  # other sections that do
-    trains: bool = False  # its output is trained on, so it reads `held_out`
-    ordered: str | None = None  # a mapping whose order decides the bytes
+    plots: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # DVC's options, by path
+    ignores: tuple[str, ...] = ()  # the settings that must not rerun it
+    also_uses: tuple[str, ...] = ()  # the other sections that must rerun it
+    trains: bool = False  # whether its output is trained on, so that it must leave `held_out` out
+    ordered: str | None = None  # the setting whose order of keys decides the bytes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,12 +96,20 @@ class Product:
     name: str  # as the commands take it
     reader: Reader
     description: str = ""  # for the `artifacts` of dvc.yaml
-    # What makes the report run again. A source's card and a set of shards' origins do so without a dep.
+    # What the report depends on. It sees sources through their cards, and shards through their origins.
     reported: Literal["files", "settings", "no"] = "no"
+    # A section with splits runs its stage once for each. This has their descriptions, by name.
+    splits: Mapping[str, str] = field(default_factory=dict)
+
+
+SOURCE = Product(name="raw/{name}", reader="snapshot")
+SOURCE_OUTS = (layout.snapshot_path("{name}").as_posix(), layout.card_path("{name}").as_posix())
 
 
 @dataclass(frozen=True)
 class Input:
+    """A source or a path that a setting names."""
+
     key: str  # dotted, from the top of params.yaml
     value: str
     role: Role
@@ -130,19 +117,14 @@ class Input:
 
     @property
     def path(self) -> Path:
+        """The file or folder that the value stands for."""
         return layout.snapshot_path(self.value) if self.role == "source" else Path(self.value)
 
 
-@dataclass(frozen=True)
-class Output:
-    name: str  # raw/web, pretrained/gpt2, tokenizer, test, corpus, shards/pretrain...
-    reader: Reader
-    path: Path  # the metrics, where there is nothing else
-    stage: str  # as DVC names it: ingest@web
-    metrics: Path
-    entry: "Entry"
-    tokenizer: Path | None = None  # that made its ids
-    origins: Path | None = None  # where they lie beside it; chat data holds its own
+class Section(BaseModel):
+    """A mapping of params.yaml. Validation is strict, so `rows: true` or `rows: "5"` is an error."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False, defer_build=True)
 
 
 class Kind(Section):
@@ -163,78 +145,33 @@ class Kind(Section):
         self._key = key
         return self
 
-    def inputs(self, entry: "Entry", stage: Stage) -> Iterator[Input]:
+    def inputs(self, stage: Stage) -> Iterator[Input]:
+        """Yield the sources and paths that these settings make a stage read."""
         for setting, role in stage.reads.items():
-            yield from self.named_by(entry.key, setting, role)
+            yield from self.named_by(setting, role)
 
-    def outputs(self, entry: "Entry") -> Iterator[Output]:
-        if self.PRODUCT is None:
-            return
-        stage = self.STAGES[-1]
-        metrics = layout.metrics_path(stage.name, entry.name)
-        paths = [Path(out.format(name=entry.name)) for out in stage.outs]
-        yield Output(
-            self.PRODUCT.name.format(name=entry.name),
-            self.PRODUCT.reader,
-            next(iter(paths), metrics),
-            f"{stage.name}@{entry.name}" if entry.name else stage.name,
-            metrics,
-            entry,
-            next((each.path for each in entry.inputs() if each.key.endswith(".tokenizer")), None),
-            next((path for path in paths if path.is_relative_to(layout.ORIGINS)), None),
-        )
-
-    def problems(self, entry: "Entry") -> Iterator[str]:
-        """What is wrong between these settings and the others. It looks at no file."""
+    def problems(self) -> Iterator[str]:
+        """Yield a sentence for each conflict among these settings, without looking at any file."""
         yield from ()
 
-    def remarks(self, entry: "Entry", stage: Stage) -> list[str]:
-        """What else decides the stage's bytes. These words go in the command, for DVC alone."""
-        return list(getattr(self, stage.ordered)) if stage.ordered else []
+    def remarks(self) -> list[str]:
+        """Return words for the stage's command that stand for what DVC can't see in the settings."""
+        return []
 
-    def named_by(self, key: str, setting: str, role: Role) -> Iterator[Input]:
+    def watched_key(self, split: str | None) -> str:
+        """Return the key of params.yaml whose change must rerun the stage, or one split's stage."""
+        return self.key
+
+    def named_by(self, setting: str, role: Role) -> Iterator[Input]:
+        """Yield what a dotted setting names: its value, the items of a list or the keys of a mapping."""
         *parents, last = setting.split(".")
-        section = reduce(lambda inner, part: getattr(inner, part, None), parents, self)  # type: ignore[arg-type, return-value]
-        value, key = getattr(section, last, None), f"{key}.{setting}"
+        section: Any = self
+        for parent in parents:
+            section = getattr(section, parent, None)
+        value, key = getattr(section, last, None), f"{self.key}.{setting}"
         if isinstance(value, str):
             yield Input(key, value, role, last in section.model_fields_set)
         elif isinstance(value, dict):
             yield from (Input(f"{key}.{name}", name, role) for name in value)
         elif isinstance(value, list):
             yield from (Input(f"{key}.{index}", name, role) for index, name in enumerate(value))
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A section of params.yaml, or one named entry of a section that has several."""
-
-    section: str  # sources.local
-    name: str | None  # web
-    settings: Kind
-    params: "Params" = field(repr=False, compare=False)
-
-    @property
-    def key(self) -> str:
-        return f"{self.section}.{self.name}" if self.name else self.section
-
-    def inputs(self) -> list[Input]:
-        found = (each for stage in self.settings.STAGES for each in self.settings.inputs(self, stage))
-        return list(dict.fromkeys(found))
-
-
-def order_of(options: Mapping[str, Any]) -> list[str]:
-    """A remark that changes with the order of any mapping among these values, for code that can see it."""
-
-    def orders(value: Any) -> Iterator[list[Any]]:
-        if isinstance(value, dict) and len(value) > 1:
-            yield list(value)
-        for inner in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-            yield from orders(inner)
-
-    found = list(orders([options[name] for name in sorted(options)]))
-    return [f"order-{zlib.crc32(repr(found).encode()):08x}"] if found else []
-
-
-# A snapshot, and its card among those of all sources.
-SOURCE_OUTS = ("data/raw/{name}", "data/cards/sources/{name}.json")
-SOURCE = Product(name="raw/{name}", reader="snapshot")

@@ -1,18 +1,12 @@
 """Declare the settings of `compare` and `probe`."""
 
-from collections.abc import Iterator, Sequence
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from corpusmill.core import layout
 from corpusmill.settings.base import (
-    OUR_TOKENIZER,
     Count,
-    Entry,
     Fraction,
-    Input,
     Kind,
     Location,
     Name,
@@ -20,13 +14,7 @@ from corpusmill.settings.base import (
     Stage,
 )
 
-if TYPE_CHECKING:
-    from corpusmill.settings.params import Params
-
-
-# MERGED `compare`: which of several sources trains the better model.
-
-BYTES = "bytes"  # in place of a tokenizer
+BYTES = "bytes"  # This stands in place of a tokenizer.
 FEWEST_TOKENS, MOST_TOKENS = 2000, 10**8
 
 
@@ -42,10 +30,18 @@ def _several(names: list[str]) -> list[str]:
     return names
 
 
+def _whole_heads(width: int) -> int:
+    if width % 16:
+        raise ValueError("each attention head is 16 wide. Set it to a multiple of 16.")
+    return width
+
+
 Names = Annotated[list[Name], AfterValidator(_distinct)]
 
 
 class CompareSettings(Kind):
+    """A comparison of the models that several sources train."""
+
     STAGES = (
         Stage(
             name="compare",
@@ -76,47 +72,10 @@ class CompareSettings(Kind):
     and never the vocab bundle. With none of those, or with `bytes`, the models read UTF-8 bytes and `tokens`
     counts bytes."""
 
-    def tokenizer_in(self, params: "Params") -> str:
-        return self.tokenizer or usual_tokenizers(params, self.candidates)[0]
-
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        yield from super().inputs(entry, stage)
-        if (tokenizer := self.tokenizer_in(entry.params)) != BYTES:
-            yield Input(f"{entry.key}.tokenizer", tokenizer, "tokenizer", is_written=bool(self.tokenizer))
-
-    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
-        """DVC does not notice a dep that goes away, as the project's last tokenizer may."""
-        return [BYTES] * (self.tokenizer is None and self.tokenizer_in(entry.params) == BYTES)
-
-    def problems(self, entry: Entry) -> Iterator[str]:
-        if not self.targets and not entry.params.held_out:
-            yield f"{entry.key} has no text to score. Set {entry.key}.targets, or add `held_out`."
-
-
-def usual_tokenizers(params: "Params", sources: Sequence[str]) -> list[str]:
-    """The project's tokenizers, from the likeliest to be trained with on these sources. Bytes come last."""
-    mixes = [mix for name, mix in params.sources.mixed.items() if name in sources]
-    shards = sorted(params.shards.items(), key=lambda pair: (pair[1].source not in sources, pair[0]))
-    paths = [
-        *(mix.tokenizer for mix in mixes if mix.tokenizer),
-        *(settings.tokenizer for _, settings in shards),
-        *[OUR_TOKENIZER] * bool(params.tokenizer),
-        *(layout.pretrained_path(name).as_posix() for name in sorted(params.pretrained)),
-        BYTES,
-    ]
-    return [path for path in paths if not Path(path).is_relative_to(layout.VOCAB_BUNDLE)]  # it is lossy
-
-
-# MERGED `probe`: tiny training runs that score an artifact.
-
-
-def _whole_heads(width: int) -> int:
-    if width % 16:
-        raise ValueError("each attention head is 16 wide. Set it to a multiple of 16.")
-    return width
-
 
 class ProbeSettings(Kind):
+    """Tiny training runs that score an artifact."""
+
     STAGES = (
         Stage(
             name="probe",

@@ -1,17 +1,16 @@
-"""`sources.hub` and `sources.local`: text that comes from outside the project."""
+"""Declare the settings of `sources.hub` and `sources.local`: text that comes from outside the project."""
 
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, Field
 
-from corpusmill.settings.artifacts import feeds_kto
+from corpusmill.core import layout
 from corpusmill.settings.base import (
     HUB_REPO,
     SOURCE,
     SOURCE_OUTS,
     Amount,
     Count,
-    Entry,
     Kind,
     Location,
     Section,
@@ -42,7 +41,7 @@ def _pattern(value: str) -> str:
 
 
 def _condition(value: Any) -> Any:
-    from corpusmill.core.where import checked_condition  # it brings Arrow, which most stages can spare
+    from corpusmill.core.where import checked_condition  # It imports Arrow, which `check` can spare.
 
     return checked_condition(value)
 
@@ -70,6 +69,8 @@ Where = Annotated[
 
 
 class ChatFields(Section):
+    """The fields of a row that hold the turns of a chat."""
+
     user: Text
     """The field with the user's turn."""
     assistant: Text
@@ -79,6 +80,8 @@ class ChatFields(Section):
 
 
 class Shuffle(Section):
+    """A seeded shuffle of a source while it is read."""
+
     seed: Seed = 42
     """Decides the order."""
     buffer: Count = 30000
@@ -86,6 +89,8 @@ class Shuffle(Section):
 
 
 class ReadSettings(Kind):
+    """How files become documents, wherever they come from."""
+
     PRODUCT = SOURCE
 
     include: Annotated[list[Annotated[str, AfterValidator(_pattern)]], Field(min_length=1)] | None = None
@@ -129,13 +134,12 @@ class ReadSettings(Kind):
     """What to do with a document that holds a
     [private key or an access token](formats.md#keys-and-tokens)."""
 
-    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
-        return ["keep-rejected"] if feeds_kto(entry.params, entry.name) else []
-
 
 class LocalSource(ReadSettings):
+    """A file or a folder of the user's."""
+
     STAGES = (
-        Stage(name="ingest", reads={"path": "file"}, deps=("data/cards/ignored.txt",), outs=SOURCE_OUTS),
+        Stage(name="ingest", reads={"path": "file"}, deps=(layout.IGNORED.as_posix(),), outs=SOURCE_OUTS),
     )
 
     path: Location
@@ -147,6 +151,8 @@ class LocalSource(ReadSettings):
 
 
 class HubSource(ReadSettings):
+    """A dataset on the Hugging Face Hub."""
+
     STAGES = (Stage(name="fetch", outs=SOURCE_OUTS),)
 
     dataset: Annotated[str, AfterValidator(_dataset)]

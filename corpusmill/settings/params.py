@@ -1,15 +1,17 @@
-"""Read params.yaml as DVC does (YAML 1.2), and check every section and the links between them."""
+"""Read params.yaml as DVC does (YAML 1.2), and relate its sections to each other.
 
-import difflib
-import json
-import textwrap
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+`Sources` and `Params` are the table of kinds. What one section needs of another is decided here, so that
+each kind stays a plain model.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, get_args, get_origin
+from typing import Any
 
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
+from pydantic import ValidationError
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
@@ -23,11 +25,13 @@ from corpusmill.settings.artifacts import (
     QualitySettings,
     SFTSettings,
     ShardSettings,
+    TokenArtifact,
     WindowSettings,
 )
-from corpusmill.settings.base import Entry, Input, Kind, Name, Output, Section
-from corpusmill.settings.evaluation import CompareSettings, ProbeSettings
-from corpusmill.settings.inputs import HubSource, LocalSource
+from corpusmill.settings.base import OUR_TOKENIZER, Input, Kind, Name, Reader, Section, Stage
+from corpusmill.settings.evaluation import BYTES, CompareSettings, ProbeSettings
+from corpusmill.settings.inputs import HubSource, LocalSource, ReadSettings
+from corpusmill.settings.messages import explain, model_in, refuse, suggestion
 from corpusmill.settings.sources import (
     CuratedSource,
     CustomSource,
@@ -38,12 +42,10 @@ from corpusmill.settings.sources import (
 )
 from corpusmill.settings.tokenizers import PretrainedSettings, TokenizerSettings, VocabBundleSettings
 
-# MERGED The table of kinds: a line for each section of params.yaml, in the order that data flows.
-#
-# Every section is optional. A mapping of names is a stage for each of its entries.
-
 
 class Sources(Section):
+    """The `sources` section, with a mapping of names for each kind of source."""
+
     hub: dict[Name, HubSource] = {}
     """A dataset on the Hugging Face Hub, saved to `data/raw/NAME`. See [Hub datasets](hub.md)."""
     local: dict[Name, LocalSource] = {}
@@ -59,10 +61,13 @@ class Sources(Section):
     """A source that draws on several, by shares of tokens. See [mixes](mixing.md)."""
 
     def names(self) -> list[str]:
+        """Return the names of the sources of all kinds."""
         return [name for _, group in self for name in group]
 
 
 class Params(Section):
+    """All of params.yaml, in the order that data flows. Every section is optional."""
+
     sources: Sources = Sources.model_construct()
     """Lists of documents. A setting that asks for a source takes the name of one of any kind."""
     held_out: dict[Name, HeldOutCount] = {}
@@ -104,40 +109,43 @@ class Params(Section):
     """Anything, for [your own stages](custom.md#a-stage-of-your-own)."""
 
     def model_post_init(self, _: Any) -> None:
+        """Tell each kind its key."""
         for entry in self.entries():
             entry.settings.at(entry.key)
 
-    def sections(self) -> Iterator[tuple[str, type[Kind], list[Entry]]]:
-        """Each section that params.yaml has: its dotted key, its kind and its entries."""
-        for prefix, parent in (("sources.", self.sources), ("", self)):
-            for name, value in parent:
-                key, annotation = prefix + name, type(parent).model_fields[name].annotation
-                if key == "held_out":
-                    yield from [(key, HeldOutSettings, [Entry(key, None, HeldOutSettings(), self)])] * bool(
-                        value
-                    )
-                elif isinstance(value, Kind):
-                    yield key, type(value), [Entry(key, None, value, self)]
-                elif get_origin(annotation) is dict and name in parent.model_fields_set:
-                    entries = [Entry(key, each, settings, self) for each, settings in value.items()]
-                    yield key, get_args(annotation)[1], entries
+    def sections(self) -> Iterator[tuple[str, type[Kind], list["Entry"]]]:
+        """Yield the dotted key, the kind and the entries of each section that params.yaml has."""
+        for section, kind in kinds().items():
+            prefix, _, name = section.rpartition(".")
+            parent = self.sources if prefix else self
+            value = getattr(parent, name)
+            if section == "held_out":  # Its mapping holds counts, and not entries.
+                value = kind().at(section) if value else None
+            if isinstance(value, Kind):
+                splits = kind.PRODUCT.splits if kind.PRODUCT else {}
+                yield section, kind, [Entry(section, split, value, self) for split in [*splits] or [None]]
+            elif value is not None and name in parent.model_fields_set:
+                yield section, kind, [Entry(section, each, value[each], self) for each in value]
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list["Entry"]:
+        """Return the entries of all sections."""
         return [entry for _, _, entries in self.sections() for entry in entries]
 
     def inputs(self) -> list[Input]:
+        """Return every source and path that a stage reads."""
         return list(dict.fromkeys(each for entry in self.entries() for each in entry.inputs()))
 
-    def outputs(self) -> list[Output]:
-        """All that the settings name, whether or not it is on disk."""
-        return [output for entry in self.entries() for output in entry.settings.outputs(entry)]
+    def outputs(self) -> list["Output"]:
+        """Return everything that the settings ask for, whether or not it is on disk."""
+        return [output for entry in self.entries() if (output := entry.output())]
 
-    def source(self, name: str) -> Entry | None:
+    def source(self, name: str) -> "Entry | None":
+        """Return the entry of the source with this name, of whatever kind."""
         groups = ((kind, group) for kind, group in self.sources if name in group)
         return next((Entry(f"sources.{kind}", name, group[name], self) for kind, group in groups), None)
 
     def made_from(self, name: str) -> set[str]:
-        """A source, and every source whose documents can reach it."""
+        """Return a source's name, and the name of every source whose documents can reach it."""
         found, pending = set(), {name}
         while pending:
             found.add(name := pending.pop())
@@ -146,83 +154,108 @@ class Params(Section):
                 pending |= {each.value for each in entry.inputs() if each.key.startswith(feeds)} - found
         return found
 
+    def feeds_kto(self, source: str | None) -> bool:
+        """Tell whether a KTO set reads a source's documents. Only then does it keep the bad answers."""
+        names = (name for each in self.chat_sets.values() if each.kind == "kto" for name in each.sources)
+        return any(source in self.made_from(name) for name in names)
 
-# MERGED Turn pydantic's findings into sentences that give the dotted key and the fix.
+    def usual_tokenizers(self, sources: Sequence[str]) -> list[str]:
+        """List the tokenizers, from the likeliest to be trained with on these sources. Bytes come last."""
+        mixes = [mix for name, mix in self.sources.mixed.items() if name in sources]
+        shards = sorted(self.shards.items(), key=lambda pair: (pair[1].source not in sources, pair[0]))
+        paths = [mix.tokenizer for mix in mixes if mix.tokenizer] + [each.tokenizer for _, each in shards]
+        if self.tokenizer:
+            paths.append(OUR_TOKENIZER)
+        paths += [layout.pretrained_path(name).as_posix() for name in sorted(self.pretrained)]
+        # The vocab bundle is lossy, so scores with it mean nothing.
+        return [path for path in [*paths, BYTES] if not Path(path).is_relative_to(layout.VOCAB_BUNDLE)]
 
-_FIXES = {
-    "greater_than": "Set it above {gt:.15g}.",
-    "greater_than_equal": "Set it to {ge:.15g} or more.",
-    "less_than": "Set it below {lt:.15g}.",
-    "less_than_equal": "Set it to {le:.15g} or less.",
-    "literal_error": "Set it to {expected}.",
-    "int_type": "Set it to a whole number, without quotes or separators.",
-    "float_type": "Set it to a number, without quotes.",
-    "finite_number": "Set it to a finite number.",
-    "bool_type": "Set it to true or false.",
-    "string_type": "Set it to text, in quotes if it looks like a number.",
-    "list_type": "Write it as a list: [a, b].",
-    "dict_type": "Write it as a mapping: {{name: value}}, or {{}} for none.",
-    "model_type": "Write it as a mapping: {{setting: value}}.",
-    "too_short": "Give it at least one entry.",
-}
+    def tokenizer_of(self, comparison: CompareSettings) -> str:
+        """Return the tokenizer that a comparison names, or else the usual one for its candidates."""
+        return comparison.tokenizer or self.usual_tokenizers(comparison.candidates)[0]
 
 
-def explain(detail: ErrorDetails, root: type[BaseModel]) -> str:
-    location, kind, context = detail["loc"], detail["type"], detail.get("ctx", {})
-    key = ".".join(str(part) for part in location if part != "[key]") or "the file"
-    if kind == "missing":
-        return f"{key} is missing. Add it."
-    if kind == "extra_forbidden":
-        own = (
-            " Settings for your own stages go under `user`."
-            if len(location) == 1 and "sources" in root.model_fields
-            else ""
+@dataclass(frozen=True)
+class Entry:
+    """What one run of a kind's stages builds from: a section, one of its splits, or one of its names."""
+
+    section: str  # sources.local
+    name: str | None  # web
+    settings: Kind
+    params: Params = field(repr=False, compare=False)
+
+    @property
+    def key(self) -> str:
+        """The dotted key of the settings. The splits of a section share one."""
+        is_split = self.settings.PRODUCT and self.name in self.settings.PRODUCT.splits
+        return f"{self.section}.{self.name}" if self.name and not is_split else self.section
+
+    def address(self, stage: Stage) -> str:
+        """Return DVC's name for one of the entry's stages, such as `ingest@web`."""
+        return f"{stage.name}@{self.name}" if self.name else stage.name
+
+    def inputs(self, stage: Stage | None = None) -> list[Input]:
+        """Return the sources and paths that one stage reads, or that all the entry's stages do."""
+        stages = [stage] if stage else self.settings.STAGES
+        own = (each for stage in stages for each in self.settings.inputs(stage))
+        return list(dict.fromkeys([*own, *_linked_inputs(self)]))
+
+    def remarks(self) -> list[str]:
+        """Return words for the stage's command that stand for what else decides its bytes."""
+        match self.settings:
+            case ReadSettings() if self.params.feeds_kto(self.name):
+                return ["keep-rejected"]
+            # DVC does not notice a dep that goes away, as the project's last tokenizer may.
+            case CompareSettings(tokenizer=None) if self.params.tokenizer_of(self.settings) == BYTES:
+                return [BYTES]
+        return self.settings.remarks()
+
+    def output(self) -> "Output | None":
+        """Return what the entry builds, if it builds anything."""
+        if not (product := self.settings.PRODUCT):
+            return None
+        stage = self.settings.STAGES[-1]
+        metrics = layout.metrics_path(stage.name, self.name)
+        paths = [Path(out.format(name=self.name)) for out in stage.outs]
+        return Output(
+            name=product.name.format(name=self.name),
+            reader=product.reader,
+            path=next(iter(paths), metrics),
+            stage=self.address(stage),
+            metrics=metrics,
+            entry=self,
+            tokenizer=next((each.path for each in self.inputs() if each.key.endswith(".tokenizer")), None),
+            origins=next((path for path in paths if path.is_relative_to(layout.ORIGINS)), None),
         )
-        return (
-            f"{key} is not a setting. {suggestion(str(location[-1]), _settings_at(root, location[:-1]))}{own}"
-        )
-    value = textwrap.shorten(json.dumps(detail["input"], default=str, ensure_ascii=False, skipkeys=True), 120)
-    if kind == "value_error":
-        return f"{key} is {value}, but {context['error']}"
-    return f"{key} is {value}. " + (_FIXES[kind].format(**context) if kind in _FIXES else f"{detail['msg']}.")
 
 
-def suggestion(word: str, choices: Iterable[str]) -> str:
-    choices = list(choices)
-    if close := difflib.get_close_matches(word, choices, 1):
-        return f"Did you mean {close[0]}?"
-    return f"The choices are: {', '.join(choices)}." if choices else "There are none yet."
+@dataclass(frozen=True)
+class Output:
+    """A source or an artifact, as the commands see it."""
 
-
-def _settings_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:
-    annotation: Any = model
-    for part in location:
-        section = model_in(annotation)
-        is_mapping = getattr(annotation, "__origin__", None) is dict
-        if is_mapping:
-            annotation = get_args(annotation)[1]
-        elif section and part in section.model_fields:
-            annotation = section.model_fields[str(part)].annotation
-    section = model_in(annotation)
-    return list(section.model_fields) if section else []
-
-
-def model_in(annotation: Any) -> type[BaseModel] | None:
-    """`Shuffle | None` -> `Shuffle`"""
-    options = (annotation, *get_args(annotation))
-    return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+    name: str  # raw/web, pretrained/gpt2, tokenizer, test, corpus, shards/pretrain...
+    reader: Reader
+    path: Path  # the metrics, where there is nothing else
+    stage: str  # as DVC names it: ingest@web
+    metrics: Path
+    entry: Entry
+    tokenizer: Path | None = None  # the one that made its ids
+    origins: Path | None = None  # None for chat data too, which holds its own
 
 
 def load_params(path: Path = layout.PARAMS) -> Params:
+    """Read and check a project's settings."""
     if not path.is_file():
         raise CorpusmillError(f"There is no {path} here. Run this in the root of a corpusmill project.")
     return parse_params(path.read_bytes(), path.as_posix())
 
 
+@lru_cache(1)  # A stage asks several times, and the models are frozen.
 def parse_params(content: bytes | str, name: str = "params.yaml") -> Params:
+    """Check settings that are given as YAML, and raise one error with every problem."""
     try:
         params = Params.model_validate(YAML(typ="safe").load(content))
-        problems = list(_broken_links(params))
+        problems = list(_problems(params))
     except ValidationError as error:
         problems = [explain(detail, Params) for detail in error.errors()]
     except (YAMLError, ValueError, RecursionError) as error:
@@ -231,50 +264,16 @@ def parse_params(content: bytes | str, name: str = "params.yaml") -> Params:
     return params
 
 
-def refuse(problems: list[str], name: str = "params.yaml") -> None:
-    if problems:
-        raise CorpusmillError("\n".join(f"{name}: {problem}" for problem in problems))
-
-
-def _broken_links(params: Params) -> Iterator[str]:
-    taken: dict[str, str] = {}
-    for entry in params.entries():
-        # Sources of all kinds share a folder, and some file systems ignore letter case.
-        place = f"{entry.section.partition('.')[0]}/{entry.name}".lower()
-        if (other := taken.setdefault(place, entry.key)) != entry.key:
-            yield f"{entry.key} has the same name as {other}. Rename one."
-    names = params.sources.names()
-    for each in params.inputs():
-        if each.role == "source" and each.value not in names:
-            advice = suggestion(each.value, names)
-            yield f"{each.key} names {each.value!r}, which is not under `sources`. {advice}"
-    problems = [problem for entry in params.entries() for problem in entry.settings.problems(entry)]
-    yield from problems or _circles(params)
-
-
-def _circles(params: Params) -> Iterator[str]:
-    """Such as a mix that counts with a tokenizer that is trained on it."""
-    makers = {output.path: output.entry.key for output in params.outputs()}
-    needs: dict[str, dict[str, str]] = {}  # by entry: each entry that it reads, and the setting that says so
-    for entry in params.entries():
-        trains = any(stage.trains for stage in entry.settings.STAGES)
-        needs[entry.key] = {"held_out": entry.key} if params.held_out and trains else {}
-        for each in entry.inputs():
-            made = (makers[path] for path in (each.path, *each.path.parents) if path in makers)
-            needs[entry.key] |= dict.fromkeys(made, each.key)
-    try:
-        TopologicalSorter(needs).prepare()
-    except CycleError as error:
-        circle = error.args[1][::-1]
-        names = " -> ".join(key.rpartition(".")[2] for key in circle)
-        yield f"{needs[circle[0]][circle[1]]} leads back to itself ({names}). Name another source or path."
-
-
-# MERGED Which of a project's outputs the user means.
+@cache
+def kinds() -> dict[str, type[Kind]]:
+    """Return the kind of every section that params.yaml may have, by its dotted key."""
+    fields = {f"sources.{name}": each for name, each in Sources.model_fields.items()} | Params.model_fields
+    models = {key: model_in(each.annotation) for key, each in fields.items()} | {"held_out": HeldOutSettings}
+    return {key: model for key, model in models.items() if model and issubclass(model, Kind)}
 
 
 def names_meant(word: str, paths: Mapping[str, Path]) -> list[str]:
-    """`word` is a name, a stage such as `shards`, a path or a last part of either: `pretrain`."""
+    """Find the outputs that a user means by a name, a stage, a path, or the last part of a path."""
     typed = word.replace("@", "/").rstrip("/")
     for is_meant in (
         lambda name, path: typed in (name, name.partition("/")[0]),
@@ -285,3 +284,113 @@ def names_meant(word: str, paths: Mapping[str, Path]) -> list[str]:
         if found := [name for name, path in paths.items() if is_meant(name, path)]:
             return found
     raise CorpusmillError(f"params.yaml names no artifact {word!r}. {suggestion(word, paths)}")
+
+
+def _linked_inputs(entry: Entry) -> Iterator[Input]:
+    """Yield what an entry reads because of other sections."""
+    params, settings = entry.params, entry.settings
+    if isinstance(settings, HoldoutSettings | CorpusSettings) and params.windows:
+        yield from params.windows.named_by("source", "source")
+        yield from params.windows.named_by("tokenizer", "tokenizer")
+    match settings:
+        case HeldOutSettings():
+            yield from (Input(f"held_out.{name}", name, "source") for name in sorted(params.held_out))
+        case TokenizerSettings() if "gpt2" in params.pretrained:  # The metrics compare with it.
+            yield Input("pretrained.gpt2", layout.pretrained_path("gpt2").as_posix(), "artifact")
+        case HoldoutSettings() if entry.name == "train":
+            yield from (params.corpus or CorpusSettings().at("corpus")).named_by("test_split", "split")
+        case CorpusSettings() if params.holdout:
+            yield Input("holdout", layout.TRAIN_SPLIT.as_posix(), "artifact")
+        case QualitySettings() if params.communication:  # Even with another base, which then needs no sync.
+            yield Input("communication", layout.origins_path(layout.COMMUNICATION).as_posix(), "artifact")
+        case CompareSettings() if (tokenizer := params.tokenizer_of(settings)) != BYTES:
+            yield Input(f"{entry.key}.tokenizer", tokenizer, "tokenizer", is_written=bool(settings.tokenizer))
+
+
+def _problems(params: Params) -> Iterator[str]:
+    """Yield all that is wrong with settings whose values are each valid."""
+    entries, taken = params.entries(), dict[str, str]()
+    for entry in entries:
+        # Sources of all kinds share a folder, and some file systems ignore letter case.
+        place = f"{entry.section.partition('.')[0]}/{entry.name}".lower()
+        if (other := taken.setdefault(place, entry.key)) != entry.key:
+            yield f"{entry.key} has the same name as {other}. Rename one."
+    names = params.sources.names()
+    for each in params.inputs():
+        if each.role == "source" and each.value not in names:
+            advice = suggestion(each.value, names)
+            yield f"{each.key} names {each.value!r}, which is not under `sources`. {advice}"
+    problems = [each for entry in entries for each in (*entry.settings.problems(), *_linked_problems(entry))]
+    yield from dict.fromkeys(problems) or _cycles(params)
+
+
+def _linked_problems(entry: Entry) -> Iterator[str]:
+    """Yield the conflicts between an entry and other sections."""
+    params, settings, key = entry.params, entry.settings, entry.key
+    trained = params.tokenizer
+    if (
+        trained
+        and isinstance(settings, TokenArtifact)
+        and Path(settings.tokenizer).is_relative_to(OUR_TOKENIZER)
+    ):
+        yield from settings.tokenizer_problems(trained)
+    if isinstance(settings, HoldoutSettings | CorpusSettings) and not params.windows:
+        yield f"{key} has no text to cut its rows from. Add `windows: {{source: NAME}}`."
+    match settings:
+        case CuratedSource():
+            for reference in sorted(set(settings.decontaminate) & params.made_from(settings.source)):
+                yield (
+                    f"{key}.decontaminate names {reference!r}, which is where its documents come from, "
+                    "so each would match itself. Name the source of the test questions."
+                )
+        case HeldOutSettings():
+            yield from _held_out_problems(params)
+        case CorpusSettings(rows=int(rows)) if params.holdout and rows < params.holdout.train_rows:
+            yield (
+                f"corpus.rows is {rows}, but the corpus holds the train split of "
+                f"{params.holdout.train_rows}. Raise it, or lower holdout.train_rows."
+            )
+        case QualitySettings() if params.communication and Path(settings.base) == layout.COMMUNICATION:
+            if Path(settings.tokenizer) != Path(params.communication.tokenizer):
+                yield (
+                    f"quality.tokenizer is {settings.tokenizer}, but communication.tokenizer made its base. "
+                    f"Set it to {params.communication.tokenizer}."
+                )
+        case ShardSettings(format="nanochat", validation_tokens=0) if not params.held_out:
+            yield (
+                f"{key}.format is nanochat, which validates on the last file. "
+                f"Set {key}.validation_tokens, or add a `held_out` section."
+            )
+        case CompareSettings(targets=[]) if not params.held_out:
+            yield f"{key} has no text to score. Set {key}.targets, or add `held_out`."
+
+
+def _held_out_problems(params: Params) -> Iterator[str]:
+    for name in params.held_out:
+        for source in sorted(params.made_from(name)):
+            if (made := params.source(source)) and any(stage.trains for stage in made.settings.STAGES):
+                yield (
+                    f"held_out.{name} can't be held out, since {made.key} leaves held-out text out. "
+                    "Name the sources that it is made from."
+                )
+
+
+def _cycles(params: Params) -> Iterator[str]:
+    """Report an output that is made from itself, such as a mix that counts with a tokenizer trained on it."""
+    outputs = params.outputs()
+    makers = {output.path: output.name for output in outputs}
+    needs: dict[
+        str, dict[str, str]
+    ] = {}  # by output: each output that it reads, and the setting that says so
+    for output in outputs:
+        trains = any(stage.trains for stage in output.entry.settings.STAGES)
+        needs[output.name] = {"held_out": output.entry.key} if params.held_out and trains else {}
+        for each in output.entry.inputs():
+            made = (makers[path] for path in (each.path, *each.path.parents) if path in makers)
+            needs[output.name] |= dict.fromkeys(made, each.key)
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        cycle = error.args[1][::-1]
+        names = " -> ".join(name.rpartition("/")[2] for name in cycle)
+        yield f"{needs[cycle[0]][cycle[1]]} leads back to itself ({names}). Name another source or path."

@@ -1,8 +1,10 @@
 """Declare the settings of sources that are made from other sources, and of `held_out`."""
 
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -21,7 +23,6 @@ from corpusmill.settings.base import (
     SOURCE,
     SOURCE_OUTS,
     Count,
-    Entry,
     Fraction,
     Input,
     Kind,
@@ -31,38 +32,54 @@ from corpusmill.settings.base import (
     Section,
     Seed,
     Stage,
-    order_of,
 )
 from corpusmill.settings.inputs import Where
 
-if TYPE_CHECKING:
-    pass
-
-
-# MERGED `sources.curated`: a cleaned copy of a source.
+_QUOTED_CHARS = 80  # of a bad domain, in its error
+_SCORES = "data/scores/{name}"
+# A domain may be written as in a hosts file, an ad blocker's list or a URL, or with a wildcard before it.
+_DOMAIN = re.compile(
+    r"(?:(?:0\.0\.0\.0|127\.0\.0\.1|::1?)\s+|\|\||https?://)?(?:\*?\.)?([^\x00-\x2c/:-@\[-^`{-\xa0]+)[/^]?",
+    re.I,
+)
 
 
 def _as_list(value: Any) -> Any:
-    return [] if value is None else [value] if isinstance(value, str) else value
+    if value is None:
+        return []
+    return [value] if isinstance(value, str) else value
 
 
-def _language(code: str) -> str:
-    from corpusmill.curate.rules import known_languages
+def _python_file(path: str) -> str:
+    if not path.endswith(".py"):
+        raise ValueError("a script is a Python file that defines `process`. Name one that ends in .py.")
+    return path
 
-    if code not in (known := known_languages()):
-        raise ValueError(
-            f"a language is named by its ISO 639 code, such as en. Choose from: {', '.join(known)}."
-        )
-    return code
+
+def _uses_one(weights: dict[str, float]) -> dict[str, float]:
+    if not any(weights.values()):
+        raise ValueError("that takes nothing. Give one source a weight above 0.")
+    return weights
+
+
+def _held_out_count(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    """Give one message for a bad count, where pydantic would give one for each type of the union."""
+    try:
+        return check(value)
+    except ValidationError:
+        raise ValueError("it is a number of documents from 1, `auto`, or null for all of them.") from None
 
 
 Words = Annotated[Count, Field(le=64)]
-Languages = Annotated[
-    list[Annotated[str, AfterValidator(_language)]], BeforeValidator(_as_list), Field(min_length=1)
-]
+# `check` tests the codes themselves, since that needs the optional language detector.
+Languages = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
+Weights = Annotated[dict[Name, Annotated[float, Field(ge=0)]], AfterValidator(_uses_one)]
+HeldOutCount = Annotated[Count | Literal["auto"] | None, WrapValidator(_held_out_count)]
 
 
 class CuratedSource(Kind):
+    """A cleaned copy of a source."""
+
     STAGES = (Stage(name="curate", reads={"source": "source", "decontaminate": "source"}, outs=SOURCE_OUTS),)
     PRODUCT = SOURCE
 
@@ -112,8 +129,6 @@ class CuratedSource(Kind):
     @classmethod
     def _domains_or_file(cls, value: Any) -> Any:
         if isinstance(value, list) and all(isinstance(each, str) for each in value):
-            from corpusmill.curate.web import blocked_domain
-
             for entry in value:
                 blocked_domain(entry)
         elif value is not None and not isinstance(value, str):
@@ -143,29 +158,16 @@ class CuratedSource(Kind):
             raise ValueError(f"min_chars is {minimum}, so no document would pass. Raise it.")
         return value
 
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        yield from super().inputs(entry, stage)
+    def inputs(self, stage: Stage) -> Iterator[Input]:
+        """Yield the sources, and the file of blocked domains if there is one."""
+        yield from super().inputs(stage)
         if isinstance(self.block_urls, str):
-            yield from self.named_by(entry.key, "block_urls", "file")
-
-    def problems(self, entry: Entry) -> Iterator[str]:
-        for reference in set(self.decontaminate) & entry.params.made_from(self.source):
-            yield (
-                f"{entry.key}.decontaminate names {reference!r}, which is where its documents come from, "
-                "so each would match itself. Name the source of the test questions."
-            )
-
-
-# MERGED `sources.custom`: a source that the user's own script makes from another.
-
-
-def _python_file(path: str) -> str:
-    if not path.endswith(".py"):
-        raise ValueError("a script is a Python file that defines `process`. Name one that ends in .py.")
-    return path
+            yield from self.named_by("block_urls", "file")
 
 
 class CustomSource(Kind):
+    """A source that the user's own script makes from another."""
+
     STAGES = (
         Stage(name="custom", reads={"source": "source", "script": "file", "deps": "file"}, outs=SOURCE_OUTS),
     )
@@ -180,16 +182,15 @@ class CustomSource(Kind):
     deps: list[Location] = []
     """Other files or folders that the script reads or imports, so that DVC watches them."""
 
-    def remarks(self, entry: Entry, stage: Stage) -> list[str]:
-        return order_of(self.options)
-
-
-# MERGED `sources.selected`: the documents of a source that a classifier scores highest.
-
-_SCORES = "data/scores/{name}"
+    def remarks(self) -> list[str]:
+        """Return a hash of the order of the keys within the options, which a script sees and DVC does not."""
+        orders = list(_key_orders([self.options[name] for name in sorted(self.options)]))
+        return [f"order-{zlib.crc32(repr(orders).encode()):08x}"] if orders else []
 
 
 class SelectedSource(Kind):
+    """The documents of a source that a classifier scores highest."""
+
     STAGES = (
         Stage(
             name="score",
@@ -224,48 +225,36 @@ class SelectedSource(Kind):
 
     @property
     def model_folder(self) -> Path | None:
-        """As in `transformers`, a folder goes before a model of the same name on the Hub."""
+        """The classifier's folder, which as in `transformers` wins over a Hub model of the same name."""
         if self.model is None:
             return None
         path = Path(self.model)
         is_folder = not HUB_REPO.fullmatch(self.model) or path.is_relative_to(layout.DATA) or path.exists()
         return path if is_folder else None
 
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        yield from super().inputs(entry, stage)
+    def inputs(self, stage: Stage) -> Iterator[Input]:
+        """Yield the sources, and the classifier if it is a folder."""
+        yield from super().inputs(stage)
         if stage.name == "score" and self.model_folder:
-            yield from self.named_by(entry.key, "model", "file")
+            yield from self.named_by("model", "file")
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        key = entry.key
+    def problems(self) -> Iterator[str]:
+        """Yield what keeps these settings from naming one classifier and a cut."""
+        key = self.key
         if (self.like is None) == (self.model is None):
             yield f"{key} needs either `like`, a source of examples, or `model`, a classifier. Give it one."
         if self.keep is None and self.min_score is None:
             yield f"{key} has no cut. Add `keep`, a share of the documents, or `min_score`."
-        for setting in sorted({"distill", "revision"} & self.model_fields_set) if self.model is None else ():
-            if getattr(self, setting):
+        for setting in ("distill", "revision"):
+            if self.model is None and setting in self.model_fields_set and getattr(self, setting):
                 yield f"{key}.{setting} goes with `model`, which is not set. Remove it."
         if self.like == self.source and not self.label:
             yield f"{key}.like is its own source, so nothing tells them apart. Name a source of examples."
 
 
-def scores_path(name: str) -> Path:
-    return Path(_SCORES.format(name=name))
-
-
-# MERGED `sources.mixed`: a source that draws on several, by their shares of tokens.
-
-
-def _uses_one(weights: dict[str, float]) -> dict[str, float]:
-    if not any(weights.values()):
-        raise ValueError("that takes nothing. Give one source a weight above 0.")
-    return weights
-
-
-Weights = Annotated[dict[Name, Annotated[float, Field(ge=0)]], AfterValidator(_uses_one)]
-
-
 class Anneal(Section):
+    """The last part of a mix, which has weights of its own."""
+
     share: Annotated[float, Field(gt=0, lt=1)]
     """Its part of the whole mix."""
     sources: Weights
@@ -273,6 +262,8 @@ class Anneal(Section):
 
 
 class MixedSource(Kind):
+    """A source that draws on several, by their shares of tokens."""
+
     STAGES = (
         Stage(
             name="mix",
@@ -305,48 +296,56 @@ class MixedSource(Kind):
     compress: bool = False
     """Store the mix with zstd, like other sources. It takes under half the space, and longer to build."""
 
-    def problems(self, entry: Entry) -> Iterator[str]:
+    def problems(self) -> Iterator[str]:
+        """Report a budget that is in the wrong unit."""
         if self.tokens and not self.tokenizer:
             yield (
-                f"{entry.key}.tokens is {self.tokens}, but no tokenizer counts them. "
-                f"Set {entry.key}.tokenizer, or give the budget as `bytes`."
+                f"{self.key}.tokens is {self.tokens}, but no tokenizer counts them. "
+                f"Set {self.key}.tokenizer, or give the budget as `bytes`."
             )
         if self.bytes and self.tokenizer:
             yield (
-                f"{entry.key}.bytes is {self.bytes}, but with a tokenizer the mix is measured in tokens. "
-                f"Give the budget as `tokens`, or remove {entry.key}.tokenizer."
+                f"{self.key}.bytes is {self.bytes}, but with a tokenizer the mix is measured in tokens. "
+                f"Give the budget as `tokens`, or remove {self.key}.tokenizer."
             )
 
 
-# MERGED `held_out`: documents that nothing in the project trains on.
-
-
-def _one_message(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-    """pydantic would give a message for each type of the union."""
-    try:
-        return check(value)
-    except ValidationError:
-        raise ValueError("it is a number of documents from 1, `auto`, or null for all of them.") from None
-
-
-HeldOutCount = Annotated[Count | Literal["auto"] | None, WrapValidator(_one_message)]
-
-
 class HeldOutSettings(Kind):
-    """The section is a plain mapping, `params.held_out`, so this has no settings of its own."""
+    """The stage of `held_out`. That section is a plain mapping, so this kind has no settings of its own."""
 
-    STAGES = (Stage(name="held_out", outs=("data/held_out",)),)
+    STAGES = (Stage(name="held_out", outs=(layout.HELD_OUT.as_posix(),)),)
     PRODUCT = Product(name="held_out", reader="held_out", reported="files")
 
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        yield from (Input(f"held_out.{name}", name, "source") for name in sorted(entry.params.held_out))
 
-    def problems(self, entry: Entry) -> Iterator[str]:
-        params = entry.params
-        for name in params.held_out:
-            for source in sorted(params.made_from(name)):
-                if (made := params.source(source)) and any(stage.trains for stage in made.settings.STAGES):
-                    yield (
-                        f"held_out.{name} can't be held out, since {made.key} leaves held-out text out. "
-                        "Name the sources that it is made from."
-                    )
+def scores_path(name: str) -> Path:
+    """Return the folder with the scores of a selected source."""
+    return Path(_SCORES.format(name=name))
+
+
+def blocked_domain(entry: str) -> str:
+    """Return the domain that one entry of a block list names, or raise a `ValueError`."""
+    if not (match := _DOMAIN.fullmatch(entry.strip())):
+        raise ValueError(
+            f"{entry[:_QUOTED_CHARS]!r} is not a domain. Give one such as example.com, with no path."
+        )
+    return canonical_host(match[1])
+
+
+def canonical_host(host: str) -> str:
+    """Spell a host as DNS does: `Bücher.Example.` -> `xn--bcher-kva.example`."""
+    host = host.lower().rstrip(".")
+    try:
+        return host if host.isascii() else host.encode("idna").decode()
+    except UnicodeError:
+        return host
+
+
+def _key_orders(value: Any) -> Iterator[list[Any]]:
+    """Yield the keys of each mapping within a value that has several."""
+    if isinstance(value, dict):
+        if len(value) > 1:
+            yield list(value)
+        value = list(value.values())
+    if isinstance(value, list):
+        for inner in value:
+            yield from _key_orders(inner)

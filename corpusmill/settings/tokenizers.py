@@ -2,18 +2,15 @@
 
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
 
-from corpusmill.core import layout
 from corpusmill.settings.base import (
     HUB_REPO,
+    REQUIRED_MARKERS,
     USUAL_NAMES,
     Count,
-    Entry,
-    Input,
     Kind,
     Name,
     Product,
@@ -21,10 +18,14 @@ from corpusmill.settings.base import (
     Whole,
 )
 
-# MERGED `pretrained`: published tokenizers.
+_USUAL_SIZE = 8192
+_Size = Annotated[Whole, Field(le=2**20)]
+_Clip = Annotated[float, Field(gt=0)]
 
 
 class PretrainedSettings(Kind):
+    """A published tokenizer."""
+
     STAGES = (Stage(name="pretrained", outs=("data/pretrained/{name}",)),)
     PRODUCT = Product(name="pretrained/{name}", reader="tokenizer", reported="settings")
 
@@ -50,13 +51,9 @@ class PretrainedSettings(Kind):
         return revision
 
 
-# MERGED `tokenizer`: the byte-level BPE that a project trains.
-
-_USUAL_SIZE = 8192
-_SIZE: TypeAdapter[int] = TypeAdapter(Annotated[Whole, Field(le=2**20)])
-
-
 class TokenizerSettings(Kind):
+    """The byte-level BPE that a project trains."""
+
     STAGES = (Stage(name="tokenizer", reads={"source": "source"}, outs=("data/tokenizer",), trains=True),)
     PRODUCT = Product(
         name="tokenizer",
@@ -98,7 +95,7 @@ class TokenizerSettings(Kind):
     def _holds_bytes(cls, value: object, info: ValidationInfo) -> object:
         if value == "auto":
             return value
-        size = _SIZE.validate_python(value, strict=True)  # a union would give two messages
+        size: int = TypeAdapter(_Size).validate_python(value, strict=True)  # A union would give two messages.
         least = 256 + len(info.data.get("special_tokens", []))
         if size < least:
             raise ValueError(f"the 256 bytes and the special tokens need {least}. Set it to {least} or more.")
@@ -106,35 +103,33 @@ class TokenizerSettings(Kind):
 
     @property
     def most_entries(self) -> int:
-        """`vocab_size`. With `auto`, a small text gives fewer."""
+        """The largest size of the vocabulary. With `auto`, a small text gives fewer entries."""
         return _USUAL_SIZE if self.vocab_size == "auto" else self.vocab_size
 
-    def inputs(self, entry: Entry, stage: Stage) -> Iterator[Input]:
-        yield from super().inputs(entry, stage)
-        if "gpt2" in entry.params.pretrained:  # the metrics compare with it
-            yield Input("pretrained.gpt2", layout.pretrained_path("gpt2").as_posix(), "artifact")
+    def lacks_end_token(self, key: str, *, bos_will_do: bool = False) -> Iterator[str]:
+        """Report that the section at `key` can't separate its documents with this tokenizer."""
+        usable = USUAL_NAMES["eos"] + (USUAL_NAMES["bos"] if bos_will_do else ())
+        if not set(usable) & set(self.special_tokens):
+            yield (
+                f"{key}.tokenizer needs an end-of-text token, but tokenizer.special_tokens has none. "
+                "Add `<|eos|>`."
+            )
 
-
-def trained_here(entry: Entry, path: str) -> TokenizerSettings | None:
-    """The settings of the tokenizer at `path`, if this project trains it."""
-    return entry.params.tokenizer if Path(path).is_relative_to(layout.TOKENIZER) else None
-
-
-def lacks_end_token(entry: Entry, path: str, *, bos_will_do: bool = False) -> Iterator[str]:
-    usable = USUAL_NAMES["eos"] + (USUAL_NAMES["bos"] if bos_will_do else ())
-    if (trained := trained_here(entry, path)) and not set(usable) & set(trained.special_tokens):
-        yield (
-            f"{entry.key}.tokenizer needs an end-of-text token, but tokenizer.special_tokens has none. "
-            "Add `<|eos|>`."
-        )
-
-
-# MERGED `vocab_bundle`: the ASCII vocabulary with priors.
-
-Clip = Annotated[float, Field(gt=0)]
+    def lacks_markers(self, key: str, template: str) -> Iterator[str]:
+        """Report that the section at `key` can't write its chat template with this tokenizer."""
+        # The trained tokenizer's own template is whichever of the two it has the markers for.
+        options = [markers for name, markers in REQUIRED_MARKERS.items() if template in (name, "tokenizer")]
+        lacking = ([name for name in markers if name not in self.special_tokens] for markers in options)
+        if missing := min(lacking, key=len):
+            yield (
+                f"{key}.template is {template}, but tokenizer.special_tokens lacks the markers "
+                f"{', '.join(missing)}. Add them, or choose another template."
+            )
 
 
 class VocabBundleSettings(Kind):
+    """The ASCII vocabulary with priors."""
+
     STAGES = (
         Stage(name="vocab_bundle", reads={"source": "source"}, outs=("data/vocab_bundle",), trains=True),
     )
@@ -154,9 +149,9 @@ class VocabBundleSettings(Kind):
     """The most documents that either of those passes reads, skipped ones included."""
     min_pair_count: Count = 5
     """A pair is valid from this count up."""
-    token_prior_clip: Clip = 3.0
+    token_prior_clip: _Clip = 3.0
     """Tokens with z-scores of minus and plus this get priors of 0 and 1."""
-    pair_prior_clip: Clip = 3.0
+    pair_prior_clip: _Clip = 3.0
     """The same for pairs."""
     pair_prior_baseline: Literal["valid", "all"] = "valid"
     """What a pair's z-score is measured against: the valid pairs, or all cells."""

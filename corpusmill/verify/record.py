@@ -13,8 +13,7 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
 from corpusmill.project.lock import Change, Run, read_lock
-from corpusmill.settings.base import Output
-from corpusmill.settings.params import Params
+from corpusmill.settings.params import Output, Params
 from corpusmill.verify import Failed, Skipped, expect
 
 # MERGED Hash a file or a folder as DVC does, from its bytes and never from DVC's record of their dates.
@@ -97,11 +96,8 @@ class Record:
         if trains and held_out != any(layout.HELD_OUT in run.deps for run in runs):
             changes.append(f"held_out was {'added' if held_out else 'removed'} after the build")
         words = {word for run in runs for word in run.command.split()}
-        remarks = (
-            word for stage in output.entry.settings.STAGES for word in entry.settings.remarks(entry, stage)
-        )
         changes += [
-            f"another section now needs it built with --{w}" for w in remarks if f"--{w}" not in words
+            f"another section now needs it built with --{w}" for w in entry.remarks() if f"--{w}" not in words
         ]
         expect(not changes, f"params.yaml: {_listed(list(dict.fromkeys(changes)), '; ')}. {_REBUILD}")
         return "it was built with the settings in params.yaml"

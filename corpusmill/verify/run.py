@@ -10,8 +10,7 @@ from typing import Literal
 from corpusmill.artifacts.open import describe_damage
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.terminal import one_line, paint, prepare_output, wants_color
-from corpusmill.settings.base import Output
-from corpusmill.settings.params import Params, load_params, names_meant
+from corpusmill.settings.params import Output, Params, load_params, names_meant
 from corpusmill.verify import Failed, NotAsked, Skipped, Warned, chats, leaks, pulled, shards, tokenizers
 from corpusmill.verify import corpora as streams
 from corpusmill.verify import corpora as windows

@@ -17,8 +17,7 @@ from corpusmill.core.arrays import Ids, Ragged, digests, to_numpy
 from corpusmill.core.files import read_json
 from corpusmill.core.origins import Origins, read_about
 from corpusmill.core.terminal import progress
-from corpusmill.settings.base import Output
-from corpusmill.settings.params import Params
+from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 from corpusmill.verify import Failed, Skipped, expect, pulled
 from corpusmill.verify.record import Record

@@ -129,7 +129,6 @@ def test_a_curated_source_can_be_curated_and_keeps_its_description(curate):
         ({"a": {"source": "b", "decontaminate": "docs"}, "b": {"source": "docs"}}, "would match itself"),
         ({"a": {"source": "docs", "min_chars": 9, "max_chars": 8}}, "max_chars is 8, but min_chars is 9"),
         ({"a": {"source": "docs", "jaccard": 80}}, "a.jaccard is 80. Set it to 1 or less"),
-        ({"a": {"source": "docs", "language": ["english"]}}, "named by its ISO 639 code"),
         ({"a": {"source": "docs", "block_urls": ["a.example/ads"]}}, "'a.example/ads' is not a domain"),
         ({"a": {"source": "docs", "dedup_lines": 1}}, "dedup_lines is 1, but it is true, false, or"),
         ({"a": {"source": "docs", "c4": "yes"}}, "or `fineweb`"),

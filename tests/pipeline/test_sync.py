@@ -140,6 +140,12 @@ def test_check_allows_an_input_that_a_users_stage_will_make(new_project):
     check.main()
 
 
+def test_check_refuses_a_language_that_the_detector_does_not_know(new_project):
+    new_project("sources: {local: {a: {path: stages}}, curated: {b: {source: a, language: [en, english]}}}")
+    with pytest.raises(CorpusmillError, match=r"b\.language has 'english', but .* by its ISO 639 code"):
+        check.main()
+
+
 def test_a_small_project_from_first_build_to_pruning(new_project, command, prose):
     project = new_project(SHARDS + "user: {x: 2}\n")
     write_jsonl(project / "text.jsonl", [{"text": text} for text in prose[:20]])
