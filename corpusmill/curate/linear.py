@@ -72,7 +72,7 @@ class LinearModel:
 
 
 @dataclass(frozen=True)
-class Examples:
+class TrainingTexts:
     """The documents that a filter learns from, with their labels."""
 
     texts: pa.Array  # as much of each as the model reads
@@ -84,7 +84,7 @@ class Examples:
     def __len__(self) -> int:
         return len(self.digests)
 
-    def where(self, flags: Flags) -> "Examples":
+    def where(self, flags: Flags) -> "TrainingTexts":
         """Keep the flagged examples."""
         texts = self.texts.filter(to_booleans(flags))
         return replace(self, texts=texts, digests=self.digests[flags], labels=self.labels[flags])
@@ -92,7 +92,7 @@ class Examples:
 
 def draw_examples(
     source: Snapshot, count: int, screen: Screen, seed: int, label: str | None = None
-) -> Examples:
+) -> TrainingTexts:
     """Draw up to `count` different texts that are not held out. Without `label`, each label is 0."""
     order, unlabelled = permutation(len(source), seed, "examples"), 0
     if label:
@@ -100,7 +100,7 @@ def draw_examples(
         order, unlabelled = order[labelled[order]], int((~labelled).sum())
     rows = np.sort(order[:count])
     if not len(rows):
-        return Examples(as_text_array([]), np.zeros(0, np.uint64), np.zeros(0))
+        return TrainingTexts(as_text_array([]), np.zeros(0, np.uint64), np.zeros(0))
     shares = np.split(rows, np.searchsorted(rows, [piece.first for piece in source.pieces[1:]]))
     work = [
         (piece, share - piece.first) for piece, share in zip(source.pieces, shares, strict=True) if len(share)
@@ -111,9 +111,9 @@ def draw_examples(
     return replace(drawn.where(is_first), unlabelled=unlabelled)
 
 
-def joined_examples(parts: list[Examples]) -> Examples:
+def joined_examples(parts: list[TrainingTexts]) -> TrainingTexts:
     """Join sets of examples, in order."""
-    return Examples(
+    return TrainingTexts(
         pa.concat_arrays([part.texts for part in parts]),
         np.concatenate([part.digests for part in parts]),
         np.concatenate([part.labels for part in parts]),
@@ -127,13 +127,13 @@ def _has_label(label: str, piece: Piece) -> Flags:
     return np.array([value not in (None, "") and value == value for value in values])
 
 
-def _read_examples(screen: Screen, label: str | None, work: tuple[Piece, Ids]) -> Examples:
+def _read_examples(screen: Screen, label: str | None, work: tuple[Piece, Ids]) -> TrainingTexts:
     piece, places = work
     table = piece.read().take(to_arrow(places))
     texts = as_text_array(table["text"])
     labels = _grades(table, label) if label else np.zeros(len(table))
     is_held = is_dropped(screen.of_documents(table))
-    return Examples(heads_of(texts), text_hashes(texts), labels, int(is_held.sum())).where(~is_held)
+    return TrainingTexts(heads_of(texts), text_hashes(texts), labels, int(is_held.sum())).where(~is_held)
 
 
 def _grades(table: pa.Table, label: str) -> Scores:
@@ -181,6 +181,7 @@ def heads_of(texts: pa.Array) -> pa.Array:
 
 
 def _batches(texts: pa.Array) -> list[Ragged]:
+    """Return the features of the texts, a small batch at a time."""
     texts = heads_of(texts)
     batch = text_buffers(texts)[1][:-1] // _BYTES_AT_ONCE + np.arange(len(texts)) // _TEXTS_AT_ONCE
     bounds = [0, *(np.flatnonzero(np.diff(batch)) + 1).tolist(), len(texts)]
@@ -202,6 +203,7 @@ def _features(texts: pa.Array) -> Ragged:
 
 
 def _sums(values: NDArray[Any], offsets: Ids) -> NDArray[Any]:
+    """Sum each row of a flat array, integers exactly."""
     sums = np.zeros(len(offsets) - 1, np.int64 if values.dtype.kind == "i" else np.float64)
     filled = np.flatnonzero(offsets[1:] > offsets[:-1])
     sums[filled] = np.add.reduceat(values, offsets[filled], dtype=sums.dtype)
@@ -219,6 +221,7 @@ class _Matrix:
 
     @classmethod
     def of(cls, features: Ragged) -> "_Matrix":
+        """Build the matrix from each example's buckets."""
         uses = np.bincount(features.ids, minlength=1 << _BUCKET_BITS)
         shared = (uses > 1).take(features.ids)
         column = (np.cumsum(uses > 1) - 1).take(features.ids[shared])
@@ -231,10 +234,12 @@ class _Matrix:
         return cls(np.flatnonzero(uses > 1), rows, columns, 1 / np.sqrt(np.maximum(features.lengths, 1)))
 
     def times(self, vector: Scores) -> Scores:
+        """Multiply by a value for each column."""
         sums: Scores = _sums(vector.take(self.rows.ids, mode="wrap"), self.rows.offsets)
         return self.scales * sums
 
     def transposed_times(self, vector: Scores) -> Scores:
+        """Multiply the transpose by a value for each example."""
         return _sums((vector * self.scales).take(self.columns.ids, mode="wrap"), self.columns.offsets)
 
 

@@ -216,9 +216,11 @@ class _SignatureFile:
         self._read = lru_cache(_CACHED_SIGNATURES)(self._read_uncached)
 
     def append(self, signatures: Signatures) -> None:
+        """Store the next documents' signatures."""
         self.file.write(signatures.tobytes())
 
     def copy(self) -> "_SignatureFile":
+        """Return a second file with the same signatures."""
         other = _SignatureFile()
         self.file.seek(0)
         shutil.copyfileobj(self.file, other.file)
@@ -244,6 +246,7 @@ class _BandFile:
         self.bounds = [0]  # of the blocks
 
     def append(self, block: NDArray[np.int64]) -> None:
+        """Store the next documents' numbers, with a row for each band."""
         self.file.write(block.tobytes())
         self.bounds.append(self.bounds[-1] + block.shape[1])
 
@@ -254,6 +257,7 @@ class _BandFile:
             yield start, self._next(self.count * (end - start)).reshape(self.count, -1)
 
     def read(self, band: int, chosen: Flags) -> NDArray[np.int64]:
+        """Return one band's numbers for the chosen documents."""
         numbers = np.empty(np.count_nonzero(chosen), np.int64)
         for flags, span in self._seek_each(band, chosen):
             numbers[span] = self._next(len(flags))[flags]

@@ -53,7 +53,7 @@ def run_script(folder: Path, source: Snapshot, settings: CustomSource) -> dict[s
         code = decode_source(path.read_bytes())
     except (SyntaxError, UnicodeError) as error:
         raise CorpusmillError(f"{path.as_posix()} can't be read ({error}). Save it as UTF-8.") from None
-    watched = [Path(each).resolve() for each in (path, *settings.deps)]
+    watched = [Path(each).resolve() for each in (settings.script, *settings.deps)]
     imported, root = frozenset(sys.modules), Path.cwd().resolve()
     script = _Script(path, code, settings.options, watched, imported, root, setting)
     rule = partial(_process_all, script)

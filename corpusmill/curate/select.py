@@ -21,9 +21,9 @@ from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.core.where import require_columns
 from corpusmill.curate.linear import (
     FOLDS,
-    Examples,
     LinearModel,
     Scores,
+    TrainingTexts,
     draw_examples,
     features_of,
     heads_of,
@@ -148,7 +148,7 @@ def _by_score(scores: Scores, selected: Flags, batch: Batch) -> Findings:
     yield Failure("low_score", ~selected[batch.rows], lambda place: {"score": float(ours[place])})
 
 
-def _require_enough(examples: Examples, setting: str, which: str = "that are not held out") -> None:
+def _require_enough(examples: TrainingTexts, setting: str, which: str = "that are not held out") -> None:
     if len(examples) < _FEWEST_EXAMPLES:
         raise CorpusmillError(
             f"params.yaml: {setting} has only {len(examples)} different documents to learn from {which}. "
@@ -156,7 +156,7 @@ def _require_enough(examples: Examples, setting: str, which: str = "that are not
         )
 
 
-def _learn_and_score(source: Snapshot, examples: Examples, weights: Scores, setting: str) -> Scored:
+def _learn_and_score(source: Snapshot, examples: TrainingTexts, weights: Scores, setting: str) -> Scored:
     if examples.labels.min() == examples.labels.max():
         raise CorpusmillError(
             f"params.yaml: {setting} gives every example the grade {examples.labels[0]:g}, so there is "

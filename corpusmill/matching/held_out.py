@@ -112,6 +112,7 @@ def _first_distinct(
 
 
 def _identities(table: pa.Table) -> Iterator[_Identity]:
+    """Return what tells each document from the others: its text's digest, its turns and its `chat` cell."""
     chats = (text_of_turns(turns or []) for turns in table["turns"].to_pylist())
     return zip(digests(*text_buffers(table["text"])), chats, chat_values(table), strict=True)
 
@@ -249,6 +250,7 @@ class _PieceSubset(Piece):
     rows: Ids
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
+        """Read the whole piece, and keep only these rows."""
         table = self.whole.read(columns)
         return table if self.documents == len(table) else table.take(to_arrow(self.rows[: self.documents]))
 
@@ -307,6 +309,7 @@ def _is_system(turn: Turn) -> bool:
 
 
 def _strings(value: Any) -> Iterator[str]:
+    """Yield the strings in a JSON value, without labels such as roles and ids."""
     if isinstance(value, str):
         yield value
     elif isinstance(value, dict):

@@ -29,7 +29,7 @@ from corpusmill.mix.plan import TYPICAL_OF, overall_shares, shuffle_keys
 from corpusmill.settings.sources import CuratedSource, MixedSource
 from corpusmill.tokens.tokenizer import Tokenizer
 
-ROW_BYTES = 100  # what a document takes beside its text
+DOCUMENT_BYTES = 100  # what a document takes beside its text
 
 _ROW = "row"  # the column with each document's number in its source
 _BUFFER_BYTES = 48 << 20  # written at once, so that a bucket gets few parts
@@ -59,7 +59,7 @@ class _Pass:
 
 
 @dataclass(frozen=True)
-class _PieceCount:
+class _PieceScan:
     """What a pass found in one piece."""
 
     text_bytes: Ids
@@ -71,7 +71,7 @@ class _PieceCount:
     table: pa.Table
 
 
-class SourceCount:
+class SourceScan:
     """The verdict on each document of one source, and the sizes and spool of those that are counted."""
 
     def __init__(
@@ -83,7 +83,7 @@ class SourceCount:
         self.sizes = np.zeros(len(source), np.uint32)  # 0 where it is dropped or not counted
         self.depth = 0.0  # the part of the shuffled order that is counted
         self._seed, self._tokenizer = settings.seed, tokenizer
-        stored = source.manifest["text_bytes"] + ROW_BYTES * len(source)
+        stored = source.manifest["text_bytes"] + DOCUMENT_BYTES * len(source)
         share = overall_shares(settings)[name]
         self._buckets = math.ceil(stored / max(share * _BUCKETS_BYTES, _LEAST_BUCKET_BYTES))
 
@@ -130,7 +130,7 @@ class SourceCount:
         return min(1.0, max(needed, self.depth) * _MARGIN + _SPARE_DOCUMENTS / len(self.source))
 
 
-def _read_piece(this_pass: _Pass, piece: Piece) -> _PieceCount:
+def _read_piece(this_pass: _Pass, piece: Piece) -> _PieceScan:
     table = piece.read()
     table = table.select([name for name in table.column_names if name != MIXED_FROM])
     likeness, prints = this_pass.screen.of_documents(table), None
@@ -148,7 +148,7 @@ def _read_piece(this_pass: _Pass, piece: Piece) -> _PieceCount:
     counted = table.take(to_arrow(rows))
     text_bytes = to_numpy(pc.binary_length(table["text"]))
     sizes = _sizes(counted["text"], this_pass.tokenizer)
-    return _PieceCount(text_bytes, likeness, prints, rows, depths[rows], sizes, counted)
+    return _PieceScan(text_bytes, likeness, prints, rows, depths[rows], sizes, counted)
 
 
 def _sizes(texts: Texts, tokenizer: Tokenizer | None) -> Ids:

@@ -172,6 +172,7 @@ class _Sampler:
 
     def _fillers(self, target: int, slack: float) -> Ids:
         """Return the places of the next documents that reach the target, or of the shortest if none fits."""
+        # A document of up to twice the typical size always fits, or a small mix would take only short ones.
         ceiling = target + max(slack, 2 * self._typical)
         places, reached = [], self._drawn
         for place, size in enumerate(map(int, self._sizes[self._rest])):
@@ -188,6 +189,7 @@ class _Sampler:
         return rows
 
     def _shuffled(self) -> Ids:
+        """Return the rows that may be taken, in the order of the next pass over the source."""
         order = np.argsort(shuffle_keys(self._seed, self._source, len(self._sizes)), kind="stable")
         order = order[self._sizes[order] > 0]
         if self._passes:

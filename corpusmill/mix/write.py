@@ -20,21 +20,12 @@ from corpusmill.core.terminal import progress
 from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, Fingerprints, find_copies
 from corpusmill.curate.step import DROPPED, dropped_line
 from corpusmill.matching.held_out import HeldOut, Screen
-from corpusmill.mix.count import KEPT, ROW_BYTES, VERDICTS, SourceCount, gather
-from corpusmill.mix.plan import (
-    Plan,
-    budget_of,
-    largest_budget,
-    overall_shares,
-    phases_of,
-    plan_mix,
-    unit_of,
-)
+from corpusmill.mix.count import DOCUMENT_BYTES, KEPT, VERDICTS, SourceScan, gather
+from corpusmill.mix.plan import Plan, budget_of, largest_budget, overall_shares, phases_of, plan_mix, unit_of
 from corpusmill.settings.sources import CuratedSource, MixedSource
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 _TOLERANCE = 0.005  # by which a share may miss its target without a warning
-
 _JACCARD = CuratedSource.model_fields["jaccard"].default
 _SAMPLE_CHARACTERS = 5000  # of each text from which a source's size is guessed
 
@@ -42,49 +33,43 @@ _SAMPLE_CHARACTERS = 5000  # of each text from which a source's size is guessed
 def write_mix(
     folder: Path, sources: Mapping[str, Snapshot], settings: MixedSource, held_out: HeldOut
 ) -> dict[str, Any]:
-    """Write the snapshot and its list of dropped documents, and return the manifest.
-
-    `sources` has those that `overall_shares` names, in that order.
-    """
-    samples = {name: _sample(source) for name, source in sources.items()}
+    """Write the snapshot and its list of dropped documents, and return the manifest."""
+    names = list(overall_shares(settings))
+    samples = {name: _sample(sources[name]) for name in names}
     tokenizer = None
     if settings.tokenizer:
-        texts = [text for sample in samples.values() for text in sample[:: len(sources)]]
+        texts = [text for sample in samples.values() for text in sample[:: len(names)]]
         tokenizer = load_tokenizer(Path(settings.tokenizer), sample=texts)
-        tokenizer.expect(sum(source.manifest["text_bytes"] for source in sources.values()))
+        tokenizer.expect(sum(sources[name].manifest["text_bytes"] for name in names))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        counts = {
-            name: SourceCount(name, sources[name], settings, tokenizer, Path(scratch)) for name in sources
-        }
-        _count(
-            counts, {name: counts[name].guess_total(samples[name]) for name in sources}, settings, held_out
-        )
-        for count in counts.values():
-            _require_documents(count, settings.key)
-        plan = plan_mix({name: count.sizes for name, count in counts.items()}, settings)
+        scans = {name: SourceScan(name, sources[name], settings, tokenizer, Path(scratch)) for name in names}
+        _scan(scans, {name: scans[name].guess_total(samples[name]) for name in names}, settings, held_out)
+        for scan in scans.values():
+            _require_documents(scan, settings.key)
+        plan = plan_mix({name: scan.sizes for name, scan in scans.items()}, settings)
         about = {
-            "dataset": " + ".join(sources),
+            "dataset": " + ".join(names),
             "seed": settings.seed,
             "shuffle_buffer": None,
             "unit": unit_of(settings),
             "budget": budget_of(settings),
             **(tokenizer.as_metrics() if tokenizer else {}),
             **held_out.as_metrics(),
-            **_metrics(counts, plan, settings),
+            **_metrics(scans, plan, settings),
         }
         _warn_of_missed_shares(about, settings.key)
         manifest = write_snapshot(
             folder,
-            _documents(counts, plan, f"write {folder.name}"),
-            tally=_total_tally(counts, plan),
+            _documents(scans, plan, f"write {folder.name}"),
+            tally=_total_tally(scans, plan),
             about=about,
             setting=settings.key,
             compressed=settings.compress,
             quiet=True,
         )
     with atomic_file(folder / DROPPED) as file:
-        for count in counts.values():
-            file.writelines(_dropped_lines(count))
+        for scan in scans.values():
+            file.writelines(_dropped_lines(scan))
     return manifest
 
 
@@ -94,33 +79,33 @@ def _sample(source: Snapshot) -> list[str]:
     return [text[:_SAMPLE_CHARACTERS] for start in sorted(starts) for text in source.sample(start=start)]
 
 
-def _count(
-    counts: Mapping[str, SourceCount], guesses: Mapping[str, int], settings: MixedSource, held_out: HeldOut
+def _scan(
+    scans: Mapping[str, SourceScan], guesses: Mapping[str, int], settings: MixedSource, held_out: HeldOut
 ) -> None:
     """Judge every document, and count each source until its quota is covered."""
     # The first copy is the one that stays. A small source is often the best part of a large one.
-    ordered = sorted(counts.values(), key=lambda count: (count.source.manifest["text_bytes"], count.name))
-    firsts, quotas = offsets_of([len(count.source) for count in ordered]), _quotas(guesses, settings)
+    ordered = sorted(scans.values(), key=lambda scan: (scan.source.manifest["text_bytes"], scan.name))
+    firsts, quotas = offsets_of([len(scan.source) for scan in ordered]), _quotas(guesses, settings)
 
     def measured() -> Iterator[tuple[Ids, Fingerprints]]:
-        for first, count in zip(firsts, ordered, strict=False):
-            depth = count.depth_for(quotas[count.name], guesses[count.name])
-            for rows, prints in count.read(depth, held_out.screen_for(count.source), settings.dedup):
+        for first, scan in zip(firsts, ordered, strict=False):
+            depth = scan.depth_for(quotas[scan.name], guesses[scan.name])
+            for rows, prints in scan.read(depth, held_out.screen_for(scan.source), settings.dedup):
                 yield first + rows, prints
 
     copies = find_copies(measured(), int(firsts[-1]), _JACCARD)
-    for count, (first, end) in zip(ordered, pairwise(firsts), strict=True):
+    for scan, (first, end) in zip(ordered, pairwise(firsts), strict=True):
         own = (first <= copies.rows) & (copies.rows < end)
-        count.drop(copies.rows[own & (copies.similarity > 0)] - first, NEAR_COPY)
-        count.drop(copies.rows[own] - first, EXACT_COPY)
+        scan.drop(copies.rows[own & (copies.similarity > 0)] - first, NEAR_COPY)
+        scan.drop(copies.rows[own] - first, EXACT_COPY)
     # Dropped copies and a wrong guess can leave a source short, so count deeper until none is.
     while True:
-        totals = {name: count.estimated_total() for name, count in counts.items()}
+        totals = {name: scan.estimated_total() for name, scan in scans.items()}
         quotas = _quotas(totals, settings)
-        if not (short := [count for count in ordered if not count.covers(quotas[count.name])]):
+        if not (short := [scan for scan in ordered if not scan.covers(quotas[scan.name])]):
             return
-        for count in short:
-            list(count.read(count.depth_for(quotas[count.name], totals[count.name]), Screen(), None))
+        for scan in short:
+            list(scan.read(scan.depth_for(quotas[scan.name], totals[scan.name]), Screen(), None))
 
 
 def _quotas(totals: Mapping[str, int], settings: MixedSource) -> dict[str, Fraction]:
@@ -128,27 +113,27 @@ def _quotas(totals: Mapping[str, int], settings: MixedSource) -> dict[str, Fract
     return {name: budget * share for name, share in overall_shares(settings).items()}
 
 
-def _require_documents(count: SourceCount, setting: str) -> None:
-    if not count.sizes.any():
-        verdicts = zip(VERDICTS, np.bincount(count.verdicts).tolist(), strict=False)
+def _require_documents(scan: SourceScan, setting: str) -> None:
+    if not scan.sizes.any():
+        verdicts = zip(VERDICTS, np.bincount(scan.verdicts).tolist(), strict=False)
         dropped = ", ".join(f"{documents} {reason}" for reason, documents in verdicts if documents)
         raise CorpusmillError(
-            f"params.yaml: {setting} has nothing left to take from {count.name} (dropped: {dropped}). "
+            f"params.yaml: {setting} has nothing left to take from {scan.name} (dropped: {dropped}). "
             "Remove it from the mix, or change what drops them: held_out, or the mix's dedup or tokenizer."
         )
 
 
-def _documents(counts: Mapping[str, SourceCount], plan: Plan, label: str) -> Iterator[pa.Table]:
+def _documents(scans: Mapping[str, SourceScan], plan: Plan, label: str) -> Iterator[pa.Table]:
     """Yield the mix's documents in order, about a piece at a time."""
     weights = np.empty(len(plan.rows), np.int64)
     for number, name in enumerate(plan.names):
         rows = plan.rows_of(name)
-        counts[name].spool.expect(rows)
-        weights[plan.sources == number] = counts[name].text_bytes[rows] + ROW_BYTES
+        scans[name].spool.expect(rows)
+        weights[plan.sources == number] = scans[name].text_bytes[rows] + DOCUMENT_BYTES
     ends = np.cumsum(weights, out=weights)
     cuts = np.unique([0, *np.searchsorted(ends, np.arange(0, ends[-1], PIECE_BYTES)), len(ends)])
     del weights, ends, rows  # a generator would hold them to its end
-    spools, names = [counts[name].spool for name in plan.names], as_text_array(plan.names)
+    spools, names = [scans[name].spool for name in plan.names], as_text_array(plan.names)
     with progress(label, total=len(plan.rows)) as bar:
         for start, end in pairwise(cuts.tolist()):
             sources = plan.sources[start:end]
@@ -157,49 +142,49 @@ def _documents(counts: Mapping[str, SourceCount], plan: Plan, label: str) -> Ite
             bar.update(end - start)
 
 
-def _dropped_lines(count: SourceCount) -> Iterator[bytes]:
-    with progress(f"list drops of {count.name}", total=len(count.source)) as bar:
-        for piece in count.source.pieces:
-            verdicts = count.verdicts[piece.first : piece.first + piece.documents]
+def _dropped_lines(scan: SourceScan) -> Iterator[bytes]:
+    with progress(f"list drops of {scan.name}", total=len(scan.source)) as bar:
+        for piece in scan.source.pieces:
+            verdicts = scan.verdicts[piece.first : piece.first + piece.documents]
             if len(rows := np.flatnonzero(verdicts != KEPT)):
                 origins = piece.read(["file", "line"]).take(to_arrow(rows)).to_pylist()
                 for row, origin in zip(rows.tolist(), origins, strict=True):
                     reason = VERDICTS[verdicts[row]]
                     yield dropped_line(
-                        origin["file"], origin["line"], reason, piece.first + row, {"source": count.name}
+                        origin["file"], origin["line"], reason, piece.first + row, {"source": scan.name}
                     )
             bar.update(piece.documents)
 
 
-def _source_tally(count: SourceCount, plan: Plan) -> Tally:
+def _source_tally(scan: SourceScan, plan: Plan) -> Tally:
     """Count each of the source's documents once, however often the mix has it."""
-    is_taken = np.zeros(len(count.verdicts), bool)
-    is_taken[plan.rows_of(count.name)] = True
+    is_taken = np.zeros(len(scan.verdicts), bool)
+    is_taken[plan.rows_of(scan.name)] = True
     tally = Tally(read=len(is_taken), kept=int(is_taken.sum()))
-    for verdict, documents in enumerate(np.bincount(count.verdicts[~is_taken]).tolist()):
+    for verdict, documents in enumerate(np.bincount(scan.verdicts[~is_taken]).tolist()):
         tally.drop("not_sampled" if verdict == KEPT else VERDICTS[verdict], documents)
     return tally
 
 
-def _total_tally(counts: Mapping[str, SourceCount], plan: Plan) -> Tally:
+def _total_tally(scans: Mapping[str, SourceScan], plan: Plan) -> Tally:
     """Count the documents of the whole mix, where a repeat counts as read and kept again."""
     tally = Tally()
-    for count in counts.values():
-        tally.add(_source_tally(count, plan))
+    for scan in scans.values():
+        tally.add(_source_tally(scan, plan))
     tally.note("repeats", len(plan.rows) - tally.kept)
     tally.read += tally.noted["repeats"]
     return tally
 
 
-def _metrics(counts: Mapping[str, SourceCount], plan: Plan, settings: MixedSource) -> dict[str, Any]:
+def _metrics(scans: Mapping[str, SourceScan], plan: Plan, settings: MixedSource) -> dict[str, Any]:
     unit = unit_of(settings)
-    whole = _amounts(counts, plan, 0, overall_shares(settings), unit)
+    whole = _amounts(scans, plan, 0, overall_shares(settings), unit)
     sources = {}
-    for name, count in counts.items():
-        available = int(count.text_bytes[count.verdicts == KEPT].sum())
+    for name, scan in scans.items():
+        available = int(scan.text_bytes[scan.verdicts == KEPT].sum())
         sources[name] = {
-            "sha256": count.source.manifest["sha256"],
-            **_source_tally(count, plan).as_metrics(),
+            "sha256": scan.source.manifest["sha256"],
+            **_source_tally(scan, plan).as_metrics(),
             **whole[name],
             "available_bytes": available,
             "passes": round(whole[name]["bytes"] / available, 6),
@@ -207,7 +192,7 @@ def _metrics(counts: Mapping[str, SourceCount], plan: Plan, settings: MixedSourc
     metrics: dict[str, Any] = {unit: sum(source[unit] for source in sources.values()), "sources": sources}
     if settings.anneal:
         first = plan.phase_ends[0]
-        last = _amounts(counts, plan, first, phases_of(settings)[-1].shares, unit)
+        last = _amounts(scans, plan, first, phases_of(settings)[-1].shares, unit)
         share = sum(source[unit] for source in last.values()) / metrics[unit]
         metrics["anneal"] = {"first_document": first, "share": round(share, 6), "sources": last}
     return metrics
@@ -225,7 +210,7 @@ def _warn_of_missed_shares(metrics: Mapping[str, Any], setting: str) -> None:
 
 
 def _amounts(
-    counts: Mapping[str, SourceCount], plan: Plan, first: int, targets: Mapping[str, Fraction], unit: str
+    scans: Mapping[str, SourceScan], plan: Plan, first: int, targets: Mapping[str, Fraction], unit: str
 ) -> dict[str, dict[str, Any]]:
     """Measure each source's part of the mix from document `first` on."""
     amounts: dict[str, dict[str, Any]] = {}
@@ -233,8 +218,8 @@ def _amounts(
         rows = plan.rows[first:][plan.sources[first:] == plan.names.index(name)]
         amounts[name] = {
             "documents": len(rows),
-            "bytes": int(counts[name].text_bytes[rows].sum()),
-            unit: int(counts[name].sizes[rows].sum()),
+            "bytes": int(scans[name].text_bytes[rows].sum()),
+            unit: int(scans[name].sizes[rows].sum()),
             "target": round(float(target), 6),
         }
     total = sum(amount[unit] for amount in amounts.values())

@@ -86,7 +86,7 @@ def test_the_bytes_depend_on_no_key_order_worker_count_or_guess(build, sentences
     build({"sources": {"web": 3, "wiki": 1}, "bytes": budget}, sentences)
     first = folder_bytes(BLEND)
     monkeypatch.setenv("CORPUSMILL_WORKERS", "1")
-    monkeypatch.setattr(count.SourceCount, "guess_total", lambda self, _: 10**9 if self.name == "web" else 1)
+    monkeypatch.setattr(count.SourceScan, "guess_total", lambda self, _: 10**9 if self.name == "web" else 1)
     build({"bytes": budget, "sources": {"wiki": 0.25, "web": 0.75}})
     assert folder_bytes(BLEND) == first
 
