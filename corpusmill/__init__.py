@@ -1,4 +1,4 @@
-"""corpusmill: reproducible training data for small language models.
+"""Build reproducible training data for small language models.
 
 docs/reference/custom.md describes these names.
 """
@@ -12,7 +12,7 @@ __all__ = ["CorpusmillError", "Document", "Project", "Tokenizer", "Verification"
 
 
 def __getattr__(name: str) -> Any:
-    """Every stage imports this package, so the API is imported only when it is asked for."""
+    """Import the API only when it is asked for, since every stage imports this package."""
     if name not in __all__:
         raise AttributeError(f"module 'corpusmill' has no attribute {name!r}")
     from importlib import import_module

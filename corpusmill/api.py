@@ -1,4 +1,4 @@
-"""The Python API, which `corpusmill` exports."""
+"""Read files, sources and tokenizers from Python. The package `corpusmill` exports these names."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import chdir
@@ -25,7 +25,7 @@ _READ = "corpusmill.read"
 
 
 def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document]:
-    """The documents of a file or folder, as a local source with these settings would hold them."""
+    """Yield the documents of a file or folder, as a local source with these settings would hold them."""
     from corpusmill.readers.local import read_path
 
     listed = {
@@ -49,7 +49,7 @@ def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document
 
 
 class Tokenizer:
-    """Gives the ids that the pipeline gives: a typed marker stays text, and no BOS or EOS is added."""
+    """A tokenizer that gives the pipeline's ids: a typed marker stays text, and no BOS or EOS is added."""
 
     def __init__(self, path: str | PathLike[str]) -> None:
         from corpusmill.tokens.tokenizer import load_tokenizer
@@ -58,26 +58,32 @@ class Tokenizer:
 
     @property
     def vocab_size(self) -> int:
+        """The number of entries, special tokens included."""
         return self._tokenizer.vocab_size
 
     @property
     def bos_id(self) -> int:
+        """The id that starts a window."""
         return self._tokenizer.bos_id
 
     @property
     def eos_id(self) -> int:
+        """The id that ends a document."""
         return self._tokenizer.eos_id
 
     def encode(self, text: str) -> list[int]:
+        """Return the ids of one text."""
         return self.encode_batch([text])[0]
 
     def encode_batch(self, texts: Iterable[str]) -> list[list[int]]:
+        """Return the ids of each text."""
         batch = list(texts)
         if isinstance(texts, str) or not all(isinstance(text, str) for text in batch):
             raise TypeError("`encode` takes one text, and `encode_batch` a list of them.")
         return self._tokenizer.encode(batch).to_lists()
 
     def decode(self, ids: Iterable[int]) -> str:
+        """Return the text that these ids stand for."""
         tokens = [int(token) for token in ids]
         for token in tokens:
             if not 0 <= token < self.vocab_size:
@@ -89,16 +95,18 @@ class Tokenizer:
 
 @dataclass(frozen=True)
 class Verification:
-    """What `corpusmill verify` found. It is true if that command would succeed."""
+    """The findings of `corpusmill verify`, which count as true if that command would succeed."""
 
     checks: "list[Result]"
 
     @property
     def failures(self) -> "list[Result]":
+        """The checks that failed."""
         return [check for check in self.checks if check.status == "failed"]
 
     @property
     def ok(self) -> bool:
+        """Whether at least one check passed, and none failed."""
         return not self.failures and any(check.status == "passed" for check in self.checks)
 
     def __bool__(self) -> bool:
@@ -118,7 +126,7 @@ class Project:
         return load_params(self.root / layout.PARAMS).user
 
     def documents(self, name: str) -> Iterator[Document]:
-        """The documents of a source of any kind, in order, a few MB at a time."""
+        """Yield the documents of a source of any kind in order, reading a few MB at a time."""
         names = load_params(self.root / layout.PARAMS).sources.names()
         if name not in names:
             raise CorpusmillError(f"params.yaml has no source {name!r}. {suggestion(name, names)}")
@@ -126,7 +134,7 @@ class Project:
         return (document for piece in snapshot.pieces for document in each_document(piece.read()))
 
     def tokenizer(self, path: str | PathLike[str] = layout.TOKENIZER) -> Tokenizer:
-        """Any that a `tokenizer` setting takes, by its path from the root."""
+        """Load any tokenizer that a `tokenizer` setting takes, by its path from the root."""
         return Tokenizer(self.root / path)
 
     def verify(self, *names: str) -> Verification:

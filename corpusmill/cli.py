@@ -1,4 +1,4 @@
-"""The `corpusmill` command. Only the chosen subcommand is imported, so `--help` answers at once."""
+"""Run the `corpusmill` command. Only the chosen subcommand is imported, so `--help` answers at once."""
 
 import argparse
 import importlib
@@ -9,6 +9,7 @@ from corpusmill.core.errors import CorpusmillError, run_for_user
 # Each command has its module, which defines `add_arguments` and `run`, and its summary.
 COMMANDS = {
     "init": ("project.init", "make a new project"),
+    "build": ("project.build", "sync, build what is out of date, and say what came of it"),
     "sync": ("project.sync", "write the stages of dvc.yaml from the sections of params.yaml"),
     "upgrade": ("project.upgrade", "move a project to the installed corpusmill"),
     "pin": ("project.pin", "replace each moving revision in params.yaml by its commit"),
@@ -21,7 +22,14 @@ COMMANDS = {
 }
 
 
+def main() -> None:
+    """Run the command that the arguments name, and exit with its status."""
+    run_for_user(_run)
+
+
 class _PrintVersion(argparse.Action):
+    """The option `--version`, which looks the version up only when it is given."""
+
     def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
         from importlib.metadata import PackageNotFoundError, version
 
@@ -33,9 +41,7 @@ class _PrintVersion(argparse.Action):
 
 
 def _run() -> int | None:
-    parser = argparse.ArgumentParser(
-        prog="corpusmill", description="Make, audit and compare training data. `dvc repro` builds it."
-    )
+    parser = argparse.ArgumentParser(prog="corpusmill", description="Build, audit and compare training data.")
     parser.add_argument("--version", action=_PrintVersion, nargs=0, help="print the version and exit")
     subparsers = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, (module, summary) in COMMANDS.items():
@@ -48,7 +54,3 @@ def _run() -> int | None:
             return status
     parser.parse_args()  # prints the help, the version or the mistake, and exits
     raise CorpusmillError("Put the command first: corpusmill COMMAND [ARGUMENTS].")
-
-
-def main() -> None:
-    run_for_user(_run)

@@ -8,22 +8,29 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import ExitStack, chdir
 from importlib import metadata
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from corpusmill.core import layout
-from corpusmill.core.errors import REQUIREMENTS, CorpusmillError, extra_of, library_name, printable, warn
+from corpusmill.core.errors import (
+    REQUIREMENTS,
+    CorpusmillError,
+    extra_of,
+    library_name,
+    needs_extras,
+    printable,
+    warn,
+)
 from corpusmill.project import revisions
 from corpusmill.project.editing import REMOVED, with_changes
 from corpusmill.project.sync import sync, template_root
 from corpusmill.settings.base import HUB_REPO
 from corpusmill.settings.inputs import LocalSource
 from corpusmill.settings.params import Params, parse_params
-
-# MERGED The files of a small project, which runs on the installed library.
 
 GIT_ATTRIBUTES = """\
 # Git must not alter the line ends of inputs. The pipeline's own files have LF on every system.
@@ -42,7 +49,7 @@ FILES = {
     ".dvc/config": "[core]\n    analytics = false\n    check_update = false\n",
     ".dvcignore": "__pycache__\n.*.unfinished\n.DS_Store\n",
     ".gitattributes": GIT_ATTRIBUTES,
-    "Makefile": ".PHONY: repro\nrepro:\n\tcorpusmill sync\n\tdvc repro\n",
+    "Makefile": ".PHONY: build repro\nbuild repro:\n\tcorpusmill build\n",
     "README.md": """\
 # Training data
 
@@ -50,17 +57,18 @@ Training data, made with corpusmill. `params.yaml` says what to build, and DVC b
 
 ```sh
 pip install -r requirements.txt   # the versions that give the same bytes
-dvc repro                         # build what is out of date
+corpusmill build                  # build what is out of date
 corpusmill verify                 # audit the result
 corpusmill show --find TEXT       # is this in the data, and where from?
 ```
 
+`corpusmill build` keeps `dvc.yaml` in line with the settings, and runs `dvc repro`.
 `data/report.html` describes the build on one page, and `metrics/` counts every dropped row.
 
 | To | Do |
 |---|---|
-| change a setting | edit `params.yaml`, and run `dvc repro` |
-| add or remove a section | run `corpusmill sync` first; `make` does both |
+| change a setting, or add a section | edit `params.yaml`, and run `corpusmill build` |
+| finish a merge | settle `params.yaml`, and run `corpusmill build`, which mends `dvc.lock` |
 | see what a change did | `dvc params diff`, and `corpusmill diff HEAD` |
 | add a stage of your own | write it into `dvc.yaml`, with its settings under `user:` |
 | take a newer corpusmill | install it, and run `corpusmill upgrade` |
@@ -73,14 +81,119 @@ _DATA_SUFFIX = re.compile(
     r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip)$", re.I
 )
 _HUB_PREFIX = re.compile(r"^(hf://|https://huggingface\.co/)datasets/")
+# The optional libraries that read a kind of file, by a suffix of its name.
+_READERS = {
+    ".pdf": ("pypdf",),
+    **dict.fromkeys([".html", ".htm"], ("resiliparse",)),
+    **dict.fromkeys([".warc", ".wet"], ("fastwarc", "resiliparse")),
+}
+_MOST_FILES_SEEN = 10_000  # of a source, so that a huge folder does not hold `init` up
+# A build replaces these, so a user's files must not be there either.
+_WRITTEN_LATER = ("data", "dvc.lock", "metrics")
+# Git sets these for its hooks. They would point our commands at another repository.
+_REPOSITORY_VARIABLES = (
+    "GIT_DIR",
+    "GIT_WORK_TREE",
+    "GIT_INDEX_FILE",
+    "GIT_COMMON_DIR",
+    "GIT_OBJECT_DIRECTORY",
+)
+_FALLBACK_IDENTITY = ("-c", "user.name=corpusmill", "-c", "user.email=corpusmill@localhost")
+_MESSAGE = "Start a corpusmill project"
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `corpusmill init`."""
+    parser.add_argument(
+        "folder", metavar="DIR", type=Path, help="a new folder, or one with room for a project"
+    )
+    recipes = ", ".join(recipe_names()).replace("%", "%%")
+    parser.add_argument(
+        "--recipe",
+        metavar="NAME",
+        help=f"the first params.yaml: {recipes} (default: demo; with --data, pretrain)",
+    )
+    parser.add_argument(
+        "--data",
+        metavar="X",
+        action="append",
+        help="a file, a folder or a Hub dataset for the recipe to read",
+    )
+    parser.add_argument(
+        "--like",
+        metavar="X",
+        action="append",
+        help="for crawl: examples of the text to keep, in the same forms",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Write the project, commit it, and say how to build it."""
+    folder = Path(os.path.realpath(arguments.folder))
+    inputs = {"--data": _only("--data", arguments.data), "--like": _only("--like", arguments.like)}
+    recipe = arguments.recipe or ("demo" if arguments.data is None else "pretrain")
+    files = _project_files(recipe, inputs, folder)
+    names = sorted({name.partition("/")[0] for name in files})
+    if shutil.which("git") is None:
+        raise CorpusmillError(
+            "A project needs git, which is not on the PATH. Install it, and run this again."
+        )
+    _refuse_if_taken(folder, [*names, *_WRITTEN_LATER])
+    is_repository = os.path.lexists(folder / ".git")
+    if is_repository and (status := _git(folder, "rev-parse", "--resolve-git-dir", ".git")).returncode:
+        raise CorpusmillError(f"{folder / '.git'}: {status.stderr.strip()}\nMend it, or name another folder.")
+    _write(folder, files)
+    print(printable(f"Made a project in {folder} from the {recipe} recipe."))
+    try:
+        _put_in_git(folder, names, is_repository=is_repository)
+    except subprocess.CalledProcessError as error:
+        warn(f"git failed, so the files are not committed. Commit them yourself.\n{error.stderr.strip()}")
+    if recipe == "crawl" and arguments.like is None:
+        warn(
+            "The crawl will be selected by its likeness to the demo speeches. Point the source `examples` "
+            "at text of the kind that you want."
+        )
+    with chdir(folder):
+        for advice in _missing_extras(parse_params(files[layout.PARAMS.name])):
+            print(printable(advice))
+    print(printable(f"Build it with:\n\n  cd {shlex.quote(str(folder))}\n  corpusmill build"))
 
 
 def recipe_names() -> list[str]:
+    """Return the names that `--recipe` takes."""
     return sorted(recipe.stem for recipe in (template_root() / "recipes").glob("*.yaml"))
 
 
-def project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> dict[str, bytes]:
-    """Each file by its path from `root`, where the project will be. `inputs` has `--data`, then `--like`."""
+def _only(flag: str, values: Sequence[str] | None) -> str | None:
+    if values and len(values) > 1:
+        raise CorpusmillError(
+            f"{flag} is given {len(values)} times ({', '.join(values)}), and takes one file, folder or "
+            "dataset. Name a folder that holds them all, or start with one and add the others to `sources` "
+            "in params.yaml."
+        )
+    return values[0] if values else None
+
+
+def _missing_extras(params: Params) -> list[str]:
+    """Return advice on each extra that the settings or the kinds of input file need, and that is missing."""
+    lacking = [name for name in _file_readers(params, Path()) if not revisions.installed_version(name)]
+    extras = [extra for name in lacking if (extra := extra_of(name))]
+    advice = [needs_extras("Reading your files", extras)] if extras else []
+    return [*revisions.missing_extras(params), *advice]
+
+
+def _file_readers(params: Params, root: Path) -> list[str]:
+    """Return the optional libraries that the local sources' files need, judged by their names."""
+    suffixes = set()
+    for source in params.sources.local.values():
+        path = root / source.path
+        for file in (path, *islice(path.rglob("*"), _MOST_FILES_SEEN)):
+            suffixes.update(map(str.lower, file.suffixes))
+    return [library for suffix in _READERS if suffix in suffixes for library in _READERS[suffix]]
+
+
+def _project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> dict[str, bytes]:
+    """Return each file of a new project at `root`. `inputs` has `--data`, then `--like`."""
     if missing := [
         name for name in ("stages", "recipes", REQUIREMENTS.name) if not (template_root() / name).exists()
     ]:
@@ -104,14 +217,16 @@ def project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> 
                 )
             content = with_changes(content, _reading(parse_params(content), names[index], flag, data, root))
     files = {name: text.encode() for name, text in FILES.items()}
-    files |= {layout.PARAMS.name: content, REQUIREMENTS.name: requirements(parse_params(content)).encode()}
+    params = parse_params(content)
+    pins = requirements(params, also_used=_file_readers(params, root))
+    files |= {layout.PARAMS.name: content, REQUIREMENTS.name: pins.encode()}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
-        sync(parse_params(content))
+        sync(params)
         return {path.as_posix(): path.read_bytes() for path in Path().rglob("*") if path.is_file()} | files
 
 
 def without_sources(content: bytes, is_gone: Callable[[LocalSource], bool]) -> dict[str, Any]:
-    """The changes to params.yaml for a project that lacks some of our own folders, such as the package's."""
+    """Return the changes to params.yaml for a project that lacks a folder of ours, such as the package."""
     params = parse_params(content)
     changes: dict[str, Any] = {}
     gone = [name for name, source in params.sources.local.items() if is_gone(source)]
@@ -127,7 +242,7 @@ def without_sources(content: bytes, is_gone: Callable[[LocalSource], bool]) -> d
 
 
 def _reading(params: Params, name: str, flag: str, data: str, root: Path) -> dict[str, Any]:
-    """The changes that point one of a recipe's local sources at the user's data."""
+    """Return the changes that point one of a recipe's local sources at the user's data."""
     path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
     if data and path.exists():
         if root.is_relative_to(path.resolve()):
@@ -150,7 +265,7 @@ def _reading(params: Params, name: str, flag: str, data: str, root: Path) -> dic
     return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
 
 
-def requirements(params: Params, current: str = "") -> str:
+def requirements(params: Params, current: str = "", also_used: Collection[str] = ()) -> str:
     """Return a project's requirements.txt: corpusmill's origin, the pins, then the user's own lines.
 
     Each library is pinned as it is installed, else as it was tested. An extra's libraries are left out
@@ -162,7 +277,7 @@ def requirements(params: Params, current: str = "") -> str:
         for stage in entry.settings.STAGES
         for library in revisions.libraries_used(entry, stage)
     }
-    used |= set(map(library_name, current.splitlines()))
+    used |= {*also_used, *map(library_name, current.splitlines())}
     extras = {None, *map(extra_of, used)}
     ours = {"corpusmill": _origin()}
     for line in (template_root() / REQUIREMENTS).read_text("utf-8").splitlines():
@@ -181,7 +296,7 @@ def _is_our_comment(line: str) -> bool:
 
 
 def _origin() -> str:
-    """Never a bare name, which pip would look up on PyPI."""
+    """Return the requirement for this corpusmill. It is never a bare name, which pip would look up."""
     installed = next(iter(metadata.distributions(name="corpusmill")), None)
     record = json.loads((installed and installed.read_text("direct_url.json")) or "{}")
     if vcs := record.get("vcs_info"):
@@ -191,69 +306,11 @@ def _origin() -> str:
     return "# Install corpusmill from its wheel or git URL. It is not on PyPI."
 
 
-# MERGED `corpusmill init`: make a git and DVC project that is ready for `dvc repro`.
-
-# A build replaces these, so a user's files must not be there either.
-_WRITTEN_LATER = ("data", "dvc.lock", "metrics")
-# Git sets these for its hooks. They would point our commands at another repository.
-_REPOSITORY_VARIABLES = (
-    "GIT_DIR",
-    "GIT_WORK_TREE",
-    "GIT_INDEX_FILE",
-    "GIT_COMMON_DIR",
-    "GIT_OBJECT_DIRECTORY",
-)
-_STAND_IN = ("-c", "user.name=corpusmill", "-c", "user.email=corpusmill@localhost")
-_MESSAGE = "Start a corpusmill project"
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", metavar="DIR", type=Path, help="a new folder, or one with room for a project"
-    )
-    recipes = ", ".join(recipe_names()).replace("%", "%%")
-    parser.add_argument(
-        "--recipe",
-        metavar="NAME",
-        help=f"the first params.yaml: {recipes} (default: demo; with --data, pretrain)",
-    )
-    parser.add_argument(
-        "--data", metavar="X", help="a file, a folder or a Hub dataset for the recipe to read"
-    )
-    parser.add_argument(
-        "--like", metavar="X", help="for crawl: examples of the text to keep, in the same forms"
-    )
-
-
-def run(arguments: argparse.Namespace) -> None:
-    folder = Path(os.path.realpath(arguments.folder))
-    recipe = arguments.recipe or ("demo" if arguments.data is None else "pretrain")
-    files = project_files(recipe, {"--data": arguments.data, "--like": arguments.like}, folder)
-    names = sorted({name.partition("/")[0] for name in files})
-    if shutil.which("git") is None:
-        raise CorpusmillError(
-            "A project needs git, which is not on the PATH. Install it, and run this again."
-        )
-    _refuse_if_taken(folder, [*names, *_WRITTEN_LATER])
-    is_repository = os.path.lexists(folder / ".git")
-    if is_repository and (status := _git(folder, "rev-parse", "--resolve-git-dir", ".git")).returncode:
-        raise CorpusmillError(f"{folder / '.git'}: {status.stderr.strip()}\nMend it, or name another folder.")
-    _write(folder, files)
-    print(printable(f"Made a project in {folder} from the {recipe} recipe."))
-    try:
-        _put_in_git(folder, names, is_repository=is_repository)
-    except subprocess.CalledProcessError as error:
-        warn(f"git failed, so the files are not committed. Commit them yourself.\n{error.stderr.strip()}")
-    if recipe == "crawl" and arguments.like is None:
-        warn(
-            "The crawl will be selected by its likeness to the demo speeches. Point the source `examples` "
-            "at text of the kind that you want, and run `corpusmill sync`."
-        )
-    print(printable(f"Build it with:\n\n  cd {shlex.quote(str(folder))}\n  dvc repro"))
-
-
 def _refuse_if_taken(folder: Path, names: list[str]) -> None:
-    """Whole folders count: a user's file in stages/ would join the corpus, and DVC deletes files in data/."""
+    """Refuse a folder that has any of these names.
+
+    Whole folders count: a user's file in stages/ would join the corpus, and DVC deletes files in data/.
+    """
     if os.path.lexists(folder) and not folder.is_dir():
         raise CorpusmillError(f"{folder} exists, and is not a folder. Name another.")
     if taken := [name for name in names if not _is_free(folder / name)]:
@@ -268,7 +325,7 @@ def _is_free(path: Path) -> bool:
 
 
 def _write(folder: Path, files: dict[str, bytes]) -> None:
-    """All of the files or none, so that a full disk leaves nothing in the way of a second try."""
+    """Write all of the files or none, so that a full disk leaves nothing in the way of a second try."""
     with ExitStack() as undo:
         for name, content in files.items():
             path = folder / name
@@ -282,7 +339,7 @@ def _write(folder: Path, files: dict[str, bytes]) -> None:
 
 
 def _put_in_git(folder: Path, names: list[str], *, is_repository: bool) -> None:
-    """Only our own files are staged, and a repository that has a history gets no commit."""
+    """Stage only our own files, and commit them unless the repository has a history."""
     if not is_repository:
         if outer := _git(folder, "rev-parse", "--show-toplevel").stdout.strip():
             print(printable(f"It is a git repository of its own. The one around it, {outer}, is unchanged."))
@@ -295,7 +352,7 @@ def _put_in_git(folder: Path, names: list[str], *, is_repository: bool) -> None:
     is_known = all(
         _git(folder, "var", f"GIT_{role}_IDENT").returncode == 0 for role in ("AUTHOR", "COMMITTER")
     )
-    identity = () if is_known else _STAND_IN
+    identity = () if is_known else _FALLBACK_IDENTITY
     _git(folder, *identity, "commit", "--quiet", "--message", _MESSAGE, "--", *names).check_returncode()
     if not is_known:
         warn(

@@ -26,7 +26,12 @@ from corpusmill.settings.params import Entry, Params
 from corpusmill.settings.sources import CuratedSource, MixedSource, SelectedSource
 from corpusmill.tokens.definitions import find_definition
 
-FORMAT_VERSION = 1
+# Version 2 has the same keys as 1. It says that the scripts import only `corpusmill.stage` and `.steps`.
+FORMAT_VERSION = 2
+NEEDS_UPGRADE = (
+    "An earlier corpusmill wrote this project's stage scripts. To build with the installed one, run "
+    "`corpusmill upgrade`. To stay with the earlier one, run `pip install -r requirements.txt`."
+)
 RECORD = Path("revisions.yaml")
 # Another version of one of these could change an output. That of any other library is not checked.
 DECIDE_BYTES = frozenset(
@@ -91,8 +96,20 @@ def record_bytes(stages: Collection[str], scripts: Mapping[str, str]) -> bytes:
     return (_HEADING + "\n".join(lines) + "\n").encode()
 
 
+def has_old_scripts() -> bool:
+    """Return whether release 0.2.0 wrote the project's scripts. A merge conflict in the record is no bar."""
+    return RECORD.is_file() and bool(re.search(rb"^format_version: 1\s", RECORD.read_bytes(), re.MULTILINE))
+
+
+def refuse_old_scripts() -> None:
+    """Stop before anything is written in a project whose scripts can't run on this corpusmill."""
+    if has_old_scripts():
+        raise CorpusmillError(NEEDS_UPGRADE)
+
+
 def refuse_other_behaviour(stages: Iterable[str]) -> None:
     """Stop if the installed library would give these stages other bytes than the project's."""
+    refuse_old_scripts()
     recorded, ours = read_record()[0], installed()
     stages = [stage for stage in dict.fromkeys(stages) if stage in recorded]
     if differing := [stage for stage in stages if recorded[stage] != ours.get(stage)]:

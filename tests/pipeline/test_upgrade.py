@@ -1,9 +1,10 @@
-"""Revisions, and `corpusmill upgrade` of both kinds of project."""
+"""Revisions, and `corpusmill upgrade` of the projects of every release."""
 
 import json
 from pathlib import Path
 
 import pytest
+from dvc.repo import Repo
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import revisions
@@ -11,14 +12,15 @@ from corpusmill.project.lock import lock_bytes, read_locked_stages
 from corpusmill.project.sync import fingerprint
 from corpusmill.settings.params import load_params
 from stages import check
-from tests.helpers import folder_bytes, run, write_jsonl, write_params
-from tests.projects import stages_run
-from tests.released.frozen import unpack
+from tests.helpers import folder_bytes, run, run_module, write_jsonl, write_params
+from tests.projects import commit, stages_run
+from tests.released.frozen import SECOND, unpack
 
 SHARDS = "sources: {local: {text: {path: text.jsonl}}}\ntokenizer: {source: text, vocab_size: 300}\n"
 OWN_STAGE = (
     "\n  # Mine.\n  mine: {cmd: python mine.py, deps: [data/raw/tales, corpusmill], params: [user.x]}\n"
 )
+OFFLINE = {"HF_HUB_OFFLINE": "1"}
 
 
 def edit(name, old, new):
@@ -39,6 +41,38 @@ def old(tmp_path, monkeypatch, gpt2):
         '"""corpusmill: reproducible training data for small language models."""\n'
     )
     return tmp_path
+
+
+@pytest.fixture
+def second(tmp_path, monkeypatch):
+    """A project that 5c2bea2 made and built, committed, and with its data in DVC's cache."""
+    monkeypatch.chdir(unpack(tmp_path, release=SECOND))
+    run(tmp_path, "git", "init", "--quiet")
+    run(tmp_path, "git", "config", "user.name", "Test")
+    run(tmp_path, "git", "config", "user.email", "test@example.com")
+    commit(tmp_path)
+    with Repo() as repo:
+        for out in repo.index.outs:
+            if out.exists:
+                out.commit()
+    return tmp_path
+
+
+def files_of(project):
+    """All but the workings of git, DVC and Python."""
+    files = folder_bytes(project).items()
+    return {
+        name: data for name, data in files if not name.startswith((".git/", ".dvc/")) and ".pyc" not in name
+    }
+
+
+def build(project):
+    return run_module(project, "corpusmill", "build", env=OFFLINE).stdout
+
+
+def foreseen(said):
+    """The stages that `upgrade` says will rerun, whatever the others give."""
+    return set(said.partition("These stages will rerun: ")[2].partition(". ")[0].split(", ")) - {""}
 
 
 def test_a_project_from_an_older_library_stops_until_it_is_upgraded(new_project, command, prose):
@@ -83,8 +117,12 @@ def test_an_edited_script_stays_unless_ours_has_changed_too(new_project, command
     Path("stages/ingest.py").write_text("mine")
     assert command("upgrade") == "This project is up to date."
     edit("revisions.yaml", ours, "older")
-    assert "\n  stages/ingest.py\n" in command("upgrade")
-    assert Path("stages/ingest.py").read_text() == "mine"
+    Path("before-upgrade/stages").mkdir(parents=True)
+    Path("before-upgrade/stages/ingest.py.edited").write_text("mine, from an earlier upgrade")
+    assert "set aside as before-upgrade/stages/ingest.py.edited-2." in command("upgrade")
+    assert Path("before-upgrade/stages/ingest.py.edited-2").read_text() == "mine"
+    assert Path("before-upgrade/stages/ingest.py.edited").read_text() == "mine, from an earlier upgrade"
+    assert fingerprint(Path("stages/ingest.py").read_bytes()) == ours
 
 
 def test_another_version_of_a_pinned_library_is_refused(new_project, command, tmp_path, monkeypatch):
@@ -106,7 +144,7 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
     Path("recipes/mine/a.txt").write_text("Mine.")
     code |= {"sources.local.own": {"path": "recipes", "include": ["mine/"]}}
     write_params(old, code | {"user": {"x": 1}, "probe": {}}, start=old / "params.yaml")
-    assert "corpusmill upgrade" in command("sync")
+    assert "corpusmill upgrade" in command("sync") and "corpusmill upgrade" in command("build")
 
     said = command("upgrade")
     assert "sources.local.code is removed" in said and "your stage mine stops depending on corpusmill" in said
@@ -120,11 +158,15 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
         for name, changes in status.items()
         if any("changed deps" in each or each == "changed command" for each in changes)
     }
-    assert {name for name in stale if name not in said and "_stamp@" not in name} == {"ingest@own"}
+    assert {name for name in stale if name not in said} == {"check"}
     assert "pretrained@gpt2" not in said
-    ran = stages_run(run(old, "dvc", "repro", "mine", "shards@megatron", "corpus").stdout)
+    with Repo() as repo:
+        for out in repo.stage.get_target("pretrained@gpt2").outs:
+            out.commit()
+    ran = stages_run(build(old))
+    assert "pretrained@gpt2" not in ran
     assert {"mine", "ingest@tales", "corpus"} <= set(ran)
-    assert "0 failed" in command("verify", "corpus", "shards/megatron")
+    assert "0 failed" in command("verify")
     after = folder_bytes(old / "data")
     tokens = [name for name in before if name.endswith((".npz", ".pt", ".bin", ".npy", "tokenizer.json"))]
     assert len(tokens) > 20 and [name for name in tokens if after[name] != before[name]] == []
@@ -142,14 +184,75 @@ def test_a_first_release_download_is_kept_with_its_commit(old, command):
     assert json.loads(Path("commits.json").read_text()) == {"datasets/a/b@main": "c" * 40}
 
 
-@pytest.mark.parametrize(
-    "name", ["corpusmill/__init__.py", "corpusmill/mine.py", "stages/sft.py", "stages/stamp.py"]
-)
-def test_a_changed_file_stops_the_upgrade_before_anything_is_written(old, command, name):
+@pytest.mark.parametrize("name", ["corpusmill/__init__.py", "corpusmill/mine.py", "stages/sft.py"])
+def test_edits_to_a_first_release_are_set_aside(old, command, name):
     with Path(name).open("a") as file:
         file.write("# Mine.\n")
     edit("dvc.yaml", "outs: [data/sft]", "outs: [data/sft, data/more]")
     before = folder_bytes(old)
-    refusal = command("upgrade")
-    assert f"\n  {name}\n" in refusal and "\n  dvc.yaml: the stage sft\n" in refusal
+    said = command("upgrade", "--dry-run")
+    assert f"{name} has your edits" in said and "your edited sft" in said and "sft" in foreseen(said)
     assert folder_bytes(old) == before
+
+    command("upgrade")
+    for edited in (name, "dvc.yaml"):
+        assert Path(f"before-upgrade/{edited}.edited").read_bytes() == before[edited]
+    assert not Path("corpusmill").exists() and "data/more" not in Path("dvc.yaml").read_text()
+    assert "# Mine." not in Path("stages/sft.py").read_text()
+
+
+def test_a_second_release_project_stops_every_build_and_loses_nothing(second, command):
+    Path("stages/mine.py").write_text("from pathlib import Path\nPath('data/mentions.txt').write_text('new')")
+    edit("dvc.yaml", "python mentions.py", "python -m stages.mine")
+    with Path("inputs/exam.txt").open("a") as file:
+        file.write("One more question.")
+    Path("params.yaml").write_text(Path("params.yaml").read_text() + "# Edited.\n")
+    before = files_of(second)
+    assert "run `corpusmill upgrade`" in command("build") and "run `corpusmill upgrade`" in command("sync")
+    for targets in ([], ["-s", "ingest@exam"], ["-s", "mentions"]):
+        result = run(second, "dvc", "repro", *targets, check=False)
+        assert result.returncode and "run `corpusmill upgrade`" in result.stderr
+        assert "Traceback" not in result.stderr
+        assert files_of(second) == before
+    assert "corpusmill upgrade" in run(second, "python", "-m", "stages.sft", check=False).stderr
+    run(second, "python", "-m", "stages.mine")
+    assert Path("data/mentions.txt").read_text() == "new"
+
+
+def test_a_second_release_project_is_upgraded_without_building_its_data_again(second, command):
+    before = folder_bytes(second / "data")
+    said = command("upgrade")
+    assert foreseen(said) <= {"report"}
+    assert "corpusmill build" in Path("Makefile").read_text() + Path("README.md").read_text()
+    assert "* -text" in Path(".gitattributes").read_text()
+    assert not Path("stages/stamp.py").exists() and not Path("before-upgrade").exists()
+    assert "stamp" not in Path("dvc.yaml").read_text() + Path("dvc.lock").read_text()
+    assert {path.name for path in Path("data/cards").iterdir()} == {"ignored.txt", "sources"}
+    assert "# This stage is the user's own.\n  mentions:" in Path("dvc.yaml").read_text()
+
+    assert set(stages_run(build(second))) == {"check", *foreseen(said)}
+    assert " 0 failed" in command("verify")
+    after = folder_bytes(second / "data")
+    assert {name for name in before if after.get(name) != before[name] and "cards/" not in name} <= {
+        "report.html"
+    }
+    assert command("upgrade") == "This project is up to date."
+
+
+def test_what_was_stale_or_built_by_an_edited_script_is_built_again(second, command):
+    lock = read_locked_stages()
+    with Path("stages/shards.py").open("a") as file:
+        file.write("# Mine.\n")
+    # As if `ingest@tasks` and `ingest@exam` had run again, and the build had stopped there.
+    for out in (*lock["ingest@tasks"]["outs"], *lock["ingest@exam"]["outs"]):
+        out["md5"] = "0" * 32 + out["md5"][32:]
+    Path("dvc.lock").write_bytes(lock_bytes(lock))
+    Path("README.md").write_text("Mine.")
+
+    said = command("upgrade")
+    shards = {name for name in lock if name.startswith("shards@")}
+    assert foreseen(said) - {"report"} == {"sft", "curate@clean", "probe@tiny", *shards}
+    assert Path("before-upgrade/stages/shards.py.edited").read_text().endswith("# Mine.\n")
+    assert Path("README.md").read_text() == "Mine."
+    status = json.loads(run(second, "dvc", "status", "--json").stdout)
+    assert foreseen(said) <= set(status) and "communication" not in status

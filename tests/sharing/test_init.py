@@ -5,6 +5,7 @@ import pytest
 
 from corpusmill import cli
 from corpusmill.project import init as starter
+from corpusmill.project import revisions
 from corpusmill.settings.params import load_params
 from stages import check
 from tests.helpers import ROOT, folder_bytes, run, run_module
@@ -100,6 +101,7 @@ def test_data_may_be_a_hub_dataset(init, tmp_path, typed):
         (["--data", ""], "does not exist"),
         (["--data", "."], "would hold the project itself"),
         (["--data", "a/b", "--recipe", "full"], "takes no --data"),
+        (["--data", "a/b", "--data", "c/d"], "--data is given 2 times (a/b, c/d)"),
         (["--like", "a/b", "--recipe", "chat"], "takes no --like"),
     ],
 )
@@ -250,3 +252,16 @@ def test_a_crawl_and_its_examples_may_both_be_on_the_hub(init, tmp_path):
         "crawl": "org/warcs",
         "examples": "org/good",
     }
+
+
+def test_it_names_the_missing_extras_and_then_the_next_command(init, tmp_path, monkeypatch, capsys):
+    (tmp_path / "papers").mkdir()
+    (tmp_path / "papers/one.PDF").touch()
+    monkeypatch.setattr(revisions, "installed_version", lambda library: None)
+    assert init(tmp_path / "local", "--data", tmp_path / "papers") is None
+    said = capsys.readouterr().out
+    assert "needs the extra `pdf`" in said and said.endswith("  corpusmill build\n")
+    pins = (tmp_path / "local/requirements.txt").read_text()
+    assert "pypdf==" in pins and "torch" not in pins and "datasets" not in pins
+    assert init(tmp_path / "hub", "--data", "org/set") is None
+    assert 'pip install "datasets==' in capsys.readouterr().out

@@ -1,0 +1,255 @@
+"""Build a project with one command: mend merge conflicts, sync, run `dvc repro`, and sum up the result."""
+
+import argparse
+import logging
+import os
+import shlex
+import shutil
+import sys
+import tempfile
+import textwrap
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import Any
+
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError, printable
+from corpusmill.core.files import read_json
+from corpusmill.project import conflicts, revisions
+from corpusmill.project.checks import refuse_foreign_files, refuse_missing_paths
+from corpusmill.project.dvc_yaml import is_our_stage, read_pipeline, stages_in
+from corpusmill.project.lock import outputs_of_user
+from corpusmill.project.stanzas import output_paths, stage_names
+from corpusmill.project.sync import refuse_unsynced, sync
+from corpusmill.settings.params import Output, Params, load_params, names_meant, suggestion
+
+# How DVC's log starts the line about a stage, and the summary's word for that outcome.
+_OUTCOMES = {
+    "Running stage '%s'": "built",
+    "Stage '%s' is cached": "restored",
+    "Stage '%s' didn't change": "up to date",
+}
+# Every drop in these sections is the work of a rule that the user chose.
+_FILTERS = ("sources.curated", "sources.custom", "sources.selected")
+# Reasons for a drop that lose nothing. Any other reason is shown, so that a new one can't go unnoticed.
+_HARMLESS_DROPS = {
+    *("held_out", "near_held_out", "contains_held_out", "copy_of_validation", "dup_of_test", "near_test"),
+    *("past_max_documents", "past_train_tokens", "not_sampled", "too_short"),
+    *("duplicate", "exact_duplicate", "near_duplicate", "dup_internal", "repeated_message"),
+    *("blank", "empty_file", "not_a_page", "http_error", "no_main_text"),
+    *("joined_into_chat", "other_branch", "rejected_answer"),
+}
+# What is noted of a row that was kept only in part.
+_PARTIAL_LOSSES = ("pdf_with_unread_pages", "late_turns_dropped", "turns_left_out")
+_WIDTH = 100
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `corpusmill build`."""
+    parser.add_argument(
+        "targets",
+        nargs="*",
+        metavar="TARGET",
+        help="a stage, or a name or path such as shards/NAME or data/tokenizer (default: everything)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> int:
+    """Build the targets and all that they need, and return DVC's status."""
+    revisions.refuse_old_scripts()
+    # The first release's projects have no revisions, and `sync` refuses them.
+    mended = conflicts.mend_conflicts() if revisions.project_file().is_file() else []
+    if mended:
+        _say(f"Mended the merge conflicts in {', '.join(path.as_posix() for path in mended)}.")
+    params = load_params()
+    stages = [stage for target in arguments.targets for stage in _stages_meant(target, params)]
+    if changed := sync(params):
+        _say(f"dvc.yaml: updated {', '.join(changed)}.")
+    if is_merging := bool(mended) or conflicts.is_merging():
+        conflicts.check_out_cached()
+    refuse_unsynced(params)
+    refuse_missing_paths(params)
+    refuse_foreign_files(params)
+
+    status, outcomes = _repro(list(dict.fromkeys(stages)))
+    if status:
+        print("The build did not finish. `corpusmill build` goes on from where it stopped.", file=sys.stderr)
+        return status
+    _print_summary(params, outcomes)
+    if not is_merging:
+        print(f"\nNext: {shlex.join(['corpusmill', 'verify', *_verifiable(params, stages)])}")
+    elif stages:
+        print("\nNext: run `corpusmill build` with no target, to bring all of the merge up to date.")
+    else:
+        print(f"\nNext, to finish the merge:\n  {conflicts.commit_advice()}")
+    return 0
+
+
+def _stages_meant(target: str, params: Params) -> list[str]:
+    """Return DVC's targets for a stage, a group of stages, or an output's name or path."""
+    ours = stage_names(params)
+    theirs = [name for name, stanza in stages_in(read_pipeline()).items() if not is_our_stage(name, stanza)]
+    groups = {stage.partition("@")[0] for stage in ours}
+    if target in ours or target in groups or target.partition("@")[0] in theirs:
+        return [target]
+    outputs = {output.name: output for output in params.outputs()}
+    try:
+        names = names_meant(target, {name: output.path for name, output in outputs.items()})
+    except CorpusmillError:
+        if makers := [stage for stage, paths in output_paths(params).items() if Path(target) in paths]:
+            return makers
+        if Path(target) in outputs_of_user():
+            return [target]
+        choices = dict.fromkeys([*outputs, *sorted(ours), *theirs])
+        raise CorpusmillError(
+            f"There is no stage or output {target!r}. {suggestion(target, choices)}"
+        ) from None
+    return [outputs[name].stage for name in names]
+
+
+def _verifiable(params: Params, stages: Sequence[str]) -> list[str]:
+    """Return the names by which `verify` knows the outputs of these stages."""
+    return [each.name for each in params.outputs() if {each.stage, each.stage.partition("@")[0]} & {*stages}]
+
+
+class _OutcomeRecorder(logging.Handler):
+    """A reader of DVC's log, which is the only place that tells a restored stage from one that ran."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.outcomes: dict[str, str] = {}
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for start, outcome in _OUTCOMES.items():
+            if str(record.msg).startswith(start) and isinstance(record.args, tuple):
+                self.outcomes[str(record.args[0])] = outcome
+
+
+def _repro(stages: Sequence[str]) -> tuple[int, dict[str, str]]:
+    """Run `dvc repro`, and return its status and the outcome of each stage.
+
+    DVC runs in this process, so it is this environment's, and it handles the terminal and Ctrl-C as ever.
+    """
+    from dvc.cli import main as dvc
+
+    recorder, logger = _OutcomeRecorder(), logging.getLogger("dvc")
+    logger.addHandler(recorder)
+    try:
+        with _this_python_first():
+            status = dvc(["repro", *stages])
+    finally:
+        logger.removeHandler(recorder)
+    recorder.outcomes.pop("check", None)  # it runs every time, and builds nothing
+    return status, recorder.outcomes
+
+
+@contextmanager
+def _this_python_first() -> Iterator[None]:
+    """Make `python` in a stage's command mean this interpreter, even if its environment is not active."""
+    before = os.environ.get("PATH", os.defpath)
+    folders = [str(Path(sys.executable).parent)]
+    with ExitStack() as stack:
+        beside = shutil.which("python", path=folders[0])
+        if os.name == "posix" and not (beside and Path(beside).samefile(sys.executable)):
+            # A system's Python may go only by `python3`. A link would lose a virtual environment.
+            launcher = Path(stack.enter_context(tempfile.TemporaryDirectory())) / "python"
+            launcher.write_text(f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n')
+            launcher.chmod(0o700)
+            folders.insert(0, str(launcher.parent))
+        os.environ["PATH"] = os.pathsep.join([*folders, before])
+        stack.callback(os.environ.update, PATH=before)
+        yield
+
+
+def _print_summary(params: Params, outcomes: Mapping[str, str]) -> None:
+    """Print a line for each product that the build reached, and then what was lost on the way."""
+    counts = Counter(outcomes.values())
+    totals = [f"{counts[outcome]} {outcome}" for outcome in _OUTCOMES.values() if counts[outcome]]
+    print(f"\nStages: {', '.join(totals) or 'none to run'}.")
+    rows, losses, listed = [], [], set()
+    for output in params.outputs():
+        if output.stage in outcomes and output.path.exists():
+            metrics = read_json(output.metrics) if output.metrics.is_file() else {}
+            rows.append((output.path, _count(output, metrics), outcomes[output.stage]))
+            listed.add(output.stage)
+            if lost := _losses(output, metrics):
+                reasons = ", ".join(f"{count:,} {reason}" for reason, count in lost.most_common())
+                losses.append(f"  {output.name}: {reasons} ({output.metrics.as_posix()})")
+    if "report" in outcomes and layout.REPORT.exists():
+        rows.append((layout.REPORT, "", outcomes["report"]))
+        listed.add("report")
+    width = max((len(path.as_posix()) for path, _, _ in rows), default=0)
+    for path, count, outcome in rows:
+        print(printable(f"  {path.as_posix():{width}}  {count:>24}  {_disk_size(path):>8}  {outcome}"))
+    if others := [stage for stage, outcome in outcomes.items() if outcome == "built" and stage not in listed]:
+        _say(f"Also built: {', '.join(others)}.")
+    if losses:
+        print("\nLost or cut short:")
+        for line in losses:
+            _say(line)
+
+
+def _count(output: Output, metrics: Mapping[str, Any]) -> str:
+    """Return an output's size in its own unit, or nothing if its metrics have none."""
+    match output.reader:
+        case "snapshot":
+            parts, key, unit = [metrics], "kept", "documents"
+        case "held_out":
+            parts, key, unit = list(metrics.get("sources", {}).values()), "kept", "documents"
+        case "tokenizer" | "bundle":
+            parts, key, unit = [metrics], "vocab_size", "entries"
+        case "windows":
+            parts, key, unit = [metrics], "sequences" if "sequences" in metrics else "kept", "rows"
+        case "sft":
+            parts, key, unit = (
+                [metrics.get(split, {}) for split in ("train", "validation")],
+                "tokens",
+                "tokens",
+            )
+        case "shards":
+            parts, key, unit = list(metrics.get("splits", {}).values()), "tokens", "tokens"
+        case "stream":
+            parts, key, unit = [metrics], "tokens", "tokens"
+        case _:
+            return ""
+    counts = [part[key] for part in parts if key in part]
+    if not counts:
+        return ""
+    return f"{sum(counts):,} {unit.removesuffix('s') if sum(counts) == 1 else unit}"
+
+
+def _losses(output: Output, metrics: Mapping[str, Any]) -> Counter[str]:
+    """Count the rows that faults, limits, templates, secrets or truncation took from an output."""
+    lost: Counter[str] = Counter()
+    if output.entry.section in _FILTERS or output.reader in ("tokenizer", "bundle", "metrics"):
+        return lost
+    for part in [metrics] if "dropped" in metrics else metrics.get("sources", {}).values():
+        lost.update({reason: count for reason, count in part.get("dropped", {}).items() if _is_loss(reason)})
+        lost.update({note: part.get("noted", {}).get(note, 0) for note in _PARTIAL_LOSSES})
+        lost.update(truncated=part.get("truncated", 0))
+    return +lost
+
+
+def _is_loss(reason: str) -> bool:
+    if reason.startswith("where_"):
+        return reason.endswith("_not_a_number")
+    return reason not in _HARMLESS_DROPS
+
+
+def _disk_size(path: Path) -> str:
+    size = float(sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()))
+    if size < 1000:
+        return f"{size:.0f} B"
+    for unit in ("kB", "MB", "GB"):
+        size /= 1000
+        if size < 1000:
+            return f"{size:.1f} {unit}"
+    return f"{size / 1000:.1f} TB"
+
+
+def _say(text: str) -> None:
+    print(
+        textwrap.fill(printable(text), _WIDTH, subsequent_indent="    ", break_on_hyphens=False), flush=True
+    )
