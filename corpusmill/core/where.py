@@ -1,4 +1,4 @@
-"""`where`: keep the documents whose columns meet conditions.
+"""Apply `where`, which keeps the documents whose columns meet conditions.
 
     {"score": {"min": 3}, "language": ["en", "de"], "site": {"not": "example.org"}}
 
@@ -16,13 +16,14 @@ import pyarrow as pa
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
 
-NOT_A_NUMBER = "_not_a_number"  # ends the reason where a number was wanted, and text such as `3,5` stood
+# This ends the reason if a number was wanted, and the column held text such as `3,5`.
+NOT_A_NUMBER = "_not_a_number"
 
 _SCALARS = (str, int, float, type(None))
 
 
 def checked_condition(condition: Any) -> Any:
-    """One column's condition, with YAML's dates as text. A `ValueError` says what is wrong with it."""
+    """Return one column's condition, with YAML's dates as text. A `ValueError` says what is wrong with it."""
     if isinstance(condition, datetime.date):
         return condition.isoformat()
     if isinstance(condition, list) and condition:
@@ -42,9 +43,9 @@ def checked_condition(condition: Any) -> Any:
 
 
 def where_failures(table: pa.Table, where: Mapping[str, Any]) -> list[str | None]:
-    """For each document, None if it stays, else `where_NAME`, after the first column that fails."""
+    """Return None for each document that stays, and else `where_NAME` for the first column that fails."""
     reasons: list[str | None] = [None] * len(table)
-    for name, condition in sorted(where.items()):  # DVC does not see the order of a mapping
+    for name, condition in sorted(where.items()):  # DVC does not see the order of a mapping.
         is_numeric = _is_numeric(condition)
         for row, value in enumerate(column_values(table, name)):
             if reasons[row] is None and not _meets(value, condition):
@@ -54,7 +55,7 @@ def where_failures(table: pa.Table, where: Mapping[str, Any]) -> list[str | None
 
 
 def require_columns(wanted: Iterable[str], known: Collection[str], setting: str) -> None:
-    """`setting` is the dotted key that names the wanted columns."""
+    """Refuse a column that the source lacks. `setting` is the dotted key that names the wanted ones."""
     for name in wanted:
         if name not in known:
             found = ", ".join(column[:40] for column in sorted(known)[:50]) or "none"
@@ -71,7 +72,7 @@ def _is_numeric(condition: Any) -> bool:
 
 
 def _meets(value: Any, condition: Any) -> bool:
-    """A list in a column, such as tags, meets a condition if one of its items does."""
+    """Test one value. A list, such as of tags, meets a condition if one of its items does."""
     if isinstance(condition, dict) and "not" in condition and _meets(value, condition["not"]):
         return False
     items = (value or [None]) if isinstance(value, list) else [value]
@@ -84,7 +85,7 @@ def _meets(value: Any, condition: Any) -> bool:
 def _within(value: Any, bounds: Mapping[str, Any]) -> bool:
     for key in bounds.keys() & {"min", "max"}:
         ours, bound = _number(value), _number(bounds[key])
-        if bound is None:  # such as a date, where `max: 2020-12-31` takes in that day's times too
+        if bound is None:  # Text is cut to the bound's length, so `max: 2020-12-31` takes in that day.
             bound = bounds[key]
             ours = value[: len(str(bound))] if isinstance(value, str) and value else None
         if ours is None or (not _same(ours, bound) and (ours < bound if key == "min" else ours > bound)):
@@ -93,7 +94,7 @@ def _within(value: Any, bounds: Mapping[str, Any]) -> bool:
 
 
 def _equal(value: Any, wanted: Any) -> bool:
-    """A CSV holds only text: there, `3.0` is the number 3, `True` is true, and an empty cell is null."""
+    """Compare loosely, since a CSV holds only text: `3.0` is 3, `True` is true, and an empty cell is null."""
     if wanted is None:
         return value is None or value == ""
     if isinstance(wanted, bool):
@@ -105,7 +106,7 @@ def _equal(value: Any, wanted: Any) -> bool:
 
 
 def _same(value: Any, wanted: Any) -> bool:
-    """A column of 32-bit floats holds 0.7 as 0.699999988."""
+    """Compare numbers, allowing for a column of 32-bit floats, which holds 0.7 as 0.699999988."""
     return bool(
         value == wanted
         or (isinstance(wanted, float) and abs(wanted) < 1e38 and value == float(np.float32(wanted)))
@@ -113,7 +114,7 @@ def _same(value: Any, wanted: Any) -> bool:
 
 
 def _number(value: Any) -> Any:
-    """The value as a number, or None."""
+    """Return the value as a number, or None."""
     if isinstance(value, str):
         try:
             value = int(value) if value.isdecimal() else float(value)

@@ -1,11 +1,13 @@
-"""Snapshot a dataset on the Hub, downloading only the blocks that are read."""
+"""Snapshot a dataset on the Hub, downloading only the blocks that are read.
+
+Each file looks seekable to its reader, and its blocks are downloaded ahead into a cache on disk. Downloads
+overlap, but one reader takes the bytes in order, so timing never changes a snapshot.
+"""
 
 import io
-import math
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import asdict, replace
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -18,53 +20,94 @@ from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.hub import cache
 from corpusmill.hub.client import FileLink, HubClient, explained, hub_client, is_commit
-from corpusmill.hub.datasets import Listing, Request, asks_for_crawls, list_files, with_card_options
-from corpusmill.readers.files import ReadOptions, SourceFile, read_options
+from corpusmill.hub.datasets import Listing, list_files, with_card_options
+from corpusmill.readers.files import SourceFile
 from corpusmill.readers.formats.parquet import RowGroupBytes
 from corpusmill.readers.local import include_filter
-from corpusmill.readers.source import in_reading_order, snapshot_files
+from corpusmill.readers.source import documents_needed, in_reading_order, snapshot_files
 from corpusmill.settings.inputs import HubSource
-
-# MERGED Hub files as seekable files. Blocks are downloaded ahead of the reader, into a cache on disk.
-#
-# Downloads overlap, but one reader takes the bytes in order, so timing never changes a snapshot.
 
 BLOCK = 256 << 10
 _REQUEST_BLOCKS = 16
-_MOST_BLOCKS_AHEAD = 128  # so up to 8 requests at once
+_MOST_BLOCKS_AHEAD = 128  # This allows 8 requests at once.
 _MOST_FILES_AHEAD = 4
 
 
-class Downloads:
-    """The files of one listing, in reading order."""
+def fetch(
+    settings: HubSource, folder: Path, *, commit: str | None = None, keep_rejected: bool = False
+) -> dict[str, Any]:
+    """Write the dataset's snapshot to `folder`, and return its manifest.
+
+    `commit` is what an earlier run found for the source's revision, which is then not resolved again.
+    """
+    key, tally = settings.key, Tally()
+    with hub_client() as client:
+        listing = list_files(settings, commit or settings.revision, client)
+        if listing.unread_crawls and not settings.include:
+            warn(
+                f"{key}: {settings.dataset} also has WARC or WET files, which are not read. "
+                'To read them and not its other files, set `include` to ["*.warc.gz"] or the like.'
+            )
+        names = in_reading_order(sorted(filter(include_filter(settings.include), listing.sizes)), settings)
+        if not names:
+            raise CorpusmillError(
+                f"params.yaml: {key} has no files to read among the {len(listing.sizes)} of its split, "
+                f"such as {next(iter(listing.sizes), 'none')}. Check its `split` and `include`."
+            )
+        settings = with_card_options(settings, listing.card_options)
+        downloads = _Downloads(client, listing, names, settings, tally)
+        files = [
+            SourceFile(name, partial(downloads.open, index), listing.sizes[name])
+            for index, name in enumerate(names)
+        ]
+        about = settings.model_dump(include={"dataset", "config", "split", "revision"})
+        about |= {"config": listing.config, "commit": listing.commit, "files": len(names)}
+        if listing.is_partial:
+            about["partial"] = True
+            warn(
+                f"{key}: the Hub converted only the first 5 GB or so of the split {settings.split}, so "
+                "this source is not all of it, nor a fair sample. For the rest, read the dataset's own files."
+            )
+        manifest = snapshot_files(files, folder, settings, about, tally, keep_rejected=keep_rejected)
+    if not is_commit(settings.revision):
+        warn(f"{key}.revision is {settings.revision}, which can move. `corpusmill pin` fixes it.")
+    return manifest
+
+
+class _Downloads:
+    """The downloads of a source's files, each of which is known by its index in the reading order."""
 
     def __init__(
-        self,
-        client: HubClient,
-        listing: Listing,
-        names: Sequence[str],
-        *,
-        folder: Path,
-        setting: str,
-        rows_wanted: Callable[[], float],
+        self, client: HubClient, listing: Listing, names: Sequence[str], settings: HubSource, tally: Tally
     ) -> None:
         self.client, self.listing, self.names = client, listing, names
-        self.folder, self.setting, self.rows_wanted = folder, setting, rows_wanted
+        self.settings, self.tally = settings, tally
+        self.folder = cache.commit_folder(settings.dataset, listing.commit)
         self.pending: dict[tuple[str, int], Future[None]] = {}
         self.links: dict[str, FileLink] = {}
         self.blocks_read = 0
 
+    def open(self, index: int) -> BinaryIO:
+        """Open a file for reading."""
+        return cast(BinaryIO, _RemoteFile(self, index))
+
+    def rows_wanted(self) -> float:
+        """Return the fewest further rows that could fill the budget."""
+        return documents_needed(self.settings) - (self.tally.read - self.tally.dropped.total())
+
     def size(self, index: int) -> int:
+        """Return a file's size."""
         return self.listing.sizes[self.names[index]]
 
     def block(self, index: int, number: int) -> bytes:
+        """Return one block of a file, and wait for it if need be."""
         self.start(index, [number])
         if download := self.pending.pop((self.names[index], number), None):
             download.result()
         self.blocks_read += 1
         return self._path(index, number).read_bytes()
 
-    def is_missing(self, index: int, number: int) -> bool:
+    def _is_missing(self, index: int, number: int) -> bool:
         if (self.names[index], number) in self.pending:
             return False
         path = self._path(index, number)
@@ -72,10 +115,10 @@ class Downloads:
 
     def start(self, index: int, numbers: Iterable[int]) -> None:
         """Begin to download those of these blocks that are missing."""
-        for run in _runs([number for number in numbers if self.is_missing(index, number)]):
+        for run in _runs([number for number in numbers if self._is_missing(index, number)]):
             done: Future[None] = Future()
             self.pending |= {(self.names[index], number): done for number in run}
-            # A daemon, so that a fetch that has its documents exits without waiting for it.
+            # It is a daemon, so that a fetch that has its documents exits without waiting for it.
             threading.Thread(target=self._download, args=(index, run, done), daemon=True).start()
 
     def start_files_after(self, index: int) -> None:
@@ -105,24 +148,25 @@ class Downloads:
         repo, commit, name = self.listing.repo, self.listing.commit, self.names[index]
         url = hf_hub_url(repo, name, repo_type="dataset", revision=commit, endpoint=constants.ENDPOINT)
         link = self.links.setdefault(name, FileLink(self.client, url))
-        with explained(self.setting, repo, commit):
+        with explained(self.settings.key, repo, commit):
             response = link.get({"Range": f"bytes={start}-{end - 1}", "Accept-Encoding": "identity"})
             hf_raise_for_status(response)
         content: bytes = response.content
         if response.status_code == 200 and len(content) == self.size(index):
-            return content[start:end]  # a server may ignore the range
-        if len(content) != end - start or not response.headers.get("Content-Range", "").startswith(
-            f"bytes {start}-"
-        ):
+            return content[start:end]  # A server may ignore the range.
+        starts_right = response.headers.get("Content-Range", "").startswith(f"bytes {start}-")
+        if len(content) != end - start or not starts_right:
             raise CorpusmillError(
-                f"{self.setting}: the Hub sent other bytes of {name} than were asked for. "
+                f"{self.settings.key}: the Hub sent other bytes of {name} than were asked for. "
                 "Check HF_ENDPOINT and any proxy."
             )
         return content
 
 
-class RemoteFile(io.RawIOBase):
-    def __init__(self, downloads: Downloads, index: int) -> None:
+class _RemoteFile(io.RawIOBase):
+    """A file on the Hub, which downloads the blocks that it expects to be read next."""
+
+    def __init__(self, downloads: _Downloads, index: int) -> None:
         self.downloads, self.index, self.size = downloads, index, downloads.size(index)
         self.position = 0
         self.held: tuple[int, bytes] = (-1, b"")
@@ -190,70 +234,6 @@ def _blocks(start: int, end: int) -> range:
 
 
 def _runs(numbers: list[int]) -> Iterator[list[int]]:
-    """Neighbouring blocks, as many as one request takes: [1, 2, 5] -> [1, 2], [5]"""
+    """Group neighbouring blocks, as many as one request takes: [1, 2, 5] -> [1, 2], [5]"""
     for _, run in groupby(enumerate(numbers), lambda pair: (pair[1] - pair[0], pair[1] // _REQUEST_BLOCKS)):
         yield [number for _, number in run]
-
-
-# MERGED Snapshot a dataset on the Hub.
-
-
-def fetch(
-    settings: HubSource, folder: Path, *, commit: str | None = None, keep_rejected: bool = False
-) -> dict[str, Any]:
-    """Write the dataset's snapshot to `folder`, and return its manifest.
-
-    `commit` is what an earlier run found for the request's revision, which is then not resolved again.
-    """
-    options = read_options(settings.key, settings.model_dump() | {"keep_rejected": keep_rejected})
-    request = Request(**settings.model_dump(include={"dataset", "config", "split", "revision"}))
-    tally, setting, include = Tally(), options.setting, settings.include
-    with hub_client() as client:
-        pinned = replace(request, revision=commit or request.revision)
-        listing = list_files(pinned, client, setting, crawls=asks_for_crawls(include))
-        if listing.unread_crawls and not include:
-            warn(
-                f"{setting}: {request.dataset} also has WARC or WET files, which are not read. "
-                'To read them and not its other files, set `include` to ["*.warc.gz"] or the like.'
-            )
-        names = in_reading_order(sorted(filter(include_filter(include), listing.sizes)), options)
-        if not names:
-            raise CorpusmillError(
-                f"params.yaml: {setting} has no files to read among the {len(listing.sizes)} of its split, "
-                f"such as {next(iter(listing.sizes), 'none')}. Check its `split` and `include`."
-            )
-        options = with_card_options(options, listing.card_options)
-        downloads = Downloads(
-            client,
-            listing,
-            names,
-            folder=cache.commit_folder(request.dataset, listing.commit),
-            setting=setting,
-            rows_wanted=partial(_rows_wanted, options, tally),
-        )
-        files = [
-            SourceFile(name, partial(_open, downloads, index), listing.sizes[name])
-            for index, name in enumerate(names)
-        ]
-        about = asdict(request) | {"config": listing.config, "commit": listing.commit, "files": len(names)}
-        if listing.is_partial:
-            about["partial"] = True
-            warn(
-                f"{setting}: the Hub converted only the first 5 GB or so of the split {request.split}, so "
-                "this source is not all of it, nor a fair sample. For the rest, read the dataset's own files."
-            )
-        manifest = snapshot_files(files, folder, options, about, tally)
-    if not is_commit(request.revision):
-        warn(f"{setting}.revision is {request.revision}, which can move. `corpusmill pin` fixes it.")
-    return manifest
-
-
-def _rows_wanted(options: ReadOptions, tally: Tally) -> float:
-    """The fewest further rows that could fill the budget."""
-    if options.max_documents is None:
-        return math.inf
-    return options.max_documents + (options.shuffle_buffer or 0) - (tally.read - tally.dropped.total())
-
-
-def _open(downloads: Downloads, index: int) -> BinaryIO:
-    return cast(BinaryIO, RemoteFile(downloads, index))

@@ -1,1 +1,1 @@
-"""Readers that turn a user's files into documents."""
+"""Turn a user's files into documents. `source.py` shows the whole way, and `formats/` has the parsers."""

@@ -1,4 +1,13 @@
-"""Take the main text out of a page."""
+"""Extract the main text of a page, within limits that keep a hostile page cheap.
+
+resiliparse parses the page and lays its text out. The rules here choose what stays:
+
+1. Remove what is never text, and the boilerplate: what a tag, role or class calls a menu, a footer and so on.
+2. Narrow to the element that the page marks as its content, and then to the one around its prose.
+3. Drop runs of links and repeated paragraphs.
+
+The words and thresholds were chosen on half of two public sets, which docs/performance.md names.
+"""
 
 import codecs
 import io
@@ -7,41 +16,41 @@ from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 from typing import Any
 
-from resiliparse.extract.html2text import extract_plain_text
-from resiliparse.parse.html import HTMLTree
+from corpusmill.readers.rows import Html
+from corpusmill.settings.inputs import ReadSettings
 
-from corpusmill.core.errors import CorpusmillError
-from corpusmill.readers.files import ReadOptions
+MAX_PAGE_BYTES = 16 << 20
+PAGE_TYPES = ("text/html", "application/xhtml")
 
-# MERGED A page's main text. resiliparse parses it and lays the text out; the rules here choose what stays.
-#
-# 1. Remove what is never text, and what a tag, role or class calls a menu, a footer and so on.
-# 2. Narrow to the element that the page marks as its content, and then to the one around its prose.
-# 3. Drop runs of links and repeated paragraphs.
-#
-# The words and thresholds were chosen on half of two public sets, which docs/performance.md names.
+_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
+_RECORD_HEAD = b"WARC/1.1\r\nContent-Type: application/http\r\nContent-Length: %d\r\n\r\n"
+_TAG_FIRST = re.compile(rb"(\xef\xbb\xbf)?\s*<")
+# What servers send as text/html by mistake: gzip that no header announces, a PDF, an image, an archive.
+_NOT_TEXT = re.compile(
+    rb"\x1f\x8b\x08|%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|PK\x03\x04", re.DOTALL
+)
 
-MAX_TAGS = 300_000
-MAX_DEPTH = 400
-MAX_ATTRIBUTES = 5000
+# Past these limits, parsing a page takes quadratic time or worse.
+_MAX_TAGS = 300_000
+_MAX_DEPTH = 400
+_MAX_ATTRIBUTES = 5000
 _MAX_REOPENED = 3_000_000
 _FORMATTING = re.compile(r"<(/?)(b|i|u|s|em|tt|big|font|code|nobr|small|strike|strong)(\s[^<>]*+)?>", re.I)
 _LONG_TAG = re.compile(r"<[a-zA-Z][^<>]{10000,}+")
-_TOO_DEEP = ">".join("*" * MAX_DEPTH)
+_TOO_DEEP = ">".join("*" * _MAX_DEPTH)
 
 _NEVER_TEXT = "script,style,template,svg,iframe,object,select,textarea,video,audio,canvas"
-_FURNITURE = (
+_BOILERPLATE = (
     "nav,noscript,dialog,header,footer,aside,form,button,label,figcaption,[hidden],[aria-hidden=true],"
     "[style*='display:none'],[style*='display: none'],[role=dialog],[role=navigation],[role=contentinfo],"
     "[role=complementary],[role=banner],[role=search],[role=menu],[role=tooltip],[role=alert]"
 )
 _NAMED = ":is(div,ul):is([class],[id]):not(:empty),:is(section,article,ol,p,table)[class],a.headerlink"
-_FURNITURE_WORDS = """
+_BOILERPLATE_WORDS = """
     footer foot colophon copyright masthead topbar menu submenu megamenu nav navbar subnav navigation
     breadcrumb breadcrumbs pagination pager toc sidebar rail modal popup dialog drawer flyout dropdown
     tooltip popover overlay lightbox cookie cookies consent gdpr privacy legal disclaimer newsletter signup
@@ -50,8 +59,10 @@ _FURNITURE_WORDS = """
     date tags categories caption credit feedback reviews ratings filter filters btn buttons actions
     signature skip headerlink comments commentlist respond disqus
 """
-_FURNITURE_NAMES = frozenset(_FURNITURE_WORDS.split())
-_STATE = re.compile(r"(?:has|with|no|is|tag|category|js|show)[-_].*|.*[:\[].*")  # such as has-sidebar
+_BOILERPLATE_NAMES = frozenset(_BOILERPLATE_WORDS.split())
+_STATE = re.compile(
+    r"(?:has|with|no|is|tag|category|js|show)[-_].*|.*[:\[].*"
+)  # A class such as has-sidebar.
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _ARTICLE_BODY = (
     "[itemprop=articleBody],.entry-content,.post-content,.post-body,.article-content,.article-body,"
@@ -59,21 +70,66 @@ _ARTICLE_BODY = (
 )
 _CONTENT = "main,[role=main],article,#content,#main,#main-content,.markdown-body"
 _BULLET = re.compile(r"^\s*(?:•|\d+\.) ")
-_PARAGRAPH = 80  # characters
-_LEAST_SPARED = 400  # characters
-_MOST_MEASURED = 30  # large elements of one kind, which bounds the time that nested ones take
+_PARAGRAPH = 80  # A line with fewer characters is not prose.
+_LEAST_SPARED = 400  # Boilerplate with fewer characters is always removed.
+_MOST_MEASURED = 30  # Measuring only so many large elements bounds the time that nested ones take.
+
+
+class UnusablePage(Exception):
+    """A page that gives no document. The message is the reason under which it is counted."""
+
+
+def page_text(page: Html, settings: ReadSettings) -> str:
+    """Unpack and decode a page, and extract its text in the way that `html` names."""
+    body, media_type = page.body, page.media_type
+    if page.is_response and isinstance(body, bytes):
+        body, media_type = _payload(body)
+    if len(body) > MAX_PAGE_BYTES:
+        raise UnusablePage("page_too_large")
+    if isinstance(body, bytes):
+        declared = _CHARSET.search(media_type)
+        body = decoded_page(body, settings.encoding or (declared[1] if declared else None))
+    text = _careful_text(body) if settings.html == "careful" else main_text(body)
+    if len(text) > MAX_PAGE_BYTES:  # Deep lists indent every line.
+        raise UnusablePage("page_too_large")
+    if not text.strip():
+        raise UnusablePage("no_main_text")
+    return text
+
+
+def decoded_page(body: bytes, encoding: str | None) -> str:
+    """Decode a page as UTF-8 if it is valid, else by `encoding`, else by the page's own declaration.
+
+    UTF-8 goes first because servers often declare a default that is wrong.
+    """
+    from resiliparse.parse.encoding import bytes_to_str, detect_encoding, map_encoding_to_html5
+
+    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return body.decode("utf-16", "replace")
+    if b"\x1b$" not in body:  # ISO-2022 passes for UTF-8.
+        with suppress(UnicodeDecodeError):
+            # A crawler may cut a page inside a character. But if all else is ASCII, the odd last
+            # byte may be a letter in another encoding.
+            text, used = codecs.utf_8_decode(body, "strict", False)
+            if used == len(body) or not text.isascii():
+                return text.removeprefix("\ufeff")
+    known = map_encoding_to_html5(encoding, False) if encoding else None
+    return bytes_to_str(body, known or detect_encoding(body, from_html_meta=True) or "utf-8", "replace", ())
 
 
 def main_text(html: str) -> str:
+    """Return the text of a page without its boilerplate."""
+    from resiliparse.extract.html2text import extract_plain_text
+
     tree = _parsed(html)
     body = tree.body
     for node in _select(body, _NEVER_TEXT):
         node.remove()
     title = body.query_selector("main h1,article h1")
-    _remove(body, [[node] for node in _select(body, _FURNITURE)])
+    _remove(body, [[node] for node in _select(body, _BOILERPLATE)])
     content, alike = _marked_content(body), defaultdict(list)
     for node in _select(content, _NAMED):
-        if _is_furniture(name := node.class_name) or _is_furniture(name := node.id):
+        if _is_boilerplate(name := node.class_name) or _is_boilerplate(name := node.id):
             alike[name].append(node)
     _remove(content, alike.values())
     content = _around_prose(_article_body(content))
@@ -85,19 +141,17 @@ def main_text(html: str) -> str:
     return _without_noise(text, content)
 
 
-def careful_text(html: str) -> str:
-    try:
-        import trafilatura
-    except ImportError:
-        raise CorpusmillError(
-            "`html: careful` needs trafilatura. Install corpusmill's extra `careful`, or use `main_text`."
-        ) from None
-    _parsed(html)  # for its limits
+def _careful_text(html: str) -> str:
+    import trafilatura
+
+    _parsed(html)  # It refuses a page that is past the limits.
     return trafilatura.extract(html, include_comments=False) or ""
 
 
 def _parsed(html: str) -> Any:
-    if (tags := html.count("<")) > MAX_TAGS or any(map(_has_too_many_attributes, _LONG_TAG.findall(html))):
+    from resiliparse.parse.html import HTMLTree
+
+    if (tags := html.count("<")) > _MAX_TAGS or any(map(_has_too_many_attributes, _LONG_TAG.findall(html))):
         raise UnusablePage("page_too_large")
     if tags * tags > 4 * _MAX_REOPENED and _most_unclosed(html) * tags > _MAX_REOPENED:
         raise UnusablePage("page_too_deep")
@@ -109,12 +163,12 @@ def _parsed(html: str) -> Any:
 
 
 def _has_too_many_attributes(tag: str) -> bool:
-    """The parser compares each attribute with all before it, which takes quadratic time."""
-    return len(re.sub("\"[^\"]*+\"|'[^']*+'", " ", tag).split(None, MAX_ATTRIBUTES)) > MAX_ATTRIBUTES
+    """Count a tag's attributes, since the parser compares each one with all before it."""
+    return len(re.sub("\"[^\"]*+\"|'[^']*+'", " ", tag).split(None, _MAX_ATTRIBUTES)) > _MAX_ATTRIBUTES
 
 
 def _most_unclosed(html: str) -> int:
-    """A parser opens each different unclosed <b> or <font> again in every later paragraph."""
+    """Count the different unclosed tags such as <b>, which a parser opens again in every later paragraph."""
     found, unclosed, most = _FORMATTING.findall(html), Counter[str](), 0
     if (kinds := len(set(found))) < 10:
         return kinds
@@ -125,7 +179,7 @@ def _most_unclosed(html: str) -> int:
 
 
 def _select(node: Any, selector: str) -> list[Any]:
-    """A slice, since iterating runs the query again for each element."""
+    """Return the matches by a slice, since iterating runs the query again for each element."""
     return list(node.query_selector_all(selector)[:])
 
 
@@ -135,13 +189,14 @@ def _size(node: Any) -> int:
 
 
 def _remove(root: Any, groups: Iterable[list[Any]]) -> None:
-    """Spare a group with half of the text, or nearly all that is left: a <form> may wrap a whole page."""
+    """Remove groups of elements.
+
+    A group with half of the text, or nearly all that is left, is spared: a <form> may wrap a whole page.
+    """
     left = whole = _size(root)
     spared = 0
-    main, has_code = (
-        root.query_selector("main,[itemprop=articleBody]"),
-        root.query_selector("pre") is not None,
-    )
+    main = root.query_selector("main,[itemprop=articleBody]")
+    has_code = root.query_selector("pre") is not None
     for group in groups:
         nodes = [node for node in group if root.contains(node) and not (has_code and node.closest("pre"))]
         size = sum(map(_size, nodes[: 10 * _MOST_MEASURED]))
@@ -156,13 +211,14 @@ def _remove(root: Any, groups: Iterable[list[Any]]) -> None:
 
 
 @lru_cache(maxsize=1 << 14)
-def _is_furniture(attribute: str | None) -> bool:
+def _is_boilerplate(attribute: str | None) -> bool:
     names = (attribute or "")[:1000].split()
     words = _WORDS.findall(" ".join(name for name in names if not _STATE.fullmatch(name)))
-    return not _FURNITURE_NAMES.isdisjoint(map(str.lower, words))
+    return not _BOILERPLATE_NAMES.isdisjoint(map(str.lower, words))
 
 
 def _marked_content(body: Any) -> Any:
+    """Return the innermost element that is marked as content and holds much of the text around it."""
     best, size = body, _size(body)
     for node in _select(body, _CONTENT)[:_MOST_MEASURED]:
         if best.contains(node) and (inner := _size(node)) >= (0.3 if node.tag == "main" else 0.6) * size:
@@ -171,14 +227,14 @@ def _marked_content(body: Any) -> Any:
 
 
 def _article_body(content: Any) -> Any:
-    """The element marked as the article's body, unless it is small or there are several, as on a forum."""
+    """Return the article's marked body, unless it is small or there are several, as on a forum."""
     found = _select(content, _ARTICLE_BODY)
     is_one = found and all(map(found[0].contains, found))
     return found[0] if is_one and _size(found[0]) >= 0.25 * _size(content) else content
 
 
 def _around_prose(content: Any) -> Any:
-    """If much of the page is prose, code or plain lists, the smallest element with nine tenths of them."""
+    """Narrow to the smallest element with 90% of the prose, code and lists, if those are much of the page."""
     blocks = _select(content, "p,pre,td:not(:has(a,p,td)),li:not(:has(a,p,li))")
     sized = [(node, size) for node in blocks if (size := _size(node)) >= _PARAGRAPH or node.tag != "p"]
     ends = list(accumulate(size for _, size in sized))
@@ -199,7 +255,7 @@ def _around_prose(content: Any) -> Any:
 
 
 def _without_noise(text: str, content: Any) -> str:
-    """On a page of prose, drop runs of links. On any, drop a paragraph's copies for other screen sizes."""
+    """Drop a paragraph's copies for other screen sizes, and on a page of prose also runs of links."""
     lines = text.split("\n")
     filled = [(index, bare) for index, line in enumerate(lines) if (bare := _BULLET.sub("", line).strip())]
     is_prose = 2 * sum(len(bare) for _, bare in filled if len(bare) >= _PARAGRAPH) > len(text)
@@ -216,68 +272,8 @@ def _without_noise(text: str, content: Any) -> str:
     return "\n".join(line for index, line in enumerate(lines) if index not in dropped).strip("\n")
 
 
-# MERGED From a page's bytes to its text, within limits that keep a hostile page cheap.
-
-MAX_PAGE_BYTES = 16 << 20
-PAGE_TYPES = ("text/html", "application/xhtml")
-
-_CHARSET = re.compile(r"""charset\s*=\s*["']?([\w.:-]+)""", re.ASCII)
-_RECORD_HEAD = b"WARC/1.1\r\nContent-Type: application/http\r\nContent-Length: %d\r\n\r\n"
-_TAG_FIRST = re.compile(rb"(\xef\xbb\xbf)?\s*<")
-# What servers send as text/html by mistake: gzip that no header announces, a PDF, an image, an archive.
-_NOT_TEXT = re.compile(
-    rb"\x1f\x8b\x08|%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a|RIFF....WEBP|PK\x03\x04", re.DOTALL
-)
-
-
-@dataclass(frozen=True)
-class Page:
-    body: bytes | str
-    is_response: bool = False  # the body is an HTTP response, with its headers
-    media_type: str = ""
-
-
-class UnusablePage(Exception):
-    """Its message is the reason under which the page is counted."""
-
-
-def page_text(page: Page, options: ReadOptions) -> str:
-
-    body, media_type = page.body, page.media_type
-    if page.is_response and isinstance(body, bytes):
-        body, media_type = _payload(body)
-    if len(body) > MAX_PAGE_BYTES:
-        raise UnusablePage("page_too_large")
-    if isinstance(body, bytes):
-        declared = _CHARSET.search(media_type)
-        body = decoded_page(body, options.encoding or (declared[1] if declared else None))
-    text = (careful_text if options.html == "careful" else main_text)(body)
-    if len(text) > MAX_PAGE_BYTES:  # deep lists indent every line
-        raise UnusablePage("page_too_large")
-    if not text.strip():
-        raise UnusablePage("no_main_text")
-    return text
-
-
-def decoded_page(body: bytes, encoding: str | None) -> str:
-    """Valid UTF-8 is UTF-8, as servers often declare a default. Then `encoding`, then the page's own."""
-    from resiliparse.parse.encoding import bytes_to_str, detect_encoding, map_encoding_to_html5
-
-    if body.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return body.decode("utf-16", "replace")
-    if b"\x1b$" not in body:  # ISO-2022 passes for UTF-8
-        with suppress(UnicodeDecodeError):
-            # A crawler may cut a page inside a character. But if all else is ASCII, the odd last
-            # byte may be a letter in another encoding.
-            text, used = codecs.utf_8_decode(body, "strict", False)
-            if used == len(body) or not text.isascii():
-                return text.removeprefix("\ufeff")
-    known = map_encoding_to_html5(encoding, False) if encoding else None
-    return bytes_to_str(body, known or detect_encoding(body, from_html_meta=True) or "utf-8", "replace", ())
-
-
 def _payload(response: bytes) -> tuple[bytes, str]:
-    """The body of a page's HTTP response, unchunked and unpacked, and its media type."""
+    """Return the body of a page's HTTP response, unchunked and unpacked, and its media type."""
     from fastwarc.warc import WarcRecord
 
     # A record read from a stream unpacks only what is asked for. One made from bytes unpacks all.

@@ -1,11 +1,16 @@
-"""Snapshot a file or a folder on this machine."""
+"""List the files of a local source that count as data, and snapshot them.
+
+Only .gitignore files decide what is ignored. Git itself is never asked, so neither the user's global
+configuration nor the presence of a repository changes a corpus. In a DVC project, nothing is read that DVC
+does not watch, since an edit to it would leave a stale snapshot.
+"""
 
 import json
 import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
@@ -16,17 +21,19 @@ import pyarrow as pa
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, printable, warn
 from corpusmill.core.snapshots import within_budget
-from corpusmill.readers.files import ReadOptions, SourceFile, read_options
+from corpusmill.readers.files import SourceFile
 from corpusmill.readers.formats import holds_rows, suffix_of
-from corpusmill.readers.source import in_reading_order, snapshot_files, source_tables
+from corpusmill.readers.source import in_reading_order, read_documents, snapshot_files
 from corpusmill.settings.inputs import LocalSource
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
-
-# MERGED What a folder's own files say about it: which are a dataset's data, and of which split.
-
+_CLOCK_STEP = 3 * 10**9  # No file system rounds its times by more nanoseconds than this.
+_CLUTTER = re.compile(
+    r"(?is)\..*|~\$.*|.*\.dvc|__pycache__|__macosx|thumbs\.db|desktop\.ini|_snapshot\.json"
+    r"|_success|_(common_|spark_)?metadata|_temporary|_(started|committed)_\d+"  # From Spark and Dask.
+)
 _SPLITS = {
     **dict.fromkeys(["train", "training"], "train"),
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
@@ -38,9 +45,258 @@ _CARD_KEY = re.compile(
 )
 _BESIDE_CARD = re.compile(r"(?i)(readme|licen[sc]e|citation|notice)(\.\w+)?|dataset_infos\.json")
 
+# Each ignore file's rules, outermost first, with the folder that they are relative to.
+_Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
-def saved_dataset_files(folder: Path, name: str) -> set[str] | None:
-    """The data files of a `save_to_disk` folder, which may also hold caches of the same rows."""
+
+def ingest(settings: LocalSource, folder: Path, *, keep_rejected: bool = False) -> dict[str, Any]:
+    """Write the snapshot of a source to `folder`, and return its manifest."""
+    path = Path(settings.path)
+    if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
+        raise CorpusmillError(
+            f"params.yaml: {settings.key}.path is {path.as_posix()}, which holds this source's own "
+            "snapshot. Name a folder with only your data in it."
+        )
+    listing = _Listing(settings, in_dvc=Path(".dvc").is_dir())
+    files, settings = _choose_files(listing)
+    about, check = {"dataset": listing.label, "files": len(files)}, listing.refuse_changes
+    return snapshot_files(files, folder, settings, about, listing.tally, check, keep_rejected=keep_rejected)
+
+
+def read_path(settings: LocalSource) -> Iterator[pa.Table]:
+    """Yield the documents that `ingest` would write, as tables, and write nothing."""
+    listing = _Listing(settings, in_dvc=False)
+    files, settings = _choose_files(listing)
+    # A worker process would import the caller's script again.
+    with read_documents(files, settings, listing.tally, processes=False) as tables:
+        yield from within_budget(tables, settings.max_documents, listing.tally)
+
+
+def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
+    """Return a test of paths against patterns as in .gitignore, in any letter case. The last match wins."""
+    if not patterns:
+        return lambda _: True
+    from pathspec import PathSpec
+
+    lines = [pattern.lower().removeprefix("./") for pattern in patterns]
+    spec = PathSpec.from_lines("gitignore", ["*", *lines] if lines[0].startswith("!") else lines)
+    return lambda path: spec.match_file(path.lower())
+
+
+class _Listing:
+    """The files under a source's path, as they are now, with a tally of those that are skipped.
+
+    Paths are strings from the source's top, since `Path` would cost more than reading a small file. A source
+    that is one file lists it as the empty path.
+    """
+
+    def __init__(self, settings: LocalSource, *, in_dvc: bool) -> None:
+        self.settings, self.tally = settings, Tally()
+        # The path is not resolved, since a link into DVC's cache has a hash for a name.
+        self.top = Path(os.path.abspath(settings.path))  # noqa: PTH100
+        self.label = _label(Path(settings.path), self.top)
+        self._in_dvc, self._started = in_dvc, time.time_ns()
+        self._is_included = include_filter(settings.include)
+        self._consulted: list[str] = []  # The folders and ignore files on which the list depends.
+        self.versions = self._versions(self._list())
+
+    def name(self, path: str) -> str:
+        """Return what messages and origins call a file."""
+        return printable(f"{self.label}/{path}") if path else self.label
+
+    def absolute(self, path: str) -> str:
+        """Return where a file is on disk."""
+        return f"{self.top}/{path}" if path else str(self.top)
+
+    def skip(self, path: str, reason: str) -> None:
+        """Count and list a file or a folder that is not read."""
+        # A __pycache__ that comes and goes must not change the counts of a source of *.py files.
+        if self.settings.include and (self.top / path).is_dir():
+            inside = (Path(root, name) for root, _, names in os.walk(self.top / path) for name in names)
+            if not any(self._is_included(file.relative_to(self.top).as_posix()) for file in inside):
+                return
+        self.tally.note(f"skipped_{reason}")
+        self.tally.name(f"skipped_{reason}", self.name(path))
+
+    def refuse_changes(self) -> None:
+        """Refuse files that changed since the listing. DVC would file the old rows under their new hashes."""
+        # Listing costs as much as reading small files, so it is repeated only if a folder is recent.
+        is_settled = all(
+            len(version) > 1 and max(version[-2:]) < self._started - _CLOCK_STEP
+            for version in self._versions(self._consulted).values()
+        )
+        if is_settled:
+            now = self._versions(self.versions)
+        else:
+            now = _Listing(self.settings, in_dvc=self._in_dvc).versions
+        if changed := self.versions.items() ^ now.items():
+            raise CorpusmillError(
+                f"{self.name(min(path for path, _ in changed))} changed while it was being read. "
+                "Let whatever writes it finish, and run again."
+            )
+
+    def _versions(self, paths: Iterable[str]) -> dict[str, tuple[int, ...]]:
+        """Return, for each file, its size and whatever else a write to it changes."""
+        versions: dict[str, tuple[int, ...]] = {}
+        for path in paths:
+            try:
+                status = os.stat(self.absolute(path))  # noqa: PTH116
+                versions[path] = status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
+            except OSError:  # Reading the file will give the message.
+                versions[path] = (0,)
+        return versions
+
+    def _list(self) -> list[str]:
+        if not self.top.is_dir():
+            return [""] if self.top.is_file() else []
+        git = _inherited_ignores(self.top, ".gitignore") if self.settings.gitignore else ()
+        dvc = _inherited_ignores(self.top, ".dvcignore") if self._in_dvc else ()
+        try:
+            return sorted(self._walk("", git, dvc, (self.top.resolve(),)))
+        except OSError as error:
+            problem = f"{error.filename or self.label} can't be read ({error.strerror}). Fix or remove it."
+            raise CorpusmillError(printable(problem)) from None
+
+    def _walk(self, start: str, git: _Ignores, dvc: _Ignores, parents: tuple[Path, ...]) -> Iterator[str]:
+        """Yield the files under a folder. `parents` holds the real folders above, to stop a loop of links."""
+        here = self.top / start
+        git += _ignores_in(here / ".gitignore") if self.settings.gitignore else ()
+        dvc += _ignores_in(here / ".dvcignore") if self._in_dvc else ()
+        saved, prefix = _saved_dataset_files(here, self.name(start[:-1])), f"{here.as_posix()}/"
+        entries = {entry.name: entry for entry in os.scandir(here)}
+        self._consulted += (start + name for name in ("", *entries.keys() & {".gitignore", ".dvcignore"}))
+        for name, entry in sorted(entries.items()):
+            path, is_plain = start + name, entry.is_file(follow_symlinks=False)
+            is_folder = not is_plain and Path(entry).is_dir()
+            whole = f"{prefix}{name}/" if is_folder else prefix + name
+            is_added = f"{name}.dvc" in entries  # `dvc add` has git ignore a file exactly because it is data.
+            if not is_folder and not self._is_included(path):
+                continue
+            if saved is not None and not is_folder and name not in saved:
+                self.skip(path, "dataset_metadata")
+            elif _CLUTTER.fullmatch(name):
+                self.skip(path, "hidden")
+            elif not is_added and self._is_gitignored(whole, git):
+                self.skip(path, "ignored")
+            elif _verdict(whole, dvc)[1] or (is_folder and self._in_dvc and Path(whole, ".dvc").is_dir()):
+                self.skip(path, "dvcignored")
+            elif is_folder and (real := Path(whole).resolve()) not in parents:
+                inside = self._walk(f"{path}/", () if is_added else git, dvc, (*parents, real))
+                leads_outside = entry.is_symlink() and not real.is_relative_to(parents[0])
+                if self._in_dvc and leads_outside and any(inside):
+                    raise CorpusmillError(
+                        f"{self.name(path)} is a link to a folder, where DVC does not see changes. "
+                        "Copy its files in, or make it a source of its own and leave it out here, with "
+                        f'`include: ["!/{printable(path)}/"]`.'
+                    )
+                yield from inside
+            elif is_plain or Path(entry).is_file() or not Path(entry).exists():
+                yield path  # A broken link is lost data, which reading reports.
+            else:
+                self.skip(path, "special")
+
+    def _is_gitignored(self, whole: str, git: _Ignores) -> bool:
+        """Apply git's rules, but refuse one that lies between the project's root and the source's top."""
+        folder, is_ignored = _verdict(whole, git)
+        if folder and self._in_dvc and folder in self.top.parents and Path.cwd() in folder.parents:
+            rules = (folder / ".gitignore").relative_to(Path.cwd()).as_posix()
+            raise CorpusmillError(
+                f"{rules} decides on a file of {self.label}, and DVC does not watch it. Move the "
+                "rule to that folder's own .gitignore or to the project's, or set `gitignore: false`."
+            )
+        return is_ignored
+
+
+def _label(path: Path, top: Path) -> str:
+    """Return what outputs call the source, which must say nothing of where the project is."""
+    for inside in (top, top.parent.resolve() / top.name):
+        if inside.is_relative_to(Path.cwd()):
+            return printable(inside.relative_to(Path.cwd()).as_posix())
+    return printable(top.name if path.is_absolute() else Path(os.path.normpath(path)).as_posix())
+
+
+def _inherited_ignores(top: Path, name: str) -> _Ignores:
+    """Collect the project's rules above `top`. Git's are dropped if they hide what the user asked for."""
+    ignores: _Ignores = ()
+    if top.is_relative_to(folder := Path.cwd()):
+        for part in top.relative_to(folder).parts:
+            ignores += _ignores_in(folder / name)
+            folder /= part
+            if name == ".gitignore" and _verdict(f"{folder.as_posix()}/", ignores)[1]:
+                return ()
+    # A rule such as `/data/*` spares the folder, and hides every file in it.
+    return () if name == ".gitignore" and _verdict(f"{top.as_posix()}/any file", ignores)[1] else ignores
+
+
+def _ignores_in(file: Path) -> _Ignores:
+    if not file.is_file():
+        return ()
+    from pathspec import GitIgnoreSpec
+
+    content, patterns = file.read_bytes(), []
+    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
+    for line in content.decode(encoding, "replace").splitlines():
+        with suppress(ValueError):  # Git passes over a malformed pattern, where pathspec raises.
+            GitIgnoreSpec.from_lines([line])
+            patterns.append(line)
+    return ((f"{file.parent.as_posix()}/", GitIgnoreSpec.from_lines(patterns)),)
+
+
+def _verdict(path: str, ignores: _Ignores) -> tuple[Path | None, bool]:
+    """Return the folder whose rules decide, and whether they ignore the path. A folder's path ends in `/`."""
+    for folder, spec in reversed(ignores):
+        if (verdict := spec.check_file(path.removeprefix(folder)).include) is not None:
+            return Path(folder), verdict
+    return None, False
+
+
+def _choose_files(listing: _Listing) -> tuple[list[SourceFile], LocalSource]:
+    """Leave out a dataset's card and its other splits. Return the files in order, and how to read them."""
+    settings, label, paths = listing.settings, listing.label, list(listing.versions)
+    if not listing.top.is_dir() and not paths:
+        raise CorpusmillError(
+            f"params.yaml: {settings.key}.path is {label}, but there is no such file or folder. "
+            "Check the path, or get it with `dvc pull`."
+        )
+    skipped = {} if settings.include else dict.fromkeys(_card_files(listing.top, paths), "dataset_metadata")
+    data = [path for path in paths if path not in skipped]
+    for path in _notes_beside_rows(data):
+        warn(f'{label}/{path} is read as a document. `include: ["!{path}"]` leaves it out.')
+    splits = _splits_of(listing.top, [path or listing.top.name for path in data], settings.split)
+    found = sorted(set(splits.values()))
+    if settings.split is None:
+        if len(found) > 1:
+            warn(f"{label}: the splits {', '.join(found)} are read as one. Choose one with `split`.")
+    elif (split := _canonical_split(settings.split)) in found:
+        skipped |= {path: "other_split" for path in data if path and splits.get(path) != split}
+    elif not settings.rows_field and all(suffix_of(path or label) == ".json" for path in data):
+        settings = settings.model_copy(update={"rows_field": settings.split})
+    else:
+        raise CorpusmillError(
+            f"params.yaml: {settings.key}.split is {settings.split}, but no file's name or folder says so "
+            f"(splits found: {', '.join(found) or 'none'}). If a column holds the split, use `where`."
+        )
+    for path, reason in sorted(skipped.items()):
+        listing.skip(path, reason)
+    files = []
+    for path in in_reading_order([path for path in data if path not in skipped], settings):
+        absolute, size = listing.absolute(path), listing.versions[path][0]
+        files.append(SourceFile(listing.name(path), partial(_open, absolute), size, absolute))
+    if not files:
+        counts = [f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(listing.tally.noted.items())]
+        raise CorpusmillError(
+            f"params.yaml: {settings.key} has no files to read in {label} "
+            f"({', '.join(counts) or 'none found'}). Check its `path`, `include` and `gitignore`."
+        )
+    return files, settings
+
+
+def _open(path: str) -> BinaryIO:
+    return open(path, "rb")  # noqa: PTH123
+
+
+def _saved_dataset_files(folder: Path, name: str) -> set[str] | None:
+    """Return the data files of a `save_to_disk` folder, which may also hold caches of the same rows."""
     is_dict = (folder / "dataset_dict.json").is_file()
     if not is_dict and not ((folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()):
         return None
@@ -59,8 +315,8 @@ def saved_dataset_files(folder: Path, name: str) -> set[str] | None:
     return files
 
 
-def card_files(top: Path, names: list[str]) -> set[str]:
-    """Of these files, each dataset's card, and the licence and the script beside it."""
+def _card_files(top: Path, names: list[str]) -> set[str]:
+    """Find among these files each dataset's card, and the licence and the script beside it."""
     found: set[str] = set()
     for card in (name for name in names if name.rpartition("/")[2] == "README.md"):
         if not _CARD_KEY.search(front_matter := _front_matter(top / card)):
@@ -74,21 +330,21 @@ def card_files(top: Path, names: list[str]) -> set[str]:
     return found
 
 
-def notes_beside_rows(names: list[str]) -> list[str]:
-    """A README, a licence and the like, if all the other files are tables."""
+def _notes_beside_rows(names: list[str]) -> list[str]:
+    """Find a README, a licence and the like, if all the other files are tables."""
     notes = [name for name in names if _BESIDE_CARD.fullmatch(name) and not holds_rows(name)]
     others = [name for name in names if name not in notes]
     return notes if others and all(map(holds_rows, others)) else []
 
 
-def splits_of(top: Path, names: list[str], wanted: str | None) -> dict[str, str]:
-    """The split of each file that has one: by the folder's card, else by the last such word in its path."""
-    known = _SPLITS | ({wanted.lower(): canonical_split(wanted)} if wanted else {})
+def _splits_of(top: Path, names: list[str], wanted: str | None) -> dict[str, str]:
+    """Find each file's split, if it has one: by the card, else by the last such word in its path."""
+    known = _SPLITS | ({wanted.lower(): _canonical_split(wanted)} if wanted else {})
     word = re.compile(f".*(?<![a-z])({'|'.join(map(re.escape, known))})(?![a-z])", re.DOTALL)
     listed, splits = _card_patterns(top / "README.md"), {}
     for name in names:
         if split := next((split for pattern, split in listed if fnmatchcase(name, pattern)), None):
-            splits[name] = canonical_split(split)
+            splits[name] = _canonical_split(split)
         elif (found := word.match(name.lower())) and (
             wanted or holds_rows(name) or suffix_of(name) in (".txt", ".raw", ".tokens")
         ):
@@ -96,7 +352,7 @@ def splits_of(top: Path, names: list[str], wanted: str | None) -> dict[str, str]
     return splits
 
 
-def canonical_split(split: str) -> str:
+def _canonical_split(split: str) -> str:
     return _SPLITS.get(split.lower(), split)
 
 
@@ -106,7 +362,7 @@ def _front_matter(card: Path) -> str:
 
 
 def _card_patterns(card: Path) -> list[tuple[str, str]]:
-    """Each (pattern, split) under the card's `configs`. A card that can't be understood has none."""
+    """Return each (pattern, split) under the card's `configs`. A card that can't be understood has none."""
     if "data_files" not in (text := _front_matter(card)):
         return []
     import yaml
@@ -122,318 +378,3 @@ def _card_patterns(card: Path) -> list[tuple[str, str]]:
         ]
     except (yaml.YAMLError, KeyError, TypeError, AttributeError, RecursionError):
         return []
-
-
-# MERGED List the files of a folder that count as data.
-#
-# Only .gitignore files decide what is ignored. Git itself is never asked, so neither the user's global
-# configuration nor the presence of a repository changes a corpus. In a DVC project, nothing is read that DVC
-# does not watch, since an edit to it would leave a stale snapshot.
-
-_CLUTTER = re.compile(
-    r"(?is)\..*|~\$.*|.*\.dvc|__pycache__|__macosx|thumbs\.db|desktop\.ini|_snapshot\.json"
-    r"|_success|_(common_|spark_)?metadata|_temporary|_(started|committed)_\d+"  # of Spark, Dask and Hadoop
-)
-
-# Each ignore file's rules, outermost first, with the folder that they are relative to.
-Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
-
-
-def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
-    """Patterns as in .gitignore, in any letter case. The last one that matches a path decides."""
-    if not patterns:
-        return lambda _: True
-    from pathspec import PathSpec
-
-    lines = [pattern.lower().removeprefix("./") for pattern in patterns]
-    spec = PathSpec.from_lines("gitignore", ["*", *lines] if lines[0].startswith("!") else lines)
-    return lambda path: spec.match_file(path.lower())
-
-
-@dataclass(frozen=True)
-class Folder:
-    """A source's folder, and the settings that choose its files."""
-
-    top: Path  # absolute
-    label: str
-    root: Path
-    include: Sequence[str] | None
-    gitignore: bool
-    in_dvc: bool
-
-
-def list_folder(folder: Folder, tally: Tally, consulted: list[str]) -> list[str]:
-    """The sorted paths from the folder's top. What is skipped is noted, under its label.
-
-    `consulted` gets the folders and ignore files inside, on which the list depends.
-    """
-    top, root = folder.top, folder.root
-    git = _inherited_ignores(top, root, ".gitignore") if folder.gitignore else ()
-    dvc = _inherited_ignores(top, root, ".dvcignore") if folder.in_dvc else ()
-    try:
-        return sorted(
-            _Walk(folder, include_filter(folder.include), tally, consulted).files(
-                "", git, dvc, (top.resolve(),)
-            )
-        )
-    except OSError as error:
-        raise CorpusmillError(
-            printable(f"{error.filename or folder.label} can't be read ({error.strerror}). Fix or remove it.")
-        ) from None
-
-
-@dataclass(frozen=True)
-class _Walk:
-    """Paths are strings from the top, since `Path` would cost more than reading a small file."""
-
-    folder: Folder
-    included: Callable[[str], bool]
-    tally: Tally
-    consulted: list[str]
-
-    def files(self, start: str, git: Ignores, dvc: Ignores, parents: tuple[Path, ...]) -> Iterator[str]:
-        here = self.folder.top / start
-        git += _ignores_in(here / ".gitignore") if self.folder.gitignore else ()
-        dvc += _ignores_in(here / ".dvcignore") if self.folder.in_dvc else ()
-        saved, prefix = saved_dataset_files(here, self._name(start)), f"{here.as_posix()}/"
-        entries = {entry.name: entry for entry in os.scandir(here)}
-        self.consulted.extend(start + name for name in ("", *entries.keys() & {".gitignore", ".dvcignore"}))
-        for name, entry in sorted(entries.items()):
-            path, is_plain = start + name, entry.is_file(follow_symlinks=False)
-            is_folder = not is_plain and Path(entry).is_dir()
-            whole = prefix + name + "/" * is_folder
-            is_added = f"{name}.dvc" in entries  # `dvc add` has git ignore a file exactly because it is data
-            if not is_folder and not self.included(path):
-                continue
-            if saved is not None and not is_folder and name not in saved:
-                self._skip(path, "dataset_metadata")
-            elif _CLUTTER.fullmatch(name):
-                self._skip(path, "hidden")
-            elif not is_added and self._is_gitignored(whole, git):
-                self._skip(path, "ignored")
-            elif _verdict(whole, dvc)[1] or (
-                is_folder and self.folder.in_dvc and Path(whole, ".dvc").is_dir()
-            ):
-                self._skip(path, "dvcignored")
-            elif is_folder and (real := Path(whole).resolve()) not in parents:
-                inside = self.files(f"{path}/", () if is_added else git, dvc, (*parents, real))
-                unwatched = self.folder.in_dvc and entry.is_symlink() and not real.is_relative_to(parents[0])
-                if unwatched and any(inside):
-                    raise CorpusmillError(
-                        f"{self._name(path)} is a link to a folder, where DVC does not see changes. "
-                        "Copy its files in, or make it a source of its own and leave it out here, with "
-                        f'`include: ["!/{printable(path)}/"]`.'
-                    )
-                yield from inside
-            elif is_plain or Path(entry).is_file() or not Path(entry).exists():
-                yield path  # a broken link is lost data, which reading reports
-            else:
-                self._skip(path, "special")
-
-    def _is_gitignored(self, whole: str, git: Ignores) -> bool:
-        folder, is_ignored = _verdict(whole, git)
-        if (
-            folder
-            and self.folder.in_dvc
-            and self.folder.root in Path(folder).parents
-            and Path(folder) in self.folder.top.parents
-        ):
-            rules = Path(folder, ".gitignore").relative_to(self.folder.root).as_posix()
-            raise CorpusmillError(
-                f"{rules} decides on a file of {self.folder.label}, and DVC does not watch it. Move the "
-                "rule to that folder's own .gitignore or to the project's, or set `gitignore: false`."
-            )
-        return is_ignored
-
-    def _skip(self, path: str, reason: str) -> None:
-        # A __pycache__ that comes and goes must not change the counts of a source of *.py files.
-        if self.folder.include and (top := self.folder.top).joinpath(path).is_dir():
-            inside = (Path(root, name) for root, _, names in os.walk(top / path) for name in names)
-            if not any(self.included(file.relative_to(top).as_posix()) for file in inside):
-                return
-        self.tally.note(f"skipped_{reason}")
-        self.tally.name(f"skipped_{reason}", self._name(path))
-
-    def _name(self, path: str) -> str:
-        return printable(Path(self.folder.label, path).as_posix())
-
-
-def _inherited_ignores(top: Path, root: Path, name: str) -> Ignores:
-    """The project's rules above `top`. They don't apply if they ignore `top`: the user asked for it."""
-    ignores: Ignores = ()
-    if top.is_relative_to(root):
-        folder = root
-        for part in top.relative_to(root).parts:
-            ignores += _ignores_in(folder / name)
-            folder /= part
-            if name == ".gitignore" and _verdict(f"{folder.as_posix()}/", ignores)[1]:
-                return ()
-    # A rule like `/data/*` would hide every file the user asked for, so drop the outer rules.
-    return () if name == ".gitignore" and _verdict(f"{top.as_posix()}/any file", ignores)[1] else ignores
-
-
-def _ignores_in(file: Path) -> Ignores:
-    if not file.is_file():
-        return ()
-    from pathspec import GitIgnoreSpec
-
-    content = file.read_bytes()
-    encoding = "utf-16" if content.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8-sig"
-    lines = content.decode(encoding, "replace").splitlines()
-    return ((f"{file.parent.as_posix()}/", GitIgnoreSpec.from_lines(filter(_is_pattern, lines))),)
-
-
-def _is_pattern(line: str) -> bool:
-    """Git passes over a malformed pattern, where pathspec raises."""
-    from pathspec import GitIgnoreSpec
-
-    try:
-        GitIgnoreSpec.from_lines([line])
-    except ValueError:
-        return False
-    return True
-
-
-def _verdict(path: str, ignores: Ignores) -> tuple[str | None, bool]:
-    """The folder whose rules decide, and whether they ignore the path. A folder's ends in a slash."""
-    for folder, spec in reversed(ignores):
-        if (verdict := spec.check_file(path.removeprefix(folder)).include) is not None:
-            return folder, verdict
-    return None, False
-
-
-_CLOCK_STEP = 3 * 10**9  # nanoseconds: more than any file system rounds its times by
-
-
-def ingest(settings: LocalSource, folder: Path, *, keep_rejected: bool = False) -> dict[str, Any]:
-    """Write the snapshot of a source to `folder`, and return its manifest."""
-    options = read_options(settings.key, settings.model_dump() | {"keep_rejected": keep_rejected})
-    path, include, gitignore = Path(settings.path), settings.include, settings.gitignore
-    if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
-        raise CorpusmillError(
-            f"params.yaml: {options.setting}.path is {path.as_posix()}, which holds this source's own "
-            "snapshot. Name a folder with only your data in it."
-        )
-    source, tally = _source(path, include, gitignore, in_dvc=Path(".dvc").is_dir()), Tally()
-    consulted: list[str] = []
-    started, names = time.time_ns(), _names(source, tally, consulted)
-    before = _versions(source, names)
-
-    def refuse_changes() -> None:
-        """DVC hashes the files after the stage, and would file the old rows under the new files."""
-        # Listing costs as much as reading small files, so it is repeated only if a folder is recent.
-        is_settled = all(
-            len(version) > 1 and max(version[-2:]) < started - _CLOCK_STEP
-            for version in _versions(source, consulted).values()
-        )
-        after = _versions(source, names if is_settled else _names(source, Tally(), []))
-        if changed := before.items() ^ after.items():
-            raise CorpusmillError(
-                f"{_name(source, min(name for name, _ in changed))} changed while it was being read. "
-                "Let whatever writes it finish, and run again."
-            )
-
-    files, options = _files(source, before, options, tally)
-    about = {"dataset": source.label, "files": len(files)}
-    return snapshot_files(files, folder, options, about, tally, check=refuse_changes)
-
-
-def read_path(settings: LocalSource) -> Iterator[pa.Table]:
-    """Yield the documents that `ingest` would write, as tables, and write nothing."""
-    options = read_options(settings.key, settings.model_dump())
-    path, include, gitignore = Path(settings.path), settings.include, settings.gitignore
-    source, tally = _source(path, include, gitignore, in_dvc=False), Tally()
-    files, options = _files(source, _versions(source, _names(source, tally, [])), options, tally)
-    # A worker process would import the caller's script again.
-    with source_tables(files, options, tally, processes=False) as tables:
-        yield from within_budget(tables, options.max_documents, tally)
-
-
-def _source(path: Path, include: Sequence[str] | None, gitignore: bool, *, in_dvc: bool) -> Folder:
-    # Not resolved: a link into DVC's cache has a hash for a name.
-    root, top = Path.cwd(), Path(os.path.abspath(path))  # noqa: PTH100
-    return Folder(top, _label(path, top, root), root, include, gitignore, in_dvc)
-
-
-def _names(source: Folder, tally: Tally, consulted: list[str]) -> list[str]:
-    """A source that is one file lists it as the empty path."""
-    return list_folder(source, tally, consulted) if source.top.is_dir() else [""] * source.top.is_file()
-
-
-def _versions(source: Folder, names: list[str]) -> dict[str, tuple[int, ...]]:
-    """What any write to each file changes. Its size comes first."""
-    versions: dict[str, tuple[int, ...]] = {}
-    for name in names:
-        try:
-            status = os.stat(_path(source, name))  # noqa: PTH116
-            versions[name] = status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns
-        except OSError:  # reading it gives the message
-            versions[name] = (0,)
-    return versions
-
-
-def _files(
-    source: Folder, versions: dict[str, tuple[int, ...]], options: ReadOptions, tally: Tally
-) -> tuple[list[SourceFile], ReadOptions]:
-    """The files to read, in reading order, and how to read them."""
-    names = list(versions)
-    if not source.top.is_dir() and not names:
-        raise CorpusmillError(
-            f"params.yaml: {options.setting}.path is {source.label}, but there is no such file or folder. "
-            "Check the path, or get it with `dvc pull`."
-        )
-    skipped = dict.fromkeys(
-        [] if source.include else card_files(source.top, names), "skipped_dataset_metadata"
-    )
-    data = [name for name in names if name not in skipped]
-    for name in notes_beside_rows(data):
-        warn(f'{source.label}/{name} is read as a document. `include: ["!{name}"]` leaves it out.')
-    splits = splits_of(source.top, [name or source.top.name for name in data], options.split)
-    found = ", ".join(sorted(set(splits.values())))
-    if options.split is None:
-        if len(set(splits.values())) > 1:
-            warn(f"{source.label}: the splits {found} are read as one. Choose one with `split`.")
-    elif (split := canonical_split(options.split)) in splits.values():
-        skipped |= {name: "skipped_other_split" for name in data if name and splits.get(name) != split}
-    elif not options.rows_field and all(suffix_of(name or source.label) == ".json" for name in data):
-        options = replace(options, rows_field=options.split)
-    else:
-        raise CorpusmillError(
-            f"params.yaml: {options.setting}.split is {options.split}, but no file's name or folder says so "
-            f"(splits found: {found or 'none'}). If a column holds the split, use `where`."
-        )
-    for name, reason in sorted(skipped.items()):
-        tally.note(reason)
-        tally.name(reason, _name(source, name))
-    files = [
-        SourceFile(_name(source, name), partial(_open, source, name), versions[name][0], _path(source, name))
-        for name in names
-        if name not in skipped
-    ]
-    if not files:
-        counts = ", ".join(f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(tally.noted.items()))
-        raise CorpusmillError(
-            f"params.yaml: {options.setting} has no files to read in {source.label} "
-            f"({counts or 'none found'}). Check its `path`, `include` and `gitignore`."
-        )
-    return in_reading_order(files, options), options
-
-
-def _path(source: Folder, name: str) -> str:
-    return f"{source.top}/{name}" if name else str(source.top)
-
-
-def _open(source: Folder, name: str) -> BinaryIO:
-    return open(_path(source, name), "rb")  # noqa: PTH123
-
-
-def _name(source: Folder, name: str) -> str:
-    return printable(f"{source.label}/{name}") if name else source.label
-
-
-def _label(path: Path, top: Path, root: Path) -> str:
-    """What outputs call the source. It says nothing of where the project is."""
-    for inside in (top, top.parent.resolve() / top.name):
-        if inside.is_relative_to(root):
-            return printable(inside.relative_to(root).as_posix())
-    return printable(top.name if path.is_absolute() else Path(os.path.normpath(path)).as_posix())

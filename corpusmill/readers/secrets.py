@@ -1,4 +1,4 @@
-"""Recognise private keys and access tokens by their published shapes. A model can recite what it saw."""
+"""Recognise private keys and access tokens by their published shapes, since a model can recite them."""
 
 import re
 from collections.abc import Iterable
@@ -40,11 +40,11 @@ _WHOLE_SECRET = re.compile(
     + rf"(?:{'|'.join(_SHAPES[1:])})[\w+/-]*",
     re.ASCII,
 )
-_OVERLAP = 1 << 15  # characters, more than the longest key
+_OVERLAP = 1 << 15  # This is more characters than the longest key has.
 
 
 def rows_with_secrets(table: pa.Table) -> list[int]:
-    """The documents with a secret in their text, their chat, one of their turns or a column."""
+    """Return the rows with a secret in their text, their chat, one of their turns or a column."""
     rows = [row for name in ("text", CHAT) if name in table.column_names for row in _matches(table[name])]
     if table["turns"].null_count < len(table):
         turns = table["turns"].combine_chunks()
@@ -52,7 +52,7 @@ def rows_with_secrets(table: pa.Table) -> list[int]:
         rows += to_numpy(pc.list_parent_indices(turns))[np.array(in_turns, np.intp)].tolist()
     for name in column_names(table):
         column = table[COLUMN_PREFIX + name]
-        if isinstance(column.type, pa.JsonType):  # parsed, since an escape could hide where a token starts
+        if isinstance(column.type, pa.JsonType):  # It is parsed, since an escape could hide a token's start.
             rows += _matches(as_text_array(list(map(_flattened, column_values(table, name)))))
         elif pa.types.is_large_string(column.type):
             rows += _matches(column)
@@ -60,7 +60,7 @@ def rows_with_secrets(table: pa.Table) -> list[int]:
 
 
 def _flattened(value: object) -> str:
-    """Every key and value in it, as lines."""
+    """Write every key and value of a JSON value as a line."""
     lines, waiting = [], [value]
     while waiting:
         item = waiting.pop()
@@ -75,11 +75,11 @@ def _flattened(value: object) -> str:
 
 
 def secret_spans(parts: Iterable[str]) -> list[tuple[int, int]]:
-    """Where each secret in a text starts and ends."""
+    """Return where each secret in a text starts and ends."""
     ends: dict[int, int] = {}
     tail, offset = "", 0
     for part in parts:
-        text = tail + part.encode(errors="replace").decode()  # a PDF's text can hold lone surrogates
+        text = tail + part.encode(errors="replace").decode()  # A PDF's text can hold lone surrogates.
         # Arrow is far faster than Python on long text, but takes milliseconds to start.
         if len(text) < 1000 or _matches(as_text_array([text])):
             ends |= {offset + found.start(): offset + found.end() for found in _WHOLE_SECRET.finditer(text)}

@@ -47,9 +47,9 @@ def disturbed(function, grave, numbered):
     return function(piece)
 
 
-def announced(read, file, name, options):
-    print(f"{options.setting} read {name} here")
-    return read(file, name, options)
+def announced(read, file, name, settings, **options):
+    print(f"{settings.key} read {name} here")
+    return read(file, name, settings, **options)
 
 
 def main(graves=None):

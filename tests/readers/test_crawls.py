@@ -114,7 +114,7 @@ def test_careful_is_trafilatura(monkeypatch):
         texts_of("a.warc", response(html), html="careful") == [trafilatura.extract(html)] != [main_text(html)]
     )
     monkeypatch.setitem(sys.modules, "trafilatura", None)
-    with pytest.raises(CorpusmillError, match="needs trafilatura"):
+    with pytest.raises(ModuleNotFoundError, match="trafilatura"):
         snapshot_of("a.warc", html="careful")
 
 

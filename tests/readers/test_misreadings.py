@@ -68,7 +68,7 @@ def test_a_repeated_value_is_refused_before_it_fills_memory(layout, monkeypatch)
     sizes, check = [], parquet.check_expansion
     monkeypatch.setattr(parquet, "_MAX_REPEATED_BYTES", 4 << 20)
     monkeypatch.setattr(parquet, "check_expansion", lambda *both: (sizes.append(both[0]), check(*both)))
-    monkeypatch.setattr("corpusmill.readers.files.UNPACKED_ALLOWANCE", 8 << 20)
+    monkeypatch.setattr("corpusmill.readers.files._UNPACKED_ALLOWANCE", 8 << 20)
     with pytest.raises(CorpusmillError, match="unpacks past the limit"):
         snapshot_of("a", content)
     assert max(sizes) < 20 << 20

@@ -15,8 +15,9 @@ from hypothesis import strategies as st
 from pyarrow import feather
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.readers.files import ReadOptions
-from corpusmill.readers.formats.json import uniform_texts
+from corpusmill.readers.formats.json import parse_block
+from corpusmill.readers.rows import JsonLines
+from corpusmill.settings.inputs import LocalSource
 from tests.readers.reading import column, jsonl, snapshot_of, texts_of
 
 pytestmark = pytest.mark.usefixtures("in_project")
@@ -155,13 +156,13 @@ def test_the_fast_path_decides_nothing_differently(odd, monkeypatch):
     usual = [b'{"text": "usual", "id": 0}'] * 10
     contents = [b"\n".join([*usual[:count], odd, *usual, b""]) for count in (1, 10)]
     fast = [snapshot_of("a.jsonl", content, max_bad_rows=9).manifest for content in contents]
-    monkeypatch.setattr("corpusmill.readers.formats.json.uniform_texts", lambda *_: None)
+    monkeypatch.setattr("corpusmill.readers.source.parse_block", lambda *_: None)
     assert [snapshot_of("a.jsonl", content, max_bad_rows=9).manifest for content in contents] == fast
 
 
 def test_ordinary_rows_take_the_fast_path():
     block = jsonl(row | {"meta": {"tags": ["a"], "score": 0.5}} for row in ROWS).encode()
-    assert uniform_texts(block * 100, 1, ReadOptions(setting="mine")).texts.to_pylist() == TEXTS * 100
+    assert parse_block(JsonLines(1, block * 100), LocalSource(path="a")).texts.to_pylist() == TEXTS * 100
 
 
 def test_origins_are_lines_in_text_and_rows_in_tables():
@@ -320,6 +321,6 @@ def test_a_parquet_cell_past_the_limit_is_refused():
     "pack", [PACKERS["zst"], lambda text: saved(pq.write_table, [{"text": text}], compression="zstd")]
 )
 def test_a_decompression_bomb_is_refused(pack, monkeypatch):
-    monkeypatch.setattr("corpusmill.readers.files.UNPACKED_ALLOWANCE", 1 << 20)
+    monkeypatch.setattr("corpusmill.readers.files._UNPACKED_ALLOWANCE", 1 << 20)
     with pytest.raises(CorpusmillError, match="unpacks past the limit of 1 MiB or 200 times"):
         snapshot_of("a", pack(b"x" * (4 << 20)))

@@ -25,7 +25,7 @@ WITH_BAD_ROW = gzip.compress(b"".join([*LINES[:300], b"{oops\n", *LINES[300:]]))
 def small_blocks(monkeypatch):
     monkeypatch.setattr("corpusmill.readers.files.BLOCK_BYTES", 17_000)
     monkeypatch.setattr("corpusmill.readers.source._BYTES_WORTH_THREADS", 0)
-    monkeypatch.setattr(source, "_SIZES", range(1 << 30))
+    monkeypatch.setattr(source, "_CLUSTER_SIZES", range(1 << 30))
 
 
 @pytest.fixture(params=["1 thread", "3 threads", "cluster", "cluster that breaks off"])
@@ -40,7 +40,7 @@ def anywhere(request, monkeypatch):
     monkeypatch.setenv("CORPUSMILL_WORKERS", "3" if request.param == "3 threads" else "1")
     if "cluster" in request.param:
         monkeypatch.setattr(source, "cluster_address", lambda: "here")
-        monkeypatch.setattr("corpusmill.core.parallel.streamed_map", streamed_map)
+        monkeypatch.setattr(source, "streamed_map", streamed_map)
 
 
 @pytest.mark.parametrize("settings", [{}, {"columns": ["id"]}])

@@ -24,8 +24,8 @@ def replace():
     [replace, lambda: write({"p/a.txt": "longer"}), lambda: write({"p/0.txt": "0"}), Path("p/a.txt").unlink],
 )
 def test_a_source_that_changes_while_it_is_read_is_refused(change, budget, monkeypatch):
-    def change_after(*arguments, read=source.file_rows):
-        yield from read(*arguments)
+    def change_after(*arguments, read=source.file_rows, **options):
+        yield from read(*arguments, **options)
         change()
 
     write({"p/a.txt": "a"})

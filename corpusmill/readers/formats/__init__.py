@@ -1,51 +1,51 @@
-"""The table of formats. A setting decides a file's format, else its first bytes, else its name."""
+"""Choose the reader for a file: by a setting, else by its first bytes, else by its name."""
 
 import re
 import tempfile
 from collections.abc import Callable
 from typing import BinaryIO, NamedTuple
 
-from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.readers.files import (
     OpenFile,
-    ReadOptions,
     Unreadable,
     damaged,
+    decompressor_for,
     encoding_of,
     unpacked_blocks,
-    unpacker_for,
 )
 from corpusmill.readers.formats.csv import csv_rows, looks_like_table, may_be_table
 from corpusmill.readers.formats.json import json_rows
 from corpusmill.readers.formats.parquet import arrow_rows, parquet_rows
-from corpusmill.readers.formats.pdf import pdf_rows
-from corpusmill.readers.formats.text import text_rows
+from corpusmill.readers.formats.text import pdf_rows, text_rows
 from corpusmill.readers.formats.warc import html_rows, warc_rows
-from corpusmill.readers.rows import Event, Rows
+from corpusmill.readers.rows import Doubt, Dropped, Note, Rows
+from corpusmill.settings.inputs import ReadSettings
 
 
-class Format(NamedTuple):
+class _Format(NamedTuple):
+    """A format's names and its reader."""
+
     suffixes: str
     read: Callable[[OpenFile], Rows]
-    first_bytes: bytes | None = None  # a pattern, for the formats that are not text
-    seeks: bool = False
+    first_bytes: bytes | None = None  # A pattern, for the formats that are not text.
+    seeks: bool = False  # Whether a compressed file must be unpacked to disk first.
 
 
-FORMATS = {
-    "parquet": Format(".parquet .pq", parquet_rows, rb"PAR1[\x00-\x1f]", seeks=True),
-    "Arrow": Format(".arrow .feather", arrow_rows, rb"ARROW1\0\0|\xff\xff\xff\xff...\0", seeks=True),
-    "PDF": Format(".pdf", pdf_rows, rb"\s*%PDF-\d", seeks=True),
-    "WARC": Format(".warc .wet", warc_rows, rb"WARC/\d\.\d+\r?\n"),
-    "json": Format(".json .jsonl .ndjson .jsonlines .jl", json_rows),
-    "csv": Format(".csv .tsv .tab .psv", csv_rows),
-    "html": Format(".html .htm .xhtml", html_rows),
-    "text": Format("", text_rows),
+_FORMATS = {
+    "parquet": _Format(".parquet .pq", parquet_rows, rb"PAR1[\x00-\x1f]", seeks=True),
+    "Arrow": _Format(".arrow .feather", arrow_rows, rb"ARROW1\0\0|\xff\xff\xff\xff...\0", seeks=True),
+    "PDF": _Format(".pdf", pdf_rows, rb"\s*%PDF-\d", seeks=True),
+    "WARC": _Format(".warc .wet", warc_rows, rb"WARC/\d\.\d+\r?\n"),
+    "json": _Format(".json .jsonl .ndjson .jsonlines .jl", json_rows),
+    "csv": _Format(".csv .tsv .tab .psv", csv_rows),
+    "html": _Format(".html .htm .xhtml", html_rows),
+    "text": _Format("", text_rows),
 }
 
 _HEAD_BYTES = 1 << 16
-_NAMED = {suffix: kind for kind, entry in FORMATS.items() for suffix in entry.suffixes.split()}
+_NAMED = {suffix: kind for kind, entry in _FORMATS.items() for suffix in entry.suffixes.split()}
 _FIRST_BYTES = {
-    kind: re.compile(entry.first_bytes, re.DOTALL) for kind, entry in FORMATS.items() if entry.first_bytes
+    kind: re.compile(entry.first_bytes, re.DOTALL) for kind, entry in _FORMATS.items() if entry.first_bytes
 }
 # What may follow the suffix that names the format: compression, a shard's number, a backup's mark.
 _TAIL = (
@@ -53,7 +53,7 @@ _TAIL = (
     r"|[-_][a-z]{2}|~"
 )
 _SUFFIX = re.compile(rf"(\.[a-z][a-z0-9]*+)(?:{_TAIL})*+/")
-_SPLIT_PART = re.compile(r"(\.(?:jsonl?|[ct]sv))\.a[a-z]$")  # as GNU split names them
+_SPLIT_PART = re.compile(r"(\.(?:jsonl?|[ct]sv))\.a[a-z]$")  # GNU split names its parts so.
 # Names that say nothing of what is inside. Under any other, such as .py or .md, text is just text.
 _NEUTRAL_SUFFIXES = {"", ".txt", ".text", ".dat", ".data", ".bin", ".out", ".bak"}
 _PACKED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
@@ -68,87 +68,97 @@ _MARKUP_START = re.compile(
     r"|WARC/\d|filedesc://|%!PS|Delivered-To:|<(p|div|tmx|TEI)[ >])"
 )
 _MARKUP_SUFFIXES = {".xml", ".tmx", ".sgm", ".sgml", ".eml", ".mbox", ".mht", ".mhtml", ".srt"}
-_ISO_2022 = re.compile(rb"\x1b\$(?:[@B]|\)[AC])")  # its escapes are ASCII, so it passes for UTF-8
+_ISO_2022 = re.compile(rb"\x1b\$(?:[@B]|\)[AC])")  # Its escapes are ASCII, so it passes for UTF-8.
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
 _IMAGE_START = (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"PK\x03\x04")
 
 
 def suffix_of(name: str) -> str:
-    """notes.JSONL.gz -> .jsonl, and so does notes.jsonl-00001-of-00008"""
+    """Return the suffix that names the format: .jsonl for notes.JSONL.gz or notes.jsonl-00001-of-00008."""
     found = _SUFFIX.search(_SPLIT_PART.sub(r"\1", name.lower().rpartition("/")[2]) + "/", 1)
     return found[1] if found and found[1] not in _PACKED_SUFFIXES else ""
 
 
 def holds_rows(name: str) -> bool:
-    """Whether the name is that of a table or a file of rows."""
+    """Tell whether the name is that of a table or a file of rows."""
     return _NAMED.get(suffix_of(name)) in ("parquet", "Arrow", "json", "csv")
 
 
+def is_crawl(name: str) -> bool:
+    """Tell whether the name is that of a WARC or WET file."""
+    return _NAMED.get(suffix_of(name)) == "WARC"
+
+
 def is_packed_json(name: str) -> bool:
+    """Tell whether the name is that of a compressed JSON file."""
     return name.lower().endswith(tuple(_PACKED_SUFFIXES)) and _NAMED.get(suffix_of(name)) == "json"
 
 
-def file_rows(file: BinaryIO, name: str, options: ReadOptions) -> Rows:
-    """Read a seekable file of any format."""
+def file_rows(file: BinaryIO, name: str, settings: ReadSettings, *, is_alone: bool = False) -> Rows:
+    """Read a seekable file of any format. `is_alone` says that it is the only file of its source."""
     start, suffix = file.read(16), suffix_of(name)
     # A Hub file is fetched as it is read, so a plain parquet file is known by its first bytes alone.
     head = start if start.startswith(b"PAR1\x15") else next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
     kind = next((kind for kind, pattern in _FIRST_BYTES.items() if pattern.match(head)), None)
-    if kind is None or (kind == "WARC" and options.format != "auto"):
-        yield from _textual_rows(file, suffix, head, options)
-    elif FORMATS[kind].seeks and unpacker_for(start):
+    if kind is None or (kind == "WARC" and settings.format != "auto"):
+        yield from _textual_rows(file, suffix, head, settings, is_alone)
+    elif _FORMATS[kind].seeks and decompressor_for(start):
         with tempfile.TemporaryFile() as unpacked:
             unpacked.writelines(unpacked_blocks(file))
-            yield from FORMATS[kind].read(OpenFile(unpacked, suffix, options))
+            yield from _FORMATS[kind].read(OpenFile(unpacked, suffix, settings))
     else:
-        yield from FORMATS[kind].read(OpenFile(file, suffix, options))
+        yield from _FORMATS[kind].read(OpenFile(file, suffix, settings))
 
 
-def _textual_rows(file: BinaryIO, suffix: str, head: bytes, options: ReadOptions) -> Rows:
+def _textual_rows(file: BinaryIO, suffix: str, head: bytes, settings: ReadSettings, is_alone: bool) -> Rows:
     if _LFS_POINTER.match(head):
         raise Unreadable("this is a Git LFS pointer, not the data. Get the data with `git lfs pull`.")
-    encoding, in_doubt = encoding_of(file, head, options)
+    encoding, in_doubt = encoding_of(file, head, settings, is_alone)
     sample = head.decode(encoding, "replace").lstrip("\ufeff")
     if not sample.strip() and len(head) < _HEAD_BYTES:
-        yield WHOLE_FILE, Event("drop", "empty_file")
-    elif (suffix == ".svg" and options.format == "auto") or _is_binary(head, sample, encoding):
-        if _NAMED.get(suffix, "html") != "html" or unpacker_for(head):
+        yield Dropped("empty_file")
+    elif (suffix == ".svg" and settings.format == "auto") or _is_binary(head, sample, encoding):
+        if _NAMED.get(suffix, "html") != "html" or decompressor_for(head):
             raise Unreadable(
                 "its name promises data, but its content is in no format that can be read. "
                 "It may be damaged, or an archive: copy it again, or unpack it."
             )
-        yield WHOLE_FILE, Event("note", "skipped_binary")
+        yield Note("skipped_binary")
     else:
-        kind, doubt = _textual_format(sample, suffix, options)
-        if FORMATS[kind].first_bytes:
+        kind, doubt = _textual_format(sample, suffix, settings)
+        if _FORMATS[kind].first_bytes:
             raise damaged(kind, "it holds text, perhaps an error page")
-        is_escaped = not options.encoding and _ISO_2022.search(head) is not None
-        for reason in filter(None, [doubt, "two_encodings" * in_doubt, "iso_2022" * is_escaped]):
-            yield WHOLE_FILE, Event("doubt", reason)
-        yield from FORMATS[kind].read(OpenFile(file, suffix, options, encoding))
+        if doubt:
+            yield Doubt(doubt)
+        if in_doubt:
+            yield Doubt("two_encodings")
+        if not settings.encoding and _ISO_2022.search(head):
+            yield Doubt("iso_2022")
+        yield from _FORMATS[kind].read(OpenFile(file, suffix, settings, encoding))
 
 
 def _is_binary(head: bytes, sample: str, encoding: str) -> bool:
+    """Tell whether this is an image or an archive, or more than 1% of its start is control characters."""
     start = head[:8192] if encoding == "utf-8" else sample[:8192].encode(errors="replace")
     controls = len(start) - len(start.translate(None, _CONTROLS))
     return head.startswith(_IMAGE_START) or controls > max(2, len(start) // 100)
 
 
-def _textual_format(sample: str, suffix: str, options: ReadOptions) -> tuple[str, str | None]:
-    """The format, and what else a file that is taken for prose may be."""
+def _textual_format(sample: str, suffix: str, settings: ReadSettings) -> tuple[str, str | None]:
+    """Return the format, and what else a file that is taken for prose may be."""
     named, neutral = _NAMED.get(suffix), suffix in _NEUTRAL_SUFFIXES
-    if options.format not in ("auto", "text") or (options.format == "text" and not options.html):
-        return options.format, None
+    if settings.format not in ("auto", "text") or (settings.format == "text" and not settings.html):
+        return settings.format, None
     if named == "html" or (named is None and _HTML_START.match(sample)):
-        return ("html", None) if options.html else ("text", "raw_html")
-    if options.format == "text":
+        return ("html", None) if settings.html else ("text", "raw_html")
+    if settings.format == "text":
         return "text", None
-    if named or (neutral and not options.separator and not options.section_chars):
+    if named or (neutral and not settings.separator and not settings.section_chars):
         if _JSON_START.match(sample):
             return "json", None
         if named != "csv" and (
-            (neutral and (options.delimiter or options.header)) or looks_like_table(sample, options)
+            (neutral and (settings.delimiter or settings.header)) or looks_like_table(sample, settings)
         ):
             return "csv", None
         if not named and may_be_table(sample):

@@ -1,4 +1,4 @@
-"""CSV and TSV as spreadsheets save them. Every cell is text, so `007` and `NA` stay as typed."""
+"""Parse CSV and TSV as spreadsheets save them. Every cell is text, so `007` and `NA` stay as typed."""
 
 import csv
 import io
@@ -8,17 +8,17 @@ from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.readers.fields import fields_to_read, no_text_field
-from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, ReadOptions, Unreadable, too_large
-from corpusmill.readers.rows import Event, Rows
+from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, too_large
+from corpusmill.readers.rows import BadRow, Doubt, Note, Parsed, Rows
+from corpusmill.settings.inputs import ReadSettings
 
 _DELIMITERS = ",\t;|"
-_ONE_COLUMN = "\x1f"  # a delimiter that splits nothing
-_HEADER_SEARCH = 50  # lines
+_ONE_COLUMN = "\x1f"  # This delimiter splits nothing.
+_HEADER_SEARCH = 50  # The header must be within this many lines of the top.
 _SAMPLE_CHARS = 1 << 16
-_COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # not a date, nor the words after a title's comma
-_VALUE = re.compile(r"[-+]?\d.*|\w+://.*|\S+ \S+ .*", re.DOTALL)  # a number, date, URL or sentence
+_COLUMN_NAME = re.compile(r"[^\W\d].{0,63}|")  # It is no date, nor the words after a title's comma.
+_VALUE = re.compile(r"[-+]?\d.*|\w+://.*|\S+ \S+ .*", re.DOTALL)  # A number, date, URL or sentence.
 _DIGITS = re.compile(r"\d+")
 _TIGHT_DELIMITER = re.compile(f"[{_DELIMITERS}](?! )")
 _PLAIN_NAME = re.compile(r"[^\W\d][\w./-]{0,31}( [\w./-]{1,16}){0,2}|")
@@ -27,23 +27,79 @@ _LONE_BACKSLASH = re.compile(r'(\\[\\"])|\\')
 
 
 class _Header(NamedTuple):
-    line: int  # 0 if the file has none
+    """A table's columns, and how its lines are cut into them."""
+
+    line: int  # It is 0 if the file has no header.
     delimiter: str
     names: list[str]
-    padded: bool = False  # `id, text`: the space after each delimiter is not part of the cell
+    padded: bool = False  # As in `id, text`, where the space is no part of the cell.
 
     def fits(self, cells: list[str]) -> bool:
+        """Tell whether a row has a cell for each name, and only blank ones after them."""
         return len(cells) >= len(self.names) and not any(cell.strip() for cell in cells[len(self.names) :])
 
     def fits_unquoted(self, line: str) -> bool:
+        """Tell whether a line would fit if its quotation marks were only text."""
         return line.isspace() or self.fits(line.split(self.delimiter))
 
 
-def looks_like_table(head: str, options: ReadOptions) -> bool:
-    """Whether text starts with a header of several columns, and rows that fit it."""
+def csv_rows(source: OpenFile) -> Rows:
+    """Find the header, the delimiter and the quoting, and yield each row as a dictionary."""
+    csv.field_size_limit(MAX_DOCUMENT_BYTES)
+    settings, top = source.settings, list(islice(_lines(source.parts()), 2 * _HEADER_SEARCH))
+    header = _header(top, settings)
+    for line, title in enumerate(top[: max(0, header.line - 1)], 1):
+        if title.strip(f" \n{_DELIMITERS}"):
+            yield Note("skipped_title_row", line)
+    quoting: str = settings.quoting
+    in_doubt = False
+    if quoting == "auto" and header.delimiter == "\t":
+        quoting, in_doubt = _tsv_quoting(source, header, top)
+    # Stray quotation marks join rows silently, and only where each line would also pass for a row.
+    all_fit, joined = quoting == "auto", False
+    one_column = len(header.names) == 1 and source.suffix != ".tsv"
+    # In a TSV, one properly quoted row does not prove that the others are quoted. A quoted header does.
+    doubt_each_row = (
+        settings.quoting == "auto"
+        and header.delimiter == "\t"
+        and len(header.names) > 1
+        and not (header.line and '"' in top[header.line - 1])
+    )
+    text_places = [header.names.index(name) for name in fields_to_read(header.names, settings)[0]]
+    has_lists = False
+    for line, raw, cells in _records(source, header, quoting):
+        if doubt_each_row and len(raw) > 1 and all(map(header.fits_unquoted, raw)):
+            in_doubt = True
+        all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
+        if one_column and all_fit and raw[0].startswith('"'):  # Any line fits, so the escapes decide.
+            all_fit = '""' not in "".join(raw) and (len(raw) > 1 or "," not in raw[0])
+        if settings.quoting == "auto" and quoting == "none" and '\\"' in raw[0]:  # Spark escapes so.
+            in_doubt = in_doubt or any(cell.startswith('"') for cell in raw[0].split("\t"))
+        if isinstance(cells, csv.Error):
+            yield _bad_row(line, f"not valid CSV ({cells})", raw, settings)
+        elif header.names == _trimmed(cells):  # The header comes again where files were joined.
+            yield Note("skipped_repeated_header", line)
+        elif header.fits(cells) and any(cell.strip() for cell in cells):
+            for place in text_places:
+                if cells[place].startswith("[") and _PRINTED_LIST.fullmatch(cells[place]):
+                    has_lists = True
+            # Of two columns with one name, the first counts.
+            named = zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True)
+            yield Parsed(line, dict(named))
+        elif any(cell.strip() for cell in cells):
+            problem = f"the header has {len(header.names)} cells, but this row has {len(cells)}"
+            yield _bad_row(line, problem, raw, settings)
+    if in_doubt or (all_fit and joined):
+        yield Doubt("quotation_marks")
+    if has_lists:
+        yield Doubt("list_in_cell")
+
+
+def looks_like_table(head: str, settings: ReadSettings) -> bool:
+    """Tell whether text starts with a header of several columns, and rows that fit it."""
     lines = head[:_SAMPLE_CHARS].splitlines(keepends=True)
     # A space after every delimiter suggests a sentence, not a header.
-    header = _find_header(lines[:1], options) if lines and _TIGHT_DELIMITER.search(lines[0]) else None
+    header = _find_header(lines[:1], settings) if lines and _TIGHT_DELIMITER.search(lines[0]) else None
     if header is None or len(header.names) < 2 or header.padded:
         return False
     rows = [row for row in islice(_lenient_rows(lines, header.delimiter), 1, 6) if row]
@@ -51,7 +107,7 @@ def looks_like_table(head: str, options: ReadOptions) -> bool:
 
 
 def may_be_table(head: str) -> bool:
-    """Enough for a warning: a first line of any names, which at least half of the next rows fit."""
+    """Tell whether a warning is due: a first line of any names fits at least half of the next rows."""
     lines = head[:_SAMPLE_CHARS].splitlines(keepends=True)
     for delimiter in _DELIMITERS:
         rows = filter(None, _lenient_rows(lines, delimiter, skip_spaces=False))
@@ -63,69 +119,21 @@ def may_be_table(head: str) -> bool:
     return False
 
 
-def csv_rows(source: OpenFile) -> Rows:
-    csv.field_size_limit(MAX_DOCUMENT_BYTES)
-    options, top = source.options, list(islice(_lines(source.parts()), 2 * _HEADER_SEARCH))
-    header = _header(top, options)
-    for line, title in enumerate(top[: max(0, header.line - 1)], 1):
-        if title.strip(f" \n{_DELIMITERS}"):
-            yield line, Event("note", "skipped_title_row")
-    quoting, in_doubt = options.quoting, False
-    if quoting == "auto" and header.delimiter == "\t":
-        quoting, in_doubt = _tsv_quoting(source, header, top)
-    # Stray quotation marks join rows silently, and only where each line would also pass for a row.
-    all_fit, joined = quoting == "auto", False
-    one_column = len(header.names) == 1 and source.suffix != ".tsv"
-    # In a TSV, one properly quoted row does not prove that the others are quoted. A quoted header does.
-    doubt_each_row = (
-        options.quoting == "auto"
-        and header.delimiter == "\t"
-        and len(header.names) > 1
-        and not (header.line and '"' in top[header.line - 1])
-    )
-    text_places = [header.names.index(name) for name in fields_to_read(tuple(header.names), options)[0]]
-    has_lists = False
-    for line, raw, cells in _records(source, header, quoting):
-        if doubt_each_row and len(raw) > 1 and all(map(header.fits_unquoted, raw)):
-            in_doubt = True
-        all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
-        if one_column and all_fit and raw[0].startswith('"'):  # any line fits, so judge by the escapes
-            all_fit = '""' not in "".join(raw) and (len(raw) > 1 or "," not in raw[0])
-        if options.quoting == "auto" and quoting == "none" and '\\"' in raw[0]:  # perhaps from Spark
-            in_doubt = in_doubt or any(cell.startswith('"') for cell in raw[0].split("\t"))
-        if isinstance(cells, csv.Error):
-            yield line, _bad_row(f"not valid CSV ({cells})", raw, options)
-        elif header.names == _trimmed(cells):  # it comes again where files were joined
-            yield line, Event("note", "skipped_repeated_header")
-        elif header.fits(cells) and any(cell.strip() for cell in cells):
-            for place in text_places:
-                if cells[place].startswith("[") and _PRINTED_LIST.fullmatch(cells[place]):
-                    has_lists = True
-            # Of two columns with one name, the first counts.
-            yield line, dict(zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True))
-        elif any(cell.strip() for cell in cells):
-            problem = f"the header has {len(header.names)} cells, but this row has {len(cells)}"
-            yield line, _bad_row(problem, raw, options)
-    if in_doubt or (all_fit and joined):
-        yield WHOLE_FILE, Event("doubt", "quotation_marks")
-    if has_lists:
-        yield WHOLE_FILE, Event("doubt", "list_in_cell")
-
-
-def _bad_row(problem: str, raw: list[str], options: ReadOptions) -> Unreadable:
-    key = f"{options.setting}.quoting"
-    if any('\\"' in line for line in raw) and options.quoting != "backslash":
-        return Unreadable(f"{problem}. If backslashes escape the quotation marks, set {key} to backslash.")
-    return Unreadable(
+def _bad_row(line: int, problem: str, raw: list[str], settings: ReadSettings) -> BadRow:
+    key = f"{settings.key}.quoting"
+    if any('\\"' in line for line in raw) and settings.quoting != "backslash":
+        return BadRow(line, f"{problem}. If backslashes escape the quotation marks, set {key} to backslash.")
+    return BadRow(
+        line,
         f"{problem}. A cell with a delimiter or a line break in it needs quotation marks around it. "
-        f"If the file's quotation marks are only text, set {key} to none."
+        f"If the file's quotation marks are only text, set {key} to none.",
     )
 
 
 def _records(
     source: OpenFile, header: _Header, quoting: str
 ) -> Iterator[tuple[int, list[str], list[str] | csv.Error]]:
-    """Each row under the header: its first line's number, its lines, and its cells."""
+    """Yield each row under the header: its first line's number, its lines, and its cells."""
     raw: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -157,9 +165,12 @@ def _records(
 
 
 def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> tuple[str, bool]:
-    """Many TSV files have no quoting. The reading with fewer bad rows wins; also say if that is in doubt."""
+    """Choose a TSV's quoting, and say whether the choice is in doubt.
+
+    Many TSV files have no quoting, so both readings are tried, and the one with fewer bad rows wins.
+    """
     misfits, opens_quote = 0, False
-    with suppress(Unreadable):  # it is raised again when the rows get that far
+    with suppress(Unreadable):  # It is raised again when the rows get that far.
         for text in islice(_lines(source.parts()), header.line, None):
             misfits += not header.fits_unquoted(text)
             opens_quote = (
@@ -172,7 +183,7 @@ def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> tuple[str
         for line, raw, cells in _records(source, header, "double"):
             if isinstance(cells, csv.Error) or (raw[0].strip() and not header.fits(cells)):
                 faults += 1
-            elif not proved:  # only a writer that quotes doubles the marks inside a cell
+            elif not proved:  # Only a writer that quotes doubles the marks inside a cell.
                 proved = any(
                     '"' in cell and '"{}"'.format(cell.replace('"', '""')) in "".join(raw) for cell in cells
                 )
@@ -184,7 +195,7 @@ def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> tuple[str
     if faults == misfits and joined_at:
         raise Unreadable(
             "a quotation mark here may open a cell of several lines, or be part of the text. Set "
-            f"{source.options.setting}.quoting to double for the first, or to none for the second.",
+            f"{source.settings.key}.quoting to double for the first, or to none for the second.",
             joined_at,
         )
     return "none" if faults or not misfits else "double", False
@@ -204,33 +215,33 @@ def _lines(parts: Iterable[str]) -> Iterator[str]:
         yield rest
 
 
-def _header(top: list[str], options: ReadOptions) -> _Header:
-    marks = options.delimiter or _DELIMITERS
-    if names := list(options.header or ()):
+def _header(top: list[str], settings: ReadSettings) -> _Header:
+    """Take the header from the settings, or find it among the first lines."""
+    marks = settings.delimiter or _DELIMITERS
+    if names := list(settings.header or ()):
         first = [line for line in top if line.strip()]
         fitting = (mark for mark in marks if len(next(_lenient_rows(first, mark), [])) == len(names))
-        return _Header(0, options.delimiter or (next(fitting, ",") if names[1:] else _ONE_COLUMN), names)
-    header = _find_header(top[:_HEADER_SEARCH], options)
-    if header and (options.text_field or not _is_row(header, top, options)):
+        return _Header(0, settings.delimiter or (next(fitting, ",") if names[1:] else _ONE_COLUMN), names)
+    header = _find_header(top[:_HEADER_SEARCH], settings)
+    if header and (settings.text_field or not _is_row(header, top, settings)):
         return header
     widest: list[str] = max((_cells(line, mark) for line in top[:3] for mark in marks), key=len, default=[])
     problem = (
-        "no header was found, only a row that looks like one" if header else no_text_field(widest, options)
+        "no header was found, only a row that looks like one" if header else no_text_field(widest, settings)
     )
-    raise Unreadable(
-        f"{str(problem).removesuffix('.')}. If the file has no header, name its columns in "
-        f"{options.setting}.header, as in [id, text]." + " If it has, set `text_field`." * bool(header),
-        max(header.line, 1) if header else 1,
-    )
+    fix = f"If the file has no header, name its columns in {settings.key}.header, as in [id, text]."
+    if header:
+        fix += " If it has, set `text_field`."
+    raise Unreadable(f"{str(problem).removesuffix('.')}. {fix}", header.line if header else 1)
 
 
-def _is_row(header: _Header, top: list[str], options: ReadOptions) -> bool:
-    """Whether a supposed header, such as `1,text,Once`, is really a row.
+def _is_row(header: _Header, top: list[str], settings: ReadSettings) -> bool:
+    """Tell whether a supposed header, such as `1,text,Once`, is really a row.
 
     It is if the column under `text` holds only short labels, and either `text` is one of them or another
     cell of the line looks like a value.
     """
-    names, _ = fields_to_read(tuple(header.names), options)
+    names, _ = fields_to_read(header.names, settings)
     if not names or len(header.names) < 2:
         return False
     place = header.names.index(names[0])
@@ -239,25 +250,25 @@ def _is_row(header: _Header, top: list[str], options: ReadOptions) -> bool:
     ]
     below = [row[place].strip() for row in rows if len(row) > place]
     is_value = names[0] in below or any(map(_VALUE.fullmatch, header.names))
-    for name, *cells in zip(header.names, *filter(None, rows), strict=False):  # a1, above a2 and a3
+    for name, *cells in zip(header.names, *filter(None, rows), strict=False):  # As a1, above a2 and a3.
         is_value |= bool(cells and _DIGITS.search(name)) and all(
             _DIGITS.sub("0", cell.strip()) == _DIGITS.sub("0", name) for cell in cells
         )
     return is_value and all(re.fullmatch(r"[\w/-]{0,20}( [a-z]{1,12})?", cell, re.ASCII) for cell in below)
 
 
-def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:
-    """The first line that names a text field or a chat's fields. Whatever is above it is a title."""
+def _find_header(lines: list[str], settings: ReadSettings) -> _Header | None:
+    """Find the first line that names a text field or a chat's fields. Whatever is above it is a title."""
     found = []
     for number, line in enumerate(lines, 1):
-        delimiter = options.delimiter or max(
+        delimiter = settings.delimiter or max(
             _DELIMITERS, key=lambda mark: len(_cells(line, mark, trim=False))
         )
         names = _cells(line, delimiter)
-        if any(fields_to_read(tuple(names), options)):
-            if options.text_field is None and _is_under_header(lines[: number - 1], len(names)):
+        if any(fields_to_read(names, settings)):
+            if settings.text_field is None and _is_under_header(lines[: number - 1], len(names)):
                 break
-            alone = not options.delimiter and len(_cells(line, delimiter, trim=False)) == 1
+            alone = not settings.delimiter and len(_cells(line, delimiter, trim=False)) == 1
             padded = line.count(delimiter) == line.count(delimiter + " ") > 0
             found.append(_Header(number, _ONE_COLUMN if alone else delimiter, names, padded))
             if len(names) > 1:
@@ -269,7 +280,7 @@ def _find_header(lines: list[str], options: ReadOptions) -> _Header | None:
 
 
 def _is_under_header(above: list[str], width: int) -> bool:
-    """Whether a line above, up to the nearest empty row, looks like a header such as `id,type,story`."""
+    """Tell whether a line above, up to the nearest empty row, looks like a header such as `id,type,story`."""
     for delimiter in _DELIMITERS:
         rows = list(_lenient_rows(above, delimiter, skip_spaces=False))
         for cells in takewhile(any, reversed(rows)):

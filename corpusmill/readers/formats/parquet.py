@@ -1,4 +1,4 @@
-"""Parquet and Arrow files. Only the columns that may hold text are read, and plain text stays in Arrow."""
+"""Read parquet and Arrow files: only the columns that are needed, and plain text without leaving Arrow."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -17,21 +17,22 @@ from corpusmill.readers.files import (
     BLOCK_BYTES,
     MAX_DOCUMENT_BYTES,
     OpenFile,
-    ReadOptions,
-    Unreadable,
     check_expansion,
     damaged,
     size_of,
 )
 from corpusmill.readers.html import decoded_page
-from corpusmill.readers.rows import BlockEnd, NullFilled, Rows, Texts
+from corpusmill.readers.rows import BadRow, BlockEnd, Parsed, Rows, TextBlock
+from corpusmill.settings.inputs import ReadSettings
 
 _MAX_BATCH_ROWS = 8192
-_MAX_REPEATED_BYTES = 64 << 20  # what a batch may grow to if each row is its dictionary's longest value
-# In Thrift's compact form: the page's type, two sizes, perhaps a checksum, and twice the count of entries.
+_MAX_REPEATED_BYTES = 64 << 20  # A batch's size if each row were its dictionary's longest value.
+# A dictionary page starts, in Thrift's compact form, with its type, two sizes, perhaps a checksum, and twice
+# the count of its entries.
 _DICTIONARY_HEADER = re.compile(
     rb"\x15\x04(?:\x15[\x80-\xff]*[\0-\x7f]){2,3}[\x3c\x4c]\x15([\x80-\xff]*[\0-\x7f])"
 )
+_DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError)
 _TEXT_TYPES = {
     pa.string(),
     pa.large_string(),
@@ -43,7 +44,7 @@ _TEXT_TYPES = {
 
 
 class RowGroupBytes(NamedTuple):
-    """Where one row group keeps the columns that will be read."""
+    """The ranges of bytes in which one row group keeps the columns that will be read."""
 
     rows: int
     spans: list[tuple[int, int]]
@@ -51,21 +52,21 @@ class RowGroupBytes(NamedTuple):
 
 
 def parquet_rows(source: OpenFile) -> Rows:
+    """Read a parquet file, a row group at a time."""
     file, size = source.file, size_of(source.file)
     try:
         # With a buffer, a column comes page by page, so a huge row group takes little memory.
         parquet = pq.ParquetFile(file, pre_buffer=False, buffer_size=1 << 20, page_checksum_verification=True)
         fields = tuple(parquet.schema_arrow.names)
-        yield from _rows(
-            _row_groups(file, parquet, _columns(fields, source.options), size), fields, size, source.options
-        )
-    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        batches = _row_groups(file, parquet, fields_needed(fields, source.settings), size)
+        yield from _rows(batches, fields, size, source.settings)
+    except _DAMAGE as error:
         raise damaged("parquet", error) from None
 
 
 def arrow_rows(source: OpenFile) -> Rows:
-    """Arrow's file format (Feather), or the stream format that `save_to_disk` writes."""
-    file, options, size = source.file, source.options, size_of(source.file)
+    """Read Arrow's file format (Feather), or the stream format that `save_to_disk` writes."""
+    file, settings, size = source.file, source.settings, size_of(source.file)
     has_footer = file.read(6) == b"ARROW1"
     file.seek(0)
     try:
@@ -73,8 +74,8 @@ def arrow_rows(source: OpenFile) -> Rows:
         reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(file, options=serial)
         stored = map(reader.get_batch, range(reader.num_record_batches)) if has_footer else reader
         fields = tuple(reader.schema.names)
-        yield from _rows(_slices(stored, _columns(fields, options)), fields, size, options)
-    except (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError) as error:
+        yield from _rows(_slices(stored, fields_needed(fields, settings)), fields, size, settings)
+    except _DAMAGE as error:
         raise damaged("Arrow", error) from None
     # Arrow takes a stream that stops between two batches for a whole one.
     file.seek(max(0, size - 8))
@@ -82,13 +83,43 @@ def arrow_rows(source: OpenFile) -> Rows:
         raise damaged("Arrow", "it has no end marker")
 
 
-def _columns(fields: tuple[str, ...], options: ReadOptions) -> list[str]:
-    return list(dict.fromkeys(fields_needed(fields, options) + fields_of_columns(fields, options)))
+def plain_texts(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> TextBlock | None:
+    """Take the texts of a batch without leaving Arrow, if its best column alone decides every row."""
+    names, chat_like = fields_to_read(batch.schema.names, settings)
+    if (
+        chat_like
+        or settings.html
+        or len(set(names)) < len(names)
+        or batch.schema.field(names[0]).type not in _TEXT_TYPES
+    ):
+        return None
+    if len(settings.text_field or "") > len(names[0]):  # It names a field inside this one.
+        return None
+    try:
+        texts = batch[names[0]].cast(pa.large_string())
+        texts.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    if (pc.max(pc.binary_length(texts)).as_py() or 0) > MAX_DOCUMENT_BYTES:
+        return None
+    has_verdict = any(name.lower() in VERDICT_FIELDS for name in batch.schema.names)
+    if has_verdict and pc.match_substring_regex(texts, RENDERED_START).true_count:
+        return None
+    filled = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.binary_length(texts).cast(pa.bool_()))
+    rows = to_numpy(pc.indices_nonzero(filled)).astype(np.int64)
+    if len(rows) < len(batch):
+        if len(names) > 1:
+            return None
+        texts = texts.take(to_arrow(rows))
+    beside = fields_of_columns(batch.schema.names, settings)
+    fields = batch.select(beside).to_pylist() if beside else []
+    return TextBlock(texts, rows + first, len(batch) - len(rows), fields and [fields[row] for row in rows])
 
 
 def _row_groups(
     file: BinaryIO, parquet: pq.ParquetFile, columns: list[str], size: int
 ) -> Iterator[pa.RecordBatch]:
+    """Yield batches of bounded size, also where a dictionary stands for many copies of a long text."""
     leaves = [index for index, path in enumerate(parquet.reader.column_paths) if path[0] in columns]
     groups = [_bytes_of(parquet.metadata.row_group(index), leaves) for index in range(parquet.num_row_groups)]
     check_expansion(sum(group.unpacked for group in groups), size)
@@ -97,7 +128,7 @@ def _row_groups(
         file, metadata=parquet.metadata, read_dictionary=leaves, pre_buffer=False, buffer_size=1 << 20
     )
     for index, group in enumerate(groups):
-        if hasattr(file, "expect"):  # a file on the Hub downloads ahead
+        if hasattr(file, "expect"):  # A file on the Hub downloads ahead.
             file.expect(islice(groups, index, None))
         rows = _rows_per_batch(group.rows, group.unpacked)
         chunks = map(parquet.metadata.row_group(index).column, leaves)
@@ -117,7 +148,7 @@ def _bytes_of(group: pq.RowGroupMetaData, leaves: list[int]) -> RowGroupBytes:
 
 
 def _most_repeated_bytes(file: BinaryIO, chunk: pq.ColumnChunkMetaData) -> int:
-    """An upper bound on what a column's dictionary adds. Most texts are distinct, and then it is small."""
+    """Return an upper bound on what a column's dictionary adds. It is small if most texts are distinct."""
     if not any("DICTIONARY" in encoding for encoding in chunk.encodings):
         return 0
     file.seek(chunk.dictionary_page_offset or chunk.data_page_offset)
@@ -128,6 +159,7 @@ def _most_repeated_bytes(file: BinaryIO, chunk: pq.ColumnChunkMetaData) -> int:
 
 
 def _rows_per_batch(rows: int, size: int) -> int:
+    """Return how many of these rows fill about four blocks."""
     return max(1, min(_MAX_BATCH_ROWS, rows * 4 * BLOCK_BYTES // max(size, 1)))
 
 
@@ -136,7 +168,7 @@ def _rows_that_fit(batch: pa.RecordBatch) -> int:
 
 
 def _longest_entry(array: pa.Array) -> int:
-    """The bytes of the longest text in the array's dictionaries."""
+    """Return the size of the longest text in the array's dictionaries."""
     if isinstance(array, pa.DictionaryArray) and array.dictionary.type in _TEXT_TYPES:
         return pc.max(pc.binary_length(array.dictionary.cast(pa.large_binary()))).as_py() or 0
     if isinstance(array, pa.StructArray):
@@ -152,7 +184,7 @@ def _slices(stored: Iterable[pa.RecordBatch], columns: list[str]) -> Iterator[pa
 
 
 def _without_dictionaries(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Categorical columns as plain ones, a few rows at a time, so that their real size counts."""
+    """Decode categorical columns, a few rows at a time, so that their real size counts."""
     step = _rows_that_fit(batch)
     for start in range(0, len(batch), step):
         columns = [
@@ -162,59 +194,31 @@ def _without_dictionaries(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
         yield pa.RecordBatch.from_arrays(columns, batch.schema.names)
 
 
-def _rows(stored: Iterable[pa.RecordBatch], fields: tuple[str, ...], size: int, options: ReadOptions) -> Rows:
+def _rows(
+    stored: Iterable[pa.RecordBatch], fields: tuple[str, ...], size: int, settings: ReadSettings
+) -> Rows:
     first, unpacked = 1, 0
     for batch in chain.from_iterable(map(_without_dictionaries, stored)):
-        unpacked += batch.nbytes  # a dictionary can stand for far more than its size
+        unpacked += batch.nbytes  # A dictionary can stand for far more than its size.
         check_expansion(unpacked, size)
-        texts = plain_texts(batch, first, options)
-        yield from enumerate([texts] if texts else _python_rows(batch, options), first)
-        yield first, BlockEnd(fields)
+        texts = plain_texts(batch, first, settings)
+        yield from [texts] if texts else _python_rows(batch, first, settings)
+        yield BlockEnd(fields)
         first += len(batch)
 
 
-def plain_texts(batch: pa.RecordBatch, first: int, options: ReadOptions) -> Texts | None:
-    """The batch, if its best column alone decides every row."""
-    names, chat_like = fields_to_read(tuple(batch.schema.names), options)
-    if (
-        chat_like
-        or options.html
-        or len(set(names)) < len(names)
-        or batch.schema.field(names[0]).type not in _TEXT_TYPES
-    ):
-        return None
-    if len(options.text_field or "") > len(names[0]):  # it names a field inside this one
-        return None
+def _python_rows(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> list[Parsed | BadRow]:
+    """Convert a batch to dictionaries. If some text is not UTF-8, go row by row to find it."""
+    names, _ = fields_to_read(batch.schema.names, settings)
     try:
-        texts = batch[names[0]].cast(pa.large_string())
-        texts.validate(full=True)
-    except pa.ArrowInvalid:
-        return None
-    if (pc.max(pc.binary_length(texts)).as_py() or 0) > MAX_DOCUMENT_BYTES:
-        return None
-    has_verdict = any(name.lower() in VERDICT_FIELDS for name in batch.schema.names)
-    if has_verdict and pc.match_substring_regex(texts, RENDERED_START).true_count:
-        return None
-    filled = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.binary_length(texts).cast(pa.bool_()))
-    rows = to_numpy(pc.indices_nonzero(filled)).astype(np.int64)
-    if len(rows) < len(batch):
-        if len(names) > 1:
-            return None
-        texts = texts.take(to_arrow(rows))
-    beside = fields_of_columns(batch.schema.names, options)
-    fields = batch.select(beside).to_pylist() if beside else []
-    return Texts(texts, rows + first, len(batch) - len(rows), fields and [fields[row] for row in rows])
-
-
-def _python_rows(batch: pa.RecordBatch, options: ReadOptions) -> list[object]:
-    names, _ = fields_to_read(tuple(batch.schema.names), options)
-    try:
-        rows = list(map(NullFilled, batch.to_pylist()))
+        rows = batch.to_pylist()
         for name, row in product(names, rows):
             if isinstance(value := row[name], bytes):
-                row[name] = decoded_page(value, options.encoding) if options.html else value.decode()
+                row[name] = decoded_page(value, settings.encoding) if settings.html else value.decode()
     except UnicodeDecodeError as error:
         if len(batch) == 1:
-            return [Unreadable(f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Fix the row.")]
-        return [_python_rows(batch.slice(index, 1), options)[0] for index in range(len(batch))]
-    return list(rows)
+            return [BadRow(first, f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Fix the row.")]
+        return [
+            _python_rows(batch.slice(index, 1), first + index, settings)[0] for index in range(len(batch))
+        ]
+    return [Parsed(line, row, null_filled=True) for line, row in enumerate(rows, first)]

@@ -1,13 +1,17 @@
-"""Prose and source code: one document a file, unless a separator or a section length cuts it up."""
+"""Read text files and PDFs: one document a file, unless a separator or a section length cuts it up."""
 
+import logging
 import re
+import unicodedata
 from bisect import bisect_right
 from collections.abc import Callable, Generator, Iterable, Iterator
+from typing import Any
 
 from corpusmill.core.documents import WHOLE_FILE
-from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, ReadOptions, too_large
-from corpusmill.readers.rows import Event, Rows
+from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, damaged, size_of, too_large
+from corpusmill.readers.rows import Doubt, Dropped, Note, Prose, Rows
 from corpusmill.readers.secrets import secret_spans
+from corpusmill.settings.inputs import ReadSettings
 
 # Where a section may end, best first. Each pattern runs to the last such place.
 _SENTENCE_END = r"""[.!?\u037e…]["'”’»)]*\s|[।॥۔؟։።፧။។៕།᠃。｡！？．][”’」』）]? ?"""
@@ -16,62 +20,79 @@ _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 _END_MARKER = re.compile(
     r"<(?i:[|｜]?(?:end|im_end|eo[dst](?![a-z]))[\w▁]*[|｜]|eo[dst]|end_of_\w+|/s)>|\[EOS\]"
 )
+# Under another name, such as .py or .md, an end marker is probably only mentioned.
+_CORPUS_SUFFIXES = ("", ".txt", ".text", ".raw", ".tokens", ".dat")
+
+# Radicals that stand in for Chinese characters, ligatures such as "fi", and shaped Hebrew and Arabic.
+_GLYPHS = re.compile("[\u2e80-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]+")
+_NO_LETTER = re.compile("[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]|/(?:g|gid|cid|glyph|index)\\d+")
+_BROKEN_WORD = re.compile(r"\b([^\W\d_]+)([-\u2010\xad]) ?\n\n?([^\W\d_]+)")
+_SOFT_HYPHEN = "\xad"
+_PAGES_NAMED = 20
 
 
 def text_rows(source: OpenFile) -> Rows:
-    """Under a name such as .py or .md, a marker is probably only mentioned."""
-    watching = source.options.separator is None and source.suffix in (
-        "",
-        ".txt",
-        ".text",
-        ".raw",
-        ".tokens",
-        ".dat",
-    )
-    for line, row in prose_rows(source.parts, source.options):
-        if watching and isinstance(row, str) and _END_MARKER.search(row):
+    """Read a text file, and warn if it seems to hold many documents with markers between them."""
+    watching = source.settings.separator is None and source.suffix in _CORPUS_SUFFIXES
+    for row in prose_rows(source.parts, source.settings):
+        if watching and isinstance(row, Prose) and _END_MARKER.search(row.text):
             watching = False
-            yield WHOLE_FILE, Event("doubt", "end_markers")
-        yield line, row
+            yield Doubt("end_markers")
+        yield row
 
 
-def prose_rows(read: Callable[[], Iterable[str]], options: ReadOptions) -> Rows:
-    """`read` gives the text in parts, from its start each time."""
-    if options.separator is None and options.section_chars is None:
-        return iter([(WHOLE_FILE, _whole(read(), options))])
-    # Found first, since a cut could leave a key's body in a section without its first line.
-    return _sections(read(), secret_spans(read()) if options.drop_secrets else [], options)
+def pdf_rows(source: OpenFile) -> Rows:
+    """Read a PDF's text as its author typed it, without the typesetter's glyphs and hyphens."""
+    if not any(pages := _pdf_pages(source)):
+        yield Dropped("pdf_without_text")
+        return
+    if missing := [str(number) for number, page in enumerate(pages, 1) if not page]:
+        listed = missing if len(missing) <= _PAGES_NAMED else [*missing[:_PAGES_NAMED], "..."]
+        yield Note("pdf_with_unread_pages", detail=f"page {', '.join(listed)} of {len(pages)}")
+    text = _with_whole_words("\n\n".join(filter(None, pages)) + "\n")
+    yield from prose_rows(lambda: [text], source.settings)
 
 
-def _whole(parts: Iterable[str], options: ReadOptions) -> str:
+def prose_rows(read: Callable[[], Iterable[str]], settings: ReadSettings) -> Rows:
+    """Yield a text whole or in sections. Each call of `read` must give it in parts, from its start."""
+    if settings.separator is None and settings.section_chars is None:
+        yield Prose(WHOLE_FILE, _whole(read(), settings))
+    else:
+        # Secrets are found first, since a cut could leave a key's body in a section without its first line.
+        secrets = secret_spans(read()) if settings.secrets == "drop" else []
+        yield from _sections(read(), secrets, settings)
+
+
+def _whole(parts: Iterable[str], settings: ReadSettings) -> str:
     held, size = [], 0
     for part in parts:
         held.append(part)
         size += len(part.encode(errors="replace"))
         if size > MAX_DOCUMENT_BYTES:
-            key = options.setting
+            key = settings.key
             raise too_large(fix=f"Set {key}.separator or {key}.section_chars to cut it into documents.")
     return "".join(held)
 
 
-def _sections(parts: Iterable[str], secrets: list[tuple[int, int]], options: ReadOptions) -> Rows:
-    """Each section, less the blank lines around it, with the line where it starts."""
+def _sections(parts: Iterable[str], secrets: list[tuple[int, int]], settings: ReadSettings) -> Rows:
+    """Yield each section, less the blank lines around it, with the line where it starts."""
     line, offset = 1, 0
-    for section, separator in _cut(parts, options):
+    for section, separator in _cut(parts, settings):
         if len(section) > MAX_DOCUMENT_BYTES:
-            raise too_large(line, f"Check {options.setting}.separator, or set section_chars beside it.")
+            raise too_large(line, f"Check {settings.key}.separator, or set section_chars beside it.")
         start = _BLANK_LINES.match(section).end()  # type: ignore[union-attr]
         if text := section[start:].rstrip():
             after = bisect_right(secrets, offset, key=lambda span: span[1])
             is_secret = after < len(secrets) and secrets[after][0] < offset + len(section)
-            yield line + section.count("\n", 0, start), Event("drop", "secret") if is_secret else text
+            first = line + section.count("\n", 0, start)
+            yield Dropped("secret", first) if is_secret else Prose(first, text)
         offset += len(section) + len(separator)
         line += section.count("\n") + separator.count("\n")
 
 
-def _cut(parts: Iterable[str], options: ReadOptions) -> Iterator[tuple[str, str]]:
-    """Each section, and the separator that followed it. The cuts don't depend on the parts' bounds."""
-    separator, length = re.sub(r"\r\n?", "\n", options.separator or ""), options.section_chars
+def _cut(parts: Iterable[str], settings: ReadSettings) -> Iterator[tuple[str, str]]:
+    """Yield each section with the separator after it. The cuts don't depend on where the parts end."""
+    separator, length = re.sub(r"\r\n?", "\n", settings.separator or ""), settings.section_chars
     rest = ""
     for part in parts:
         *ended, rest = (rest + part).split(separator) if separator else [rest + part]
@@ -93,3 +114,54 @@ def _leading_sections(text: str, length: int | None, margin: int) -> Generator[t
         yield text[start:end], ""
         start = end
     return text[start:]
+
+
+def _pdf_pages(source: OpenFile) -> list[str]:
+    import pypdf
+
+    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It reports each harmless quirk.
+    source.file.seek(max(0, size_of(source.file) - 4096))
+    if b"%%EOF" not in source.file.read():
+        raise damaged("PDF", "it has no end marker")
+    pages, size = [], 0
+    try:
+        for page in pypdf.PdfReader(source.file).pages:
+            pages.append(_page_text(page))
+            if (size := size + len(pages[-1])) > MAX_DOCUMENT_BYTES:
+                break
+    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
+        raise Unreadable("this PDF is encrypted. Save a copy without a password.") from None
+    except Exception as error:  # A damaged file can make pypdf raise nearly anything.
+        raise damaged("PDF", error) from None
+    if size > MAX_DOCUMENT_BYTES:
+        raise too_large()
+    return pages
+
+
+def _page_text(page: Any) -> str:
+    """Return a page's text, or nothing if most of it is numbers of glyphs that have no map to Unicode."""
+    unmapped = []
+
+    def visit(text: str, _matrix: Any, _text_matrix: Any, font: Any, _size: Any) -> None:
+        if font and "/ToUnicode" not in font and str(font.get("/Encoding")).startswith("/Identity"):
+            unmapped.append(text)
+
+    text = page.extract_text(visitor_text=visit)
+    if 2 * max(sum(map(len, unmapped)), sum(map(len, _NO_LETTER.findall(text)))) > len(text):
+        return ""
+    text = _GLYPHS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
+    return re.sub(r"\r\n?", "\n", text).strip()
+
+
+def _with_whole_words(text: str) -> str:
+    """Join the words that a line's end broke. A hyphen stays before a capital, or if it is used elsewhere."""
+    compounds = set(re.findall(r"\b(?=(\w+-\w+))", text.lower()))
+
+    def joined(found: re.Match[str]) -> str:
+        first, hyphen, second = found.groups()
+        is_compound = f"{first}-{second}".lower() in compounds or (
+            second[0].isupper() and not first.isupper()
+        )
+        return first + hyphen + second if is_compound and hyphen != _SOFT_HYPHEN else first + second
+
+    return _BROKEN_WORD.sub(joined, text)

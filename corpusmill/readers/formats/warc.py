@@ -1,4 +1,4 @@
-"""WARC and WET files, one document a page, and single HTML files. A record's number stands for its line."""
+"""Read web pages, from WARC and WET files and from single HTML files."""
 
 import io
 from collections.abc import Iterator
@@ -7,15 +7,15 @@ from typing import Any
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.readers.files import OpenFile, Unreadable, damaged, unpacked_blocks
-from corpusmill.readers.html import MAX_PAGE_BYTES, PAGE_TYPES, Page
-from corpusmill.readers.rows import Event, Record, Rows
+from corpusmill.readers.html import MAX_PAGE_BYTES, PAGE_TYPES
+from corpusmill.readers.rows import Dropped, Html, Note, Rows, WebPage
 
 _SKIP_BYTES = 1 << 20
 _WITH_CONTENT = ("response", "resource", "conversion")
 
 
 class _Blocks(io.RawIOBase):
-    """Blocks as a file. It keeps their fault, which fastwarc would turn into one of its own."""
+    """A file over blocks of bytes. It keeps their fault, which fastwarc would turn into one of its own."""
 
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self.blocks, self.block, self.position = blocks, io.BytesIO(), 0
@@ -36,6 +36,7 @@ class _Blocks(io.RawIOBase):
 
 
 def warc_rows(source: OpenFile) -> Rows:
+    """Yield a row for each record, whose number stands for its line."""
     from fastwarc.warc import ArchiveIterator
 
     stream: Any = _Blocks(unpacked_blocks(source.file))
@@ -44,16 +45,16 @@ def warc_rows(source: OpenFile) -> Rows:
         try:
             if (record := next(records, None)) is None:
                 break
-            row = _row(record)
+            row = _row(record, number)
         except (OSError, EOFError, ValueError) as error:
             raise stream.fault or Unreadable(str(damaged("WARC", error)), number) from None
-        yield number, row
+        yield row
     if stream.fault:
         raise stream.fault
 
 
-def _row(record: Any) -> Record | Event:
-    """fastwarc takes a cut-off record for a whole one, so every record is read to its declared end."""
+def _row(record: Any, number: int) -> WebPage | Dropped | Note:
+    """Read a record to its declared end, since fastwarc takes one that is cut off for a whole one."""
     headers, length = record.headers, record.content_length
     if not (headers.get("Content-Length") or "").isdecimal():
         raise EOFError("a record's header is incomplete, or its lines don't end in CRLF")
@@ -64,24 +65,24 @@ def _row(record: Any) -> Record | Event:
     if len(body) + sum(map(len, iter(lambda: record.reader.read(_SKIP_BYTES), b""))) < length:
         raise EOFError("its last record is shorter than declared")
     if kind not in _WITH_CONTENT:
-        return Event("note", "skipped_record")
+        return Note("skipped_record", number)
     if not is_wanted or length > MAX_PAGE_BYTES:
-        return Event("drop", "page_too_large" if is_wanted else "not_a_page")
+        return Dropped("page_too_large" if is_wanted else "not_a_page", number)
     fields = {
         **headers.to_dict(),
-        "url": headers.get("WARC-Target-URI", "").strip("<>") or None,  # wget writes the brackets
+        "url": headers.get("WARC-Target-URI", "").strip("<>") or None,  # wget writes the brackets.
         "date": headers.get("WARC-Date"),
     }
     if is_text:
-        return Record(body.decode(errors="replace").replace("\r\n", "\n"), fields)
-    return Record(Page(body, is_response=record.is_http, media_type=media), fields)
+        return WebPage(number, body.decode(errors="replace").replace("\r\n", "\n"), fields)
+    return WebPage(number, Html(body, is_response=record.is_http, media_type=media), fields)
 
 
 def html_rows(source: OpenFile) -> Rows:
-    """A page may declare its own encoding, so it travels as bytes unless a mark or a setting names one."""
+    """Yield an HTML file. It may declare its encoding, so it stays bytes unless the encoding is known."""
     content = b""
     for block in source.blocks():
         if len(content := content + block) > MAX_PAGE_BYTES:
-            yield WHOLE_FILE, Event("drop", "page_too_large")
+            yield Dropped("page_too_large")
             return
-    yield WHOLE_FILE, Record(Page(content if source.encoding == "utf-8" else content.decode()), {})
+    yield WebPage(WHOLE_FILE, Html(content if source.encoding == "utf-8" else content.decode()), {})
