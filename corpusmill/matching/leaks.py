@@ -8,7 +8,7 @@ benchmarks        a document that shares one n-gram           ReferenceIndex   c
 scored text       the lines that share a 13-gram, or all      LeakCheck        evaluate/
                   of a near copy
 the test split    a window that equals one of it, or shares   NgramIndex       artifacts/windows.py
-                  over `max_test_overlap` of its 13-grams
+                  `max_test_overlap` of its 13-grams or more
 shards' val       a later document with the same ids          its digest       artifacts/shards.py
 chats' splits     nothing: equal chats, or equal prompts      its hash         artifacts/chat_sets.py
                   with `split_by`, fall on one side
