@@ -10,8 +10,7 @@ LOWEST_TESTS := tests/pipeline/test_everything.py::test_bytes_move_only_with_a_r
 .PHONY: repro test quick test-lowest lint bench
 
 repro: .venv/.installed
-	$(RUN) python -m corpusmill sync
-	$(RUN) dvc repro
+	$(RUN) python -m corpusmill build
 
 test: lint .venv-s3/.installed
 	$(RUN) pytest --numprocesses auto --maxprocesses 4 --dist worksteal

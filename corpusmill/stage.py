@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from corpusmill.core import layout
-from corpusmill.core.errors import CorpusmillError, run_for_user
+from corpusmill.core.errors import CorpusmillError, explain_failed_imports, run_for_user
 from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json, write_receipts
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import revisions
@@ -29,6 +29,9 @@ Settings = TypeVar("Settings")
 
 _LOCKS = Path(".dvc/tmp/corpusmill")
 _LONGEST_NAME = 200  # of a lock file, which leaves room for a suffix within a file system's 255
+
+# A script imports its steps before it calls `run_stage`, and a step may import an optional library.
+explain_failed_imports("This stage")
 
 
 def run_stage(main: Callable[..., None]) -> None:
@@ -67,13 +70,6 @@ def present(settings: Settings | None, key: str) -> Settings:
     if settings is None:
         raise CorpusmillError(f"params.yaml has no `{key}` section. Add it, or run `corpusmill sync`.")
     return settings
-
-
-def entry(section: Mapping[str, Settings], key: str, name: str) -> Settings:
-    """The settings of one `foreach` stage."""
-    if name not in section:
-        raise CorpusmillError(f"params.yaml: {key} has no entry {name!r}. It has: {', '.join(section)}.")
-    return section[name]
 
 
 def write_metrics(metrics: Mapping[str, Any], stage: str, name: str | None = None) -> None:

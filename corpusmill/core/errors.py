@@ -10,6 +10,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from types import TracebackType
 
 # The libraries of each extra, as pyproject.toml lists them.
 EXTRAS = {
@@ -93,6 +94,19 @@ def naming_extras(subject: str) -> Iterator[None]:
         if isinstance(error, MissingExtraError) or not (extra := missing_extra(error)):
             raise
         raise MissingExtraError(needs_extras(subject, [extra]), name=error.name) from None
+
+
+def explain_failed_imports(subject: str) -> None:
+    """Show advice in place of a traceback, if the failed import of an optional library ends the program."""
+    usual = sys.excepthook
+
+    def show(kind: type[BaseException], error: BaseException, traceback: TracebackType | None) -> None:
+        if isinstance(error, ModuleNotFoundError) and (extra := missing_extra(error)):
+            print(f"error: {needs_extras(subject, [extra])}", file=sys.stderr)
+        else:
+            usual(kind, error, traceback)
+
+    sys.excepthook = show
 
 
 def missing_extra(error: ModuleNotFoundError) -> str | None:

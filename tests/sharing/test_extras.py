@@ -108,3 +108,9 @@ def test_a_new_project_pins_what_is_installed_and_only_the_extras_that_it_uses(m
 )
 def test_a_stage_that_the_settings_lack_is_refused(command, message):
     assert run_module(Path(), *command, check=False).stderr.startswith(f"error: {message}")
+
+
+def test_a_script_whose_own_import_fails_names_the_extra():
+    Path("mine.py").write_text("import sys, corpusmill.stage\nsys.modules['torch'] = None\nimport torch")
+    result = run_module(Path(), "mine", check=False)
+    assert result.returncode and result.stderr.startswith("error: This stage needs the extra `torch`.")
