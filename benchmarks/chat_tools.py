@@ -15,7 +15,8 @@ from huggingface_hub import snapshot_download
 
 from benchmarks.harness import agree, peer, project, report, stage, total
 from benchmarks.inputs import Inputs
-from corpusmill.chat.cleaning import chats_in, records_of
+from corpusmill.chat.chat import chats_of
+from corpusmill.chat.cleaning import chats_in
 from corpusmill.chat.forms import Conversation, Form, in_form
 from corpusmill.core.files import atomic_file, atomic_folder
 from corpusmill.core.snapshots import open_snapshot
@@ -74,9 +75,9 @@ def _chats(inputs: Inputs, wanted: int) -> Path:
         seed = project(inputs.work / "seed-chats", {"sources.local.chats": {"path": str(inputs.chats)}})
         stage(seed, "ingest", "chats")
         pieces = open_snapshot(seed / "data/raw/chats").pieces
-        records = [one for piece in pieces for one in records_of(chats_in(piece.read())[0]) if one["turns"]]
+        records = [one for piece in pieces for one in chats_of(chats_in(piece.read())[0]) if one["turns"]]
         records = [record for record in records if "tools" in record] or records
-        chats = [in_form(record["turns"], record, {}, Form(0)) for record in records]
+        chats = [in_form(record, {}, Form(0)) for record in records]
         with atomic_file(path) as file:
             file.writelines(islice(_lines(chats), wanted))
     return path

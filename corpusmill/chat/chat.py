@@ -11,20 +11,19 @@ import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, NotRequired, TypeAlias, TypedDict
+from typing import Any, NotRequired, TypeAlias, TypedDict, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow, to_numpy
+from corpusmill.core.arrays import Flags, Ids, as_text_array, offsets_of, to_arrow, to_flags, to_numpy
 from corpusmill.core.documents import CHAT, TURNS, Turn
 
 ROLES = ("system", "user", "assistant", "tool")
 
 Message: TypeAlias = dict[str, Any]  # in OpenAI's form
-Flags: TypeAlias = NDArray[np.bool_]
+_Entry = TypeVar("_Entry", Turn, Message)
 
 # The closing quotes are optional. Otherwise an unclosed string would be scanned again from each escape.
 _STRING = r"""'(?:[^'\\]|\\.)*+'?|"(?:[^"\\]|\\.)*+"?"""
@@ -83,6 +82,11 @@ def answer_indices(messages: Sequence[Turn | Message]) -> list[int]:
     return [index for index, message in enumerate(messages) if message["role"] == "assistant"]
 
 
+def split_system(messages: list[_Entry]) -> tuple[_Entry | None, list[_Entry]]:
+    """Return the system's turn or message, if the chat opens with one, and the rest."""
+    return (messages[0], messages[1:]) if messages[0]["role"] == "system" else (None, messages)
+
+
 def map_chat_texts(cell: str, change: Callable[[str], str]) -> str:
     """Apply `change` to each text in a `chat` cell, and to the digits of each whole number."""
 
@@ -108,14 +112,9 @@ def turn_offsets(chats: pa.Array) -> Ids:
     return offsets_of(np.bincount(to_numpy(pc.list_parent_indices(chats)), minlength=len(chats)))
 
 
-def as_flags(booleans: pa.Array) -> Flags:
-    """Convert Arrow's booleans, which are bits, to NumPy's."""
-    return to_numpy(booleans.cast(pa.uint8())).astype(bool)
-
-
 def has_role(turns: pa.Array, role: str) -> Flags:
     """Tell for each of the flattened turns whether it has this role."""
-    return as_flags(pc.equal(turns.field("role"), as_text_array([role])[0]))
+    return to_flags(pc.equal(turns.field("role"), as_text_array([role])[0]))
 
 
 def seen_in_chat(found: Flags, offsets: Ids) -> Flags:

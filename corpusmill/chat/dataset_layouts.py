@@ -1,4 +1,9 @@
-"""Rewrite the layouts of single public datasets as the common ones."""
+"""Rewrite the layouts of single public datasets as the common ones: `messages`, or a prompt and its answers.
+
+A layout is known by its fields, not by the dataset's name, so copies and local files of it work too. Open
+Assistant's trees of replies become their best path. Where a tree is spread over rows, one message in each,
+those rows wait in memory until the source ends.
+"""
 
 import json
 import math
@@ -19,33 +24,46 @@ from corpusmill.chat.chat import (
     lowered,
     text_of_turns,
 )
-from corpusmill.chat.messages import standard_tools, with_schema
+from corpusmill.chat.messages import standard_tools
 from corpusmill.core.arrays import as_text_array, to_arrow
 from corpusmill.core.documents import CHAT, TURNS, Tally, Turn, chat_values, join_documents, with_chat
 
-# MERGED Layouts of single public sets, rewritten as the common ones: `messages`, or a prompt with its
-# answers.
-
-GEMINI_SYSTEM_FIELDS = ("systeminstruction", "system_instruction")
+_GEMINI_SYSTEM_FIELDS = ("systeminstruction", "system_instruction")
 # A row or a table with all the fields of one entry may have such a layout.
 LAYOUT_FIELDS = (
     {"input", "preferred_output", "non_preferred_output"},
     {"chat", "system"},
     {"query", "answers", "tools"},
-    *({"contents", other} for other in ("tools", *GEMINI_SYSTEM_FIELDS)),
+    *({"contents", other} for other in ("tools", *_GEMINI_SYSTEM_FIELDS)),
 )
 
 _FIRST_SPEAKER = re.compile(r"\s*(Human|User|System):")
+# Speakers follow a blank line, or in some copies of hh-rlhf a single line break.
 _SPEAKERS = [
     re.compile(rf"(?:\A|(?:\r?\n){{{breaks}}})(Human|User|System|Assistant): ?") for breaks in (2, 1)
 ]
 _GLAIVE_SPEAKER = re.compile(r"(?:\A|\n)(USER|ASSISTANT|FUNCTION RESPONSE):")
 _GLAIVE_CALL = re.compile(r"""\{\s*+"name":\s*+"([^"]++)",\s*+"arguments":\s*+'(.*)'\s*+\}""", re.DOTALL)
 _SPACE = re.compile(r"[\s,]*")
+_SCHEMA_TYPES = {
+    **{"str": "string", "int": "integer", "float": "number", "bool": "boolean", "dict": "object"},
+    **dict.fromkeys(("list", "tuple", "set"), "array"),
+    **{name: name for name in ("string", "integer", "number", "boolean", "object", "array")},
+}
+
+# A node is one message of an Open Assistant tree.
+NODE_FIELDS = ("message_id", "parent_id", "message_tree_id", "text", "role", "replies")
+JUDGING_FIELDS = ("rank", "deleted", "review_result")
+
+_ROLES = {"prompter": "user", "user": "user", "assistant": "assistant"}
+_WAITING = '{"waiting":'  # starts the `chat` of a message that `join_trees` has yet to place
+_CHATS_A_TABLE = 2000
+
+Node = dict[str, Any]
 
 
 def common_layout(row: dict[str, Any]) -> dict[str, Any]:
-    """`row` has lower-case field names. It comes back as it is, unless it has one of these layouts."""
+    """Rewrite a row with lower-case field names. Without one of these layouts, return the same row."""
     if "preferred_output" in row:
         return _openai_preference(row)
     if "chosen" in row:
@@ -56,12 +74,12 @@ def common_layout(row: dict[str, Any]) -> dict[str, Any]:
         return _xlam(row)
     contents = from_string(row.get("contents"))
     if isinstance(contents, list) and contents and isinstance(contents[0], dict) and "parts" in contents[0]:
-        return {"messages": contents, "system": first_filled(row, GEMINI_SYSTEM_FIELDS)} | row
+        return {"messages": contents, "system": first_filled(row, _GEMINI_SYSTEM_FIELDS)} | row
     return row
 
 
 def named_layout(row: dict[str, Any], fields: Mapping[str, str | None]) -> dict[str, Any] | None:
-    """The layout that `chat_fields` describes, or None if the row lacks one of its two main fields."""
+    """Read the layout that `chat_fields` describes. Return None if the row lacks a main field of it."""
     values = {str(key).strip().lower(): value for key, value in row.items()}
     names = {role: name.strip().lower() for role, name in fields.items() if name}
     if names["user"] not in values or names["assistant"] not in values:
@@ -83,7 +101,7 @@ def _openai_preference(row: dict[str, Any]) -> dict[str, Any]:
 
 
 def _transcripts(row: dict[str, Any]) -> dict[str, Any]:
-    """hh-rlhf has each whole chat in one string. Copies of it put the part that both share in `prompt`."""
+    """Split hh-rlhf's chats, each of which is one string. Some copies put the shared part in `prompt`."""
     row = row | {name: turns for name in ("chosen", "rejected") if (turns := _transcript(row.get(name)))}
     asked = _transcript(row.get("prompt"))
     if not asked or asked[-1]["role"] != "Assistant" or asked[-1]["content"].strip():
@@ -97,7 +115,7 @@ def _transcript(text: Any) -> list[Message]:
         for speaker in _SPEAKERS:
             _, *parts = speaker.split(text.lstrip())
             if "Assistant" in parts[::2]:
-                return [{"role": r, "content": said} for r, said in zip(parts[::2], parts[1::2], strict=True)]
+                return [{"role": r, "content": body} for r, body in zip(parts[::2], parts[1::2], strict=True)]
     return []
 
 
@@ -107,15 +125,15 @@ def _glaive(row: dict[str, Any]) -> dict[str, Any]:
     for speaker, text in zip(parts[::2], parts[1::2], strict=True):
         role = "tool" if speaker == "FUNCTION RESPONSE" else speaker.lower()
         text = text.strip().removesuffix("<|endoftext|>").strip()
-        said, *calls = text.split("<functioncall>") if role == "assistant" else [text]
+        body, *calls = text.split("<functioncall>") if role == "assistant" else [text]
         called = {"tool_calls": [_glaive_call(call.strip()) for call in calls]} if calls else {}
-        messages.append({"role": role, "content": said.strip(), **called})
+        messages.append({"role": role, "content": body.strip(), **called})
     system, tools = _glaive_system(str(row.get("system", "")).strip().removeprefix("SYSTEM:"))
     return {"messages": messages, "system": system, "functions": tools}
 
 
 def _glaive_call(text: str) -> Any:
-    """Its arguments are JSON between single quotes, and may hold an apostrophe."""
+    """Parse a call whose arguments are JSON between single quotes, and may hold an apostrophe."""
     if not (found := _GLAIVE_CALL.fullmatch(text)):
         return from_string(text)
     for written in (found[2], found[2].replace("\\'", "'")):
@@ -125,7 +143,7 @@ def _glaive_call(text: str) -> Any:
 
 
 def _glaive_system(text: str) -> tuple[str, list[Any]]:
-    """The prompt, and the JSON definitions that follow it."""
+    """Split a system text into the prompt and the JSON definitions that follow it."""
     start = position = text.find("{")
     tools, decoder = [], json.JSONDecoder()
     while start >= 0 and text.startswith("{", position):
@@ -145,36 +163,40 @@ def _xlam(row: dict[str, Any]) -> dict[str, Any]:
         {"role": "user", "content": row["query"]},
         {"role": "assistant", "tool_calls": row["answers"]},
     ]
-    tools = [with_schema(tool) for tool in as_list(from_string(row["tools"] or []))]
+    tools = [_with_schema(tool) for tool in as_list(from_string(row["tools"] or []))]
     return {"messages": messages} | row | {"tools": standard_tools(tools)}
 
 
-# MERGED Open Assistant's trees of ranked replies, whole in a row or one message a row. Each gives its best
-# path.
-
-NODE_FIELDS = ("message_id", "parent_id", "message_tree_id", "text", "role", "replies")
-JUDGING_FIELDS = ("rank", "deleted", "review_result")
-
-_ROLES = {"prompter": "user", "user": "user", "assistant": "assistant"}
-_WAITING = '{"waiting":'  # starts the `chat` of a message that `join_trees` has yet to place
-_CHATS_A_TABLE = 2000
-
-Node = dict[str, Any]
+def _with_schema(tool: Any) -> Any:
+    """Turn xLAM's Python types, such as `List[int], optional`, into JSON Schema."""
+    parameters = tool.get("parameters") if isinstance(tool, dict) else None
+    if not isinstance(parameters, dict) or not all(isinstance(one, dict) for one in parameters.values()):
+        return tool
+    properties, required = {}, []
+    for name, parameter in parameters.items():
+        words = re.findall(r"\w+", str(parameter.get("type", "")).lower())
+        types = [_SCHEMA_TYPES[word] for word in words if word in _SCHEMA_TYPES] or ["string"]
+        items = {"items": {"type": types[1]}} if types[0] == "array" and len(types) > 1 else {}
+        properties[name] = parameter | {"type": types[0]} | items
+        if "optional" not in words and "default" not in parameter:
+            required.append(name)
+    return tool | {"parameters": {"type": "object", "properties": properties, "required": required}}
 
 
 def may_be_node(names: set[str]) -> bool:
+    """Tell whether a row with these lower-case field names may be a message of a tree."""
     return {"message_id", "role", "text"} <= names and not names.isdisjoint(("message_tree_id", "replies"))
 
 
 def root_of(row: dict[str, Any]) -> Node | None:
-    """The first message of a row that holds a whole tree."""
+    """Return the first message of a row that holds a whole tree, and else None."""
     if "message_tree_id" in row and isinstance(root := from_string(row.get("prompt")), dict):
         return root
     return row if "replies" in row and "message_id" in row and "role" in row else None
 
 
 def waiting_cell(row: dict[str, Any]) -> str:
-    """The `chat` of a row that is one message. It lasts until `join_trees`."""
+    """Make the `chat` cell of a row that is one message of a tree. It lasts until `join_trees`."""
     _role(row)
     fields = {name: row.get(name) for name in ("message_id", "parent_id", "role", *JUDGING_FIELDS)}
     fields = {name: str(value) for name, value in fields.items() if value is not None}
@@ -182,7 +204,7 @@ def waiting_cell(row: dict[str, Any]) -> str:
 
 
 def best_path(root: Node) -> list[Turn]:
-    """From the root, the best usable reply each time, up to the last answer."""
+    """Follow the best usable reply from the root each time, up to the last answer."""
     node: Node | None = lowered(root)
     if not _is_usable(node or {}):
         raise UnusableChat("deleted_or_failed")
@@ -199,6 +221,7 @@ def best_path(root: Node) -> list[Turn]:
 
 
 def size_of_tree(root: Node) -> int:
+    """Count the messages of a tree."""
     nodes = [lowered(root)]
     for node in nodes:
         nodes += _replies(node)
@@ -224,7 +247,7 @@ def join_trees(tables: Iterable[pa.Table], tally: Tally) -> Generator[pa.Table, 
         if not held:
             return
         messages = join_documents(held).combine_chunks()
-        chats = _chats_of(messages, tally)
+        chats = _assemble_trees(messages, tally)
         for start in range(0, len(chats), _CHATS_A_TABLE):
             rows, turns = zip(*chats[start : start + _CHATS_A_TABLE], strict=True)
             table = with_chat(messages.take(to_arrow(np.array(rows))), [])
@@ -236,8 +259,8 @@ def join_trees(tables: Iterable[pa.Table], tally: Tally) -> Generator[pa.Table, 
         raise
 
 
-def _chats_of(messages: pa.Table, tally: Tally) -> list[tuple[int, list[Turn]]]:
-    """Each tree's first row and its turns. Every other row is counted."""
+def _assemble_trees(messages: pa.Table, tally: Tally) -> list[tuple[int, list[Turn]]]:
+    """Return each tree's first row and its turns, and count every other row as dropped."""
     nodes: dict[str, Node] = {}
     for row, (cell, text) in enumerate(zip(chat_values(messages), messages["text"].to_pylist(), strict=True)):
         node = json.loads(cell or "")["waiting"] | {"text": text, "row": row, "replies": []}
@@ -277,15 +300,15 @@ def _replies(node: Node) -> list[Node]:
 
 
 def _is_usable(node: Node) -> bool:
-    """In a CSV file, each value is text."""
+    """Tell whether a message has text and passed review. From a CSV file, each value is a string."""
     is_deleted = str(node.get("deleted")).lower() in ("true", "1")
     has_failed = str(node.get("review_result")).lower() in ("false", "0")
     return isinstance(node.get("text"), str) and bool(node["text"].strip()) and not (is_deleted or has_failed)
 
 
 def _rank(node: Node) -> float:
-    """0 is the best, and an unranked reply comes last."""
+    """Return a reply's rank: 0 is the best, and an unranked reply comes last."""
     try:
-        return min(math.inf, float(node["rank"]))
+        return min(math.inf, float(node["rank"]))  # this also turns NaN into infinity
     except (KeyError, TypeError, ValueError, OverflowError):
         return math.inf

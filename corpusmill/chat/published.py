@@ -1,11 +1,13 @@
-"""A tokenizer's own chat template: a chat gets the text of `apply_chat_template`, or a reason why not.
+"""Render chats with a tokenizer's own template, exactly as `apply_chat_template` does or not at all.
 
-Nothing here knows a template by name. Each chat is rendered as it is and again with tags, which show
-that every turn was written, and where.
+Nothing here knows a template by name, so a new model needs no new code. In return nothing can be assumed:
+a template may leave out a turn, repeat it or rewrite it. Each chat is therefore rendered as it is and again
+with tags (see answers.py), and is dropped unless all of it was written and its answers can be found.
 """
 
 import json
 import re
+import secrets
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -15,280 +17,365 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.chat import jinja
-from corpusmill.chat.answers import Answers, Dialect, Memory, Span, Unwritable
-from corpusmill.chat.chat import Message, UnusableChat, as_json
+from corpusmill.chat.answers import (
+    DAMAGED_TAG,
+    AnswerFinder,
+    TaggedChat,
+    TemplateCache,
+    render_tagged,
+    tag_text,
+)
+from corpusmill.chat.chat import Chat, Message, UnusableChat, answer_indices, as_json, chats_of
 from corpusmill.chat.forms import (
     Conversation,
     Form,
-    Seen,
-    Tagged,
     conversation_of,
     forms_for,
     has_bare_tools,
+    has_text_parts,
     in_form,
-    is_parts,
 )
-from corpusmill.chat.layouts import read_chat
-from corpusmill.chat.messages import SYSTEM_ARGS
-from corpusmill.chat.templates import Rendered
-from corpusmill.core.arrays import as_text_array, to_numpy
-from corpusmill.core.documents import Turn
-
-# In an answer these are its reasoning and its calls, and so no typed markers.
-_OWN_TAGS = re.compile(
-    r"\A(\s*<think>)(.*?)(</think>)|(<tool_call>)((?:(?!<tool_call>).)*?)(</tool_call>)", re.S
+from corpusmill.chat.jinja import (
+    JinjaTemplate,
+    TemplateFailure,
+    apply_reference,
+    reference_for,
+    token_variables,
 )
+from corpusmill.chat.rendering import TRIAL_TURNS, Markers, Rendered, Template, templates_of
+from corpusmill.chat.templates import SYSTEM_ARGS
+from corpusmill.core.arrays import Ragged, as_text_array, to_arrow, to_numpy
+from corpusmill.core.documents import CHAT
+from corpusmill.core.errors import CorpusmillError, first_line, warn
+
+# This goes inside each marker that is typed in a chat, until the template's own markers have been found.
+_ESCAPE = secrets.token_hex(8)
+# An answer's own reasoning and calls: the opening tag, the body and the closing tag of either.
+_OWN_BLOCKS = re.compile(
+    r"\A(\s*<think>)(.*?)(</think>)|(<tool_call>)((?:(?!<tool_call>).)*?)(</tool_call>)", re.DOTALL
+)
+_CONTENTS_SEARCHED = 8  # of a chat, for Python's notation. Searching for all would take quadratic time
+
+_TRIAL_TOOL = {"name": "now", "description": "The time.", "parameters": {"type": "object", "properties": {}}}
+_TRIAL_CALL: Chat = {
+    "turns": TRIAL_TURNS,
+    "messages": [
+        {"role": "user", "content": "When?"},
+        {
+            "role": "assistant",
+            "tool_calls": [{"type": "function", "function": {"name": "now", "arguments": {}}}],
+        },
+    ],
+    "tools": [{"type": "function", "function": _TRIAL_TOOL}],
+}
 
 
-class Written(NamedTuple):
+class _RenderedChat(NamedTuple):
     text: str  # with aliases for markers
-    markers: int
-    answers: list[tuple[int, str, int]]  # the markers before each, its header, and its end marker
+    marker_count: int
+    answers: list[tuple[int, str, int]]  # the count of markers before each, its header, and its end marker
     notes: set[str]
-    form: Form = Form(0)
+    form: Form
 
 
 @dataclass(frozen=True)
-class OwnTemplate:
-    dialects: Mapping[str, Dialect]  # `default`, and perhaps `tool_use`
+class PublishedTemplate:
+    """The chat template that comes with a tokenizer."""
+
+    templates: Mapping[str, JinjaTemplate]  # `default`, and perhaps `tool_use`
     args: Mapping[str, Any]
     aliases: Mapping[str, str]
-    typed: str  # a pattern that finds any chat which may spell a marker
-    guard: str  # breaks up each marker typed in a chat, until the template's own have been found
+    typed_pattern: str  # finds every chat that may spell a marker
     holds_gil = True
 
     def render(self, chats: pa.Table) -> Rendered:
-        memory, suspects = Memory(), _suspects(chats, self.typed)
-        written: dict[int, Written] = {}
+        """Render each chat of a table, or record why it can't be rendered."""
+        cache, suspects = TemplateCache(), _matching_rows(chats, self.typed_pattern)
+        done: dict[int, _RenderedChat] = {}
         failures = {}
-        for row, (turns, cell) in enumerate(
-            zip(chats["turns"].to_pylist(), chats["chat"].to_pylist(), strict=True)
-        ):
+        for row, chat in enumerate(chats_of(chats)):
             try:
-                written[row] = self.write(turns, json.loads(cell) if cell else {}, memory, row in suspects)
+                done[row] = self.render_chat(chat, cache, may_spell_marker=row in suspects)
             except UnusableChat as unusable:
                 failures[row] = unusable.reason
             except RecursionError:
                 failures[row] = "nested_too_deep"
         headers: dict[str, int] = {}
-        answers, so_far = [], 0
-        for one in written.values():
-            answers += [
-                (so_far + a, headers.setdefault(h, len(headers)), so_far + z) for a, h, z in one.answers
-            ]
-            so_far += one.markers
+        answers, earlier_markers = [], 0
+        for one in done.values():
+            for start, header, end in one.answers:
+                number = headers.setdefault(header, len(headers))
+                answers.append((earlier_markers + start, number, earlier_markers + end))
+            earlier_markers += one.marker_count
         starts, header_numbers, ends = np.array(answers, np.int64).reshape(-1, 3).T
         return Rendered(
-            texts=as_text_array([one.text for one in written.values()]),
-            rows=np.array(list(written), np.int64),
-            marker_counts=np.array([one.markers for one in written.values()], np.int64),
+            texts=as_text_array([one.text for one in done.values()]),
+            rows=np.array(list(done), np.int64),
+            marker_counts=np.array([one.marker_count for one in done.values()], np.int64),
             answer_starts=starts,
             answer_ends=ends,
             answer_headers=header_numbers,
             headers=list(headers),
-            forms=np.array([one.form for one in written.values()], np.uint16),
+            forms=np.array([one.form for one in done.values()], np.uint16),
             failures=failures,
-            notes={row: one.notes for row, one in written.items() if one.notes},
+            notes={row: one.notes for row, one in done.items() if one.notes},
         )
 
-    def write(self, turns: list[Turn], record: dict[str, Any], memory: Memory, may_spell: bool) -> Written:
-        """The chat in the first form that the template writes whole."""
-        if "unstructured" in record:
-            raise UnusableChat(record["unstructured"])
-        chat = conversation_of(turns, record, self.args)
-        dialect = self.dialects.get("tool_use" if chat.tools else "default") or self.dialects["default"]
-        given = {name for name in SYSTEM_ARGS if chat.args.get(name)}
-        always = Form.ARGS_IN_SYSTEM if given and given - _reads(dialect) else Form(0)
-        targets = [turn["train"] for turn in turns if turn["role"] == "assistant"]
+    def render_chat(
+        self, chat: Chat, cache: TemplateCache, *, may_spell_marker: bool = False
+    ) -> _RenderedChat:
+        """Render a chat in the first form that the template writes whole."""
+        if "unstructured" in chat:
+            raise UnusableChat(chat["unstructured"])
+        stored = conversation_of(chat, self.args)
+        template = self.templates.get("tool_use" if stored.tools else "default") or self.templates["default"]
+        unread = any(stored.args.get(name) and name not in template.variables_read for name in SYSTEM_ARGS)
+        always = Form.ARGS_IN_SYSTEM if unread else Form(0)
+        targets = [turn["train"] for turn in chat["turns"] if turn["role"] == "assistant"]
         problems: list[UnusableChat] = []
-        for form in forms_for(chat, "tagged" in record and not self._writes_calls(memory)):
+        for form in forms_for(stored, may_keep_tags="tagged" in chat and not self._writes_calls(cache)):
             try:
-                shaped = in_form(turns, record, self.args, form | always)
-                guarded = self._guarded(shaped, dialect) if may_spell else shaped
-                written = self._write(dialect, memory, guarded, targets, form)
-                if guarded is not shaped and guarded != shaped:
-                    self._expect_same(dialect, shaped, guarded)
+                given = in_form(chat, self.args, form | always)
+                escaped = _escape_markers(template, given, self.args) if may_spell_marker else given
+                rendered = self._render_form(template, cache, escaped, targets, form | always)
+                if may_spell_marker and escaped != given:
+                    _check_escapes(template, given, escaped)
+                return rendered
             except UnusableChat as problem:
                 problems.append(problem)
-            else:
-                return written._replace(form=form | always)
         # Prefer any other reason to `template_rejects_chat`, which may only mean that the form was wrong.
         raise next((one for one in problems if one.reason != "template_rejects_chat"), problems[0])
 
-    def _writes_calls(self, memory: Memory) -> bool:
-        """Whether the template can write a call. If so, a row's own tags would be a second format."""
-        if memory.writes_calls is None:
+    def _writes_calls(self, cache: TemplateCache) -> bool:
+        """Tell whether the template can write a call. If so, a row's own tags would be a second format."""
+        if cache.writes_calls is None:
             try:
-                self.write(*_one_call(), memory, may_spell=False)
-                memory.writes_calls = True
+                self.render_chat(_TRIAL_CALL, cache)
+                cache.writes_calls = True
             except UnusableChat:
-                memory.writes_calls = False
-        return memory.writes_calls
+                cache.writes_calls = False
+        return cache.writes_calls
 
-    def _write(
-        self, dialect: Dialect, memory: Memory, chat: Conversation, targets: list[bool], form: Form
-    ) -> Written:
-        text = dialect.write(chat, _as_given(chat.messages))
-        tagged = Tagged(dialect.tagger)
-        for message in chat.messages:
-            tagged.add(message)
-        seen = dialect.tagger.seen(dialect.write(chat, tagged.messages))
-        notes = _left_out(chat, tagged, seen)
-        if seen.text != text or -1 in seen.places:
-            raise Unwritable("changes_turns", "what it writes around a turn depends on how the turn ends")
-        _expect_contents(dialect, chat, text)
-        if chat.tools and not _has_tools(dialect, chat, text):
+    def _render_form(
+        self,
+        template: JinjaTemplate,
+        cache: TemplateCache,
+        chat: Conversation,
+        targets: list[bool],
+        form: Form,
+    ) -> _RenderedChat:
+        """Render a chat in one form, check that nothing is missing, and find its answers."""
+        text, tagged = _render_plain(template, chat, chat.messages), render_tagged(template, chat)
+        notes = _check_tags(chat, tagged)
+        if tagged.rendering.text != text or DAMAGED_TAG in tagged.rendering.places:
+            raise TemplateFailure(
+                "changes_turns", "what it writes around a turn depends on how the turn ends"
+            )
+        _check_structured_contents(template, chat, text)
+        if chat.tools and not _has_tools(template, chat.tools, text):
             if not form & Form.WRAPPED_TOOLS and has_bare_tools(chat):
-                raise Unwritable("omits_turn", "it leaves out the tools")
+                raise TemplateFailure("omits_turn", "it leaves out the tools")
             notes.add("tools_left_out")
-        found = Answers(dialect, memory, chat, tagged, seen)
-        indices = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
-        answers = []
-        for index in (index for index, is_target in zip(indices, targets, strict=True) if is_target):
-            span = found.span(index)
-            notes |= _expect_answer(
-                dialect, chat.messages[index], text[span.earliest : found.marker_stops[span.end_marker]]
-            )
-            answers.append(self._by_markers(found, span))
-        pieces = found.pieces.copy()
+        finder = AnswerFinder(template, cache, chat, tagged)
+        pieces, stops = finder.pieces.copy(), finder.marker_stops
         pieces[1::2] = [self.aliases[marker] for marker in pieces[1::2]]
-        return Written("".join(pieces).replace(self.guard, ""), len(pieces) // 2, answers, notes)
-
-    def _by_markers(self, found: Answers, span: Span) -> tuple[int, str, int]:
-        before = bisect_right(found.marker_stops, span.start)
-        opener = self.aliases[found.pieces[2 * before - 1]] if before else ""
-        header = found.seen.text[found.marker_stops[before - 1] if before else 0 : span.start]
-        return before, opener + header.replace(self.guard, ""), span.end_marker
-
-    def _guarded(self, chat: Conversation, dialect: Dialect) -> Conversation:
-        def guard(text: str) -> str:
-            return dialect.marker.sub(lambda found: found[0][0] + self.guard + found[0][1:], text)
-
-        def guard_answer(text: str) -> str:
-            pieces = enumerate(_OWN_TAGS.split(text))
-            return "".join(piece if n % 7 in (1, 3, 4, 6) else guard(piece) for n, piece in pieces if piece)
-
-        messages = []
-        for message in chat.messages:
-            content = message.get("content")
-            if len(content or "") > 1 and is_parts(message) and content:
-                joined = "".join(part["text"] for part in content)
-                if guard(joined) != "".join(guard(part["text"]) for part in content):
-                    raise Unwritable("changes_turns", "two parts of a turn spell a marker between them")
-            own = (
-                {"content": guard_answer(content)}
-                if message["role"] == "assistant" and type(content) is str
-                else {}
-            )
-            messages.append(_each_text(message, guard) | own)
-        # The settings' arguments are no data: they may name markers, as `eos_token` does.
-        args = {
-            name: v if self.args.get(name) == v else _each_text(v, guard) for name, v in chat.args.items()
-        }
-        return Conversation(messages, _each_text(chat.tools, guard), args)
-
-    def _expect_same(self, dialect: Dialect, chat: Conversation, guarded: Conversation) -> None:
-        real, broken = (dialect.write(one, _as_given(one.messages)) for one in (chat, guarded))
-        if broken.replace(self.guard, "") != real:
-            raise Unwritable("changes_turns", "it acts on a marker that is typed in a turn")
+        answers = []
+        for index, is_target in zip(answer_indices(chat.messages), targets, strict=True):
+            if not is_target:
+                continue
+            earliest, start, end_marker = finder.span(index)
+            notes |= _check_answer(template, chat.messages[index], text[earliest : stops[end_marker]])
+            before = bisect_right(stops, start)
+            header = pieces[2 * before - 1] + text[stops[before - 1] : start] if before else text[:start]
+            answers.append((before, header.replace(_ESCAPE, ""), end_marker))
+        return _RenderedChat("".join(pieces).replace(_ESCAPE, ""), len(stops), answers, notes, form)
 
 
-def _one_call() -> tuple[list[Turn], dict[str, Any]]:
-    """The simplest chat with a call, as a snapshot holds it."""
-    tool = {"name": "now", "description": "The time.", "parameters": {"type": "object", "properties": {}}}
-    messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "tool_calls": [{"name": "now"}]}]
-    chat = read_chat({"messages": messages, "functions": [tool]})
-    assert chat and chat.extra
-    return chat.turns, json.loads(chat.extra)
+def published_template(markers: Markers, args: Mapping[str, Any]) -> PublishedTemplate:
+    """Load the tokenizer's own template, and stop unless a plain chat shows that it can be masked."""
+    tokenizer = markers.tokenizer
+    asked = f"params.yaml: {markers.key}.template is tokenizer, but"
+    if "default" not in (sources := templates_of(tokenizer)):
+        raise CorpusmillError(
+            f"{asked} {tokenizer.path} has no chat template. Name a folder with one (in chat_template.jinja "
+            "or tokenizer_config.json), or choose chatml or tags."
+        )
+    variables, names = token_variables(tokenizer), tuple(markers.aliases)
+    templates = {name: JinjaTemplate(source, variables, names) for name, source in sources.items()}
+    # In the JSON of a `chat` cell, a marker may be spelled with escapes.
+    in_json = {re.escape(as_json(name)[1:-1]) for name in names if '"' in name or "\\" in name}
+    typed_pattern = "|".join([markers.typed_pattern, r"\\u[0-9a-fA-F]{4}", r"<\\+/", *sorted(in_json)])
+    published = PublishedTemplate(templates, args, markers.aliases, typed_pattern)
+    try:
+        published.render_chat({"turns": TRIAL_TURNS}, TemplateCache())
+    except TemplateFailure as problem:
+        raise CorpusmillError(
+            f"{asked} the chat template of {tokenizer.path} can't be masked safely: {problem.explanation}. "
+            "Mend the template, or choose chatml or tags."
+        ) from None
+    if unread := [name for name in args if all(name not in one.variables_read for one in templates.values())]:
+        warn(
+            f"{markers.key}.template_args: the chat template of {tokenizer.path} "
+            f"never reads {', '.join(sorted(unread))}."
+        )
+    return published
 
 
-def _reads(dialect: Dialect) -> frozenset[str]:
-    return jinja.variables_read(dialect.template)
+def compare_with_transformers(
+    markers: Markers, template: Template, chats: pa.Table, rendered: Rendered, ids: Ragged
+) -> None:
+    """Stop unless `apply_chat_template` gives these chats the same ids.
+
+    It takes a typed marker for a marker, so for a chat with one only the text is compared.
+    """
+    tokenizer, kept = markers.original, chats_of(chats.take(to_arrow(rendered.rows)))
+    reference = reference_for(tokenizer)
+    each = zip(kept, rendered.forms.tolist(), rendered.texts.to_pylist(), ids.to_lists(), strict=True)
+    for chat, form, text, ours in each:
+        if isinstance(template, PublishedTemplate):
+            given = in_form(chat, template.args, Form(form))
+        else:
+            given = conversation_of({"turns": chat["turns"]}, {})
+        compares_ids = tokenizer.kind == "huggingface" and not any(name in text for name in markers.aliases)
+        for name, alias in markers.aliases.items():
+            text = text.replace(alias, name)
+        try:
+            if apply_reference(reference, given, tokenize=compares_ids) == (ours if compares_ids else text):
+                continue
+            problem = f"gives other {'ids' if compares_ids else 'text'}"
+        except Exception as error:  # a template can raise anything
+            problem = f"fails ({first_line(error)})"
+        raise CorpusmillError(
+            f"params.yaml: {markers.key}.template is tokenizer, but with {tokenizer.path}, "
+            f"apply_chat_template {problem} for the chat that ends {chat['turns'][-1]['content'][-60:]!r}. "
+            "The data would not be what the model is served. Check that the folder's tokenizer.json and "
+            "tokenizer_config.json agree, or choose chatml or tags."
+        )
 
 
-def _suspects(chats: pa.Table, typed: str) -> set[int]:
+def _render_plain(template: JinjaTemplate, chat: Conversation, messages: list[Message]) -> str:
+    """Render without tags. As in `transformers`, the reasoning is given under both of its names."""
+    given = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+    return template.render(chat, given)
+
+
+def _matching_rows(chats: pa.Table, pattern: str) -> set[int]:
     turns = chats["turns"].combine_chunks()
-    in_turns = pc.list_parent_indices(turns).filter(
-        pc.match_substring_regex(turns.flatten().field("content"), typed)
-    )
-    in_cells = pc.indices_nonzero(pc.match_substring_regex(chats["chat"].combine_chunks(), typed))
+    matches = pc.match_substring_regex(turns.flatten().field("content"), pattern)
+    in_turns = pc.list_parent_indices(turns).filter(matches)
+    in_cells = pc.indices_nonzero(pc.match_substring_regex(chats[CHAT].combine_chunks(), pattern))
     return {*to_numpy(in_turns).tolist(), *to_numpy(in_cells).tolist()}
 
 
-def _as_given(messages: list[Message]) -> list[Message]:
-    """`transformers` gives the reasoning under two names."""
-    return [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+def _escape_markers(template: JinjaTemplate, chat: Conversation, own_args: Mapping[str, Any]) -> Conversation:
+    """Break up each marker that is typed in a chat, so that it won't be taken for one of the template's."""
+
+    def escape(text: str) -> str:
+        return template.marker_pattern.sub(lambda found: found[0][0] + _ESCAPE + found[0][1:], text)
+
+    def escape_answer(text: str) -> str:
+        """Leave the tags around the answer's own reasoning and calls, which are meant as markers."""
+        pieces, position = [], 0
+        for block in _OWN_BLOCKS.finditer(text):
+            opening, body, closing = (group for group in block.groups() if group is not None)
+            pieces += [escape(text[position : block.start()]), opening, escape(body), closing]
+            position = block.end()
+        return "".join(pieces) + escape(text[position:])
+
+    messages = []
+    for message in chat.messages:
+        messages.append(_map_texts(message, escape))
+        if has_text_parts(message):
+            texts = [part["text"] for part in message["content"]]
+            if escape("".join(texts)) != "".join(map(escape, texts)):
+                raise TemplateFailure("changes_turns", "two parts of a turn spell a marker between them")
+        elif message["role"] == "assistant" and isinstance(message.get("content"), str):
+            messages[-1]["content"] = escape_answer(message["content"])
+    # The settings' own arguments are no data: they may name markers, as `eos_token` does.
+    args = {
+        name: value if own_args.get(name) == value else _map_texts(value, escape)
+        for name, value in chat.args.items()
+    }
+    return Conversation(messages, _map_texts(chat.tools, escape), args)
 
 
-def _each_text(value: Any, change: Callable[[str], str]) -> Any:
+def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {change(key): _each_text(item, change) for key, item in value.items()}
+        return {change(key): _map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_each_text(item, change) for item in value]
+        return [_map_texts(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
-def _left_out(chat: Conversation, tagged: Tagged, seen: Seen) -> set[str]:
-    """The notes for what the template may leave out. Anything else that is missing is an error."""
+def _check_escapes(template: JinjaTemplate, chat: Conversation, escaped: Conversation) -> None:
+    """Check that escaping changed nothing else in the rendering."""
+    real, broken = (_render_plain(template, one, one.messages) for one in (chat, escaped))
+    if broken.replace(_ESCAPE, "") != real:
+        raise TemplateFailure("changes_turns", "it acts on a marker that is typed in a turn")
+
+
+def _check_tags(chat: Conversation, tagged: TaggedChat) -> set[str]:
+    """Check that each text and call was written once. Return notes on what a template may leave out."""
     notes = set()
-    missing = [tag for n, tag in enumerate(tagged.tags) if n not in seen.places]
-    if any(tag.what == "call" for tag in missing):
-        raise Unwritable("omits_call", "it leaves out a tool call")
+    missing = [tag for number, tag in enumerate(tagged.tags) if number not in tagged.rendering.places]
+    if any(tag.kind == "call" for tag in missing):
+        raise TemplateFailure("omits_call", "it leaves out a tool call")
     for tag in missing:
         message = chat.messages[tag.message]
-        if tag.what == "reasoning":
+        if tag.kind == "reasoning":
             notes.add("reasoning_left_out")
         elif "tool_calls" in message:
             notes.add("text_beside_call_left_out")
         else:
-            raise Unwritable("omits_turn", f"it leaves out or rewrites the {message['role']}'s text")
-    for tag in (tagged.tags[number] for number in seen.repeated if number >= 0):
-        if tag.what != "call" and (role := chat.messages[tag.message]["role"]) != "system":
+            raise TemplateFailure("omits_turn", f"it leaves out or rewrites the {message['role']}'s text")
+    for tag in (tagged.tags[number] for number in tagged.rendering.repeated if number != DAMAGED_TAG):
+        if tag.kind != "call" and (role := chat.messages[tag.message]["role"]) != "system":
             reason = "changes_answer" if role == "assistant" else "changes_turns"
-            raise Unwritable(reason, f"it writes the {role}'s text more than once")
+            raise TemplateFailure(reason, f"it writes the {role}'s text more than once")
     return notes
 
 
-def _expect_contents(dialect: Dialect, chat: Conversation, text: str) -> None:
-    """Of contents that are no strings: that they were written, and not as Python prints them."""
-    others = [message for message in chat.messages if isinstance(message.get("content"), dict | list)]
-    if not others:
-        return
-    if any((printed := repr(m["content"])) != as_json(m["content"]) and printed in text for m in others[:8]):
-        raise Unwritable("changes_turns", "it prints a list or an object in Python's notation")
-    if not all(map(is_parts, others)):
-        tag = dialect.tagger.tag(0)
-        stand_ins: dict[type, Any] = {dict: {"value": tag}, list: [{"value": tag}]}
-        data = {id(m): stand_ins[type(m["content"])] for m in others if not is_parts(m)}
-        messages = [m | {"content": data[id(m)]} if id(m) in data else m for m in chat.messages]
-        if dialect.write(chat, _as_given(messages)).count(tag) < len(data):
-            raise Unwritable("omits_turn", "it leaves out a tool's data")
+def _check_structured_contents(template: JinjaTemplate, chat: Conversation, text: str) -> None:
+    """Check that contents that are lists or objects were written, and not as Python prints them."""
+    structured = [message for message in chat.messages if isinstance(message.get("content"), dict | list)]
+    for message in structured[:_CONTENTS_SEARCHED]:
+        if (printed := repr(message["content"])) != as_json(message["content"]) and printed in text:
+            raise TemplateFailure("changes_turns", "it prints a list or an object in Python's notation")
+    # A tool's data has no tag, so the chat is rendered once more with a tag in place of the data.
+    if has_data := {id(message) for message in structured if not has_text_parts(message)}:
+        stand_ins: dict[type, Any] = {dict: {"value": tag_text(0)}, list: [{"value": tag_text(0)}]}
+        messages = [
+            message | {"content": stand_ins[type(message["content"])]} if id(message) in has_data else message
+            for message in chat.messages
+        ]
+        if _render_plain(template, chat, messages).count(tag_text(0)) < len(has_data):
+            raise TemplateFailure("omits_turn", "it leaves out a tool's data")
 
 
-def _has_tools(dialect: Dialect, chat: Conversation, text: str) -> bool:
-    functions = (tool.get("function", tool) for tool in chat.tools or () if isinstance(tool, dict))
+def _has_tools(template: JinjaTemplate, tools: list[Any], text: str) -> bool:
+    functions = (tool.get("function", tool) for tool in tools if isinstance(tool, dict))
     names = (function.get("name") for function in functions if isinstance(function, dict))
-    return "tools" in _reads(dialect) and all(name in text for name in names if isinstance(name, str))
+    return "tools" in template.variables_read and all(name in text for name in names if isinstance(name, str))
 
 
-def _expect_answer(dialect: Dialect, message: Message, turn: str) -> set[str]:
-    """That the answer's text and its arguments are in its turn. Returns notes."""
+def _check_answer(template: JinjaTemplate, message: Message, turn: str) -> set[str]:
+    """Check that an answer's text and arguments are in its rendered turn. Return notes on what is not."""
     for call in message.get("tool_calls", ()):
-        arguments = call["function"]["arguments"]
-        for sought in [arguments.strip()] if isinstance(arguments, str) else arguments:
-            if sought not in turn and not _is_escaped(sought, turn, arguments):
-                raise Unwritable("omits_call", "it leaves out or rewrites a call's arguments")
+        if not _has_arguments(turn, call["function"]["arguments"]):
+            raise TemplateFailure("omits_call", "it leaves out or rewrites a call's arguments")
     content = message.get("content") or ""
     if isinstance(content, str) and content.strip() in turn:
         return set()
+    # A template may cut the text at a keyword such as `</think>`, and keep only the last piece.
     texts = [content] if isinstance(content, str) else [part["text"] for part in content]
-    pieces = [piece for text in texts for piece in dialect.tagger.between_flags(text)]
+    pieces = [piece for text in texts for piece in template.between_keywords(text)]
     if pieces and pieces[-1] not in turn and "tool_calls" not in message:
-        raise Unwritable("changes_answer", "it rewrites the assistant's text")
+        raise TemplateFailure("changes_answer", "it rewrites the assistant's text")
     return {"reasoning_left_out"} if any(piece not in turn for piece in pieces[:-1]) else set()
 
 
-def _is_escaped(key: str, turn: str, arguments: Any) -> bool:
-    """Whether the name of an argument is there as JSON. A string of arguments must not be quoted again."""
-    return isinstance(arguments, dict) and (as_json(key) in turn or json.dumps(key) in turn)
+def _has_arguments(turn: str, arguments: str | dict[str, Any]) -> bool:
+    """Look for each argument's name, plain or as JSON. A string of arguments must not be quoted again."""
+    if isinstance(arguments, str):
+        return arguments.strip() in turn
+    return all(name in turn or as_json(name) in turn or json.dumps(name) in turn for name in arguments)

@@ -10,8 +10,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from corpusmill.chat import cleaning
-from corpusmill.chat.chat import Message, as_json
+from corpusmill.chat.chat import Message, answer_indices, as_json
 from corpusmill.chat.forms import Conversation, stored_conversations
 from corpusmill.core.arrays import Ids, Ragged, as_text_array, offsets_of, to_arrow
 from corpusmill.core.errors import CorpusmillError
@@ -114,12 +113,12 @@ def _row(kind: str, sides: list[tuple[Conversation, list[bool]]]) -> dict[str, A
     lists: dict[str, list[Message]] = {}
     if kind == "sft":
         unweighted = {
-            place for place, on in zip(cleaning.answer_places(chat.messages), targets, strict=True) if not on
+            place for place, on in zip(answer_indices(chat.messages), targets, strict=True) if not on
         }
         lists["messages"] = [m | {"weight": 0} if n in unweighted else m for n, m in enumerate(chat.messages)]
     else:
         for name, (side, targets) in zip(list(_COLUMNS[kind])[1:], sides, strict=False):
-            start = cleaning.answer_places(side.messages)[targets.index(True)]
+            start = answer_indices(side.messages)[targets.index(True)]
             lists |= {"prompt": lists.get("prompt", side.messages[:start]), name: side.messages[start:]}
     written = {name: [as_json(message) for message in messages] for name, messages in lists.items()}
     return written | {"tools": chat.tools and as_json(chat.tools), "chat_template_kwargs": as_json(chat.args)}

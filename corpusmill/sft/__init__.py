@@ -1,1 +1,1 @@
-"""The stored form of a chat set, which trainers open with `corpusmill.sft.store.open_split`."""
+"""Store chat sets, which trainers open with `corpusmill.sft.store.open_split`."""

@@ -1,4 +1,6 @@
-"""The stored form of chat data, and its reader, which needs no torch.
+"""Read and write the stored form of a chat set: plain arrays, which a trainer maps with NumPy alone.
+
+Repeats and the shuffled order are written out, which costs disk space and leaves a loader nothing to decide.
 
     manifest.json            format_version, tokenizer (its path; null if that is absolute),
                              tokenizer_sha256, vocab_size, template, block_size, pad_id,
@@ -27,6 +29,7 @@ version 1. The others have 2, so that a reader of version 1 never trains on thei
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import IO, Any, Literal
 
@@ -75,45 +78,53 @@ class Split:
         return len(self.tokens)
 
     def example(self, index: int) -> tuple[Ids, Ids]:
-        """An example's ids and its mask, as read-only views."""
+        """Return an example's ids and its mask, as read-only views."""
         index = range(len(self))[index]
         start, stop = self.tokens.offsets[index : index + 2]
         return self.tokens.ids[start:stop], self.mask.ids[start:stop]
 
     def packed_row(self, index: int) -> list[int]:
-        """The indices of the examples in a packed row."""
+        """Return the indices of the examples in a packed row."""
         index = range(len(self.packed))[index]
         return self.packed.rows(index, index + 1).to_lists()[0]
 
     @property
     def kind(self) -> SetKind:
+        """The kind of the set. Older data names none, and is `sft`."""
         return self.manifest.get("kind", "sft")  # type: ignore[no-any-return]
 
     @property
     def labels(self) -> NDArray[np.bool_] | None:
-        """In a KTO set, whether each example's answer is good."""
+        """The labels of a KTO set: whether each example's answer is good."""
         return _mapped(self.folder / "labels.npy", len(self)) if self.kind == "kto" else None
 
     def pair(self, index: int) -> tuple[Ids, Ids, Ids]:
-        """In a DPO set: the ids of a pair's prompt, and the rest of its chosen and its rejected chat."""
+        """Return the ids of a DPO pair's prompt, and the rest of its chosen and of its rejected chat."""
         index = range(len(self) // 2)[index]
         sides = self.example(2 * index), self.example(2 * index + 1)
         shared = min(int(mask.argmax()) for _, mask in sides)
         return sides[0][0][:shared], sides[0][0][shared:], sides[1][0][shared:]
 
     def chat_numbers(self) -> Ids:
-        """Each example's index among `stored_chats`."""
+        """Return each example's index among `stored_chats`."""
         return _mapped(self.folder / "chats.npy", len(self))  # type: ignore[no-any-return]
 
     def origins(self) -> pa.Table:
+        """Return each example's source, file, line and count of tokens."""
         return read_origins(self.folder / "origins.parquet")[0]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A spawned worker maps the files again, instead of getting a copy of them."""
-        return _open_any_split, (self.folder.parent, self.folder.name)
+        """Make a spawned worker map the files again, instead of getting a copy of them."""
+        return partial(open_split, any_kind=True), (self.folder.parent, self.folder.name)
+
+
+def group_size(kind: SetKind) -> int:
+    """Return how many examples in a row are kept, chosen and shuffled as one: a DPO pair has two."""
+    return 2 if kind == "dpo" else 1
 
 
 def read_manifest(folder: Path) -> dict[str, Any]:
+    """Read a chat set's manifest, and refuse other folders and newer formats."""
     manifest = read_json(require(folder) / MANIFEST)
     if not isinstance(manifest, dict) or "splits" not in manifest:
         raise CorpusmillError(f"{folder.as_posix()} is not chat data. Name the folder that `sft` writes.")
@@ -122,7 +133,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
 
 
 def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = False) -> Split:
-    """A DPO or KTO set opens only with `any_kind`, since its targets include the bad answers."""
+    """Open a split. A DPO or KTO set needs `any_kind`, since its targets include the bad answers."""
     if split not in SPLITS:
         raise CorpusmillError(f"There is no split {split!r}. Choose {' or '.join(SPLITS)}.")
     manifest = read_manifest(Path(folder))
@@ -141,12 +152,8 @@ def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = Fal
     return Split(place.absolute(), manifest, Ragged(tokens, offsets), Ragged(mask, offsets), packed)
 
 
-def _open_any_split(folder: Path, split: str) -> Split:
-    return open_split(folder, split, any_kind=True)
-
-
 def stored_chats(folder: Path) -> Iterator[pa.Table]:
-    """The chats that the examples were made of, a part at a time."""
+    """Yield the chats that the examples were made of, a part at a time."""
     if "sources" not in read_manifest(folder):
         raise CorpusmillError(
             f"{folder.as_posix()} was built before chat data held its chats. Rebuild it: `dvc repro -f`."
@@ -156,9 +163,7 @@ def stored_chats(folder: Path) -> Iterator[pa.Table]:
             with pq.ParquetFile(path) as file:
                 yield file.read()
         except pa.ArrowException as error:
-            raise CorpusmillError(
-                f"{path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
-            ) from None
+            raise _damaged(path, error) from None
 
 
 def _mapped(path: Path, length: int) -> Any:
@@ -167,13 +172,18 @@ def _mapped(path: Path, length: int) -> Any:
         if array.shape != (length,):
             raise ValueError(f"its shape is {array.shape}, and the manifest says ({length},)")
     except (ValueError, EOFError) as error:
-        raise CorpusmillError(
-            f"{path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
-        ) from None
+        raise _damaged(path, error) from None
     return np.asarray(array)  # slices of a plain array are several times quicker
 
 
+def _damaged(path: Path, error: Exception) -> CorpusmillError:
+    return CorpusmillError(
+        f"{path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
+    )
+
+
 def chats_part(chats: pa.Table, forms: Ids) -> bytes:
+    """Serialize chats, each with its `Form`, as one file of the folder `chats`."""
     sink = pa.BufferOutputStream()
     table = chats.append_column("form", to_arrow(forms)).combine_chunks()
     pq.write_table(table, sink, compression="snappy", use_dictionary=False, write_statistics=False)
@@ -181,7 +191,7 @@ def chats_part(chats: pa.Table, forms: Ids) -> bytes:
 
 
 class Spool:
-    """Where examples wait to be shuffled: in a file, each id doubled, plus 1 on a target.
+    """A file of examples that wait to be shuffled. Each int32 is an id doubled, plus 1 on a target.
 
     It is read, not mapped, so that the process holds none of its pages.
     """
@@ -191,18 +201,20 @@ class Spool:
         (folder / "chats").mkdir()
 
     def add(self, ids: Ids, mask: Ids, chats: bytes) -> None:
+        """Append examples, and write the chats that they were made of."""
         self.file.write((ids << 1 | mask).astype(np.int32, copy=False).data)
         (self.folder / "chats" / f"part-{self.parts:06d}.parquet").write_bytes(chats)
         self.parts += 1
 
     def take(self, starts: Ids, lengths: Ids) -> Ids:
+        """Read these ranges of tokens, still joined with their mask."""
         self.file.flush()
         with open(self.file.fileno(), "rb", buffering=0, closefd=False) as unbuffered:
             return read_ranges(unbuffered, 4 * starts, 4 * lengths).view(np.int32)
 
 
 def read_ranges(file: Any, starts: Ids, lengths: Ids) -> NDArray[np.uint8]:
-    """These ranges of a file's bytes, end to end."""
+    """Read these ranges of a file's bytes, end to end."""
     bounds = offsets_of(lengths).tolist()
     data = np.empty(bounds[-1], np.uint8)
     room, seek, read = data.data, file.seek, file.readinto
@@ -256,6 +268,7 @@ def write_split(
 
 
 def write_manifest(folder: Path, about: dict[str, Any]) -> None:
+    """Write the manifest, and a card that keeps `load_dataset` from misreading the folder."""
     write_json(
         folder / MANIFEST, {"format_version": 1 if about["kind"] == "sft" else FORMAT_VERSION, **about}
     )

@@ -28,6 +28,12 @@ def numbered(count, word="question"):
     return [chat(f"{word} {number}", "the answer " * (1 + number % 7)) for number in range(count)]
 
 
+def parse_chat(row, **options):
+    """The turns of a row, or None if it has no chat layout."""
+    parsed = read_chat(row, **options)
+    return parsed.turns if parsed else None
+
+
 def snapshot_of(folder, rows):
     """A row is a chat in any layout, or a plain document."""
     chats = [read_chat(row, keep_rejected=True) for row in rows]

@@ -4,7 +4,7 @@ import json
 import re
 import sys
 from collections import Counter
-from functools import cache, partial
+from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -12,11 +12,11 @@ from tempfile import TemporaryDirectory
 import tokenizers
 from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
-from corpusmill.chat.cleaning import table_of
+from corpusmill.chat.chat import table_of
 from corpusmill.chat.encoder import ChatEncoder, template_named
-from corpusmill.chat.jinja import TODAY, reference_for
+from corpusmill.chat.jinja import reference_for
 from corpusmill.chat.layouts import read_chat
-from corpusmill.chat.templates import alias_markers
+from corpusmill.chat.rendering import alias_markers
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens.tokenizer import load_tokenizer
 
@@ -186,7 +186,6 @@ def outcomes(name, folder, *, special=False):
     kept = dict(zip(encoded.rendered.rows.tolist(), range(len(ROWS)), strict=False))
     found = {}
     reference = reference_for(tokenizer)
-    reference.apply_chat_template = partial(reference.apply_chat_template, strftime_now=TODAY.strftime)
     for number, (case, row) in enumerate(ROWS.items()):
         messages = expected(reference, row)
         if number not in kept:

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 from corpusmill.chat import jinja
-from corpusmill.chat.forms import Conversation
 from corpusmill.chat.jinja import reference_for
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.sft.store import open_split
@@ -208,7 +207,7 @@ def test_the_work_for_a_chat_is_linear_in_its_turns(tmp_path, monkeypatch):
         jinja, "run", lambda text, given: rendered.append(len(given["messages"])) or render(text, given)
     )
     folder = write_tokenizer(tmp_path / "tokenizer", [ANY_TURNS])
-    monkeypatch.setattr("corpusmill.chat.encoder.compare_with_transformers", lambda *_: None)
+    monkeypatch.setattr("corpusmill.chat.published.compare_with_transformers", lambda *_: None)
     build(tmp_path, folder, [chat(*["a", "b"] * 7500)], template="tokenizer", block_size=1 << 20)
     assert len(target_runs(*stored(tmp_path)[0])) == 7500
     assert sum(rendered) < 7 * 15_000  # twice each for the two checks of the sample, and for the data
@@ -239,5 +238,5 @@ def test_verify_finds_one_start_that_is_out_of_place(tmp_path, shift):
 def test_the_date_is_fixed(tmp_path):
     [text], _, _ = run(tmp_path, "llama3_2", [chat("Hi", "Yo")])
     reference = reference_for(load_tokenizer(tmp_path / "tokenizer", fast=False))
-    assert text == jinja.apply_reference(reference, Conversation(chat("Hi", "Yo")), tokenize=False)
+    assert text == reference.apply_chat_template(chat("Hi", "Yo"), tokenize=False)
     assert "01 Jan 2025" in text

@@ -8,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 from corpusmill.chat.chat import UnusableChat, map_chat_texts, prompts_of, text_of_turns
-from corpusmill.chat.layouts import parse_chat, read_chat
+from corpusmill.chat.layouts import read_chat
 from corpusmill.core.documents import TURNS
 from corpusmill.core.errors import CorpusmillError
+from tests.chat.chats import parse_chat
 from tests.readers.reading import column, jsonl, snapshot_of
 from tests.readers.test_chats import ANSWERED, ASKED, CALL, MESSAGES, RENDERED_CALL, turns
 

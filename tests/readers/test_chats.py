@@ -6,8 +6,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.chat.chat import ROLES, UnusableChat
-from corpusmill.chat.layouts import CHAT_FIELDS, may_be_chat, parse_chat
+from corpusmill.chat.layouts import CHAT_FIELDS, may_be_chat
 from corpusmill.core.documents import TURNS
+from tests.chat.chats import parse_chat
 
 ASKED = {"role": "user", "content": "Hi"}
 ANSWERED = {"role": "assistant", "content": "Hello"}
