@@ -13,6 +13,7 @@ from corpusmill.core import layout
 from corpusmill.core.documents import Document as Document
 from corpusmill.core.documents import each_document
 from corpusmill.core.errors import CorpusmillError as CorpusmillError
+from corpusmill.core.errors import naming_extras
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.settings.inputs import LocalSource
 from corpusmill.settings.messages import explain, refuse, suggestion
@@ -40,8 +41,9 @@ def read(path: str | PathLike[str], **source_settings: Any) -> Iterator[Document
 
     def documents() -> Iterator[Document]:
         try:
-            for table in tables:
-                yield from each_document(table)
+            with naming_extras(f"Reading {path}"):
+                for table in tables:
+                    yield from each_document(table)
         except CorpusmillError as error:
             raise CorpusmillError(str(error).removeprefix("params.yaml: ")) from None
 
@@ -54,7 +56,8 @@ class Tokenizer:
     def __init__(self, path: str | PathLike[str]) -> None:
         from corpusmill.tokens.tokenizer import load_tokenizer
 
-        self._tokenizer = load_tokenizer(Path(path))
+        with naming_extras(f"The tokenizer {path}"):
+            self._tokenizer = load_tokenizer(Path(path))
 
     @property
     def vocab_size(self) -> int:

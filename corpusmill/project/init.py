@@ -8,10 +8,9 @@ import shlex
 import shutil
 import subprocess
 import tempfile
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, chdir
 from importlib import metadata
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +20,6 @@ from corpusmill.core.errors import (
     CorpusmillError,
     extra_of,
     library_name,
-    needs_extras,
     printable,
     warn,
 )
@@ -81,13 +79,6 @@ _DATA_SUFFIX = re.compile(
     r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip)$", re.I
 )
 _HUB_PREFIX = re.compile(r"^(hf://|https://huggingface\.co/)datasets/")
-# The optional libraries that read a kind of file, by a suffix of its name.
-_READERS = {
-    ".pdf": ("pypdf",),
-    **dict.fromkeys([".html", ".htm"], ("resiliparse",)),
-    **dict.fromkeys([".warc", ".wet"], ("fastwarc", "resiliparse")),
-}
-_MOST_FILES_SEEN = 10_000  # of a source, so that a huge folder does not hold `init` up
 # A build replaces these, so a user's files must not be there either.
 _WRITTEN_LATER = ("data", "dvc.lock", "metrics")
 # Git sets these for its hooks. They would point our commands at another repository.
@@ -154,7 +145,7 @@ def run(arguments: argparse.Namespace) -> None:
             "at text of the kind that you want."
         )
     with chdir(folder):
-        for advice in _missing_extras(parse_params(files[layout.PARAMS.name])):
+        for advice in revisions.missing_extras(parse_params(files[layout.PARAMS.name])):
             print(printable(advice))
     print(printable(f"Build it with:\n\n  cd {shlex.quote(str(folder))}\n  corpusmill build"))
 
@@ -172,24 +163,6 @@ def _only(flag: str, values: Sequence[str] | None) -> str | None:
             "in params.yaml."
         )
     return values[0] if values else None
-
-
-def _missing_extras(params: Params) -> list[str]:
-    """Return advice on each extra that the settings or the kinds of input file need, and that is missing."""
-    lacking = [name for name in _file_readers(params, Path()) if not revisions.installed_version(name)]
-    extras = [extra for name in lacking if (extra := extra_of(name))]
-    advice = [needs_extras("Reading your files", extras)] if extras else []
-    return [*revisions.missing_extras(params), *advice]
-
-
-def _file_readers(params: Params, root: Path) -> list[str]:
-    """Return the optional libraries that the local sources' files need, judged by their names."""
-    suffixes = set()
-    for source in params.sources.local.values():
-        path = root / source.path
-        for file in (path, *islice(path.rglob("*"), _MOST_FILES_SEEN)):
-            suffixes.update(map(str.lower, file.suffixes))
-    return [library for suffix in _READERS if suffix in suffixes for library in _READERS[suffix]]
 
 
 def _project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> dict[str, bytes]:
@@ -218,7 +191,7 @@ def _project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) ->
             content = with_changes(content, _reading(parse_params(content), names[index], flag, data, root))
     files = {name: text.encode() for name, text in FILES.items()}
     params = parse_params(content)
-    pins = requirements(params, also_used=_file_readers(params, root))
+    pins = requirements(params, root=root)
     files |= {layout.PARAMS.name: content, REQUIREMENTS.name: pins.encode()}
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         sync(params)
@@ -265,7 +238,7 @@ def _reading(params: Params, name: str, flag: str, data: str, root: Path) -> dic
     return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
 
 
-def requirements(params: Params, current: str = "", also_used: Collection[str] = ()) -> str:
+def requirements(params: Params, current: str = "", root: Path = Path()) -> str:
     """Return a project's requirements.txt: corpusmill's origin, the pins, then the user's own lines.
 
     Each library is pinned as it is installed, else as it was tested. An extra's libraries are left out
@@ -275,9 +248,9 @@ def requirements(params: Params, current: str = "", also_used: Collection[str] =
         library
         for entry in params.entries()
         for stage in entry.settings.STAGES
-        for library in revisions.libraries_used(entry, stage)
+        for library in revisions.libraries_used(entry, stage, root)
     }
-    used |= {*also_used, *map(library_name, current.splitlines())}
+    used |= set(map(library_name, current.splitlines()))
     extras = {None, *map(extra_of, used)}
     ours = {"corpusmill": _origin()}
     for line in (template_root() / REQUIREMENTS).read_text("utf-8").splitlines():

@@ -6,9 +6,11 @@ to run on a corpusmill that has another. Other libraries are pinned in the proje
 stage checks only those that it uses.
 """
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from functools import cache
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,7 @@ from corpusmill.core.files import check_version
 from corpusmill.settings.artifacts import QualitySettings, SFTSettings, ShardSettings
 from corpusmill.settings.base import Stage
 from corpusmill.settings.evaluation import CompareSettings
-from corpusmill.settings.inputs import ReadSettings
+from corpusmill.settings.inputs import LocalSource, ReadSettings
 from corpusmill.settings.params import Entry, Params
 from corpusmill.settings.sources import CuratedSource, MixedSource, SelectedSource
 from corpusmill.tokens.definitions import find_definition
@@ -49,6 +51,14 @@ _ALWAYS_USED = {
     "fetch": ("pyarrow", "datasets"),
     "probe": ("torch",),
 }
+# The optional libraries that read a kind of file, by its suffix before any for compression.
+_READERS = {
+    "pdf": ("pypdf",),
+    **dict.fromkeys(["html", "htm", "xhtml"], ("resiliparse",)),
+    **dict.fromkeys(["warc", "wet"], ("fastwarc", "resiliparse")),
+}
+_SUFFIX = re.compile(r"\.(\w+?)(?:\.(?:gz|zst|bz2|xz))?$")
+_MOST_FILES_SEEN = 10_000  # of a source, so that a huge folder does not hold every stage up
 _IN_LIBRARY = Path("corpusmill/project/revisions.yaml")
 _NOTHING_LOST = "`dvc checkout` brings back any output that DVC has just removed."
 _HEADING = """\
@@ -125,17 +135,20 @@ def refuse_other_behaviour(stages: Iterable[str]) -> None:
         )
 
 
-def libraries_used(entry: Entry, stage: Stage) -> list[str]:
-    """Return the libraries that an entry's stage uses, of those that are optional or decide its bytes."""
+def libraries_used(entry: Entry, stage: Stage, root: Path = Path()) -> list[str]:
+    """Return the libraries that an entry's stage uses, of those that are optional or decide its bytes.
+
+    `root` is the project's folder, in which its sources and tokenizers are looked at.
+    """
     used = list(_ALWAYS_USED.get(stage.name, ()))
     for each in entry.inputs(stage):
         if each.role == "tokenizer":
-            saved_as = find_definition(each.path)
+            saved_as = find_definition(root / each.path)
             is_sentencepiece = saved_as is not None and saved_as[1] == "sentencepiece"
             used += ("sentencepiece", "protobuf") if is_sentencepiece else _BPE
     match stage.name, entry.settings:
         case _, ReadSettings() as source:
-            used += _readers(source)
+            used += _readers(source, root)
         case "curate", CuratedSource(language=language, dedup=dedup):
             used += ["pycld2"] if language else []
             used += ["rensa"] if dedup == "near" else []
@@ -184,12 +197,27 @@ def installed_version(library: str) -> str | None:
         return None
 
 
-def _readers(source: ReadSettings) -> Iterator[str]:
-    """Yield the libraries that read a source. A file that only its content gives away is not foreseen."""
+def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
+    """Yield the libraries that read a source. Local files are judged by name, and the Hub's not at all."""
     if source.html == "careful":
         yield "trafilatura"
     if source.html:
         yield "resiliparse"
+    # Another `format` reads a page or a crawl as it stands.
+    if not isinstance(source, LocalSource) or source.format not in ("auto", "html"):
+        return
+    path = root / source.path
+    names = (name for _, _, files in os.walk(path) for name in files)
+    if _readers_of([path.name, *islice(names, _MOST_FILES_SEEN)]):
+        # Only this is worth the readers' imports: `include` or .gitignore may leave those files out.
+        from corpusmill.readers.local import file_names
+
+        yield from _readers_of(file_names(source.model_copy(update={"path": str(path)})))
+
+
+def _readers_of(names: Iterable[str]) -> list[str]:
+    suffixes = {found[1] for name in names if (found := _SUFFIX.search(name.lower()))}
+    return [library for suffix in _READERS if suffix in suffixes for library in _READERS[suffix]]
 
 
 def _lacks_extras(key: str, used: list[str]) -> str | None:

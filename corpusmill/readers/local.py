@@ -72,6 +72,12 @@ def read_path(settings: LocalSource) -> Iterator[pa.Table]:
         yield from within_budget(tables, settings.max_documents, listing.tally)
 
 
+def file_names(settings: LocalSource) -> list[str]:
+    """Return the names of the files that `include` and the ignore files leave to a source."""
+    listing = _Listing(settings, in_dvc=Path(".dvc").is_dir())
+    return [listing.name(path) for path in listing.versions]
+
+
 def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
     """Return a test of paths against patterns as in .gitignore, in any letter case. The last match wins."""
     if not patterns:

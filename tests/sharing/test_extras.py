@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from corpusmill import CorpusmillError
+from corpusmill import CorpusmillError, read
 from corpusmill.core.errors import EXTRAS, library_name, naming_extras, project_pins
 from corpusmill.project import revisions
 from corpusmill.project.init import requirements
@@ -114,3 +114,15 @@ def test_a_script_whose_own_import_fails_names_the_extra():
     Path("mine.py").write_text("import sys, corpusmill.stage\nsys.modules['torch'] = None\nimport torch")
     result = run_module(Path(), "mine", check=False)
     assert result.returncode and result.stderr.startswith("error: This stage needs the extra `torch`.")
+
+
+def test_a_reader_is_needed_only_for_a_file_that_is_read(monkeypatch):
+    pretend(monkeypatch, pypdf=None)
+    Path("notes/paper.PDF").write_bytes(b"%PDF-1.4\n")
+    (advice,) = revisions.missing_extras(load_params())
+    assert advice.startswith("sources.local.notes needs the extra `pdf`.")
+    monkeypatch.setitem(sys.modules, "pypdf", None)
+    with pytest.raises(CorpusmillError, match="Reading notes needs the extra `pdf`"):
+        list(read("notes"))
+    Path("notes/.gitignore").write_text("*.PDF\n")
+    assert revisions.missing_extras(load_params()) == []
