@@ -15,6 +15,7 @@ import pyarrow as pa
 from benchmarks.harness import Run, agree, measure, peer, project, report, stage, total
 from benchmarks.inputs import Inputs, reorder_words
 from corpusmill.artifacts.chat_sets import pack
+from corpusmill.chat.templates import chat_template_for
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file
@@ -22,7 +23,7 @@ from corpusmill.core.snapshots import open_snapshot
 from corpusmill.settings.params import load_params
 from corpusmill.sft.store import open_split
 from corpusmill.stage import present
-from corpusmill.tokens.train import train_tokenizer
+from corpusmill.tokens.train import count_words, learn_merges, save_tokenizer
 
 CHATS = 100_000
 CAPACITY = 1025
@@ -87,7 +88,8 @@ def _tokenizer(inputs: Inputs) -> Path:
     settings = present(load_params(folder / "params.yaml").tokenizer, "tokenizer")
     text = open_snapshot(folder / "data/raw/speeches")
     path = inputs.work / "sft-tokenizer"
-    train_tokenizer(text, path, vocab_size=int(settings.vocab_size), special_tokens=settings.special_tokens)
+    merges = learn_merges(count_words(text, settings), settings)
+    save_tokenizer(path, merges, settings, chat_template_for(settings.special_tokens))
     return path
 
 

@@ -17,14 +17,15 @@ if TYPE_CHECKING:
     from corpusmill.artifacts.windows import encode_heads
     from corpusmill.ascii.bundle import write_bundle
     from corpusmill.ascii.learn import (
-        learn_vocabulary,
-        pair_statistics,
-        read_tokens,
-        read_words,
-        token_statistics,
+        bundle_metrics,
+        count_tokens_and_pairs,
+        fold_text,
+        learn_letter_merges,
+        pair_priors,
+        token_priors,
     )
-    from corpusmill.ascii.vocabulary import SPECIAL_TOKENS
     from corpusmill.chat.encoder import chat_encoder
+    from corpusmill.chat.templates import chat_template_for
     from corpusmill.core.documents import Tally
     from corpusmill.core.errors import CorpusmillError, budget_missed, warn
     from corpusmill.core.files import read_json, require, write_bytes
@@ -63,7 +64,13 @@ if TYPE_CHECKING:
     from corpusmill.settings.artifacts import CHAT_SETS
     from corpusmill.settings.sources import scores_path
     from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
-    from corpusmill.tokens.train import bytes_per_token, train_tokenizer
+    from corpusmill.tokens.train import (
+        count_words,
+        learn_merges,
+        measure_tokenizer,
+        save_tokenizer,
+        start_baseline,
+    )
 else:
 
     def __getattr__(name: str) -> object:

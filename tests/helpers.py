@@ -102,6 +102,10 @@ def read_metrics(name, project=Path()):
 
 def train_tokenizer(text, folder, **settings):
     """Train and save a tokenizer as the stage does, from a snapshot and the settings of `tokenizer`."""
-    from corpusmill.tokens import train
+    from corpusmill.chat.templates import chat_template_for
+    from corpusmill.settings.tokenizers import TokenizerSettings
+    from corpusmill.tokens.train import count_words, learn_merges, save_tokenizer
 
-    return train.train_tokenizer(text, folder, **settings)[0]
+    settings = TokenizerSettings(source="text", **settings)
+    merges = learn_merges(count_words(text, settings), settings)
+    return save_tokenizer(folder, merges, settings, chat_template_for(settings.special_tokens))

@@ -12,8 +12,9 @@ import numpy as np
 from benchmarks.proxy.texts import DOMAINS, KEPT_OUT, Texts, snapshot_of
 from corpusmill.core.files import read_json, write_json
 from corpusmill.evaluate.transformer import Budget, pick_device, train_and_score
+from corpusmill.settings.tokenizers import TokenizerSettings
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
-from corpusmill.tokens.train import train_tokenizer
+from corpusmill.tokens.train import count_words, learn_merges, save_tokenizer
 
 VOCAB_SIZE = 2048
 STEPS, STEP_TOKENS = 2400, 32 * 64
@@ -61,5 +62,8 @@ def prepare_reference(texts: Texts, work: Path) -> Reference:
     folder = work / "tokenizer"
     if not folder.exists():
         tenth = snapshot_of(texts.read("pool")[::10], work / "tokenizer_text")
-        train_tokenizer(tenth, folder, vocab_size=VOCAB_SIZE, special_tokens=["<|eos|>", "<|unk|>"])
+        settings = TokenizerSettings(
+            source="pool", vocab_size=VOCAB_SIZE, special_tokens=["<|eos|>", "<|unk|>"]
+        )
+        save_tokenizer(folder, learn_merges(count_words(tenth, settings), settings), settings)
     return Reference(texts, load_tokenizer(folder), work / "results")

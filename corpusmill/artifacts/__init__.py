@@ -1,1 +1,1 @@
-"""What a trainer loads: windows, streams, chat sets and shards."""
+"""Build and open what a trainer loads: windows, streams, chat sets and shards."""

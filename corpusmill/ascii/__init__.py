@@ -1,1 +1,1 @@
-"""The ASCII vocab bundle: folding, letter BPE, priors and files."""
+"""Build and load the ASCII vocab bundle: folding, letter merges, priors and files."""

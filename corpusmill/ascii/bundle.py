@@ -1,22 +1,34 @@
-"""A bundle's folder: write it, and load it to encode, decode and read the priors."""
+"""Write a bundle's folder, and load it to encode, decode and read the priors."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from zipfile import BadZipFile
 
 import numpy as np
+from numpy.typing import NDArray
 
-from corpusmill.ascii import vocabulary as encoding
 from corpusmill.ascii.folding import DIGITS, LETTERS, PUNCTUATION, folding_table
-from corpusmill.ascii.learn import Arrays
-from corpusmill.ascii.vocabulary import SPECIAL_TOKENS, Vocabulary, parse_vocabulary, tokenizer_definition
+from corpusmill.ascii.vocabulary import (
+    SPECIAL_TOKENS,
+    Vocabulary,
+    decode,
+    encode,
+    parse_vocabulary,
+    tokenizer_definition,
+)
 from corpusmill.core.arrays import Ids, Texts
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json
+
+if TYPE_CHECKING:
+    from corpusmill.core.snapshots import Snapshot
+    from corpusmill.settings.tokenizers import VocabBundleSettings
+
+Arrays = dict[str, NDArray[Any]]
 
 BUNDLE_VERSION = 9
 
@@ -52,44 +64,51 @@ _RULES = {
 
 @dataclass(frozen=True)
 class Bundle:
+    """An opened vocab bundle."""
+
     folder: Path
     manifest: dict[str, Any] = field(repr=False)
     vocabulary: Vocabulary = field(repr=False)
 
     @property
     def vocab_size(self) -> int:
+        """The number of tokens."""
         return len(self.vocabulary)
 
     @property
     def token_to_id(self) -> Mapping[str, int]:
+        """The id of each token."""
         return self.vocabulary.ids
 
     @property
     def id_to_token(self) -> Sequence[str]:
+        """The tokens by id."""
         return self.vocabulary.tokens
 
     def encode(self, text: str) -> list[int]:
         """Fold and encode a text, with no BOS or EOS."""
-        ids: list[int] = encoding.encode(self.vocabulary, [text]).ids.tolist()
+        ids: list[int] = encode(self.vocabulary, [text]).ids.tolist()
         return ids
 
     def encode_batch(self, texts: Texts) -> list[Ids]:
-        """An int32 array for each text."""
+        """Fold and encode texts, and return an int32 array for each."""
         if isinstance(texts, str):
             raise TypeError("encode_batch takes a list of texts. For one text, call encode.")
-        rows = encoding.encode(self.vocabulary, texts)
+        rows = encode(self.vocabulary, texts)
         return [rows.ids[start:end] for start, end in pairwise(rows.offsets.tolist())]
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
-        """The folded text, with special tokens by their names."""
-        return encoding.decode(self.vocabulary, ids)
+        """Return the folded text, with special tokens by their names."""
+        return decode(self.vocabulary, ids)
 
     @cached_property
     def token_stats(self) -> Arrays:
+        """The arrays of token_stats.npz, each of shape (V,)."""
         return _read_arrays(self.folder / TOKEN_STATS)
 
     @cached_property
     def pair_stats(self) -> Arrays:
+        """The arrays of pair_stats.npz, each of shape (V, V)."""
         return _read_arrays(self.folder / PAIR_STATS)
 
 
@@ -113,20 +132,19 @@ def write_bundle(
     vocabulary: Vocabulary,
     token_stats: Arrays,
     pair_stats: Arrays,
-    *,
-    source: Mapping[str, Any],
-    settings: Mapping[str, Any],
+    source: "Snapshot",
+    settings: "VocabBundleSettings",
 ) -> None:
-    """`source` is the manifest of the snapshot, and `settings` all that the bundle was built with."""
+    """Write the bundle's five files. The manifest records the source and every setting."""
     manifest = {
         "bundle_version": BUNDLE_VERSION,
         "description": "A lower-case ASCII vocabulary whose learned pieces are letters only, with priors.",
-        **{key: source.get(key) for key in ("dataset", "config", "split")},
+        **{key: source.manifest.get(key) for key in ("dataset", "config", "split")},
         "vocab_size": len(vocabulary),
-        "requested_vocab_size": settings["vocab_size"],
+        "requested_vocab_size": settings.vocab_size,
         **_RULES,
         "unicode_version": folding_table().unicode_version,
-        **{key: value for key, value in settings.items() if key != "vocab_size"},
+        **settings.model_dump(exclude={"vocab_size"}),
     }
     with atomic_folder(folder) as unfinished:
         write_json(unfinished / MANIFEST, manifest)

@@ -1,4 +1,7 @@
-"""Fold any text to the bundle's alphabet."""
+"""Fold any text to the bundle's alphabet: a table for each code point, then passes over numbers and spaces.
+
+The table is frozen in a file, so that no upgrade of Python changes a vocabulary.
+"""
 
 import json
 from dataclasses import dataclass
@@ -10,8 +13,6 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ragged, Texts, code_points, text_buffers
-
-# MERGED The characters that folded text is made of, and the marks that folding uses on the way.
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 DIGITS = "0123456789"
@@ -27,15 +28,34 @@ SUBSCRIPT = "{"
 WHOLE_NUMBER = "|"  # a fraction or an enclosed number, which never continues its neighbour
 MARKS = SUPERSCRIPT + SUBSCRIPT + WHOLE_NUMBER
 
-
-# MERGED The frozen folding table. It is read from a file, so that no Python upgrade changes a vocabulary.
-
 TABLE_FILE = Path(__file__).with_name("folding_table.json")
 CODE_POINTS = 0x110000
 
+Bytes = NDArray[np.uint8]
+
+BOUNDARY = 1
+_NOTHING = 0
+_SPACE, _NEWLINE, _RETURN = b" \n\r"
+_EMPTY_ROW, _BOUNDARY_ROW = range(2)
+_FIRST_MARK = min(MARKS.encode())  # the marks sort after the whole alphabet
+
+
+def fold(text: str) -> str:
+    """Fold one text: `Łódź: 1½ km²` -> `lodz: 1 1/2 km2`"""
+    return fold_batch([text])[1:-1].tobytes().decode()
+
+
+def fold_batch(texts: Texts) -> Bytes:
+    """Fold texts into one array of bytes, with `BOUNDARY` before, between and after them."""
+    if not isinstance(texts, pa.Array | pa.ChunkedArray):
+        texts = [text.encode(errors="ignore").decode() for text in texts]  # a lone surrogate has no UTF-8
+    return _tidy_white_space(_separate_numbers(_apply_table(*text_buffers(texts))))
+
 
 @dataclass(frozen=True)
-class Table:
+class FoldingTable:
+    """What each code point folds to."""
+
     unicode_version: str
     # Both map a result to its code points. A code point in neither folds to nothing.
     replaced: dict[str, list[range]]
@@ -43,31 +63,20 @@ class Table:
 
 
 @cache
-def folding_table() -> Table:
+def folding_table() -> FoldingTable:
+    """Read the frozen table."""
     stored = json.loads(TABLE_FILE.read_bytes())
     replaced, decomposed = (
         {result: _parse_ranges(ranges) for result, ranges in stored[part].items()}
         for part in ("replaced", "decomposed")
     )
-    return Table(stored["unicode_version"], replaced, decomposed)
+    return FoldingTable(stored["unicode_version"], replaced, decomposed)
 
 
 def _parse_ranges(text: str) -> list[range]:
-    """`41 c0-c5` -> [range(0x41, 0x42), range(0xC0, 0xC6)]"""
+    """Parse hexadecimal ranges: `41 c0-c5` -> [range(0x41, 0x42), range(0xC0, 0xC6)]"""
     bounds = (part.split("-") for part in text.split())
     return [range(int(ends[0], 16), int(ends[-1], 16) + 1) for ends in bounds]
-
-
-# MERGED Fold any text to the alphabet: a table for each code point, then passes over numbers and white space.
-#
-# A batch is folded as one array of bytes, with `BOUNDARY` before, between and after its texts.
-
-Bytes = NDArray[np.uint8]
-
-BOUNDARY = 1
-_NOTHING = 0
-_SPACE, _NEWLINE, _RETURN = b" \n\r"
-_FIRST_MARK = min(MARKS.encode())  # the marks sort after the whole alphabet
 
 
 @dataclass(frozen=True)
@@ -75,9 +84,6 @@ class _Lookup:
     ascii: bytes  # for `bytes.translate`; the bytes of other characters become `_NOTHING`
     row_of: NDArray[np.uint16]  # for each code point, its row of `results`
     results: Ragged
-
-
-_EMPTY_ROW, _BOUNDARY_ROW = range(2)
 
 
 @cache
@@ -95,24 +101,13 @@ def _lookup() -> _Lookup:
     return _Lookup(ascii_results, row_of, Ragged(data, offsets))
 
 
-def fold(text: str) -> str:
-    """`Łódź: 1½ km²` -> `lodz: 1 1/2 km2`"""
-    return fold_batch([text])[1:-1].tobytes().decode()
-
-
-def fold_batch(texts: Texts) -> Bytes:
-    if not isinstance(texts, pa.Array | pa.ChunkedArray):
-        texts = [text.encode(errors="ignore").decode() for text in texts]  # a lone surrogate has no UTF-8
-    return _tidy_white_space(_separate_numbers(_apply_table(*text_buffers(texts))))
-
-
 def _apply_table(data: Bytes, offsets: NDArray[np.int64]) -> Bytes:
     lookup = _lookup()
     folded: Bytes = np.frombuffer(bytearray(data.data).translate(lookup.ascii), np.uint8)
     after_return = np.flatnonzero(data[:-1] == _RETURN) + 1
     folded[np.setdiff1d(after_return[data[after_return] == _NEWLINE], offsets, assume_unique=True)] = _NOTHING
 
-    starts = np.flatnonzero(data >= 0xC0)
+    starts = np.flatnonzero(data >= 0xC0)  # of the characters past ASCII
     rows = np.concatenate([np.full(len(offsets), _BOUNDARY_ROW), lookup.row_of[code_points(data, starts)]])
     results = lookup.results.take(rows)
     # What is inserted at one place keeps its order, so a boundary comes before its text's first character.
@@ -121,7 +116,10 @@ def _apply_table(data: Bytes, offsets: NDArray[np.int64]) -> Bytes:
 
 
 def _separate_numbers(text: Bytes) -> Bytes:
-    """`10~2~~3~` -> `10 23`, `h{2{o` -> `h2o`. Marks come singly, or two where marked numbers meet."""
+    """Turn marks into a space where two numbers meet, and remove the rest: `10~2~~3~` -> `10 23`
+
+    Marks come singly, or two in a row where marked numbers meet.
+    """
     marks = np.flatnonzero(text >= _FIRST_MARK)
     if len(marks) == 0:
         return text

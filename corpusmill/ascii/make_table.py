@@ -1,4 +1,4 @@
-"""The folding rules, one code point at a time. `python -m corpusmill.ascii.make_table` freezes them.
+"""Freeze the folding rules as a table, one code point at a time: `python -m corpusmill.ascii.make_table`.
 
 Nothing else runs this module. A new table changes the ids of every existing bundle's texts.
 """
@@ -50,7 +50,7 @@ _CHOSEN = {source: result for result, sources in _SOURCES_OF.items() for source 
 
 
 def fold_character(character: str) -> str:
-    """`É` -> `e`, `½` -> `|1/2|`"""
+    """Fold one character by the rules: `É` -> `e`, `½` -> `|1/2|`"""
     folded = re.sub(" +", " ", _spell(character))
     if unicodedata.category(character) != "No" or not re.search("[0-9]", folded):
         return folded
@@ -74,6 +74,7 @@ def _spell(character: str) -> str:
 
 
 def make_table() -> dict[str, Any]:
+    """Fold every code point, and set apart the ones that the NFKD of `tokenizers` folds alike."""
     model = {"type": "BPE", "vocab": {}, "merges": []}
     steps = {"type": "Sequence", "normalizers": DECOMPOSITION}
     decompose = Tokenizer.from_buffer(orjson.dumps({"normalizer": steps, "model": model})).normalizer
@@ -93,12 +94,13 @@ def make_table() -> dict[str, Any]:
 
 
 def _format_ranges(codes: list[int]) -> str:
-    """[0x41, 0xC0, 0xC1, 0xC2] -> `41 c0-c2`"""
+    """Write code points as ranges: [0x41, 0xC0, 0xC1, 0xC2] -> `41 c0-c2`"""
     runs = ([code for _, code in run] for _, run in groupby(enumerate(codes), lambda at: at[1] - at[0]))
     return " ".join(f"{run[0]:x}" if len(run) == 1 else f"{run[0]:x}-{run[-1]:x}" for run in runs)
 
 
 def main() -> None:
+    """Rewrite the table's file."""
     if unicodedata.unidata_version != UNICODE_VERSION:
         raise CorpusmillError(
             f"This Python has Unicode {unicodedata.unidata_version}, and the table is of {UNICODE_VERSION}. "

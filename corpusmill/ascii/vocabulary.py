@@ -35,17 +35,24 @@ from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.arrays import Ids, Ragged, Texts
 from corpusmill.core.errors import CorpusmillError
 
-# MERGED A bundle's tokens and ids, which follow from its merges alone, and the form they take in vocab.json.
-
 SPECIAL_TOKENS = ("<pad>", "<bos>", "<eos>", "<unk>")
 _FIXED_TOKENS = (*SPECIAL_TOKENS, SPACE, NEWLINE, *DIGITS, *PUNCTUATION)
 
 FIRST_LETTER_ID = len(_FIXED_TOKENS)
 MIN_SIZE = FIRST_LETTER_ID + len(LETTERS)
 
+_Step = dict[str, Any]  # of a normalizer
+
+# gigatoken splits as GPT-2 does, which would cut `'sample` after `'s`. Folded text has no `&`.
+_APOSTROPHE, _STAND_IN = "'", "&"
+_SAMPLE_BYTES = 4000  # on which the two engines are compared
+_REFERENCE_BYTES = 1 << 18  # a call: `tokenizers` keeps about 100 bytes for each token
+
 
 @dataclass(frozen=True)
 class Vocabulary:
+    """A bundle's tokens and ids, which follow from its merges alone."""
+
     merges: tuple[Merge, ...]
 
     def __len__(self) -> int:
@@ -53,13 +60,16 @@ class Vocabulary:
 
     @cached_property
     def tokens(self) -> tuple[str, ...]:
+        """The tokens by id: the fixed ones, and then all letter pieces in alphabetical order."""
         return (*_FIXED_TOKENS, *sorted([*LETTERS, *(left + right for left, right in self.merges)]))
 
     @cached_property
     def ids(self) -> dict[str, int]:
+        """The id of each token."""
         return {token: index for index, token in enumerate(self.tokens)}
 
     def as_json(self) -> dict[str, Any]:
+        """Return the content of vocab.json."""
         return {
             "token_to_id": self.ids,
             "id_to_token": {str(index): token for index, token in enumerate(self.tokens)},
@@ -89,29 +99,21 @@ def parse_vocabulary(definition: bytes) -> Vocabulary:
     return vocabulary
 
 
-# MERGED Encode folded text with gigatoken, or with `tokenizers` if the two disagree on a sample.
-
-# gigatoken splits as GPT-2 does, which would cut `'sample` after `'s`. Folded text has no `&`.
-_APOSTROPHE, _STAND_IN = "'", "&"
-_SAMPLE_BYTES = 4000
-_REFERENCE_BYTES = 1 << 18  # a call: `tokenizers` keeps about 100 bytes for each token
-
-
 def encode(vocabulary: Vocabulary, texts: Texts) -> Ragged:
-    """The int32 ids of each text."""
+    """Fold each text, and return its int32 ids."""
     ids = encode_folded(vocabulary, fold_batch(texts))
     bounds = np.flatnonzero(ids == BOUNDARY)
     return Ragged(ids[ids != BOUNDARY], bounds - np.arange(len(bounds)))
 
 
 def encode_folded(vocabulary: Vocabulary, folded: Bytes) -> Ids:
-    """The ids of a folded batch, in which each `BOUNDARY` stays as it is."""
+    """Return the ids of a folded batch, in which each `BOUNDARY` stays as it is."""
     with borrowed_engine(vocabulary, lambda: _Encoder(vocabulary)) as encoder:
         return encoder.encode(folded.tobytes())
 
 
 def decode(vocabulary: Vocabulary, ids: Ids | Sequence[int]) -> str:
-    """The folded text, with special tokens by their names."""
+    """Return the folded text, with special tokens by their names."""
     flat = np.asarray(ids, np.int64)
     if len(outside := flat[(flat < 0) | (flat >= len(vocabulary))]):
         raise CorpusmillError(
@@ -122,6 +124,8 @@ def decode(vocabulary: Vocabulary, ids: Ids | Sequence[int]) -> str:
 
 
 class BundleEngine:
+    """The `Engine` of a vocab bundle, which lets any stage use it as a tokenizer."""
+
     # White space ends a run of letters and a number, so the ids of a head cut there start the text's ids.
     cuts_at_spaces = True
     unknown_id: int | None = None  # folding turns other characters into spaces
@@ -133,16 +137,21 @@ class BundleEngine:
         self.roles = {role: self.markers[f"<{role}>"] for role in ("bos", "eos", "pad")}
 
     def encode(self, texts: pa.Array) -> Ragged:
+        """Return the ids of each text."""
         return encode(self._vocabulary, texts)
 
     def decode(self, ids: list[int]) -> str:
+        """Return the text of the ids, markers included."""
         return decode(self._vocabulary, ids)
 
     def piece(self, token: int) -> bytes:
+        """Return the bytes that one id stands for."""
         return self._vocabulary.tokens[token].encode()
 
 
 class _Encoder:
+    """An encoder of folded text on gigatoken, or on `tokenizers` if the two disagree on a sample."""
+
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._definition = orjson.dumps(_byte_level(vocabulary))
         self._reference = tokenizers.Tokenizer.from_buffer(self._definition)
@@ -152,7 +161,7 @@ class _Encoder:
     def encode(self, folded: bytes) -> Ids:
         folded = folded.replace(_APOSTROPHE.encode(), _STAND_IN.encode())
         with self._lock:
-            if self._encode is None:
+            if self._encode is None:  # the sample has every character, a long word, and some real text
                 self._encode = self._choose(f"{ALPHABET}{'a' * 99}".encode() + folded[:_SAMPLE_BYTES])
             return self._encode(folded)
 
@@ -181,7 +190,7 @@ def _gigatoken(definition: bytes) -> Callable[[bytes], Ids]:
 
 
 def _byte_level(vocabulary: Vocabulary) -> dict[str, Any]:
-    """The same ids as a byte-level BPE, the only kind that gigatoken runs.
+    """Define a byte-level BPE with the same ids, since that is the only kind that gigatoken runs.
 
     The bytes 0 to 3 take the special tokens' ids, so that `BOUNDARY` encodes to itself.
     """
@@ -195,15 +204,7 @@ def _byte_level(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-# MERGED A bundle as a tokenizer.json, with the frozen table spelled out as the library's own normalizers.
-#
-# One `Replace` for each result of the table would be hundreds of passes over every text. So the library's
-# NFKD does the code points that it is known to get right, and sees no others.
-
-Step = dict[str, Any]
-
-
-def _replace(pattern: str, content: str) -> Step:
+def _replace(pattern: str, content: str) -> _Step:
     return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
 
 
@@ -227,6 +228,11 @@ _WHITE_SPACE = [
 
 
 def tokenizer_definition(vocabulary: Vocabulary) -> dict[str, Any]:
+    """Return the bundle's tokenizer.json, with the frozen table spelled out as normalizers.
+
+    One `Replace` for each result of the table would be hundreds of passes over every text. So the library's
+    NFKD does the code points that it is known to get right, and sees no others.
+    """
     return {
         "version": "1.0",
         "truncation": None,
@@ -246,7 +252,7 @@ def tokenizer_definition(vocabulary: Vocabulary) -> dict[str, Any]:
     }
 
 
-def _folding_steps() -> list[Step]:
+def _folding_steps() -> list[_Step]:
     table = folding_table()
     known = [span for part in (table.replaced, table.decomposed) for spans in part.values() for span in spans]
     marked: dict[str, list[range]] = defaultdict(list)
@@ -267,7 +273,7 @@ def _folding_steps() -> list[Step]:
 
 
 def _members(spans: Iterable[range]) -> str:
-    r"""The inside of a character class: [range(65, 66), range(66, 68)] -> `\x{41}-\x{43}`"""
+    r"""Write the inside of a character class: [range(65, 66), range(66, 68)] -> `\x{41}-\x{43}`"""
     joined: list[range] = []
     for span in sorted(spans, key=lambda span: span.start):
         touches = joined and joined[-1].stop == span.start

@@ -1,1 +1,1 @@
-"""The BPE code that both tokenizers share: the trainer of merges, and the guard around gigatoken."""
+"""Learn and run BPE merges, for the byte-level tokenizer and the vocab bundle alike."""

@@ -1,4 +1,8 @@
-"""Encode with gigatoken, in bounded memory, and only where it agrees with `tokenizers`."""
+"""Encode with gigatoken, in bounded memory, and only where it agrees with `tokenizers`.
+
+gigatoken is some 50 times faster, but `tokenizers` is the reference: it gets the few words that gigatoken
+would get wrong. `gigatoken_limits.py` finds those.
+"""
 
 import ctypes
 import math
@@ -18,89 +22,12 @@ from corpusmill.core.arrays import Ids, Ragged, batches, offsets_of, text_buffer
 from corpusmill.core.errors import first_line, warn
 from corpusmill.core.parallel import worker_count
 
-# MERGED Share one gigatoken engine among the threads, and keep its memory bounded.
-#
-# An engine caches every distinct word that it meets, with no limit. A new one is slow for about 100 MB of
-# text, so engines are replaced only once the process has really grown. No id depends on when that happens.
-
 Engine = TypeVar("Engine")
 
 # Both limits count once for each thread, and twice at least.
 # A thread's cache doubles to 128 MB at 1.6 million words.
-MOST_GROWTH = 80 << 20
+_MOST_GROWTH = 80 << 20
 _SMALL_PROCESS = 256 << 20  # up to this size, growth does no harm
-
-
-class _Pool:
-    def __init__(self) -> None:
-        self.engines: dict[Hashable, Any] = {}
-        self.threads: set[int] = set()
-        self.in_use = 0
-        self.least_memory = math.inf
-
-
-_pool = _Pool()
-_changed = threading.Condition()
-
-
-@contextmanager
-def borrowed_engine(key: Hashable, build: Callable[[], Engine]) -> Iterator[Engine]:
-    """The engine of the tokenizer that `key` stands for. Other threads may be using it too.
-
-    Keep no reference to it after the block, and borrow no other inside it.
-    """
-    with _changed:
-        _pool.threads.add(threading.get_ident())
-        threads = max(2, min(len(_pool.threads), worker_count()))
-        # Waiting frees the old engines before new ones are built.
-        while _resident_bytes() > max(_SMALL_PROCESS * threads, _pool.least_memory + MOST_GROWTH * threads):
-            if _pool.in_use:
-                _changed.wait()
-            else:
-                _pool.engines.clear()
-                _pool.least_memory = math.inf
-                _return_free_memory()
-        if key not in _pool.engines:
-            _pool.engines[key] = build()
-        _pool.least_memory = min(_pool.least_memory, _resident_bytes())
-        _pool.in_use += 1
-    try:
-        yield _pool.engines[key]
-    finally:
-        with _changed:
-            _pool.in_use -= 1
-            _changed.notify_all()
-
-
-def _resident_bytes() -> int:
-    import psutil
-
-    return int(psutil.Process().memory_info().rss)
-
-
-def _return_free_memory() -> None:
-    """Allocators keep freed memory, which would count as in use and raise the limit at each replacement."""
-    pa.default_memory_pool().release_unused()
-    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
-        trim(0)
-
-
-# MERGED Encode with gigatoken only where it agrees with `tokenizers`.
-
-
-def checked_engine(name: str, build: Callable[[], Engine], agrees: Callable[[Engine], bool]) -> Engine | None:
-    """The fast engine, or None after a warning that says why the tokenizer `name` can't have it."""
-    try:
-        if agrees(fast := build()):
-            return fast
-        reason = "its ids differ from those of `tokenizers` on a sample"
-    except Exception as error:  # it refuses in many ways
-        reason = first_line(error)
-    warn(f"{name}: gigatoken can't be used ({reason}). Encoding with `tokenizers`, which is slower.")
-    return None
-
-
-# MERGED Encode with gigatoken, in bounded memory. The few words that it would get wrong go to the reference.
 
 Encode = Callable[[pa.Array], Ragged]
 
@@ -109,13 +36,15 @@ _MANY_TOKENS_A_BYTE = 0.4  # English has about 0.25
 _FRAGMENT_BYTES = 1 << 19  # a longer text is cut. gigatoken takes over 20 bytes for each byte of a word
 _REFERENCE_BYTES = 256  # about this much goes to the reference with each word that needs it
 _OVERLAP_TOKENS = 256  # of the windows on a long word
-_BYTES_WORTH_BATCHES = 32 << 20
+_BYTES_WORTH_BATCHES = 32 << 20  # of text, from which gigatoken's batches repay their start
 _CALL_BYTES = 300  # a call for one text costs as much as this much more text
 
 
 class FastEngine:
+    """A tokenizer.json on gigatoken, with the ids of the reference."""
+
     def __init__(self, parsed: dict[str, Any]) -> None:
-        """`parsed` comes from `hide_markers`."""
+        """Take a definition that has been through `hide_markers`."""
         self._definition = fast_definition(parsed)
         self._lock = threading.Lock()  # gigatoken's `encode` fails while any other of its calls runs
         self._bytes_one_by_one = 0
@@ -123,24 +52,26 @@ class FastEngine:
         self._tokens_a_byte = 0.0  # of the latest text
 
     def expect(self, text_bytes: int) -> None:
+        """Turn to batches at once if this much text is coming."""
         with self._lock:
             self._uses_batches |= text_bytes >= _BYTES_WORTH_BATCHES
 
     def encode(self, texts: pa.Array, reference: Encode) -> Ragged:
+        """Return the ids of each text."""
         parts, firsts = self.encode_fragments(texts, reference)
         return Ragged.collect(parts).joined(firsts)
 
     def encode_fragments(self, texts: pa.Array, reference: Encode) -> tuple[Iterator[Ragged], Ids]:
-        """The ids of the texts' fragments, a part at a time, and the offsets of each text's fragments."""
+        """Return the ids of the texts' fragments, a part at a time, and the offsets of each text's."""
         fragments, firsts = self._definition.cuts.fragments(texts, _FRAGMENT_BYTES)
         # Text that takes many tokens is full of new words, and fills the cache fast.
         size = _BYTES_AT_ONCE // (2 if self._tokens_a_byte > _MANY_TOKENS_A_BYTE else 1)
-        return (self._mended(batch, reference) for batch in batches(fragments, size)), firsts
+        return (self._corrected(batch, reference) for batch in batches(fragments, size)), firsts
 
-    def _mended(self, texts: pa.Array, reference: Encode) -> Ragged:
-        """gigatoken's ids, with the reference's wherever they may be wrong.
+    def _corrected(self, texts: pa.Array, reference: Encode) -> Ragged:
+        """Return gigatoken's ids, with the reference's wherever they may be wrong.
 
-        The reference is some 50 times slower, so it gets only short fragments of the doubtful texts.
+        The reference is slow, so it gets only short fragments of the doubtful texts.
         """
         rows = self._unchecked(texts)
         self._tokens_a_byte = len(rows.ids) / max(1, len(text_buffers(texts)[0]))
@@ -153,6 +84,7 @@ class FastEngine:
         return rows.with_rows(doubtful, parts.joined(firsts))
 
     def _doubtful(self, texts: pa.Array, rows: Ragged) -> Ids:
+        """Find the texts with a character that the engines differ on, or a byte that has no entry."""
         found, stand_in = rows_with(self._definition.disputed, texts), self._definition.first_stand_in
         if stand_in is None or rows.ids.max(initial=0) < stand_in:
             return found
@@ -165,7 +97,7 @@ class FastEngine:
         return Ragged.collect(self._parts(fragments)).joined(firsts)
 
     def _parts(self, texts: pa.Array) -> Iterator[Ragged]:
-        """The rows in order. A text that could not be cut short is a part of its own."""
+        """Yield the rows in order. A text that could not be cut short is a part of its own."""
         start, is_long = 0, np.diff(text_buffers(texts)[1]) > 2 * _FRAGMENT_BYTES
         for row in np.flatnonzero(is_long & bool(self._definition.cuts.run_kinds)).tolist():
             if start < row:
@@ -190,7 +122,7 @@ class FastEngine:
             window = self._call(texts_from(data[start:end], np.array([0, end - start]))).ids
             if expected and window[0] != expected[0]:
                 return self._call(text)
-            kept, place = (len(window), end) if end == len(data) else self._joint(window, data, end)
+            kept, place = (len(window), end) if end == len(data) else self._next_window(window, data, end)
             if kept:
                 ids += window[:kept].data
                 start, size, expected = place, _FRAGMENT_BYTES, window[kept : kept + 1].tolist()
@@ -199,8 +131,8 @@ class FastEngine:
         whole = np.frombuffer(ids, np.int32)
         return Ragged(whole, np.array([0, len(whole)]))
 
-    def _joint(self, window: Ids, data: Ids, end: int) -> tuple[int, int]:
-        """How many ids of a window to keep, and where the next one starts. None are kept outside a word."""
+    def _next_window(self, window: Ids, data: Ids, end: int) -> tuple[int, int]:
+        """Return how many ids of a window to keep, and where the next starts. Outside a word, keep none."""
         for kept in range(max(1, len(window) - _OVERLAP_TOKENS), len(window) - _OVERLAP_TOKENS // 2):
             tail = self._with_gigatoken(methodcaller("decode", window[kept:]))
             if not _continues_character(tail[0]):
@@ -260,4 +192,76 @@ def _continues_character(byte: int) -> bool:
 def _around_numerals(texts: pa.Array) -> Ids:
     data = text_buffers(texts)[0]
     starts = places_of(numerals(), data)
+    # In UTF-8 a character past ASCII has two bytes, three from 0xE0 on, and four from 0xF0 on.
     return np.union1d(starts, starts + 2 + (data[starts] >= 0xE0) + (data[starts] >= 0xF0))
+
+
+def checked_engine(name: str, build: Callable[[], Engine], agrees: Callable[[Engine], bool]) -> Engine | None:
+    """Return the fast engine, or None after a warning that says why the tokenizer `name` can't have it."""
+    try:
+        if agrees(fast := build()):
+            return fast
+        reason = "its ids differ from those of `tokenizers` on a sample"
+    except Exception as error:  # it refuses in many ways
+        reason = first_line(error)
+    warn(f"{name}: gigatoken can't be used ({reason}). Encoding with `tokenizers`, which is slower.")
+    return None
+
+
+class _Pool:
+    """The engines that this process's threads share."""
+
+    def __init__(self) -> None:
+        self.engines: dict[Hashable, Any] = {}
+        self.threads: set[int] = set()
+        self.in_use = 0
+        self.least_memory = math.inf
+
+
+_pool = _Pool()
+_changed = threading.Condition()
+
+
+@contextmanager
+def borrowed_engine(key: Hashable, build: Callable[[], Engine]) -> Iterator[Engine]:
+    """Yield the engine of the tokenizer that `key` stands for. Other threads may be using it too.
+
+    Keep no reference to it after the block, and borrow no other inside it.
+
+    An engine caches every distinct word that it meets, with no limit. A new one is slow for about 100 MB of
+    text, so engines are replaced only once the process has really grown. No id depends on when that happens.
+    """
+    with _changed:
+        _pool.threads.add(threading.get_ident())
+        threads = max(2, min(len(_pool.threads), worker_count()))
+        # Waiting frees the old engines before new ones are built.
+        while _resident_bytes() > max(_SMALL_PROCESS * threads, _pool.least_memory + _MOST_GROWTH * threads):
+            if _pool.in_use:
+                _changed.wait()
+            else:
+                _pool.engines.clear()
+                _pool.least_memory = math.inf
+                _return_free_memory()
+        if key not in _pool.engines:
+            _pool.engines[key] = build()
+        _pool.least_memory = min(_pool.least_memory, _resident_bytes())
+        _pool.in_use += 1
+    try:
+        yield _pool.engines[key]
+    finally:
+        with _changed:
+            _pool.in_use -= 1
+            _changed.notify_all()
+
+
+def _resident_bytes() -> int:
+    import psutil
+
+    return int(psutil.Process().memory_info().rss)
+
+
+def _return_free_memory() -> None:
+    """Return freed memory to the system, or it would raise the limit at each replacement."""
+    pa.default_memory_pool().release_unused()
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,4 +1,11 @@
-"""Learn BPE merges from word counts, exactly as `BpeTrainer` would from the text."""
+"""Count words, and learn BPE merges from the counts exactly as `BpeTrainer` would from the text.
+
+`BpeTrainer` merges the most frequent pair of tokens, and of equals the one with the smallest (left, right)
+ids. Here a round applies many merges at once, and touches only the positions where they apply. So time and
+memory follow the size of the distinct words, however long the text or any word is.
+
+A position lies between two bytes of a word. It holds a pair of tokens until that pair is merged.
+"""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -21,22 +28,58 @@ from corpusmill.core.arrays import (
 )
 from corpusmill.core.terminal import progress
 
-# MERGED Distinct words with their counts, which is all that a trainer of merges needs of a text.
-
 BYTES_AT_ONCE = 1 << 19  # a batch of this much text stays in the processor's cache
 _FEW_WORDS = 1 << 20  # this many may always wait to be added up
 _PAD = 0xFF  # never part of UTF-8
 _PADDING = np.array([bytes(length).ljust(8, bytes([_PAD])) for length in range(9)]).view("<u8")  # by length
 
+_MOST_IN_ROUND = 128  # merges
+_SHORTLIST = 2048  # pairs that are ranked between full scans
+_GROUPS = 8  # a power of two. The first pairs are sorted a group at a time, which halves the peak memory
+_NO_PAIR = 0  # what a position holds once it is merged, and between two words
+
+Merge = tuple[str, str]
+
 
 @dataclass(frozen=True)
 class WordCounts:
+    """The distinct words of a text, and how often each occurs."""
+
     words: pa.Array  # distinct
     counts: NDArray[np.int64]
 
 
+@dataclass(frozen=True)
+class Merges:
+    """The merges of a BPE, and how often each of its tokens occurs in the training text."""
+
+    pairs: list[Merge]  # in the order of their ranks
+    token_counts: NDArray[np.int64]  # in the merged words: the alphabet's tokens, and then the merges'
+
+
+def learn_bpe(
+    words: Ragged, counts: NDArray[np.int64], *, alphabet: Sequence[str], wanted: int, min_count: int = 1
+) -> Merges:
+    """Learn `wanted` merges, or fewer if no pair is left that occurs `min_count` times.
+
+    `words` are spelled in uint8 indices of `alphabet`, and none is empty.
+    """
+    merged = _Words(words, counts, len(alphabet), wanted)
+    pairs, ranking = merged.pairs, _Ranking(merged.pairs, min_count)
+    tokens, merges = list(alphabet), list[Merge]()
+    with progress("merges", total=wanted, unit="merge") as bar:
+        while len(merges) < wanted and len(best := ranking.best(min(_MOST_IN_ROUND, wanted - len(merges)))):
+            certain = _certain_merges(pairs.left[best].tolist(), pairs.right[best].tolist())
+            merged.merge(best[: len(certain)], first_token=len(tokens))
+            for left, right in certain:
+                merges.append((tokens[left], tokens[right]))
+                tokens.append(tokens[left] + tokens[right])
+            bar.update(len(certain))
+    return Merges(merges, merged.token_counts[: len(tokens)])
+
+
 def count_distinct(batches: Iterable[pa.Array]) -> WordCounts:
-    """Words of up to eight bytes are counted as integers, which Arrow hashes several times faster."""
+    """Count words. Those of up to eight bytes go as integers, which Arrow hashes several times faster."""
     packed, long = [], []
     for words in batches:
         data, offsets = text_buffers(words)
@@ -65,15 +108,8 @@ def split_counted(chunks: WordCounts, starts_word: NDArray[np.bool_]) -> WordCou
     return _add_up(texts_from(data, bounds), chunks.counts.repeat(words_in_chunk))
 
 
-def _add_up(words: pa.Array, counts: NDArray[np.int64]) -> WordCounts:
-    """Join the words that are listed more than once."""
-    encoded = pc.dictionary_encode(words)
-    totals = np.zeros(len(encoded.dictionary), np.int64)
-    np.add.at(totals, to_numpy(encoded.indices), counts)
-    return WordCounts(encoded.dictionary, totals)
-
-
 def sum_word_counts(parts: Iterable[WordCounts]) -> WordCounts:
+    """Add up the counts of many parts of a text."""
     total = WordCounts(as_text_array([]), np.zeros(0, np.int64))
     waiting: list[WordCounts] = []
     for part in parts:
@@ -92,52 +128,16 @@ def _add(parts: Sequence[WordCounts]) -> WordCounts:
     return _add_up(words, np.concatenate([part.counts for part in parts]))
 
 
-# MERGED Learn BPE merges from word counts, exactly as `BpeTrainer` would from the text.
-#
-# `BpeTrainer` merges the most frequent pair of tokens, and of equals the one with the smallest (left, right)
-# ids. Here a round applies many merges at once, and touches only the places where they apply. So time and
-# memory follow the size of the distinct words, however long the text or any word is.
-#
-# A joint is the place between two bytes of a word. It holds a pair until a merge closes it.
-
-_MOST_IN_ROUND = 128
-_SHORTLIST = 2048
-_GROUPS = 8  # a power of two. The first pairs are sorted a group at a time, which halves the peak memory
-_NO_PAIR = 0  # what a closed joint holds, and the place between two words
-
-
-Merge = tuple[str, str]
-
-
-@dataclass(frozen=True)
-class Learned:
-    merges: list[Merge]
-    token_counts: NDArray[np.int64]  # in the merged words: the alphabet's tokens, and then the merges'
-
-
-def learn(
-    words: Ragged, counts: NDArray[np.int64], *, alphabet: Sequence[str], wanted: int, min_count: int = 1
-) -> Learned:
-    """`wanted` merges, or fewer if no pair is left that occurs `min_count` times.
-
-    `words` are spelled in uint8 indices of `alphabet`, and none is empty.
-    """
-    joints = _Joints(words, counts, len(alphabet), wanted)
-    pairs, ranking = joints.pairs, _Ranking(joints.pairs, min_count)
-    tokens, merges = list(alphabet), list[Merge]()
-    with progress("merges", total=wanted, unit="merge") as bar:
-        while len(merges) < wanted and len(best := ranking.best(min(_MOST_IN_ROUND, wanted - len(merges)))):
-            certain = _certain_merges(pairs.left[best].tolist(), pairs.right[best].tolist())
-            joints.merge(best[: len(certain)], first_token=len(tokens))
-            for left, right in certain:
-                merges.append((tokens[left], tokens[right]))
-                tokens.append(tokens[left] + tokens[right])
-            bar.update(len(certain))
-    return Learned(merges, joints.token_counts[: len(tokens)])
+def _add_up(words: pa.Array, counts: NDArray[np.int64]) -> WordCounts:
+    """Join the words that are listed more than once."""
+    encoded = pc.dictionary_encode(words)
+    totals = np.zeros(len(encoded.dictionary), np.int64)
+    np.add.at(totals, to_numpy(encoded.indices), counts)
+    return WordCounts(encoded.dictionary, totals)
 
 
 def _certain_merges(lefts: list[int], rights: list[int]) -> list[tuple[int, int]]:
-    """The first of the best pairs, as many as merging one at a time is sure to take in this order.
+    """Return the first of the best pairs, as many as merging one at a time is sure to take in this order.
 
     Merging (a, b) lowers only the counts of pairs (x, a) and (b, y), so the list ends before the first of
     those. The new pairs (x, ab) and (ab, y) rank below the ones they come from, and so below the whole list.
@@ -156,18 +156,18 @@ def _certain_merges(lefts: list[int], rights: list[int]) -> list[tuple[int, int]
 
 
 class _Pairs:
-    """Every pair that has occurred, by number. It gets all its joints at once, and then only loses some."""
+    """Every pair that has occurred, by number. A pair gets all its positions at once, and then loses some."""
 
-    def __init__(self, joints: int, tokens: int) -> None:
+    def __init__(self, positions: int, tokens: int) -> None:
         self.size = _NO_PAIR + 1
         self.left, self.right = np.zeros((2, self.size), np.min_scalar_type(tokens))
         self.count = np.zeros(self.size, np.int64)
-        # Closing a joint changes two others at most. Memory that is never written costs nothing.
-        self._joints = np.empty(3 * joints, _index_type(joints))
-        self._bounds = np.zeros(self.size + 1, np.int64)  # of each pair's part of `_joints`
+        # Merging at one position changes two others at most. Memory that is never written costs nothing.
+        self._positions = np.empty(3 * positions, _index_type(positions))
+        self._bounds = np.zeros(self.size + 1, np.int64)  # of each pair's part of `_positions`
 
-    def add(self, left: Ids, right: Ids, count: Ids, joints: Ids, ends: Ids) -> Ids:
-        """Number new pairs. `joints` are those of one pair after another, up to each of `ends`."""
+    def add(self, left: Ids, right: Ids, count: Ids, positions: Ids, ends: Ids) -> Ids:
+        """Number new pairs. `positions` are those of one pair after another, up to each of `ends`."""
         new, used = slice(self.size, self.size + len(count)), self._bounds[self.size]
         if new.stop > len(self.count):
             self.left, self.right, self.count, self._bounds = (
@@ -175,20 +175,22 @@ class _Pairs:
             )
         self.left[new], self.right[new], self.count[new] = left, right, count
         self._bounds[1:][new] = used + ends
-        self._joints[used : used + len(joints)] = joints
+        self._positions[used : used + len(positions)] = positions
         self.size = new.stop
-        return np.arange(new.start, new.stop, dtype=self._joints.dtype)
+        return np.arange(new.start, new.stop, dtype=self._positions.dtype)
 
-    def first_joints(self, pairs: Ids) -> tuple[Ids, Ids]:
-        """The joints that each pair began with, in order, and how many those are."""
+    def first_positions(self, pairs: Ids) -> tuple[Ids, Ids]:
+        """Return the positions that each pair began with, in order, and how many those are."""
         starts, ends = self._bounds[pairs], self._bounds[pairs + 1]
-        parts = [self._joints[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)]
+        parts = [
+            self._positions[start:end] for start, end in zip(starts.tolist(), ends.tolist(), strict=True)
+        ]
         return np.concatenate(parts, dtype=np.intp), ends - starts
 
 
-def _index_type(joints: int) -> type[np.signedinteger[Any]]:
-    """Wide enough to number the joints, and every pair that they will ever hold."""
-    return np.int32 if 3 * joints < 2**31 else np.int64
+def _index_type(positions: int) -> type[np.signedinteger[Any]]:
+    """Return a type wide enough to number the positions, and every pair that they will ever hold."""
+    return np.int32 if 3 * positions < 2**31 else np.int64
 
 
 def _grown(column: NDArray[Any], extra: int) -> NDArray[Any]:
@@ -198,7 +200,7 @@ def _grown(column: NDArray[Any], extra: int) -> NDArray[Any]:
 
 
 class _Ranking:
-    """Finds the best pairs in a shortlist, which holds all above some rank. The rest only fall further."""
+    """A shortlist of all the pairs above some rank. Counts only fall, so the best pair is always in it."""
 
     def __init__(self, pairs: _Pairs, min_count: int) -> None:
         self._pairs, self._min_count = pairs, min_count
@@ -207,7 +209,7 @@ class _Ranking:
         self._last_count = self._last_tie = 0  # the lowest rank that belongs in the list
 
     def best(self, most: int) -> Ids:
-        """Up to `most` pairs, best first. Empty only if no pair is left."""
+        """Return up to `most` pairs, best first. The result is empty only if no pair is left."""
         listed = np.concatenate([self._shortlist, np.arange(self._seen, self._pairs.size)])
         listed = listed[self._pairs.count[listed] >= self._last_count]
         is_above = self._pairs.count[listed] > self._last_count
@@ -232,8 +234,8 @@ class _Ranking:
         return np.asarray(self._pairs.left[pairs].astype(np.int64) << 32 | self._pairs.right[pairs])
 
 
-class _Joints:
-    """All words end to end. Joint `i` lies before byte `i`, so a token's length leads to the next joint."""
+class _Words:
+    """All words end to end. Position `i` lies before byte `i`, so a token's length leads to the next."""
 
     def __init__(self, words: Ragged, counts: NDArray[np.int64], alphabet: int, merges: int) -> None:
         self._weight = np.repeat(counts.astype(np.min_scalar_type(counts.max(initial=0))), words.lengths)
@@ -247,33 +249,35 @@ class _Joints:
         groups = codes.astype(np.uint8) & (_GROUPS - 1)
         groups[words.offsets] = _GROUPS  # between words, so in no group
         for group in range(_GROUPS):
-            if len(joints := np.flatnonzero(groups == group)):
-                joints = joints.take(codes.take(joints).argsort(kind="stable"))
-                in_order = codes.take(joints)
+            if len(positions := np.flatnonzero(groups == group)):
+                positions = positions.take(codes.take(positions).argsort(kind="stable"))
+                in_order = codes.take(positions)
                 starts, ends = _runs(in_order[1:] != in_order[:-1])
                 left, right = np.divmod(in_order[starts], 256)
-                pair_counts = self._add_pairs(left, right, joints, self._weight.take(joints), starts, ends)
+                pair_counts = self._add_pairs(
+                    left, right, positions, self._weight.take(positions), starts, ends
+                )
                 np.add.at(self.token_counts, right, pair_counts)
         np.add.at(self.token_counts, words.ids[words.offsets[:-1]], counts)  # the bytes that end no pair
 
     def merge(self, chosen: Ids, first_token: int) -> None:
-        """Close the joints of the chosen pairs, no two of which may overlap."""
+        """Merge the chosen pairs wherever they occur. No two of them may overlap."""
         pairs, tokens = self.pairs, np.arange(first_token, first_token + len(chosen))
         left, right, merged = pairs.left[chosen], pairs.right[chosen], pairs.count[chosen]
         left_length, right_length = self._token_length[left], self._token_length[right]
-        joints, sizes = pairs.first_joints(chosen)
-        held = (self._pair[joints] == chosen.repeat(sizes)).nonzero()[0]
-        joints, merge = joints[held], np.arange(len(chosen)).repeat(sizes)[held]
+        positions, sizes = pairs.first_positions(chosen)
+        held = (self._pair[positions] == chosen.repeat(sizes)).nonzero()[0]
+        positions, merge = positions[held], np.arange(len(chosen)).repeat(sizes)[held]
         if left[-1] == right[-1]:
             first = int(np.searchsorted(merge, len(chosen) - 1))
-            apart = _without_overlaps(joints[first:], int(left_length[-1]))
-            joints, merge = np.append(joints[:first], apart), merge[: first + len(apart)]
+            apart = _without_overlaps(positions[first:], int(left_length[-1]))
+            positions, merge = np.append(positions[:first], apart), merge[: first + len(apart)]
             merged[-1] = self._weight[apart].sum()
-        weights = self._weight[joints]
+        weights = self._weight[positions]
 
-        self._pair[joints] = _NO_PAIR
-        self._replace_token(joints + right_length[merge], merge, weights, first_token, on_left=True)
-        self._replace_token(joints - left_length[merge], merge, weights, first_token, on_left=False)
+        self._pair[positions] = _NO_PAIR
+        self._replace_token(positions + right_length[merge], merge, weights, first_token, on_left=True)
+        self._replace_token(positions - left_length[merge], merge, weights, first_token, on_left=False)
         pairs.count[chosen] = 0
         self._token_length[tokens] = left_length + right_length
         self.token_counts[tokens] = merged
@@ -281,38 +285,38 @@ class _Joints:
         np.subtract.at(self.token_counts, right, merged)
 
     def _replace_token(
-        self, joints: Ids, merge: Ids, weights: Ids, first_token: int, *, on_left: bool
+        self, positions: Ids, merge: Ids, weights: Ids, first_token: int, *, on_left: bool
     ) -> None:
-        """Give each joint a new pair, with the token of its `merge` on one side."""
-        old = self._pair[joints]
+        """Give each position a new pair, with the token of its `merge` on one side."""
+        old = self._pair[positions]
         inside = (old != _NO_PAIR).nonzero()[0]
         if len(inside) == 0:
             return
         other = (self.pairs.right if on_left else self.pairs.left).take(old[inside])
-        order = other.argsort(kind="stable")  # stable keeps each pair's joints in order
+        order = other.argsort(kind="stable")  # stable keeps each pair's positions in order
         other, order = other[order], inside[order]
         merge = merge[order]
         starts, ends = _runs((other[1:] != other[:-1]) | (merge[1:] != merge[:-1]))
         token, other = first_token + merge[starts], other[starts]
         left, right = (token, other) if on_left else (other, token)
-        counts = self._add_pairs(left, right, joints[order], weights[order], starts, ends)
+        counts = self._add_pairs(left, right, positions[order], weights[order], starts, ends)
         np.subtract.at(self.pairs.count, old[order[starts]], counts)
 
-    def _add_pairs(self, left: Ids, right: Ids, joints: Ids, weights: Ids, starts: Ids, ends: Ids) -> Ids:
-        """Put each new pair in its run of `joints`. Return the pairs' counts."""
+    def _add_pairs(self, left: Ids, right: Ids, positions: Ids, weights: Ids, starts: Ids, ends: Ids) -> Ids:
+        """Put each new pair in its run of `positions`. Return the pairs' counts."""
         counts: Ids = np.add.reduceat(weights, starts, dtype=np.int64)
-        self._pair[joints] = self.pairs.add(left, right, counts, joints, ends).repeat(ends - starts)
+        self._pair[positions] = self.pairs.add(left, right, counts, positions, ends).repeat(ends - starts)
         return counts
 
 
 def _runs(differs_from_next: NDArray[np.bool_]) -> tuple[Ids, Ids]:
-    """Where the runs of equal items start and end."""
+    """Return where the runs of equal items start and end."""
     bounds = np.concatenate([[True], differs_from_next, [True]]).nonzero()[0]
     return bounds[:-1], bounds[1:]
 
 
-def _without_overlaps(joints: Ids, token_length: int) -> Ids:
-    """In `aaaaa`, every second joint of (a, a) is closed, from the left."""
-    starts, ends = _runs(np.diff(joints) != token_length)
-    place_in_run = np.arange(len(joints)) - starts.repeat(ends - starts)
-    return joints.compress(place_in_run % 2 == 0)
+def _without_overlaps(positions: Ids, token_length: int) -> Ids:
+    """Keep every second position of a run from the left, as merging (a, a) in `aaaaa` does."""
+    starts, ends = _runs(np.diff(positions) != token_length)
+    place_in_run = np.arange(len(positions)) - starts.repeat(ends - starts)
+    return positions.compress(place_in_run % 2 == 0)

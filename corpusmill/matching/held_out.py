@@ -155,6 +155,10 @@ class HeldOut:
         """Return the key by which an output records the held-out text that it was kept from."""
         return {"held_out_sha256": self.sha256} if self else {}
 
+    def drop_metrics(self, drops: Tally) -> dict[str, Any]:
+        """Return the metrics of a stage whose only drops are the ones that `keep_out` counted."""
+        return {"dropped": drops.as_metrics()["dropped"], **self.as_metrics()} if self else {}
+
     @cached_property
     def screen(self) -> "Screen":
         """The screen for these documents. Its index is built on first use."""

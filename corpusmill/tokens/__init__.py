@@ -1,1 +1,1 @@
-"""Tokenizers: load any kind behind one class, and train the project's own."""
+"""Load any kind of tokenizer behind one class, and train the project's own."""

@@ -1,4 +1,4 @@
-"""Which file defines the tokenizer at a path. `check` asks too, so nothing heavy is imported."""
+"""Find the file that defines a tokenizer. The check of params.yaml asks too, so nothing heavy is imported."""
 
 from pathlib import Path
 from typing import Literal
@@ -13,7 +13,7 @@ ACCEPTED = (
 
 
 def find_definition(path: Path) -> tuple[Path, SavedAs] | None:
-    """None for a folder that has none. A file is judged by its name alone."""
+    """Return the file and its kind, or None for a folder that has none. A file is judged by its name."""
     folder = path.parent if path.name in ("tokenizer.json", *TWO_PARTS) and not path.is_dir() else path
     # A bundle's own tokenizer.json has its ids, but can't name its special tokens.
     if all((folder / name).is_file() for name in ("manifest.json", "vocab.json", "token_stats.npz")):

@@ -11,6 +11,7 @@ from corpusmill.core.arrays import Ragged
 
 # Other user-defined symbols, such as digits or newlines, are ordinary text.
 _MARKER = re.compile(r"<\|.+\|>|<(start|end)_of_\w+>")
+# Control characters that are no white space, which normalizers would change.
 _ALIAS_CHARACTERS = [chr(code) for code in (*range(0x01, 0x09), *range(0x0E, 0x1C))]
 _SHORTEST_ALIAS = len("<|end|>")
 

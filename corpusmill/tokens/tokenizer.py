@@ -1,4 +1,8 @@
-"""Load any tokenizer behind one interface."""
+"""Load any tokenizer behind one interface: a Hugging Face folder or file, a vocab bundle, or a .model.
+
+A `Tokenizer` is plain data, so it pickles to any worker. Each process builds its own engines from it,
+since `tokenizers` loses options when pickled.
+"""
 
 import hashlib
 import re
@@ -6,32 +10,24 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from corpusmill.bpe.gigatoken import checked_engine
+from corpusmill.bpe.gigatoken import FastEngine, checked_engine
+from corpusmill.bpe.tokenizer_json import ReferenceEngine, hide_markers, joined_definition, parse
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, offsets_of, texts_from, to_arrow
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import read_json, require
 from corpusmill.settings.base import USUAL_NAMES
 from corpusmill.tokens.definitions import ACCEPTED, find_definition
 
-if TYPE_CHECKING:
-    from corpusmill.bpe.gigatoken import FastEngine
-
-
-# MERGED One interface to any tokenizer: a Hugging Face folder or tokenizer.json, a vocab bundle, or a .model.
-#
-# A `Tokenizer` is plain data, so it pickles to any worker. Each process builds its own engines from it,
-# since `tokenizers` loses options when pickled.
-
 EngineKind = Literal["huggingface", "bundle", "sentencepiece"]
 
-MAX_FILE_BYTES = 256 << 20
-MOST_UNKNOWN = 0.01  # the share of tokens past which a warning comes
+_MAX_FILE_BYTES = 256 << 20
+_MOST_UNKNOWN = 0.01  # the share of tokens past which a warning comes
 
 _AWKWARD_TEXTS = (
     "",
@@ -41,6 +37,9 @@ _AWKWARD_TEXTS = (
     "-" * 300 + " " * 70 + "a" * 200,
 )
 _SAMPLE_CHARACTERS = 1000  # of each sampled text: the reference engine is slow
+
+_BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
+_UNKNOWN = (b"<unk>", b"<|unk|>", b"[UNK]")
 
 
 class Engine(Protocol):
@@ -52,19 +51,24 @@ class Engine(Protocol):
     unknown_id: int | None
     cuts_at_spaces: bool
 
-    def encode(self, texts: pa.Array) -> Ragged: ...
+    def encode(self, texts: pa.Array) -> Ragged:
+        """Return the ids of each text."""
 
-    def decode(self, ids: list[int]) -> str: ...
+    def decode(self, ids: list[int]) -> str:
+        """Return the text of the ids, markers included."""
 
-    def piece(self, token: int) -> bytes: ...
+    def piece(self, token: int) -> bytes:
+        """Return the bytes that one id stands for."""
 
 
-_vocabularies: dict[str, Engine] = {}
-_fast_engines: dict[str, "FastEngine"] = {}
+_engines: dict[str, Engine] = {}
+_fast_engines: dict[str, FastEngine] = {}
 
 
 @dataclass(frozen=True)
 class Tokenizer:
+    """A tokenizer of any kind. `load_tokenizer` makes one."""
+
     path: str
     kind: EngineKind
     sha256: str  # of `definition`
@@ -73,17 +77,17 @@ class Tokenizer:
     markers: dict[str, int] = field(default_factory=dict, repr=False)  # tokens that no text encodes to
     roles: dict[str, int] = field(default_factory=dict)  # the ids of bos, eos and pad, where it has them
     vocab_size: int = 0
-    cuts_at_spaces: bool = False  # whether `corpora.heads` may encode a document's head alone
-    fast: bool = False
+    cuts_at_spaces: bool = False  # whether a head that is cut before a space has the ids of the whole text
+    fast: bool = False  # whether gigatoken encodes
     unknown_id: int | None = None  # None where every text has ids of its own
 
     def encode(self, texts: Texts) -> Ragged:
-        """int32 ids of each text, with no BOS or EOS. A marker typed in a text stays ordinary text."""
+        """Return each text's int32 ids, with no BOS or EOS. A marker typed in a text stays ordinary text."""
         array = as_text_array(texts)
         return self.fast_engine().encode(array, self._reference) if self.fast else self._reference(array)
 
     def encode_delimited(self, texts: Texts, dtype: DTypeLike, *, before: bool = False) -> Ragged:
-        """`encode(texts).astype(dtype).delimited(eos_id)`, with no second copy of a long text's ids."""
+        """Encode and add the end-of-text id to each text, with no second copy of a long text's ids."""
         if not self.fast:
             return self.encode(texts).astype(dtype).delimited(self.eos_id, before=before)
         parts, firsts = self.fast_engine().encode_fragments(as_text_array(texts), self._reference)
@@ -106,26 +110,26 @@ class Tokenizer:
             self.fast_engine().expect(text_bytes)
 
     def decode(self, ids: Ids | Sequence[int]) -> str:
-        """The text of the ids, markers included."""
+        """Return the text of the ids, markers included."""
         return self.vocabulary().decode(np.asarray(ids).tolist())
 
     def vocabulary(self) -> Engine:
-        if self.sha256 not in _vocabularies:
-            _vocabularies[self.sha256] = _open_vocabulary(self.kind, self.definition)
-        return _vocabularies[self.sha256]
+        """Return the reference engine, which is built once in each process."""
+        if self.sha256 not in _engines:
+            _engines[self.sha256] = _open_engine(self.kind, self.definition)
+        return _engines[self.sha256]
 
-    def fast_engine(self) -> "FastEngine":
-        from corpusmill.bpe.gigatoken import FastEngine
-        from corpusmill.bpe.tokenizer_json import hide_markers, parse
-
+    def fast_engine(self) -> FastEngine:
+        """Return the engine on gigatoken, which is built once in each process."""
         if self.sha256 not in _fast_engines:
             # A worker process has no reference engine, and seldom needs one.
-            parsed = getattr(_vocabularies.get(self.sha256), "parsed", None)
+            parsed = getattr(_engines.get(self.sha256), "parsed", None)
             _fast_engines.setdefault(self.sha256, FastEngine(parsed or hide_markers(parse(self.definition))))
         return _fast_engines[self.sha256]
 
     @property
     def eos_id(self) -> int:
+        """The end-of-text id. A tokenizer that has none raises a `CorpusmillError`."""
         if "eos" not in self.roles:
             raise CorpusmillError(
                 f"{self.path} has no end-of-text token. Name its folder, and set eos_token in the "
@@ -136,10 +140,12 @@ class Tokenizer:
 
     @property
     def bos_id(self) -> int:
+        """The id that starts a window, or else the end-of-text id."""
         return self._role_or_eos("bos")
 
     @property
     def pad_id(self) -> int:
+        """The id that pads an example, or else the end-of-text id."""
         return self._role_or_eos("pad")
 
     def _role_or_eos(self, role: str) -> int:
@@ -147,21 +153,8 @@ class Tokenizer:
         return self.eos_id if token is None else token
 
     def as_metrics(self) -> dict[str, Any]:
+        """Return what an artifact records of its tokenizer."""
         return {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
-
-
-def _open_vocabulary(kind: EngineKind, definition: bytes) -> Engine:
-    if kind == "bundle":
-        from corpusmill.ascii.vocabulary import BundleEngine
-
-        return BundleEngine(definition)
-    if kind == "sentencepiece":
-        from corpusmill.tokens.sentence_piece import SentencePieceEngine
-
-        return SentencePieceEngine(definition)
-    from corpusmill.bpe.tokenizer_json import ReferenceEngine
-
-    return ReferenceEngine(definition)
 
 
 def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool = True) -> Tokenizer:
@@ -188,28 +181,37 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
     return on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
 
 
-def _warn_of_skipped_text(tokenizer: Tokenizer, share: float) -> None:
-    if share > MOST_UNKNOWN:
-        warn(
-            f"{tokenizer.path} has no entries for some of this text, and no unknown token to stand for it: "
-            f"{share:.1%} of a sample's tokens are left out. Name a tokenizer that knows the script."
-        )
+def on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
+    """Return the same tokenizer on gigatoken, if that gives the reference's ids."""
+    texts = [*_AWKWARD_TEXTS, " x".join(reference.markers), *(text[:_SAMPLE_CHARACTERS] for text in sample)]
+    fast = checked_engine(
+        reference.path,
+        lambda: replace(reference, fast=True),
+        lambda fast: fast.encode(texts).to_lists() == reference.encode(texts).to_lists(),
+    )
+    return fast or reference
 
 
-def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
-    return CorpusmillError(f"{path.as_posix()} is not a tokenizer ({reason}). Name {ACCEPTED}.")
+def _open_engine(kind: EngineKind, definition: bytes) -> Engine:
+    if kind == "bundle":
+        from corpusmill.ascii.vocabulary import BundleEngine
+
+        return BundleEngine(definition)
+    if kind == "sentencepiece":
+        from corpusmill.tokens.sentence_piece import SentencePieceEngine
+
+        return SentencePieceEngine(definition)
+    return ReferenceEngine(definition)
 
 
 def _read(path: Path) -> tuple[EngineKind, bytes, dict[str, Any]]:
-    """The kind, the definition and the configuration."""
+    """Read a tokenizer's kind, definition and configuration."""
     if (found := find_definition(path)) is None:
         raise _not_a_tokenizer(path, "it holds no tokenizer.json and no .model file")
     file, kind = found
-    if file.stat().st_size > MAX_FILE_BYTES:
-        raise _not_a_tokenizer(file, f"it is over the limit of {MAX_FILE_BYTES >> 20} MB")
+    if file.stat().st_size > _MAX_FILE_BYTES:
+        raise _not_a_tokenizer(file, f"it is over the limit of {_MAX_FILE_BYTES >> 20} MB")
     if kind == "vocab_and_merges":
-        from corpusmill.bpe.tokenizer_json import joined_definition
-
         config = _read_config(file.parent)
         return "huggingface", joined_definition(file.parent, config), config
     return kind, file.read_bytes(), _read_config(path) if path.is_dir() else {}
@@ -236,7 +238,7 @@ def _read_config(folder: Path) -> dict[str, Any]:
 
 
 def _find_roles(vocabulary: Engine, config: dict[str, Any]) -> dict[str, int]:
-    """A token that the configuration names is never replaced by a guess, even if it can't be used."""
+    """Find the ids of bos, eos and pad. No guess replaces a configured token, even an unusable one."""
     roles = {}
     for role, usual_names in USUAL_NAMES.items():
         configured = config.get(f"{role}_token")
@@ -248,26 +250,26 @@ def _find_roles(vocabulary: Engine, config: dict[str, Any]) -> dict[str, int]:
     return roles
 
 
-def on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
-    """The same tokenizer on gigatoken, if that gives the reference's ids."""
-    texts = [*_AWKWARD_TEXTS, " x".join(reference.markers), *(text[:_SAMPLE_CHARACTERS] for text in sample)]
-    fast = checked_engine(
-        reference.path,
-        lambda: replace(reference, fast=True),
-        lambda fast: fast.encode(texts).to_lists() == reference.encode(texts).to_lists(),
-    )
-    return fast or reference
+def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
+    return CorpusmillError(f"{path.as_posix()} is not a tokenizer ({reason}). Name {ACCEPTED}.")
 
 
-# MERGED Count unknown tokens: text that a tokenizer has no entries for, and that a model would never see.
+def _warn_of_skipped_text(tokenizer: Tokenizer, share: float) -> None:
+    if share > _MOST_UNKNOWN:
+        warn(
+            f"{tokenizer.path} has no entries for some of this text, and no unknown token to stand for it: "
+            f"{share:.1%} of a sample's tokens are left out. Name a tokenizer that knows the script."
+        )
 
 
 def count_unknown(tokenizer: Tokenizer, ids: Ids) -> int:
+    """Count the unknown tokens: text that the tokenizer has no entries for, and that a model never sees."""
     return 0 if tokenizer.unknown_id is None else int(np.count_nonzero(ids == tokenizer.unknown_id))
 
 
 def warn_of_unknown(tokenizer: Tokenizer, unknown: int, total: int, setting: str) -> None:
-    if unknown > MOST_UNKNOWN * total:
+    """Warn if many of an artifact's tokens are unknown. `setting` names the tokenizer."""
+    if unknown > _MOST_UNKNOWN * total:
         warn(
             f"{setting} is {tokenizer.path}, which has no entries for some of this text: "
             f"{unknown / total:.1%} of the tokens ({unknown:,} of {total:,}) are its unknown token. "
@@ -275,19 +277,15 @@ def warn_of_unknown(tokenizer: Tokenizer, unknown: int, total: int, setting: str
         )
 
 
-# MERGED The bytes that each id stands for, so that ids can be read and searched one by one.
-
-_BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
-_UNKNOWN = (b"<unk>", b"<|unk|>", b"[UNK]")
-
-
 @dataclass(frozen=True)
 class Spelling:
+    """The bytes that each id stands for, so that ids can be read and searched one by one."""
+
     tokenizer: Tokenizer
 
     @cached_property
     def pieces(self) -> list[bytes]:
-        """By id. A marker is spelled by its name."""
+        """The bytes of each id. A marker is spelled by its name."""
         vocabulary = self.tokenizer.vocabulary()
         pieces = [vocabulary.piece(token) for token in range(self.tokenizer.vocab_size)]
         if self.tokenizer.kind != "huggingface":
@@ -302,19 +300,21 @@ class Spelling:
 
     @cached_property
     def unknown_ids(self) -> set[int]:
+        """The ids that are spelled as an unknown token."""
         return {token for token, piece in enumerate(self.pieces) if piece.strip() in _UNKNOWN}
 
     @cached_property
     def widths(self) -> Ids:
+        """The number of bytes of each id."""
         return np.array([len(piece) for piece in self.pieces])
 
     def of(self, ids: Ids) -> list[bytes]:
-        """An id outside the vocabulary is spelled `<id 70000>`."""
+        """Spell each id. One outside the vocabulary is spelled `<id 70000>`."""
         size = len(self.pieces)
         return [self.pieces[token] if 0 <= token < size else b"<id %d>" % token for token in ids.tolist()]
 
     def of_rows(self, rows: Ragged) -> pa.Array:
-        """The bytes of each row. An id outside the vocabulary raises `IndexError`."""
+        """Spell each row. An id outside the vocabulary raises `IndexError`."""
         _, offsets, data = self._table.take(to_arrow(rows.ids)).buffers()
         bounds = np.frombuffer(offsets, np.int64)[rows.offsets]
         return texts_from(np.frombuffer(data, np.uint8), bounds).view(pa.large_binary())

@@ -1,29 +1,34 @@
-"""Train a byte-level BPE with the vocabulary and merges of `BpeTrainer`."""
+"""Train a byte-level BPE with the vocabulary and merges that `BpeTrainer` of `tokenizers` would give.
 
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+The steps come first: count the words, learn the merges, save and measure. The rest is a fast pre-tokenizer.
+"""
+
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
 from functools import cache, lru_cache, partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 import regex
+import tokenizers
 from numpy.typing import NDArray
 from tokenizers import Regex, decoders, models, normalizers, pre_tokenizers, processors
-from tokenizers import Tokenizer as HuggingFaceTokenizer
 
-from corpusmill.bpe import merges as merging
 from corpusmill.bpe.merges import (
     BYTES_AT_ONCE,
-    Merge,
+    Merges,
     WordCounts,
     count_distinct,
+    learn_bpe,
     split_counted,
     sum_word_counts,
 )
 from corpusmill.bpe.tokenizer_json import byte_characters
-from corpusmill.chat.templates import chat_template_for
+from corpusmill.core import layout
 from corpusmill.core.arrays import (
     Ids,
     Ragged,
@@ -34,13 +39,13 @@ from corpusmill.core.arrays import (
     texts_from,
     to_numpy,
 )
+from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, write_bytes, write_json
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.settings.base import USUAL_NAMES
+from corpusmill.settings.tokenizers import TokenizerSettings
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
-
-# MERGED How a byte-level BPE splits text into words. No token ever spans two.
 
 _ENDING = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
@@ -56,20 +61,6 @@ PATTERNS = {
         rf"|\p{{N}}{{1,3}}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*|{_SPACES}"
     ),
 }
-
-
-def pre_tokenizer(split: str) -> pre_tokenizers.PreTokenizer:
-    if split == "gpt2":  # ByteLevel has GPT-2's pattern built in
-        return pre_tokenizers.ByteLevel(add_prefix_space=False)
-    words = pre_tokenizers.Split(Regex(PATTERNS[split]), "isolated")
-    return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
-
-
-# MERGED Count the words that a split finds in texts, exactly as `tokenizers` finds them.
-#
-# A regex is too slow to run over all the text, so the text is reduced twice. It is cut before spaces into
-# chunks, and only the distinct chunks go on. Each of those has a shape, such as ` Aa's` for ` Émile's`,
-# and only the distinct shapes meet the regex.
 
 Bytes = NDArray[np.uint8]
 
@@ -92,8 +83,143 @@ _SHORT_SHAPE = 64  # symbols. Longer shapes seldom come again
 
 _known_symbols = np.zeros(0x110000, np.uint8)  # by code point, and 0 until it is needed
 
+_ALPHABET = sorted(byte_characters())  # in the order of their ids, which decides ties
+_UNKNOWN = "<|unk|>"
+_MEASURED_DOCUMENTS = 128
+_MANY_MARKS = 0.02  # of the characters; Hindi has about 0.3
 
-def count_words(texts: pa.Array, split: str) -> WordCounts:
+
+def count_words(text: Snapshot, settings: TokenizerSettings) -> WordCounts:
+    """Count the distinct words of the training text, which is all that the trainer needs of it."""
+    if settings.documents is not None and len(text) < settings.documents:
+        raise budget_missed("tokenizer.documents", settings.documents, len(text), "documents")
+    words = sum_word_counts(text.map(partial(_words_in_piece, settings.split), "words"))
+    if settings.split != "o200k" and (share := mark_share(words)) > _MANY_MARKS:
+        warn(
+            f"params.yaml: tokenizer.split is {settings.split}, which never joins a letter to a vowel sign "
+            f"or another combining mark, and those are about {share:.0%} of this text. "
+            "Set tokenizer.split to o200k."
+        )
+    return words
+
+
+def learn_merges(words: WordCounts, settings: TokenizerSettings) -> Merges:
+    """Merge the most frequent pair of tokens, starting from single bytes, until the vocabulary is full."""
+    data, offsets = text_buffers(words.words)
+    token_of_byte = bytes(map(_ALPHABET.index, byte_characters()))
+    spelled = Ragged(np.frombuffer(data.tobytes().translate(token_of_byte), np.uint8), offsets)
+    fixed = len(settings.special_tokens) + len(_ALPHABET)
+    merges = learn_bpe(spelled, words.counts, alphabet=_ALPHABET, wanted=settings.most_entries - fixed)
+    if settings.vocab_size != "auto" and fixed + len(merges.pairs) < settings.vocab_size:
+        raise budget_missed("tokenizer.vocab_size", settings.vocab_size, fixed + len(merges.pairs), "entries")
+    return merges
+
+
+def save_tokenizer(
+    folder: Path, merges: Merges, settings: TokenizerSettings, chat_template: str | None = None
+) -> Tokenizer:
+    """Write a folder that `AutoTokenizer` loads, and return the tokenizer as it is read back."""
+    special, ordinary = settings.special_tokens, [*_ALPHABET, *map("".join, merges.pairs)]
+    if spelled := set(special).intersection(ordinary):
+        raise CorpusmillError(
+            f"params.yaml: tokenizer.special_tokens has {min(spelled)!r}, which is also a token of ordinary "
+            "text. Write it like `<|name|>`."
+        )
+    vocab = {entry: token for token, entry in enumerate([*special, *ordinary])}
+    tokenizer = tokenizers.Tokenizer(models.BPE(vocab, merges.pairs, unk_token=_UNKNOWN))
+    tokenizer.pre_tokenizer = pre_tokenizer(settings.split)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
+    tokenizer.add_special_tokens(special)
+    config = {
+        "tokenizer_class": "PreTrainedTokenizerFast",
+        "clean_up_tokenization_spaces": False,
+        "unk_token": _UNKNOWN,
+    }
+    for role, names in USUAL_NAMES.items():
+        if present := [name for name in names if name in special]:
+            config[f"{role}_token"] = present[0]
+    with atomic_folder(folder) as unfinished:
+        write_bytes(unfinished / "tokenizer.json", tokenizer.to_str(pretty=True).encode())
+        write_json(unfinished / "tokenizer_config.json", config)
+        if chat_template:
+            write_bytes(unfinished / "chat_template.jinja", chat_template.encode())
+        # Starting gigatoken would take longer than measuring the tokenizer without it.
+        return load_tokenizer(unfinished, fast=False)
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """The texts that a new tokenizer is measured on, and GPT-2's figure for them."""
+
+    texts: list[str]
+    is_unseen: bool  # whether the texts follow the training text, or are part of it
+    training_documents: int
+    gpt2: "Future[float] | None"
+
+
+def start_baseline(source: Snapshot, text: Snapshot, drops: Tally, pretrained: Mapping[str, Any]) -> Baseline:
+    """Sample the documents that follow the training `text`, and measure GPT-2 if `pretrained` has it.
+
+    That happens in a thread, since learning the merges leaves all cores but one idle.
+    """
+    read = len(text) + drops.read
+    is_unseen = read < len(source)
+    texts = source.sample(_MEASURED_DOCUMENTS, start=read) if is_unseen else text.sample(_MEASURED_DOCUMENTS)
+    gpt2 = None
+    if "gpt2" in pretrained:
+        path, thread = layout.pretrained_path("gpt2"), ThreadPoolExecutor(1)
+        gpt2 = thread.submit(lambda: bytes_per_token(load_tokenizer(path, fast=False), texts))
+        thread.shutdown(wait=False)
+    return Baseline(texts, is_unseen, len(text), gpt2)
+
+
+def measure_tokenizer(
+    tokenizer: Tokenizer, merges: Merges, baseline: Baseline, settings: TokenizerSettings
+) -> dict[str, Any]:
+    """Return the metrics: bytes per token beside GPT-2's, and the entries that training never used."""
+    return {
+        "source": settings.source,
+        **tokenizer.as_metrics(),
+        "documents": baseline.training_documents,
+        "training_tokens": int(merges.token_counts.sum()),
+        "unused_tokens": int((merges.token_counts == 0).sum()),
+        "measured_on": "held_out_text" if baseline.is_unseen else "training_text",
+        "measured_documents": len(baseline.texts),
+        "bytes_per_token": bytes_per_token(tokenizer, baseline.texts, split=settings.split),
+        **({"gpt2_bytes_per_token": baseline.gpt2.result()} if baseline.gpt2 else {}),
+    }
+
+
+def bytes_per_token(tokenizer: Tokenizer, texts: list[str], *, split: str | None = None) -> float:
+    """Measure the compression of texts. Given its `split`, each distinct word is encoded only once."""
+    if split is None:
+        tokens = len(tokenizer.encode(texts).ids)
+    else:
+        counted = words_in(as_text_array(texts), split)
+        tokens = int(counted.counts @ tokenizer.encode(counted.words).lengths)
+    return round(sum(len(text.encode()) for text in texts) / tokens, 4)
+
+
+def pre_tokenizer(split: str) -> pre_tokenizers.PreTokenizer:
+    """Return the pre-tokenizer that cuts text into words by this split. No token ever spans two."""
+    if split == "gpt2":  # ByteLevel has GPT-2's pattern built in
+        return pre_tokenizers.ByteLevel(add_prefix_space=False)
+    words = pre_tokenizers.Split(Regex(PATTERNS[split]), "isolated")
+    return pre_tokenizers.Sequence([words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)])
+
+
+def _words_in_piece(split: str, piece: Piece) -> WordCounts:
+    return words_in(piece.texts(), split)
+
+
+def words_in(texts: pa.Array, split: str) -> WordCounts:
+    """Count the words that a split finds in texts, exactly as `tokenizers` finds them.
+
+    A regex is too slow to run over all the text, so the text is reduced twice. It is cut before spaces into
+    chunks, and only the distinct chunks go on. Each of those has a shape, such as ` Aa's` for ` Émile's`,
+    and only the distinct shapes meet the regex.
+    """
     chunks = count_distinct(map(_chunks, batches(texts, BYTES_AT_ONCE)))
     data, offsets = text_buffers(chunks.words)
     is_first = np.zeros(len(data) + 1, np.bool_)  # of a chunk's bytes
@@ -101,7 +227,7 @@ def count_words(texts: pa.Array, split: str) -> WordCounts:
     places, symbols = _shape_symbols(data, is_first[:-1])
     shapes = pc.dictionary_encode(_shapes(symbols, is_first[places]))
     flags = [
-        (_remembered_word_starts if len(shape) <= _SHORT_SHAPE else _word_starts)(split, shape)
+        (_cached_word_starts if len(shape) <= _SHORT_SHAPE else _word_starts)(split, shape)
         for shape in shapes.dictionary.cast(pa.large_binary()).to_pylist()
     ]
     flags_of_shape = texts_from(np.frombuffer(b"".join(flags), np.uint8), text_buffers(shapes.dictionary)[1])
@@ -111,16 +237,16 @@ def count_words(texts: pa.Array, split: str) -> WordCounts:
 
 
 def mark_share(counted: WordCounts) -> float:
-    """The share of combining marks among the characters of the text."""
+    """Return the share of combining marks among the characters of the text."""
     data, offsets = text_buffers(counted.words)
-    wide = np.flatnonzero(data >= 0xC0)
+    wide = np.flatnonzero(data >= 0xC0)  # the first bytes of the characters past ASCII
     marks = wide[_symbols_of(code_points(data, wide)) == ord(_MARK)]
     characters = counted.counts @ to_numpy(pc.utf8_length(counted.words))
     return float(counted.counts[np.searchsorted(offsets, marks, side="right") - 1].sum() / max(1, characters))
 
 
 def _chunks(texts: pa.Array) -> pa.Array:
-    """The texts, cut at places where a word starts in every split, whatever else lies around them."""
+    """Cut the texts at places where a word starts in every split, whatever else lies around them."""
     data, offsets = text_buffers(texts)
     before, after = data[:-1], data[1:]
     is_cut = np.zeros(len(data) + 1, np.bool_)
@@ -134,7 +260,7 @@ def _chunks(texts: pa.Array) -> pa.Array:
 
 
 def _shape_symbols(data: Bytes, is_first: NDArray[np.bool_]) -> tuple[Ids, Bytes]:
-    """The byte at which each symbol of the chunks' shapes starts, and the symbols."""
+    """Return the byte at which each symbol of the chunks' shapes starts, and the symbols."""
     symbols = np.frombuffer(bytearray(data).translate(_byte_symbols()), np.uint8)
     wide = np.flatnonzero(data >= 0xC0)
     codes = code_points(data, wide)
@@ -154,7 +280,7 @@ def _shape_symbols(data: Bytes, is_first: NDArray[np.bool_]) -> tuple[Ids, Bytes
 
 
 def _shapes(symbols: Bytes, is_first: NDArray[np.bool_]) -> pa.Array:
-    """The chunks' symbols, cut again where a number or letters end in every split. Far fewer are distinct."""
+    """Cut the chunks' symbols again where a number or letters end in every split. Few are then distinct."""
     before, after = symbols[:-1], symbols[1:]
     is_cut = np.append(is_first, True)
     is_cut[1:-1] |= (before == ord("0")) & (after != ord("0"))
@@ -168,7 +294,7 @@ def _byte_symbols() -> bytes:
 
 
 def _symbols_of(codes: Ids) -> Bytes:
-    """As `tokenizers` classes the characters: other libraries know other versions of Unicode."""
+    """Classify characters as `tokenizers` does, since other libraries know other versions of Unicode."""
     if len(unknown := codes[_known_symbols[codes] == 0]):
         unknown = np.flatnonzero(np.bincount(unknown))
         shape = _stand_in_normalizer().normalize_str("".join(map(chr, unknown.tolist())))
@@ -182,7 +308,7 @@ def _stand_in_normalizer() -> normalizers.Normalizer:
 
 
 def _word_starts(split: str, shape: bytes) -> bytes:
-    """For each symbol, 1 if a word starts at it, and else 0."""
+    """Return a byte for each symbol: 1 if a word starts at it, and else 0."""
     text = shape.decode("latin-1").replace(_MARK, "\u0301").replace(_LONG_S, "ſ")
     flags = bytearray(len(shape))
     for word in _pattern(split).finditer(text):
@@ -190,121 +316,9 @@ def _word_starts(split: str, shape: bytes) -> bytes:
     return bytes(flags)
 
 
-_remembered_word_starts = lru_cache(1 << 16)(_word_starts)
-
-
 @cache
 def _pattern(split: str) -> "regex.Pattern[str]":
     return regex.compile(PATTERNS[split])
 
 
-# MERGED Learn the merges of a byte-level BPE from a snapshot: count its words, and then merge their bytes.
-
-ALPHABET = sorted(byte_characters())  # in the order of their ids, which decides ties
-_MANY_MARKS = 0.02  # of the characters; Hindi has about 0.3
-
-
-def learn_merges(
-    text: Snapshot, count: int, split: str, once_read: Callable[[], object]
-) -> tuple[list[merging.Merge], NDArray[np.int64]]:
-    """Up to `count` merges, and how often the text has each token: `ALPHABET`'s, and then the merges'.
-
-    Reading takes every core, and the rest only one. `once_read` is called between the two.
-    """
-
-    def parts() -> Iterator[WordCounts]:
-        yield from text.map(partial(_words_of, split), "words")
-        once_read()
-
-    counted = sum_word_counts(parts())
-    if split != "o200k" and (share := mark_share(counted)) > _MANY_MARKS:
-        warn(
-            f"params.yaml: tokenizer.split is {split}, which never joins a letter to a vowel sign or another "
-            f"combining mark, and those are about {share:.0%} of this text. Set tokenizer.split to o200k."
-        )
-    data, offsets = text_buffers(counted.words)
-    token_of_byte = bytes(map(ALPHABET.index, byte_characters()))
-    words = Ragged(np.frombuffer(data.tobytes().translate(token_of_byte), np.uint8), offsets)
-    learned = merging.learn(words, counted.counts, alphabet=ALPHABET, wanted=count)
-    return learned.merges, learned.token_counts
-
-
-def _words_of(split: str, piece: Piece) -> WordCounts:
-    return count_words(piece.texts(), split)
-
-
-# MERGED Train a byte-level BPE with the vocabulary and merges of `BpeTrainer`, and save it for
-# `transformers`.
-
-_UNKNOWN = "<|unk|>"
-
-
-def train_tokenizer(
-    text: Snapshot,
-    folder: Path,
-    *,
-    vocab_size: int,
-    special_tokens: list[str],
-    meanwhile: Callable[[], object] = lambda: None,
-    split: str = "gpt2",
-    may_be_smaller: bool = False,
-    fast: bool = True,
-) -> tuple[Tokenizer, NDArray[np.int64]]:
-    """Train, and save to `folder`. Return the tokenizer and each token's count in the text.
-
-    `meanwhile` is other work, which is done in a thread once the trainer leaves cores idle.
-    With `may_be_smaller`, a text that can't fill `vocab_size` gives as many entries as it can.
-    `fast` is passed to `load_tokenizer`.
-    """
-    fixed = len(special_tokens) + len(ALPHABET)
-    with ThreadPoolExecutor(1) as beside:
-        jobs = []
-        merges, counts = learn_merges(
-            text, vocab_size - fixed, split, lambda: jobs.append(beside.submit(meanwhile))
-        )
-        jobs[0].result()
-    entries = [*special_tokens, *ALPHABET, *(left + right for left, right in merges)]
-    if len(entries) < vocab_size and not may_be_smaller:
-        raise budget_missed("tokenizer.vocab_size", vocab_size, len(entries), "entries")
-    if spelled := set(special_tokens).intersection(entries[len(special_tokens) :]):
-        raise CorpusmillError(
-            f"params.yaml: tokenizer.special_tokens has {min(spelled)!r}, which is also a token of ordinary "
-            "text. Write it like `<|name|>`."
-        )
-    with atomic_folder(folder) as unfinished:
-        _save(unfinished, entries, merges, special_tokens, split)
-        tokenizer = load_tokenizer(unfinished, sample=text.sample() if fast else (), fast=fast)
-    return tokenizer, np.pad(counts, (len(special_tokens), 0))
-
-
-def bytes_per_token(tokenizer: Tokenizer, texts: list[str], *, split: str | None = None) -> float:
-    """Given the `split` that the tokenizer was trained with, each distinct word is encoded only once."""
-    if split is None:
-        tokens = len(tokenizer.encode(texts).ids)
-    else:
-        counted = count_words(as_text_array(texts), split)
-        tokens = int(counted.counts @ tokenizer.encode(counted.words).lengths)
-    return round(sum(len(text.encode()) for text in texts) / tokens, 4)
-
-
-def _save(
-    folder: Path, entries: list[str], merges: list[Merge], special_tokens: list[str], split: str
-) -> None:
-    vocab = {entry: token for token, entry in enumerate(entries)}
-    tokenizer = HuggingFaceTokenizer(models.BPE(vocab, merges, unk_token=_UNKNOWN))
-    tokenizer.pre_tokenizer = pre_tokenizer(split)
-    tokenizer.decoder = decoders.ByteLevel()
-    tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
-    tokenizer.add_special_tokens(special_tokens)
-    write_bytes(folder / "tokenizer.json", tokenizer.to_str(pretty=True).encode())
-    config = {
-        "tokenizer_class": "PreTrainedTokenizerFast",
-        "clean_up_tokenization_spaces": False,
-        "unk_token": _UNKNOWN,
-    }
-    for role, names in USUAL_NAMES.items():
-        if present := [name for name in names if name in special_tokens]:
-            config[f"{role}_token"] = present[0]
-    write_json(folder / "tokenizer_config.json", config)
-    if template := chat_template_for(special_tokens):
-        write_bytes(folder / "chat_template.jinja", template.encode())
+_cached_word_starts = lru_cache(1 << 16)(_word_starts)

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.ascii.folding import fold_batch
-from corpusmill.ascii.learn import count_words, learn_vocabulary
+from corpusmill.ascii.learn import count_words, learn_letter_merges
 from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary, decode, encode
 from corpusmill.core.errors import CorpusmillError
 from tests.ascii import naive
@@ -13,7 +13,7 @@ from tests.ascii import naive
 
 def learn(texts, wanted):
     words = count_words(fold_batch([text]) for text in texts)
-    return list(learn_vocabulary(words, size=MIN_SIZE + wanted).merges)
+    return list(learn_letter_merges(words, MIN_SIZE + wanted).merges)
 
 
 def test_real_text_gives_the_merges_of_bpe_trainer_until_no_pair_occurs_twice(prose):

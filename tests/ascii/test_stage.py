@@ -9,6 +9,7 @@ import pytest
 from corpusmill.ascii import learn
 from corpusmill.ascii.bundle import load_bundle
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.settings.tokenizers import VocabBundleSettings
 from tests.ascii import naive
 from tests.helpers import folder_bytes, run_module
 
@@ -196,10 +197,10 @@ def test_pair_priors_are_neutral_with_no_valid_pair_or_just_one(build, tmp_path,
 
 def test_a_pair_count_past_int32_is_an_error():
     counts = np.full((2, 2), 2**31 - 1)
-    options = {"min_count": 5, "clip": 3.0, "baseline": "valid"}
-    assert (learn.pair_statistics(counts, **options)["pair_count"] == counts).all()
+    settings = VocabBundleSettings(source="text")
+    assert (learn.pair_priors(counts, settings)["pair_count"] == counts).all()
     with pytest.raises(CorpusmillError, match="final_token_budget"):
-        learn.pair_statistics(counts + 1, **options)
+        learn.pair_priors(counts + 1, settings)
 
 
 def test_the_stage_as_a_process_is_silent_and_gives_the_same_bytes(build, tmp_path, prose):

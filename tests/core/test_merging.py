@@ -40,6 +40,6 @@ def test_rounds_of_merges_equal_one_merge_at_a_time(monkeypatch, alphabet, short
         letters = np.array([alphabet.index(letter) for word in counted for letter in word], np.uint8)
         spelled = Ragged(letters, offsets_of([len(word) for word in counted]))
         counts, min_count = np.array([*counted.values()]), generator.randint(1, 2)
-        learned = merging.learn(spelled, counts, alphabet=alphabet, wanted=200, min_count=min_count)
+        learned = merging.learn_bpe(spelled, counts, alphabet=alphabet, wanted=200, min_count=min_count)
         expected = one_merge_at_a_time(counted, alphabet, min_count)
-        assert (learned.merges, learned.token_counts.tolist()) == expected
+        assert (learned.pairs, learned.token_counts.tolist()) == expected

@@ -11,7 +11,7 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.tokens.train import bytes_per_token, train_tokenizer
+from corpusmill.tokens.train import bytes_per_token
 from stages import held_out, vocab_bundle
 from stages import tokenizer as stage
 from tests.helpers import make_snapshot, read_metrics, reference_encoder
@@ -177,11 +177,11 @@ def test_too_few_documents_are_a_missed_budget(workspace, prose):
         train(prose[:5], documents=9)
 
 
-def test_an_error_in_the_work_beside_the_trainer_leaves_no_tokenizer(workspace, prose):
-    text, folder = make_snapshot(Path("text"), prose[:20]), Path("tokenizer")
-    with pytest.raises(ZeroDivisionError):
-        train_tokenizer(text, folder, vocab_size=300, special_tokens=SPECIALS, meanwhile=lambda: 1 / 0)
-    assert not folder.exists()
+def test_an_error_in_the_work_beside_the_trainer_fails_the_stage(workspace, prose, monkeypatch):
+    monkeypatch.setattr("corpusmill.core.layout.pretrained_path", lambda name: Path("missing"))
+    with pytest.raises(CorpusmillError, match="missing does not exist"):
+        train(prose[:20], True, vocab_size=300)
+    assert not Path("metrics/tokenizer_info.json").exists()
 
 
 @pytest.fixture(scope="module")

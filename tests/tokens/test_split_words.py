@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.arrays import as_text_array
-from corpusmill.tokens.train import PATTERNS, count_words, mark_share, pre_tokenizer
+from corpusmill.tokens.train import PATTERNS, mark_share, pre_tokenizer, words_in
 
 # Of every kind that a pattern tells apart, and few enough that they often meet.
 PARTS = [
@@ -18,7 +18,7 @@ PARTS = [
 
 
 def words_of(texts, split):
-    counted = pickle.loads(pickle.dumps(count_words(as_text_array(texts), split)))  # as from a cluster
+    counted = pickle.loads(pickle.dumps(words_in(as_text_array(texts), split)))  # as from a cluster
     spelled = [
         word.encode().decode("latin-1").translate(byte_characters()) for word in counted.words.to_pylist()
     ]
@@ -51,4 +51,4 @@ def test_characters_from_all_of_unicode_give_the_words_of_tokenizers():
 
 
 def test_the_share_of_marks_counts_every_use_of_a_word():
-    assert mark_share(count_words(as_text_array(["कि", "कि", "abcé"]), "gpt2")) == 2 / 8
+    assert mark_share(words_in(as_text_array(["कि", "कि", "abcé"]), "gpt2")) == 2 / 8
