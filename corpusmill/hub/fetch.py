@@ -207,6 +207,11 @@ class _RemoteFile(io.RawIOBase):
         self.position = end
         return content[start % BLOCK :][: end - start]
 
+    def readinto(self, buffer: Any) -> int:
+        content = self.read(len(buffer))
+        buffer[: len(content)] = content
+        return len(content)
+
     def _block(self, number: int) -> bytes:
         if self.held[0] != number:
             self.held = number, self.downloads.block(self.index, number)

@@ -30,6 +30,13 @@ _MAX_EXPANSION = 200  # Text compresses 3 to 30 times.
 _UNPACKED_ALLOWANCE = 256 << 20
 _PACKED_BYTES = 1 << 18  # The compressed input that is read at a time.
 _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # For `zstd --long=31`.
+_GZIP = rb"\x1f\x8b\x08"
+# The other kinds of compression, by their first bytes.
+_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
+    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,
+    rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
+    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.ZstdDecompressor, options=_LONG_WINDOW),
+}
 _DAMAGE: tuple[Any, ...] = (EOFError, OSError, zlib_ng.error, lzma.LZMAError, zstd.ZstdError)
 # UTF-32 comes first, since its little-endian mark starts with UTF-16's.
 _BYTE_ORDER_MARKS = {
@@ -98,29 +105,6 @@ def check_expansion(unpacked: int, packed: int) -> None:
         )
 
 
-class _GzipDecompressor:
-    """zlib-ng, which is three times as fast as zlib, with the interface of `bz2.BZ2Decompressor`."""
-
-    def __init__(self) -> None:
-        self._zlib = zlib_ng.decompressobj(16 + zlib_ng.MAX_WBITS)  # Adding 16 asks for gzip's wrapper.
-        self.needs_input, self.eof, self.unused_data = True, False, b""
-
-    def decompress(self, data: bytes, max_length: int) -> bytes:
-        """Return at most `max_length` bytes, and keep the input that is left."""
-        content = self._zlib.decompress(self._zlib.unconsumed_tail + data, max_length)
-        self.needs_input = len(content) < max_length
-        self.eof, self.unused_data = self._zlib.eof, self._zlib.unused_data
-        return content
-
-
-_DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
-    rb"\x1f\x8b\x08": _GzipDecompressor,
-    rb"BZh[1-9](1AY&SY|\x17rE8P\x90)": bz2.BZ2Decompressor,
-    rb"\xfd7zXZ\x00": lzma.LZMADecompressor,
-    rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18": partial(zstd.ZstdDecompressor, options=_LONG_WINDOW),
-}
-
-
 def size_of(file: BinaryIO) -> int:
     """Return the file's size, and go to its start."""
     size = file.seek(0, io.SEEK_END)
@@ -128,22 +112,28 @@ def size_of(file: BinaryIO) -> int:
     return size
 
 
-def decompressor_for(head: bytes) -> Callable[[], Any] | None:
-    """Return the class that unpacks a file with these first bytes, if it is compressed."""
-    return next((kind for magic, kind in _DECOMPRESSORS.items() if re.match(magic, head)), None)
+def is_compressed(head: bytes) -> bool:
+    """Tell whether a file with these first bytes is compressed."""
+    return any(re.match(magic, head) for magic in (_GZIP, *_DECOMPRESSORS))
 
 
 def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
     """Yield the file's content from its start, decompressed if it starts as a compressed file does."""
-    size = size_of(file)
-    new_decompressor = decompressor_for(file.read(16))
+    size, head = size_of(file), file.read(16)
     file.seek(0)
-    if new_decompressor is None:
-        yield from iter(lambda: file.read(min(BLOCK_BYTES, size)), b"")
+    blocks: Iterator[bytes]
+    if re.match(_GZIP, head):
+        from zlib_ng import gzip_ng  # It is three times as fast as gzip.
+
+        blocks = iter(partial(gzip_ng.open(file).read, BLOCK_BYTES), b"")
+    elif magic := next((magic for magic in _DECOMPRESSORS if re.match(magic, head)), None):
+        blocks = _joined_streams(file, _DECOMPRESSORS[magic])
+    else:
+        yield from iter(partial(file.read, min(BLOCK_BYTES, size)), b"")
         return
     unpacked = 0
     try:
-        for block in _joined_streams(file, new_decompressor):
+        for block in blocks:
             unpacked += len(block)
             check_expansion(unpacked, size)
             yield block

@@ -1,12 +1,14 @@
 """Read a source's files into documents, alike for files on disk and on the Hub.
 
-A document takes this way, and each step is a function below:
+A document takes this way:
 
 1. `local.py` or `hub/fetch.py` lists the files.
 2. `_read_file` opens each one. `files.py` unpacks and decodes it, and `formats/` parses it into rows.
 3. `_gather` sorts the rows by their type (`rows.py`) into batches of documents (`batches.py`).
 4. `_filter` applies `where`, extracts the main text of pages and drops secrets, on any core or node.
-5. `_count` adds up what was dropped. The documents are then shuffled and written as a snapshot.
+5. `_count` adds up what was dropped.
+6. `join_trees` holds back Open Assistant's single messages, if there are any, and joins them into chats.
+7. The documents are shuffled, if the source asks for it, and written as a snapshot.
 
 The steps are generators, so that a budget ends the reading, and with it any download.
 """

@@ -9,8 +9,8 @@ from corpusmill.readers.files import (
     OpenFile,
     Unreadable,
     damaged,
-    decompressor_for,
     encoding_of,
+    is_compressed,
     unpacked_blocks,
 )
 from corpusmill.readers.formats.csv import csv_rows, looks_like_table, may_be_table
@@ -103,7 +103,7 @@ def file_rows(file: BinaryIO, name: str, settings: ReadSettings, *, is_alone: bo
     kind = next((kind for kind, pattern in _FIRST_BYTES.items() if pattern.match(head)), None)
     if kind is None or (kind == "WARC" and settings.format != "auto"):
         yield from _textual_rows(file, suffix, head, settings, is_alone)
-    elif _FORMATS[kind].seeks and decompressor_for(start):
+    elif _FORMATS[kind].seeks and is_compressed(start):
         with tempfile.TemporaryFile() as unpacked:
             unpacked.writelines(unpacked_blocks(file))
             yield from _FORMATS[kind].read(OpenFile(unpacked, suffix, settings))
@@ -119,7 +119,7 @@ def _textual_rows(file: BinaryIO, suffix: str, head: bytes, settings: ReadSettin
     if not sample.strip() and len(head) < _HEAD_BYTES:
         yield Dropped("empty_file")
     elif (suffix == ".svg" and settings.format == "auto") or _is_binary(head, sample, encoding):
-        if _NAMED.get(suffix, "html") != "html" or decompressor_for(head):
+        if _NAMED.get(suffix, "html") != "html" or is_compressed(head):
             raise Unreadable(
                 "its name promises data, but its content is in no format that can be read. "
                 "It may be damaged, or an archive: copy it again, or unpack it."
