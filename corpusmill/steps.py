@@ -1,9 +1,10 @@
-"""The steps that the stage scripts are written in. Each line below leads to the file that does the work.
+"""Offer the steps that the stage scripts are written in. Each import leads to the file that does the work.
 
 A project keeps its own copies of the scripts, so they import steps from here, and the files are free to move.
 """
 
 import ast
+from functools import cache
 from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,11 +28,9 @@ if TYPE_CHECKING:
     from corpusmill.chat.encoder import chat_encoder
     from corpusmill.chat.templates import chat_template_for
     from corpusmill.core.documents import Tally
-    from corpusmill.core.errors import CorpusmillError, budget_missed, warn
-    from corpusmill.core.files import read_json, require, write_bytes
-    from corpusmill.core.origins import read_about, write_origins
+    from corpusmill.core.errors import CorpusmillError
+    from corpusmill.core.files import write_bytes
     from corpusmill.core.snapshots import open_source
-    from corpusmill.core.terminal import progress
     from corpusmill.curate.rules import curate
     from corpusmill.curate.script import run_script
     from corpusmill.curate.select import score_like, score_with_model, select, write_scores
@@ -42,13 +41,7 @@ if TYPE_CHECKING:
     from corpusmill.hub.models import download_tokenizer
     from corpusmill.inspect.report import coverage_csv, render
     from corpusmill.inspect.report_facts import gather
-    from corpusmill.matching.held_out import (
-        NOTHING_HELD_OUT,
-        HeldOut,
-        all_held_out,
-        load_held_out,
-        write_held_out,
-    )
+    from corpusmill.matching.held_out import load_held_out, write_held_out
     from corpusmill.mix.plan import overall_shares
     from corpusmill.mix.write import write_mix
     from corpusmill.project.checks import (
@@ -63,7 +56,7 @@ if TYPE_CHECKING:
     from corpusmill.readers.local import ingest
     from corpusmill.settings.artifacts import CHAT_SETS
     from corpusmill.settings.sources import scores_path
-    from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
+    from corpusmill.tokens.tokenizer import load_tokenizer
     from corpusmill.tokens.train import (
         count_words,
         learn_merges,
@@ -75,7 +68,13 @@ else:
 
     def __getattr__(name: str) -> object:
         """Import one of the steps above on demand, since importing all would slow every stage down."""
-        for node in ast.walk(ast.parse(Path(__file__).read_bytes())):
-            if isinstance(node, ast.ImportFrom) and any(alias.name == name for alias in node.names):
-                return getattr(import_module(node.module), name)
-        raise AttributeError(f"corpusmill.steps has no step {name!r}")
+        if name not in _modules():
+            raise AttributeError(f"corpusmill.steps has no step {name!r}")
+        return getattr(import_module(_modules()[name]), name)
+
+    @cache
+    def _modules() -> dict[str, str]:
+        """Read from this file's import lines which module defines each step."""
+        nodes = ast.walk(ast.parse(Path(__file__).read_bytes()))
+        imports = (node for node in nodes if isinstance(node, ast.ImportFrom))
+        return {alias.name: node.module for node in imports for alias in node.names}

@@ -30,6 +30,7 @@ from corpusmill.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
 Rows = NDArray[np.int32]
+_Step = Callable[["_PieceWindows"], None]
 
 _OUTCOMES = ("kept", "too_short", "dup_of_test", "near_test", "dup_internal", *REASONS.values())
 _KEPT = _OUTCOMES.index("kept")
@@ -54,7 +55,7 @@ class LazyWindows:
     source: Snapshot
     tokenizer: Tokenizer
     head_tokens: int
-    steps: "tuple[Callable[[_PieceWindows], None], ...]" = ()
+    steps: tuple[_Step, ...] = ()
     held_out: HeldOut = NOTHING_HELD_OUT
     test_rows: int = 0
     drops_repeats: bool = False
@@ -72,10 +73,10 @@ class LazyWindows:
 
     def drop_test_rows(self, test: Rows, max_overlap: float | None) -> "LazyWindows":
         """Drop a window that equals a test row, or has `max_overlap` of its n-grams in the test split."""
-        steps = [*self.steps, partial(_drop_equal, _RowSet(test))]
+        steps: tuple[_Step, ...] = (*self.steps, partial(_drop_equal, _RowSet(test)))
         if max_overlap:
-            steps.append(partial(_drop_near, NgramIndex.of(token_ngrams(test[:, 1:])), max_overlap))
-        return replace(self, steps=tuple(steps), test_rows=len(test))
+            steps += (partial(_drop_near, NgramIndex.of(token_ngrams(test[:, 1:])), max_overlap),)
+        return replace(self, steps=steps, test_rows=len(test))
 
     def drop_repeats(self) -> "LazyWindows":
         """Drop a window that equals an earlier one. That depends on the order, so `take` decides it."""
@@ -196,7 +197,7 @@ def _run_steps(
     tokenizer: Tokenizer,
     head_tokens: int,
     columns: list[str],
-    steps: tuple[Callable[[_PieceWindows], None], ...],
+    steps: tuple[_Step, ...],
     piece: Piece,
 ) -> tuple[_PieceWindows, list[bytes]]:
     """Return a piece's windows after all the steps, and their digests. This runs on a worker."""
