@@ -1,1 +1,1 @@
-"""Ways to look at a built project: `show`, `diff` and the report."""
+"""Look at a built project with `show`, `diff` and the report."""

@@ -1,4 +1,4 @@
-"""Say what differs between two revisions of a project."""
+"""Show the settings that changed between two revisions, and what that did to the data."""
 
 import argparse
 import filecmp
@@ -20,27 +20,65 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_about
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.core.terminal import one_line, prepare_output
-from corpusmill.inspect import diff_contents as tokens
 from corpusmill.inspect.diff_contents import (
-    Documents,
+    ArtifactVersion,
     Keys,
+    SourceVersion,
     column_keys,
     document_changes,
     place_keys,
+    row_changes,
     text_keys,
+    usage_changes,
+    vocabulary_changes,
 )
-from corpusmill.inspect.diff_revisions import Revision, metric_changes, setting_changes, verdict_changes
+from corpusmill.inspect.diff_revisions import (
+    Revision,
+    metric_changes,
+    open_revision,
+    setting_changes,
+    verdict_changes,
+)
 from corpusmill.project.metrics import counts_only
 from corpusmill.settings.params import Output
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
-# MERGED Go through the settings and every artifact of two revisions, and say what differs.
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `corpusmill diff`."""
+    parser.add_argument("old", metavar="REV_A", help="a commit, branch, tag, experiment or `workspace`")
+    parser.add_argument("new", metavar="REV_B", nargs="?", default="workspace", help="default: workspace")
+    parser.add_argument(
+        "--examples",
+        metavar="N",
+        type=int,
+        default=2,
+        help="rows to show of each kind of change (default: 2)",
+    )
+
+
+def run(arguments: argparse.Namespace) -> None:
+    """Print a section for the settings and for each output that differs."""
+    if arguments.examples < 0:
+        raise CorpusmillError(f"--examples is {arguments.examples}. Set it to 0 or more.")
+    prepare_output()
+    with tempfile.TemporaryDirectory() as scratch:
+        old, new = (open_revision(getattr(arguments, side), Path(scratch, side)) for side in ("old", "new"))
+        unchanged = []
+        for heading, lines in _RevisionDiff(old, new, arguments.examples).sections():
+            if lines:
+                print(heading, *(f"  {one_line(line)}" for line in lines), sep="\n", end="\n\n", flush=True)
+            else:
+                unchanged.append(heading)
+    if unchanged:
+        line = f"unchanged: {', '.join(unchanged)}"
+        print(textwrap.fill(line, 100, subsequent_indent="  ", break_on_hyphens=False))
 
 
 @dataclass(frozen=True)
 class _Side:
-    """One revision's side of an output."""
+    """One output, as one of the two revisions has it."""
 
     revision: Revision
     output: Output
@@ -52,6 +90,7 @@ class _Side:
 
     @cached_property
     def stored_metrics(self) -> dict[str, Any]:
+        """The metrics as the file has them. They are empty if the stage has not run."""
         return self.revision.metrics(self.output.metrics)
 
     @cached_property
@@ -62,21 +101,24 @@ class _Side:
                 return str(open_snapshot(self.place).manifest["sha256"])
         return self.stored_metrics.get("sha256")
 
-    @property
+    @cached_property
     def place(self) -> Path | None:
+        """The path where the output can be read, if it is in the workspace or the cache."""
         return self.revision.locate(self.output.path)
 
 
 @dataclass
-class Comparison:
+class _RevisionDiff:
+    """The comparison of two revisions, which reads each snapshot and tokenizer once."""
+
     old: Revision
     new: Revision
     examples: int
-    _documents: dict[Path, Documents] = field(default_factory=dict)
+    _documents: dict[Path, SourceVersion] = field(default_factory=dict)
     _tokenizers: dict[Path, Tokenizer] = field(default_factory=dict)
 
     def sections(self) -> Iterator[tuple[str, list[str]]]:
-        """Each heading and its lines, as they are worked out. An unchanged output has no lines."""
+        """Yield each heading and its lines as they are worked out. An unchanged output has no lines."""
         unbuilt = dict.fromkeys([*_unbuilt_settings(self.old), *_unbuilt_settings(self.new)])
         yield "settings", [*setting_changes(self.old.params, self.new.params), *unbuilt]
         for name in {**self.old.outputs, **self.new.outputs}:
@@ -127,16 +169,14 @@ class Comparison:
 
     def _vocabulary_changes(self, old: _Side, new: _Side) -> Iterator[str]:
         assert old.place and new.place
-        return tokens.vocabulary_changes(
-            self._tokenizer(old.place), self._tokenizer(new.place), self.examples
-        )
+        return vocabulary_changes(self._tokenizer(old.place), self._tokenizer(new.place), self.examples)
 
     def _artifact_changes(self, old: _Side, new: _Side) -> Iterator[str]:
         before, after = self._version(old), self._version(new)
-        yield from tokens.row_changes(before, after, self._document_keys, self.examples)
-        yield from tokens.usage_changes(before, after, self.examples)
+        yield from row_changes(before, after, self._document_keys, self.examples)
+        yield from usage_changes(before, after, self.examples)
 
-    def _version(self, side: _Side) -> tokens.Version:
+    def _version(self, side: _Side) -> ArtifactVersion:
         revision, output = side.revision, side.output
         assert side.place and output.tokenizer
         origins = output.origins and revision.locate(output.origins)
@@ -156,7 +196,7 @@ class Comparison:
             tokenizer = next((each for each in map(self._tokenizer, places) if each.sha256 == sha256), None)
         labelled = contents.splits if contents.manifest.get("kind") == "kto" else ()
         labels = {name: open_split(side.place, name, any_kind=True).labels for name in labelled}
-        return tokens.Version(contents, tokenizer, sha256, md5, about.get("shuffle") == "tokens", labels)
+        return ArtifactVersion(contents, tokenizer, sha256, md5, about.get("shuffle") == "tokens", labels)
 
     def _document_keys(self, old: pa.Table, new: pa.Table) -> tuple[Keys, Keys, str]:
         """Key each row by its document's text, as an edit moves lines and a source may be renamed.
@@ -169,16 +209,13 @@ class Comparison:
         pairs = ((_source(self.old, name), _source(self.new, name)) for name in names[0])
         if set(names[0]) == set(names[1]) and all(_same_documents(*pair) for pair in pairs):
             # With the source's name, as two datasets may give their files the same names.
-            return (
-                places[0] ^ column_keys(old["source"]),
-                places[1] ^ column_keys(new["source"]),
-                "source document",
-            )
+            before, after = places[0] ^ column_keys(old["source"]), places[1] ^ column_keys(new["source"])
+            return before, after, "source document"
         keys = [each.copy() for each in places]
         for (revision, origins), sources, side_keys in zip(sides, names, keys, strict=True):
             of_rows = column_keys(origins["source"])
             for name, key in zip(sources, text_keys(sources), strict=True):
-                if not (source := _source(revision, name)):  # the user's own base
+                if not (source := _source(revision, name)):  # The user's own base has no snapshot.
                     continue
                 if (folder := source.place) is None:
                     return places[0], places[1], "file and line, as a source is not in the cache"
@@ -186,8 +223,8 @@ class Comparison:
                 side_keys[rows] = self._snapshot(folder).texts_at(side_keys[rows])
         return keys[0], keys[1], "source document"
 
-    def _snapshot(self, folder: Path) -> Documents:
-        return self._documents.setdefault(folder, Documents(folder))
+    def _snapshot(self, folder: Path) -> SourceVersion:
+        return self._documents.setdefault(folder, SourceVersion(folder))
 
     def _tokenizer(self, place: Path) -> Tokenizer:
         if place not in self._tokenizers:
@@ -215,6 +252,7 @@ def _same_documents(old: _Side | None, new: _Side | None) -> bool:
 def _with_metrics(
     content_changes: Callable[[_Side, _Side], Iterator[str]], old: _Side, new: _Side
 ) -> Iterator[str]:
+    """Yield the changes in content, if both sides can be read, and then those in the metrics."""
     from_metrics = list(metric_changes(old.metrics, new.metrics))
     md5 = old.revision.locked_hash(old.output.path)
     if old.place and new.place:
@@ -253,41 +291,3 @@ def _unbuilt_settings(revision: Revision) -> Iterator[str]:
         yield f"{revision.name} has no dvc.lock, so none of its data was built"
     elif keys := revision.unbuilt_settings():
         yield f"the data of {revision.name} was built before a change to {', '.join(keys)}"
-
-
-# MERGED `corpusmill diff`: show the settings that changed between two revisions, and what that did to the
-# data.
-
-
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("old", metavar="REV_A", help="a commit, branch, tag, experiment or `workspace`")
-    parser.add_argument("new", metavar="REV_B", nargs="?", default="workspace", help="default: workspace")
-    parser.add_argument(
-        "--examples",
-        metavar="N",
-        type=int,
-        default=2,
-        help="rows to show of each kind of change (default: 2)",
-    )
-
-
-def run(arguments: argparse.Namespace) -> None:
-    from corpusmill.inspect.diff_revisions import open_revision
-
-    if arguments.examples < 0:
-        raise CorpusmillError(f"--examples is {arguments.examples}. Set it to 0 or more.")
-    prepare_output()
-    with tempfile.TemporaryDirectory() as scratch:
-        old, new = (open_revision(getattr(arguments, side), Path(scratch, side)) for side in ("old", "new"))
-        unchanged = []
-        for heading, lines in Comparison(old, new, arguments.examples).sections():
-            if lines:
-                print(heading, *(f"  {one_line(line)}" for line in lines), sep="\n", end="\n\n", flush=True)
-            else:
-                unchanged.append(heading)
-    if unchanged:
-        print(
-            textwrap.fill(
-                f"unchanged: {', '.join(unchanged)}", 100, subsequent_indent="  ", break_on_hyphens=False
-            )
-        )

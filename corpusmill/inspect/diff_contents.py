@@ -1,10 +1,9 @@
-"""Compare two versions of a source, a vocabulary or an artifact by their content."""
+"""Compare two versions of a source, a vocabulary or an artifact, by 64-bit keys of their rows."""
 
 import os
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -14,7 +13,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from corpusmill.artifacts.open import BATCH_TOKENS, Contents, Split
+from corpusmill.artifacts.open import Contents, Split
 from corpusmill.core.arrays import Ids, offsets_of, scramble, text_buffers, to_numpy
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
@@ -22,53 +21,8 @@ from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.curate.step import read_dropped
 from corpusmill.inspect.documents import documents_at
+from corpusmill.inspect.usage import measure_usage, piece_label
 from corpusmill.tokens.tokenizer import Tokenizer
-
-# MERGED Which entries of its vocabulary an artifact uses, and how often.
-
-# By the tokenizer's hash. Its artifacts use mostly the same entries, so each is spelled only once.
-_spellers: dict[str, Callable[[int], bytes]] = {}
-
-
-@dataclass(frozen=True)
-class Usage:
-    pieces: Counter[bytes]  # by their bytes, which compare across tokenizers; markers left out
-    ranked: list[int]  # the count of every entry in use, markers too, highest first
-
-    @cached_property
-    def bytes_per_token(self) -> float:
-        """Of the text that the tokens spell. For a vocab bundle, that is the folded text."""
-        spelled = sum(len(piece) * count for piece, count in self.pieces.items())
-        return round(spelled / max(1, self.pieces.total()), 4)
-
-
-def measure_usage(splits: Iterable[Split], tokenizer: Tokenizer) -> Usage:
-    def count(ids: Ids) -> Ids:
-        if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
-            raise CorpusmillError("it has ids outside its tokenizer. `corpusmill verify` says where.")
-        return np.bincount(ids, minlength=tokenizer.vocab_size)
-
-    batches = (
-        each.read(at, at + BATCH_TOKENS) for each in splits for at in range(0, len(each), BATCH_TOKENS)
-    )
-    counts = sum(thread_map(count, batches), np.zeros(tokenizer.vocab_size, np.int64))
-    used, markers = np.flatnonzero(counts), set(tokenizer.markers.values())
-    piece_of = _spellers.setdefault(tokenizer.sha256, cache(tokenizer.vocabulary().piece))
-    pieces: dict[bytes, int] = {}
-    for token, times in zip(used.tolist(), counts[used].tolist(), strict=True):
-        if token not in markers:
-            piece = piece_of(token)
-            pieces[piece] = pieces.get(piece, 0) + times
-    return Usage(Counter(pieces), np.sort(counts[used])[::-1].tolist())
-
-
-def piece_label(piece: bytes) -> str:
-    r"""A token with its white space made visible: b" a\n" -> "␣a\n". Part of a character shows as bytes."""
-    text = piece.decode(errors="backslashreplace")
-    return text.replace(" ", "␣").replace("\n", r"\n").replace("\t", r"\t")
-
-
-# MERGED Match the rows of two versions by 64-bit keys, repeats counted, and word the result.
 
 Keys: TypeAlias = NDArray[np.uint64]
 Example: TypeAlias = tuple[str, str]  # where it came from, and its text
@@ -76,34 +30,27 @@ Example: TypeAlias = tuple[str, str]  # where it came from, and its text
 _EXAMPLE_CHARACTERS = 70
 _CONTEXT_CHARACTERS = 20
 
+_UNITS = {"windows": "rows", "stream": "documents", "sft": "examples", "shards": "documents"}
+_EXAMPLE_TOKENS = 100_000  # decoded in search of the place where two versions part
+_PIECES_AN_EXAMPLE = 4  # So many entries of a vocabulary are shown for each example asked for.
 
-def keys_of(values: NDArray[Any], starts: Ids, ends: Ids) -> Keys:
-    flat = np.ascontiguousarray(values).data
-    bounds = zip(starts.tolist(), ends.tolist(), strict=True)
-    return np.fromiter(
-        (xxhash.xxh3_64_intdigest(flat[start:end]) for start, end in bounds), np.uint64, len(starts)
-    )
-
-
-def surplus(keys: Keys, others: Keys) -> NDArray[np.intp]:
-    """The rows of `keys` left once each of `others` has cancelled one: [5, 7, 5], [5] -> [1, 2]"""
-    order = np.argsort(keys, kind="stable")
-    ours, theirs = keys[order], np.sort(others)
-    repeat = np.arange(len(ours)) - np.searchsorted(ours, ours)
-    return np.sort(order[repeat >= np.searchsorted(theirs, ours, "right") - np.searchsorted(theirs, ours)])
+DocumentKeys: TypeAlias = Callable[[pa.Table, pa.Table], tuple[Keys, Keys, str]]
 
 
 @dataclass(frozen=True)
-class Change:
+class RowChange:
+    """The rows that only one of two versions has, with repeats counted."""
+
     removed: NDArray[np.intp]
     added: NDArray[np.intp]
     common: int
     same_order: bool
 
     @classmethod
-    def between(cls, old: Keys, new: Keys) -> "Change":
-        removed = surplus(old, new)
-        return cls(removed, surplus(new, old), len(old) - len(removed), np.array_equal(old, new))
+    def between(cls, old: Keys, new: Keys) -> "RowChange":
+        """Match two versions' rows by their keys."""
+        removed = _surplus(old, new)
+        return cls(removed, _surplus(new, old), len(old) - len(removed), np.array_equal(old, new))
 
     def __str__(self) -> str:
         if len(self.removed) or len(self.added):
@@ -113,46 +60,17 @@ class Change:
     def examples(
         self, old: Callable[[int], Example], new: Callable[[int], Example], count: int
     ) -> Iterator[str]:
+        """Yield a line for each of the first rows that were removed and added."""
         removed = [old(row) for row in self.removed[:count].tolist()]
         added = [new(row) for row in self.added[:count].tolist()]
         yield from _excerpts("-", removed, added)
         yield from _excerpts("+", added, removed)
 
 
-def place_of(file: str, line: int) -> str:
-    return f"{file}:{line}" if line else file
-
-
-def _excerpts(sign: str, examples: Sequence[Example], others: Sequence[Example]) -> Iterator[str]:
-    """An edited document is shown from just before the edit."""
-    for place, text in examples:
-        other = dict(others).get(place, text)
-        alike = len(os.path.commonprefix([text, other])) if other != text else 0  # noqa: RUF071
-        start = max(0, alike - _CONTEXT_CHARACTERS)
-        end = start + _EXAMPLE_CHARACTERS
-        yield f"  {sign} {place}  {'...' * (start > 0)}{text[start:end]}{'...' * (end < len(text))}"
-
-
-# MERGED Compare two snapshots of a source by the text of their documents.
-
-
-def text_keys(texts: "pa.Array | pa.ChunkedArray | list[str]") -> Keys:
-    data, offsets = text_buffers(texts)
-    return keys_of(data, offsets[:-1], offsets[1:])
-
-
-def column_keys(column: pa.ChunkedArray) -> Keys:
-    """`text_keys` for a column with few distinct values."""
-    encoded = pc.dictionary_encode(column.combine_chunks())
-    return text_keys(encoded.dictionary)[to_numpy(encoded.indices)]
-
-
-def place_keys(table: pa.Table) -> Keys:
-    return scramble(column_keys(table["file"]) + to_numpy(table["line"]).astype(np.uint64))
-
-
 @dataclass
-class Documents:
+class SourceVersion:
+    """One version of a snapshot."""
+
     folder: Path
 
     @cached_property
@@ -161,7 +79,7 @@ class Documents:
 
     @cached_property
     def keys(self) -> tuple[Keys, Keys]:
-        """Of each document's text, and of its file and line."""
+        """The keys of the documents' texts, and those of their files and lines."""
         parts = []
         # Not `Snapshot.map`, which may use a cluster.
         with progress(self.folder.name, total=len(self._snapshot)) as bar:
@@ -172,63 +90,29 @@ class Documents:
         return np.concatenate(texts), np.concatenate(places)
 
     def texts_at(self, places: Keys) -> Keys:
-        """The text key of the document at each place. Sections of one long line count as the first."""
+        """Return the text key at each place. Sections of one long line count as the first."""
         texts, known = self.keys
         order = np.argsort(known, kind="stable")
         found = order.take(np.searchsorted(known[order], places), mode="clip")
         return np.where(known[found] == places, texts[found], places)
 
     def example(self, row: int) -> Example:
+        """Return a document's place and text."""
         document = documents_at(self._snapshot, [row])[row]
-        return place_of(document.origin.file, document.origin.line), document.text
+        return _place_of(document.origin.file, document.origin.line), document.text
 
     def drop_reason(self, place: str) -> str | None:
-        """Why its step dropped the document at `place`, if it did."""
-        listed = (each for each in read_dropped(self.folder) if place_of(each["file"], each["line"]) == place)
+        """Say why the snapshot's step dropped the document at `place`, if it did."""
+        listed = (
+            each for each in read_dropped(self.folder) if _place_of(each["file"], each["line"]) == place
+        )
         return next((each["reason"] for each in listed), None)
 
 
-def _piece_keys(piece: Piece) -> tuple[Keys, Keys]:
-    table = piece.read(["text", "file", "line"])
-    return text_keys(table["text"]), place_keys(table)
-
-
-def document_changes(
-    old: Documents, new: Documents, same_input: Callable[[Keys], bool], examples: int
-) -> Iterator[str]:
-    """A drop reason is kept by place, so it holds only where the step read the same text there both times."""
-
-    def explained(ours: Documents, theirs: Documents, row: int, verb: str) -> Example:
-        place, text = ours.example(row)
-        reason = theirs.drop_reason(place)
-        if reason and same_input(ours.keys[1][row : row + 1]):
-            place += f" ({verb}: {reason})"
-        return place, text
-
-    change = Change.between(old.keys[0], new.keys[0])
-    yield f"documents: {change}"
-    yield from change.examples(
-        lambda row: explained(old, new, row, "dropped"),
-        lambda row: explained(new, old, row, "was dropped"),
-        examples,
-    )
-
-
-# MERGED Compare two versions of a vocabulary, or of an artifact of tokens.
-#
-# Rows are matched by their ids where both sides have one tokenizer. Ids of different tokenizers don't
-# compare, nor do their decoded windows, which end at different places. So rows are also matched by the
-# document that they came from.
-
-_UNITS = {"windows": "rows", "stream": "documents", "sft": "examples", "shards": "documents"}
-_EXAMPLE_TOKENS = 100_000  # decoded in search of the place where two versions part
-_PIECES_AN_EXAMPLE = 4
-
-DocumentKeys: TypeAlias = Callable[[pa.Table, pa.Table], tuple[Keys, Keys, str]]
-
-
 @dataclass
-class Version:
+class ArtifactVersion:
+    """One version of a token artifact."""
+
     contents: Contents
     tokenizer: Tokenizer | None
     tokenizer_sha256: str | None
@@ -236,32 +120,31 @@ class Version:
     shuffled_tokens: bool
     labels: dict[str, NDArray[np.bool_] | None]  # of a KTO set, by split
 
-    def has_tokenizer_of(self, other: "Version") -> bool:
+    def has_tokenizer_of(self, other: "ArtifactVersion") -> bool:
         """Tell whether both versions were encoded with one tokenizer, so that their ids compare."""
         if self.tokenizer_sha256 and other.tokenizer_sha256:
             return self.tokenizer_sha256 == other.tokenizer_sha256
         return self.tokenizer_md5 is not None and self.tokenizer_md5 == other.tokenizer_md5
 
     def rows(self, name: str) -> "_KeyedSplit":
-        split = self.contents.splits.get(name, Split(()))
+        """Return a split's rows, cut by their origins if those are here."""
+        split, labels = self.contents.splits.get(name, Split(())), self.labels.get(name)
         try:
-            return _KeyedSplit(
-                self, split.cut_by_origins(), split.origins and split.origins.table(), self.labels.get(name)
-            )
-        except CorpusmillError:  # the origins are absent, or those of another build
-            return _KeyedSplit(self, split, None, self.labels.get(name))
+            return _KeyedSplit(self, split.cut_by_origins(), split.origins and split.origins.table(), labels)
+        except CorpusmillError:  # The origins are absent, or those of another build.
+            return _KeyedSplit(self, split, None, labels)
 
 
 @dataclass
 class _KeyedSplit:
-    version: Version
+    version: ArtifactVersion
     split: Split
     origins: pa.Table | None
     labels: NDArray[np.bool_] | None
 
     @cached_property
     def _scan(self) -> tuple[Keys, Ids]:
-        """Each row's key, and the offsets. A shard's dtype and the place of its delimiter don't count."""
+        """The rows' keys and offsets. A shard's dtype and the side of its delimiter don't count."""
         contents, tokenizer = self.version.contents, self.version.tokenizer
         delimiter = contents.manifest.get("delimiter_id", tokenizer.roles.get("eos") if tokenizer else None)
         before = int(self.split.delimiter_first)
@@ -272,7 +155,7 @@ class _KeyedSplit:
                 ids = batch.ids.astype(np.int32, copy=False)
                 if self.split.mask is not None:
                     ids = np.where(self.split.mask[start : start + len(ids)], ~ids, ids)
-                keys.append(keys_of(ids, batch.offsets[:-1] + before, batch.offsets[1:] - after))
+                keys.append(_keys_of(ids, batch.offsets[:-1] + before, batch.offsets[1:] - after))
                 lengths.append(batch.lengths)
                 start += len(ids)
                 bar.update(len(ids))
@@ -280,13 +163,14 @@ class _KeyedSplit:
 
     @property
     def keys(self) -> Keys:
-        """An answer that changes sides is another example, though its ids are the same."""
+        """The rows' keys. An answer that changes sides is another example, though its ids are the same."""
         keys = self._scan[0]
         if self.version.contents.manifest.get("kind") == "dpo":
             return np.where(np.arange(len(keys)) % 2, ~keys, keys)
         return keys if self.labels is None else np.where(self.labels, keys, ~keys)
 
     def example(self, row: int) -> Example:
+        """Return a row's place and decoded text."""
         offsets = self._scan[1] if self.split.offsets is None else self.split.offsets
         start, stop = offsets[row : row + 2].tolist()
         ids, tokenizer = self.split.read(start, min(stop, start + _EXAMPLE_TOKENS)), self.version.tokenizer
@@ -294,21 +178,55 @@ class _KeyedSplit:
         if self.origins is None or self.version.shuffled_tokens:
             return f"row {row}", text
         [origin] = self.origins.slice(row, 1).to_pylist()
-        return place_of(origin["file"], origin["line"]), text
+        return _place_of(origin["file"], origin["line"]), text
 
 
-def row_changes(old: Version, new: Version, document_keys: DocumentKeys, examples: int) -> Iterator[str]:
+def document_changes(
+    old: SourceVersion, new: SourceVersion, same_input: Callable[[Keys], bool], examples: int
+) -> Iterator[str]:
+    """Yield lines on the documents that two snapshots don't share.
+
+    Drop reasons are stored by file and line, so one is shown only if `same_input` says that the step read the
+    same text there both times.
+    """
+
+    def explained(ours: SourceVersion, theirs: SourceVersion, row: int, verb: str) -> Example:
+        place, text = ours.example(row)
+        reason = theirs.drop_reason(place)
+        if reason and same_input(ours.keys[1][row : row + 1]):
+            place += f" ({verb}: {reason})"
+        return place, text
+
+    change = RowChange.between(old.keys[0], new.keys[0])
+    yield f"documents: {change}"
+    yield from change.examples(
+        lambda row: explained(old, new, row, "dropped"),
+        lambda row: explained(new, old, row, "was dropped"),
+        examples,
+    )
+
+
+def row_changes(
+    old: ArtifactVersion, new: ArtifactVersion, document_keys: DocumentKeys, examples: int
+) -> Iterator[str]:
+    """Yield lines on the rows that two versions of an artifact don't share.
+
+    Rows are matched by their ids where both sides have one tokenizer. Ids of different tokenizers don't
+    compare, nor do their decoded windows, which end at different places. So rows are also matched by the
+    document that they came from.
+    """
     names = {**old.contents.splits, **new.contents.splits}
     same_tokenizer = old.has_tokenizer_of(new)
     for name in names:
-        label = f"{name} " * (len(names) > 1) + _UNITS[new.contents.kind]
+        unit = _UNITS[new.contents.kind]
+        label = f"{name} {unit}" if len(names) > 1 else unit
         before, after = old.rows(name), new.rows(name)
         changes = {}
         if same_tokenizer or not (len(before.split) and len(after.split)):
-            changes[label] = Change.between(before.keys, after.keys)
+            changes[label] = RowChange.between(before.keys, after.keys)
         if before.origins is not None and after.origins is not None:
             old_keys, new_keys, basis = document_keys(before.origins, after.origins)
-            by_document = Change.between(old_keys, new_keys)
+            by_document = RowChange.between(old_keys, new_keys)
             if str(by_document) not in map(str, changes.values()):
                 changes[f"{label}, by {basis}"] = by_document
         if not changes:
@@ -319,7 +237,8 @@ def row_changes(old: Version, new: Version, document_keys: DocumentKeys, example
                 yield from change.examples(before.example, after.example, examples)
 
 
-def usage_changes(old: Version, new: Version, examples: int) -> Iterator[str]:
+def usage_changes(old: ArtifactVersion, new: ArtifactVersion, examples: int) -> Iterator[str]:
+    """Yield lines on the compression, and on the entries of the vocabulary that are in use."""
     if not (old.tokenizer and new.tokenizer):
         yield "vocabulary in use: not compared, as a tokenizer is not in the cache"
         return
@@ -332,8 +251,62 @@ def usage_changes(old: Version, new: Version, examples: int) -> Iterator[str]:
 
 
 def vocabulary_changes(old: Tokenizer, new: Tokenizer, examples: int) -> Iterator[str]:
+    """Yield lines on the entries that two tokenizers don't share."""
     by_id = (map(each.vocabulary().piece, range(each.vocab_size)) for each in (old, new))
     return _piece_changes("vocabulary", *by_id, examples=examples)
+
+
+def text_keys(texts: "pa.Array | pa.ChunkedArray | list[str]") -> Keys:
+    """Hash each text."""
+    data, offsets = text_buffers(texts)
+    return _keys_of(data, offsets[:-1], offsets[1:])
+
+
+def column_keys(column: pa.ChunkedArray) -> Keys:
+    """Hash each text of a column that has few distinct values."""
+    encoded = pc.dictionary_encode(column.combine_chunks())
+    return text_keys(encoded.dictionary)[to_numpy(encoded.indices)]
+
+
+def place_keys(table: pa.Table) -> Keys:
+    """Hash each row's file and line."""
+    return scramble(column_keys(table["file"]) + to_numpy(table["line"]).astype(np.uint64))
+
+
+def _keys_of(values: NDArray[Any], starts: Ids, ends: Ids) -> Keys:
+    flat = np.ascontiguousarray(values).data
+    bounds = zip(starts.tolist(), ends.tolist(), strict=True)
+    return np.fromiter(
+        (xxhash.xxh3_64_intdigest(flat[start:end]) for start, end in bounds), np.uint64, len(starts)
+    )
+
+
+def _surplus(keys: Keys, others: Keys) -> NDArray[np.intp]:
+    """Return the rows of `keys` left once each of `others` cancels one: [5, 7, 5], [5] -> [1, 2]."""
+    order = np.argsort(keys, kind="stable")
+    ours, theirs = keys[order], np.sort(others)
+    repeat = np.arange(len(ours)) - np.searchsorted(ours, ours)
+    return np.sort(order[repeat >= np.searchsorted(theirs, ours, "right") - np.searchsorted(theirs, ours)])
+
+
+def _place_of(file: str, line: int) -> str:
+    return f"{file}:{line}" if line else file
+
+
+def _excerpts(sign: str, examples: Sequence[Example], others: Sequence[Example]) -> Iterator[str]:
+    """Yield a line for each example. An edited document is shown from just before the edit."""
+    for place, text in examples:
+        other = dict(others).get(place, text)
+        alike = len(os.path.commonprefix([text, other])) if other != text else 0  # noqa: RUF071
+        start = max(0, alike - _CONTEXT_CHARACTERS)
+        end = start + _EXAMPLE_CHARACTERS
+        head, tail = "..." if start else "", "..." if end < len(text) else ""
+        yield f"  {sign} {place}  {head}{text[start:end]}{tail}"
+
+
+def _piece_keys(piece: Piece) -> tuple[Keys, Keys]:
+    table = piece.read(["text", "file", "line"])
+    return text_keys(table["text"]), place_keys(table)
 
 
 def _piece_changes(label: str, *sides: Iterable[bytes], examples: int) -> Iterator[str]:

@@ -1,4 +1,9 @@
-"""Read a project as it was at a commit or an experiment, and compare settings and metrics."""
+"""Read a project as it was at a commit or an experiment, and compare settings and metrics.
+
+A commit's files are laid out in a scratch folder as links into DVC's cache, so that the ordinary readers open
+them. Nothing is checked out or fetched. Settings and metrics need git alone, so they compare even when the
+data is not here.
+"""
 
 import json
 import os
@@ -19,114 +24,34 @@ from corpusmill.core.files import write_bytes
 from corpusmill.project.lock import Run, parse_lock
 from corpusmill.settings.params import Output, Params, load_params, parse_params
 
-# MERGED Changes in settings and metrics. These need git alone, so they are there when the data is not.
-
-Settings: TypeAlias = BaseModel | dict  # type: ignore[type-arg]  # `isinstance` takes no parameters
+_Settings: TypeAlias = BaseModel | dict  # type: ignore[type-arg]  # `isinstance` takes no parameters
 
 # Other lines say the same: the splits of each source of a chat set, and the verdicts.
 _NOT_SHOWN = re.compile(r"^sources\.[^.]+\.(train|validation)\.|^candidates\.[^.]+\.verdict$")
+# These counts are left out of the metrics when they are 0.
 _COUNTED_FROM_ZERO = re.compile(r"(^|\.)((dropped|noted|languages)\.|dropped_|unknown_tokens$)")
-
-
-def flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """{"a": {"b": 1}} -> {"a.b": 1}"""
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        flat |= flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
-    return flat
-
-
-def setting_changes(old: Settings, new: Settings, prefix: str = "") -> Iterator[str]:
-    """A new or removed entry, such as a source, takes one line and leaves its defaults out."""
-    old, new = dict(old), dict(new)
-    if not prefix:  # a section that is left out
-        old, new = ({key: value for key, value in side.items() if value is not None} for side in (old, new))
-    for key in {**old, **new}:
-        before, after = old.get(key), new.get(key)
-        if isinstance(before, Settings) and isinstance(after, Settings):
-            yield from setting_changes(before, after, f"{prefix}{key}.")
-        elif before != after:
-            sides = (_as_written(side[key]) if key in side else "(none)" for side in (old, new))
-            yield f"{prefix}{key}: {' -> '.join(sides)}"
-    orders = [key for key in old if key in new], [key for key in new if key in old]
-    if prefix.endswith(".sources.") and orders[0] != orders[1]:  # only in a mix does the order count
-        yield f"order of {prefix[:-1]}: {' -> '.join(map(', '.join, orders))}"
-
-
-def _as_written(setting: Any) -> str:
-    def plain(part: Any) -> Any:  # `user` may hold whatever YAML has, such as dates
-        return part.model_dump(exclude_unset=True) if isinstance(part, BaseModel) else str(part)
-
-    return json.dumps(setting, ensure_ascii=False, default=plain)
-
-
-def verdict_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    """Of a `compare` stage. A verdict is about the baseline too, so a new baseline is a change."""
-
-    def verdict(metrics: Mapping[str, Any], name: str) -> str:
-        if name not in metrics.get("candidates", {}):
-            return "(none)"
-        verdict: str = metrics["candidates"][name]["verdict"]
-        has_moved = old.get("baseline") != new.get("baseline") and verdict != "baseline"
-        return f"{verdict} (against {metrics['baseline']})" if has_moved else verdict
-
-    for name in {**old.get("candidates", {}), **new.get("candidates", {})}:
-        if verdict(old, name) != verdict(new, name):
-            yield f"verdict on {name}: {verdict(old, name)} -> {verdict(new, name)}"
-
-
-def metric_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
-    before, after = flatten(old), flatten(new)
-    for key in {**before, **after}:
-        absent = 0 if _COUNTED_FROM_ZERO.search(key) else None
-        pair = before.get(key, absent), after.get(key, absent)
-        if pair[0] != pair[1] and not _NOT_SHOWN.search(key):
-            yield f"{key}: {' -> '.join(map(_shown, pair))}"
-    shares = _shares(old), _shares(new)
-    for source in {**shares[0], **shares[1]}:
-        first, second = (f"{side.get(source, 0):.1%}" for side in shares)
-        if first != second:
-            yield f"share of tokens from {source}: {first} -> {second}"
-
-
-def _shares(metrics: Mapping[str, Any]) -> dict[str, float]:
-    """Of the train split, for chat data. A mix has its shares among its metrics."""
-    counted = {name: counts.get("train", counts) for name, counts in metrics.get("sources", {}).items()}
-    parts = {
-        name: each["tokens"] for name, each in counted.items() if "tokens" in each and "share" not in each
-    }
-    if "base" in metrics:
-        parts["the base"] = metrics["base"]["tokens"]
-    return {name: tokens / max(1, sum(parts.values())) for name, tokens in parts.items()}
-
-
-def _shown(value: Any) -> str:
-    return "(none)" if value is None else f"{value:,}" if type(value) is int else str(value)
-
-
-# MERGED Read a project as it was at a commit or an experiment, from git and the DVC cache alone.
-#
-# A commit's files are laid out in a scratch folder as links into the cache, so that the ordinary readers
-# open them. Nothing is checked out or fetched.
 
 WORKSPACE = "workspace"
 
 
 @dataclass
 class Revision:
+    """A project as it was at a commit or an experiment, or as it is in the workspace."""
+
     name: str
     commit: str | None  # None for the workspace
     scratch: Path
     _located: dict[Path, Path | None] = field(default_factory=dict)
 
     def read(self, path: Path) -> bytes | None:
-        """A file that git tracks."""
+        """Read a file that git tracks, or return None if this revision lacks it."""
         if self.commit is None:
             return path.read_bytes() if path.is_file() else None
         return _git("cat-file", "blob", f"{self.commit}:./{path.as_posix()}")
 
     @cached_property
     def params(self) -> Params:
+        """The revision's settings."""
         if self.commit is None:
             return load_params()
         if (content := self.read(layout.PARAMS)) is None:
@@ -134,7 +59,7 @@ class Revision:
         return parse_params(content, f"{self.name}:params.yaml")
 
     def metrics(self, path: Path) -> dict[str, Any]:
-        """Empty where the stage has not run."""
+        """Read a metrics file. It is empty if its stage has not run."""
         try:
             return dict(json.loads(self.read(path) or "{}"))
         except (ValueError, TypeError):
@@ -142,11 +67,12 @@ class Revision:
 
     @cached_property
     def outputs(self) -> dict[str, Output]:
+        """The outputs that the settings ask for, by name."""
         return {output.name: output for output in self.params.outputs()}
 
     @cached_property
     def runs(self) -> dict[str, Run]:
-        """By stage, without the old stage that dvc.lock keeps of a source that changed its kind."""
+        """The last run of each stage, less the stale one of a source that has changed its kind."""
         try:
             runs = parse_lock(self.read(layout.LOCK) or b"")
         except CorpusmillError:
@@ -157,18 +83,18 @@ class Revision:
         }
 
     def built_with(self, output: Output) -> dict[str, Any]:
-        """The settings that an output was built with, by dotted key. params.yaml may have moved on."""
-        return flatten(self.runs[output.stage].settings) if output.stage in self.runs else {}
+        """Return the settings that an output was built with, by dotted key."""
+        return _flatten(self.runs[output.stage].settings) if output.stage in self.runs else {}
 
     def unbuilt_settings(self) -> list[str]:
-        """The settings that were changed since the stage that builds with them last ran.
+        """List the settings that were changed since the stage that builds with them last ran.
 
         Other stages don't count: the report lists `shards`, and may be older than shards that are fresh.
         """
         runs = (self.runs[output.stage] for output in self.outputs.values() if output.stage in self.runs)
         keys = set()
         for change in (change for run in runs for change in run.changes(self.params)):
-            built, now = (flatten({change.key: value}) for value in (change.built, change.now))
+            built, now = (_flatten({change.key: value}) for value in (change.built, change.now))
             keys |= {key for key in built | now if built.get(key, ...) != now.get(key, ...)} or {change.key}
         return sorted(keys)
 
@@ -177,10 +103,11 @@ class Revision:
         return self.runs[output.stage].deps.get(dep) if output.stage in self.runs else None
 
     def locked_hash(self, path: Path) -> str | None:
+        """Return the hash that dvc.lock records for a path."""
         return next((md5 for tracked, md5 in self._tracked() if tracked == path), None)
 
     def locate(self, path: Path) -> Path | None:
-        """Where this revision's file or folder can be read, if all of it can."""
+        """Return where this revision's file or folder can be read, if all of it can."""
         if self.commit is None and path.exists():
             return path
         if path.is_absolute() or ".." in path.parts:
@@ -194,7 +121,7 @@ class Revision:
         return None
 
     def _tracked(self) -> Iterator[tuple[Path, str]]:
-        """Outputs, then deps, among which are the user's own tokenizers."""
+        """Yield each path in dvc.lock with its hash: outputs, and then deps, such as a user's tokenizer."""
         for run in self.runs.values():
             yield from run.outs.items()
         for run in self.runs.values():
@@ -250,11 +177,91 @@ class Revision:
 
 
 def open_revision(name: str, scratch: Path) -> Revision:
+    """Open a commit, a branch, a tag, an experiment or the workspace."""
     return Revision(name, None if name == WORKSPACE else _resolve(name), scratch)
 
 
+def setting_changes(old: _Settings, new: _Settings, prefix: str = "") -> Iterator[str]:
+    """Yield a line for each changed setting. A new or removed entry takes one, without its defaults."""
+    old, new = dict(old), dict(new)
+    if not prefix:  # A section that params.yaml leaves out is None.
+        old, new = ({key: value for key, value in side.items() if value is not None} for side in (old, new))
+    for key in {**old, **new}:
+        before, after = old.get(key), new.get(key)
+        if isinstance(before, _Settings) and isinstance(after, _Settings):
+            yield from setting_changes(before, after, f"{prefix}{key}.")
+        elif before != after:
+            sides = (_as_written(side[key]) if key in side else "(none)" for side in (old, new))
+            yield f"{prefix}{key}: {' -> '.join(sides)}"
+    orders = [key for key in old if key in new], [key for key in new if key in old]
+    if prefix.endswith(".sources.") and orders[0] != orders[1]:  # The order counts only in a mix.
+        yield f"order of {prefix[:-1]}: {' -> '.join(map(', '.join, orders))}"
+
+
+def verdict_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Yield the changed verdicts of a `compare` stage. A new baseline counts as a change."""
+
+    def verdict(metrics: Mapping[str, Any], name: str) -> str:
+        if name not in metrics.get("candidates", {}):
+            return "(none)"
+        verdict: str = metrics["candidates"][name]["verdict"]
+        has_moved = old.get("baseline") != new.get("baseline") and verdict != "baseline"
+        return f"{verdict} (against {metrics['baseline']})" if has_moved else verdict
+
+    for name in {**old.get("candidates", {}), **new.get("candidates", {})}:
+        if verdict(old, name) != verdict(new, name):
+            yield f"verdict on {name}: {verdict(old, name)} -> {verdict(new, name)}"
+
+
+def metric_changes(old: Mapping[str, Any], new: Mapping[str, Any]) -> Iterator[str]:
+    """Yield a line for each metric that differs, and for each source whose share of the tokens does."""
+    before, after = _flatten(old), _flatten(new)
+    for key in {**before, **after}:
+        absent = 0 if _COUNTED_FROM_ZERO.search(key) else None
+        pair = before.get(key, absent), after.get(key, absent)
+        if pair[0] != pair[1] and not _NOT_SHOWN.search(key):
+            yield f"{key}: {' -> '.join(map(_shown, pair))}"
+    shares = _shares(old), _shares(new)
+    for source in {**shares[0], **shares[1]}:
+        first, second = (f"{side.get(source, 0):.1%}" for side in shares)
+        if first != second:
+            yield f"share of tokens from {source}: {first} -> {second}"
+
+
+def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Join nested keys with dots: {"a": {"b": 1}} -> {"a.b": 1}."""
+    flat: dict[str, Any] = {}
+    for key, value in values.items():
+        flat |= (
+            _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
+        )
+    return flat
+
+
+def _as_written(setting: Any) -> str:
+    def plain(part: Any) -> Any:  # `user` may hold whatever YAML has, such as dates
+        return part.model_dump(exclude_unset=True) if isinstance(part, BaseModel) else str(part)
+
+    return json.dumps(setting, ensure_ascii=False, default=plain)
+
+
+def _shares(metrics: Mapping[str, Any]) -> dict[str, float]:
+    """Return each source's share of the training tokens, unless the metrics give it, as a mix's do."""
+    counted = {name: counts.get("train", counts) for name, counts in metrics.get("sources", {}).items()}
+    parts = {
+        name: each["tokens"] for name, each in counted.items() if "tokens" in each and "share" not in each
+    }
+    if "base" in metrics:
+        parts["the base"] = metrics["base"]["tokens"]
+    return {name: tokens / max(1, sum(parts.values())) for name, tokens in parts.items()}
+
+
+def _shown(value: Any) -> str:
+    return "(none)" if value is None else f"{value:,}" if type(value) is int else str(value)
+
+
 def _resolve(name: str) -> str:
-    """As DVC does: git's names first, then experiments, and of those the one made from HEAD."""
+    """Find a commit as DVC does: git's names first, then experiments, preferring one made from HEAD."""
     if commit := _commit(name):
         return commit
     refs = _git("for-each-ref", "--format=%(refname) %(objectname)", "refs/exps/[0-9a-f][0-9a-f]/*/*")

@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -17,23 +16,37 @@ from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot
 from corpusmill.curate.rules import reason_order
 from corpusmill.curate.step import DROPPED, read_dropped
 
-# MERGED Single documents of a snapshot, by their row or by where they came from.
-
 Place = tuple[str, int]  # a file and a line
 
 
 @dataclass(frozen=True)
-class Document:
+class FoundDocument:
+    """A document's text, with its origin and the user's columns."""
+
     text: str
     origin: Origin
     columns: dict[str, Any]
 
 
-def documents_in(source: str, table: pa.Table, rows: list[int]) -> list[Document]:
-    """A document that came through a mix has the origin that it had before."""
+@dataclass(frozen=True)
+class DroppedDocument:
+    """An entry in a step's list of drops, with its text from the source that the step read."""
+
+    reason: str
+    row: int | None  # in the source; older lists don't have it
+    origin: Origin
+    details: dict[str, Any]  # what the rule found, such as `found`, `score` or `jaccard`
+    matched: Origin | None  # the original of a copy, or the reference
+    # These two are None if their snapshot is absent, or was built again without them.
+    document: FoundDocument | None = None
+    matched_document: FoundDocument | None = None
+
+
+def documents_in(source: str, table: pa.Table, rows: list[int]) -> list[FoundDocument]:
+    """Take rows of a piece's table. A document that came through a mix keeps its earlier origin."""
     taken = table.take(to_arrow(np.array(rows, np.int64)))
     return [
-        Document(
+        FoundDocument(
             row["text"],
             Origin(row.get(MIXED_FROM) or source, row["file"], row["line"]),
             {name: value for name, value in columns.items() if value is not None},
@@ -42,9 +55,9 @@ def documents_in(source: str, table: pa.Table, rows: list[int]) -> list[Document
     ]
 
 
-def documents_at(snapshot: Snapshot, rows: Iterable[int]) -> dict[int, Document]:
-    """By row, in order. Rows past the end are left out."""
-    found, wanted = dict[int, Document](), sorted(set(rows))
+def documents_at(snapshot: Snapshot, rows: Iterable[int]) -> dict[int, FoundDocument]:
+    """Read the documents at these rows, in order. Rows past the end are left out."""
+    found, wanted = dict[int, FoundDocument](), sorted(set(rows))
     for piece in snapshot.pieces:
         if inside := [row for row in wanted if 0 <= row - piece.first < piece.documents]:
             documents = documents_in(snapshot.name, piece.read(), [row - piece.first for row in inside])
@@ -52,51 +65,24 @@ def documents_at(snapshot: Snapshot, rows: Iterable[int]) -> dict[int, Document]
     return found
 
 
-def documents_from(snapshot: Snapshot, places: Collection[Place]) -> dict[Place, Document]:
-    """A place that several documents share, as the sections of one long line do, is left out."""
-    rows, uses, lines = {}, Counter[Place](), [line for _, line in places]
-    for piece in snapshot.pieces if places else ():
-        table = piece.read(["file", "line"])
-        near = np.flatnonzero(np.isin(to_numpy(table["line"]), lines))
-        for row, found in zip(near.tolist(), table.take(to_arrow(near)).to_pylist(), strict=True):
-            if (place := (found["file"], found["line"])) in places:
-                rows[place] = piece.first + row
-                uses[place] += 1
-    documents = documents_at(snapshot, rows.values())
-    return {place: documents[row] for place, row in rows.items() if uses[place] == 1}
-
-
-# MERGED The documents that a step dropped, with their text, which is still in the source that it read.
-
-
-@dataclass(frozen=True)
-class Drop:
-    reason: str
-    row: int | None  # in the source; older lists don't have it
-    origin: Origin
-    details: dict[str, Any]  # what the rule found, such as `found`, `score` or `jaccard`
-    matched: Origin | None  # the original of a copy, or the reference
-    # None where their snapshot is absent, or no longer has them.
-    document: Document | None = None
-    matched_document: Document | None = None
-
-
 def lists_drops(snapshot: Snapshot) -> bool:
+    """Tell whether the snapshot's step kept a list of what it dropped."""
     return (layout.snapshot_path(snapshot.name) / DROPPED).is_file()
 
 
 def sources_read(snapshot: Snapshot) -> list[str]:
+    """List the sources that a snapshot was made from."""
     return [snapshot.manifest["source"]] if "source" in snapshot.manifest else [*snapshot.manifest["sources"]]
 
 
 def drop_counts(snapshot: Snapshot) -> dict[str, int]:
-    """In the order that the rules ran."""
+    """Return the documents dropped for each reason, in the order that the rules ran."""
     counts = snapshot.manifest["dropped"]
     return {reason: counts[reason] for reason in sorted(counts, key=reason_order) if counts[reason]}
 
 
-def first_drops(snapshot: Snapshot, wanted: Mapping[str, int]) -> list[Drop]:
-    """The first so many under each of these reasons, in their order."""
+def first_drops(snapshot: Snapshot, wanted: Mapping[str, int]) -> list[DroppedDocument]:
+    """Return the first drops under each reason, as many as `wanted` gives for it."""
     counts = snapshot.manifest["dropped"]
     room = Counter({reason: min(count, counts.get(reason, 0)) for reason, count in wanted.items()})
     entries: dict[str, list[dict[str, Any]]] = {reason: [] for reason in wanted}
@@ -111,9 +97,10 @@ def first_drops(snapshot: Snapshot, wanted: Mapping[str, int]) -> list[Drop]:
     return with_texts(snapshot, (entry for listed in entries.values() for entry in listed))
 
 
-def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Drop]:
+def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[DroppedDocument]:
+    """Complete entries of a list of drops with their texts, and those of the documents that they matched."""
     drops = [_drop(snapshot.manifest.get("source"), dict(entry)) for entry in entries]
-    by_row: dict[tuple[str, int], Document] = {}
+    by_row: dict[tuple[str, int], FoundDocument] = {}
     for name in {drop.origin.source for drop in drops}:
         if source := _if_here(name):
             rows = (drop.row for drop in drops if drop.origin.source == name and drop.row is not None)
@@ -121,11 +108,11 @@ def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Dr
     origins = {drop.origin for drop in drops if drop.row is None} | {d.matched for d in drops if d.matched}
     by_origin = _documents_by_origin(origins)
 
-    def completed(drop: Drop) -> Drop:
+    def completed(drop: DroppedDocument) -> DroppedDocument:
         document = (
             by_origin.get(drop.origin) if drop.row is None else by_row.get((drop.origin.source, drop.row))
         )
-        if document and _place(document.origin) != _place(drop.origin):  # the source was built again
+        if document and _place(document.origin) != _place(drop.origin):  # The source was built again.
             document = None
         return replace(
             drop,
@@ -137,17 +124,33 @@ def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[Dr
     return list(map(completed, drops))
 
 
-def _drop(source: str | None, entry: dict[str, Any]) -> Drop:
-    source = entry.pop("source", source)  # a mix names it in each entry
+def _documents_from(snapshot: Snapshot, places: Collection[Place]) -> dict[Place, FoundDocument]:
+    """Read the documents at these places, less any place that several share, as a long line's do."""
+    rows, uses, lines = {}, Counter[Place](), [line for _, line in places]
+    for piece in snapshot.pieces:
+        table = piece.read(["file", "line"])
+        near = np.flatnonzero(np.isin(to_numpy(table["line"]), lines))
+        for row, found in zip(near.tolist(), table.take(to_arrow(near)).to_pylist(), strict=True):
+            if (place := (found["file"], found["line"])) in places:
+                rows[place] = piece.first + row
+                uses[place] += 1
+    documents = documents_at(snapshot, rows.values())
+    return {place: documents[row] for place, row in rows.items() if uses[place] == 1}
+
+
+def _drop(source: str | None, entry: dict[str, Any]) -> DroppedDocument:
+    source = entry.pop("source", source)  # A mix names the source in each entry.
     origin, matched = Origin(source, entry.pop("file"), entry.pop("line")), entry.pop("matched", None)
-    return Drop(entry.pop("reason"), entry.pop("row", None), origin, entry, matched and Origin(**matched))
+    return DroppedDocument(
+        entry.pop("reason"), entry.pop("row", None), origin, entry, matched and Origin(**matched)
+    )
 
 
-def _documents_by_origin(origins: set[Origin]) -> dict[Origin, Document]:
-    found: dict[Origin, Document] = {}
-    for name, group in groupby(sorted(origins, key=lambda each: each.source), key=lambda each: each.source):
+def _documents_by_origin(origins: set[Origin]) -> dict[Origin, FoundDocument]:
+    found: dict[Origin, FoundDocument] = {}
+    for name in {origin.source for origin in origins}:
         if snapshot := _if_here(name):
-            documents = documents_from(snapshot, set(map(_place, group)))
+            documents = _documents_from(snapshot, {_place(each) for each in origins if each.source == name})
             found |= {Origin(name, *place): document for place, document in documents.items()}
     return found
 

@@ -30,36 +30,158 @@ from corpusmill.core.files import read_json, require
 from corpusmill.core.origins import Origin, Origins, read_about
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.inspect.diff_contents import Usage, measure_usage, piece_label
+from corpusmill.inspect.usage import Usage, measure_usage, piece_label
 from corpusmill.matching.held_out import HeldOut
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, token_ngrams
 from corpusmill.settings.params import Output, Params
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer
-from corpusmill.tokens.train import bytes_per_token
-
-# MERGED A few decoded rows of each artifact, and the same text under each tokenizer.
 
 Runs = list[tuple[str, bool]]  # text, and whether it is a target
 
-_ROWS = {"windows": 2, "stream": 1, "sft": 4, "shards": 2}
+_ROWS = {"windows": 2, "stream": 1, "sft": 4, "shards": 2}  # the samples of each kind of artifact
 _MOST_RUNS = 8
-_RUN_TOKENS = 100  # the middle of a longer run is left out
+_RUN_TOKENS = 100  # The middle of a longer run is left out.
+# Tokenizers are compared on the starts of some documents, and each shows how it splits one line.
 _COMPARED_DOCUMENTS = 64
 _COMPARED_CHARACTERS = 2000
 _SPLIT_CHARACTERS = 110
 
+Overlap = dict[str, int] | str  # the texts in each of `_SHARES`, or why they were not counted
+
+_SHARES = ("none", "under_half", "half_or_more", "all")
+_TEST_SPLIT = "the test split"
+# Only the first texts of a large set are searched for, as the index takes about 60 bytes a token.
+_VALIDATION_TOKENS = 1_000_000
+_HELD_OUT_CHARACTERS = 2_000_000
+_TOKENS_AT_ONCE = 1 << 15  # so that the hashes stay in the processor's cache
+_BLOCK = (NGRAM + 1) // 2  # See `_near_known_blocks`.
+_BLOCK_WEIGHTS = scramble(np.arange(1, _BLOCK + 1, dtype=np.uint64))
+
 
 @dataclass(frozen=True)
 class DecodedRow:
+    """A sample of an artifact, as text."""
+
     origin: Origin
     runs: Runs  # of a pair, its prompt
     answers: tuple[Runs, Runs] | None = None  # of a pair: the chosen and the rejected
     label: bool | None = None  # in a KTO set
 
 
-def draw_rows(output: Output, contents: Contents, split: Split, tokenizer: Tokenizer) -> list[DecodedRow]:
-    """`split` has offsets and origins."""
+@dataclass
+class ArtifactFacts:
+    """The report's figures for one artifact. All but the metrics and hashes are of the train split."""
+
+    output: Output
+    contents: Contents
+    tokenizer: Tokenizer
+    metrics: dict[str, Any]
+    rows: int
+    tokens: int
+    lengths: list[int]  # see `doubling_counts`
+    source_tokens: dict[str, int]
+    hashes: dict[str, str]  # of its files, by path
+    usage: Usage | None = None
+    drawn: list[DecodedRow] = field(default_factory=list)
+
+    @property
+    def validation_tokens(self) -> int:
+        """The tokens outside the train split."""
+        return sum(len(split) for name, split in self.contents.splits.items() if name != "train")
+
+
+def describe(output: Output, tokenizer: Tokenizer, *, in_full: bool) -> ArtifactFacts:
+    """Measure an artifact a part at a time, as it may exceed the memory. `in_full` adds usage and samples."""
+    contents = open_artifact(output.path)
+    train = contents.splits["train"]
+    assert train.origins
+    require(train.origins.path)
+    train = train.cut_by_origins()
+    assert train.origins and train.offsets is not None
+    lengths = np.diff(train.offsets)
+    facts = ArtifactFacts(
+        output,
+        contents,
+        tokenizer,
+        _record_of(output, contents, train.origins),
+        len(lengths),
+        len(train),
+        doubling_counts(lengths).tolist(),
+        _tokens_by_source(train.origins),
+        _hashes(output.path, contents),
+    )
+    if in_full:
+        facts.usage = measure_usage([train], tokenizer)
+        facts.drawn = _draw_rows(output, contents, train, tokenizer)
+    return facts
+
+
+def measure_overlaps(
+    params: Params, held_out: HeldOut, artifacts: Mapping[str, ArtifactFacts]
+) -> dict[str, dict[str, Overlap]]:
+    """Measure how much of each scored text each artifact trains on, by 13-token n-grams."""
+    scored = dict(_scored_ids(params, artifacts))
+    held_texts, held_ids = _held_texts(held_out), dict[str, Ragged]()
+    overlaps: dict[str, dict[str, Overlap]] = {}
+    for name, facts in artifacts.items():
+        if not facts.usage or facts.output.path == layout.TEST_SPLIT:
+            continue
+        sha256 = facts.tokenizer.sha256
+        wanted = {label: ids for label, (tokenizer, ids) in scored.items() if tokenizer.sha256 == sha256}
+        if held_texts:
+            if sha256 not in held_ids:
+                held_ids[sha256] = facts.tokenizer.encode(held_texts)
+            wanted["held_out"] = held_ids[sha256]
+        counted = count_by_overlap(wanted, facts.contents)
+        for label in [*scored, "held_out"] if held_texts else scored:
+            overlaps.setdefault(label, {})[name] = counted.get(label, "it has another tokenizer")
+    return overlaps
+
+
+def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str, Overlap]:
+    """Count each set's texts by how many of their n-grams the train split holds, in one pass over it."""
+    ngrams = {label: _ngrams_by_text(texts) for label, texts in sets.items()}
+    index = NgramIndex.of(
+        np.concatenate([np.zeros(0, np.uint64), *(hashes for hashes, _ in ngrams.values())])
+    )
+    found = np.zeros(len(index), bool)
+    if len(index):
+        ids = np.concatenate([texts.ids for texts in sets.values()])
+        blocks = NgramIndex.of(_block_hashes(sliding_window_view(ids, _BLOCK)))
+        for entries in thread_map(partial(_entries_in, index, blocks), _batches(contents)):
+            found[entries] = True
+    counted: dict[str, Overlap] = {}
+    for label, (hashes, sizes) in ngrams.items():
+        shared = np.diff(offsets_of(found[index.find(hashes)[1]]).take(offsets_of(sizes)))
+        shares = (shared > 0).astype(int) + (2 * shared >= sizes) + (shared == sizes)
+        counts = dict(zip(_SHARES, np.bincount(shares, minlength=len(_SHARES)).tolist(), strict=True))
+        counted[label] = counts if len(sizes) else "the texts are too short"
+    return counted
+
+
+def late_texts(source: Snapshot) -> list[str]:
+    """Return texts from near a source's end, which a tokenizer trained on its start has not seen."""
+    piece = max(source.pieces[-2:], key=lambda piece: piece.documents)
+    return [text[:_COMPARED_CHARACTERS] for text in source.sample(_COMPARED_DOCUMENTS, start=piece.first)]
+
+
+def compression(tokenizer: Tokenizer, texts: list[str]) -> float | None:
+    """Return the bytes per token, or None if the tokenizer drops all of the text."""
+    tokens = len(tokenizer.encode(texts).ids)
+    return round(sum(len(text.encode()) for text in texts) / tokens, 4) if tokens else None
+
+
+def split_text(tokenizer: Tokenizer, text: str) -> list[str]:
+    """Return the labels of the tokens that the start of a text is cut into."""
+    head = text if len(text) <= _SPLIT_CHARACTERS else text[:_SPLIT_CHARACTERS].rsplit(" ", 1)[0]
+    return [
+        piece_label(tokenizer.vocabulary().piece(token)) for token in tokenizer.encode([head]).ids.tolist()
+    ]
+
+
+def _draw_rows(output: Output, contents: Contents, split: Split, tokenizer: Tokenizer) -> list[DecodedRow]:
+    """Decode a few rows, the same ones on every run. `split` must have offsets and origins."""
     assert split.offsets is not None and split.origins
     offsets, kind = split.offsets, contents.manifest.get("kind", "sft")
     chats = open_split(output.path, any_kind=True) if kind != "sft" else None
@@ -91,7 +213,9 @@ def _runs(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> Runs:
         (_decoded(split, start + first, start + last, tokenizer), bool(mask[first]))
         for first, last in pairwise(bounds[: _MOST_RUNS + 1])
     ]
-    return runs + [(" […]", False)] * (len(bounds) > _MOST_RUNS + 1)
+    if len(bounds) > _MOST_RUNS + 1:
+        runs.append((" […]", False))
+    return runs
 
 
 def _decoded(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> str:
@@ -99,77 +223,6 @@ def _decoded(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> str:
         return tokenizer.decode(split.read(start, stop))
     ends = split.read(start, start + _RUN_TOKENS * 3 // 4), split.read(stop - _RUN_TOKENS // 4, stop)
     return " […] ".join(map(tokenizer.decode, ends))
-
-
-def late_texts(source: Snapshot) -> list[str]:
-    """Texts from near the source's end, which a tokenizer trained on its first documents has not seen."""
-    piece = max(source.pieces[-2:], key=lambda piece: piece.documents)
-    return [text[:_COMPARED_CHARACTERS] for text in source.sample(_COMPARED_DOCUMENTS, start=piece.first)]
-
-
-def compression(tokenizer: Tokenizer, texts: list[str]) -> float | None:
-    """Bytes per token, or None where the tokenizer drops all of the text."""
-    try:
-        return bytes_per_token(tokenizer, texts)
-    except ZeroDivisionError:
-        return None
-
-
-def split_text(tokenizer: Tokenizer, text: str) -> list[str]:
-    head = text if len(text) <= _SPLIT_CHARACTERS else text[:_SPLIT_CHARACTERS].rsplit(" ", 1)[0]
-    return [
-        piece_label(tokenizer.vocabulary().piece(token)) for token in tokenizer.encode([head]).ids.tolist()
-    ]
-
-
-# MERGED Measure one token artifact, a part at a time: it may be larger than the memory.
-
-
-@dataclass
-class ArtifactFacts:
-    """All but the metrics and the hashes are of the train split."""
-
-    output: Output
-    contents: Contents
-    tokenizer: Tokenizer
-    metrics: dict[str, Any]
-    rows: int
-    tokens: int
-    lengths: list[int]  # see `doubling_counts`
-    source_tokens: dict[str, int]
-    hashes: dict[str, str]  # of its files, by path
-    usage: Usage | None = None
-    drawn: list[DecodedRow] = field(default_factory=list)
-
-    @property
-    def validation_tokens(self) -> int:
-        return sum(len(split) for name, split in self.contents.splits.items() if name != "train")
-
-
-def describe(output: Output, tokenizer: Tokenizer, *, in_full: bool) -> ArtifactFacts:
-    """`in_full` adds the frequencies and the samples."""
-    contents = open_artifact(output.path)
-    train = contents.splits["train"]
-    assert train.origins
-    require(train.origins.path)
-    train = train.cut_by_origins()
-    assert train.origins and train.offsets is not None
-    lengths = np.diff(train.offsets)
-    facts = ArtifactFacts(
-        output,
-        contents,
-        tokenizer,
-        _record_of(output, contents, train.origins),
-        len(lengths),
-        len(train),
-        doubling_counts(lengths).tolist(),
-        _tokens_by_source(train.origins),
-        _hashes(output.path, contents),
-    )
-    if in_full:
-        facts.usage = measure_usage([train], tokenizer)
-        facts.drawn = draw_rows(output, contents, train, tokenizer)
-    return facts
 
 
 def _record_of(output: Output, contents: Contents, origins: Origins) -> dict[str, Any]:
@@ -202,42 +255,6 @@ def _sha256(path: Path) -> str:
         return hashlib.file_digest(file, "sha256").hexdigest()
 
 
-# MERGED How much of the text that a model is scored on each artifact trains on, by 13-token n-grams.
-
-Overlap = dict[str, int] | str  # the texts in each of `SHARES`, or why they were not counted
-
-SHARES = ("none", "under_half", "half_or_more", "all")
-TEST_SPLIT = "the test split"
-# Only the first texts of a large set are searched for, as the index takes about 60 bytes a token.
-_VALIDATION_TOKENS = 1_000_000
-_HELD_OUT_CHARACTERS = 2_000_000
-_TOKENS_AT_ONCE = 1 << 15  # so that the hashes stay in the processor's cache
-_BLOCK = (NGRAM + 1) // 2
-_BLOCK_WEIGHTS = scramble(np.arange(1, _BLOCK + 1, dtype=np.uint64))
-
-
-def measure_overlaps(
-    params: Params, held_out: HeldOut, artifacts: Mapping[str, ArtifactFacts]
-) -> dict[str, dict[str, Overlap]]:
-    """By the scored text, then by artifact."""
-    scored = dict(_scored_ids(params, artifacts))
-    held_texts, held_ids = _held_texts(held_out), dict[str, Ragged]()
-    overlaps: dict[str, dict[str, Overlap]] = {}
-    for name, facts in artifacts.items():
-        if not facts.usage or facts.output.path == layout.TEST_SPLIT:
-            continue
-        sha256 = facts.tokenizer.sha256
-        wanted = {label: ids for label, (tokenizer, ids) in scored.items() if tokenizer.sha256 == sha256}
-        if held_texts:
-            if sha256 not in held_ids:
-                held_ids[sha256] = facts.tokenizer.encode(held_texts)
-            wanted["held_out"] = held_ids[sha256]
-        counted = count_by_overlap(wanted, facts.contents)
-        for label in [*scored, *["held_out"] * bool(held_texts)]:
-            overlaps.setdefault(label, {})[name] = counted.get(label, "it has another tokenizer")
-    return overlaps
-
-
 def _scored_ids(
     params: Params, artifacts: Mapping[str, ArtifactFacts]
 ) -> Iterator[tuple[str, tuple[Tokenizer, Ragged]]]:
@@ -245,7 +262,7 @@ def _scored_ids(
         assert params.windows
         path = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
         test = read_windows(path, windows.tokenizer, seq_len=params.windows.seq_len)[:, 1:]
-        yield TEST_SPLIT, (windows.tokenizer, Ragged(test.ravel(), np.arange(len(test) + 1) * test.shape[1]))
+        yield _TEST_SPLIT, (windows.tokenizer, Ragged(test.ravel(), np.arange(len(test) + 1) * test.shape[1]))
     for name, facts in artifacts.items():
         if "val" in facts.contents.splits and facts.metrics.get("validation") != "held_out":
             ids = facts.contents.splits["val"].read(0, _VALIDATION_TOKENS)
@@ -255,7 +272,7 @@ def _scored_ids(
 
 
 def _held_texts(held_out: HeldOut) -> list[str]:
-    """The first documents of each source."""
+    """Return the first held-out documents of each source."""
     texts = []
     for snapshot in held_out.snapshots.values():
         room = _HELD_OUT_CHARACTERS // len(held_out.snapshots)
@@ -266,36 +283,15 @@ def _held_texts(held_out: HeldOut) -> list[str]:
     return texts
 
 
-def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str, Overlap]:
-    """Count each set's texts by how many of their n-grams the train split holds, in one pass over it."""
-    ngrams = {label: _ngrams_by_text(texts) for label, texts in sets.items()}
-    index = NgramIndex.of(
-        np.concatenate([np.zeros(0, np.uint64), *(hashes for hashes, _ in ngrams.values())])
-    )
-    found = np.zeros(len(index), bool)
-    if len(index):
-        ids = np.concatenate([texts.ids for texts in sets.values()])
-        blocks = NgramIndex.of(_block_hashes(sliding_window_view(ids, _BLOCK)))
-        for entries in thread_map(partial(_entries_in, index, blocks), _batches(contents)):
-            found[entries] = True
-    counted: dict[str, Overlap] = {}
-    for label, (hashes, sizes) in ngrams.items():
-        shared = np.diff(offsets_of(found[index.find(hashes)[1]]).take(offsets_of(sizes)))
-        shares = (shared > 0).astype(int) + (2 * shared >= sizes) + (shared == sizes)
-        counts = dict(zip(SHARES, np.bincount(shares, minlength=len(SHARES)).tolist(), strict=True))
-        counted[label] = counts if len(sizes) else "the texts are too short"
-    return counted
-
-
 def _ngrams_by_text(texts: Ragged) -> tuple[Hashes, NDArray[np.int64]]:
-    """All the texts' n-gram hashes, and each text's count. A text too short for one is left out."""
+    """Return all the texts' n-gram hashes, and each text's count. Too short a text is left out."""
     hashes = token_ngrams(texts.ids)
     ends = np.repeat(texts.offsets[1:], texts.lengths)[: len(hashes)]
     return hashes[np.arange(len(hashes)) + NGRAM <= ends], texts.lengths[texts.lengths >= NGRAM] - NGRAM + 1
 
 
 def _batches(contents: Contents) -> Iterator[Ids]:
-    """Rows of windows, or stretches of a stream, that hold every n-gram of the train split between them."""
+    """Yield rows of windows, or stretches of a stream, that together hold every n-gram of the train split."""
     split = contents.splits["train"]
     if contents.seq_len:
         return (batch.ids.reshape(-1, contents.seq_len)[:, 1:] for batch in split.batches())
@@ -311,9 +307,9 @@ def _entries_in(index: NgramIndex, blocks: NgramIndex, ids: Ids) -> Ids:
 
 
 def _near_known_blocks(blocks: NgramIndex, ids: Ids) -> Ids:
-    """The stretches of a stream where an n-gram may match, found with a seventh of the look-ups.
+    """Return the stretches of a stream where an n-gram may match, with a seventh of the look-ups.
 
-    Cut the stream into blocks of 7 tokens: every 13 in a row hold a whole one.
+    When the stream is cut into blocks of 7 tokens, every 13 tokens in a row hold a whole block.
     """
     width = 2 * NGRAM - _BLOCK
     if len(ids) < width:

@@ -22,23 +22,41 @@ from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.curate.masking import mask_texts
 from corpusmill.curate.step import read_dropped
-from corpusmill.inspect import report_artifacts as samples
-from corpusmill.inspect.documents import Document, Drop, documents_at, drop_counts, first_drops, with_texts
-from corpusmill.inspect.report_artifacts import ArtifactFacts, Overlap, describe, measure_overlaps
+from corpusmill.inspect.documents import (
+    DroppedDocument,
+    FoundDocument,
+    documents_at,
+    drop_counts,
+    first_drops,
+    with_texts,
+)
+from corpusmill.inspect.report_artifacts import (
+    ArtifactFacts,
+    Overlap,
+    compression,
+    describe,
+    late_texts,
+    measure_overlaps,
+    split_text,
+)
 from corpusmill.matching.held_out import REASONS, HeldOut, load_held_out
 from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
-# MERGED What a curated, custom or selected source lost to each rule, with documents from both sides of each
-# cut.
-
+# So many documents are quoted from each side of a cut, each up to this length.
 _PER_SIDE = 2
 _CHARACTERS = 400
 _LINES = 12
 
+Metrics = Mapping[str, Any]
+# Reasons that only mean that a budget or a weight had no need of the document.
+_NOT_NEEDED = ("not_sampled", "past_max_documents", "left_out_by_weight")
+
 
 @dataclass(frozen=True)
 class Quote:
+    """The start of a document, with what a rule found in it."""
+
     origin: Origin
     text: str
     notes: list[str]
@@ -46,6 +64,8 @@ class Quote:
 
 @dataclass(frozen=True)
 class Cut:
+    """What a source lost to one rule, with documents from both sides."""
+
     reason: str
     count: int
     left: int  # documents, after it
@@ -54,8 +74,112 @@ class Cut:
     kept_label: str
 
 
-def cuts(snapshot: Snapshot) -> list[Cut]:
-    """In the order that the rules ran."""
+@dataclass(frozen=True)
+class TokenizerFacts:
+    """How well one tokenizer compresses each source, and how it splits a line."""
+
+    path: str
+    tokenizer: Tokenizer
+    bytes_per_token: dict[str, float | None]  # by source
+    example: list[str]
+
+
+@dataclass(frozen=True)
+class FunnelStep:
+    """The rows of one source that a stage read, kept and dropped."""
+
+    name: str
+    read: int
+    kept: int
+    dropped: Mapping[str, int]
+    has_cuts: bool = False  # the page lists its reasons in full elsewhere
+
+    @property
+    def not_needed(self) -> dict[str, int]:
+        """The drops that mean only that a budget or a weight was met."""
+        return {reason: count for reason in _NOT_NEEDED if (count := self.dropped.get(reason))}
+
+    @property
+    def rejected(self) -> dict[str, int]:
+        """The drops that mean a fault in the document."""
+        return {
+            reason: count for reason, count in self.dropped.items() if count and reason not in _NOT_NEEDED
+        }
+
+
+@dataclass(frozen=True)
+class Facts:
+    """Everything that the report shows."""
+
+    params: Params
+    outputs: dict[str, Output]  # all that the report covers
+    sources: dict[str, Snapshot]  # the largest first
+    cuts: dict[str, list[Cut]]  # of each source that is made from one other
+    held_out: HeldOut
+    artifacts: dict[str, ArtifactFacts]
+    metrics: dict[str, dict[str, Any]]  # of every output; a source's are its manifest
+    tokenizers: list[TokenizerFacts]
+    overlaps: dict[str, dict[str, Overlap]]  # by the text that a model is scored on, then by artifact
+
+    def as_metrics(self) -> dict[str, Any]:
+        """Return each artifact's compression, and how many entries of the vocabulary it uses."""
+        return {
+            name: {"bytes_per_token": facts.usage.bytes_per_token, "entries_used": len(facts.usage.ranked)}
+            for name, facts in self.artifacts.items()
+            if facts.usage
+        }
+
+    def ranked(self) -> dict[str, list[int]]:
+        """Return each artifact's counts of tokens, highest first."""
+        return {name: facts.usage.ranked for name, facts in self.artifacts.items() if facts.usage}
+
+
+def gather(params: Params) -> Facts:
+    """Read a built project, using only what the report stage depends on.
+
+    A source's card changes exactly when its snapshot does, and the origins of shards hold the hashes of their
+    files and their tokenizer. So those deps stand in for the snapshots and the shards.
+    """
+    outputs = _covered(params)
+    tokenizers = {path: load_tokenizer(path, fast=False) for path in _tokenizer_paths(params, outputs)}
+    snapshots = [open_snapshot(output.path) for output in outputs if output.reader == "snapshot"]
+    snapshots.sort(key=lambda snapshot: (-snapshot.manifest["text_bytes"], snapshot.name))
+    sources = {snapshot.name: snapshot for snapshot in snapshots}
+    held_out = load_held_out(params)
+    artifacts = _describe_artifacts(params, outputs, tokenizers)
+    known = {name: facts.metrics for name, facts in artifacts.items()}
+    known |= {f"raw/{name}": snapshot.manifest for name, snapshot in sources.items()}
+    return Facts(
+        params,
+        {output.name: output for output in outputs},
+        sources,
+        {name: _cuts(each) for name, each in sources.items() if "source" in each.manifest},
+        held_out,
+        artifacts,
+        {each.name: known.get(each.name) or read_json(each.metrics) for each in outputs},
+        _compare_tokenizers(tokenizers, sources, params.tokenizer.source if params.tokenizer else None),
+        measure_overlaps(params, held_out, artifacts),
+    )
+
+
+def funnel(facts: Facts, source: str) -> list[FunnelStep]:
+    """Return the counts of a source's snapshot, and then those of each stage that reads it."""
+    return [_step("snapshot", facts.sources[source].manifest), *_readers(facts, source)]
+
+
+def held_out_drops(facts: Facts) -> dict[str, list[int]]:
+    """Return, for each output that keeps held-out text out, its drops under each of the rule's reasons."""
+    drops = {}
+    for name, output in facts.outputs.items():
+        is_scored = output.reader == "metrics" or output.path == layout.TEST_SPLIT
+        if output.entry.settings.STAGES[-1].trains and not is_scored:
+            dropped = _dropped(facts.metrics[name])
+            drops[name] = [dropped.get(reason, 0) for reason in REASONS.values()]
+    return drops
+
+
+def _cuts(snapshot: Snapshot) -> list[Cut]:
+    """Return what a curated, custom or selected source lost to each rule, in the order that they ran."""
     counts, left, found = drop_counts(snapshot), snapshot.manifest["read"], []
     if "threshold" in snapshot.manifest:
         drops = _best_dropped(snapshot)
@@ -74,13 +198,13 @@ def cuts(snapshot: Snapshot) -> list[Cut]:
     return found
 
 
-def _best_dropped(snapshot: Snapshot) -> list[Drop]:
+def _best_dropped(snapshot: Snapshot) -> list[DroppedDocument]:
     entries = read_dropped(layout.snapshot_path(snapshot.name))
     return with_texts(snapshot, heapq.nlargest(_PER_SIDE, entries, key=lambda entry: entry["score"]))
 
 
 def _kept_rows(snapshot: Snapshot, reason: str) -> tuple[str, list[int]]:
-    """A label, and kept rows to quote: the nearest to a score's or length's limit, else random ones."""
+    """Choose kept rows to quote, with a label: those nearest a limit on score or length, else random ones."""
     if "threshold" in snapshot.manifest:
         column = f"{COLUMN_PREFIX}score"
         scores = thread_map(lambda piece: to_numpy(piece.read([column])[column]), snapshot.pieces)
@@ -97,22 +221,22 @@ def _lowest(values: np.ndarray) -> list[int]:
     return rows
 
 
-def _judged_by(document: Document, reason: str) -> dict[str, Any]:
-    """What a rule looked at, where a kept document still shows it."""
+def _judged_by(document: FoundDocument, reason: str) -> dict[str, Any]:
+    """Return what a rule looked at, where a kept document still shows it."""
     if reason in ("too_short", "too_long"):
         return {"found": f"{len(document.text)} characters"}
     return {name: value for name, value in document.columns.items() if name in reason.split("_")}
 
 
-def _quote_drop(drop: Drop) -> Quote:
+def _quote_drop(drop: DroppedDocument) -> Quote:
     details = dict(drop.details)
     if drop.matched and not drop.reason.endswith("_duplicate"):
-        line = f", line {drop.matched.line}" * bool(drop.matched.line)
+        line = f", line {drop.matched.line}" if drop.matched.line else ""
         details["matched"] = f"{drop.matched.source}: {drop.matched.file}{line}"
     return _quote(drop.origin, drop.document, details)
 
 
-def _quote(origin: Origin, document: Document | None, details: dict[str, Any]) -> Quote:
+def _quote(origin: Origin, document: FoundDocument | None, details: dict[str, Any]) -> Quote:
     notes = [
         str(value) if name == "found" else f"{name} {f'{value:.4g}' if isinstance(value, float) else value}"
         for name, value in details.items()
@@ -130,68 +254,8 @@ def _shortened(text: str) -> str:
     return head if head == text else f"{head} […]"
 
 
-# MERGED Read a built project into what the page shows.
-#
-# It reads only what the stage depends on. A source's stamp changes exactly when its snapshot does, and the
-# origins of shards hold the hashes of their files and their tokenizer, so those deps stand in for them.
-
-
-@dataclass(frozen=True)
-class TokenizerFacts:
-    path: str
-    tokenizer: Tokenizer
-    bytes_per_token: dict[str, float | None]  # by source
-    example: list[str]
-
-
-@dataclass(frozen=True)
-class Facts:
-    params: Params
-    outputs: dict[str, Output]  # all that the report covers
-    sources: dict[str, Snapshot]  # the largest first
-    cuts: dict[str, list[Cut]]  # of each source that is made from one other
-    held_out: HeldOut
-    artifacts: dict[str, ArtifactFacts]
-    metrics: dict[str, dict[str, Any]]  # of every output; a source's are its manifest
-    tokenizers: list[TokenizerFacts]
-    overlaps: dict[str, dict[str, Overlap]]  # by the text that a model is scored on, then by artifact
-
-    def as_metrics(self) -> dict[str, Any]:
-        return {
-            name: {"bytes_per_token": facts.usage.bytes_per_token, "entries_used": len(facts.usage.ranked)}
-            for name, facts in self.artifacts.items()
-            if facts.usage
-        }
-
-    def ranked(self) -> dict[str, list[int]]:
-        return {name: facts.usage.ranked for name, facts in self.artifacts.items() if facts.usage}
-
-
-def gather(params: Params) -> Facts:
-    outputs = _covered(params)
-    tokenizers = {path: load_tokenizer(path, fast=False) for path in _tokenizer_paths(params, outputs)}
-    snapshots = [open_snapshot(output.path) for output in outputs if output.reader == "snapshot"]
-    snapshots.sort(key=lambda snapshot: (-snapshot.manifest["text_bytes"], snapshot.name))
-    sources = {snapshot.name: snapshot for snapshot in snapshots}
-    held_out = load_held_out(params)
-    artifacts = _describe_artifacts(params, outputs, tokenizers)
-    known = {name: facts.metrics for name, facts in artifacts.items()}
-    known |= {f"raw/{name}": snapshot.manifest for name, snapshot in sources.items()}
-    return Facts(
-        params,
-        {output.name: output for output in outputs},
-        sources,
-        {name: cuts(each) for name, each in sources.items() if "source" in each.manifest},
-        held_out,
-        artifacts,
-        {each.name: known.get(each.name) or read_json(each.metrics) for each in outputs},
-        _compare(tokenizers, sources, params.tokenizer.source if params.tokenizer else None),
-        measure_overlaps(params, held_out, artifacts),
-    )
-
-
 def _covered(params: Params) -> list[Output]:
-    """Named entries are sorted, as DVC doesn't see a change in the order of keys."""
+    """List the outputs on the page. Entries are sorted, as DVC doesn't see a change in the order of keys."""
 
     def is_covered(output: Output) -> bool:
         product = output.entry.settings.PRODUCT
@@ -202,7 +266,7 @@ def _covered(params: Params) -> list[Output]:
 
 
 def _tokenizer_paths(params: Params, outputs: list[Output]) -> list[Path]:
-    """The project's own, any that its metrics are compared with, and those of the artifacts."""
+    """List the project's own tokenizer, any that it is compared with, and those of the artifacts."""
     made = {output.path for output in params.outputs() if output.reader == "tokenizer"}
     paths = []
     for output in outputs:
@@ -227,74 +291,33 @@ def _describe_artifacts(
     return artifacts
 
 
-def _compare(
+def _compare_tokenizers(
     tokenizers: dict[Path, Tokenizer], sources: dict[str, Snapshot], shown: str | None
 ) -> list[TokenizerFacts]:
-    texts = {name: samples.late_texts(snapshot) for name, snapshot in sources.items() if tokenizers}
+    if not tokenizers:
+        return []
+    texts = {name: late_texts(snapshot) for name, snapshot in sources.items()}
     distinct: dict[str, TokenizerFacts] = {}
     for path, tokenizer in tokenizers.items():
         if tokenizer.sha256 not in distinct:
-            rates = {name: samples.compression(tokenizer, sample) for name, sample in texts.items()}
-            example = samples.split_text(tokenizer, texts[shown or next(iter(texts))][0])
+            rates = {name: compression(tokenizer, sample) for name, sample in texts.items()}
+            example = split_text(tokenizer, texts[shown or next(iter(texts))][0])
             distinct[tokenizer.sha256] = TokenizerFacts(layout.portable(path), tokenizer, rates, example)
     return list(distinct.values())
 
 
-# MERGED For each source, the rows that its snapshot read and kept, and those of each stage that uses it.
-
-Metrics = Mapping[str, Any]
-# Reasons that only mean that a budget or a weight had no need of the document.
-_NOT_NEEDED = ("not_sampled", "past_max_documents", "left_out_by_weight")
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str
-    read: int
-    kept: int
-    dropped: Mapping[str, int]
-    has_cuts: bool = False  # the page lists its reasons in full elsewhere
-
-    @property
-    def not_needed(self) -> dict[str, int]:
-        return {reason: count for reason in _NOT_NEEDED if (count := self.dropped.get(reason))}
-
-    @property
-    def rejected(self) -> dict[str, int]:
-        return {
-            reason: count for reason, count in self.dropped.items() if count and reason not in _NOT_NEEDED
-        }
-
-
-def funnel(facts: Facts, source: str) -> list[Step]:
-    """The snapshot, then each reader of it."""
-    return [_step("snapshot", facts.sources[source].manifest), *_readers(facts, source)]
-
-
-def held_out_drops(facts: Facts) -> dict[str, list[int]]:
-    """For each output that keeps held-out text out, its drops under each of the rule's reasons."""
-    drops = {}
-    for name, output in facts.outputs.items():
-        is_scored = output.reader == "metrics" or output.path == layout.TEST_SPLIT
-        if output.entry.settings.STAGES[-1].trains and not is_scored:
-            dropped = _dropped(facts.metrics[name])
-            drops[name] = [dropped.get(reason, 0) for reason in REASONS.values()]
-    return drops
-
-
-def _readers(facts: Facts, source: str) -> Iterator[Step]:
+def _readers(facts: Facts, source: str) -> Iterator[FunnelStep]:
     for name, output in facts.outputs.items():
         metrics, label = facts.metrics[name], _label(output)
         if isinstance(tally := metrics.get("sources", {}).get(source), dict):
             if "read" in tally:
+                is_weighted = output.reader == "sft"
                 yield (
-                    _weighted_step(label, tally, metrics.get("kind"))
-                    if output.reader == "sft"
-                    else _step(label, tally)
+                    _weighted_step(label, tally, metrics.get("kind")) if is_weighted else _step(label, tally)
                 )
         elif any(each.key.endswith(".source") and each.value == source for each in output.entry.inputs()):
             if "documents_pulled" in metrics:
-                yield Step(label, metrics["documents_pulled"], metrics["sequences"], _dropped(metrics))
+                yield FunnelStep(label, metrics["documents_pulled"], metrics["sequences"], _dropped(metrics))
             elif "read" in metrics and output.reader != "tokenizer":
                 yield _step(label, metrics)
 
@@ -306,7 +329,7 @@ def _label(output: Output) -> str:
 
 
 def _dropped(metrics: Metrics) -> Mapping[str, int]:
-    if "documents_pulled" in metrics:  # the corpus's metrics have flat `dropped_*` keys, and no tally
+    if "documents_pulled" in metrics:  # The corpus's metrics have flat `dropped_*` keys, and no tally.
         dropped = {
             key.removeprefix("dropped_"): n for key, n in metrics.items() if key.startswith("dropped_")
         }
@@ -317,13 +340,15 @@ def _dropped(metrics: Metrics) -> Mapping[str, int]:
     return sum((Counter(tally.get("dropped", {})) for tally in tallies), Counter[str]())
 
 
-def _weighted_step(name: str, tally: Metrics, kind: str | None) -> Step:
-    """The tally counts usable chats, of which a weight under 1 takes only some."""
+def _weighted_step(name: str, tally: Metrics, kind: str | None) -> FunnelStep:
+    """Count a chat set's rows. Its tally has the usable chats, and a weight under 1 takes only some."""
     examples = tally["train"]["examples"] + tally["validation"]["examples"]
     taken = min(tally["kept"], examples // 2 if kind == "dpo" else examples)
-    return Step(name, tally["read"], taken, {**tally["dropped"], "left_out_by_weight": tally["kept"] - taken})
+    return FunnelStep(
+        name, tally["read"], taken, {**tally["dropped"], "left_out_by_weight": tally["kept"] - taken}
+    )
 
 
-def _step(name: str, tally: Metrics) -> Step:
+def _step(name: str, tally: Metrics) -> FunnelStep:
     is_cleaned_source = "pieces" in tally and "source" in tally
-    return Step(name, tally["read"], tally["kept"], tally["dropped"], is_cleaned_source)
+    return FunnelStep(name, tally["read"], tally["kept"], tally["dropped"], is_cleaned_source)

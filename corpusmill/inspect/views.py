@@ -1,8 +1,9 @@
 """Take excerpts of a snapshot or an artifact, by row, by position or by the text that they hold."""
 
+import codecs
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
@@ -15,30 +16,74 @@ import pyarrow.compute as pc
 from corpusmill.artifacts.open import Contents, Kind, Split, open_artifact
 from corpusmill.artifacts.stream_order import token_permutation
 from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError, MissingExtraError, naming_extras, warn
 from corpusmill.core.files import require
 from corpusmill.core.origins import Origin, read_about
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
-from corpusmill.inspect.documents import Document, documents_at, documents_in
-from corpusmill.inspect.excerpts import Excerpt
+from corpusmill.inspect.documents import FoundDocument, documents_at, documents_in
 from corpusmill.settings.params import Params
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Spelling, load_tokenizer
 
-# MERGED The text to find, as a pattern over bytes that both Arrow's and Python's engine read alike.
-
 Span = tuple[int, int, int]  # a row, and the bytes of it from start to stop
+
+CHARACTERS_PER_TOKEN = 4  # about that of English, to apply `--context` to plain text
+
+_UNITS = {"windows": "row", "sft": "example", "stream": "position", "shards": "position"}
+
+_OWN_FILES = {"split": "windows", "stream": "stream"}  # the reader for each role that a user's file can have
 
 
 @dataclass(frozen=True)
-class Pattern:
+class Excerpt:
+    """A stretch of an artifact or a snapshot."""
+
+    artifact: str
+    split: str | None  # where the artifact has several
+    unit: str  # what `index` counts: row, example, position or document
+    index: int
+    origin: Origin | None
+    pieces: list[bytes]  # one for each token; a snapshot's text is cut only where it is marked
+    ids: list[int] | None = None
+    first: int = 0  # where the ids start: in their row or example, or in the stream
+    mask: list[int] | None = None
+    marked: range = range(0)  # of the pieces: the position or the text asked for
+    cut: tuple[bool, bool] = (False, False)  # whether its row or document goes on before it, and after
+    columns: Mapping[str, Any] = field(default_factory=dict)  # the user's
+    # In a DPO set: `pair`, `answer` and `prompt_tokens`. In a KTO set: `label`.
+    preference: Mapping[str, Any] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        """Return the excerpt as `show --json` prints it."""
+        place = {"artifact": self.artifact, "split": self.split, self.unit: self.index}
+        tokens = {"first_token": self.first, "ids": self.ids, "tokens": self.texts()} if self.ids else {}
+        return {
+            **place,
+            "origin": self.origin and asdict(self.origin),
+            "text": "".join(self.texts()),
+            **tokens,
+            **({"mask": self.mask} if self.mask else {}),
+            **({"columns": self.columns} if self.columns else {}),
+            **self.preference,
+        }
+
+    def texts(self) -> list[str]:
+        """Decode each piece. A character that spans several tokens goes to the last of them."""
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        return [decoder.decode(piece, i == len(self.pieces)) for i, piece in enumerate(self.pieces, 1)]
+
+
+@dataclass(frozen=True)
+class _Pattern:
+    """The text to find, as a pattern over bytes that Arrow's engine and Python's read alike."""
+
     regex: str
 
     @classmethod
-    def of(cls, text: str, *, ignore_case: bool) -> "Pattern":
-        """Any run of white space matches any other. That at the ends is left out."""
+    def of(cls, text: str, *, ignore_case: bool) -> "_Pattern":
+        """Make a pattern in which any run of white space matches any other. That at the ends is left out."""
 
         def character(letter: str) -> str:
             forms = sorted({letter, letter.lower(), letter.upper()}) if ignore_case else [letter]
@@ -51,7 +96,7 @@ class Pattern:
         return cls(space.join("".join(map(character, word)) for word in words if word))
 
     def search(self, rows: pa.Array, limit: int) -> tuple[int, list[Span]]:
-        """How often it occurs in an array of bytes, and the first places."""
+        """Count the matches in an array of bytes, and return the first places too."""
         counts = to_numpy(pc.count_substring_regex(rows, self.regex))
         return int(counts.sum()), list(islice(self._spans(rows, np.flatnonzero(counts).tolist()), limit))
 
@@ -61,33 +106,33 @@ class Pattern:
                 yield row, match.start(), match.end()
 
 
-# MERGED Excerpts of a snapshot: the documents as they were before any tokenizer.
-
-CHARACTERS_PER_TOKEN = 4
-
-
 @dataclass(frozen=True)
 class TextView:
+    """A snapshot, whose documents are as they were before any tokenizer."""
+
     name: str
     path: Path
     unit = "document"
 
     @cached_property
     def snapshot(self) -> Snapshot:
+        """The open snapshot."""
         return open_snapshot(require(self.path))
 
     def count(self, split: str) -> int:
+        """Count the documents."""
         if split != "train":
             raise CorpusmillError(f"{self.name} has no splits. Leave out --split.")
         return len(self.snapshot)
 
     def show(self, split: str, indices: Sequence[int], context: int) -> list[Excerpt]:
-        """Whole documents."""
+        """Return whole documents."""
         documents = documents_at(self.snapshot, indices)
         return [self._excerpt(row, document, [document.text]) for row, document in documents.items()]
 
     def find(self, text: str, *, ignore_case: bool, limit: int, context: int) -> tuple[int, list[Excerpt]]:
-        search = partial(self._search, Pattern.of(text, ignore_case=ignore_case), limit, context)
+        """Count the occurrences of a text, and return the first `limit` with their context."""
+        search = partial(self._search, _Pattern.of(text, ignore_case=ignore_case), limit, context)
         total, excerpts, pieces = 0, list[Excerpt](), self.snapshot.pieces
         with progress(self.name, total=len(self.snapshot)) as bar:
             for piece, (count, found) in zip(pieces, thread_map(search, pieces), strict=True):
@@ -95,12 +140,12 @@ class TextView:
                 bar.update(piece.documents)
         return total, excerpts
 
-    def _search(self, pattern: Pattern, limit: int, context: int, piece: Piece) -> tuple[int, list[Excerpt]]:
+    def _search(self, pattern: _Pattern, limit: int, context: int, piece: Piece) -> tuple[int, list[Excerpt]]:
         reach, excerpts = context * CHARACTERS_PER_TOKEN, []
         count, spans = pattern.search(piece.texts().view(pa.large_binary()), limit)
-        documents = (
-            documents_in(self.snapshot.name, piece.read(), [span[0] for span in spans]) if spans else []
-        )
+        if not spans:
+            return count, []
+        documents = documents_in(self.snapshot.name, piece.read(), [span[0] for span in spans])
         for (row, start, stop), document in zip(spans, documents, strict=True):
             text = document.text.encode()
             before, match, after = (part.decode() for part in (text[:start], text[start:stop], text[stop:]))
@@ -109,53 +154,44 @@ class TextView:
             excerpts.append(replace(self._excerpt(piece.first + row, document, parts), cut=cut))
         return count, excerpts
 
-    def _excerpt(self, row: int, document: Document, parts: list[str]) -> Excerpt:
+    def _excerpt(self, row: int, document: FoundDocument, parts: list[str]) -> Excerpt:
         pieces = [part.encode() for part in parts]
-        return Excerpt(
-            self.name,
-            None,
-            self.unit,
-            row,
-            document.origin,
-            pieces,
-            marked=range(1, 2),
-            columns=document.columns,
-        )
-
-
-# MERGED Excerpts of a token artifact, by row or position, or by the text that they hold.
-
-_UNITS = {"windows": "row", "sft": "example", "stream": "position", "shards": "position"}
+        place = self.name, None, self.unit, row
+        return Excerpt(*place, document.origin, pieces, marked=range(1, 2), columns=document.columns)
 
 
 @dataclass(frozen=True)
 class TokenView:
+    """A token artifact, or a user's own file of tokens."""
+
     name: str
     path: Path
     kind: str
     tokenizer: Path
-    has_origins: bool = True  # the user's own files have none
+    has_origins: bool = True  # The user's own files have none.
 
     @cached_property
     def contents(self) -> Contents:
+        """The open artifact."""
         return open_artifact(self.path)
 
     @property
     def unit(self) -> str:
+        """The name of what an index counts."""
         return "pair" if self._set_kind == "dpo" else _UNITS[self.kind]
 
     def count(self, split: str) -> int:
-        """How many rows, examples, pairs or positions there are."""
+        """Count a split's rows, examples, pairs or positions."""
         if split not in self.contents.splits:
             choices = " or ".join(self.contents.splits)
             raise CorpusmillError(f"{self.name} has no split {split!r}. Choose {choices}.")
         ids = self.contents.splits[split]
-        return (
-            len(ids) if ids.offsets is None else (len(ids.offsets) - 1) // (2 if self.unit == "pair" else 1)
-        )
+        if ids.offsets is None:
+            return len(ids)
+        return (len(ids.offsets) - 1) // (2 if self.unit == "pair" else 1)
 
     def show(self, split: str, indices: Sequence[int], context: int) -> list[Excerpt]:
-        """Whole rows or examples, or the document at each position, within `context` tokens of it."""
+        """Return whole rows or examples, or the document within `context` tokens of each position."""
         offsets = self.contents.splits[split].offsets
         if offsets is None:
             return self._excerpts(split, [range(index, index + 1) for index in indices], context)
@@ -166,23 +202,24 @@ class TokenView:
 
     def find(self, text: str, *, ignore_case: bool, limit: int, context: int) -> tuple[int, list[Excerpt]]:
         """Search the spelled-out ids, so that it doesn't matter how the text was cut into tokens."""
-        pattern = Pattern.of(self._as_stored(text), ignore_case=ignore_case)
+        pattern = _Pattern.of(self._as_stored(text), ignore_case=ignore_case)
         if self._about.get("shuffle") == "tokens":
             warn(f"{self.name} has shuffled tokens, so a text that went into it won't be found.")
+        if not pattern.regex:
+            return 0, []
         total, excerpts = 0, list[Excerpt]()
-        for name, split in self.contents.splits.items() if pattern.regex else ():
+        search = partial(self._search, pattern, limit)
+        for name, split in self.contents.splits.items():
             places: list[range] = []
             with progress(self.name, total=len(split), unit="token") as bar:
-                for size, count, found in thread_map(
-                    partial(self._search, pattern, limit), self._parts(split)
-                ):
+                for size, count, found in thread_map(search, self._parts(split)):
                     total, places = total + count, [*places, *found][: limit - len(excerpts)]
                     bar.update(size)
             excerpts += self._excerpts(name, places, context)
         return total, excerpts
 
     def _as_stored(self, text: str) -> str:
-        """The text, folded or normalized as the tokenizer did the data. Empty if nothing is left of it."""
+        """Fold or normalize a text as the tokenizer did the data. Return "" if nothing is left."""
         tokenizer, unknown = self._spelling.tokenizer, self._spelling.unknown_ids
         ids = tokenizer.encode([text]).ids
         # Unknown tokens alone would match any other text in a script that the tokenizer lacks.
@@ -197,7 +234,9 @@ class TokenView:
             yield start, batch
             start += len(batch.ids)
 
-    def _search(self, pattern: Pattern, limit: int, part: tuple[int, Ragged]) -> tuple[int, int, list[range]]:
+    def _search(
+        self, pattern: _Pattern, limit: int, part: tuple[int, Ragged]
+    ) -> tuple[int, int, list[range]]:
         first, batch = part
         try:
             count, spans = pattern.search(self._spelling.of_rows(batch), limit)
@@ -239,7 +278,7 @@ class TokenView:
         return excerpts
 
     def _preferences(self, split: str) -> Callable[[int], dict[str, Any]]:
-        """What each example of a DPO or KTO set is an example of."""
+        """Return a function that gives an example's pair and side in a DPO set, or its KTO label."""
         if self._set_kind not in ("dpo", "kto"):
             return lambda _: {}
         chats = open_split(self.path, split, any_kind=True)
@@ -262,7 +301,12 @@ class TokenView:
             warn(f"{path.as_posix()} has the origins. Get it with `dvc pull {path.as_posix()}`.")
             return [None] * len(positions)
         if self._about.get("shuffle") == "tokens":
-            positions = token_permutation(len(split), self._about["seed"])[positions].tolist()
+            try:
+                with naming_extras("Tracing shuffled tokens"):
+                    positions = token_permutation(len(split), self._about["seed"])[positions].tolist()
+            except MissingExtraError as error:
+                warn(str(error))
+                return [None] * len(positions)
         return split.origins.at(positions)
 
     @cached_property
@@ -293,15 +337,11 @@ class TokenView:
         return Spelling(tokenizer)
 
 
-# MERGED All that `show` can look into, by name.
-
 View = TokenView | TextView
-
-_OWN_FILES = {"split": "windows", "stream": "stream"}  # the reader for each role that a user's file can have
 
 
 def list_views(params: Params) -> dict[str, View]:
-    """Token artifacts, the user's own files of tokens, and then documents."""
+    """Return all that `show` can open, by name: artifacts, the user's own files of tokens, and sources."""
     outputs, views = params.outputs(), dict[str, View]()
     artifacts = [
         (each, each.tokenizer) for each in outputs if each.reader in get_args(Kind) and each.tokenizer

@@ -1,4 +1,4 @@
-"""Checks of chat data."""
+"""Check chat data: its shapes, masks, pairs, packing and counts."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -11,20 +11,35 @@ from corpusmill.chat.templates import chat_template_for
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers
 from corpusmill.sft import store
 from corpusmill.verify import Failed, NotAsked, Skipped, Warned, expect
-from corpusmill.verify import subject as tokens
+from corpusmill.verify.leaks import held_out_of_tokens
 from corpusmill.verify.masks import Headers, compare_with_transformers
-from corpusmill.verify.subject import Check, Subject, compare, expect_setting
+from corpusmill.verify.subject import (
+    Check,
+    Subject,
+    compare,
+    expect_dtype,
+    expect_setting,
+    ids_in_vocabulary,
+    origin_lengths,
+    tokenizer_hash,
+    tokens_intact,
+    validation_apart,
+)
 
+# What the manifest of the first release leaves out.
 _OLD_MANIFEST = {"kind": "sft", "loss": "assistant", "split_by": "chat", "template_args": {}}
 
 
 def shape(subject: Subject) -> str:
+    """Check the manifest against the settings, and the dtypes and lengths of the examples."""
     manifest, settings, key = _manifest(subject), subject.settings, subject.output.entry.key
     names = ["block_size", "template", "template_args", "split_by", "kind"]
-    for name in [*names, *(["loss"] if manifest["kind"] == "sft" else [])]:
+    if manifest["kind"] == "sft":
+        names.append("loss")
+    for name in names:
         expect_setting(f"{key}.{name}", getattr(settings, name, "sft"), manifest[name])
-    tokens.expect_dtype(subject, "uint16" if manifest["vocab_size"] <= 1 << 16 else "int32")
-    for part in _parts(subject):
+    expect_dtype(subject, "uint16" if manifest["vocab_size"] <= 1 << 16 else "int32")
+    for part in _batches(subject):
         expect(part.mask.dtype == np.uint8, f"Its mask is {part.mask.dtype}, and should be uint8.")
         part.refuse(part.starts[part.rows.lengths > settings.block_size + 1], "is longer than the block")
     examples = " and ".join(f"{found.rows:,} {name}" for name, found in reversed(subject.scans.items()))
@@ -32,8 +47,9 @@ def shape(subject: Subject) -> str:
 
 
 def masks(subject: Subject) -> str:
+    """Check that each run of targets is well formed, and goes on to its turn's end marker."""
     manifest = _manifest(subject)
-    for part in _parts(subject):
+    for part in _batches(subject):
         ids, target = part.rows.ids, part.mask > 0
         part.refuse(np.flatnonzero(part.mask > 1), "has a mask value other than 0 and 1")
         part.refuse(part.starts[target[part.starts]], "has its first token as a target")
@@ -44,7 +60,7 @@ def masks(subject: Subject) -> str:
             runs = np.add.reduceat(target & ~np.append(False, target[:-1]), part.starts, dtype=int)
             part.refuse(part.starts[runs > 1], "has targets in more than one turn")
         is_end = np.isin(ids, manifest["end_ids"], kind="table")
-        if not _is_published(subject):  # such a template may put markers inside an answer
+        if not _is_published(subject):  # A published template may put markers inside an answer.
             is_marker = np.isin(ids, list(manifest["markers"].values()), kind="table")
             part.refuse(
                 np.flatnonzero(target & is_marker & ~is_end), "has a target marker that ends no answer"
@@ -59,17 +75,17 @@ def masks(subject: Subject) -> str:
 
 
 def answers(subject: Subject) -> str:
+    """Check that each run of targets starts where an answer does."""
     manifest, count = _manifest(subject), 0
     if _is_published(subject):
-        return compare_with_transformers(
-            [_open(subject, name) for name in subject.contents.splits], subject.tokenizer
-        )
+        splits = [_open(subject, name) for name in subject.contents.splits]
+        return compare_with_transformers(splits, subject.tokenizer)
     if manifest["loss"] == "all":
         raise NotAsked
     headers = Headers.of(subject.tokenizer, manifest["template"], manifest["markers"])
     strays = set(manifest["end_ids"]) - headers.end_ids
     expect(not strays, f"Its manifest says that {sorted(strays)} end an answer, but the template doesn't.")
-    for part in _parts(subject):
+    for part in _batches(subject):
         target = part.mask > 0
         goes_on = target & ~np.isin(part.rows.ids, manifest["end_ids"], kind="table")
         starts = np.flatnonzero(target[1:] & ~goes_on[:-1]) + 1
@@ -79,12 +95,14 @@ def answers(subject: Subject) -> str:
 
 
 def targets(subject: Subject) -> str:
-    for part in _parts(subject):
+    """Check that every example has a target."""
+    for part in _batches(subject):
         part.refuse(part.starts[np.maximum.reduceat(part.mask, part.starts) == 0], "has no target")
     return "every example has at least one"
 
 
 def pairs(subject: Subject) -> str:
+    """Check that each preference pair has one prompt and two different answers."""
     if _manifest(subject)["kind"] != "dpo":
         raise NotAsked
     count = 0
@@ -103,6 +121,7 @@ def pairs(subject: Subject) -> str:
 
 
 def prompts(subject: Subject) -> str:
+    """Check that no validation prompt is in the train split. Only warn if the split is by chat."""
     if len(validation := _open(subject, "validation")) == 0:
         raise NotAsked
     if "sources" not in validation.manifest:
@@ -121,6 +140,7 @@ def prompts(subject: Subject) -> str:
 
 
 def packing(subject: Subject) -> str:
+    """Check that the packed rows hold each example once, and fit the block."""
     rows, capacity = 0, subject.contents.manifest["block_size"] + 1
     for name in subject.contents.splits:
         split = _open(subject, name)
@@ -137,6 +157,7 @@ def packing(subject: Subject) -> str:
 
 
 def counts(subject: Subject) -> str:
+    """Check the counts in the manifest and the metrics, and that each source has its weight."""
     found = {}
     for name in subject.contents.splits:
         split = _open(subject, name)
@@ -163,7 +184,7 @@ def counts(subject: Subject) -> str:
 
 
 def _examples_by_source(split: store.Split) -> dict[str, int]:
-    """The origins of a mix's chats name the sources behind it, so newer data goes by its stored chats."""
+    """Count by the stored chats if there are any, as origins name the sources behind a mix."""
     if (sources := split.manifest.get("sources")) is None:
         return {n["values"]: n["counts"] for n in split.origins()["source"].value_counts().to_pylist()}
     bounds = np.searchsorted(np.sort(split.chat_numbers()), offsets_of(list(sources.values())))
@@ -179,46 +200,49 @@ def _open(subject: Subject, split: str) -> store.Split:
 
 
 def _is_published(subject: Subject) -> bool:
-    """Whether a template other than ours wrote it, from chats that it still holds."""
+    """Tell whether a template other than ours wrote the set, and the set still holds its chats."""
     manifest = subject.contents.manifest
     if manifest["template"] != "tokenizer" or "sources" not in manifest:
         return False
     return bool(subject.tokenizer.config.get("chat_template") != chat_template_for(list(manifest["markers"])))
 
 
-class _Part:
-    """Some examples of one split."""
+class _Examples:
+    """A batch of examples of one split, with their mask."""
 
     def __init__(self, split: str, first: int, rows: Ragged, mask: Ids) -> None:
         self.split, self.first, self.rows, self.mask = split, first, rows, mask
         self.starts: NDArray[np.int64] = rows.offsets[:-1]
 
     def refuse(self, positions: Ids, problem: str) -> None:
-        example = self.first + np.searchsorted(self.starts, positions.min(initial=1 << 62), side="right") - 1
-        expect(len(positions) == 0, f"Example {example} of {self.split} {problem}.")
+        """Fail if there are any positions, and name the first example that holds one."""
+        if len(positions):
+            example = self.first + np.searchsorted(self.starts, positions.min(), side="right") - 1
+            raise Failed(f"Example {example} of {self.split} {problem}.")
 
 
-def _parts(subject: Subject) -> Iterator[_Part]:
+def _batches(subject: Subject) -> Iterator[_Examples]:
     for name, split in subject.contents.splits.items():
         assert split.mask is not None
         first = position = 0
         for rows in split.batches():
-            yield _Part(name, first, rows, split.mask[position : position + len(rows.ids)])
+            yield _Examples(name, first, rows, split.mask[position : position + len(rows.ids)])
             first, position = first + len(rows), position + len(rows.ids)
 
 
 CHECKS: dict[str, Check] = {
-    "intact": tokens.intact,
+    "intact": tokens_intact,
     "shape": shape,
-    "tokenizer": tokens.tokenizer,
-    "ids": tokens.ids,
+    "tokenizer": tokenizer_hash,
+    "ids": ids_in_vocabulary,
     "masks": masks,
     "answers": answers,
     "targets": targets,
     "pairs": pairs,
     "packing": packing,
-    "validation": tokens.validation,
+    "validation": validation_apart,
     "prompts": prompts,
-    "origins": tokens.origins,
+    "origins": origin_lengths,
     "counts": counts,
+    "held_out": held_out_of_tokens,
 }

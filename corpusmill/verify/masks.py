@@ -1,12 +1,17 @@
-"""Check the loss masks of chat data against the template that the model is served with."""
+"""Check that the targets of chat data start where a model starts to write.
+
+`Headers` checks every run of targets under a simple template. A published template is compared with
+`transformers` instead. Both leave white space out, since tokenizers add, strip and normalize it beside a
+marker.
+"""
 
 import json
+import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date
-from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -19,25 +24,33 @@ from corpusmill.sft import store
 from corpusmill.tokens.tokenizer import Spelling, Tokenizer
 from corpusmill.verify import Failed, expect
 
-# MERGED What a chat template writes before an answer, and whether each run of targets comes right after that.
-#
-# White space is left out of the comparison, since tokenizers add, strip and normalize it beside a marker.
-
 _HEADER_BYTES = 48  # of its end: enough for the role and the markers around it
 _TURN = "<<<TURN>>>"
+# What our own templates write before an answer and after it.
 _FIXED = {
     "chatml": ("<|im_start|>assistant\n", "<|im_end|>"),
     "tags": ("<|assistant|>", "<|end|>"),
 }
+# Orders of roles to render, since a header may depend on the turn before it.
 _TRIAL_CHATS = [
     *("user assistant user assistant", "system user assistant", "user assistant tool assistant"),
     *("user assistant assistant", "user user assistant", "user assistant system assistant"),
     *("assistant", "assistant user assistant", "system assistant", "user tool assistant"),
 ]
 
+_SPREAD = 50  # So many examples are sampled evenly from each split.
+_MOST_CONTEXTS = 300  # So many more are sampled for the ids before their targets.
+_BATCH = 1 << 24  # tokens
+_TAIL = 8  # characters of a prompt's end that are compared
+_DECODED = 60  # tokens on each side of a run's start
+_LONGEST_PROMPT = 400  # characters at the end of a generation prompt that may be left to the targets
+_MARKER_OR_WORD = re.compile(r"\s*(<[^<>\s]*>|\w+|\S)")
+
 
 @dataclass(frozen=True)
 class Headers:
+    """What a chat template writes before an answer, as token pieces."""
+
     pieces: list[bytes]  # by id
     bare: list[bytes]  # the same without white space
     endings: set[bytes]  # of the headers, bare
@@ -46,6 +59,7 @@ class Headers:
 
     @classmethod
     def of(cls, tokenizer: Tokenizer, template: str, markers: dict[str, int]) -> "Headers":
+        """Work out a template's headers and end markers, without the code that builds the masks."""
         spelling = Spelling(tokenizer)
         bare = [b"".join(piece.split()) for piece in spelling.pieces]
         for name, token in markers.items():
@@ -55,9 +69,8 @@ class Headers:
             bare[token] = b""
         marker = re.compile(f"({'|'.join(map(re.escape, sorted(markers, key=len, reverse=True)))})")
         endings, end_ids = set[bytes](), set[int]()
-        for before, after in (
-            [_FIXED[template]] if template in _FIXED else _around_answers(tokenizer, markers)
-        ):
+        surroundings = [_FIXED[template]] if template in _FIXED else _around_answers(tokenizer, markers)
+        for before, after in surroundings:
             parts = marker.split(before)
             rows = zip(parts, tokenizer.encode(parts).to_lists(), strict=True)
             ids = [token for part, row in rows for token in ([markers[part]] if part in markers else row)]
@@ -66,11 +79,11 @@ class Headers:
         return cls(spelling.pieces, bare, endings, end_ids, template == "chatml")
 
     def misplaced(self, rows: Ragged, starts: Ids) -> Ids:
-        """At least one of the positions that follow no header, if there is any."""
+        """Return at least one of the `starts` that follow no header, if there is any."""
         ids = rows.ids
         if self.ends_in_newline:
             for start in starts[np.isin(ids[starts], self._ids_spelled(b"\n"))].tolist():
-                if self.pieces[ids[start - 1]].endswith(b"t"):  # the line break is the header's own
+                if self.pieces[ids[start - 1]].endswith(b"t"):  # The line break belongs to the header.
                     return np.array([start])
         while len(starts):
             start = int(starts[0])
@@ -86,7 +99,7 @@ class Headers:
         return starts
 
     def _header_at(self, ids: list[int]) -> range | None:
-        """The places, from the last id, of those that spell a header. The last may span it and the answer."""
+        """Return the places of a header's ids, relative to the last id, which may span its end."""
         before, target = b"", self.bare[ids[-1]]
         for length in range(1, len(ids)):
             before = self.bare[ids[-1 - length]] + before
@@ -104,8 +117,30 @@ class Headers:
         return [token for token, spelled in enumerate(self.pieces) if spelled == piece]
 
 
+def compare_with_transformers(splits: list[store.Split], tokenizer: Tokenizer) -> str:
+    """Check that examples have the ids of `apply_chat_template`, and targets after its prompt.
+
+    That takes milliseconds a chat, so it is done for a sample. The sample has a run of targets after each
+    distinct pair of ids, so even a single misplaced run is in it.
+    """
+    count = 0
+    reference = reference_for(tokenizer)
+    for split in splits:
+        sample = _sample(split)
+        for index, chat, targets in _chats(split, np.array(sorted(sample), np.int64)):
+            try:
+                problem = _problem(reference, tokenizer, split, index, chat, targets, sample[index])
+            except Exception as error:  # A template can raise anything.
+                raise Failed(
+                    f"Example {index} of {split.folder.name} fails the template: {first_line(error)}"
+                ) from None
+            expect(not problem, f"Example {index} of {split.folder.name} {problem}.")
+        count += len(sample)
+    return f"{count:,} sampled examples have the ids of apply_chat_template, and targets after its prompt"
+
+
 def _around_answers(tokenizer: Tokenizer, markers: dict[str, int]) -> Iterator[tuple[str, str]]:
-    """What the tokenizer's own template writes between an answer and the turns on each side."""
+    """Yield what the tokenizer's own template writes before each answer and after it."""
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     source = tokenizer.config.get("chat_template")
@@ -119,7 +154,7 @@ def _around_answers(tokenizer: Tokenizer, markers: dict[str, int]) -> Iterator[t
     variables = {f"{role}_token": names.get(token, "") for role, token in tokenizer.roles.items()}
     variables |= {key: name for key, name in tokenizer.config.items() if key.endswith("_token") and name}
     for roles in map(str.split, _TRIAL_CHATS):
-        with suppress(Exception):  # a template may refuse any order of roles, in any way
+        with suppress(Exception):  # A template may refuse any order of roles, in any way.
             parts = template.render(
                 messages=[{"role": role, "content": _TURN + role + _TURN} for role in roles],
                 tools=None,
@@ -133,38 +168,8 @@ def _around_answers(tokenizer: Tokenizer, markers: dict[str, int]) -> Iterator[t
             )
 
 
-# MERGED Chat data beside `apply_chat_template`: the same ids, and targets that start where a model starts to
-# write.
-#
-# That takes milliseconds a chat, so it is done for a sample. The sample has a run of targets after each
-# distinct pair of ids, so one run that is out of place is in it too.
-
-_SPREAD = 50  # examples of each split
-_MOST_CONTEXTS = 300
-_BATCH = 1 << 24
-_TAIL = 8  # characters of a prompt's end that are compared
-_UNIT = re.compile(r"\s*(<[^<>\s]*>|\w+|\S)")
-
-
-def compare_with_transformers(splits: list[store.Split], tokenizer: Tokenizer) -> str:
-    count = 0
-    reference = reference_for(tokenizer)
-    for split in splits:
-        sample = _sample(split)
-        for index, chat, targets in _chats(split, np.array(sorted(sample), np.int64)):
-            try:
-                problem = _problem(reference, tokenizer, split, index, chat, targets, sample[index])
-            except Exception as error:  # a template can raise anything
-                raise Failed(
-                    f"Example {index} of {split.folder.name} fails the template: {first_line(error)}"
-                ) from None
-            expect(not problem, f"Example {index} of {split.folder.name} {problem}.")
-        count += len(sample)
-    return f"{count:,} sampled examples have the ids of apply_chat_template, and targets after its prompt"
-
-
 def _sample(split: store.Split) -> dict[int, set[int]]:
-    """Some examples, and for each the places where the runs to check start, beside its first and last."""
+    """Choose examples, each with the starts of the runs to check beside its first and last."""
     ids, mask, offsets = split.tokens.ids, split.mask.ids, split.tokens.offsets
     places: dict[int, int] = {}  # by the two ids before it
     for first in range(0, len(ids), _BATCH):
@@ -200,6 +205,7 @@ def _problem(
     targets: list[bool],
     places: set[int],
 ) -> str | None:
+    """Say how an example differs from what `transformers` makes of its chat, if it does."""
     ids, mask = split.example(index)
     spells_marker = any(name in str(chat) for name in split.manifest["markers"])  # which we keep as text
     has_ids = tokenizer.kind == "huggingface" and not spells_marker
@@ -212,27 +218,19 @@ def _problem(
     starts = (np.flatnonzero(mask[1:] > mask[:-1]) + 1).tolist()
     if len(starts) != len(answers):
         if len(starts) < len(answers) and any(n - 1 in turns for n in answers):
-            return None  # nothing need stand between two answers
+            return None  # Two answers in a row may form one run.
         if len(starts) > len(answers) or len(ids) <= split.manifest["block_size"]:
             return f"has {len(starts)} runs of targets for {len(answers)} answers"
     for start, turn in zip(starts, answers, strict=False):
         if turn and start in {starts[0], starts[-1], *places}:
-            before, after = (
-                tokenizer.decode(ids[max(0, start - 60) : start]),
-                tokenizer.decode(ids[start : start + 60]),
-            )
-            if not _starts_well(
-                reference, chat, turn, before, tokenizer.decode(ids[start : start + 1]), after
-            ):
+            parts = ids[max(0, start - _DECODED) : start], ids[start : start + 1], ids[start:][:_DECODED]
+            if not _starts_well(reference, chat, turn, *map(tokenizer.decode, parts)):
                 return "has targets that don't start where an answer does"
     return None
 
 
 def _starts_well(reference: Any, chat: Conversation, turn: int, before: str, first: str, after: str) -> bool:
-    """Whether the text `before` ends in the generation prompt, and `after` has no more of it.
-
-    White space is left out of the comparison, since tokenizers add, strip and normalize it.
-    """
+    """Tell whether the text `before` ends in the generation prompt, and `after` has no more of it."""
     earlier, answer = chat._replace(messages=chat.messages[:turn]), chat.messages[turn]
     unasked, asked = (
         apply_reference(reference, earlier, tokenize=False, add_generation_prompt=on) for on in (False, True)
@@ -242,9 +240,12 @@ def _starts_well(reference: Any, chat: Conversation, turn: int, before: str, fir
     # With no generation prompt, the targets start at the text, of which the block may leave little.
     if asked == unasked and text and _bare(after)[:_TAIL].startswith(text[: min(_TAIL, len(_bare(after)))]):
         return True
-    header = len(_bare(asked[: len(list(takewhile(bool, map(str.__eq__, unasked, asked))))]))
-    for end in range(len(asked), max(0, len(asked) - 400), -1):
-        written, rest = _bare(asked[max(0, end - 200) : end]), _UNIT.match(asked, end)
+    header = len(_bare(os.path.commonprefix([unasked, asked])))  # noqa: RUF071
+    for end in range(len(asked), max(0, len(asked) - _LONGEST_PROMPT), -1):
+        written, rest = (
+            _bare(asked[max(0, end - _LONGEST_PROMPT // 2) : end]),
+            _MARKER_OR_WORD.match(asked, end),
+        )
         if rest and (len(_bare(asked[:end])) < header - 2 or _bare(after).startswith(rest[1])):
             continue
         # The first target may hold the end of the prompt too.

@@ -1,9 +1,13 @@
-"""Hold an output to dvc.lock: its bytes, the settings that made it, and the files that it read."""
+"""Compare an output with dvc.lock: its bytes, the settings that made it, and the files that it read.
+
+This is the one place that notices any edit without a rebuild. DVC wrote the record, so it also covers what
+earlier releases built, and what was pulled.
+"""
 
 import hashlib
 import json
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -16,47 +20,14 @@ from corpusmill.project.lock import Change, Run, read_lock
 from corpusmill.settings.params import Output, Params
 from corpusmill.verify import Failed, Skipped, expect
 
-# MERGED Hash a file or a folder as DVC does, from its bytes and never from DVC's record of their dates.
-
-
-def dvc_hash(path: Path) -> str:
-    if not path.is_dir():
-        return file_hash(path, "md5")
-    from dvc.fs import localfs
-    from dvc.ignore import DvcIgnoreFilter
-
-    folder = os.path.abspath(path)  # noqa: PTH100  # DVC's rules go by the path as written, links and all
-    files = DvcIgnoreFilter(localfs, str(Path.cwd())).find(localfs, folder)
-    names = [Path(file).relative_to(folder).as_posix() for file in files]
-    hashes = thread_map(partial(file_hash, algorithm="md5"), (path / name for name in names))
-    return folder_hash(dict(zip(names, hashes, strict=True)))
-
-
-def folder_hash(files: Mapping[str, str]) -> str:
-    """From the MD5 of each file, by its path in the folder."""
-    listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
-    return hashlib.md5(json.dumps(listing).encode(), usedforsecurity=False).hexdigest() + ".dir"
-
-
-def file_hash(path: Path, algorithm: str) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
-
-
-# MERGED Hold an output to dvc.lock: its bytes, the settings that made it, and the files that it was made
-# from.
-#
-# This is the one place that notices any edit without a rebuild. DVC wrote the record, so it also covers what
-# earlier releases built, and what was pulled.
-
 # New code is no fault of the data. A setting may still name one of these as a source's text.
 _CODE = (layout.STAGES, Path("corpusmill"), Path("requirements.txt"), layout.CHECKED)
 _MOST_NAMED = 3
 _REBUILD = "Run `dvc repro`, or undo the change."
 
 
-class Record:
-    """Of a whole project, so that each file is hashed once."""
+class LockChecks:
+    """The checks of a whole project against dvc.lock, which hash each file only once."""
 
     def __init__(self, params: Params) -> None:
         self._params = params
@@ -69,12 +40,13 @@ class Record:
         return read_lock()
 
     def is_unbuilt(self, output: Output) -> bool:
-        """Whether there is a record of other stages, and none of this output's."""
+        """Tell whether dvc.lock records other stages, and not this output's."""
         with suppress(CorpusmillError):
             return bool(self._lock) and output.stage not in self._lock
         return False
 
     def checksum(self, output: Output) -> str:
+        """Check that each file that the output's stages wrote has its recorded hash."""
         written = {path: md5 for run in self._runs(output) for path, md5 in run.outs.items() if path.exists()}
         changed = [path.as_posix() for path, md5 in written.items() if self._on_disk(path) != md5]
         expect(
@@ -89,6 +61,7 @@ class Record:
         return any(run.outs.get(output.path) == self._on_disk(output.path) for run in self._runs(output))
 
     def settings(self, output: Output) -> str:
+        """Check that params.yaml still has the settings that the output was built with."""
         runs = self._runs(output)
         changes = [_described(change) for run in runs for change in run.changes(self._params)]
         entry, held_out = output.entry, bool(self._params.held_out)
@@ -103,6 +76,7 @@ class Record:
         return "it was built with the settings in params.yaml"
 
     def inputs(self, output: Output) -> str:
+        """Check that nothing which the output was made from has changed, or is itself out of date."""
         read = {path: md5 for run in self._runs(output) for path, md5 in run.deps.items()}
         named = {each.path for each in output.entry.inputs()}
         paths = [path for path in read if path in named or not any(map(path.is_relative_to, _CODE))]
@@ -117,7 +91,7 @@ class Record:
         return f"none of its {len(paths)} inputs has changed" if paths else "it reads no file of the project"
 
     def _runs(self, output: Output) -> list[Run]:
-        """Of its own stage, and of those that its settings run before that."""
+        """Return the last run of the output's stage, and of the stages of its entry that come before."""
         if output.stage not in self._lock:
             for run in self._lock.values():
                 made_otherwise = f"{run.stage} built it, but params.yaml now asks for {output.stage}."
@@ -128,15 +102,13 @@ class Record:
         return [self._lock[stage] for stage in stages if stage in self._lock]
 
     def _hash_now(self, path: Path) -> str | None:
-        """None if it is not known. Snapshots go by the record, as their own checks hash them."""
-        is_snapshot = path in self._outputs and self._outputs[path].reader == "snapshot"
-        recorded = self._recorded(path, maker=path)
-        return self._on_disk(path) if path.exists() and not (is_snapshot and recorded) else recorded or None
-
-    def _recorded(self, path: Path, maker: Path) -> str:
-        """The hash with which the stage of the output `maker` last wrote `path`, or nothing."""
-        run = self._lock.get(self._outputs[maker].stage) if maker in self._outputs else None
-        return run.outs.get(path, "") if run else ""
+        """Return an input's hash, if known. dvc.lock gives a snapshot's, as its own checks hash its files."""
+        maker = self._outputs.get(path)
+        run = self._lock.get(maker.stage) if maker else None
+        recorded = run.outs.get(path) if run else None
+        if not path.exists() or (maker and maker.reader == "snapshot" and recorded):
+            return recorded
+        return self._on_disk(path)
 
     def _made_from(self, output: Output, paths: list[Path]) -> Iterator[Output]:
         for path in dict.fromkeys(part for read in paths for part in (read, *read.parents)):
@@ -153,6 +125,27 @@ class Record:
             except (Failed, CorpusmillError):
                 self._stale[output.name] = True
         return self._stale[output.name]
+
+
+def dvc_hash(path: Path) -> str:
+    """Hash a file or a folder as DVC does, but from its bytes, where DVC would trust a file's date."""
+    if not path.is_dir():
+        return file_hash(path, "md5")
+    from dvc.fs import localfs
+    from dvc.ignore import DvcIgnoreFilter
+
+    folder = os.path.abspath(path)  # noqa: PTH100  # DVC's rules go by the path with its links.
+    files = DvcIgnoreFilter(localfs, str(Path.cwd())).find(localfs, folder)
+    names = [Path(file).relative_to(folder).as_posix() for file in files]
+    hashes = thread_map(partial(file_hash, algorithm="md5"), (path / name for name in names))
+    listing = [{"md5": md5, "relpath": name} for name, md5 in sorted(zip(names, hashes, strict=True))]
+    return hashlib.md5(json.dumps(listing).encode(), usedforsecurity=False).hexdigest() + ".dir"
+
+
+def file_hash(path: Path, algorithm: str) -> str:
+    """Return a file's hash in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
 
 
 def _described(change: Change) -> str:

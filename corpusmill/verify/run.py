@@ -1,4 +1,4 @@
-"""Choose and run the checks of each output, so that nothing in a file can stop the others."""
+"""Choose and run the checks of each output, and print the results of `corpusmill verify`."""
 
 import argparse
 import json
@@ -8,109 +8,57 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from corpusmill.artifacts.open import describe_damage
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.errors import CorpusmillError, MissingExtraError, naming_extras
 from corpusmill.core.terminal import one_line, paint, prepare_output, wants_color
 from corpusmill.settings.params import Output, Params, load_params, names_meant
-from corpusmill.verify import Failed, NotAsked, Skipped, Warned, chats, leaks, pulled, shards, tokenizers
-from corpusmill.verify import corpora as streams
-from corpusmill.verify import corpora as windows
-from corpusmill.verify import sources as curated
-from corpusmill.verify import sources as held_out
-from corpusmill.verify import sources as mixes
-from corpusmill.verify import sources as snapshots
-from corpusmill.verify import tokenizers as bundle
-from corpusmill.verify.record import Record
+from corpusmill.verify import (
+    Failed,
+    NotAsked,
+    Skipped,
+    Warned,
+    chats,
+    corpora,
+    pulled,
+    shards,
+    sources,
+    tokenizers,
+)
+from corpusmill.verify.record import LockChecks
 from corpusmill.verify.subject import Check, Subject
-
-# MERGED Which checks each output gets, and running them so that nothing in a file can stop the audit.
 
 Status = Literal["passed", "failed", "skipped"]
 
-# A list of data starts with `intact`. The other checks run only if that passes.
+# The checks of each kind of file. The first is always `intact`, and the others run only if that passes.
 BY_READER: dict[str, dict[str, Check]] = {
-    "snapshot": snapshots.SNAPSHOT,
-    "held_out": held_out.HELD_OUT,
+    "snapshot": sources.SNAPSHOT,
+    "held_out": sources.HELD_OUT,
     "tokenizer": tokenizers.PRETRAINED,
-    "bundle": bundle.BUNDLE,
-    "windows": windows.ROWS,
-    "stream": streams.STREAM,
-    "sft": chats.CHECKS | {"held_out": leaks.held_out_of_tokens},
+    "bundle": tokenizers.BUNDLE,
+    "windows": corpora.ROWS,
+    "stream": corpora.STREAM,
+    "sft": chats.CHECKS,
     "shards": shards.CHECKS,
     "metrics": {},
 }
 # What a kind promises beyond that, by its section of params.yaml or its output's name.
 BY_KIND: dict[str, dict[str, Check]] = {
-    "sources.curated": curated.CURATED,
-    "sources.custom": snapshots.DERIVED,
-    "sources.selected": curated.SELECTED,
-    "sources.mixed": mixes.MIXED,
+    "sources.curated": sources.CURATED,
+    "sources.custom": sources.DERIVED,
+    "sources.selected": sources.SELECTED,
+    "sources.mixed": sources.MIXED,
     "tokenizer": tokenizers.TRAINED,
-    "train": windows.TRAIN,
-    "corpus": windows.CORPUS,
-    "communication": streams.COMMUNICATION,
+    "train": corpora.TRAIN,
+    "corpus": corpora.CORPUS,
+    "communication": corpora.COMMUNICATION,
 }
+# Every output is also compared with dvc.lock.
 RECORDED: dict[str, Check] = {
     "checksum": lambda subject: subject.record.checksum(subject.output),
     "settings": lambda subject: subject.record.settings(subject.output),
     "inputs": lambda subject: subject.record.inputs(subject.output),
 }
 
-
-@dataclass(frozen=True)
-class Result:
-    artifact: str
-    check: str
-    status: Status
-    detail: str
-    warning: bool = False  # its status is then `skipped`
-
-
-def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
-    """Check the named outputs, which must be here, or else all that are."""
-    outputs = {output.name: output for output in params.outputs()}
-    data = {name: output for name, output in outputs.items() if output.reader != "metrics"}
-    if not names and not any(output.path.exists() for output in data.values()):
-        outputs = data  # metrics come with git, and must not make an empty clone pass
-    paths, record = {name: output.path for name, output in outputs.items()}, Record(params)
-    for name in dict.fromkeys(name for word in names for name in names_meant(word, paths)) or paths:
-        subject = Subject(outputs[name], record)
-        try:
-            pulled(subject.path)
-        except Skipped as absent:
-            unbuilt = f"{subject.path.as_posix()} has not been built. Run `dvc repro`."
-            detail = unbuilt if record.is_unbuilt(subject.output) else str(absent)
-            yield Result(name, "intact", "failed" if names else "skipped", detail)
-            continue
-        for title, check in checks_of(subject.output).items():
-            if result := run_check(subject, title, check):
-                yield result
-                if title == "intact" and result.status != "passed":
-                    break
-
-
-def checks_of(output: Output) -> dict[str, Check]:
-    own = BY_KIND.get(output.entry.section) or BY_KIND.get(output.name, {})
-    return BY_READER[output.reader] | own | RECORDED
-
-
-def run_check(subject: Subject, title: str, check: Check) -> Result | None:
-    try:
-        return Result(subject.name, title, "passed", check(subject))
-    except NotAsked:
-        return None
-    except Skipped as skipped:
-        return Result(subject.name, title, "skipped", str(skipped), isinstance(skipped, Warned))
-    except (Failed, CorpusmillError) as problem:
-        return Result(subject.name, title, "failed", str(problem))
-    except Exception as error:  # a damaged file can trip a check anywhere
-        reason = f"{type(error).__name__}: {describe_damage(error)}"
-        return Result(
-            subject.name, title, "failed", f"It, or a file that describes it, is damaged ({reason})."
-        )
-
-
-# MERGED `corpusmill verify`: a line for each check of each artifact, and status 1 if one fails.
-
+# The word for each status, and its ANSI colour.
 _LABELS: dict[Status, tuple[str, str]] = {
     "passed": ("ok", "32"),
     "failed": ("FAILED", "1;31"),
@@ -119,7 +67,19 @@ _LABELS: dict[Status, tuple[str, str]] = {
 _WARNING = ("WARNING", "1;33")
 
 
+@dataclass(frozen=True)
+class Result:
+    """The outcome of one check of one output."""
+
+    artifact: str
+    check: str
+    status: Status
+    detail: str
+    warning: bool = False  # The status of a warning is `skipped`.
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the arguments of `corpusmill verify`."""
     parser.add_argument(
         "artifacts",
         nargs="*",
@@ -130,6 +90,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    """Print a line for each check, and return the status 1 if one failed or none passed."""
     prepare_output()
     results = []
     for result in verify(load_params(), arguments.artifacts):
@@ -151,3 +112,51 @@ def run(arguments: argparse.Namespace) -> int:
         warnings = sum(result.warning for result in results)
         print(f"{summary}, {warnings} of them with a warning" if warnings else summary)
     return 0 if is_sound else 1
+
+
+def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
+    """Check the named outputs, which must be here, or else all the outputs that are here."""
+    outputs = {output.name: output for output in params.outputs()}
+    data = {name: output for name, output in outputs.items() if output.reader != "metrics"}
+    if not names and not any(output.path.exists() for output in data.values()):
+        outputs = data  # Metrics come with git, and must not make an empty clone pass.
+    paths, record = {name: output.path for name, output in outputs.items()}, LockChecks(params)
+    chosen = dict.fromkeys(name for word in names for name in names_meant(word, paths))
+    for name in chosen or paths:
+        subject = Subject(outputs[name], record)
+        try:
+            pulled(subject.path)
+        except Skipped as absent:
+            unbuilt = f"{subject.path.as_posix()} has not been built. Run `dvc repro`."
+            detail = unbuilt if record.is_unbuilt(subject.output) else str(absent)
+            yield Result(name, "intact", "failed" if names else "skipped", detail)
+            continue
+        for title, check in checks_of(subject.output).items():
+            if result := run_check(subject, title, check):
+                yield result
+                if title == "intact" and result.status != "passed":
+                    break
+
+
+def checks_of(output: Output) -> dict[str, Check]:
+    """Return an output's checks by name, in the order that they run."""
+    own = BY_KIND.get(output.entry.section) or BY_KIND.get(output.name, {})
+    return BY_READER[output.reader] | own | RECORDED
+
+
+def run_check(subject: Subject, title: str, check: Check) -> Result | None:
+    """Run one check, so that nothing in a file can stop the others. Return None if it does not apply."""
+    try:
+        with naming_extras("This check"):
+            return Result(subject.name, title, "passed", check(subject))
+    except NotAsked:
+        return None
+    except (Skipped, MissingExtraError) as skipped:
+        return Result(subject.name, title, "skipped", str(skipped), isinstance(skipped, Warned))
+    except (Failed, CorpusmillError) as problem:
+        return Result(subject.name, title, "failed", str(problem))
+    except Exception as error:  # A damaged file can trip a check anywhere.
+        reason = f"{type(error).__name__}: {describe_damage(error)}"
+        return Result(
+            subject.name, title, "failed", f"It, or a file that describes it, is damaged ({reason})."
+        )

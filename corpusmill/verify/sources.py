@@ -1,4 +1,8 @@
-"""Check the snapshots of every kind of source, and the held-out text."""
+"""Check the snapshots of every kind of source, and those of the held-out text.
+
+The checks of a curated source judge only the plain cases of each rule, so they find less than the stage
+drops. Those of a mix go by its documents and settings, and use none of the plan that drew it.
+"""
 
 import hashlib
 import math
@@ -17,7 +21,6 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, as_text_array, digests, text_buffers, to_numpy
 from corpusmill.core.documents import CHAT, COLUMN_PREFIX, chat_values, column_values
 from corpusmill.core.origins import MIXED_FROM
@@ -26,122 +29,65 @@ from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
 from corpusmill.settings.sources import scores_path
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import NotAsked, Skipped, expect, pulled
-from corpusmill.verify.leaks import held_out_of_mix
-from corpusmill.verify.matcher import Known, Lexicon, ngrams
-from corpusmill.verify.subject import Check, Subject, compare, expect_setting, held_out_sources
+from corpusmill.verify.leaks import decontaminated, held_out_of_mix
+from corpusmill.verify.record import file_hash
+from corpusmill.verify.subject import (
+    Check,
+    Subject,
+    compare,
+    expect_no_documents,
+    expect_setting,
+    held_out_sources,
+    pulled_source,
+)
 
-# MERGED Checks of the snapshots in data/raw.
+_MULTIPLIER = np.uint64(0xD1342543DE82EF95)  # Any large odd number mixes the parts of a key.
 
-_ODD = np.uint64(0xD1342543DE82EF95)
+_USUAL_RECURRENCE = 10  # documents, for `dedup_lines: true`
+_SAMPLED_LINES = 1 << 22  # Their hashes take 32 MB.
+_WORDY_LINE = re.compile("(?!```|~~~).*[A-Za-z0-9]")
+
+_TOLERANCE = 0.005  # of a share, unless whole documents force more
 
 
 def snapshot_intact(subject: Subject) -> str:
-    return f"its files have the recorded hash, {checked_hash(subject.path)[:12]}"
-
-
-def checked_hash(folder: Path) -> str:
-    snapshot = open_snapshot(folder)
-    paths = [piece.path for piece in snapshot.pieces]
-    expect(sorted(folder.glob("[!_]*.parquet")) == paths, "Its files are not those that its manifest lists.")
-    actual = hashlib.sha256(b"".join(thread_map(_file_digest, paths))).hexdigest()
-    compare(folder / MANIFEST, snapshot.manifest, {"sha256": actual})
-    return actual
+    """Check that a snapshot's files have the hash in its manifest."""
+    return f"its files have the recorded hash, {_checked_hash(subject.path)[:12]}"
 
 
 def snapshot_counts(subject: Subject) -> str:
-    snapshot = open_snapshot(subject.path)
+    """Check the documents of each piece against the manifest and the metrics."""
+    snapshot = subject.snapshot
     rows = [pq.read_metadata(piece.path).num_rows for piece in snapshot.pieces]
     compare(subject.path / MANIFEST, snapshot.manifest, {"kept": sum(rows), "pieces": rows})
     return subject.expect_metrics({"kept": sum(rows)}, {"sha256": snapshot.manifest["sha256"]})
 
 
 def snapshot_origins(subject: Subject) -> str:
-    """Of a source that is made from one other, and may have changed its texts."""
-    source = open_snapshot(pulled(layout.snapshot_path(subject.settings.source)))
-    ours = document_keys(open_snapshot(subject.path), with_text=False)
-    strays = np.flatnonzero(~np.isin(ours, document_keys(source, with_text=False)))
-    problem = f"{len(strays):,} documents have a file and line that {source.name} lacks."
-    expect(len(strays) == 0, f"{problem} The first is document {strays[:1].sum()}.")
+    """Check that each document has a file and line of the source that it was made from."""
+    source = pulled_source(subject.settings.source)
+    ours = _document_keys(subject.snapshot, with_text=False)
+    strays = np.flatnonzero(~np.isin(ours, _document_keys(source, with_text=False)))
+    expect_no_documents(strays, f"have a file and line that {source.name} lacks")
     return f"all {len(ours):,} documents lead back to {source.name}"
 
 
-def document_keys(snapshot: Snapshot, *, with_text: bool = True) -> NDArray[np.uint64]:
-    """A hash of each document's file, line and text."""
-
-    def keys(piece: Piece) -> NDArray[np.uint64]:
-        table = piece.read(["file", "line", *["text"] * with_text])
-        found = to_numpy(table["line"]).astype(np.uint64)
-        for name in ("file", "text")[: 1 + with_text]:
-            hashes = np.frombuffer(b"".join(digests(*text_buffers(table[name]))), np.uint64)[::2]
-            found = found * _ODD + hashes
-        return found
-
-    return np.concatenate(list(thread_map(keys, snapshot.pieces)))
-
-
-def _file_digest(path: Path) -> bytes:
-    return hashlib.sha256(path.read_bytes()).digest()
-
-
-SNAPSHOT: dict[str, Check] = {"intact": snapshot_intact, "counts": snapshot_counts}
-DERIVED: dict[str, Check] = {"origins": snapshot_origins}
-
-
-# MERGED Whether a curated source still shares a word n-gram with its references.
-
-
-def decontaminated(subject: Subject) -> str:
-    settings = subject.settings
-    if not settings.decontaminate:
-        raise Skipped("It has no `decontaminate` setting.")
-    size, names = settings.decontaminate_words, ", ".join(settings.decontaminate)
-    references = as_text_array([text for name in settings.decontaminate for text in _reference_texts(name)])
-    lexicon = Lexicon.of(references)
-    known = Known.of(ngrams(lexicon.numbered(references), size)[1])
-    if len(known.hashes) == 0:
-        raise Skipped(f"No text of {names} has {size} words.")
-
-    def overlapping(piece: Piece) -> Ids:
-        return piece.first + np.unique(known.found_in(lexicon.numbered(piece.texts()), size)[0])
-
-    found = np.concatenate(list(thread_map(overlapping, open_snapshot(subject.path).pieces)))
-    problem = f"{len(found):,} documents share {size} words in a row with {names}."
-    expect(len(found) == 0, f"{problem} The first is document {found[:1].sum()}.")
-    return f"no document shares {size} words in a row with {names}"
-
-
-def _reference_texts(name: str) -> Iterator[str]:
-    for piece in open_snapshot(pulled(layout.snapshot_path(name))).pieces:
-        for row in piece.read(["text", "turns"]).to_pylist():
-            if row["turns"] is None:
-                yield row["text"]
-            else:
-                yield "\n".join(turn["content"] for turn in row["turns"] if turn["role"] != "system")
-
-
-# MERGED Checks of curated and selected sources: whether a document is left that a rule must drop.
-#
-# They judge only the plain cases of each rule, so they find less than the stage drops.
-
-_USUAL_RECURRENCE = 10  # documents, for `dedup_lines: true`
-_SAMPLED_LINES = 1 << 22
-_WORDY_LINE = re.compile("(?!```|~~~).*[A-Za-z0-9]")
-
-
 def duplicates(subject: Subject) -> str:
+    """Check that no document is there twice, if the settings remove duplicates."""
     if not (subject.settings.dedup or subject.settings.dedup_by == "prompt"):
         raise Skipped("It has no `dedup` setting.")
-    hashes = np.concatenate(list(thread_map(_content_hashes, open_snapshot(subject.path).pieces)))
+    hashes = np.concatenate(list(thread_map(_content_hashes, subject.snapshot.pieces)))
     copies = len(hashes) - len(np.unique(hashes))
     expect(copies == 0, f"{copies:,} documents equal an earlier one.")
     return f"none of {len(hashes):,} documents is there twice"
 
 
 def lengths(subject: Subject) -> str:
+    """Check that no document is shorter or longer than the settings allow."""
     settings = subject.settings
     if not (settings.min_chars or settings.max_chars):
         raise Skipped("It has no `min_chars` or `max_chars` setting.")
-    pieces = open_snapshot(subject.path).pieces
+    pieces = subject.snapshot.pieces
     found = np.concatenate(list(thread_map(lambda piece: to_numpy(pc.utf8_length(piece.texts())), pieces)))
     span = f"documents have {found.min():,} to {found.max():,} characters"
     fits = (settings.min_chars or 0) <= found.min() and found.max() <= (settings.max_chars or np.inf)
@@ -150,17 +96,21 @@ def lengths(subject: Subject) -> str:
 
 
 def where(subject: Subject) -> str:
+    """Check that no document has a value that `where` rules out."""
     conditions = dict(subject.settings.where or {})
-    if subject.settings.language:  # that rule overwrites the column `language`
+    if subject.settings.language:  # That rule overwrites the column `language`.
         conditions.pop("language", None)
     if not conditions:
         raise NotAsked
     for name, condition in conditions.items():
-        _expect_none(subject, name, partial(_breaks, condition), f"have a `{name}` that `where` rules out")
+        _expect_no_value(
+            subject, name, partial(_breaks_condition, condition), f"have a `{name}` that `where` rules out"
+        )
     return f"no document has a {' or '.join(conditions)} that `where` rules out"
 
 
 def urls(subject: Subject) -> str:
+    """Check that no document is at a blocked domain."""
     if not (listed := subject.settings.block_urls):
         raise NotAsked
     entries = pulled(Path(listed)).read_text("utf-8-sig").splitlines() if isinstance(listed, str) else listed
@@ -168,17 +118,17 @@ def urls(subject: Subject) -> str:
 
     def is_blocked(url: Any) -> bool:
         with suppress(ValueError):
-            labels = (
-                (urlsplit(url).hostname or "").split(".") if isinstance(url, str) and "\\" not in url else []
-            )
-            return any(".".join(labels[start:]) in blocked for start in range(len(labels)))
+            if isinstance(url, str) and "\\" not in url:  # Parsers disagree on what a backslash means.
+                labels = (urlsplit(url).hostname or "").split(".")
+                return any(".".join(labels[start:]) in blocked for start in range(len(labels)))
         return False
 
-    _expect_none(subject, "url", is_blocked, "are at a domain in `block_urls`")
+    _expect_no_value(subject, "url", is_blocked, "are at a domain in `block_urls`")
     return "no document is at a domain in `block_urls`"
 
 
 def lines(subject: Subject) -> str:
+    """Check that no line is left in as many documents as `dedup_lines` forbids."""
     settings = subject.settings
     if not settings.dedup_lines:
         raise NotAsked
@@ -192,8 +142,9 @@ def lines(subject: Subject) -> str:
 
 
 def selection(subject: Subject) -> str:
-    settings, snapshot = subject.settings, open_snapshot(subject.path)
-    source = open_snapshot(pulled(layout.snapshot_path(settings.source)))
+    """Check that a selected source has exactly the documents with the best stored scores."""
+    settings, snapshot = subject.settings, subject.snapshot
+    source = pulled_source(settings.source)
     scores = np.load(pulled(scores_path(subject.path.name)) / "scores.npy", allow_pickle=False)
     expect(
         len(scores) == len(source),
@@ -205,7 +156,7 @@ def selection(subject: Subject) -> str:
     expect(
         len(snapshot) == len(rows), f"It has {len(snapshot):,} documents, and its cut leaves {len(rows):,}."
     )
-    is_same = np.array_equal(document_keys(snapshot), document_keys(source)[rows])
+    is_same = np.array_equal(_document_keys(snapshot), _document_keys(source)[rows])
     expect(is_same, f"Its documents are not those of {source.name} with the best scores.")
     stored = [score for piece in snapshot.pieces for score in _column(piece, "score")]
     expect(stored == scores[rows].tolist(), "Its `score` column is not the stored scores.")
@@ -214,131 +165,9 @@ def selection(subject: Subject) -> str:
     )
 
 
-def _content_hashes(piece: Piece) -> Ids:
-    """Chats with equal texts may differ in their tools or their rejected answers."""
-    table = piece.read(["text", CHAT])
-    pairs = zip(digests(*text_buffers(table["text"])), chat_values(table), strict=True)
-    return np.frombuffer(
-        b"".join(xxh3_128_digest(text + chat.encode()) if chat else text for text, chat in pairs), "V16"
-    )
-
-
-def _breaks(condition: Any, value: Any) -> bool:
-    """Only where the value and the condition are both numbers, or both text."""
-    parts = condition if isinstance(condition, dict) else {"in": condition}
-    for key, wanted in parts.items():
-        choices = wanted if isinstance(wanted, list) else [wanted]
-        kinds = {type(each) for each in (value, *choices)}
-        if kinds <= {int, float} or (kinds == {str} and key in ("in", "not")):
-            if key in ("in", "not"):
-                is_met = (value in choices) == (key == "in")
-            else:
-                is_met = value >= wanted if key == "min" else value <= wanted
-            if not is_met:
-                return True
-    return False
-
-
-def _expect_none(subject: Subject, column: str, is_wrong: Callable[[Any], bool], problem: str) -> None:
-    values = (value for piece in open_snapshot(subject.path).pieces for value in _column(piece, column))
-    wrong = [row for row, value in enumerate(values) if is_wrong(value)]
-    expect(not wrong, f"{len(wrong):,} documents {problem}. The first is document {sum(wrong[:1])}.")
-
-
-def _column(piece: Piece, name: str) -> list[Any]:
-    return column_values(piece.read([COLUMN_PREFIX + name]), name)
-
-
-def _lines_of_distinct_texts(subject: Subject) -> Iterator[int]:
-    """Each line once for each text. Chats keep theirs."""
-    seen = set()
-    for piece in open_snapshot(subject.path).pieces:
-        table = piece.read(["text", "turns"])
-        for text in table["text"].filter(table["turns"].is_null()).to_pylist():
-            if (key := xxh3_64_intdigest(text.encode())) not in seen:
-                seen.add(key)
-                distinct = {line.strip(" \t") for line in text.split("\n")}
-                yield from (xxh3_64_intdigest(line.encode()) for line in distinct if _WORDY_LINE.match(line))
-
-
-CURATED = DERIVED | {
-    "duplicates": duplicates,
-    "lengths": lengths,
-    "references": decontaminated,
-    "where": where,
-    "urls": urls,
-    "lines": lines,
-}
-SELECTED: dict[str, Check] = {"selection": selection}
-
-
-# MERGED Checks of data/held_out itself. leaks.py looks for its text in everything else.
-
-
-def held_out_intact(subject: Subject) -> str:
-    folders = sorted(path for path in subject.path.iterdir() if path.is_dir())
-    for folder in folders:
-        checked_hash(folder)
-    return f"the snapshots of {len(folders)} sources have their recorded hashes"
-
-
-def held_out_documents(subject: Subject) -> str:
-    for name in _sources(subject):
-        held, source = open_snapshot(subject.path / name), open_snapshot(pulled(layout.snapshot_path(name)))
-        wanted = subject.params.held_out[name]
-        count = len(held) if wanted == "auto" else wanted
-        pairs = zip_longest(_contents(held), islice(_distinct(source), count))
-        problem = f"Its {name} is not the first distinct documents of that source."
-        expect(all(ours == theirs for ours, theirs in pairs), problem)
-    return "it has the first distinct documents of each source"
-
-
-def held_out_counts(subject: Subject) -> str:
-    found, hashes = {}, {}
-    for name in _sources(subject):
-        snapshot, count = open_snapshot(subject.path / name), subject.params.held_out[name]
-        if isinstance(count, int):
-            expect_setting(f"held_out.{name}", count, len(snapshot))
-        found[f"sources.{name}.kept"] = len(snapshot)
-        hashes[f"sources.{name}.sha256"] = snapshot.manifest["sha256"]
-    return subject.expect_metrics(found, hashes)
-
-
-def _sources(subject: Subject) -> list[str]:
-    here = sorted(path.name for path in subject.path.iterdir() if path.is_dir())
-    expect_setting("held_out", held_out_sources(subject.params, here), here)
-    return here
-
-
-def _contents(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
-    """Each document's text, and that of its turns."""
-    for piece in snapshot.pieces:
-        for row in piece.read(["text", "turns"]).to_pylist():
-            yield row["text"], "\n".join(turn["content"] for turn in row["turns"] or ())
-
-
-def _distinct(source: Snapshot) -> Iterator[tuple[str, str]]:
-    seen = set()
-    for content in _contents(source):
-        if content not in seen:
-            seen.add(content)
-            yield content
-
-
-HELD_OUT: dict[str, Check] = {
-    "intact": held_out_intact,
-    "documents": held_out_documents,
-    "counts": held_out_counts,
-}
-
-
-# MERGED Checks of a mixed source, from its documents and the settings, with none of the plan that drew them.
-
-_TOLERANCE = 0.005  # of a share, unless whole documents force more
-
-
 def mix_shares(subject: Subject) -> str:
-    settings, snapshot, masks = subject.settings, open_snapshot(subject.path), _documents_by_source(subject)
+    """Check a mix's budget and each source's share, measured again from the documents."""
+    settings, snapshot, masks = subject.settings, subject.snapshot, _documents_by_source(subject)
     unit, budget = ("tokens", settings.tokens) if settings.tokenizer else ("bytes", settings.bytes)
     measure = partial(_sizes, subject.fast_tokenizer if settings.tokenizer else None)
     sizes = np.concatenate(list(thread_map(measure, snapshot.pieces)))
@@ -364,43 +193,165 @@ def mix_shares(subject: Subject) -> str:
         worst = max(worst, _expect_shares(title, sizes[part], cut, weights, slack))
     found: dict[str, int] = {}
     for name, mask in masks.items():
-        found |= {
-            f"sources.{name}.documents": int(mask.sum()),
-            f"sources.{name}.{unit}": int(sizes[mask].sum()),
-        }
+        found[f"sources.{name}.documents"] = int(mask.sum())
+        found[f"sources.{name}.{unit}"] = int(sizes[mask].sum())
     subject.expect_metrics(found)
     return f"each source is within {100 * worst:.2f} points of its share of {total:,} {unit}"
 
 
-def mix_origins(subject: Subject) -> str:
-    keys = document_keys(open_snapshot(subject.path))
-    for name, mask in _documents_by_source(subject).items():
-        strays = np.flatnonzero(mask & ~np.isin(keys, _source_keys(name)))
-        problem = f"{len(strays):,} documents are not in {name} at their file and line."
-        expect(len(strays) == 0, f"{problem} The first is document {strays[:1].sum()}.")
-    return f"each of {len(keys):,} documents is in its source, at its file and line"
-
-
 def mix_passes(subject: Subject) -> str:
-    settings, keys, most = subject.settings, document_keys(open_snapshot(subject.path)), 1
+    """Check that a mix repeats a source only after using all of it, and no more often than allowed."""
+    settings, keys, most = subject.settings, _document_keys(subject.snapshot), 1
     limit = math.ceil(settings.max_repeats) if settings.tokens or settings.bytes else 1
     for name, mask in _documents_by_source(subject).items():
         earlier = _earlier_copies(keys[mask])
-        if not settings.dedup:  # its source may have a document several times, as another mix does
-            known = np.sort(_source_keys(name))
-            earlier //= np.maximum(
-                known.searchsorted(keys[mask], "right") - known.searchsorted(keys[mask]), 1
-            )
+        if not settings.dedup:  # A source may hold a document several times, as a mix does.
+            known = np.sort(_document_keys(pulled_source(name)))
+            copies = known.searchsorted(keys[mask], "right") - known.searchsorted(keys[mask])
+            earlier //= np.maximum(copies, 1)
         expect((np.diff(earlier) >= 0).all(), f"A document of {name} comes again before all have come.")
         most = max(most, count := int(earlier.max(initial=0)) + 1)
         expect(count <= limit, f"{name} is read {count} times, and its settings allow {limit}.")
     return f"no document comes again before all of its source have; the most passes over a source is {most}"
 
 
+def mix_origins(subject: Subject) -> str:
+    """Check that each document of a mix is in its source, at its file and line."""
+    keys = _document_keys(subject.snapshot)
+    for name, mask in _documents_by_source(subject).items():
+        strays = np.flatnonzero(mask & ~np.isin(keys, _document_keys(pulled_source(name))))
+        expect_no_documents(strays, f"are not in {name} at their file and line")
+    return f"each of {len(keys):,} documents is in its source, at its file and line"
+
+
+def held_out_intact(subject: Subject) -> str:
+    """Check the hash of each held-out snapshot."""
+    folders = sorted(path for path in subject.path.iterdir() if path.is_dir())
+    for folder in folders:
+        _checked_hash(folder)
+    return f"the snapshots of {len(folders)} sources have their recorded hashes"
+
+
+def held_out_documents(subject: Subject) -> str:
+    """Check that the held-out documents are the first distinct ones of each source."""
+    for name in _held_sources(subject):
+        held, source = open_snapshot(subject.path / name), pulled_source(name)
+        wanted = subject.params.held_out[name]
+        count = len(held) if wanted == "auto" else wanted
+        pairs = zip_longest(_contents(held), islice(_distinct(source), count))
+        problem = f"Its {name} is not the first distinct documents of that source."
+        expect(all(ours == theirs for ours, theirs in pairs), problem)
+    return "it has the first distinct documents of each source"
+
+
+def held_out_counts(subject: Subject) -> str:
+    """Check how many documents are held out against the settings and the metrics."""
+    found, hashes = {}, {}
+    for name in _held_sources(subject):
+        snapshot, count = open_snapshot(subject.path / name), subject.params.held_out[name]
+        if isinstance(count, int):
+            expect_setting(f"held_out.{name}", count, len(snapshot))
+        found[f"sources.{name}.kept"] = len(snapshot)
+        hashes[f"sources.{name}.sha256"] = snapshot.manifest["sha256"]
+    return subject.expect_metrics(found, hashes)
+
+
+def _checked_hash(folder: Path) -> str:
+    snapshot = open_snapshot(folder)
+    paths = [piece.path for piece in snapshot.pieces]
+    expect(sorted(folder.glob("[!_]*.parquet")) == paths, "Its files are not those that its manifest lists.")
+    hashes = thread_map(partial(file_hash, algorithm="sha256"), paths)
+    actual = hashlib.sha256(bytes.fromhex("".join(hashes))).hexdigest()
+    compare(folder / MANIFEST, snapshot.manifest, {"sha256": actual})
+    return actual
+
+
+def _document_keys(snapshot: Snapshot, *, with_text: bool = True) -> NDArray[np.uint64]:
+    """Hash each document's file and line, and its text unless a step may have changed that."""
+    hashed = ["file", "text"] if with_text else ["file"]
+
+    def keys(piece: Piece) -> NDArray[np.uint64]:
+        table = piece.read(["line", *hashed])
+        found = to_numpy(table["line"]).astype(np.uint64)
+        for name in hashed:
+            hashes = np.frombuffer(b"".join(digests(*text_buffers(table[name]))), np.uint64)[::2]
+            found = found * _MULTIPLIER + hashes
+        return found
+
+    return np.concatenate(list(thread_map(keys, snapshot.pieces)))
+
+
+def _content_hashes(piece: Piece) -> Ids:
+    """Hash each document's text and chat: equal texts may differ in tools or rejected answers."""
+    table = piece.read(["text", CHAT])
+    pairs = zip(digests(*text_buffers(table["text"])), chat_values(table), strict=True)
+    return np.frombuffer(
+        b"".join(xxh3_128_digest(text + chat.encode()) if chat else text for text, chat in pairs), "V16"
+    )
+
+
+def _breaks_condition(condition: Any, value: Any) -> bool:
+    """Tell whether a value breaks a condition, if both are numbers or both are text."""
+    parts = condition if isinstance(condition, dict) else {"in": condition}
+    for key, wanted in parts.items():
+        choices = wanted if isinstance(wanted, list) else [wanted]
+        kinds = {type(each) for each in (value, *choices)}
+        if kinds <= {int, float} or (kinds == {str} and key in ("in", "not")):
+            if key in ("in", "not"):
+                is_met = (value in choices) == (key == "in")
+            else:
+                is_met = value >= wanted if key == "min" else value <= wanted
+            if not is_met:
+                return True
+    return False
+
+
+def _expect_no_value(subject: Subject, column: str, is_wrong: Callable[[Any], bool], problem: str) -> None:
+    values = (value for piece in subject.snapshot.pieces for value in _column(piece, column))
+    expect_no_documents([row for row, value in enumerate(values) if is_wrong(value)], problem)
+
+
+def _column(piece: Piece, name: str) -> list[Any]:
+    return column_values(piece.read([COLUMN_PREFIX + name]), name)
+
+
+def _lines_of_distinct_texts(subject: Subject) -> Iterator[int]:
+    """Yield the hash of each line, once for each distinct text. The rule leaves chats alone."""
+    seen = set()
+    for piece in subject.snapshot.pieces:
+        table = piece.read(["text", "turns"])
+        for text in table["text"].filter(table["turns"].is_null()).to_pylist():
+            if (key := xxh3_64_intdigest(text.encode())) not in seen:
+                seen.add(key)
+                distinct = {line.strip(" \t") for line in text.split("\n")}
+                yield from (xxh3_64_intdigest(line.encode()) for line in distinct if _WORDY_LINE.match(line))
+
+
+def _held_sources(subject: Subject) -> list[str]:
+    here = sorted(path.name for path in subject.path.iterdir() if path.is_dir())
+    expect_setting("held_out", held_out_sources(subject.params, here), here)
+    return here
+
+
+def _contents(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    """Yield each document's text, and the text of its turns."""
+    for piece in snapshot.pieces:
+        for row in piece.read(["text", "turns"]).to_pylist():
+            yield row["text"], "\n".join(turn["content"] for turn in row["turns"] or ())
+
+
+def _distinct(source: Snapshot) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for content in _contents(source):
+        if content not in seen:
+            seen.add(content)
+            yield content
+
+
 def _expect_shares(
     title: str, sizes: Ids, masks: Mapping[str, Ids], weights: Mapping[str, float], slack: int
 ) -> float:
-    """Return the largest error. `slack` is how far whole documents may carry the parts past their quotas."""
+    """Check the shares and return the largest error. Whole documents may overshoot by `slack`."""
     total, errors = int(sizes.sum()), []
     for name, mask in masks.items():
         share, due = sizes[mask].sum() / total, weights.get(name, 0) / sum(weights.values())
@@ -411,11 +362,11 @@ def _expect_shares(
 
 
 def _documents_by_source(subject: Subject) -> dict[str, Ids]:
-    """For each source with a weight, whether each document is from it."""
+    """Return, for each source with a weight, a mask of the documents that came from it."""
     settings = subject.settings
     weights = [*settings.sources.items(), *(settings.anneal.sources.items() if settings.anneal else ())]
     names = sorted({name for name, weight in weights if weight})
-    pieces = open_snapshot(subject.path).pieces
+    pieces = subject.snapshot.pieces
     numbers = [pc.index_in(p.read([MIXED_FROM])[MIXED_FROM], value_set=as_text_array(names)) for p in pieces]
     expect(not any(some.null_count for some in numbers), "It has documents of a source that has no weight.")
     joined = np.concatenate(list(map(to_numpy, numbers)))
@@ -423,27 +374,38 @@ def _documents_by_source(subject: Subject) -> dict[str, Ids]:
 
 
 def _sizes(tokenizer: Tokenizer | None, piece: Piece) -> Ids:
-    """In UTF-8 bytes, or in tokens with one for the delimiter."""
-    return (
-        tokenizer.encode(piece.texts()).lengths + 1 if tokenizer else np.diff(text_buffers(piece.texts())[1])
-    )
-
-
-def _source_keys(name: str) -> Ids:
-    return document_keys(open_snapshot(pulled(layout.snapshot_path(name))))
+    """Measure each document in UTF-8 bytes, or in tokens with one for the delimiter."""
+    texts = piece.texts()
+    return tokenizer.encode(texts).lengths + 1 if tokenizer else np.diff(text_buffers(texts)[1])
 
 
 def _earlier_copies(keys: Ids) -> Ids:
-    """[7, 5, 7, 7] -> [0, 0, 1, 2]"""
+    """Count the earlier copies of each key: [7, 5, 7, 7] -> [0, 0, 1, 2]."""
     order = np.argsort(keys, kind="stable")
     earlier = np.empty(len(keys), np.int64)
     earlier[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
     return earlier
 
 
+SNAPSHOT: dict[str, Check] = {"intact": snapshot_intact, "counts": snapshot_counts}
+DERIVED: dict[str, Check] = {"origins": snapshot_origins}
+CURATED = DERIVED | {
+    "duplicates": duplicates,
+    "lengths": lengths,
+    "references": decontaminated,
+    "where": where,
+    "urls": urls,
+    "lines": lines,
+}
+SELECTED: dict[str, Check] = {"selection": selection}
 MIXED: dict[str, Check] = {
     "shares": mix_shares,
     "passes": mix_passes,
     "origins": mix_origins,
     "held_out": held_out_of_mix,
+}
+HELD_OUT: dict[str, Check] = {
+    "intact": held_out_intact,
+    "documents": held_out_documents,
+    "counts": held_out_counts,
 }

@@ -13,10 +13,21 @@ from corpusmill.core.files import read_json
 from corpusmill.verify import expect
 from corpusmill.verify.subject import Check, Subject, expect_checksums, expect_setting
 
-# MERGED Checks of the trained tokenizer and the published ones.
+Floats = NDArray[np.float64]
+
+# The bundle's first ids: four special tokens, and then the characters that never merge.
+_FIXED = ["<pad>", "<bos>", "<eos>", "<unk>", *" \n0123456789.,!?'\"-():;@#+%=/\\*"]
+_TOKEN_ARRAYS = {"count": "int64", **dict.fromkeys(["prob", "surprisal", "importance_prior"], "float32")}
+_PAIR_ARRAYS = {
+    "pair_count": "int32",
+    **dict.fromkeys(["pair_prob", "pair_surprisal", "pair_importance_prior"], "float32"),
+    "pair_valid_mask": "uint8",
+}
+_CELLS_AT_ONCE = 1 << 18
 
 
 def tokenizer_intact(subject: Subject) -> str:
+    """Check that the tokenizer loads."""
     return f"a tokenizer of {subject.tokenizer.vocab_size} entries"
 
 
@@ -31,6 +42,7 @@ def recorded_hash(subject: Subject) -> str:
 
 
 def tokenizer_vocabulary(subject: Subject) -> str:
+    """Check the trained tokenizer's size and special tokens against the settings."""
     settings, tokenizer = subject.settings, subject.tokenizer
     if settings.vocab_size != "auto":
         expect_setting("tokenizer.vocab_size", settings.vocab_size, tokenizer.vocab_size)
@@ -44,8 +56,9 @@ def tokenizer_vocabulary(subject: Subject) -> str:
 
 
 def round_trip(subject: Subject) -> str:
+    """Check that a text with every byte is encoded and decoded without loss."""
     tokenizer = subject.tokenizer
-    # With every byte that UTF-8 can hold.
+    # These characters have every byte that UTF-8 can hold.
     characters = map(chr, [*range(0x800), 0x800, *range(0x1000, 0x110000, 0x1000)])
     text = "".join(characters) + " The words  of\r\na text. " + " ".join(tokenizer.markers)
     ids = tokenizer.encode([text]).ids
@@ -53,25 +66,8 @@ def round_trip(subject: Subject) -> str:
     return "a text with every byte comes back unchanged"
 
 
-PRETRAINED: dict[str, Check] = {"intact": tokenizer_intact, "hash": recorded_hash}
-TRAINED: dict[str, Check] = {"vocabulary": tokenizer_vocabulary, "round_trip": round_trip}
-
-
-# MERGED Checks of the vocab bundle: its ids from its merges, and its priors from its counts.
-
-Floats = NDArray[np.float64]
-
-_FIXED = ["<pad>", "<bos>", "<eos>", "<unk>", *" \n0123456789.,!?'\"-():;@#+%=/\\*"]
-_TOKEN_ARRAYS = {"count": "int64", **dict.fromkeys(["prob", "surprisal", "importance_prior"], "float32")}
-_PAIR_ARRAYS = {
-    "pair_count": "int32",
-    **dict.fromkeys(["pair_prob", "pair_surprisal", "pair_importance_prior"], "float32"),
-    "pair_valid_mask": "uint8",
-}
-_CELLS_AT_ONCE = 1 << 18
-
-
 def bundle_intact(subject: Subject) -> str:
+    """Check that the bundle's five files open."""
     for name in ("manifest.json", "vocab.json", "tokenizer.json"):
         expect(isinstance(read_json(subject.path / name), dict), f"{name} is not a JSON object.")
     for name in ("token_stats.npz", "pair_stats.npz"):
@@ -80,6 +76,7 @@ def bundle_intact(subject: Subject) -> str:
 
 
 def bundle_shape(subject: Subject) -> str:
+    """Check the bundle's manifest against the settings, and each array's dtype and shape."""
     manifest = read_json(subject.path / "manifest.json")
     for key, value in subject.settings.model_dump().items():
         expect_setting(f"vocab_bundle.{key}", value, manifest.get(key))
@@ -94,6 +91,7 @@ def bundle_shape(subject: Subject) -> str:
 
 
 def bundle_vocabulary(subject: Subject) -> str:
+    """Work the ids out again from the merges, and compare them with both files that hold them."""
     vocab, pieces = read_json(subject.path / "vocab.json"), set(string.ascii_lowercase)
     for left, right in vocab["merges"]:
         is_new = {left, right} <= pieces and left + right not in pieces
@@ -113,6 +111,7 @@ def bundle_vocabulary(subject: Subject) -> str:
 
 
 def token_priors(subject: Subject) -> str:
+    """Work the statistics of tokens out again from their counts."""
     counts = _array(subject, "count")
     prob = (counts + 1.0) / (counts.sum() + len(counts))
     surprisal, clip = -np.log(prob), subject.settings.token_prior_clip
@@ -123,6 +122,7 @@ def token_priors(subject: Subject) -> str:
 
 
 def pair_priors(subject: Subject) -> str:
+    """Work the statistics of pairs out again from their counts, some rows at a time."""
     settings, counts = subject.settings, _array(subject, "pair_count")
 
     def population() -> Iterator[Floats]:
@@ -145,6 +145,7 @@ def pair_priors(subject: Subject) -> str:
 
 
 def bundle_counts(subject: Subject) -> str:
+    """Check that the counts of tokens and pairs fit each other and the metrics."""
     tokens, pairs = _array(subject, "count"), _array(subject, "pair_count")
     expect(min(tokens.min(), pairs.min()) >= 0, "It has a negative count.")
     in_pairs = np.maximum(pairs.sum(axis=0), pairs.sum(axis=1))
@@ -172,12 +173,13 @@ def _pair_probabilities(counts: NDArray[Any]) -> Iterator[tuple[slice, Floats]]:
 
 
 def _prior(surprisal: Floats, mean: float, deviation: float, clip: float) -> Floats:
+    """Map surprisals to 0..1 by their clipped z-scores. With next to no deviation, all map to 0.5."""
     scores = (surprisal - mean) / deviation if deviation >= 1e-8 else np.zeros_like(surprisal)
     return np.asarray((scores.clip(-clip, clip) + clip) / (2 * clip))
 
 
 def _expect_close(key: str, stored: NDArray[Any], due: NDArray[Any]) -> None:
-    """To the precision of float32. A prior lies in 0..1 and may be 0, so its error is absolute."""
+    """Compare to the precision of float32. A prior may be 0, so its error is taken as absolute."""
     scale = 1.0 if key.endswith("prior") else np.abs(due)
     expect(
         (np.abs(stored - due.astype(np.float64)) <= 1e-6 * scale).all(),
@@ -185,6 +187,8 @@ def _expect_close(key: str, stored: NDArray[Any], due: NDArray[Any]) -> None:
     )
 
 
+PRETRAINED: dict[str, Check] = {"intact": tokenizer_intact, "hash": recorded_hash}
+TRAINED: dict[str, Check] = {"vocabulary": tokenizer_vocabulary, "round_trip": round_trip}
 BUNDLE: dict[str, Check] = {
     "intact": bundle_intact,
     "shape": bundle_shape,

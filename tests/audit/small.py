@@ -9,7 +9,7 @@ from pathlib import Path
 from corpusmill.core.files import write_json
 from corpusmill.settings.params import load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.verify.record import Record, dvc_hash
+from corpusmill.verify.record import LockChecks, dvc_hash
 from corpusmill.verify.run import RECORDED, checks_of, run_check, verify
 from corpusmill.verify.subject import Subject
 from tests.helpers import write_jsonl, write_params
@@ -127,7 +127,7 @@ def outcome(name, check):
     """The result of one check alone."""
     params = load_params()
     [output] = (output for output in params.outputs() if output.name == name)
-    return run_check(Subject(output, Record(params)), check, checks_of(output)[check])
+    return run_check(Subject(output, LockChecks(params)), check, checks_of(output)[check])
 
 
 def with_status(status, *names):

@@ -9,7 +9,7 @@ from corpusmill.core.arrays import Ragged, texts_from
 from corpusmill.matching.held_out import is_dropped
 from corpusmill.matching.leaks import HeldTexts
 from corpusmill.matching.words import words_of
-from corpusmill.verify.matcher import Known, Lexicon, Sought, ngrams
+from corpusmill.verify.matcher import LeakFinder, Lexicon, NgramSet, ngrams
 
 bits = st.lists(st.lists(st.integers(0, 1), max_size=9), min_size=1, max_size=9)
 
@@ -21,7 +21,7 @@ def test_known_ngrams_are_found_within_rows_only(ours, theirs, size):
             (i, tuple(row[at : at + size])) for i, row in enumerate(rows) for at in range(len(row) - size + 1)
         ]
 
-    known = Known.of(ngrams(Ragged.from_lists(theirs), size)[1])
+    known = NgramSet.of(ngrams(Ragged.from_lists(theirs), size)[1])
     wanted = {ngram for _, ngram in naive(theirs)}
     found = known.found_in(Ragged.from_lists(ours), size)[0]
     assert found.tolist() == [row for row, ngram in naive(ours) if ngram in wanted]
@@ -29,7 +29,7 @@ def test_known_ngrams_are_found_within_rows_only(ours, theirs, size):
 
 def test_no_ngram_is_lost_between_blocks():
     row = Ragged(np.arange(100_000), np.array([0, 100_000]))
-    known = Known.of(ngrams(Ragged(row.ids[7:], np.array([0, 99_993])), 13)[1])
+    known = NgramSet.of(ngrams(Ragged(row.ids[7:], np.array([0, 99_993])), 13)[1])
     assert len(known.hashes) == len(known.found_in(row, 13)[0]) == 99_993 - 12
 
 
@@ -62,7 +62,7 @@ text = st.lists(stretch, min_size=1, max_size=3).map(
 def test_it_finds_what_the_builders_drop(held, texts):
     texts += [held[0].upper(), f"x {held[-1]} y"]
     dropped = np.flatnonzero(is_dropped(HeldTexts.of(held).likeness(texts))).tolist()
-    assert [match.row for match in Sought(held).matches(texts)] == dropped
+    assert [match.row for match in LeakFinder(held).matches(texts)] == dropped
 
 
 def words(start, stop):
@@ -81,4 +81,4 @@ def words(start, stop):
     ],
 )
 def test_half_is_the_limit(other, is_found):
-    assert bool(Sought([words(0, 72), "good morning"]).matches([other])) == is_found
+    assert bool(LeakFinder([words(0, 72), "good morning"]).matches([other])) == is_found

@@ -34,7 +34,7 @@ def each_project(request):
 def failures(check, params=None):
     """What one check against the record says of each output that fails it."""
     params = params or load_params()
-    found, shared = {}, record.Record(params)
+    found, shared = {}, record.LockChecks(params)
     for output in params.outputs():
         try:
             getattr(shared, check)(output)
@@ -151,7 +151,7 @@ def test_a_changed_byte_in_any_output_fails(each_project):
         inside = [file for file in output.path.rglob("*") if file.is_file() and file.stat().st_size]
         for file in filter(None, [*(inside or [output.path]), output.origins, output.metrics]):
             with flipped(file), pytest.raises(Failed, match="are not those"):
-                record.Record(params).checksum(output)
+                record.LockChecks(params).checksum(output)
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """`verify` raises no false alarm, works in a partial clone, and stands apart from the builders."""
 
+import ast
 import io
 import json
 import random
@@ -17,8 +18,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.tokens.tokenizer import load_tokenizer
+from corpusmill.verify.corpora import judge
 from corpusmill.verify.matcher import among, ngram_shares, repeats
-from corpusmill.verify.subject import judge
 from tests.audit import damage
 from tests.audit.small import ALL_SHARDS, INGEST, STREAMS, TAGS, WINDOWS, build, change, outcomes, with_status
 from tests.helpers import ROOT, download_tokenizer, write_jsonl
@@ -74,19 +75,34 @@ def test_the_default_build_passes_without_torch(built):
 
 
 def test_it_imports_none_of_the_filters_masks_or_formulas():
-    """The table of kinds reaches some of them, for the stages. No check or reader may."""
-    graph = grimp.build_graph("corpusmill", cache_dir=None)
-    ours = graph.find_children("corpusmill.verify") | {"corpusmill.artifacts.open"}
-    imported = {module for name in ours for module in graph.find_modules_directly_imported_by(name)}
-    assert "corpusmill.verify.matcher" in imported
-    builders = [
-        *(f"matching.{name}" for name in ("ngrams", "words", "leaks", "held_out")),
-        *(f"curate.{name}" for name in ("minhash", "dedup", "select")),
-        *(f"chat.{name}" for name in ("masks", "encoder", "answers", "published")),
-        *("mix.plan", "core.where", "artifacts.windows", "artifacts.chat_sets", "ascii.learn"),
-    ]
-    assert {f"corpusmill.{name}" for name in builders} <= graph.modules
-    assert not imported & {f"corpusmill.{name}" for name in builders}
+    """Beyond settings and the readers of files, each name that the checks import is listed here."""
+    whole = ("verify", "settings", "project.lock", "artifacts.open", "tokens.tokenizer", "sft.store")
+    whole += tuple(f"core.{name}" for name in ("errors", "files", "layout", "parallel", "terminal"))
+    allowed = {
+        *("Stored", "npz_array", "Origin", "Origins", "read_about", "MIXED_FROM"),
+        *("MANIFEST", "Piece", "Snapshot", "open_snapshot", "CHAT", "COLUMN_PREFIX", "chat_values"),
+        *("column_values", "ROLES", "prompts_of", "Conversation", "stored_conversations"),
+        *("apply_reference", "reference_for", "chat_template_for"),
+        *("Ids", "Ragged", "Texts", "as_text_array", "digests", "offsets_of", "text_buffers", "texts_from"),
+        *("to_arrow", "to_numpy"),
+    }
+    trees = [ast.parse(file.read_text("utf-8")) for file in (ROOT / "corpusmill/verify").glob("*.py")]
+    imported = {
+        f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
+        for tree in trees
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Import | ast.ImportFrom)
+        for alias in node.names
+    }
+    ours = {name.removeprefix("corpusmill.") for name in imported if name.startswith("corpusmill.")}
+    assert "verify.matcher.LeakFinder" in ours
+    assert {
+        name for name in ours if not name.startswith(whole) and name.split(".")[-1] not in allowed
+    } == set()
+    readers = grimp.build_graph("corpusmill", cache_dir=None).find_upstream_modules(
+        "corpusmill.artifacts.open"
+    )
+    assert not {name for name in readers if name.split(".")[-2:-1] in (["matching"], ["curate"], ["mix"])}
 
 
 @pytest.mark.parametrize("tokenizer", ["data/vocab_bundle", "pieces", "smollm"])

@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.inspect.diff_contents import Change
+from corpusmill.inspect.diff_contents import RowChange
 from corpusmill.inspect.diff_revisions import metric_changes, setting_changes
 
 KEYS = st.lists(st.sampled_from([0, 1, 2, 3, 2**63, 2**64 - 2, 2**64 - 1]))
@@ -12,7 +12,7 @@ KEYS = st.lists(st.sampled_from([0, 1, 2, 3, 2**63, 2**64 - 2, 2**64 - 1]))
 
 @given(KEYS, KEYS)
 def test_rows_are_matched_as_multisets(old, new):
-    change = Change.between(np.array(old, np.uint64), np.array(new, np.uint64))
+    change = RowChange.between(np.array(old, np.uint64), np.array(new, np.uint64))
     assert Counter(old[row] for row in change.removed) == Counter(old) - Counter(new)
     assert Counter(new[row] for row in change.added) == Counter(new) - Counter(old)
     assert change.common == (Counter(old) & Counter(new)).total()
