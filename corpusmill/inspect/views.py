@@ -16,7 +16,7 @@ import pyarrow.compute as pc
 from corpusmill.artifacts.open import Contents, Kind, Split, open_artifact
 from corpusmill.artifacts.stream_order import token_permutation
 from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
-from corpusmill.core.errors import CorpusmillError, MissingExtraError, naming_extras, warn
+from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import require
 from corpusmill.core.origins import Origin, read_about
 from corpusmill.core.parallel import thread_map
@@ -301,12 +301,7 @@ class TokenView:
             warn(f"{path.as_posix()} has the origins. Get it with `dvc pull {path.as_posix()}`.")
             return [None] * len(positions)
         if self._about.get("shuffle") == "tokens":
-            try:
-                with naming_extras("Tracing shuffled tokens"):
-                    positions = token_permutation(len(split), self._about["seed"])[positions].tolist()
-            except MissingExtraError as error:
-                warn(str(error))
-                return [None] * len(positions)
+            positions = token_permutation(len(split), self._about["seed"])[positions].tolist()
         return split.origins.at(positions)
 
     @cached_property

@@ -7,7 +7,7 @@ earlier releases built, and what was pulled.
 import hashlib
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
@@ -15,13 +15,18 @@ from typing import Any
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import read_json
 from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project.lock import Change, Run, read_lock
 from corpusmill.settings.params import Output, Params
 from corpusmill.verify import Failed, Skipped, expect
 
 # New code is no fault of the data. A setting may still name one of these as a source's text.
 _CODE = (layout.STAGES, Path("corpusmill"), Path("requirements.txt"), layout.CHECKED)
+# The locks of earlier releases name these stamps, which are copies of manifests, in place of some sources.
+_STAMPS = layout.CARDS.parent
+_REFERENCE_STAMPS = _STAMPS / "references"
 _MOST_NAMED = 3
 _REBUILD = "Run `dvc repro`, or undo the change."
 
@@ -81,7 +86,11 @@ class LockChecks:
         named = {each.path for each in output.entry.inputs()}
         paths = [path for path in read if path in named or not any(map(path.is_relative_to, _CODE))]
         now = {path: self._hash_now(path) for path in paths}
+        if (stamps := _STAMPS / output.stage) in now:
+            now[stamps] = self._hash_of_stamps(output)
         changed = [path.as_posix() for path in paths if now[path] not in (None, read[path])]
+        for stamp in (path for path in paths if path.parent == _REFERENCE_STAMPS and path.exists()):
+            changed += _changed_references(stamp)
         expect(not changed, f"{_listed(changed)} changed after it was built. {_REBUILD}")
         for earlier in self._made_from(output, [*paths, *sorted(named)]):
             problem = f"It is made from {earlier.name}, which is out of date. {_REBUILD}"
@@ -109,6 +118,14 @@ class LockChecks:
         if not path.exists() or (maker and maker.reader == "snapshot" and recorded):
             return recorded
         return self._on_disk(path)
+
+    def _hash_of_stamps(self, output: Output) -> str | None:
+        """Return the hash that a folder of the cards of the output's sources would have, by dvc.lock."""
+        cards = {}
+        for name in getattr(output.entry.settings, "sources", ()):
+            run = self._lock.get(self._outputs[layout.snapshot_path(name)].stage)
+            cards[f"{name}.json"] = run.outs.get(layout.card_path(name), "") if run else ""
+        return _folder_hash(cards) if all(cards.values()) else None
 
     def _made_from(self, output: Output, paths: list[Path]) -> Iterator[Output]:
         for path in dict.fromkeys(part for read in paths for part in (read, *read.parents)):
@@ -138,14 +155,27 @@ def dvc_hash(path: Path) -> str:
     files = DvcIgnoreFilter(localfs, str(Path.cwd())).find(localfs, folder)
     names = [Path(file).relative_to(folder).as_posix() for file in files]
     hashes = thread_map(partial(file_hash, algorithm="md5"), (path / name for name in names))
-    listing = [{"md5": md5, "relpath": name} for name, md5 in sorted(zip(names, hashes, strict=True))]
-    return hashlib.md5(json.dumps(listing).encode(), usedforsecurity=False).hexdigest() + ".dir"
+    return _folder_hash(dict(zip(names, hashes, strict=True)))
 
 
 def file_hash(path: Path, algorithm: str) -> str:
     """Return a file's hash in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
+
+
+def _folder_hash(files: Mapping[str, str]) -> str:
+    """Hash a folder from the MD5 of each file, by its path in the folder."""
+    listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
+    return hashlib.md5(json.dumps(listing).encode(), usedforsecurity=False).hexdigest() + ".dir"
+
+
+def _changed_references(stamp: Path) -> Iterator[str]:
+    """Yield each snapshot that is here, and has another hash than the stamp gives it."""
+    for name, sha256 in read_json(stamp).items():
+        folder = layout.snapshot_path(name)
+        if folder.exists() and open_snapshot(folder).manifest["sha256"] != sha256:
+            yield folder.as_posix()
 
 
 def _described(change: Change) -> str:

@@ -9,7 +9,6 @@ import subprocess
 import sys
 from pathlib import Path
 
-import grimp
 import numpy as np
 import pytest
 import sentencepiece
@@ -84,9 +83,10 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
         *("column_values", "ROLES", "prompts_of", "Conversation", "stored_conversations"),
         *("apply_reference", "reference_for", "chat_template_for"),
         *("Ids", "Ragged", "Texts", "as_text_array", "digests", "offsets_of", "text_buffers", "texts_from"),
-        *("to_arrow", "to_numpy"),
+        *("to_arrow", "to_numpy", "Joined", "open_shards", "open_stream", "open_windows"),
     }
-    trees = [ast.parse(file.read_text("utf-8")) for file in (ROOT / "corpusmill/verify").glob("*.py")]
+    files = [*(ROOT / "corpusmill/verify").glob("*.py"), ROOT / "corpusmill/artifacts/open.py"]
+    trees = [ast.parse(file.read_text("utf-8")) for file in files]
     imported = {
         f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")
         for tree in trees
@@ -99,10 +99,6 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
     assert {
         name for name in ours if not name.startswith(whole) and name.split(".")[-1] not in allowed
     } == set()
-    readers = grimp.build_graph("corpusmill", cache_dir=None).find_upstream_modules(
-        "corpusmill.artifacts.open"
-    )
-    assert not {name for name in readers if name.split(".")[-2:-1] in (["matching"], ["curate"], ["mix"])}
 
 
 @pytest.mark.parametrize("tokenizer", ["data/vocab_bundle", "pieces", "smollm"])

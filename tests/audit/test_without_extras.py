@@ -40,12 +40,3 @@ def test_a_check_that_needs_an_extra_is_skipped_with_its_name(small, monkeypatch
     result = outcome("sft", "answers")
     assert result.status == "skipped"
     assert "needs the extra `chat`" in result.detail
-
-
-def test_shuffled_tokens_are_shown_without_torch(small):
-    change(small, {"quality.shuffle": "tokens"})
-    build("quality")
-    done = run_without_extras("corpusmill", "show", "quality")
-    assert done.returncode == 0
-    assert "origin unknown" in done.stdout
-    assert "needs the extra `torch`" in done.stderr

@@ -6,6 +6,7 @@ from contextlib import chdir
 
 from tokenizers import Tokenizer
 
+from corpusmill.project.sync import sync
 from corpusmill.settings.params import load_params
 from tests.helpers import write_jsonl, write_params
 
@@ -71,6 +72,9 @@ def build(folder, speeches, gpt2):
     write_texts(folder / "input/notes.jsonl", NOTES)
     write_jsonl(folder / CHATS_FILE, map(chat, range(30)))
     write_params(folder, SETTINGS)
+    if (folder / "dvc.yaml").exists():
+        with chdir(folder):
+            sync(load_params())
     run_stages(folder, "check")
     shutil.copytree(gpt2, folder / "data/pretrained/gpt2")
     sources = [f"ingest {name}" for name in load_params(folder / "params.yaml").sources.local]
