@@ -1,7 +1,12 @@
-"""Write an export's README.md: how to load it, what it holds, and what it was made from."""
+"""Write an export's README.md: how to load it, what it holds, and all that it was made from.
+
+The facts come from params.yaml and the metrics, not from the data. So they are true only of an output that is
+up to date, and `refuse_stale` checks that first.
+"""
 
 import io
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +15,18 @@ from ruamel.yaml import YAML
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import read_json
-from corpusmill.export.folder import DATA
 from corpusmill.project.lock import read_lock
 from corpusmill.settings.params import Output
 
-# MERGED All that an exported output was made from, as its card tells it.
+DATA = "data"  # the folder of the parquet files
+
+
+class _Code(str):
+    """A cell with a name that the user or the Hub chose."""
 
 
 def lineage(output: Output) -> list[Output]:
-    """The output, the held-out text, and all that they read, directly or not, in the order of params.yaml."""
+    """List the output, the held-out text, and all that they come from, in the order of params.yaml."""
     outputs = output.entry.params.outputs()
     pending = [output, *(each for each in outputs if each.reader == "held_out")]
     found = {each.name for each in pending}
@@ -32,7 +40,7 @@ def lineage(output: Output) -> list[Output]:
 
 
 def refuse_stale(outputs: Iterable[Output]) -> None:
-    """The card would give settings or revisions that did not make the data."""
+    """Stop if dvc.lock shows a change since the build, as the card would then be untrue."""
     runs = read_lock()
     written = {path: md5 for run in runs.values() for path, md5 in run.outs.items()}
     for output in outputs:
@@ -51,8 +59,45 @@ def refuse_stale(outputs: Iterable[Output]) -> None:
                 )
 
 
-def settings_of(outputs: Iterable[Output]) -> dict[str, Any]:
-    """Their part of params.yaml, with the defaults written out, and with no path of this machine."""
+def card_text(
+    name: str, summary: str, rows: Mapping[str, int], columns: Mapping[str, str], made_from: Sequence[Output]
+) -> str:
+    """Write the card. `rows` counts each split, and `columns` says what each column holds."""
+    files = [{"split": split, "path": f"{DATA}/{split}-*"} for split in rows]
+    header = {
+        "pretty_name": name,
+        "task_categories": ["text-generation"],
+        "tags": ["corpusmill"],
+        "configs": [{"config_name": "default", "data_files": files}],
+    }
+    metrics = {output.entry.key: read_json(output.metrics) for output in made_from}
+    sources = {each.entry.key: metrics[each.entry.key] for each in made_from if each.reader == "snapshot"}
+    chat_sets = {each.entry.key: metrics[each.entry.key] for each in made_from if each.reader == "sft"}
+    tokenizers = {key: one for key, one in metrics.items() if key.startswith(("pretrained.", "tokenizer"))}
+    parts = [
+        f"---\n{_yaml(header)}---",
+        f"# {name}",
+        summary,
+        _table(["Split", "Rows"], rows.items()),
+        _table(["Column", "Holds"], ((_Code(column), meaning) for column, meaning in columns.items())),
+        "## Sources",
+        "The text belongs to its authors, and each source keeps its own licence and terms.",
+        _table(
+            ["Source", "From", "Commit", "Read", "Kept", "Dropped"], starmap(_source_row, sources.items())
+        ),
+        *(part for key, found in sources.items() if "unit" in found for part in _shares(key, found)),
+        *_classifiers(sources),
+        *_chat_counts(chat_sets),
+        *_tokenizers(tokenizers),
+        "## Settings",
+        "From the project's `params.yaml`, with the defaults written out.",
+        _fenced(_yaml(_settings_of(made_from))),
+    ]
+    return "\n\n".join(parts) + "\n"
+
+
+def _settings_of(outputs: Iterable[Output]) -> dict[str, Any]:
+    """Return the outputs' part of params.yaml, with defaults written out and absolute paths cut short."""
     tree: dict[str, Any] = {}
     for entry in (output.entry for output in outputs):
         *parents, last = entry.key.split(".")
@@ -72,65 +117,13 @@ def _portable(value: Any, paths: set[str]) -> Any:
     return layout.portable(Path(value)) if isinstance(value, str) and value in paths else value
 
 
-# MERGED The README.md of an export: how to load it, what it holds, and what it was made from.
-
-
-def card(
-    name: str, summary: str, rows: Mapping[str, int], columns: Mapping[str, str], lineage: Sequence[Output]
-) -> str:
-    """`rows` counts each split, and `columns` says what each column holds."""
-    files = [{"split": split, "path": f"{DATA}/{split}-*"} for split in rows]
-    header = {
-        "pretty_name": name,
-        "task_categories": ["text-generation"],
-        "tags": ["corpusmill"],
-        "configs": [{"config_name": "default", "data_files": files}],
-    }
-    metrics = {output.entry.key: read_json(output.metrics) for output in lineage}
-    sources = {
-        output.entry.key: metrics[output.entry.key] for output in lineage if output.reader == "snapshot"
-    }
-    parts = [
-        f"---\n{_yaml(header)}---",
-        f"# {name}",
-        summary,
-        _table(["Split", "Rows"], rows.items()),
-        _table(["Column", "Holds"], ((_Code(column), meaning) for column, meaning in columns.items())),
-        "## Sources",
-        "The text belongs to its authors, and each source keeps its own licence and terms.",
-        _table(
-            ["Source", "From", "Commit", "Read", "Kept", "Dropped"],
-            (
-                _source_row(output, sources[output.entry.key])
-                for output in lineage
-                if output.reader == "snapshot"
-            ),
-        ),
-        *(part for key, found in sources.items() if "unit" in found for part in _shares(key, found)),
-        *_classifiers(sources),
-        *_chat_counts(
-            {output.entry.key: metrics[output.entry.key] for output in lineage if output.reader == "sft"}
-        ),
-        *_tokenizers(
-            {key: found for key, found in metrics.items() if key.startswith(("pretrained.", "tokenizer"))}
-        ),
-        "## Settings",
-        "From the project's `params.yaml`, with the defaults written out.",
-        _fenced(_yaml(settings_of(lineage))),
-    ]
-    return "\n\n".join(parts) + "\n"
-
-
-class _Code(str):
-    """A cell with a name that the user or the Hub chose."""
-
-
-def _source_row(output: Output, metrics: Mapping[str, Any]) -> list[Any]:
-    # Not all of its inputs: a filter's examples and a benchmark to keep out give it no text.
+def _source_row(key: str, metrics: Mapping[str, Any]) -> list[Any]:
+    # Only inputs that gave it text are named, and not a filter's examples or a benchmark to keep out.
+    # A mix is the one kind of source whose metrics have a `unit`.
     origin = ", ".join(metrics["sources"]) if "unit" in metrics else metrics.get("source", metrics["dataset"])
     if commit := metrics.get("commit", ""):
-        origin += "".join(f", {key} {metrics[key]}" for key in ("config", "split") if metrics.get(key))
-    return [_Code(output.entry.key), _Code(origin), _Code(commit), *_counts(metrics)]
+        origin += "".join(f", {part} {metrics[part]}" for part in ("config", "split") if metrics.get(part))
+    return [_Code(key), _Code(origin), _Code(commit), *_counts(metrics)]
 
 
 def _counts(metrics: Mapping[str, Any]) -> list[Any]:

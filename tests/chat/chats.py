@@ -1,8 +1,10 @@
 """Builders for the tests of chat data."""
 
 from itertools import groupby
+from tempfile import TemporaryFile
 
 import numpy as np
+import pyarrow as pa
 
 from corpusmill.artifacts.chat_sets import build_chat_set
 from corpusmill.chat.chat import text_of_turns
@@ -10,6 +12,7 @@ from corpusmill.chat.encoder import chat_encoder
 from corpusmill.chat.layouts import read_chat
 from corpusmill.core.documents import Tally, documents, with_chat
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
+from corpusmill.export.rows import chat_set_rows
 from corpusmill.matching.held_out import NOTHING_HELD_OUT
 from corpusmill.settings.artifacts import ChatSetSettings
 from corpusmill.sft.store import open_split
@@ -60,6 +63,13 @@ def stored(folder, split="train"):
     data = open_split(folder / "sft", split, any_kind=True)
     order = np.argsort(data.origins()["line"].to_pylist(), kind="stable")
     return [tuple(part.tolist() for part in data.example(index)) for index in order]
+
+
+def exported_table(folder, *, packed=False, messages=False):
+    """The train split of folder/sft as an export holds it, and the summary on its card."""
+    with TemporaryFile() as spool:
+        found = chat_set_rows(folder / "sft", "sft", spool, packed=packed, messages=messages)
+        return pa.concat_tables(found.splits["train"]), found.summary
 
 
 def built(folder, tokenizer, rows, **settings):

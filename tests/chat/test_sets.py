@@ -6,7 +6,6 @@ from pathlib import Path
 import pytest
 
 from corpusmill.chat.encoder import chat_encoder
-from corpusmill.chat.trl import export_rows
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.matching.held_out import HeldOut
@@ -16,7 +15,7 @@ from corpusmill.sft.store import SPLITS, open_split
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.verify.run import verify
 from stages import chat_sets, ingest
-from tests.chat.chats import build, chat, snapshot_of, stored, target_runs
+from tests.chat.chats import build, chat, exported_table, snapshot_of, stored, target_runs
 from tests.chat.published import ROWS, answer, user
 from tests.helpers import write_jsonl
 
@@ -41,11 +40,7 @@ def run(tmp_path, ours):
 
 
 def exported(tmp_path, **options):
-    rows = export_rows(tmp_path / "sft", "train", **options).read_all().to_pylist()
-    return [
-        {key: list(map(json.loads, v)) if isinstance(v, list) else v for key, v in row.items()}
-        for row in rows
-    ]
+    return exported_table(tmp_path, **options)[0].to_pylist()
 
 
 @pytest.mark.parametrize("empty", ["", " \n", None])
@@ -75,7 +70,7 @@ def test_loss_on_the_last_turn_or_on_all(run, tmp_path):
 
 def test_a_default_system_prompt_goes_where_there_is_none(run, tmp_path):
     run([chat("Hi", "Yo"), chat("Hi", "Yo", system="Own"), ROWS["tools dict"]], default_system="Be kind")
-    firsts = sorted(row["messages"][0]["content"] for row in exported(tmp_path, messages=True))
+    firsts = sorted(json.loads(row["messages"][0])["content"] for row in exported(tmp_path, messages=True))
     assert firsts == ["Be kind", "Be kind", "Own"]
     plain = stored(tmp_path)[0]
     run([chat("Hi", "Yo", system="Be kind")])

@@ -162,3 +162,12 @@ def test_same_bytes_in_another_process_folder_and_worker_count(
     assert "gigatoken" not in result.stderr  # it ran on the fast engine
     for part in ("data", "metrics"):
         assert folder_bytes(here / part) == folder_bytes(there / part)
+
+
+def test_a_built_in_template_imports_neither_jinja_nor_transformers(tmp_path, ours):
+    snapshot_of(tmp_path / "data/raw/chats", numbered(5))
+    shutil.copytree(ours["chatml"], tmp_path / "data/tokenizer")
+    write_params(tmp_path)
+    imports = run_module(tmp_path, "stages.sft", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    assert "corpusmill.chat.masks" in imports
+    assert [name for name in ("jinja2", "transformers", "chat.published") if name in imports] == []

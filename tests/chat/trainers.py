@@ -9,8 +9,7 @@ from tempfile import TemporaryDirectory
 
 import pyarrow.parquet as pq
 
-from corpusmill.chat.trl import export_rows
-from tests.chat.chats import build, chat
+from tests.chat.chats import build, chat, exported_table
 from tests.helpers import download_tokenizer
 
 os.environ |= {"HF_HUB_DISABLE_TELEMETRY": "1", "HF_UPDATE_DOWNLOAD_COUNTS": "0"}  # TRL reports its use
@@ -29,8 +28,12 @@ def exported(folder, tokenizer, rows, *, kind="sft", **flags):
 
     build(folder, tokenizer, rows, template="tokenizer", kind=kind)
     (folder / "export").mkdir()
-    pq.write_table(export_rows(folder / "sft", "train", **flags).read_all(), folder / "export/train.parquet")
-    return load_dataset(str(folder / "export"), cache_dir=str(folder / "cache"))["train"]
+    table, summary = exported_table(folder, **flags)
+    pq.write_table(table, folder / "export/train.parquet")
+    names = {"data": load_dataset(str(folder / "export"), cache_dir=str(folder / "cache"))}
+    if "```python" in summary:  # the card's own lines decode the columns of JSON
+        exec(summary.split("```")[1].removeprefix("python"), names)
+    return names["data"]["train"]
 
 
 def losses(kind, model, tokenizer, dataset, folder, *, steps=2, **options):

@@ -5,12 +5,14 @@ import json
 from pathlib import Path
 
 import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from huggingface_hub import DatasetCard
 from ruamel.yaml import YAML
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.export import folder
+from corpusmill.export import run
 from corpusmill.export.run import export
 from corpusmill.settings.params import load_params, parse_params
 from tests.helpers import folder_bytes, write_jsonl
@@ -37,8 +39,21 @@ def build(rows, *stages, settings=None, **sections):
         importlib.import_module(f"stages.{script}").main(*names)
 
 
+def opens_in_datasets_4_4(kind):
+    """That version knows no extension type, such as Arrow's JSON."""
+    if pa.types.is_list(kind):
+        return opens_in_datasets_4_4(kind.value_type)
+    if pa.types.is_struct(kind):
+        return all(opens_in_datasets_4_4(field.type) for field in kind)
+    return kind in (pa.string(), pa.bool_(), pa.int32(), pa.int64(), pa.float64())
+
+
 def exported(name, **flags):
     counts = export(load_params(), name, OUT, **flags)
+    for path in OUT.glob("data/*"):
+        schema = pq.read_schema(path)
+        assert all(map(opens_in_datasets_4_4, schema.types)) and not schema.metadata
+    assert "dataset_info" not in DatasetCard.load(OUT / "README.md").data.to_dict()
     loaded = datasets.load_dataset(str(OUT), cache_dir=f"cache/{len(list(Path('cache').glob('*')))}")
     assert loaded.num_rows == counts
     return {split: list(rows) for split, rows in loaded.items()}
@@ -51,13 +66,14 @@ def chat(number):
 def test_a_source_keeps_its_columns_chats_and_origins_across_pieces_and_files(
     small_pieces, monkeypatch, prose
 ):
-    monkeypatch.setattr(folder, "FILE_BYTES", 30_000)
+    monkeypatch.setattr(run, "_FILE_BYTES", 30_000)
     rows = [{"text": text, "score": 1, "tag": "a", "file": "theirs"} for text in prose[:40]]
     rows += [{"text": text, "score": 0.5, "tag": [1]} for text in prose[40:80]] + [{"messages": chat(1)}]
     build({"web": rows}, settings={"web": {"columns": ["score", "tag", "file"]}})
     (train,) = exported("web").values()
     assert len(list(OUT.glob("data/train-0000?-of-0000?.parquet"))) > 2
-    for name in ("score", "tag", "file", "messages"):
+    assert [row["tag"] and json.loads(row["tag"]) for row in train] == [row.get("tag") for row in rows]
+    for name in ("score", "file", "messages"):
         assert [row[name] for row in train] == [row.get(name) for row in rows]
     assert [row["text"] for row in train[:80]] == prose[:80]
     assert [(row["origin_file"], row["line"]) for row in train] == [("web.jsonl", n) for n in range(1, 82)]
@@ -107,6 +123,29 @@ def test_chat_sets_give_their_trainers_columns_and_no_empty_split():
     assert "DPOTrainer" in (OUT / "README.md").read_text()
 
 
+@pytest.mark.parametrize("kind", ["sft", "dpo", "kto"])
+@pytest.mark.parametrize("has_calls", [False, True])
+def test_chats_are_structs_if_all_have_one_shape_and_else_json(kind, has_calls):
+    asked, answer = chat(1)
+    if has_calls:
+        call = {"type": "function", "function": {"name": "add", "arguments": {"a": [1, "b"]}}}
+        answer = {"role": "assistant", "tool_calls": [call]}
+    args = {"enable_thinking": False}
+    row = {"prompt": [asked], "chosen": [answer], "rejected": "No.", "chat_template_kwargs": args}
+    other = {"prompt": "Hi", "chosen": "Yo", "rejected": "No."}
+    rows = [row | {"tools": [{"name": "add"}]}, other] if has_calls else [row]
+    sections = {
+        "tokenizer": {"source": "rows", "vocab_size": "auto"},
+        "chat_sets": {"mine": {"kind": kind, "sources": {"rows": 1}, "validation_fraction": 0}},
+    }
+    build({"rows": rows}, "tokenizer", "chat_sets@mine", **sections)
+    (train,) = exported("mine", messages=kind == "sft").values()
+    decode = json.loads if has_calls else dict
+    column = {"sft": "messages", "dpo": "chosen", "kto": "completion"}[kind]
+    assert (answer, args) in [(decode(one[column][-1]), decode(one["chat_template_kwargs"])) for one in train]
+    assert (f'cast_column("{column}", List(Json()))' in (OUT / "README.md").read_text()) == has_calls
+
+
 @pytest.mark.parametrize(
     "other",
     [
@@ -139,7 +178,7 @@ def test_an_export_whose_card_lists_no_files_is_judged_by_its_rows(other):
     def export_as_before():
         export(load_params(), "web", OUT)
         card = (OUT / "README.md").read_bytes().partition(b"\n<!-- file")[0]
-        (OUT / "README.md").write_bytes(folder._sealed(card))
+        (OUT / "README.md").write_bytes(run._sealed(card))
 
     export_as_before()
     export_as_before()
