@@ -20,12 +20,12 @@ artifacts:
   quality:
     path: data/quality_corpus.pt
     type: dataset
-    desc: "A token stream with this project's code and docs added"
+    desc: A token stream with this project's code and docs added
   sft: {path: data/sft, type: dataset, desc: Chats with assistant-only loss masks}
   shards:
     path: data/shards
     type: dataset
-    desc: "Token files for existing trainers, a folder for each entry"
+    desc: Token files for existing trainers, a folder for each entry
 
 plots:
   - Token coverage of the corpora:
@@ -51,44 +51,44 @@ stages:
       - metrics/demo_info.json: {cache: false}
 
   fetch:
-    foreach: "${sources.hub}"
+    foreach: ${sources.hub}
     do:
       cmd: python -m stages.fetch ${key}
       deps: [stages/fetch.py, data/checked]
       params: ["sources.hub.${key}", {corpusmill/project/revisions.yaml: [fetch]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
-        - "metrics/fetch_${key}_info.json": {cache: false}
+        - metrics/fetch_${key}_info.json: {cache: false}
 
   ingest:
-    foreach: "${sources.local}"
+    foreach: ${sources.local}
     do:
       cmd: python -m stages.ingest ${key}
       deps: [stages/ingest.py, data/checked, "${item.path}", data/cards/ignored.txt]
       params: ["sources.local.${key}", {corpusmill/project/revisions.yaml: [ingest]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
-        - "metrics/ingest_${key}_info.json": {cache: false}
+        - metrics/ingest_${key}_info.json: {cache: false}
 
   curate:
-    foreach: "${sources.curated}"
+    foreach: ${sources.curated}
     do:
       cmd: python -m stages.curate ${key}
       deps: [stages/curate.py, data/checked, "data/raw/${item.source}"]
       params: ["sources.curated.${key}", {corpusmill/project/revisions.yaml: [curate]}]
       outs: ["data/raw/${key}", "data/cards/sources/${key}.json"]
       metrics:
-        - "metrics/curate_${key}_info.json": {cache: false}
+        - metrics/curate_${key}_info.json: {cache: false}
 
   pretrained:
-    foreach: "${pretrained}"
+    foreach: ${pretrained}
     do:
       cmd: python -m stages.pretrained ${key}
       deps: [stages/pretrained.py, data/checked]
       params: ["pretrained.${key}", {corpusmill/project/revisions.yaml: [pretrained]}]
       outs: ["data/pretrained/${key}"]
       metrics:
-        - "metrics/pretrained_${key}_info.json": {cache: false}
+        - metrics/pretrained_${key}_info.json: {cache: false}
 
   tokenizer:
     cmd: python -m stages.tokenizer --pretrained.gpt2
@@ -112,17 +112,25 @@ stages:
       train: {deps: ["${corpus.test_split}"], keys: [holdout.train_rows]}
     do:
       cmd: python -m stages.holdout ${key}
-      deps: [stages/holdout.py, data/checked, "data/raw/${windows.source}", "${windows.tokenizer}",
-             "${item.deps[0]}"]
+      deps:
+        - stages/holdout.py
+        - data/checked
+        - data/raw/${windows.source}
+        - ${windows.tokenizer}
+        - ${item.deps[0]}
       params: [windows, "${item.keys[0]}", {corpusmill/project/revisions.yaml: [holdout]}]
       outs: ["data/${key}_tokens.npz", "data/origins/${key}_tokens.parquet"]
       metrics:
-        - "metrics/holdout_${key}_info.json": {cache: false}
+        - metrics/holdout_${key}_info.json: {cache: false}
 
   corpus:
     cmd: python -m stages.corpus --holdout
-    deps: [stages/corpus.py, "${corpus.test_split}", "data/raw/${windows.source}", "${windows.tokenizer}",
-           data/train_tokens.npz]
+    deps:
+      - stages/corpus.py
+      - ${corpus.test_split}
+      - data/raw/${windows.source}
+      - ${windows.tokenizer}
+      - data/train_tokens.npz
     params: [windows, corpus, {corpusmill/project/revisions.yaml: [corpus]}]
     outs: [data/corpus_300k.npz, data/origins/corpus_300k.parquet]
     metrics:
@@ -130,8 +138,12 @@ stages:
 
   communication:
     cmd: python -m stages.communication ${communication.sources}
-    deps: [stages/communication.py, data/checked, "${communication.tokenizer}", data/raw/chats,
-           data/raw/speeches]
+    deps:
+      - stages/communication.py
+      - data/checked
+      - ${communication.tokenizer}
+      - data/raw/chats
+      - data/raw/speeches
     params: [communication, {corpusmill/project/revisions.yaml: [communication]}]
     outs: [data/communication_corpus.pt, data/origins/communication_corpus.parquet]
     metrics:
@@ -139,9 +151,15 @@ stages:
 
   quality:
     cmd: python -m stages.quality ${quality.sources} --communication
-    deps: [stages/quality.py, "${quality.tokenizer}", "${quality.base}",
-           data/origins/communication_corpus.parquet, data/raw/docs, data/raw/package, data/raw/readme,
-           data/raw/scripts]
+    deps:
+      - stages/quality.py
+      - ${quality.tokenizer}
+      - ${quality.base}
+      - data/origins/communication_corpus.parquet
+      - data/raw/docs
+      - data/raw/package
+      - data/raw/readme
+      - data/raw/scripts
     params: [quality, {corpusmill/project/revisions.yaml: [quality]}]
     outs: [data/quality_corpus.pt, data/origins/quality_corpus.parquet]
     metrics:
@@ -156,39 +174,68 @@ stages:
       - metrics/sft_info.json: {cache: false}
 
   shards:
-    foreach: "${shards}"
+    foreach: ${shards}
     do:
       cmd: python -m stages.shards ${key}
       deps: [stages/shards.py, data/checked, "data/raw/${item.source}", "${item.tokenizer}"]
       params: ["shards.${key}", {corpusmill/project/revisions.yaml: [shards]}]
       outs: ["data/shards/${key}", "data/origins/shards/${key}.parquet"]
       metrics:
-        - "metrics/shards_${key}_info.json": {cache: false}
+        - metrics/shards_${key}_info.json: {cache: false}
 
   probe:
-    foreach: "${probe}"
+    foreach: ${probe}
     do:
       cmd: python -m stages.probe ${key}
-      deps: [stages/probe.py, data/checked, "${item.artifact}", "${item.tokenizer}",
-             "data/raw/${item.source}"]
+      deps:
+        - stages/probe.py
+        - data/checked
+        - ${item.artifact}
+        - ${item.tokenizer}
+        - data/raw/${item.source}
       params: ["probe.${key}", {corpusmill/project/revisions.yaml: [probe]}]
       metrics:
-        - "metrics/probe_${key}_info.json": {cache: false}
+        - metrics/probe_${key}_info.json: {cache: false}
       plots:
-        - "metrics/probe_${key}_loss.csv": {cache: false, x: tokens, y: training_bits_per_byte}
+        - metrics/probe_${key}_loss.csv: {cache: false, x: tokens, y: training_bits_per_byte}
 
   report:
     cmd: python -m stages.report --pretrained --tokenizer --holdout --corpus --communication --quality --sft --shards
-    deps: [stages/report.py, data/cards/sources, data/origins, data/pretrained/gpt2, data/tokenizer,
-           metrics/tokenizer_info.json, "${windows.tokenizer}", data/test_tokens.npz,
-           metrics/holdout_test_info.json, "${corpus.test_split}", data/train_tokens.npz,
-           metrics/holdout_train_info.json, data/corpus_300k.npz, metrics/corpus_info.json,
-           "${communication.tokenizer}", data/communication_corpus.pt, metrics/communication_info.json,
-           "${quality.tokenizer}", data/quality_corpus.pt, metrics/quality_info.json, "${sft.tokenizer}",
-           data/sft, metrics/sft_info.json]
-    params: [pretrained, tokenizer.source, windows, corpus.test_split, communication.tokenizer,
-             quality.tokenizer, quality.base, sft.tokenizer, shards,
-             {corpusmill/project/revisions.yaml: [report]}]
+    deps:
+      - stages/report.py
+      - data/cards/sources
+      - data/origins
+      - data/pretrained/gpt2
+      - data/tokenizer
+      - metrics/tokenizer_info.json
+      - ${windows.tokenizer}
+      - data/test_tokens.npz
+      - metrics/holdout_test_info.json
+      - ${corpus.test_split}
+      - data/train_tokens.npz
+      - metrics/holdout_train_info.json
+      - data/corpus_300k.npz
+      - metrics/corpus_info.json
+      - ${communication.tokenizer}
+      - data/communication_corpus.pt
+      - metrics/communication_info.json
+      - ${quality.tokenizer}
+      - data/quality_corpus.pt
+      - metrics/quality_info.json
+      - ${sft.tokenizer}
+      - data/sft
+      - metrics/sft_info.json
+    params:
+      - pretrained
+      - tokenizer.source
+      - windows
+      - corpus.test_split
+      - communication.tokenizer
+      - quality.tokenizer
+      - quality.base
+      - sft.tokenizer
+      - shards
+      - corpusmill/project/revisions.yaml: [report]
     outs: [data/report.html]
     metrics:
       - metrics/report_info.json: {cache: false}

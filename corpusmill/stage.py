@@ -18,9 +18,10 @@ from typing import Any, TypeVar
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, explain_failed_imports, run_for_user
-from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json, write_receipts
+from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import revisions
+from corpusmill.project.guard import write_receipts
 from corpusmill.project.metrics import counts_only
 from corpusmill.settings.params import kinds
 from corpusmill.settings.params import load_params as load_params

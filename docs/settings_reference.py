@@ -1,4 +1,4 @@
-"""Run this module to write the tables of docs/reference/settings.md from the models.
+"""Write the tables of docs/reference/settings.md from the models.
 
 A setting's meaning is the string under its field. Only this module reads those strings, from the source.
 pydantic's `use_attribute_docstrings` would parse the source at the start of every stage.
@@ -19,7 +19,7 @@ from pydantic.fields import FieldInfo
 
 from corpusmill.settings.base import LARGEST, Location, Name
 from corpusmill.settings.messages import model_in
-from corpusmill.settings.params import Params, Sources
+from corpusmill.settings.params import Params, Sources, kinds
 
 PAGE = Path("docs/reference/settings.md")
 MARK = "<!-- `python -m docs.settings_reference` writes the rest of this page. -->\n"
@@ -34,11 +34,27 @@ ENVIRONMENT = {
     "NO_COLOR": "Turns off the colours of the commands.",
 }
 
+# The page leads with what the recipes use, and ends with the sections of the five original artifacts.
+# Settings that several sections share are described under the first of them.
+_FIRST = (
+    "sources.local",
+    "sources.hub",
+    "sources.curated",
+    "sources.mixed",
+    "held_out",
+    "pretrained",
+    "shards",
+    "sft",
+    "chat_sets",
+)
+_LAST = ("tokenizer", "vocab_bundle", "windows", "holdout", "corpus", "communication", "quality")
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "text", NoneType: "`null`"}
 _BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
 class Row(NamedTuple):
+    """One line of a section's table."""
+
     setting: str
     type: str
     default: str
@@ -46,21 +62,16 @@ class Row(NamedTuple):
 
 
 def updated(page: str) -> str:
-    """The page, with everything below its mark written anew."""
+    """Return the page, with everything below its mark written anew."""
     return page.partition(MARK)[0] + MARK + "\n" + "\n\n".join(_blocks()) + "\n"
 
 
 def _blocks() -> Iterator[str]:
     first_seen: dict[tuple[type, str], str] = {}  # the heading under which each field was described
-    # Local sources come first, so that the settings that both kinds of input share are listed there.
-    kinds = sorted(Sources.model_fields, key=lambda name: name != "local")
-    sections: list[tuple[type[BaseModel], str]] = [(Sources, name) for name in kinds]
-    sections += [(Params, name) for name in Params.model_fields]
-    for parent, section in sections:
+    for key in sorted(kinds(), key=_place):
+        prefix, _, section = key.rpartition(".")
+        parent: type[BaseModel] = Sources if prefix else Params
         annotation = parent.model_fields[section].annotation
-        if annotation is Sources:
-            continue
-        key = f"sources.{section}" if parent is Sources else section
         heading = f"`{key}.NAME`" if get_origin(annotation) is dict else f"`{key}`"
         yield f"## {heading}"
         yield _meaning(parent, section)
@@ -78,8 +89,15 @@ def _blocks() -> Iterator[str]:
     yield _table(("variable", "meaning"), ((f"`{name}`", text) for name, text in ENVIRONMENT.items()))
 
 
+def _place(section: str) -> int:
+    """Return where a section goes on the page. The others keep the order of the models."""
+    if section in _FIRST:
+        return _FIRST.index(section)
+    return len(_FIRST) + (_LAST.index(section) + 1 if section in _LAST else 0)
+
+
 def _names(model: type[BaseModel]) -> list[str]:
-    """A model's own fields before those that it inherits, and the required ones first."""
+    """List a model's own fields before those that it inherits, and the required ones first."""
     fields = model.model_fields
     return sorted(fields, key=lambda name: (_owner(model, name) is not model, not fields[name].is_required()))
 
@@ -105,7 +123,7 @@ def _value(value: Any) -> str:
 
 
 def _type(annotation: Any, constraints: Iterable[Any] = ()) -> str:
-    """Such as "integer ≥ 1, ≤ 64" or "[name, …]"."""
+    """Describe a type, such as "integer ≥ 1, ≤ 64" or "[name, …]"."""
     origin, arguments = get_origin(annotation), get_args(annotation)
     if origin is Annotated:
         return _type(arguments[0], [*arguments[1:], *constraints])
@@ -147,7 +165,7 @@ def _meaning(model: type[BaseModel], name: str) -> str:
 
 @cache
 def descriptions(model: type) -> dict[str, str]:
-    """The string under each field that the class itself declares."""
+    """Return the string under each field that the class itself declares."""
     [definition] = ast.parse(inspect.getsource(model)).body
     assert isinstance(definition, ast.ClassDef)
     found = {}

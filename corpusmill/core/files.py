@@ -1,7 +1,6 @@
 """Write files atomically, so that a reader sees the old output or the whole new one, and read them back."""
 
 import errno
-import hashlib
 import json
 import os
 import shutil
@@ -14,7 +13,6 @@ from corpusmill.core.errors import CorpusmillError
 
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _LEAST_ROOM = 1 << 16  # with fewer bytes free, a failed write is put down to a full disk
-_RECEIPTS = Path(".dvc/tmp/corpusmill-written")
 
 _unfinished_paths: set[Path] = set()
 
@@ -133,30 +131,3 @@ def check_version(path: Path, found: object, supported: int) -> None:
             f"{path.as_posix()} has format version {found}, and this corpusmill reads up to {supported}. "
             "Upgrade corpusmill, or rebuild it with `dvc repro`."
         )
-
-
-def write_receipts(finished: Path, path: Path) -> None:
-    """Note the size and date of each file that `path` gets, as DVC misses a stage that is run by hand."""
-    if any(part.endswith(".unfinished") for part in path.parts):
-        return
-    with suppress(OSError):  # The build matters more than its receipts.
-        _RECEIPTS.mkdir(parents=True, exist_ok=True)
-        for file in finished.rglob("*") if finished.is_dir() else [finished]:
-            _receipt_path(path / file.relative_to(finished)).write_bytes(_size_and_date(file))
-
-
-def has_receipt(file: Path) -> bool:
-    """Tell whether a file is still as a stage left it."""
-    try:
-        return _receipt_path(file).read_bytes() == _size_and_date(file)
-    except OSError:
-        return False
-
-
-def _receipt_path(file: Path) -> Path:
-    return _RECEIPTS / hashlib.sha256(os.fsencode(os.path.relpath(file))).hexdigest()[:32]
-
-
-def _size_and_date(file: Path) -> bytes:
-    status = file.stat()
-    return f"{status.st_size} {status.st_mtime_ns}".encode()

@@ -1,4 +1,4 @@
-"""Where a project keeps things, from its root. dvc.yaml names the same paths."""
+"""Name the places where a project keeps things, from its root."""
 
 from pathlib import Path
 
@@ -33,19 +33,22 @@ COVERAGE = METRICS / "token_coverage.csv"
 
 
 def snapshot_path(source: str) -> Path:
+    """Return the folder of a source's documents."""
     return DATA / "raw" / source
 
 
 def pretrained_path(name: str) -> Path:
+    """Return the folder of a published tokenizer."""
     return DATA / "pretrained" / name
 
 
 def shards_path(name: str) -> Path:
+    """Return the folder of a set of shards."""
     return DATA / "shards" / name
 
 
 def origins_path(artifact: Path) -> Path:
-    """data/corpus_300k.npz -> data/origins/corpus_300k.parquet"""
+    """Return the file of an artifact's origins: data/corpus_300k.npz -> data/origins/corpus_300k.parquet."""
     return ORIGINS / artifact.relative_to(DATA).with_suffix(".parquet")
 
 
@@ -55,10 +58,10 @@ def card_path(source: str) -> Path:
 
 
 def metrics_path(stage: str, name: str | None = None) -> Path:
-    """("ingest", "chats") -> metrics/ingest_chats_info.json"""
+    """Return a stage's metrics file: ("ingest", "chats") -> metrics/ingest_chats_info.json."""
     return METRICS / (f"{stage}_{name}_info.json" if name else f"{stage}_info.json")
 
 
 def portable(path: Path) -> str:
-    """A path as outputs may record it: an absolute one would tie them to this machine."""
+    """Return a path as outputs may record it, since an absolute one would tie them to this machine."""
     return path.name if path.is_absolute() else path.as_posix()

@@ -19,8 +19,7 @@ from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import read_json
 from corpusmill.project import conflicts, revisions
 from corpusmill.project.checks import refuse_foreign_files, refuse_missing_paths
-from corpusmill.project.dvc_yaml import is_our_stage, read_pipeline, stages_in
-from corpusmill.project.lock import outputs_of_user
+from corpusmill.project.dvc_yaml import is_our_stage, outputs_of_user, read_pipeline, stages_in
 from corpusmill.project.stanzas import output_paths, stage_names
 from corpusmill.project.sync import refuse_unsynced, sync
 from corpusmill.settings.params import Output, Params, load_params, names_meant, suggestion

@@ -1,161 +1,34 @@
-"""Find all that can be known to be wrong before a build starts."""
+"""Find all that can be known to be wrong before a build starts, while DVC has deleted nothing.
+
+These checks only glance at a file. The stage that reads it checks its content.
+"""
 
 import os
 import re
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
 from os.path import normpath
 from pathlib import Path
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.dvc_yaml import body_of, read_pipeline, stages_in
-from corpusmill.project.lock import foreign_files, outputs_of_user
-from corpusmill.project.stanzas import output_paths
+from corpusmill.project.dvc_yaml import body_of, outputs_of_user, read_pipeline, stages_in
+from corpusmill.project.guard import foreign_files
+from corpusmill.project.stanzas import artifacts, output_paths
 from corpusmill.settings.base import Input, Role
 from corpusmill.settings.messages import refuse
-from corpusmill.settings.params import Params
+from corpusmill.settings.params import Params, kinds
 from corpusmill.tokens.definitions import ACCEPTED, find_definition
 
-# MERGED Check that each path in params.yaml is one that the pipeline builds, or a file of the right kind.
-#
-# This only glances at a file. The stage that reads it checks its content.
-
 _PRETRAINED = layout.pretrained_path("any").parent
-_DEMO = (layout.DEMO, layout.DEMO_SPEECHES, layout.DEMO_CHATS)
-# The section that builds each of these, for a setting that names one in a project without it.
-_SECTIONS = {
-    layout.TOKENIZER: "tokenizer",
-    layout.VOCAB_BUNDLE: "vocab_bundle",
-    layout.TEST_SPLIT: "holdout",
-    layout.TRAIN_SPLIT: "holdout",
-    layout.CORPUS: "corpus",
-    layout.COMMUNICATION: "communication",
-    layout.QUALITY: "quality",
-    layout.SFT: "sft",
-}
-
-
-def missing_paths(params: Params, made_by_user: Sequence[Path] = ()) -> Iterator[str]:
-    """`made_by_user` are the outputs of the user's own stages, which need not be there yet."""
-    outputs = params.outputs()
-    tokenizers = [output.path for output in outputs if output.reader in ("tokenizer", "bundle")]
-    in_tokenizers = [layout.VOCAB_BUNDLE / "vocab.json"] * bool(params.vocab_bundle)
-    in_tokenizers += [folder / "tokenizer.json" for folder in tokenizers]
-    artifacts = [each.path for each in outputs if each.reader in ("windows", "stream", "sft", "shards")]
-    seq_len = params.windows.seq_len if params.windows else 0
-    roles: dict[Role, tuple[Sequence[Path], Sequence[Path], Callable[[Path], str | None]]] = {
-        "tokenizer": (tokenizers, in_tokenizers, _as_tokenizer),
-        "file": ([], _DEMO, lambda path: None),
-        "split": ([layout.TEST_SPLIT] * bool(params.holdout), [], partial(_as_split, seq_len)),
-        "stream": ([layout.COMMUNICATION] * bool(params.communication), [], _as_stream),
-        "artifact": (
-            artifacts,
-            [*tokenizers, *(each.origins for each in outputs if each.origins)],
-            lambda path: None,
-        ),
-    }
-    for each in params.inputs():
-        is_published_model = each.path.suffix == ".model" and each.path.parent.parent == _PRETRAINED
-        if each.role == "source" or (is_published_model and each.path.parent in tokenizers):
-            continue
-        if not any(each.path.is_relative_to(made) or made.is_relative_to(each.path) for made in made_by_user):
-            yield from _unbuilt(params, each) or _check(each.key, each.value, *roles[each.role])
-
-
-def _unbuilt(params: Params, named: Input) -> list[str]:
-    """DVC leaves a removed section's output on disk, and a fresh clone would not have it."""
-    return [
-        f"{named.key} is {named.value}, but there is no `{section}` section to build that. "
-        "Add the section, or name another path."
-        for path, section in _SECTIONS.items()
-        if named.path.is_relative_to(path) and not getattr(params, section) and not _is_tracked(path)
-    ]
-
-
-def _check(
-    key: str,
-    value: str,
-    suggested: Sequence[Path],
-    also_built: Sequence[Path],
-    fault_of: Callable[[Path], str | None],
-) -> Iterator[str]:
-    path, built = Path(value), [*suggested, *also_built]
-    if path in built:
-        return
-    choices = "".join(f", or {choice.as_posix()}" for choice in suggested)
-    # The stages know what the pipeline builds by its plain path.
-    if same := [choice for choice in built if _plain(choice) == _plain(path)]:
-        yield f"{key} is {value}, which this project builds. Write it as {same[0].as_posix()}."
-    elif path.exists():
-        if fault := fault_of(path):
-            yield f"{key} is {value}, which {fault}{choices}."
-    elif not _is_tracked(path):
-        yield f"{key} is {value}, which does not exist. Give a path from the project's root{choices}."
-
-
-def _plain(path: Path) -> str:
-    """Not `resolve`: DVC may link equal files, which are still separate paths."""
-    return normpath(path.absolute())
-
-
-def _is_tracked(path: Path) -> bool:
-    """Whether DVC fetches the path when asked to."""
-    return any(Path(f"{part}.dvc").is_file() for part in (path, *path.parents[:-1]))
-
-
-def _as_tokenizer(path: Path) -> str | None:
-    if path.is_relative_to(_PRETRAINED) and not _is_tracked(path):
-        # DVC leaves a removed entry's folder on disk, and a fresh clone would not have it.
-        return "no entry of `pretrained` builds. Add the entry, or name a tokenizer outside data/"
-    if found := find_definition(path):
-        file, kind = found
-        if kind == "sentencepiece" or _start(file).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
-            return None
-    return f"is not a tokenizer. Name {ACCEPTED}"
-
-
-def _as_split(seq_len: int, path: Path) -> str | None:
-    from numpy.lib import format
-
-    try:
-        with zipfile.ZipFile(path) as archive, archive.open("tokens.npy") as member:
-            is_first_version = format.read_magic(member) == (1, 0)
-            header = format.read_array_header_1_0 if is_first_version else format.read_array_header_2_0
-            shape, _, dtype = header(member)
-    except Exception:  # zipfile, zlib and NumPy each have their own
-        return "is not an .npz file with an array `tokens`. Name one saved by np.savez(file, tokens=array)"
-    if dtype.kind not in "iu" or shape[1:] != (seq_len,):
-        return (
-            f"holds {dtype} of shape {shape}, and windows.seq_len is {seq_len}. "
-            f"Name a file with integers of shape (rows, {seq_len})"
-        )
-    return None
-
-
-def _as_stream(path: Path) -> str | None:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            fits = any(name.endswith("/data.pkl") for name in archive.namelist())
-    except (zipfile.BadZipFile, OSError):
-        fits = path.is_file() and _start(path).startswith(b"\x80")  # torch's older format
-    return None if fits else "is not a .pt file. Name a tensor of token ids saved by torch.save"
-
-
-def _start(path: Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(1024)
-
-
-# MERGED All that can be known to be wrong before a build starts.
-
 _MOST_NAMED = 20
+_GLANCE_BYTES = 1024
 
 
 def refuse_missing_paths(params: Params) -> None:
+    """Stop unless each path in params.yaml is one that a stage builds, or a file of the right kind."""
     problems = list(missing_paths(params))
-    if problems and layout.PIPELINE.exists():
+    if problems and layout.PIPELINE.exists():  # Asking DVC about the user's stages is slow.
         problems = list(missing_paths(params, outputs_of_user()))
     refuse(problems)
 
@@ -204,14 +77,8 @@ def remove_stale_records(params: Params) -> None:
         file.unlink()
 
 
-def _stale_records(params: Params) -> list[Path]:
-    cards = [file for file in layout.CARDS.glob("*.*") if file.stem not in params.sources.names()]
-    origins = {output.origins for output in params.outputs()}
-    return cards + [file for file in layout.ORIGINS.rglob("*.parquet") if file not in origins]
-
-
 def ignore_rules(params: Params) -> bytes:
-    """The lines of .gitignore that could decide on a source's file.
+    """Return the lines of .gitignore that could decide on a source's file.
 
     DVC adds a line for each output of the user's, which must not make every source be read again.
     """
@@ -223,3 +90,130 @@ def ignore_rules(params: Params) -> bytes:
     return b"".join(
         line + b"\n" for line, name in zip(lines, anchored, strict=True) if not name or name[1] in folders
     )
+
+
+def missing_paths(params: Params, made_by_user: Sequence[Path] = ()) -> Iterator[str]:
+    """Yield a sentence for each bad path. The outputs of the user's own stages need not be there yet."""
+    for each in params.inputs():
+        is_users = any(
+            each.path.is_relative_to(made) or made.is_relative_to(each.path) for made in made_by_user
+        )
+        if each.role != "source" and not is_users and (fault := _fault_of(each, params)):
+            yield f"{each.key} is {each.value}, {fault}"
+
+
+def _fault_of(named: Input, params: Params) -> str | None:
+    """Say what is wrong with a path, and how to mend it."""
+    path = named.path
+    suggested, also_built = _built_paths(named.role, params)
+    is_published_model = path.suffix == ".model" and path.parent.parent == _PRETRAINED
+    if path in (*suggested, *also_built) or (is_published_model and path.parent in suggested):
+        return None
+    # DVC leaves a removed section's output on disk, and a fresh clone would not have it.
+    if (section := _absent_maker(path, params)) and not _is_tracked(path):
+        return f"but there is no `{section}` section to build that. Add the section, or name another path."
+    # The stages know what the pipeline builds by its plain path. Links don't count, as DVC links equal files.
+    for built in (*suggested, *also_built):
+        if normpath(built.absolute()) == normpath(path.absolute()):
+            return f"which this project builds. Write it as {built.as_posix()}."
+    choices = "".join(f", or {choice.as_posix()}" for choice in suggested)
+    if path.exists():
+        fault = _content_fault(named, params)
+        return f"which {fault}{choices}." if fault else None
+    return (
+        None if _is_tracked(path) else f"which does not exist. Give a path from the project's root{choices}."
+    )
+
+
+def _built_paths(role: Role, params: Params) -> tuple[list[Path], list[Path]]:
+    """Return the paths that the project builds for a role: those worth suggesting, and the others."""
+    outputs = params.outputs()
+    tokenizers = [each.path for each in outputs if each.reader in ("tokenizer", "bundle")]
+    match role:
+        case "tokenizer":
+            files = [folder / "tokenizer.json" for folder in tokenizers]
+            return tokenizers, files + [
+                each.path / "vocab.json" for each in outputs if each.reader == "bundle"
+            ]
+        case "split":
+            return [each.path for each in outputs if each.path == layout.TEST_SPLIT], []
+        case "stream":
+            return [each.path for each in outputs if each.path == layout.COMMUNICATION], []
+        case "artifact":
+            tokens = [each.path for each in outputs if each.reader in ("windows", "stream", "sft", "shards")]
+            return tokens, tokenizers + [each.origins for each in outputs if each.origins]
+    return [], [layout.DEMO, layout.DEMO_SPEECHES, layout.DEMO_CHATS]
+
+
+def _absent_maker(path: Path, params: Params) -> str | None:
+    """Return the section that would build a path, if params.yaml leaves it out."""
+    absent = {section: kind for section, kind in kinds().items() if getattr(params, section, {}) is None}
+    for section, kind in absent.items():
+        if any(path.is_relative_to(artifact["path"]) for artifact in artifacts([kind]).values()):
+            return section
+    return None
+
+
+def _is_tracked(path: Path) -> bool:
+    """Tell whether DVC fetches the path when asked to."""
+    return any(Path(f"{part}.dvc").is_file() for part in (path, *path.parents[:-1]))
+
+
+def _content_fault(named: Input, params: Params) -> str | None:
+    match named.role:
+        case "tokenizer":
+            return _tokenizer_fault(named.path)
+        case "split" if params.windows:
+            return _split_fault(named.path, params.windows.seq_len)
+        case "stream":
+            return _stream_fault(named.path)
+    return None
+
+
+def _tokenizer_fault(path: Path) -> str | None:
+    if path.is_relative_to(_PRETRAINED) and not _is_tracked(path):
+        # DVC leaves a removed entry's folder on disk, and a fresh clone would not have it.
+        return "no entry of `pretrained` builds. Add the entry, or name a tokenizer outside data/"
+    if found := find_definition(path):
+        file, kind = found
+        if kind == "sentencepiece" or _start(file).lstrip(b"\xef\xbb\xbf \t\r\n").startswith(b"{"):
+            return None
+    return f"is not a tokenizer. Name {ACCEPTED}"
+
+
+def _split_fault(path: Path, seq_len: int) -> str | None:
+    from numpy.lib import format
+
+    try:
+        with zipfile.ZipFile(path) as archive, archive.open("tokens.npy") as member:
+            is_first_version = format.read_magic(member) == (1, 0)
+            header = format.read_array_header_1_0 if is_first_version else format.read_array_header_2_0
+            shape, _, dtype = header(member)
+    except Exception:  # zipfile, zlib and NumPy each raise errors of their own.
+        return "is not an .npz file with an array `tokens`. Name one saved by np.savez(file, tokens=array)"
+    if dtype.kind not in "iu" or shape[1:] != (seq_len,):
+        return (
+            f"holds {dtype} of shape {shape}, and windows.seq_len is {seq_len}. "
+            f"Name a file with integers of shape (rows, {seq_len})"
+        )
+    return None
+
+
+def _stream_fault(path: Path) -> str | None:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            fits = any(name.endswith("/data.pkl") for name in archive.namelist())
+    except (zipfile.BadZipFile, OSError):
+        fits = path.is_file() and _start(path).startswith(b"\x80")  # torch's older format is a pickle.
+    return None if fits else "is not a .pt file. Name a tensor of token ids saved by torch.save"
+
+
+def _start(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_GLANCE_BYTES)
+
+
+def _stale_records(params: Params) -> list[Path]:
+    cards = [file for file in layout.CARDS.glob("*.*") if file.stem not in params.sources.names()]
+    origins = {output.origins for output in params.outputs()}
+    return cards + [file for file in layout.ORIGINS.rglob("*.parquet") if file not in origins]

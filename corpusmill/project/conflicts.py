@@ -24,9 +24,9 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import write_bytes
 from corpusmill.hub import cache
 from corpusmill.project import revisions
-from corpusmill.project.dvc_yaml import synced
+from corpusmill.project.dvc_yaml import dvc_index, synced
 from corpusmill.project.editing import comments_in
-from corpusmill.project.lock import dvc_index, lock_bytes, parse_lock
+from corpusmill.project.lock import lock_bytes, locked_stages, parse_lock
 from corpusmill.project.stanzas import pipeline
 from corpusmill.settings.params import Params, load_params
 
@@ -150,8 +150,8 @@ def _merged_pipeline(params: Params) -> bytes:
     with suppress(YAMLError, CorpusmillError, UnicodeError):
         wanted = pipeline(params)
         sides = [synced(side.decode("utf-8-sig"), wanted) for side in _marked_sides(layout.PIPELINE)]
-        comments = {comment for side in sides for comment in comments_in(side)}
-        complete = [side for side in sides if comments <= set(comments_in(side))]
+        comments = {comment for side in sides for _, comment in comments_in(side)}
+        complete = [side for side in sides if comments <= {comment for _, comment in comments_in(side)}]
         if complete and _load(sides[0]) == _load(sides[1]):
             return complete[0].encode()
     raise _left_to_user(
@@ -190,8 +190,8 @@ def _merged_lock(params: Params) -> _Entries:
     ours, theirs = (_unmerged_version(layout.LOCK, number) for number in (_OURS, _THEIRS))
     if ours is None or theirs is None:
         return _lock_from_markers()
-    base = _entries(_unmerged_version(layout.LOCK, _BASE) or b"")
-    sides = [(_entries(content), parse_lock(content)) for content in (ours, theirs)]
+    base = locked_stages(_unmerged_version(layout.LOCK, _BASE) or b"")
+    sides = [(locked_stages(content), parse_lock(content)) for content in (ours, theirs)]
 
     def candidates(stage: str) -> Iterator[tuple[Any, Any]]:
         return ((entries[stage], runs[stage]) for entries, runs in sides if stage in entries)
@@ -225,18 +225,13 @@ def _lock_from_markers() -> _Entries:
     An entry that holds a conflict may also hold lines that git took from each branch. It loses its command,
     which makes DVC look for a run that really happened, or else run the stage.
     """
-    ours, theirs = map(_entries, _marked_sides(layout.LOCK))
+    ours, theirs = map(locked_stages, _marked_sides(layout.LOCK))
     doubtful = {
         stage: {**entry, "cmd": "unmerged"}
         for stage, entry in ours.items()
         if theirs.get(stage, entry) != entry
     }
     return ours | theirs | doubtful
-
-
-def _entries(lock: bytes) -> _Entries:
-    parse_lock(lock)  # it explains what is wrong with a damaged one
-    return dict((YAML().load(lock) or {}).get("stages", {}))
 
 
 def _version_with_hash(path: Path, md5: str) -> bytes | None:

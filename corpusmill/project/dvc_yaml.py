@@ -1,79 +1,81 @@
-"""dvc.yaml as text: put our items into it, and leave the user's stages and every comment as they are."""
+"""Read dvc.yaml, tell our stanzas from the user's, and write ours while keeping the rest."""
 
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
+from ruamel.yaml.comments import CommentedMap, CommentedSeq
 from ruamel.yaml.error import YAMLError
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import revisions
-from corpusmill.project.editing import comments_in, compose, inline, load
-from corpusmill.project.stanzas import COVERAGE_PLOT, artifacts
+from corpusmill.project.editing import KeyPath, edit_yaml, flow, inline, load
+from corpusmill.project.stanzas import COVERAGE_PLOT, Stanza, artifacts
 from corpusmill.settings.params import kinds
 
-Blocks = Mapping[str, Mapping[str, Any]]
+Blocks = Mapping[str, Mapping[str, Any]]  # the items of each top-level block, by name
+IsOurs = Callable[[str, Any], bool]  # a test of an item's name and value
 
 HEADING = """\
 # The pipeline, top to bottom. `corpusmill sync` writes its stanzas from params.yaml, and keeps your own
 # stages and comments. Run it when `check` asks you to, or when DVC can't find a key that you have removed.
 """
-
 # Projects of earlier releases run these, and `sync` clears their stanzas and outputs away.
 RETIRED_SCRIPTS = ("stamp", "curate_references")
 
-_LISTS = ("vars", "plots")  # the other blocks are mappings
-_USERS_KEYS = ("desc", "meta", "frozen")  # in a stanza of ours
+_BLOCKS = {"vars": list, "artifacts": dict, "plots": list, "stages": dict}
+_USERS_KEYS = ("desc", "meta", "frozen")  # The user may set these in a stanza of ours.
 _WIDTH = 110
 
 
-@dataclass(frozen=True)
-class Item:
-    name: str
-    value: Any
-    above: str  # the comments and blank lines before it
-    text: str
-
-
 def read_pipeline() -> str:
+    """Return the text of dvc.yaml with its own line ends, or only a heading if there is no such file."""
     if not layout.PIPELINE.is_file():
         return HEADING
     try:
-        text = layout.PIPELINE.read_text("utf-8-sig")
-        blocks = load(text) or {}
-        for block in ("vars", "artifacts", "plots", "stages"):
-            if not isinstance(blocks.get(block), (list if block in _LISTS else dict) | None):
-                raise ValueError(f"`{block}` must be a {'list' if block in _LISTS else 'mapping'}.")
-        for name, stanza in stages_in(text).items():
-            if not (
-                isinstance(name, str) and isinstance(stanza, dict) and isinstance(stanza.get("do", {}), dict)
-            ):
+        text = layout.PIPELINE.read_bytes().decode()
+        document = load(text) or {}
+        for block, shape in _BLOCKS.items():
+            if not isinstance(document.get(block), shape | None):
+                raise ValueError(f"`{block}` must be a {'list' if shape is list else 'mapping'}.")
+        for name, stanza in (document.get("stages") or {}).items():
+            is_mapping = isinstance(stanza, dict) and isinstance(stanza.get("do", {}), dict)
+            if not (isinstance(name, str) and is_mapping):
                 raise ValueError(
                     f"The stage {name} must be a mapping, with a name in quotes if it is a number."
                 )
-        return text.removesuffix("\n") + "\n"
+        return text
     except (YAMLError, ValueError, AttributeError) as error:
         raise CorpusmillError(f"dvc.yaml is not valid. Fix what is named below.\n{error}") from None
 
 
-def stages_in(text: str) -> dict[str, Any]:
+def stages_in(text: str) -> dict[str, Stanza]:
+    """Return all the stanzas of a dvc.yaml, by name."""
     return dict((load(text) or {}).get("stages") or {})
 
 
-def body_of(stanza: dict[str, Any]) -> dict[str, Any]:
+def stages_of_user(text: str) -> dict[str, Stanza]:
+    """Return the stanzas that the user wrote, by name."""
+    return {name: stanza for name, stanza in stages_in(text).items() if not is_our_stage(name, stanza)}
+
+
+def body_of(stanza: Stanza) -> Stanza:
+    """Return a copy of the part of a stanza that has its command, which in a group is `do`."""
     return dict(stanza.get("do", stanza))
 
 
-def script_of(stanza: dict[str, Any]) -> str | None:
+def script_of(stanza: Stanza) -> str | None:
+    """Return the name of the script in stages/ that a stanza, or an entry of dvc.lock, runs."""
     found = re.match(r"python -m stages\.(\w+)", str(body_of(stanza).get("cmd")))
     return found[1] if found else None
 
 
-def is_our_stage(name: str, stanza: dict[str, Any]) -> bool:
-    """By its revision too, since the user's stage may have a name that a later release takes."""
+def is_our_stage(name: str, stanza: Stanza) -> bool:
+    """Tell our stanzas by their revision too, since a user's may have a name that a later release takes."""
     script = script_of(stanza)
     if script in (*layout.UNREVISED, *RETIRED_SCRIPTS):
         return name == script or (script == "stamp" and name.endswith("_stamp"))
@@ -85,14 +87,99 @@ def is_our_stage(name: str, stanza: dict[str, Any]) -> bool:
     )
 
 
-def stale_stages(text: str, wanted: Mapping[str, Any]) -> list[str]:
-    """Our stanzas that are missing, different or left over."""
+def without_users_keys(stanza: Stanza) -> Stanza:
+    """Return a stanza of ours without the keys that the user may add to it."""
+    body = {key: value for key, value in body_of(stanza).items() if key not in _USERS_KEYS}
+    return stanza | {"do": body} if "do" in stanza else body
+
+
+def stale_stages(text: str, wanted: Mapping[str, Stanza]) -> list[str]:
+    """Return the names of our stanzas that are missing, different or left over."""
     found = {name: stanza for name, stanza in stages_in(text).items() if is_our_stage(name, stanza)}
     return [name for name in {**wanted, **found} if _meaning(found.get(name)) != _meaning(wanted.get(name))]
 
 
-def _meaning(stanza: dict[str, Any] | None) -> Any:
-    """Whatever the order of its lists, which `dvc freeze` sorts."""
+def synced(text: str, wanted: Blocks, is_ours: IsOurs = is_our_stage) -> str:
+    """Return a dvc.yaml with exactly the wanted items of ours. One that has them is returned as it is."""
+    theirs = {name: stanza for name, stanza in stages_in(text).items() if not is_ours(name, stanza)}
+    if taken := sorted(theirs.keys() & wanted["stages"].keys()):
+        raise CorpusmillError(
+            f"dvc.yaml: your stage `{taken[0]}` has a name that params.yaml now needs. Rename it."
+        )
+    owners: dict[str, IsOurs] = {
+        "vars": lambda name, value: (name, value) == ("probe", {}),  # Earlier releases wrote this.
+        "artifacts": _is_our_artifact,
+        "plots": lambda name, _: name == COVERAGE_PLOT,
+        "stages": is_ours,
+    }
+    with suppress(YAMLError):
+        for block, owner in owners.items():
+            text = edit_block(text, block, wanted.get(block, {}), owner)
+        if theirs.items() <= stages_in(text).items() and not stale_stages(text, wanted["stages"]):
+            return text
+    raise CorpusmillError(
+        "dvc.yaml can't be edited safely, so it is unchanged. Move your stages aside for one sync."
+    )
+
+
+def edit_block(text: str, block: str, wanted: Mapping[str, Any], is_ours: IsOurs) -> str:
+    """Make our items in one top-level block the wanted ones, and leave the user's items there alone."""
+    found = _by_name((load(text) or {}).get(block) or {})
+    ours = {name: value for name, value in found if is_ours(name, value)}
+    written = {name: value for name, value in wanted.items() if name not in dict(found)}
+    # An artifact is written only once, since its description and labels are then the user's.
+    for name in ours.keys() & wanted.keys():
+        if block == "stages" and _meaning(ours[name]) != _meaning(wanted[name]):
+            written[name] = _with_users_keys(wanted[name], ours[name])
+        elif block == "plots" and ours[name] != wanted[name]:
+            written[name] = wanted[name]
+    gone = ours.keys() - wanted.keys()
+    if not written and not gone:
+        return text
+
+    def edit(document: Any) -> None:
+        items = document.get(block) or (CommentedSeq() if _BLOCKS[block] is list else CommentedMap())
+        items.fa.set_block_style()
+        if isinstance(items, list):
+            for index in reversed(range(len(found))):
+                if found[index][0] in {*gone, *written}:
+                    del items[index]
+            items.extend({name: _laid_out(value, name, depth=2)} for name, value in written.items())
+        else:
+            _place_items(items, list(wanted), written, gone, is_stage=block == "stages")
+        if not items:
+            del document[block]
+        elif block in document or "stages" not in document:
+            document[block] = items
+        else:
+            document.insert(list(document).index("stages"), block, items)
+
+    return edit_yaml(text, edit, _is_spaced)
+
+
+@contextmanager
+def dvc_index() -> Iterator[Any]:
+    """Yield DVC's own view of the stages, with every `foreach` and `${...}` spelled out."""
+    from dvc.exceptions import DvcException
+    from dvc.repo import Repo
+
+    try:
+        with Repo(".") as repo:
+            yield repo.index
+    except DvcException as error:
+        raise CorpusmillError(f"DVC can't read this project: {error}") from None
+
+
+def outputs_of_user() -> list[Path]:
+    """Return what the user's own stages make."""
+    if not (theirs := stages_of_user(read_pipeline())):
+        return []
+    with dvc_index() as index:
+        return [Path(str(out)) for out in index.outs if out.stage.addressing.partition("@")[0] in theirs]
+
+
+def _meaning(stanza: Stanza | None) -> Any:
+    """Return what a stanza says, whatever the order of its lists, which `dvc freeze` sorts."""
     if stanza is None:
         return None
     body = body_of(without_users_keys(stanza))
@@ -104,152 +191,56 @@ def _meaning(stanza: dict[str, Any] | None) -> Any:
     return stanza.get("foreach"), body | lists
 
 
-def synced(text: str, wanted: Blocks, is_ours: Callable[[str, Any], bool] = is_our_stage) -> str:
-    """`text` with exactly the `wanted` items of ours."""
-    theirs = {name: stanza for name, stanza in stages_in(text).items() if not is_ours(name, stanza)}
-    for name in theirs.keys() & wanted["stages"].keys():
-        raise CorpusmillError(
-            f"dvc.yaml: your stage `{name}` has a name that params.yaml now needs. Rename it."
-        )
-    owners: dict[str, Callable[[str, Any], bool]] = {
-        "vars": lambda name, value: (name, value) == ("probe", {}),
-        "artifacts": lambda name, value: (
-            isinstance(value, dict)
-            and artifacts(kinds().values()).get(name, {}).get("path") == value.get("path", "")
-        ),
-        "plots": lambda name, _: name == COVERAGE_PLOT,
-        "stages": is_ours,
-    }
-    try:
-        for block, items in wanted.items():
-            text = edit_block(text, block, items, owners[block])
-        if theirs.items() <= stages_in(text).items() and not stale_stages(text, wanted["stages"]):
-            return text
-    except YAMLError:
-        pass
-    raise CorpusmillError(
-        "dvc.yaml can't be edited safely, so it is unchanged. Remove any anchor (&name) from our stanzas "
-        "and any `...` line, or move your stages aside for one sync."
-    )
+def _is_our_artifact(name: str, value: Any) -> bool:
+    ours = artifacts(kinds().values())
+    return name in ours and isinstance(value, dict) and value.get("path") == ours[name]["path"]
 
 
-def edit_block(text: str, block: str, wanted: Mapping[str, Any], is_ours: Callable[[str, Any], bool]) -> str:
-    lines = re.findall(r".*\n", text)
-    root = compose(text)
-    key, node = next((pair for pair in (root.value if root else []) if pair[0].value == block), (None, None))
-    if key is None:
-        return edit_block(f"{text}\n{block}:\n", block, wanted, is_ours) if wanted else text
-    header = key.start_mark.line
-    later = (each.start_mark.line for each, _ in root.value if each.start_mark.line > header)
-    stop = _without_comments(lines, header + 1, min(later, default=len(lines)))
-    values = load(text)[block] or ([] if block in _LISTS else {})
-    if getattr(node, "flow_style", False):
-        if not wanted and not any(is_ours(*pair) for pair in _named(block, values)):
-            return text
-        comments = [f"{comment}\n" for comment in comments_in("".join(lines[header:stop]))]
-        spread = "".join(_render(block, name, value, "  ") for name, value in _named(block, values))
-        return edit_block(
-            "".join([*lines[:header], *comments, f"{block}:\n", spread, *lines[stop:]]),
-            block,
-            wanted,
-            is_ours,
-        )
-    found = list(_items(lines, block, node, values, header + 1, stop))
-    indent = found[0].text[: -len(found[0].text.lstrip())] if found else "  "
-    items = [
-        _updated(block, item, wanted, indent) if is_ours(item.name, item.value) else item for item in found
-    ]
-    place = 0
-    for name, value in wanted.items():
-        names = [item.name for item in items]
-        if name not in names:
-            items.insert(
-                place, Item(name, value, "\n" * (block == "stages"), _render(block, name, value, indent))
-            )
-        place = max(place, [item.name for item in items].index(name)) + 1
-    body = "".join(item.above + item.text for item in items)
-    if body and not (found and found[0].above.startswith("\n")):
-        body = body.lstrip("\n")
-    if not any(item.text for item in items):
-        return "".join([*lines[:header], body, *lines[stop:]]) if found else text
-    return "".join([*lines[: header + 1], body, *lines[stop:]])
-
-
-def _named(block: str, values: Any) -> list[tuple[str, Any]]:
-    """A list's item goes by its only key. One that has none, such as a file's name, is its own value."""
-    if block not in _LISTS:
-        return list(values.items())
+def _by_name(items: Any) -> list[tuple[str, Any]]:
+    """Pair a block's items with their names. An item of a list goes by its only key, or has no name."""
+    if isinstance(items, dict):
+        return list(items.items())
     return [
         next(iter(each.items())) if isinstance(each, dict) and len(each) == 1 else ("", each)
-        for each in values
+        for each in items
     ]
 
 
-def _items(lines: list[str], block: str, node: Any, values: Any, first: int, stop: int) -> Iterator[Item]:
-    nodes = [each if block in _LISTS else each[0] for each in node.value] if values else []
-    starts = [each.start_mark.line for each in nodes]
-    for (name, value), start, following in zip(
-        _named(block, values), starts, [*starts[1:], stop], strict=False
-    ):
-        end = _without_comments(lines, start, following)
-        yield Item(name, value, "".join(lines[first:start]), "".join(lines[start:end]))
-        first = end
-
-
-def _without_comments(lines: list[str], start: int, stop: int) -> int:
-    """Where these lines end, less the comments that lead into what follows."""
-    while stop > start and lines[stop - 1].lstrip()[:1] in ("", "#"):
-        stop -= 1
-    return stop
-
-
-def _updated(block: str, item: Item, wanted: Mapping[str, Any], indent: str) -> Item:
-    """An artifact is written once: its description and labels are then the user's."""
-    value = wanted.get(item.name)
-    is_stage = block == "stages" and value is not None
-    is_same = _meaning(value) == _meaning(item.value) if is_stage else value == item.value
-    if is_same or (block == "artifacts" and value):
-        return item
-    above = item.above + "".join(f"{indent}{comment}\n" for comment in comments_in(item.text))
-    if value is None:
-        return replace(item, above=above if above.strip() else "", text="")
-    value = _with_users_keys(value, item.value) if is_stage else value
-    return replace(item, above=above, text=_render(block, item.name, value, indent))
-
-
-def without_users_keys(stanza: dict[str, Any]) -> dict[str, Any]:
-    body = {key: value for key, value in body_of(stanza).items() if key not in _USERS_KEYS}
-    return stanza | {"do": body} if "do" in stanza else body
-
-
-def _with_users_keys(ours: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+def _with_users_keys(ours: Stanza, found: Stanza) -> Stanza:
     kept = {key: value for key, value in body_of(found).items() if key in _USERS_KEYS}
     return ours | ({"do": ours["do"] | kept} if "do" in ours else kept)
 
 
-def _render(block: str, name: str, value: Any, indent: str) -> str:
-    if block in _LISTS:
-        return f"{indent}- {_pair(name, value, indent + '  ').lstrip() if name else inline(value) + chr(10)}"
-    return _pair(name, value, indent, spread=block == "stages")
+def _place_items(
+    items: CommentedMap, order: list[str], written: Mapping[str, Any], gone: set[str], *, is_stage: bool
+) -> None:
+    """Remove and replace items of a mapping, and insert each new one after those that come before it."""
+    for name in gone:
+        del items[name]
+    place = 0
+    for name in order:
+        if name in written:
+            value = _laid_out(written[name], name, depth=1, spread=is_stage)
+            if name in items:
+                items[name] = value
+            else:
+                items.insert(place, name, value)
+        place = max(place, list(items).index(name)) + 1
 
 
-def _pair(key: str, value: Any, indent: str, *, spread: bool = False) -> str:
-    """On one line where that fits. A stanza has a line for each of its keys."""
-    head, inner = f"{indent}{inline(key)}:", indent + "  "
-    line = f"{head} {value if key == 'cmd' and load(f'_: {value}') == {'_': value} else inline(value)}\n"
-    if isinstance(value, dict) and value and (spread or key in ("do", "foreach") or len(line) > _WIDTH):
-        return head + "\n" + "".join(_pair(name, each, inner) for name, each in value.items())
-    if isinstance(value, list) and value and all(isinstance(each, dict) and len(each) == 1 for each in value):
-        return (
-            head
-            + "\n"
-            + "".join(_render(_LISTS[0], name, each, inner) for name, each in _named(_LISTS[0], value))
-        )
-    if not isinstance(value, list) or len(line) <= _WIDTH:
-        return line
-    lines = [f"{head} ["]
-    for word in map(inline, value):
-        if len(lines[-1]) + len(word) >= _WIDTH and not lines[-1].endswith("["):
-            lines.append(" " * (len(head) + 2))
-        lines[-1] += f"{word}, "
-    return "\n".join(map(str.rstrip, lines)).removesuffix(",") + "]\n"
+def _laid_out(value: Any, key: str, *, depth: int, spread: bool = False) -> Any:
+    """Style a value to stand on its key's line if it fits there, and else to have a line for each item."""
+    if not isinstance(value, dict | list):
+        return value
+    is_files = isinstance(value, list) and all(isinstance(each, dict) for each in value)  # such as metrics
+    fits = len(f"{'  ' * depth}{key}: {inline(value)}") <= _WIDTH
+    if fits and not (spread or is_files or key in ("do", "foreach")):
+        return flow(value)
+    if isinstance(value, dict):
+        return {name: _laid_out(each, name, depth=depth + 1) for name, each in value.items()}
+    return [_laid_out(each, "-", depth=depth + 1, spread=True) for each in value]
+
+
+def _is_spaced(path: KeyPath) -> bool:
+    """Tell whether a key starts a block or a stanza, which a blank line sets off."""
+    return len(path) == 1 or path[:-1] == ("stages",)

@@ -1,4 +1,4 @@
-"""`corpusmill pin`: replace each moving revision in params.yaml by the commit that it stands for now."""
+"""Run `corpusmill pin`: replace each moving revision in params.yaml by the commit that it stands for."""
 
 import argparse
 from collections.abc import Iterator
@@ -11,10 +11,12 @@ from corpusmill.settings.params import Params, load_params
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `corpusmill pin`."""
     parser.add_argument("--dry-run", action="store_true", help="print the commits, and change nothing")
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Look up the commit of each branch or tag, and write it into params.yaml."""
     from corpusmill.hub.client import hub_client, is_commit, resolve_revision
 
     params = load_params()
@@ -36,6 +38,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def _repositories(params: Params) -> Iterator[tuple[str, str, str, str]]:
+    """Yield the key, the type, the name and the revision of each repository on the Hub."""
     for name, source in params.sources.hub.items():
         yield f"sources.hub.{name}", "dataset", source.dataset, source.revision
     for name, tokenizer in params.pretrained.items():
@@ -46,7 +49,6 @@ def _warn_of_older_snapshots(params: Params, commits: dict[str, str]) -> None:
     for name, source in params.sources.hub.items():
         metrics, commit = layout.metrics_path("fetch", name), commits.get(f"sources.hub.{name}")
         built = read_json(metrics) if commit and metrics.is_file() else {}
-        if (built.get("dataset"), built.get("revision")) == (source.dataset, source.revision) and built[
-            "commit"
-        ] != commit:
+        is_same_request = (built.get("dataset"), built.get("revision")) == (source.dataset, source.revision)
+        if is_same_request and built["commit"] != commit:
             warn(f"{name} was fetched at {built['commit']}, and has moved. Pin that to keep its data.")

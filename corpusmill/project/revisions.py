@@ -20,6 +20,7 @@ from ruamel.yaml.error import YAMLError
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, extra_of, first_line, needs_extras, project_pins
 from corpusmill.core.files import check_version
+from corpusmill.project.lock import read_lock, setting_at
 from corpusmill.settings.artifacts import QualitySettings, SFTSettings, ShardSettings
 from corpusmill.settings.base import Stage
 from corpusmill.settings.evaluation import CompareSettings
@@ -264,16 +265,14 @@ def _unbuilt_stages(params: Params) -> set[tuple[str, str]]:
     Changed files are not looked at, since DVC alone can hash them quickly. Their stage checks for itself.
     """
     try:
-        runs = dict(YAML(typ="safe").load(layout.LOCK)["stages"])
-        settings = YAML(typ="safe").load(layout.PARAMS)
-    except (OSError, YAMLError, KeyError, TypeError):
+        runs, settings = read_lock(), YAML(typ="safe").load(layout.PARAMS)
+    except (OSError, YAMLError, CorpusmillError):
         runs, settings = {}, {}
 
     def is_built(entry: Entry, stage: Stage) -> bool:
-        if (run := runs.get(f"{stage.name}@{entry.name}" if entry.name else stage.name)) is None:
+        if (run := runs.get(entry.address(stage))) is None:
             return False
-        locked = run.get("params", {}).get(layout.PARAMS.name, {})
-        return all(_setting_at(settings, key) == value for key, value in locked.items())
+        return all(setting_at(settings, key) == value for key, value in run.settings.items())
 
     waiting = [(entry, stage) for entry in params.entries() for stage in entry.settings.STAGES]
     unbuilt: set[tuple[str, str]] = set()
@@ -288,9 +287,3 @@ def _unbuilt_stages(params: Params) -> set[tuple[str, str]]:
         unbuilt |= {(entry.key, stage.name) for entry, stage in found}
         changing += [output.path for entry, _ in found if (output := entry.output())]
     return unbuilt
-
-
-def _setting_at(settings: Any, key: str) -> Any:
-    for part in key.split("."):
-        settings = settings.get(part) if isinstance(settings, dict) else None
-    return settings

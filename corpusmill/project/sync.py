@@ -1,7 +1,12 @@
-"""Bring dvc.yaml, the stage scripts and the revisions in line with params.yaml."""
+"""Bring dvc.yaml, the stage scripts and the revisions in line with params.yaml.
+
+A project has copies of our scripts, which the user may edit and `upgrade` renews.
+"""
 
 import argparse
 import hashlib
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,118 +15,41 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import write_bytes
 from corpusmill.project import revisions
-from corpusmill.project.dvc_yaml import body_of, read_pipeline, script_of, stages_in, stale_stages, synced
-from corpusmill.project.lock import leftovers, lock_bytes, read_locked_stages, remove_output
-from corpusmill.project.stanzas import pipeline
+from corpusmill.project.dvc_yaml import (
+    RETIRED_SCRIPTS,
+    body_of,
+    dvc_index,
+    read_pipeline,
+    script_of,
+    stages_in,
+    stages_of_user,
+    stale_stages,
+    synced,
+)
+from corpusmill.project.editing import save
+from corpusmill.project.guard import remove_output
+from corpusmill.project.lock import lock_bytes, read_locked_stages
+from corpusmill.project.stanzas import pipeline, stage_names
 from corpusmill.settings.params import Params, load_params
 
-# MERGED A project's stage scripts: copies of ours, which the user may edit and `upgrade` renews.
-
 _PACKAGE = Path(__file__).resolve().parent.parent
-
-
-def template_root() -> Path:
-    """The folder that a wheel installs inside the package, else the checkout that holds it."""
-    installed = _PACKAGE / "template"
-    return installed if installed.is_dir() else _PACKAGE.parent
-
-
-def script_path(name: str) -> Path:
-    return layout.STAGES / f"{name}.py"
-
-
-def our_scripts(stages: Mapping[str, Any]) -> dict[str, bytes]:
-    """What these stanzas of ours run, by name."""
-    names = dict.fromkeys(["__init__", *(str(script_of(stanza)) for stanza in stages.values())])
-    return {name: (template_root() / script_path(name)).read_bytes() for name in names}
-
-
-def fingerprint(content: bytes) -> str:
-    """The same for a file that git checked out with CRLF."""
-    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:12]
-
-
-def is_edited(path: Path, ours: str | None) -> bool:
-    return path.is_file() and fingerprint(path.read_bytes()) != ours
-
-
 _IGNORED = b"/data/*\n!/data/checked\n!/data/*.dvc\n/.venv*/\n/dvc_plots/\n.*.unfinished\n__pycache__/\n"
-
-
-def is_copy_of_library(text: str) -> bool:
-    """Whether this is the dvc.yaml of a project that holds its own copy of the package."""
-    return "corpusmill/core" in body_of(stages_in(text).get("check", {})).get("deps", [])
-
-
-def sync(params: Params) -> list[str]:
-    """Write what is out of date, and return the names of the stanzas that changed."""
-    text, wanted = read_pipeline(), pipeline(params)
-    if is_copy_of_library(text):
-        raise CorpusmillError(
-            "This project holds its own copy of corpusmill. Run `corpusmill upgrade` first."
-        )
-    revisions.refuse_other_behaviour(wanted["stages"])
-    revisions.refuse_other_versions(params)
-    edited = synced(text, wanted)
-    if not revisions.holds_library():
-        _write_scripts(wanted["stages"])
-    if not layout.GITIGNORE.exists():
-        write_bytes(layout.GITIGNORE, _IGNORED)
-    if edited != text or not layout.PIPELINE.exists():
-        write_bytes(layout.PIPELINE.resolve(), edited.encode())
-    return stale_stages(text, wanted["stages"])
-
-
-def refuse_unsynced(params: Params) -> None:
-    text, stages = read_pipeline(), pipeline(params)["stages"]
-    revisions.refuse_other_behaviour(stages)
-    revisions.refuse_missing_extras(params)
-    revisions.refuse_other_versions(params)
-    # A `demo` that nothing reads does no harm, so pointing a path at one's own data needs no sync.
-    stale = [name for name in stale_stages(text, stages) if name != "demo" or name in stages]
-    if stale and layout.PIPELINE.exists():
-        raise CorpusmillError(
-            f"dvc.yaml does not fit params.yaml in these stages: {', '.join(stale)}. "
-            "Run `corpusmill build`, which syncs and builds, or `corpusmill sync` and then build again."
-        )
-
-
-def _write_scripts(stages: dict[str, Any]) -> None:
-    _, written = revisions.read_record()
-    ours = our_scripts(stages)
-    for name, content in ours.items():
-        if name not in (*written, "__init__") and is_edited(script_path(name), fingerprint(content)):
-            raise CorpusmillError(
-                f"{script_path(name).as_posix()} has a name that params.yaml now needs. Rename it."
-            )
-    for name, content in ours.items():
-        if not script_path(name).exists():
-            write_bytes(script_path(name), content)
-            written[name] = fingerprint(content)
-        written.setdefault(name, fingerprint(content))
-    for name in set(written) - set(ours):
-        if not is_edited(script_path(name), written[name]):
-            script_path(name).unlink(missing_ok=True)
-            del written[name]
-    record = revisions.record_bytes(stages, written)
-    if not revisions.RECORD.is_file() or revisions.RECORD.read_bytes() != record:
-        write_bytes(revisions.RECORD, record)
-
-
-# MERGED `corpusmill sync`: write our stanzas of dvc.yaml from the sections of params.yaml.
+_RETIRED_CARDS = layout.CARDS.with_name("inputs")  # Earlier releases wrote a second card of each input here.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """Declare the options of `corpusmill sync`."""
     parser.add_argument(
         "--prune", action="store_true", help="remove the outputs that no stage makes any more"
     )
 
 
 def run(arguments: argparse.Namespace) -> None:
+    """Sync, and list or remove the outputs that no stage makes any more."""
     params = load_params()
     changed = sync(params)
     print(f"dvc.yaml: updated {', '.join(changed)}." if changed else "dvc.yaml is up to date.")
-    stages, paths = leftovers(params)
+    stages, paths = _leftovers(params)
     if not arguments.prune:
         if paths:
             print(f"No stage makes these any more. `corpusmill sync --prune` removes them:{_listing(paths)}")
@@ -140,5 +68,124 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"Kept these files, which corpusmill did not write:{_listing(foreign)}")
 
 
+def sync(params: Params) -> list[str]:
+    """Write what is out of date, and return the names of the stanzas that changed."""
+    text, wanted = read_pipeline(), pipeline(params)
+    if is_copy_of_library(text):
+        raise CorpusmillError(
+            "This project holds its own copy of corpusmill. Run `corpusmill upgrade` first."
+        )
+    revisions.refuse_other_behaviour(wanted["stages"])
+    revisions.refuse_other_versions(params)
+    edited = synced(text, wanted)
+    if not revisions.holds_library():
+        _write_scripts(wanted["stages"], text)
+    if not layout.GITIGNORE.exists():
+        write_bytes(layout.GITIGNORE, _IGNORED)
+    if edited != text or not layout.PIPELINE.exists():
+        save(layout.PIPELINE, edited.encode())
+    return stale_stages(text, wanted["stages"])
+
+
+def refuse_unsynced(params: Params) -> None:
+    """Stop a build whose dvc.yaml, revisions or libraries don't fit the settings."""
+    text, stages = read_pipeline(), pipeline(params)["stages"]
+    revisions.refuse_other_behaviour(stages)
+    revisions.refuse_missing_extras(params)
+    revisions.refuse_other_versions(params)
+    # A `demo` that nothing reads does no harm, so pointing a path at one's own data needs no sync.
+    stale = [name for name in stale_stages(text, stages) if name != "demo" or name in stages]
+    if stale and layout.PIPELINE.exists():
+        raise CorpusmillError(
+            f"dvc.yaml does not fit params.yaml in these stages: {', '.join(stale)}. "
+            "Run `corpusmill build`, which syncs and builds, or `corpusmill sync` and then build again."
+        )
+
+
+def template_root() -> Path:
+    """Return the folder that a wheel installs inside the package, else the checkout that holds it."""
+    installed = _PACKAGE / "template"
+    return installed if installed.is_dir() else _PACKAGE.parent
+
+
+def script_path(name: str) -> Path:
+    """Return the path of a stage script, from a project's root."""
+    return layout.STAGES / f"{name}.py"
+
+
+def our_scripts(stages: Mapping[str, Any]) -> dict[str, bytes]:
+    """Return the installed scripts that these stanzas of ours run, by name."""
+    names = dict.fromkeys(["__init__", *(str(script_of(stanza)) for stanza in stages.values())])
+    return {name: (template_root() / script_path(name)).read_bytes() for name in names}
+
+
+def fingerprint(content: bytes) -> str:
+    """Hash a file so that it is the same if git checked it out with CRLF."""
+    return hashlib.sha256(content.replace(b"\r\n", b"\n")).hexdigest()[:12]
+
+
+def is_edited(path: Path, ours: str | None) -> bool:
+    """Tell whether a file is there, with another fingerprint than the one that we wrote."""
+    return path.is_file() and fingerprint(path.read_bytes()) != ours
+
+
+def is_copy_of_library(text: str) -> bool:
+    """Tell whether this is the dvc.yaml of a project that holds its own copy of the package."""
+    return "corpusmill/core" in body_of(stages_in(text).get("check", {})).get("deps", [])
+
+
+def _write_scripts(stages: dict[str, Any], text: str) -> None:
+    """Copy the scripts that our stanzas run, and remove unedited copies that no stanza in `text` needs."""
+    _, written = revisions.read_record()
+    ours = our_scripts(stages)
+    for name, content in ours.items():
+        if name not in (*written, "__init__") and is_edited(script_path(name), fingerprint(content)):
+            raise CorpusmillError(
+                f"{script_path(name).as_posix()} has a name that params.yaml now needs. Rename it."
+            )
+    for name, content in ours.items():
+        if not script_path(name).exists():
+            write_bytes(script_path(name), content)
+            written[name] = fingerprint(content)
+        written.setdefault(name, fingerprint(content))
+    for name in set(written) - set(ours):
+        if not is_edited(script_path(name), written[name]) and not _is_used_by_user(name, text):
+            script_path(name).unlink(missing_ok=True)
+            del written[name]
+    record = revisions.record_bytes(stages, written)
+    if not revisions.RECORD.is_file() or revisions.RECORD.read_bytes() != record:
+        write_bytes(revisions.RECORD, record)
+
+
 def _listing(paths: list[Path]) -> str:
     return printable("".join(f"\n  {path.as_posix()}" for path in paths))
+
+
+def _is_used_by_user(script: str, text: str) -> bool:
+    """Tell whether a stage of the user's runs or lists a script. A name with `${...}` could be any."""
+    return bool(re.search(rf"\bstages[./]({script}\b|\w*\$)", json.dumps(stages_of_user(text), default=str)))
+
+
+def _leftovers(params: Params) -> tuple[list[str], list[Path]]:
+    """Return our stages that only dvc.lock still has, and the outputs that nothing makes or reads."""
+    locked, present, theirs = read_locked_stages(), stage_names(params), stages_of_user(read_pipeline())
+    scripts = {*revisions.installed(), *layout.UNREVISED, *RETIRED_SCRIPTS}
+    gone = [
+        name
+        for name, entry in locked.items()
+        if script_of(entry) in scripts and name not in present and name.partition("@")[0] not in theirs
+    ]
+    paths = {Path(out["path"]) for name in gone for out in locked[name].get("outs", [])}
+    paths.update(_RETIRED_CARDS.glob("*.json"))
+    if not paths:
+        return gone, []
+    with dvc_index() as index:
+        in_use = [Path(str(each)) for each in (*index.outs, *index.deps)]
+    return gone, [
+        path
+        for path in sorted(paths)
+        if path.exists()
+        and path.parts[0] in (layout.DATA.name, layout.METRICS.name)
+        and ".." not in path.parts
+        and not any(used.is_relative_to(path) for used in in_use)
+    ]

@@ -23,7 +23,7 @@ import networkx
 import pyarrow
 
 from corpusmill.project import revisions
-from corpusmill.project.lock import dvc_index
+from corpusmill.project.dvc_yaml import dvc_index
 from corpusmill.project.sync import sync
 from corpusmill.settings.params import load_params
 from tests.helpers import ROOT

@@ -140,13 +140,18 @@ def test_the_design_pages_steps_add_a_kind_of_source(tmp_path):
     )
     for folder in ("corpusmill", "stages"):
         shutil.copytree(ROOT / folder, tmp_path / folder)
-    (tmp_path / "corpusmill/project/kinds/first.py").write_text(module)
     (tmp_path / "stages/first.py").write_text(script)
-    table, numbers = (tmp_path / "corpusmill/project" / name for name in ("table.py", "revisions.yaml"))
-    row = "from corpusmill.project.kinds.first import FirstSource\nclass Sources(Section):\n"
-    row += "    first: dict[Name, FirstSource] = {}\n"
-    table.write_text(table.read_text().replace("class Sources(Section):\n", row))
-    numbers.write_text(numbers.read_text() + "first: 1\n")
+    row = "    first: dict[Name, FirstSource] = {}\n"
+    additions = {
+        "settings/sources.py": (r"\Z", module),
+        "settings/params.py": (r"(?=    hub: dict)", row),
+        "project/revisions.yaml": (r"\Z", "first: 1\n"),
+        "steps.py": (r"(?<=\nif TYPE_CHECKING:\n)", "    from corpusmill.curate.step import run_step\n"),
+    }
+    for name, (place, lines) in additions.items():
+        file = tmp_path / "corpusmill" / name
+        text = file.read_text().replace("    CustomSource,\n", "    CustomSource,\n    FirstSource,\n")
+        file.write_text(re.sub(place, lines, text, count=1))
     write_jsonl(tmp_path / "a.jsonl", [{"text": "One."}, {"text": "Two."}, {"text": "Three."}])
     (tmp_path / "params.yaml").write_text(
         "sources: {local: {a: {path: a.jsonl}}, first: {b: {source: a, documents: 2}}}"

@@ -7,9 +7,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.dvc_yaml import HEADING, body_of, stale_stages, synced
+from corpusmill.project.dvc_yaml import HEADING, body_of, dvc_index, stale_stages, synced
 from corpusmill.project.editing import REMOVED, inline, load, with_changes
-from corpusmill.project.lock import dvc_index
+from corpusmill.project.lock import lock_bytes, read_lock
 from corpusmill.project.stanzas import pipeline, stage_names
 from corpusmill.settings.params import load_params, parse_params
 from stages import check
@@ -30,8 +30,8 @@ SECTIONS = {
 OWN = """\
   # About my stage.
   mine:   # aligned by hand
-      cmd: python mine.py '#1'
-      params: [ user.x ]
+    cmd: python mine.py '#1'
+    params: [user.x]
 """
 
 
@@ -240,16 +240,90 @@ def test_a_stanza_that_dvc_has_sorted_is_still_in_sync(new_project):
         ("\nstages:", "\nvars: mine.yaml\nstages:"),
         ("\nstages:", "\nstages:\n  2024: {cmd: x}"),
         ("\nstages:", "\nstages:\n  mine: {foreach: [a], do: }"),
-        ("stages.tokenizer\n    deps: [", "stages.tokenizer\n    deps: &mine ["),
     ],
 )
 def test_a_file_that_cannot_be_edited_safely_is_left_alone(new_project, command, old, new):
     new_project(SHARDS)
-    alias = "  mine: {cmd: x, deps: *mine}\n" if "&" in new else ""
-    Path("dvc.yaml").write_text(text := Path("dvc.yaml").read_text().replace(old, new) + alias)
+    Path("dvc.yaml").write_text(text := Path("dvc.yaml").read_text().replace(old, new))
     Path("params.yaml").write_text(SHARDS + "held_out: {text: 1}\n")
     assert command("sync").startswith("error: dvc.yaml")
     assert Path("dvc.yaml").read_text() == text
+
+
+def test_a_users_alias_of_our_deps_keeps_its_value():
+    text = synced(HEADING, pipeline(parse_params(SHARDS)))
+    text = text.replace("stages.tokenizer\n    deps: [", "stages.tokenizer\n    deps: &mine [")
+    text += "  mine: {cmd: x, deps: *mine}\n"
+    stages = load(synced(text, pipeline(parse_params(SHARDS + "held_out: {text: 1}\n"))))["stages"]
+    assert stages["mine"] == load(text)["stages"]["mine"]
+    assert "data/held_out" in stages["tokenizer"]["deps"]
+
+
+def test_sync_keeps_the_files_line_ends_mark_and_mode(new_project, command):
+    new_project(TEXT)
+    file = Path("dvc.yaml")
+    file.write_bytes(b"\xef\xbb\xbf" + file.read_bytes().replace(b"\n", b"\r\n"))
+    file.chmod(0o640)
+    date = file.stat().st_mtime_ns
+    assert command("sync") == "dvc.yaml is up to date." and file.stat().st_mtime_ns == date
+    Path("params.yaml").write_text(SHARDS)
+    command("sync")
+    content = file.read_bytes()
+    assert content.startswith(b"\xef\xbb\xbf# The") and b"stages.shards" in content
+    assert content.count(b"\n") == content.count(b"\r\n") and file.stat().st_mode & 0o777 == 0o640
+
+
+@pytest.mark.parametrize(
+    "stanza",
+    [
+        "{cmd: python -m stages.shards one}",
+        "{cmd: x, deps: [stages/shards.py]}",
+        "{foreach: [shards], do: {cmd: 'python -m stages.${item}'}}",
+    ],
+)
+def test_a_script_that_a_users_stage_needs_is_kept(new_project, command, stanza):
+    new_project(SHARDS)
+    with Path("dvc.yaml").open("a") as file:
+        file.write(f"  mine: {stanza}\n")
+    Path("params.yaml").write_text(TEXT)
+    command("sync", "--prune")
+    assert Path("stages/shards.py").exists()
+    assert Path("stages/tokenizer.py").exists() == ("${item}" in stanza)
+
+
+def test_pruning_clears_the_stamps_of_an_earlier_release(new_project, command):
+    new_project(TEXT)
+    stamps = [Path("data/cards/sft/text.json"), Path("data/cards/inputs/text.json")]
+    for stamp in stamps:
+        stamp.parent.mkdir(parents=True)
+        stamp.write_text('{"format_version": 1, "sha256": "0"}')
+    entry = {"cmd": "python -m stages.stamp sft text", "outs": [{"path": str(stamps[0]), "md5": "0" * 32}]}
+    Path("dvc.lock").write_bytes(lock_bytes({"sft_stamp@text": entry}))
+    assert command("sync", "--prune").endswith("data/cards/inputs/text.json data/cards/sft/text.json")
+    assert not any(stamp.exists() for stamp in stamps) and read_lock() == {}
+
+
+@pytest.mark.parametrize(
+    ("key", "value"),
+    [
+        ("communication.sources.docs", 1),
+        ("quality.sources.chats", 1),
+        ("sft.sources.docs", 1),
+        ("sources.curated.clean", {"source": "docs", "decontaminate": "chats"}),
+    ],
+)
+def test_a_new_source_of_a_stage_needs_a_sync(key, value):
+    demo = (ROOT / "recipes/demo.yaml").read_bytes()
+    wanted = pipeline(parse_params(with_changes(demo, {key: value})))["stages"]
+    before = pipeline(parse_params(demo))["stages"]
+    assert len([name for name in wanted if wanted[name] != before[name]]) == 1
+
+
+def test_check_comes_first_even_if_a_source_is_misspelt_or_frozen():
+    stages = pipeline(load_params(ROOT / "recipes/demo.yaml"))["stages"]
+    others = {"data/pretrained/gpt2", "data/train_tokens.npz", "data/origins/communication_corpus.parquet"}
+    for name in stages.keys() - {"check"}:
+        assert {"data/checked", *others} & set(body_of(stages[name])["deps"]), name
 
 
 def test_the_order_of_a_scripts_options_is_seen():

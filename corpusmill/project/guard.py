@@ -1,0 +1,162 @@
+"""Tell our files at an output path from the user's, since DVC deletes both before it runs a stage.
+
+A file may go if a stage wrote it, or if DVC or git can bring it back. A stage leaves a receipt with the size
+and date of each file, so most builds look no further. A file that arrived another way, such as by `dvc pull`,
+is held to dvc.lock and DVC's cache once, and then gets a receipt too.
+"""
+
+import hashlib
+import json
+import os
+import re
+import subprocess
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.project.lock import Run, read_lock
+
+_RECEIPTS = Path(".dvc/tmp/corpusmill-written")
+_LITTER = re.compile(r"\.DS_Store|\..+\.unfinished")
+_BLOCK_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20  # Up to this size, a file is quick to hash and may have been edited by hand.
+
+
+def foreign_files(outputs: Iterable[Path]) -> list[Path]:
+    """Find the files at these output paths that we did not write, and that nothing could bring back."""
+    try:
+        doubted = [output for output in outputs if not all(map(_has_receipt, _files_of(output)))]
+        if not doubted:
+            return []
+        runs, cache = list(read_lock().values()), _cache_folder()
+        return sorted({file for output in doubted for file in _foreign_files(output, runs, cache)})
+    except OSError as error:
+        raise CorpusmillError(
+            f"{error.filename} can't be read ({error.strerror}). Mend that, and run this again."
+        ) from None
+
+
+def remove_output(output: Path) -> list[Path]:
+    """Remove what we wrote at an output path, and return the files that stay."""
+    if output.is_symlink():
+        output.unlink()
+        return []
+    kept = foreign_files([output])
+    spared = {each for file in kept for each in (file, *file.parents)}
+    for path in sorted({output, *output.rglob("*")} - spared, reverse=True):
+        if path.is_dir() and not path.is_symlink():
+            path.rmdir()
+        else:
+            path.unlink()
+    return kept
+
+
+def write_receipts(finished: Path, path: Path) -> None:
+    """Note each file that `path` is about to get, as DVC records no stage that is killed or run by hand."""
+    if any(map(_LITTER.fullmatch, path.parts)):
+        return
+    with suppress(OSError):  # The build matters more than its receipts.
+        _RECEIPTS.mkdir(parents=True, exist_ok=True)
+        for file in finished.rglob("*") if finished.is_dir() else [finished]:
+            _receipt_path(path / file.relative_to(finished)).write_bytes(_size_and_date(file))
+
+
+def _foreign_files(output: Path, runs: list[Run], cache: Path) -> list[Path]:
+    """Find the user's files at one output path, and give the others receipts."""
+    files, makers = _files_of(output), [run for run in runs if output in run.outs]
+    locked = defaultdict(list)
+    for run in makers:
+        for file, md5 in _locked_files(output, run.outs[output], cache):
+            locked[file].append(md5)
+    # Hashing a large folder would take minutes. If its size and count are as locked, nothing was added.
+    size = sum(file.stat().st_size for file in files)
+    if output.is_dir() and any(run.sizes[output] == (size, len(files)) for run in makers):
+        for file in files:
+            if not locked or (file in locked and file.stat().st_size > _SMALL_BYTES):
+                write_receipts(file, file)
+    return [file for file in files if not (_has_receipt(file) or _is_replaceable(file, locked[file], cache))]
+
+
+def _is_replaceable(file: Path, locked_md5s: list[str], cache: Path) -> bool:
+    with file.open("rb") as content:
+        md5 = hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    if md5 in locked_md5s or _cached(md5, cache).is_file():
+        write_receipts(file, file)
+        return True
+    if file.is_relative_to(layout.METRICS) and _came_from_git(file):
+        return True
+    return _is_card(file) or any(_is_cut_short(file, _cached(each, cache)) for each in locked_md5s)
+
+
+def _files_of(output: Path) -> list[Path]:
+    paths = output.rglob("*") if output.is_dir() else [output]
+    return [path for path in paths if path.is_file() and not any(map(_LITTER.fullmatch, path.parts))]
+
+
+def _locked_files(output: Path, md5: str, cache: Path) -> list[tuple[Path, str]]:
+    """Return each file of a locked output with its hash. A folder's are listed in the cache."""
+    if not md5.endswith(".dir"):
+        return [(output, md5)]
+    try:
+        listing = json.loads(_cached(md5, cache).read_bytes())
+        return [(output / each["relpath"], each["md5"]) for each in listing]
+    except (OSError, ValueError, KeyError, TypeError):
+        return []
+
+
+def _is_cut_short(file: Path, original: Path) -> bool:
+    """Tell whether a file is only the start of the original, as an interrupted copy leaves it."""
+    if not original.is_file():
+        return False
+    with file.open("rb") as found, original.open("rb") as expected:
+        blocks = iter(lambda: found.read(_BLOCK_BYTES), b"")
+        return all(block == expected.read(len(block)) for block in blocks)
+
+
+def _is_card(file: Path) -> bool:
+    """Tell a source's card by its content, since an upgraded dvc.lock may lack the stage that wrote it."""
+    if file.is_relative_to(layout.CARDS.parent):
+        with suppress(ValueError, AttributeError, RecursionError):
+            return bool(json.loads(file.read_bytes()).keys() >= {"format_version", "sha256"})
+    return False
+
+
+def _came_from_git(file: Path) -> bool:
+    """Tell whether git holds these bytes, or has marked a merge conflict in them."""
+    if re.search(rb"^<{7} ", file.read_bytes(), re.MULTILINE):
+        return True
+    try:
+        blob = subprocess.run(["git", "hash-object", "--", file], capture_output=True, text=True, check=True)
+        subprocess.run(["git", "cat-file", "-e", blob.stdout.strip()], capture_output=True, check=True)
+    except (OSError, subprocess.CalledProcessError):
+        return False
+    return True
+
+
+def _cache_folder() -> Path:
+    from dvc.config import Config
+
+    return Path(Config(".dvc").get("cache", {}).get("dir") or ".dvc/cache")
+
+
+def _cached(md5: str, cache: Path) -> Path:
+    return cache / "files" / "md5" / md5[:2] / md5[2:]
+
+
+def _has_receipt(file: Path) -> bool:
+    try:
+        return _receipt_path(file).read_bytes() == _size_and_date(file)
+    except OSError:
+        return False
+
+
+def _receipt_path(file: Path) -> Path:
+    return _RECEIPTS / hashlib.sha256(os.fsencode(os.path.relpath(file))).hexdigest()[:32]
+
+
+def _size_and_date(file: Path) -> bytes:
+    status = file.stat()
+    return f"{status.st_size} {status.st_mtime_ns}".encode()

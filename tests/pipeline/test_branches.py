@@ -1,0 +1,60 @@
+"""A small project through real git and DVC: branches, merges, clones and experiments."""
+
+from pathlib import Path
+
+from corpusmill.project.editing import set_params
+from tests.helpers import run, run_module, write_jsonl
+from tests.projects import commit, stages_run
+
+SETTINGS = """\
+sources: {local: {text: {path: text.jsonl}}}
+tokenizer: {source: text, vocab_size: 300}
+vocab_bundle: {source: text, vocab_size: 100}
+windows: {source: text, seq_len: 16}
+holdout: {test_rows: 3, train_rows: 3}
+corpus: {rows: 8}
+"""
+
+
+def test_unrelated_branches_merge_and_no_ordinary_state_stops_a_build(new_project, tmp_path, prose):
+    project = new_project(SETTINGS)
+    write_jsonl(project / "text.jsonl", [{"text": text} for text in prose[:30]])
+
+    def shell(line, folder=project):
+        return run(folder, *line.split()).stdout
+
+    def complaint(folder=project):
+        return run_module(folder, "stages.check", check=False).stderr
+
+    for line in ("user.name Test", "user.email test@example.com"):
+        shell(f"git config {line}")
+    shell(f"dvc remote add --default store {tmp_path / 'store'}")
+    shell("dvc repro")
+    commit(project)
+    shell("git branch other")
+    set_params({"vocab_bundle.vocab_size": 90})
+    assert stages_run(shell("dvc repro")) == ["check", "vocab_bundle"]
+    commit(project)
+
+    shell("git switch other")
+    assert complaint() == ""  # The data is still the first branch's.
+    shell("dvc checkout")
+    set_params({"corpus.rows": 9})
+    assert stages_run(shell("dvc repro")) == ["check", "corpus", "report"]
+    commit(project)
+    shell("git merge --no-edit -")
+    shell("dvc checkout")
+    assert stages_run(shell("dvc repro")) == ["check"]
+    assert shell("git status --porcelain") == ""
+
+    shell("dvc exp run --temp -S vocab_bundle.vocab_size=80 vocab_bundle")
+    shell("dvc push")
+    clone = tmp_path / "clone"
+    shell(f"git clone . {clone}")
+    shell("dvc pull", clone)
+    assert complaint(clone) == ""
+
+    # An edit that keeps the folder's size is still the user's work.
+    config = Path("data/tokenizer/tokenizer_config.json")
+    config.write_bytes(config.read_bytes().replace(b"<|pad|>", b"<|PAD|>"))
+    assert config.as_posix() in complaint()
