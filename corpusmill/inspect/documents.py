@@ -13,7 +13,6 @@ from corpusmill.core.arrays import to_arrow, to_numpy
 from corpusmill.core.documents import columns_by_row
 from corpusmill.core.origins import MIXED_FROM, Origin
 from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot
-from corpusmill.curate.rules import reason_order
 from corpusmill.curate.step import DROPPED, read_dropped
 
 Place = tuple[str, int]  # a file and a line
@@ -77,6 +76,8 @@ def sources_read(snapshot: Snapshot) -> list[str]:
 
 def drop_counts(snapshot: Snapshot) -> dict[str, int]:
     """Return the documents dropped for each reason, in the order that the rules ran."""
+    from corpusmill.curate.rules import reason_order  # The rules are slow to import.
+
     counts = snapshot.manifest["dropped"]
     return {reason: counts[reason] for reason in sorted(counts, key=reason_order) if counts[reason]}
 

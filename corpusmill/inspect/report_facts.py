@@ -20,7 +20,6 @@ from corpusmill.core.origins import Origin
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
-from corpusmill.curate.masking import mask_texts
 from corpusmill.curate.step import read_dropped
 from corpusmill.inspect.documents import (
     DroppedDocument,
@@ -237,6 +236,8 @@ def _quote_drop(drop: DroppedDocument) -> Quote:
 
 
 def _quote(origin: Origin, document: FoundDocument | None, details: dict[str, Any]) -> Quote:
+    from corpusmill.curate.masking import mask_texts  # Only a project that cleans a source needs it.
+
     notes = [
         str(value) if name == "found" else f"{name} {f'{value:.4g}' if isinstance(value, float) else value}"
         for name, value in details.items()
