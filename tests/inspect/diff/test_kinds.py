@@ -9,8 +9,8 @@ import pytest
 
 from corpusmill.settings.params import load_params
 from tests.helpers import run, write_jsonl
+from tests.inspect.report import blended, tiny
 from tests.released import frozen
-from tests.report import blended, tiny
 
 
 def commit_with_data(folder):

@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import pytest
 
-from tests.report import blended, tiny
-from tests.report.pages import OUTPUTS, copy_deps, page, section, words
+from tests.inspect.report import blended, tiny
+from tests.inspect.report.pages import OUTPUTS, copy_deps, page, section, words
 
 
 @pytest.fixture

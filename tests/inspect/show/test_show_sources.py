@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 
 from tests.helpers import write_jsonl
+from tests.inspect.report import blended, tiny
 from tests.released import frozen
-from tests.report import blended, tiny
 
 
 @pytest.fixture

@@ -13,8 +13,8 @@ from tokenizers import Tokenizer
 
 from corpusmill.core.errors import CorpusmillError
 from tests.helpers import run_module
-from tests.report import tiny
-from tests.report.pages import OUTPUTS, copy_deps, section, words
+from tests.inspect.report import tiny
+from tests.inspect.report.pages import OUTPUTS, copy_deps, section, words
 
 
 def test_the_deps_alone_give_the_same_bytes_in_another_folder(reported, tmp_path):

@@ -5,7 +5,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from tests.audit.small import build, change, outcome
+from tests.verify.small import build, change, outcome
 
 OPTIONAL = ["torch", "transformers", "sentencepiece", "pycld2", "datasets"]
 

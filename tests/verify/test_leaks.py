@@ -5,10 +5,10 @@ from pathlib import Path
 
 import pytest
 
-from tests.audit.blended import NOTHING_HELD_OUT
-from tests.audit.damage_blended import held_out_text
-from tests.audit.small import build, change, outcome, with_status
 from tests.helpers import write_jsonl
+from tests.verify.blended import NOTHING_HELD_OUT
+from tests.verify.damage_blended import held_out_text
+from tests.verify.small import build, change, outcome, with_status
 
 
 def test_a_builder_that_ignores_held_out_is_caught(blended):

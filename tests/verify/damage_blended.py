@@ -12,9 +12,9 @@ import pyarrow.parquet as pq
 from corpusmill.core.documents import Tally
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.tokens.tokenizer import load_tokenizer
-from tests.audit import damage
-from tests.audit.damage import EOS, edited, flip_byte, load, main_file, save
-from tests.audit.small import change, edit_json
+from tests.verify import damage
+from tests.verify.damage import EOS, edited, flip_byte, load, main_file, save
+from tests.verify.small import change, edit_json
 
 SHARDS = [f"shards/{name}" for name in ("nanogpt", "llmc", "megatron", "nanochat")]
 TRAINED_ON = ["train", "corpus", "communication", "quality", "sft", *SHARDS]

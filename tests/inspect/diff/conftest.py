@@ -6,7 +6,7 @@ import pytest
 from corpusmill.inspect import diff as command
 from tests import projects
 from tests.helpers import run
-from tests.report import tiny
+from tests.inspect.report import tiny
 
 
 @pytest.fixture(scope="session")

@@ -14,10 +14,10 @@ from ruamel.yaml import YAML
 from corpusmill.settings.params import Params, load_params
 from corpusmill.verify import Failed, Skipped, record
 from corpusmill.verify.record import dvc_hash
-from tests.audit.blended import NOTHING_HELD_OUT
-from tests.audit.damage import flip_byte
-from tests.audit.small import build, change, outcome, with_status
 from tests.released.frozen import unpack
+from tests.verify.blended import NOTHING_HELD_OUT
+from tests.verify.damage import flip_byte
+from tests.verify.small import build, change, outcome, with_status
 
 
 @pytest.fixture

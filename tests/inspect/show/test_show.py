@@ -11,9 +11,9 @@ import pytest
 import tokenizers
 import torch
 
-from tests.audit import damage
-from tests.audit.small import ALL_SHARDS, INGEST, STREAMS, WINDOWS, build, change
 from tests.helpers import download_tokenizer
+from tests.verify import damage
+from tests.verify.small import ALL_SHARDS, INGEST, STREAMS, WINDOWS, build, change
 
 
 @pytest.fixture

@@ -1,6 +1,6 @@
 import pytest
 
-from tests.report import tiny
+from tests.inspect.report import tiny
 
 
 @pytest.fixture(scope="session")

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from tests.helpers import write_jsonl
-from tests.report import tiny
-from tests.report.pages import OUTPUTS, copy_deps, page, section, sections, words
+from tests.inspect.report import tiny
+from tests.inspect.report.pages import OUTPUTS, copy_deps, page, section, sections, words
 
 SOURCES = {"sources": {"local": {"web": {"path": "web.jsonl"}}}}
 CHATS = {"sources": {"local": {"web": {"path": "chats.jsonl"}}}}

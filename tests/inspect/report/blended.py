@@ -5,7 +5,7 @@ import random
 from functools import cache
 
 from tests.helpers import write_jsonl
-from tests.report import tiny
+from tests.inspect.report import tiny
 
 SCRIPT = "def process(document):\n    return None if 'Congress' in document.text else document.text\n"
 GERMAN = (

@@ -4,8 +4,8 @@ from functools import cache
 import pytest
 
 from corpusmill.project import lock
-from tests.audit import blended as blended_project
-from tests.audit.small import make_project
+from tests.verify import blended as blended_project
+from tests.verify.small import make_project
 
 _parse_lock = cache(lock.parse_lock)
 

@@ -9,9 +9,9 @@ import torch
 
 from corpusmill.settings.params import load_params
 from corpusmill.verify.run import BY_KIND, BY_READER, checks_of
-from tests.audit import damage_blended
-from tests.audit.damage import DAMAGE, main_file
-from tests.audit.small import lock_tokenizer, outcome, outcomes, with_status
+from tests.verify import damage_blended
+from tests.verify.damage import DAMAGE, main_file
+from tests.verify.small import lock_tokenizer, outcome, outcomes, with_status
 
 CASES = {"small": DAMAGE, "blended": damage_blended.DAMAGE}
 

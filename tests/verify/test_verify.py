@@ -19,9 +19,19 @@ from hypothesis import strategies as st
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.verify.corpora import judge
 from corpusmill.verify.matcher import among, ngram_shares, repeats
-from tests.audit import damage
-from tests.audit.small import ALL_SHARDS, INGEST, STREAMS, TAGS, WINDOWS, build, change, outcomes, with_status
 from tests.helpers import ROOT, download_tokenizer, write_jsonl
+from tests.verify import damage
+from tests.verify.small import (
+    ALL_SHARDS,
+    INGEST,
+    STREAMS,
+    TAGS,
+    WINDOWS,
+    build,
+    change,
+    outcomes,
+    with_status,
+)
 
 TOKENIZED = ["windows", "communication", "quality", "shards.nanogpt", "shards.llmc", "shards.megatron"]
 TURNS = "{% for m in messages %}"

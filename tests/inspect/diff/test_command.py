@@ -8,8 +8,8 @@ from tokenizers import Tokenizer
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.stage import write_metrics
 from tests.helpers import folder_bytes, run, run_module, write_jsonl
+from tests.inspect.report import tiny
 from tests.projects import commit
-from tests.report import tiny
 
 
 def change(folder, settings, *stages):

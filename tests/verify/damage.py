@@ -10,8 +10,8 @@ import pyarrow.parquet as pq
 import torch
 
 from corpusmill.core.origins import read_origins, write_origins
-from tests.audit.small import build, change, edit_json, lock_tokenizer
 from tests.helpers import make_snapshot
+from tests.verify.small import build, change, edit_json, lock_tokenizer
 
 BOS, EOS, IM_START, IM_END = 1, 2, 4, 5
 WINDOWS = {"test": "test_tokens", "train": "train_tokens", "corpus": "corpus_300k"}

@@ -8,8 +8,8 @@ from ruamel.yaml import YAML
 
 from corpusmill.project.sync import sync
 from corpusmill.settings.params import load_params
-from tests.audit.small import build, chats_from
 from tests.helpers import write_jsonl
+from tests.verify.small import build, chats_from
 
 SHARDS = {"source": "blend", "tokenizer": "data/tokenizer"}
 SETTINGS = {
