@@ -13,7 +13,7 @@ import numpy as np
 
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.artifacts.shard_formats import open_shards
-from corpusmill.artifacts.token_files import Joined
+from corpusmill.artifacts.token_files import JoinedIds
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError, naming_extras
 from corpusmill.sft.store import IGNORED, open_split
@@ -142,14 +142,14 @@ def packing_leaks(model: Any) -> bool:
     return not torch.allclose(before, after, rtol=1e-4, atol=1e-5)
 
 
-def _token_splits(path: Path) -> dict[str, Joined]:
+def _token_splits(path: Path) -> dict[str, JoinedIds]:
     contents = open_artifact(path)
     if contents.kind not in ("shards", "stream"):
         instead = "SFTDataset" if contents.kind == "sft" else "np.load"
         raise CorpusmillError(
             f"{path} is neither a folder of shards nor a .pt stream. Open it with {instead}."
         )
-    splits = {name: Joined(split.files) for name, split in contents.splits.items()}
+    splits = {name: JoinedIds(split.files) for name, split in contents.splits.items()}
     if contents.kind == "shards":
         splits |= {f"held_out/{name}": ids for name, ids in open_shards(path).held_out.items()}
     return splits

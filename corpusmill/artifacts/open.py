@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.artifacts.shard_formats import MANIFEST, open_shards
-from corpusmill.artifacts.token_files import Joined, open_stream, open_windows
+from corpusmill.artifacts.token_files import JoinedIds, open_stream, open_windows
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError, first_line
@@ -27,14 +27,14 @@ from corpusmill.core.files import require
 from corpusmill.core.origins import Origins
 from corpusmill.sft import store
 
-Kind = Literal["windows", "stream", "sft", "shards"]
+ArtifactKind = Literal["windows", "stream", "sft", "shards"]
 
 BATCH_TOKENS = 1 << 21
 MAX_DOCUMENT_TOKENS = 1 << 26  # a longer stretch with no delimiter comes in parts
 
 
 @dataclass(frozen=True)
-class Split(Joined):
+class TokenSplit(JoinedIds):
     """The ids of one split, with the bounds and the origins of its rows, examples or documents."""
 
     offsets: NDArray[np.int64] | None = None  # of the windows or examples; None where a delimiter marks them
@@ -69,7 +69,7 @@ class Split(Joined):
         before, after = bounds[bounds <= place.start], bounds[bounds >= place.stop]
         return place.start, range(before.max(initial=start), after.min(initial=stop))
 
-    def cut_by_origins(self) -> "Split":
+    def cut_by_origins(self) -> "TokenSplit":
         """Return the same ids with `offsets`, taken from the origins with no pass over the ids."""
         if self.offsets is not None or self.origins is None:
             return self
@@ -97,11 +97,13 @@ class Split(Joined):
 class Contents:
     """An opened artifact."""
 
-    kind: Kind
-    splits: dict[str, Split]  # all hold `train`, the only one of a file; sft adds `validation`, shards `val`
+    kind: ArtifactKind
+    splits: dict[
+        str, TokenSplit
+    ]  # all hold `train`, the only one of a file; sft adds `validation`, shards `val`
     manifest: dict[str, Any] = field(default_factory=dict)  # of a folder
     seq_len: int | None = None  # of windows: `split.read().reshape(-1, seq_len)` gives the rows
-    held_out: dict[str, Split] = field(default_factory=dict)  # of shards, by source
+    held_out: dict[str, TokenSplit] = field(default_factory=dict)  # of shards, by source
 
 
 def open_artifact(path: Path, origins: Path | None = None) -> Contents:
@@ -124,7 +126,7 @@ def open_artifact(path: Path, origins: Path | None = None) -> Contents:
     return contents if origins is None or kind == "sft" else _with_origins(contents, origins)
 
 
-def kind_of(path: Path) -> Kind:
+def kind_of(path: Path) -> ArtifactKind:
     """Tell what kind of artifact a path is, from its suffix or its manifest."""
     if path.suffix in (".npz", ".pt"):
         return "windows" if path.suffix == ".npz" else "stream"
@@ -155,11 +157,13 @@ def _with_origins(contents: Contents, path: Path) -> Contents:
 
 def _windows(path: Path) -> Contents:
     ids, shape = open_windows(path)
-    return Contents("windows", {"train": Split((ids,), np.arange(shape[0] + 1) * shape[1])}, {}, shape[1])
+    return Contents(
+        "windows", {"train": TokenSplit((ids,), np.arange(shape[0] + 1) * shape[1])}, {}, shape[1]
+    )
 
 
 def _stream(path: Path) -> Contents:
-    return Contents("stream", {"train": Split((open_stream(path),))})
+    return Contents("stream", {"train": TokenSplit((open_stream(path),))})
 
 
 def _chats(folder: Path) -> Contents:
@@ -170,14 +174,17 @@ def _chats(folder: Path) -> Contents:
         if offsets[0] != 0 or offsets[-1] != len(ids) or (offsets[1:] <= offsets[:-1]).any():
             raise ValueError(f"{name}/offsets.npy does not divide the tokens into examples")
         origins = Origins(folder / name / "origins.parquet", len(ids))
-        splits[name] = Split((ids,), offsets, chats.mask.ids, origins=origins)
+        splits[name] = TokenSplit((ids,), offsets, chats.mask.ids, origins=origins)
     return Contents("sft", splits, store.read_manifest(folder))
 
 
 def _shards(folder: Path) -> Contents:
     found = open_shards(folder)
     splits, held_out = (
-        {name: Split(ids.files, delimiter_first=found.format.delimiter_first) for name, ids in parts.items()}
+        {
+            name: TokenSplit(ids.files, delimiter_first=found.format.delimiter_first)
+            for name, ids in parts.items()
+        }
         for parts in (found.splits, found.held_out)
     )
     return Contents("shards", splits, found.manifest, held_out=held_out)

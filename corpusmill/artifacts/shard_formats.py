@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.artifacts.token_files import Joined, Stored
+from corpusmill.artifacts.token_files import JoinedIds, StoredIds
 from corpusmill.core.arrays import offsets_of, to_numpy
 from corpusmill.core.files import check_version, read_json
 
@@ -95,8 +95,8 @@ class Shards:
 
     manifest: dict[str, Any]
     format: ShardFormat
-    splits: dict[str, Joined]  # `train`, and `val` if there is one
-    held_out: dict[str, Joined]  # by source
+    splits: dict[str, JoinedIds]  # `train`, and `val` if there is one
+    held_out: dict[str, JoinedIds]  # by source
 
 
 def open_shards(folder: Path) -> Shards:
@@ -105,10 +105,10 @@ def open_shards(folder: Path) -> Shards:
     check_version(folder, manifest["format_version"], FORMAT_VERSION)
     format, dtype = FORMATS[manifest["format"]], np.dtype(manifest["dtype"]).newbyteorder("<")
 
-    def opened(parts: dict[str, Any]) -> dict[str, Joined]:
+    def opened(parts: dict[str, Any]) -> dict[str, JoinedIds]:
         return {
-            name: Joined(
-                tuple(Stored.rest(folder / file, dtype, format.header_bytes) for file in part["files"])
+            name: JoinedIds(
+                tuple(StoredIds.rest(folder / file, dtype, format.header_bytes) for file in part["files"])
             )
             for name, part in sorted(parts.items())
         }

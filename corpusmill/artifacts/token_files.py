@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 
 Shape = tuple[int, ...]
-FileIds: TypeAlias = "Stored | Ids"  # left on disk, unless the file can't be mapped
+FileIds: TypeAlias = "StoredIds | Ids"  # left on disk, unless the file can't be mapped
 
 _MAX_LOADED_BYTES = 4 << 30  # of an array that is read into memory, decompressed
 _CHECKED_AT_ONCE = 1 << 21  # ids
@@ -49,7 +49,7 @@ _TENSOR = (
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredIds:
     """A flat array in a file. Each slice is mapped by itself, so a long scan holds no memory or files."""
 
     path: Path
@@ -58,7 +58,7 @@ class Stored:
     count: int
 
     @classmethod
-    def rest(cls, path: Path, dtype: np.dtype[Any], offset: int) -> "Stored":
+    def rest(cls, path: Path, dtype: np.dtype[Any], offset: int) -> "StoredIds":
         """Return the array that fills a file from `offset` to its end."""
         count, extra = divmod(path.stat().st_size - offset, dtype.itemsize)
         if extra or count < 0:
@@ -77,7 +77,7 @@ class Stored:
 
 
 @dataclass(frozen=True)
-class Joined:
+class JoinedIds:
     """Ids end to end, in one file or several. The length is in tokens."""
 
     files: "tuple[FileIds, ...]"
@@ -229,14 +229,14 @@ class _TensorReader(pickle.Unpickler):
         return storage
 
 
-def _in_member(path: Path, member: zipfile.ZipInfo, dtype: np.dtype[Any], skip: int, count: int) -> Stored:
+def _in_member(path: Path, member: zipfile.ZipInfo, dtype: np.dtype[Any], skip: int, count: int) -> StoredIds:
     """Locate the array that starts `skip` bytes into an uncompressed member of a zip archive."""
     if member.file_size < skip + count * dtype.itemsize:
         raise ValueError(f"{member.filename} is cut off")
     with path.open("rb") as file:
         file.seek(member.header_offset)
         names = sum(_LOCAL_HEADER.unpack(file.read(_LOCAL_HEADER.size)))
-    return Stored(path.absolute(), dtype, member.header_offset + _LOCAL_HEADER.size + names + skip, count)
+    return StoredIds(path.absolute(), dtype, member.header_offset + _LOCAL_HEADER.size + names + skip, count)
 
 
 def write_windows(path: Path, tokens: NDArray[np.int32]) -> None:

@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.artifacts.open import Split, open_artifact
+from corpusmill.artifacts.open import TokenSplit, open_artifact
 from corpusmill.artifacts.stream_order import token_permutation
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, permutation, ranks_within
 from corpusmill.core.documents import Tally
@@ -202,7 +202,7 @@ def decoded(documents: Ragged, tokenizer: Tokenizer) -> list[str]:
 
 
 def draw_sample(
-    split: Split,
+    split: TokenSplit,
     tokenizer: Tokenizer,
     scored: ScoredText,
     *,
@@ -220,7 +220,7 @@ def draw_sample(
         order = token_permutation(len(split), token_shuffle_seed)
         restored = np.empty(len(split), np.int32)
         restored[order] = split.read()
-        split = Split((restored,))
+        split = TokenSplit((restored,))
     starts, ends, read_ends = _passages(split, tokenizer, setting)
 
     def read(rows: Ids, ends: Ids) -> Ragged:
@@ -240,7 +240,7 @@ def draw_sample(
     return ArtifactSample(stored.read()[is_chosen[order]], text_bytes, tally)
 
 
-def _passages(split: Split, tokenizer: Tokenizer, setting: str) -> tuple[Ids, Ids, Ids]:
+def _passages(split: TokenSplit, tokenizer: Tokenizer, setting: str) -> tuple[Ids, Ids, Ids]:
     """Find where each document or part of one starts and ends, and where to stop reading to check it."""
     found = []
     with progress("find documents", total=len(split), unit="token") as bar:

@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 import xxhash
 from numpy.typing import NDArray
 
-from corpusmill.artifacts.open import Contents, Split
+from corpusmill.artifacts.open import Contents, TokenSplit
 from corpusmill.core.arrays import Ids, offsets_of, scramble, text_buffers, to_numpy
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
@@ -128,7 +128,7 @@ class ArtifactVersion:
 
     def rows(self, name: str) -> "_KeyedSplit":
         """Return a split's rows, cut by their origins if those are here."""
-        split, labels = self.contents.splits.get(name, Split(())), self.labels.get(name)
+        split, labels = self.contents.splits.get(name, TokenSplit(())), self.labels.get(name)
         try:
             return _KeyedSplit(self, split.cut_by_origins(), split.origins and split.origins.table(), labels)
         except CorpusmillError:  # The origins are absent, or those of another build.
@@ -138,7 +138,7 @@ class ArtifactVersion:
 @dataclass
 class _KeyedSplit:
     version: ArtifactVersion
-    split: Split
+    split: TokenSplit
     origins: pa.Table | None
     labels: NDArray[np.bool_] | None
 

@@ -14,7 +14,7 @@ import pyarrow.compute as pc
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from corpusmill.artifacts.open import BATCH_TOKENS, Contents, Split, open_artifact
+from corpusmill.artifacts.open import BATCH_TOKENS, Contents, TokenSplit, open_artifact
 from corpusmill.artifacts.token_files import read_windows
 from corpusmill.core import layout
 from corpusmill.core.arrays import (
@@ -180,7 +180,9 @@ def split_text(tokenizer: Tokenizer, text: str) -> list[str]:
     ]
 
 
-def _draw_rows(output: Output, contents: Contents, split: Split, tokenizer: Tokenizer) -> list[DecodedRow]:
+def _draw_rows(
+    output: Output, contents: Contents, split: TokenSplit, tokenizer: Tokenizer
+) -> list[DecodedRow]:
     """Decode a few rows, the same ones on every run. `split` must have offsets and origins."""
     assert split.offsets is not None and split.origins
     offsets, kind = split.offsets, contents.manifest.get("kind", "sft")
@@ -204,7 +206,7 @@ def _draw_rows(output: Output, contents: Contents, split: Split, tokenizer: Toke
     return list(map(decode, rows, split.origins.at(offsets[rows].tolist())))
 
 
-def _runs(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> Runs:
+def _runs(split: TokenSplit, start: int, stop: int, tokenizer: Tokenizer) -> Runs:
     if split.mask is None:
         return [(_decoded(split, start, stop, tokenizer), False)]
     mask = split.mask[start:stop]
@@ -218,7 +220,7 @@ def _runs(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> Runs:
     return runs
 
 
-def _decoded(split: Split, start: int, stop: int, tokenizer: Tokenizer) -> str:
+def _decoded(split: TokenSplit, start: int, stop: int, tokenizer: Tokenizer) -> str:
     if stop - start <= _RUN_TOKENS:
         return tokenizer.decode(split.read(start, stop))
     ends = split.read(start, start + _RUN_TOKENS * 3 // 4), split.read(stop - _RUN_TOKENS // 4, stop)

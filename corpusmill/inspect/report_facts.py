@@ -11,7 +11,7 @@ from typing import Any, get_args
 import numpy as np
 import pyarrow.compute as pc
 
-from corpusmill.artifacts.open import Kind
+from corpusmill.artifacts.open import ArtifactKind
 from corpusmill.core import layout
 from corpusmill.core.arrays import as_text_array, permutation, to_numpy
 from corpusmill.core.documents import COLUMN_PREFIX
@@ -273,7 +273,7 @@ def _tokenizer_paths(params: Params, outputs: list[Output]) -> list[Path]:
     for output in outputs:
         if output.reader == "tokenizer":
             paths += [output.path, *(each.path for each in output.entry.inputs() if each.path in made)]
-        elif output.reader in get_args(Kind) and output.tokenizer:
+        elif output.reader in get_args(ArtifactKind) and output.tokenizer:
             paths.append(output.tokenizer)
     return list(dict.fromkeys(paths))
 
@@ -281,7 +281,7 @@ def _tokenizer_paths(params: Params, outputs: list[Output]) -> list[Path]:
 def _describe_artifacts(
     params: Params, outputs: list[Output], tokenizers: dict[Path, Tokenizer]
 ) -> dict[str, ArtifactFacts]:
-    artifacts, wanted = {}, [output for output in outputs if output.reader in get_args(Kind)]
+    artifacts, wanted = {}, [output for output in outputs if output.reader in get_args(ArtifactKind)]
     with progress("report", total=len(wanted), unit="artifact") as bar:
         for output in wanted:
             assert output.tokenizer

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
-from corpusmill.artifacts.open import BATCH_TOKENS, Split
+from corpusmill.artifacts.open import BATCH_TOKENS, TokenSplit
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
@@ -31,7 +31,7 @@ class Usage:
         return round(spelled / max(1, self.pieces.total()), 4)
 
 
-def measure_usage(splits: Iterable[Split], tokenizer: Tokenizer) -> Usage:
+def measure_usage(splits: Iterable[TokenSplit], tokenizer: Tokenizer) -> Usage:
     """Count each token of the splits, a batch at a time."""
 
     def count(ids: Ids) -> Ids:

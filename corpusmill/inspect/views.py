@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.artifacts.open import Contents, Kind, Split, open_artifact
+from corpusmill.artifacts.open import ArtifactKind, Contents, TokenSplit, open_artifact
 from corpusmill.artifacts.stream_order import token_permutation
 from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError, warn
@@ -228,7 +228,7 @@ class TokenView:
         warn(f"{self.name} can't hold this text: {tokenizer.path} has no tokens for it.")
         return ""
 
-    def _parts(self, split: Split) -> Iterator[tuple[int, Ragged]]:
+    def _parts(self, split: TokenSplit) -> Iterator[tuple[int, Ragged]]:
         start = 0
         for batch in split.batches(self._delimiter):
             yield start, batch
@@ -294,7 +294,7 @@ class TokenView:
     def _set_kind(self) -> str | None:
         return self.contents.manifest.get("kind") if self.kind == "sft" else None
 
-    def _origins(self, split: Split, positions: list[int]) -> Sequence[Origin | None]:
+    def _origins(self, split: TokenSplit, positions: list[int]) -> Sequence[Origin | None]:
         if not (self.has_origins and split.origins and positions):
             return [None] * len(positions)
         if not (path := split.origins.path).exists():
@@ -339,7 +339,7 @@ def list_views(params: Params) -> dict[str, View]:
     """Return all that `show` can open, by name: artifacts, the user's own files of tokens, and sources."""
     outputs, views = params.outputs(), dict[str, View]()
     artifacts = [
-        (each, each.tokenizer) for each in outputs if each.reader in get_args(Kind) and each.tokenizer
+        (each, each.tokenizer) for each in outputs if each.reader in get_args(ArtifactKind) and each.tokenizer
     ]
     for output, tokenizer in artifacts:
         views[output.name] = TokenView(output.name, output.path, output.reader, tokenizer)

@@ -8,7 +8,7 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.artifacts.open import Split
+from corpusmill.artifacts.open import TokenSplit
 from corpusmill.chat.chat import ROLES
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, offsets_of, texts_from
@@ -136,7 +136,7 @@ class _Decoder:
         return texts if self.is_lossless else self.texts(self._tokenizer.encode(texts))
 
 
-def _placed_batches(split: Split, delimiter: int | None) -> Iterator[tuple[int, Ragged]]:
+def _placed_batches(split: TokenSplit, delimiter: int | None) -> Iterator[tuple[int, Ragged]]:
     """Yield batches of whole rows, examples or documents, each with its first position."""
     position = 0
     for batch in split.batches(delimiter, _BATCH_TOKENS):

@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow.parquet as pq
 import xxhash
 
-from corpusmill.artifacts.open import Split
-from corpusmill.artifacts.token_files import Stored
+from corpusmill.artifacts.open import TokenSplit
+from corpusmill.artifacts.token_files import StoredIds
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Texts
 from corpusmill.core.parallel import thread_map
@@ -55,7 +55,7 @@ class _ShardPart:
     name: str  # as its files start: train, or held_out/web
     key: str  # dotted, of its entry in the manifest
     entry: dict[str, Any]
-    ids: Split
+    ids: TokenSplit
     scan: Scan | None  # None where nothing says where its documents end
 
 
@@ -229,9 +229,9 @@ def _megatron(subject: Subject) -> str:
             and path.stat().st_size == len(header) + 20 * count + 8,
             f"The header or size of {path.name} is not that of {count:,} documents.",
         )
-        lengths = Stored(path, np.dtype("<i4"), len(header), count)
-        starts = Stored(path, np.dtype("<i8"), len(header) + 4 * count, count)
-        numbers = Stored(path, np.dtype("<i8"), len(header) + 12 * count, count + 1)
+        lengths = StoredIds(path, np.dtype("<i4"), len(header), count)
+        starts = StoredIds(path, np.dtype("<i8"), len(header) + 4 * count, count)
+        numbers = StoredIds(path, np.dtype("<i8"), len(header) + 12 * count, count + 1)
         fits = part.scan is None or has_lengths(part.scan, _blocks(lengths))
         expect(fits, f"The lengths in {path.name} are not its documents'.")
         end = 0
@@ -247,7 +247,7 @@ def _megatron(subject: Subject) -> str:
     return "each index has the length and offset of every document"
 
 
-def _blocks(array: Stored) -> Iterator[Ids]:
+def _blocks(array: StoredIds) -> Iterator[Ids]:
     return (array[start : start + _INDEX_ROWS_AT_ONCE] for start in range(0, len(array), _INDEX_ROWS_AT_ONCE))
 
 

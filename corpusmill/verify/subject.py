@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from corpusmill.artifacts.open import Contents, Split, open_artifact
+from corpusmill.artifacts.open import Contents, TokenSplit, open_artifact
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Ragged, digests, to_numpy
 from corpusmill.core.files import read_json
@@ -242,7 +242,7 @@ def pulled_source(name: str) -> Snapshot:
     return open_snapshot(pulled(layout.snapshot_path(name)))
 
 
-def _scan(splits: Mapping[str, Split], delimiter: int | None, label: str) -> dict[str, Scan]:
+def _scan(splits: Mapping[str, TokenSplit], delimiter: int | None, label: str) -> dict[str, Scan]:
     """Read each split once, in constant memory, for all the checks that need every token.
 
     The train split comes last, so that its rows can be looked for among those of the other splits.

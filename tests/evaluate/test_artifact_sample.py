@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 
-from corpusmill.artifacts.open import Split
+from corpusmill.artifacts.open import TokenSplit
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.evaluate.probe import (
     DOCUMENT_CHARACTERS,
@@ -36,7 +36,7 @@ def stream(texts, tokenizer):
 
 def draw(ids, scored, tokenizer, tokens=10**9, **options):
     scored = encode_texts(scored, tokenizer, "probe.p")
-    return draw_sample(Split((ids,)), tokenizer, scored, tokens=tokens, setting="probe.p", **options)
+    return draw_sample(TokenSplit((ids,)), tokenizer, scored, tokens=tokens, setting="probe.p", **options)
 
 
 def runs_of_words(text):

@@ -6,7 +6,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from corpusmill.artifacts.open import Split, open_artifact
+from corpusmill.artifacts.open import TokenSplit, open_artifact
 from corpusmill.core.errors import CorpusmillError
 
 ROWS = np.arange(60).reshape(5, 12)
@@ -48,5 +48,5 @@ def test_batches_hold_whole_documents_across_files(texts, cuts, size, delimiter_
     documents = [[0, *text] if delimiter_first else [*text, 0] for text in texts]
     files = tuple(np.split(np.concatenate(documents), sorted(cuts)))
     offsets = np.cumsum([0, *map(len, documents)])
-    for split in (Split(files, delimiter_first=delimiter_first), Split(files, offsets)):
+    for split in (TokenSplit(files, delimiter_first=delimiter_first), TokenSplit(files, offsets)):
         assert [row for batch in split.batches(0, size) for row in batch.to_lists()] == documents

@@ -3,7 +3,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from corpusmill.artifacts.open import Contents, Split
+from corpusmill.artifacts.open import Contents, TokenSplit
 from corpusmill.core.arrays import Ragged
 from corpusmill.inspect import report_artifacts
 
@@ -32,18 +32,18 @@ def test_overlap_with_a_stream_matches_sets_of_ngrams(length, monkeypatch):
     shares = [np.mean([ngram in known for ngram in ngrams(text)]) for text in texts if len(text) >= 13]
     names = {0: "none", 1: "all"}
     expected = Counter(names.get(share, "under_half" if share < 0.5 else "half_or_more") for share in shares)
-    found = count(texts, Contents("stream", {"train": Split((stream,))}))
+    found = count(texts, Contents("stream", {"train": TokenSplit((stream,))}))
     assert +Counter(found) == expected
 
 
 def test_an_ngram_does_not_span_two_windows():
     halves = np.array([[0, *range(100, 110), *range(1, 10)], [*range(10, 20), *range(200, 210)]])
-    contents = Contents("windows", {"train": Split((halves.ravel(),), np.array([0, 20, 40]))}, {}, 20)
+    contents = Contents("windows", {"train": TokenSplit((halves.ravel(),), np.array([0, 20, 40]))}, {}, 20)
     assert count([range(1, 20)], contents)["none"] == 1
 
 
 def test_a_lone_ngram_is_found_at_every_place_in_a_stream():
     stream = np.arange(50, dtype=np.uint16)
     texts = [range(start, start + 13) for start in range(38)]
-    contents = Contents("stream", {"train": Split((stream,))})
+    contents = Contents("stream", {"train": TokenSplit((stream,))})
     assert all(count([text], contents)["all"] == 1 for text in texts)
