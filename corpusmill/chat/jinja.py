@@ -186,6 +186,7 @@ class _Compiler(CodeGenerator):
     """A compiler that reads `message.role` straight from a dict. Jinja would first try an attribute."""
 
     def visit_Getattr(self, node: nodes.Getattr, frame: Frame) -> None:
+        """Compile `a.b`, with a short cut for a dict that has the key."""
         if hasattr(dict, node.attr):
             super().visit_Getattr(node, frame)
             return
@@ -202,6 +203,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
+        """Read an attribute for the template."""
         kind = type(obj)
         if attribute in _SAFE.get(kind, ()):
             return getattr(obj, attribute)
@@ -215,6 +217,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
+        """Call a function for the template."""
         is_method = type(function) is BuiltinMethodType
         if (
             is_method
@@ -231,6 +234,7 @@ class _GenerationBlocks(Extension):
     tags = {"generation"}
 
     def parse(self, parser: Parser) -> nodes.Scope:
+        """Parse the block as a plain scope."""
         next(parser.stream)
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 

@@ -71,6 +71,8 @@ _TRIAL_CALL: Chat = {
 
 
 class _RenderedChat(NamedTuple):
+    """One chat's part of a `Rendered`."""
+
     text: str  # with aliases for markers
     marker_count: int
     answers: list[tuple[int, str, int]]  # the count of markers before each, its header, and its end marker

@@ -186,7 +186,7 @@ def chat_set_rows(folder: Path, key: str, spool: IO[bytes], *, packed: bool, mes
     )
 
 
-def _token_tables(split: store.Split, packed: bool) -> Iterator[pa.Table]:
+def _token_tables(split: store.ChatSplit, packed: bool) -> Iterator[pa.Table]:
     def lists(offsets: Ids, values: Ids) -> pa.Array:
         return pa.ListArray.from_arrays(to_arrow(offsets.astype(np.int32)), to_arrow(values.astype(np.int32)))
 
@@ -206,7 +206,7 @@ def _token_tables(split: store.Split, packed: bool) -> Iterator[pa.Table]:
         yield pa.table(columns)
 
 
-def _spool_chats(folder: Path, split: store.Split, spool: IO[bytes]) -> tuple[Ids, list[_Column]]:
+def _spool_chats(folder: Path, split: store.ChatSplit, spool: IO[bytes]) -> tuple[Ids, list[_Column]]:
     """Write each row of the set as a line of JSON. Return the lines' offsets, and columns that fit all."""
     names, size = _MESSAGE_COLUMNS[split.kind], store.group_size(split.kind)
     sizes, has_tools = [], False
@@ -270,7 +270,7 @@ def _message_lists(kind: str, sides: list[tuple[Conversation, list[bool]]]) -> d
 
 
 def _chat_tables(
-    split: store.Split, spool: IO[bytes], offsets: Ids, columns: list[_Column]
+    split: store.ChatSplit, spool: IO[bytes], offsets: Ids, columns: list[_Column]
 ) -> Iterator[pa.Table]:
     size, labels = store.group_size(split.kind), split.labels
     numbers = split.chat_numbers()[::size] // size

@@ -65,8 +65,8 @@ Chat data, for `corpusmill.loaders`. For `datasets.load_dataset` and TRL, run `c
 
 
 @dataclass(frozen=True)
-class Split:
-    """One split, memory-mapped."""
+class ChatSplit:
+    """One split of a chat set, memory-mapped."""
 
     folder: Path
     manifest: dict[str, Any]  # of the whole artifact
@@ -132,7 +132,7 @@ def read_manifest(folder: Path) -> dict[str, Any]:
     return manifest
 
 
-def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = False) -> Split:
+def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = False) -> ChatSplit:
     """Open a split. A DPO or KTO set needs `any_kind`, since its targets include the bad answers."""
     if split not in SPLITS:
         raise CorpusmillError(f"There is no split {split!r}. Choose {' or '.join(SPLITS)}.")
@@ -149,7 +149,7 @@ def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = Fal
         _mapped(place / "packed_examples.npy", counts["examples"]),
         _mapped(place / "packed_offsets.npy", counts["packed_rows"] + 1),
     )
-    return Split(place.absolute(), manifest, Ragged(tokens, offsets), Ragged(mask, offsets), packed)
+    return ChatSplit(place.absolute(), manifest, Ragged(tokens, offsets), Ragged(mask, offsets), packed)
 
 
 def stored_chats(folder: Path) -> Iterator[pa.Table]:

@@ -183,7 +183,7 @@ def counts(subject: Subject) -> str:
     return subject.expect_metrics(found)
 
 
-def _examples_by_source(split: store.Split) -> dict[str, int]:
+def _examples_by_source(split: store.ChatSplit) -> dict[str, int]:
     """Count by the stored chats if there are any, as origins name the sources behind a mix."""
     if (sources := split.manifest.get("sources")) is None:
         return {n["values"]: n["counts"] for n in split.origins()["source"].value_counts().to_pylist()}
@@ -195,7 +195,7 @@ def _manifest(subject: Subject) -> dict[str, Any]:
     return _OLD_MANIFEST | subject.contents.manifest
 
 
-def _open(subject: Subject, split: str) -> store.Split:
+def _open(subject: Subject, split: str) -> store.ChatSplit:
     return store.open_split(subject.path, split, any_kind=True)
 
 

@@ -117,7 +117,7 @@ class Headers:
         return [token for token, spelled in enumerate(self.pieces) if spelled == piece]
 
 
-def compare_with_transformers(splits: list[store.Split], tokenizer: Tokenizer) -> str:
+def compare_with_transformers(splits: list[store.ChatSplit], tokenizer: Tokenizer) -> str:
     """Check that examples have the ids of `apply_chat_template`, and targets after its prompt.
 
     That takes milliseconds a chat, so it is done for a sample. The sample has a run of targets after each
@@ -168,7 +168,7 @@ def _around_answers(tokenizer: Tokenizer, markers: dict[str, int]) -> Iterator[t
             )
 
 
-def _sample(split: store.Split) -> dict[int, set[int]]:
+def _sample(split: store.ChatSplit) -> dict[int, set[int]]:
     """Choose examples, each with the starts of the runs to check beside its first and last."""
     ids, mask, offsets = split.tokens.ids, split.mask.ids, split.tokens.offsets
     places: dict[int, int] = {}  # by the two ids before it
@@ -186,7 +186,7 @@ def _sample(split: store.Split) -> dict[int, set[int]]:
     return sample
 
 
-def _chats(split: store.Split, indices: Ids) -> Iterator[tuple[int, Conversation, list[bool]]]:
+def _chats(split: store.ChatSplit, indices: Ids) -> Iterator[tuple[int, Conversation, list[bool]]]:
     numbers, first, found = split.chat_numbers()[indices], 0, 0
     for chats in store.stored_chats(split.folder.parent):
         here = (numbers >= first) & (numbers < first + len(chats))
@@ -199,7 +199,7 @@ def _chats(split: store.Split, indices: Ids) -> Iterator[tuple[int, Conversation
 def _problem(
     reference: Any,
     tokenizer: Tokenizer,
-    split: store.Split,
+    split: store.ChatSplit,
     index: int,
     chat: Conversation,
     targets: list[bool],
