@@ -1,6 +1,7 @@
 """Revisions, and `corpusmill upgrade` of the projects of every release."""
 
 import json
+from hashlib import md5
 from pathlib import Path
 
 import pytest
@@ -158,7 +159,7 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
         for name, changes in status.items()
         if any("changed deps" in each or each == "changed command" for each in changes)
     }
-    assert {name for name in stale if name not in said} == {"check"}
+    assert {name for name in stale if name not in said} == set()
     assert "pretrained@gpt2" not in said
     with Repo() as repo:
         for out in repo.stage.get_target("pretrained@gpt2").outs:
@@ -178,7 +179,13 @@ def test_a_first_release_download_is_kept_with_its_commit(old, command):
         json.dumps({"dataset": "a/b", "revision": "main", "commit": "c" * 40})
     )
     lock = read_locked_stages()
-    Path("dvc.lock").write_bytes(lock_bytes(lock | {"fetch@web": {"cmd": "python -m stages.fetch web"}}))
+    script = {"path": "stages/fetch.py", "md5": md5(Path("stages/fetch.py").read_bytes()).hexdigest()}
+    fetched = {
+        "cmd": "python -m stages.fetch web",
+        "deps": [*lock["check"]["outs"], {"path": "corpusmill", "md5": "0" * 32}, script],
+        "params": {"params.yaml": {"sources.hub.web": {"dataset": "a/b"}}},
+    }
+    Path("dvc.lock").write_bytes(lock_bytes(lock | {"fetch@web": fetched}))
     said = command("upgrade")
     assert "web stays as it was downloaded" in said and "fetch@web" not in said.partition("will rerun")[2]
     assert json.loads(Path("commits.json").read_text()) == {"datasets/a/b@main": "c" * 40}
@@ -255,4 +262,4 @@ def test_what_was_stale_or_built_by_an_edited_script_is_built_again(second, comm
     assert Path("before-upgrade/stages/shards.py.edited").read_text().endswith("# Mine.\n")
     assert Path("README.md").read_text() == "Mine."
     status = json.loads(run(second, "dvc", "status", "--json").stdout)
-    assert foreseen(said) <= set(status) and "communication" not in status
+    assert {"sft", "curate@clean", *shards} <= set(status) and "communication" not in status
