@@ -99,7 +99,8 @@ def _stages_meant(target: str, params: Params) -> list[str]:
     except CorpusmillError:
         if makers := [stage for stage, paths in output_paths(params).items() if Path(target) in paths]:
             return makers
-        if Path(target) in outputs_of_user():
+        is_dvc_file = target.endswith(".dvc") or layout.PIPELINE.name in target
+        if is_dvc_file or Path(target) in outputs_of_user():
             return [target]
         choices = dict.fromkeys([*outputs, *sorted(ours), *theirs])
         raise CorpusmillError(

@@ -41,7 +41,9 @@ def _restore_outputs(stage: str) -> None:
     from dvc.repo import Repo
 
     with Repo() as repo:
-        for out in repo.stage.get_target(stage).outs:
+        # Where DVC was started in another folder, the path of dvc.yaml and a colon come before the name.
+        outs = [out for out in repo.index.outs if f":{stage}".endswith(f":{getattr(out.stage, 'name', '')}")]
+        for out in outs:
             if out.hash_info and not out.exists and not _restore(out):
                 warn(f"DVC has removed {out}, and its cache has no copy. Get it back with `dvc pull`.")
 

@@ -216,8 +216,12 @@ def test_a_second_release_project_stops_every_build_and_loses_nothing(second, co
     Path("params.yaml").write_text(Path("params.yaml").read_text() + "# Edited.\n")
     before = files_of(second)
     assert "run `corpusmill upgrade`" in command("build") and "run `corpusmill upgrade`" in command("sync")
-    for targets in ([], ["-s", "ingest@exam"], ["-s", "mentions"]):
-        result = run(second, "dvc", "repro", *targets, check=False)
+    for folder, targets in (
+        ("", []),
+        ("inputs", ["-s", "../dvc.yaml:ingest@exam"]),
+        ("", ["-s", "mentions"]),
+    ):
+        result = run(second / folder, "dvc", "repro", *targets, check=False)
         assert result.returncode and "run `corpusmill upgrade`" in result.stderr
         assert "Traceback" not in result.stderr
         assert files_of(second) == before
