@@ -18,11 +18,12 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import read_json
 from corpusmill.project import conflicts, revisions
-from corpusmill.project.checks import refuse_foreign_files, refuse_missing_paths
+from corpusmill.project.checks import refuse_foreign_files, refuse_missing_paths, refuse_unknown_languages
 from corpusmill.project.dvc_yaml import is_our_stage, outputs_of_user, read_pipeline, stages_in
 from corpusmill.project.stanzas import output_paths, stage_names
 from corpusmill.project.sync import refuse_unsynced, sync
-from corpusmill.settings.params import Output, Params, load_params, names_meant, suggestion
+from corpusmill.settings.messages import suggestion
+from corpusmill.settings.params import Output, Params, load_params, names_meant
 
 # How DVC's log starts the line about a stage, and the summary's word for that outcome.
 _OUTCOMES = {
@@ -70,6 +71,7 @@ def run(arguments: argparse.Namespace) -> int:
         conflicts.check_out_cached()
     refuse_unsynced(params)
     refuse_missing_paths(params)
+    refuse_unknown_languages(params)
     refuse_foreign_files(params)
 
     status, outcomes = _repro(list(dict.fromkeys(stages)))
