@@ -34,6 +34,7 @@ REMOVED = object()  # As the new value of a setting, this takes its key out.
 _BOM = "\ufeff"
 _PLAIN = re.compile(r"\w[\w ./-]*")  # ruamel.yaml quotes these too, where they would read as another type.
 _NO_WRAPPING = 1 << 30
+_END: KeyPath = ("",)  # This stands for a key after the last line.
 
 
 def set_params(changes: Mapping[str, Any], *, dry_run: bool = False) -> None:
@@ -181,14 +182,15 @@ def _dump(document: Any) -> str:
 def _lift_comments(text: str) -> tuple[str, dict[KeyPath, str]]:
     """Split a text into its body and the comments and blank lines above each key, in the order of the file.
 
-    The empty path has the file's heading, and the path of an empty key has the lines that end the file.
+    The empty path has the file's heading, and `_END` has the lines that end it.
     """
     lines = re.findall(r".*\n", text.removesuffix("\n") + "\n") if text else []
     starts = _key_lines(text)
     is_empty = not starts and load(text) is None
     heading = len(lines) if is_empty else min(starts.values(), default=0)
-    above, lifted = {(): "".join(lines[:heading])}, set(range(heading))
-    for path, stop in (starts | {("",): len(lines)}).items():
+    above: dict[KeyPath, str] = {(): "".join(lines[:heading])}
+    lifted = set(range(heading))
+    for path, stop in (starts | {_END: len(lines)}).items():
         # A line that is indented further than the key may belong to a block of text.
         indent = len(lines[stop]) - len(lines[stop].lstrip()) if stop < len(lines) else 0
         start = stop
@@ -202,7 +204,7 @@ def _lift_comments(text: str) -> tuple[str, dict[KeyPath, str]]:
 def _restore_comments(text: str, above: dict[KeyPath, str], is_spaced: Callable[[KeyPath], bool]) -> str:
     """Put lifted lines back above their keys. The comments of a key that has gone pass to the next one."""
     lines = [*re.findall(r".*\n", text), ""]
-    starts = {(): 0, **_key_lines(text), ("",): len(lines) - 1}
+    starts = {(): 0, **_key_lines(text), _END: len(lines) - 1}
     restored, orphaned = {}, ""
     for path, comments in above.items():
         if path in starts:

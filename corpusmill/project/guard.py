@@ -1,8 +1,8 @@
 """Tell our files at an output path from the user's, since DVC deletes both before it runs a stage.
 
 A file may go if a stage wrote it, or if DVC or git can bring it back. A stage leaves a receipt with the size
-and date of each file, so most builds look no further. A file that arrived another way, such as by `dvc pull`,
-is held to dvc.lock and DVC's cache once, and then gets a receipt too.
+and date of each file, so most builds look no further. A file that DVC has put in place since, such as by
+`dvc pull`, is held to dvc.lock and DVC's cache once, and then gets a receipt too.
 """
 
 import hashlib
@@ -13,6 +13,7 @@ import subprocess
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
 
 from corpusmill.core import layout
@@ -20,9 +21,25 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.project.lock import Run, read_lock
 
 _RECEIPTS = Path(".dvc/tmp/corpusmill-written")
+_USUAL_CACHE = Path(".dvc/cache")
 _LITTER = re.compile(r"\.DS_Store|\..+\.unfinished")
 _BLOCK_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 20  # Up to this size, a file is quick to hash and may have been edited by hand.
+
+
+class _Cache:
+    """DVC's cache. Importing DVC is slow, so its settings are read only if the usual folder lacks a file."""
+
+    def path(self, md5: str) -> Path:
+        """Return where the file with this hash is, or would be."""
+        name = Path("files", "md5", md5[:2], md5[2:])
+        return _USUAL_CACHE / name if (_USUAL_CACHE / name).is_file() else self._folder / name
+
+    @cached_property
+    def _folder(self) -> Path:
+        from dvc.config import Config
+
+        return Path(Config(".dvc").get("cache", {}).get("dir") or _USUAL_CACHE)
 
 
 def foreign_files(outputs: Iterable[Path]) -> list[Path]:
@@ -31,7 +48,7 @@ def foreign_files(outputs: Iterable[Path]) -> list[Path]:
         doubted = [output for output in outputs if not all(map(_has_receipt, _files_of(output)))]
         if not doubted:
             return []
-        runs, cache = list(read_lock().values()), _cache_folder()
+        runs, cache = list(read_lock().values()), _Cache()
         return sorted({file for output in doubted for file in _foreign_files(output, runs, cache)})
     except OSError as error:
         raise CorpusmillError(
@@ -64,7 +81,7 @@ def write_receipts(finished: Path, path: Path) -> None:
             _receipt_path(path / file.relative_to(finished)).write_bytes(_size_and_date(file))
 
 
-def _foreign_files(output: Path, runs: list[Run], cache: Path) -> list[Path]:
+def _foreign_files(output: Path, runs: list[Run], cache: _Cache) -> list[Path]:
     """Find the user's files at one output path, and give the others receipts."""
     files, makers = _files_of(output), [run for run in runs if output in run.outs]
     locked = defaultdict(list)
@@ -80,15 +97,15 @@ def _foreign_files(output: Path, runs: list[Run], cache: Path) -> list[Path]:
     return [file for file in files if not (_has_receipt(file) or _is_replaceable(file, locked[file], cache))]
 
 
-def _is_replaceable(file: Path, locked_md5s: list[str], cache: Path) -> bool:
+def _is_replaceable(file: Path, locked_md5s: list[str], cache: _Cache) -> bool:
     with file.open("rb") as content:
         md5 = hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
-    if md5 in locked_md5s or _cached(md5, cache).is_file():
+    if md5 in locked_md5s or cache.path(md5).is_file():
         write_receipts(file, file)
         return True
     if file.is_relative_to(layout.METRICS) and _came_from_git(file):
         return True
-    return _is_card(file) or any(_is_cut_short(file, _cached(each, cache)) for each in locked_md5s)
+    return _is_card(file) or any(_is_cut_short(file, cache.path(each)) for each in locked_md5s)
 
 
 def _files_of(output: Path) -> list[Path]:
@@ -96,12 +113,12 @@ def _files_of(output: Path) -> list[Path]:
     return [path for path in paths if path.is_file() and not any(map(_LITTER.fullmatch, path.parts))]
 
 
-def _locked_files(output: Path, md5: str, cache: Path) -> list[tuple[Path, str]]:
+def _locked_files(output: Path, md5: str, cache: _Cache) -> list[tuple[Path, str]]:
     """Return each file of a locked output with its hash. A folder's are listed in the cache."""
     if not md5.endswith(".dir"):
         return [(output, md5)]
     try:
-        listing = json.loads(_cached(md5, cache).read_bytes())
+        listing = json.loads(cache.path(md5).read_bytes())
         return [(output / each["relpath"], each["md5"]) for each in listing]
     except (OSError, ValueError, KeyError, TypeError):
         return []
@@ -134,16 +151,6 @@ def _came_from_git(file: Path) -> bool:
     except (OSError, subprocess.CalledProcessError):
         return False
     return True
-
-
-def _cache_folder() -> Path:
-    from dvc.config import Config
-
-    return Path(Config(".dvc").get("cache", {}).get("dir") or ".dvc/cache")
-
-
-def _cached(md5: str, cache: Path) -> Path:
-    return cache / "files" / "md5" / md5[:2] / md5[2:]
 
 
 def _has_receipt(file: Path) -> bool:

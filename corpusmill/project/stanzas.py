@@ -89,7 +89,7 @@ def _stanzas(params: Params) -> Iterator[tuple[str, Stanza]]:
                 needs = _needs_of_a_first_entry(stage, section, kind, params)
                 yield stage.name, {"foreach": f"${{{section}}}", "do": _body(stage, "${key}", **needs)}
             elif entries[0].name is None:
-                yield stage.name, _body(stage, **_needs(stage, entries[0]))
+                yield stage.name, _body(stage, None, **_needs(stage, entries[0]))
             else:
                 yield stage.name, _group(stage, section, entries)
     if params.sources.names():

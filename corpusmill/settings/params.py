@@ -122,8 +122,8 @@ class Params(Section):
             if section == "held_out":  # Its mapping holds counts, and not entries.
                 value = kind().at(section) if value else None
             if isinstance(value, Kind):
-                splits = kind.PRODUCT.splits if kind.PRODUCT else {}
-                yield section, kind, [Entry(section, split, value, self) for split in [*splits] or [None]]
+                splits: list[str | None] = list(kind.PRODUCT.splits) if kind.PRODUCT else []
+                yield section, kind, [Entry(section, split, value, self) for split in splits or [None]]
             elif value is not None and name in parent.model_fields_set:
                 yield section, kind, [Entry(section, each, value[each], self) for each in value]
 

@@ -37,11 +37,11 @@ def pinned(text, *, dry_run=False):
     [
         (
             "    a: {dataset: acme/web, revision: main}  # é main",
-            f"    a: {{dataset: acme/web, revision: {MAIN}}}  # é main",
+            f"    a: {{dataset: acme/web, revision: {MAIN}}} # é main",
         ),
         (
             "    a:\n      revision: 'v1' # why\n      dataset: acme/web",
-            f"    a:\n      revision: {TAG} # why\n      dataset: acme/web",
+            f"    a:\n      revision: '{TAG}' # why\n      dataset: acme/web",
         ),
         ("    a: {dataset: acme/web}", f"    a: {{dataset: acme/web, revision: {MAIN}}}"),
         (
@@ -50,15 +50,15 @@ def pinned(text, *, dry_run=False):
         ),
         (
             "    a: {dataset: acme/web, revision: digits}",
-            f'    a: {{dataset: acme/web, revision: "{DIGITS}"}}',
+            f"    a: {{dataset: acme/web, revision: '{DIGITS}'}}",
         ),
         (
             "    a: &a {dataset: acme/web, revision: &r v1}\n"
             "    b: {dataset: acme/web, revision: *r}\n"
             "    c: {<<: *a}",
-            f"    a: &a {{dataset: acme/web, revision: &r {TAG}}}\n"
+            f"    a: &a {{dataset: acme/web, revision: {TAG}}}\n"
             f"    b: {{dataset: acme/web, revision: {TAG}}}\n"
-            f"    c: {{revision: {TAG}, <<: *a}}",
+            f"    c: {{<<: *a, revision: {TAG}}}",
         ),
     ],
     ids=["flow", "block", "flow default", "block default", "digits", "anchors"],
