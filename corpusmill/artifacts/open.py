@@ -98,9 +98,8 @@ class Contents:
     """An opened artifact."""
 
     kind: ArtifactKind
-    splits: dict[
-        str, TokenSplit
-    ]  # all hold `train`, the only one of a file; sft adds `validation`, shards `val`
+    # Every artifact has `train`. Chat data adds `validation`, and shards may add `val`.
+    splits: dict[str, TokenSplit]
     manifest: dict[str, Any] = field(default_factory=dict)  # of a folder
     seq_len: int | None = None  # of windows: `split.read().reshape(-1, seq_len)` gives the rows
     held_out: dict[str, TokenSplit] = field(default_factory=dict)  # of shards, by source
