@@ -74,19 +74,13 @@ def _curate(folder: Path, rules: Mapping[str, object]) -> Run:
 
 
 def _beside_release(task: str, folder: Path, rules: Mapping[str, object]) -> Run:
-    def written() -> tuple[dict[str, int], int, str]:
-        manifest = open_snapshot(folder / "data/raw/clean").manifest
-        by_rules = {reason: n for reason, n in manifest["dropped"].items() if reason.startswith("gopher_")}
-        return by_rules, manifest["kept"], manifest["sha256"]
+    def written() -> str:
+        return str(open_snapshot(folder / "data/raw/clean").manifest["sha256"])
 
-    ours, (by_rules, kept, digest) = _curate(folder, rules), written()
-    theirs, (their_rules, their_kept, their_digest) = released_stage(folder, "curate", "clean"), written()
-    agree(by_rules == their_rules, f"the rules dropped {by_rules}, and in version 0.1.0 {their_rules}")
-    # That version did not count operators as words, so a pair near the threshold may go the other way.
-    agree(abs(kept - their_kept) <= 0.01 * kept, f"we kept {kept} documents, version 0.1.0 {their_kept}")
-    outcome = "the same bytes" if digest == their_digest else f"{their_kept:,} kept"
-    report_fact(task, f"{kept:,} kept", "version 0.1.0", outcome)
-    report(task, ours, "version 0.1.0", theirs)
+    ours, digest = _curate(folder, rules), written()
+    theirs = released_stage(folder, "curate", "clean")
+    agree(digest == written(), "version 0.2.0 kept other documents")
+    report(task, ours, "version 0.2.0", theirs)
     return ours
 
 

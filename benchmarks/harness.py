@@ -24,7 +24,7 @@ from corpusmill.core.errors import CorpusmillError
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-FIRST_RELEASE = "3d181c2"  # the commit of version 0.1.0
+LAST_RELEASE = "5c2bea2"  # the commit of version 0.2.0
 TABLE = Table()
 
 
@@ -73,7 +73,7 @@ def stage(project: Path, name: str, *arguments: str) -> Run:
 
 
 def released_stage(project: Path, name: str, *arguments: str) -> Run:
-    """The same stage of the first release."""
+    """The same stage of the last release."""
     env = {"PYTHONPATH": _released_copy().name}
     return measure(project, sys.executable, "-m", f"stages.{name}", *arguments, env=env)
 
@@ -81,7 +81,7 @@ def released_stage(project: Path, name: str, *arguments: str) -> Run:
 @cache
 def _released_copy() -> "tempfile.TemporaryDirectory[str]":
     folder = tempfile.TemporaryDirectory()
-    check_out(FIRST_RELEASE, Path(folder.name))
+    check_out(LAST_RELEASE, Path(folder.name))
     return folder
 
 

@@ -1,8 +1,8 @@
-"""The wait for a whole `dvc repro -f`, beside the first release's, on that release's settings."""
+"""The wait for a whole `dvc repro -f`, beside the last release's, on that release's settings."""
 
 from pathlib import Path
 
-from benchmarks.harness import FIRST_RELEASE, Run, agree, check_out, copy_working_tree, measure, report
+from benchmarks.harness import LAST_RELEASE, Run, agree, check_out, copy_working_tree, measure, report
 from benchmarks.inputs import Inputs
 from corpusmill.core.files import atomic_folder
 from corpusmill.project.editing import inline
@@ -31,11 +31,11 @@ def run(inputs: Inputs) -> None:
 
 
 def _projects(folder: Path, source: str, *targets: str) -> tuple[Path, Path]:
-    """This working tree and the first release, each built once, so that DVC's cache is as a user finds it."""
+    """This working tree and the last release, each built once, so that DVC's cache is as a user finds it."""
     if not folder.exists():
         with atomic_folder(folder) as unfinished:
             ours, theirs = unfinished / "ours", unfinished / "theirs"
-            check_out(FIRST_RELEASE, theirs)
+            check_out(LAST_RELEASE, theirs)
             copy_working_tree(ours)
             settings = (theirs / "params.yaml").read_text().replace(_DEMO_SOURCE, source)
             for project in (ours, theirs):
@@ -48,8 +48,8 @@ def _projects(folder: Path, source: str, *targets: str) -> tuple[Path, Path]:
 def _beside(what: str, ours: Path, theirs: Path, *targets: str) -> None:
     (whole, stages), (their_whole, their_stages) = (_repro(project, targets) for project in (ours, theirs))
     command = " ".join(["dvc repro -f", *targets])
-    report(f"`{command}`, {what}", whole, "version 0.1.0", their_whole)
-    report(f"{what}: the stages alone", stages, "version 0.1.0", their_stages)
+    report(f"`{command}`, {what}", whole, "version 0.2.0", their_whole)
+    report(f"{what}: the stages alone", stages, "version 0.2.0", their_stages)
 
 
 def _repro(project: Path, targets: tuple[str, ...]) -> tuple[Run, Run]:

@@ -40,7 +40,7 @@ def _runs(inputs: Inputs, megabytes: int) -> dict[str, Run]:
 
 @cache  # one round is enough
 def _check_against_release(inputs: Inputs) -> None:
-    """The first release held the whole stream, and shuffled and saved it with torch."""
+    """Stop unless the last release writes the same streams."""
     folder = _project(inputs, MEGABYTES)
     digests: dict[str, list[bytes]] = {"documents": [], "tokens": []}
     for run_stage in (stage, released_stage):

@@ -1,6 +1,6 @@
 # Your chats with loss on the answers only. Every budget here fits any number of chats.
 # To fine-tune a published model, replace `tokenizer` by `pretrained: {model: {repo: OWNER/NAME}}`,
-# set sft.tokenizer to data/pretrained/model and sft.template to tokenizer, and run `corpusmill sync`.
+# set sft.tokenizer to data/pretrained/model and sft.template to tokenizer, and run `corpusmill build`.
 
 sources:
   local:
