@@ -27,9 +27,9 @@ _GLANCE_BYTES = 1024
 
 def refuse_missing_paths(params: Params) -> None:
     """Stop unless each path in params.yaml is one that a stage builds, or a file of the right kind."""
-    problems = list(missing_paths(params))
+    problems = list(_missing_paths(params))
     if problems and layout.PIPELINE.exists():  # Asking DVC about the user's stages is slow.
-        problems = list(missing_paths(params, outputs_of_user()))
+        problems = list(_missing_paths(params, outputs_of_user()))
     refuse(problems)
 
 
@@ -92,7 +92,7 @@ def ignore_rules(params: Params) -> bytes:
     )
 
 
-def missing_paths(params: Params, made_by_user: Sequence[Path] = ()) -> Iterator[str]:
+def _missing_paths(params: Params, made_by_user: Sequence[Path] = ()) -> Iterator[str]:
     """Yield a sentence for each bad path. The outputs of the user's own stages need not be there yet."""
     for each in params.inputs():
         is_users = any(

@@ -7,7 +7,7 @@ Each edit is read back before it is trusted.
 import json
 import re
 import shutil
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from copy import deepcopy
 from functools import lru_cache
@@ -75,16 +75,11 @@ def edit_yaml(
     body, above = _lift_comments(text.removeprefix(_BOM).replace("\r\n", "\n"))
     document = _round_trip().load(body) or CommentedMap()
     edit(document)
-    dumped = _dump(document)
-
-    # A comment on a line that the edit has replaced goes above that line's key.
-    surviving, keys = Counter(comment for _, comment in comments_in(dumped)), _key_lines(body)
-    for line, comment in comments_in(body):
-        surviving[comment] -= 1
-        if surviving[comment] < 0:
-            owner = max((path for path in keys if keys[path] <= line), key=keys.__getitem__, default=())
-            above[owner] += f"{'  ' * (len(owner) - 1)}{comment}\n"
-
+    dumped, lost = _match_comments(body, _dump(document))
+    keys = _key_lines(body)
+    for line, comment in lost:  # The edit has replaced its line, so it goes above that line's key.
+        owner = max((path for path in keys if keys[path] <= line), key=keys.__getitem__, default=())
+        above[owner] += f"{'  ' * (len(owner) - 1)}{comment}\n"
     edited = _restore_comments(dumped, above, is_spaced)
     edited = edited.replace("\n", "\r\n") if "\r\n" in text else edited
     return _BOM + edited if text.startswith(_BOM) else edited
@@ -199,6 +194,23 @@ def _lift_comments(text: str) -> tuple[str, dict[KeyPath, str]]:
         above[path] = "".join(lines[start:stop])
         lifted.update(range(start, stop))
     return "".join(line for number, line in enumerate(lines) if number not in lifted), above
+
+
+def _match_comments(before: str, after: str) -> tuple[str, list[tuple[int, str]]]:
+    """Give each comment in `after` the space that it had before it, and list the comments that it lacks."""
+    old, new = before.split("\n"), after.split("\n")
+    places, lost = defaultdict(list), []
+    for line, comment in comments_in(after):
+        places[comment].append(line)
+    for line, comment in comments_in(before):
+        if not places[comment]:
+            lost.append((line, comment))
+            continue
+        place, lead = places[comment].pop(0), old[line].removesuffix(comment)
+        gap = lead[len(lead.rstrip()) :] or " "
+        if value := new[place].removesuffix(comment).rstrip():
+            new[place] = value + gap + comment
+    return "\n".join(new), lost
 
 
 def _restore_comments(text: str, above: dict[KeyPath, str], is_spaced: Callable[[KeyPath], bool]) -> str:

@@ -37,7 +37,7 @@ def pinned(text, *, dry_run=False):
     [
         (
             "    a: {dataset: acme/web, revision: main}  # é main",
-            f"    a: {{dataset: acme/web, revision: {MAIN}}} # é main",
+            f"    a: {{dataset: acme/web, revision: {MAIN}}}  # é main",
         ),
         (
             "    a:\n      revision: 'v1' # why\n      dataset: acme/web",

@@ -12,7 +12,7 @@ BEFORE = "# Top\na:\n  x: 1   # one\n  y:\n    - 2\n  # About z\n  z: {p: 1, q: 
 @pytest.mark.parametrize(
     ("key", "value", "old", "new"),
     [
-        ("a.x", "1", "x: 1  ", "x: '1'"),
+        ("a.x", "1", "x: 1", "x: '1'"),
         ("a.y", [3], "  y:\n    - 2", "  y: [3]"),
         ("a.w", None, "2}\nb", "2}\n  w: null\nb"),
         ("a.y", REMOVED, "  y:\n    - 2\n", ""),
