@@ -9,7 +9,7 @@ import re
 import tempfile
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from contextlib import suppress
+from contextlib import chdir, suppress
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
@@ -210,6 +210,12 @@ def _builder(settings: HubSource, repo: str, commit: str) -> Any:
     try:
         # With a cache of its own, `datasets` would answer a failure with some other revision that it has.
         with tempfile.TemporaryDirectory() as empty:
+            if int(datasets.__version__.partition(".")[0]) < 5:
+                # It takes no hf:// address, and would read a local folder of the dataset's name instead.
+                with chdir(empty):
+                    return datasets.load_dataset_builder(
+                        repo, settings.config, revision=commit, cache_dir=empty
+                    )
             return datasets.load_dataset_builder(
                 f"hf://datasets/{repo}", settings.config, revision=commit, cache_dir=empty
             )

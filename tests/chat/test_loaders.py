@@ -113,7 +113,7 @@ def test_the_flash_attention_batch_equals_that_of_transformers(data):
     split, dataset = open_split(data), PackedSFTDataset(data)
     examples = [split.example(index) for row in range(4) for index in split.packed_row(row)]
     features = [
-        {"input_ids": ids, "labels": [int(t) if m else -100 for t, m in zip(ids, mask, strict=True)]}
+        {"input_ids": ids.tolist(), "labels": [int(t) if m else -100 for t, m in zip(ids, mask, strict=True)]}
         for ids, mask in examples
     ]
     expected = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(features)

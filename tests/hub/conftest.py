@@ -11,7 +11,7 @@ from tests.hub.standin import StandInHub
 def hub(tmp_path, monkeypatch):
     """A stand-in Hub that this process's clients use, with empty caches and a project to work in."""
     import datasets
-    from huggingface_hub import HfFileSystem, constants
+    from huggingface_hub import HfFileSystem, constants, file_download
 
     with StandInHub() as hub:
         hub.home = tmp_path / "huggingface"
@@ -26,9 +26,13 @@ def hub(tmp_path, monkeypatch):
             (constants, "HF_TOKEN_PATH", str(hub.home / "token")),
             (constants, "HF_HUB_OFFLINE", False),
             (datasets.config, "HF_ENDPOINT", hub.url),
+            (datasets.config, "HUB_DATASETS_URL", hub.url + "/datasets/{repo_id}/resolve/{revision}/{path}"),
             (datasets.config, "HF_HUB_OFFLINE", False),
         ]:
             monkeypatch.setattr(module, name, value)
+        # Before 1.0, huggingface_hub keeps a copy of the template here.
+        template = constants.HUGGINGFACE_CO_URL_TEMPLATE
+        monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
         monkeypatch.setattr("corpusmill.hub.client.FIRST_WAIT", 0.0001)
         (tmp_path / "project").mkdir()
         monkeypatch.chdir(tmp_path / "project")

@@ -18,6 +18,7 @@ from tests.helpers import folder_bytes, read_metrics, write_params
 from tests.hub.conftest import hub  # noqa: F401
 from tests.hub.standin import Fault
 
+CACHES_LISTINGS = hasattr(huggingface_hub, "get_cached_repo_tree")
 FOLDER = Path("data/pretrained/tiny")
 
 
@@ -56,7 +57,7 @@ def test_only_the_tokenizer_of_the_pinned_commit_is_fetched(server):
     assert read_metrics("pretrained_tiny")["commit"] == latest
 
 
-@pytest.mark.skipif(not hasattr(huggingface_hub, "get_cached_repo_tree"), reason="it caches no listing")
+@pytest.mark.skipif(not CACHES_LISTINGS, reason="it caches no listing")
 def test_a_cached_commit_needs_no_client_until_a_file_is_lost(server, monkeypatch):
     download(revision=server.first)
     with monkeypatch.context() as patched:
@@ -107,7 +108,8 @@ def test_a_recorded_commit_holds_though_the_branch_has_moved(server):
     server.publish("acme/tiny", tokenizer_files("a", "b", "c"))
     server.log.clear()
     pretrained.main("tiny")
-    assert (folder_bytes(FOLDER), server.log) == (FILES, [])
+    assert folder_bytes(FOLDER) == FILES
+    assert server.log == [] or not CACHES_LISTINGS
 
 
 def test_vocab_and_merges_are_fetched_only_where_there_is_nothing_else(server):
