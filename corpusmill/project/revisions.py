@@ -21,7 +21,7 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, extra_of, first_line, needs_extras, project_pins
 from corpusmill.core.files import check_version
 from corpusmill.project.lock import read_lock, setting_at
-from corpusmill.settings.artifacts import QualitySettings, SFTSettings, ShardSettings
+from corpusmill.settings.artifacts import SFTSettings, ShardSettings
 from corpusmill.settings.base import Stage
 from corpusmill.settings.evaluation import CompareSettings
 from corpusmill.settings.inputs import LocalSource, ReadSettings
@@ -81,7 +81,7 @@ def project_file() -> Path:
 @cache
 def installed() -> dict[str, int]:
     """Return the revision of each kind of stage in the installed corpusmill."""
-    return dict(YAML(typ="safe").load(Path(__file__).with_name(_IN_LIBRARY.name)))
+    return dict(_parse(Path(__file__).with_name(_IN_LIBRARY.name).read_bytes()))
 
 
 def read_record() -> tuple[dict[str, int], dict[str, str]]:
@@ -89,7 +89,7 @@ def read_record() -> tuple[dict[str, int], dict[str, str]]:
     if not (path := project_file()).is_file():
         return {}, {}
     try:
-        record: dict[str, Any] = dict(YAML(typ="safe").load(path))
+        record: dict[str, Any] = dict(_parse(path.read_bytes()))
         check_version(path, record.pop("format_version", FORMAT_VERSION), FORMAT_VERSION)
         scripts = dict(record.pop("scripts", None) or {})
         return {stage: int(revision) for stage, revision in record.items()}, scripts
@@ -97,6 +97,11 @@ def read_record() -> tuple[dict[str, int], dict[str, str]]:
         raise CorpusmillError(
             f"{path.as_posix()} can't be read ({first_line(error)}). Restore it from git."
         ) from None
+
+
+@cache  # Every stage reads the revisions several times, and ruamel is slow.
+def _parse(content: bytes) -> Any:
+    return YAML(typ="safe").load(content)
 
 
 def record_bytes(stages: Collection[str], scripts: Mapping[str, str]) -> bytes:
@@ -159,7 +164,7 @@ def libraries_used(entry: Entry, stage: Stage, root: Path = Path()) -> list[str]
             used += ["torch", "transformers"]
         case _, SFTSettings(template="tokenizer") | ShardSettings(template="tokenizer"):
             used += ["transformers"]
-        case _, QualitySettings(shuffle="tokens") | CompareSettings(model="transformer"):
+        case _, CompareSettings(model="transformer"):
             used += ["torch"]
     return list(dict.fromkeys(used))
 
@@ -207,6 +212,8 @@ def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
     # Another `format` reads a page or a crawl as it stands.
     if not isinstance(source, LocalSource) or source.format not in ("auto", "html"):
         return
+    if source.include and all(map(_is_for_one_plain_suffix, source.include)):
+        return
     path = root / source.path
     names = (name for _, _, files in os.walk(path) for name in files)
     if _readers_of([path.name, *islice(names, _MOST_FILES_SEEN)]):
@@ -214,6 +221,11 @@ def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
         from corpusmill.readers.local import file_names
 
         yield from _readers_of(file_names(source.model_copy(update={"path": str(path)})))
+
+
+def _is_for_one_plain_suffix(pattern: str) -> bool:
+    """Tell a pattern such as `**/*.py`, which picks no file that needs an optional reader."""
+    return bool(re.search(r"\*\.(?!gz|zst|bz2|xz)\w+$", pattern)) and not _readers_of([pattern])
 
 
 def _readers_of(names: Iterable[str]) -> list[str]:
