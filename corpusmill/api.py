@@ -15,8 +15,8 @@ from corpusmill.core.documents import each_document
 from corpusmill.core.errors import CorpusmillError as CorpusmillError
 from corpusmill.core.errors import naming_extras
 from corpusmill.core.snapshots import open_snapshot
+from corpusmill.settings.base import explain, refuse, suggestion
 from corpusmill.settings.inputs import LocalSource
-from corpusmill.settings.messages import explain, refuse, suggestion
 from corpusmill.settings.params import load_params
 
 if TYPE_CHECKING:

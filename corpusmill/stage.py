@@ -22,7 +22,7 @@ from corpusmill.core.files import before_publishing, remove_unfinished, unfinish
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import revisions
 from corpusmill.project.guard import write_receipts
-from corpusmill.project.metrics import counts_only
+from corpusmill.project.lock import counts_only
 from corpusmill.settings.params import kinds
 from corpusmill.settings.params import load_params as load_params
 

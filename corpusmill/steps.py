@@ -46,12 +46,9 @@ if TYPE_CHECKING:
     from corpusmill.mix.write import write_mix
     from corpusmill.project.checks import (
         ignore_rules,
-        refuse_foreign_files,
-        refuse_missing_paths,
-        refuse_unknown_languages,
+        refuse_known_faults,
         remove_stale_records,
     )
-    from corpusmill.project.sync import refuse_unsynced
     from corpusmill.readers.demo import dialogues, speeches, write_rows
     from corpusmill.readers.local import ingest
     from corpusmill.settings.artifacts import CHAT_SETS

@@ -17,8 +17,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Union, get_args, get_ori
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from corpusmill.settings.base import LARGEST, Location, Name
-from corpusmill.settings.messages import model_in
+from corpusmill.settings.base import LARGEST, Location, Name, model_in
 from corpusmill.settings.params import Params, Sources, kinds
 
 PAGE = Path("docs/reference/settings.md")

@@ -11,7 +11,8 @@ import numpy as np
 
 from benchmarks.proxy.texts import DOMAINS, KEPT_OUT, Texts, snapshot_of
 from corpusmill.core.files import read_json, write_json
-from corpusmill.evaluate.transformer import Budget, pick_device, train_and_score
+from corpusmill.evaluate.transformer import pick_device, train_and_score
+from corpusmill.settings.evaluation import Budget
 from corpusmill.settings.tokenizers import TokenizerSettings
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 from corpusmill.tokens.train import count_words, learn_merges, save_tokenizer
@@ -28,7 +29,8 @@ class Reference:
 
     def train(self, texts: Sequence[str], *, steps: int, seeds: int = 1, scorings: int = 1) -> dict[str, Any]:
         """`bits_per_byte[DOMAIN][seed][scoring]` on the test text, and the CPU `seconds` of all seeds."""
-        budget = Budget(seeds, steps, batch_size=32, context=64, width=64, layers=2, learning_rate=0.005)
+        # Validation would refuse a single seed, since a probe needs two for its spread.
+        budget = Budget.model_construct(seeds=seeds, steps=steps, batch_size=32)
         tokens = self.tokenizer.encode(texts).delimited(self.tokenizer.eos_id).ids
         test = [text for name in DOMAINS for text in self.texts.read(f"{name}_test")]
         scored = self.tokenizer.encode(test)

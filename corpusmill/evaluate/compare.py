@@ -34,13 +34,13 @@ from corpusmill.evaluate.measure import (
 from corpusmill.evaluate.targets import FEWEST_DOCUMENTS, Encoding, Targets, TargetSource, choose_targets
 from corpusmill.matching.held_out import load_held_out
 from corpusmill.project.lock import read_lock
+from corpusmill.settings.base import suggestion
 from corpusmill.settings.evaluation import (
     BYTES,
     FEWEST_TOKENS,
     MOST_TOKENS,
     CompareSettings,
 )
-from corpusmill.settings.messages import suggestion
 from corpusmill.settings.params import Params, load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
 

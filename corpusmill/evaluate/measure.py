@@ -23,6 +23,7 @@ from corpusmill.core.terminal import progress
 from corpusmill.evaluate.ngram_model import Floats, NgramModel
 from corpusmill.evaluate.targets import Passages, Targets, independent_units, shuffled_passages
 from corpusmill.matching.ngrams import Hashes
+from corpusmill.settings.evaluation import Budget
 
 Model = Literal["ngram", "transformer"]
 Verdict = Literal["baseline", "better", "worse", "within_noise"]
@@ -169,9 +170,9 @@ def measure_transformer(name: str, sample: Sample, ngrams: Measurement, targets:
     The result keeps the n-gram model's jackknife. One of its own would take twenty runs, and drown in their
     noise.
     """
-    from corpusmill.evaluate.transformer import budget_for, pick_device, train_and_score
+    from corpusmill.evaluate.transformer import pick_device, train_and_score
 
-    budget = budget_for(sample.tokens)
+    budget = Budget.for_one_pass(sample.tokens)
     passages = targets.passages
     texts = Ragged(
         np.delete(passages.ids, passages.offsets[:-1]), passages.offsets - np.arange(len(passages) + 1)

@@ -24,10 +24,10 @@ from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.origins import read_about
 from corpusmill.core.snapshots import Snapshot, open_source
 from corpusmill.core.terminal import progress
-from corpusmill.evaluate.transformer import Budget, TrainingRun, pick_device, train_and_score
+from corpusmill.evaluate.transformer import TrainingRun, pick_device, train_and_score
 from corpusmill.matching.leaks import LeakCheck, can_be_checked
 from corpusmill.matching.ngrams import NGRAM
-from corpusmill.settings.evaluation import ProbeSettings
+from corpusmill.settings.evaluation import Budget, ProbeSettings
 from corpusmill.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
@@ -61,7 +61,6 @@ def probe(params: Params, settings: ProbeSettings) -> tuple[dict[str, Any], list
     """Train on an artifact and score the models. Return the metrics and the loss curve."""
     artifact, setting = Path(settings.artifact), settings.key
     tokenizer = load_tokenizer(settings.tokenizer, fast=False)
-    budget = Budget(**settings.model_dump(exclude={"artifact", "tokenizer", "source", "scored_bytes"}))
     about = _recorded_facts(params, artifact)
     contents = open_artifact(artifact)
     if (contents.manifest | about).get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
@@ -80,17 +79,17 @@ def probe(params: Params, settings: ProbeSettings) -> tuple[dict[str, Any], list
         contents.splits["train"],
         tokenizer,
         scored,
-        tokens=budget.seeds * budget.tokens + 1,  # This lets the seeds differ in their text too.
+        tokens=settings.seeds * settings.tokens + 1,  # This lets the seeds differ in their text too.
         token_shuffle_seed=about["seed"] if about.get("shuffle") == "tokens" else None,
         setting=setting,
     )
-    if len(sample.tokens) <= budget.context:
+    if len(sample.tokens) <= settings.context:
         raise CorpusmillError(
             f"params.yaml: {setting}.artifact has {len(sample.tokens)} tokens left to train on, as "
             f"{sample.tally.dropped.total()} of its {sample.tally.read} documents share text with the scored "
             f"ones. Lower {setting}.scored_bytes, score another source, or give it more text."
         )
-    passes = budget.tokens / (len(sample.tokens) - 1)
+    passes = settings.tokens / (len(sample.tokens) - 1)
     if passes > 1:
         warn(
             f"{setting}: {artifact.as_posix()} is smaller than the budget, so it is read {passes:.1f} times."
@@ -101,7 +100,7 @@ def probe(params: Params, settings: ProbeSettings) -> tuple[dict[str, Any], list
         scored.documents,
         start_id=tokenizer.bos_id if contents.kind == "windows" else tokenizer.eos_id,
         vocab_size=tokenizer.vocab_size,
-        budget=budget,
+        budget=settings,
         device=device,
         setting=setting,
     )
@@ -121,13 +120,13 @@ def probe(params: Params, settings: ProbeSettings) -> tuple[dict[str, Any], list
             "changed_by_tokenizer": scored.changed,
         },
         "training": {
-            "tokens": budget.tokens,
+            "tokens": settings.tokens,
             "bytes_per_token": round(bytes_per_token, 4),
             "passes": round(passes, 4),
             "documents": sample.tally.as_metrics(),
         },
     }
-    return metrics, _curve(runs, budget, bytes_per_token)
+    return metrics, _curve(runs, settings, bytes_per_token)
 
 
 def _recorded_facts(params: Params, artifact: Path) -> dict[str, Any]:

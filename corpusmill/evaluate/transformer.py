@@ -9,7 +9,7 @@ import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from threading import Event
 
 import numpy as np
@@ -22,8 +22,8 @@ from corpusmill.core.arrays import Ids, Ragged, permutation
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import worker_count
 from corpusmill.core.terminal import progress
+from corpusmill.settings.evaluation import HEAD_WIDTH, Budget
 
-HEAD_WIDTH = 16
 _FREQUENCY_BANDS = (512, 2048, 8192, 20000)
 _WARMUP_SHARE = 0.05
 
@@ -82,22 +82,6 @@ class Transformer(nn.Module):
 
 
 @dataclass(frozen=True)
-class Budget:
-    seeds: int
-    steps: int
-    batch_size: int
-    context: int
-    width: int
-    layers: int
-    learning_rate: float
-
-    @property
-    def tokens(self) -> int:
-        """The predictions that one seed trains on."""
-        return self.steps * self.batch_size * self.context
-
-
-@dataclass(frozen=True)
 class TrainingRun:
     """What training with one seed measured."""
 
@@ -108,12 +92,6 @@ class TrainingRun:
     @property
     def scored_bits(self) -> float:
         return float(self.document_bits[-1].sum())
-
-
-def budget_for(tokens: int) -> Budget:
-    """Return the probe's default model, with the steps for one pass over this many tokens."""
-    usual = Budget(seeds=4, steps=1, batch_size=16, context=64, width=64, layers=2, learning_rate=0.005)
-    return replace(usual, steps=(tokens - 1) // usual.tokens)
 
 
 def pick_device() -> str:

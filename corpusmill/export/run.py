@@ -20,7 +20,7 @@ from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import atomic_folder, write_bytes
 from corpusmill.export.card import DATA, card_text, lineage, refuse_stale
 from corpusmill.export.rows import chat_set_rows, source_rows
-from corpusmill.settings.messages import suggestion
+from corpusmill.settings.base import suggestion
 from corpusmill.settings.params import Output, Params, load_params
 
 _CARD = "README.md"

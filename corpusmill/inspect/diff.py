@@ -39,7 +39,7 @@ from corpusmill.inspect.diff_revisions import (
     setting_changes,
     verdict_changes,
 )
-from corpusmill.project.metrics import counts_only
+from corpusmill.project.lock import counts_only
 from corpusmill.settings.params import Output
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer

@@ -27,7 +27,7 @@ from corpusmill.inspect.documents import (
 )
 from corpusmill.inspect.views import CHARACTERS_PER_TOKEN, Excerpt, TextView, View, list_views
 from corpusmill.project.lock import read_lock
-from corpusmill.settings.messages import suggestion
+from corpusmill.settings.base import suggestion
 from corpusmill.settings.params import load_params, names_meant
 
 MAX_ROWS = 10_000

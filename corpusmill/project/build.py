@@ -18,11 +18,13 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import read_json
 from corpusmill.project import conflicts, revisions
-from corpusmill.project.checks import refuse_foreign_files, refuse_missing_paths, refuse_unknown_languages
-from corpusmill.project.dvc_yaml import is_our_stage, outputs_of_user, read_pipeline, stages_in
+from corpusmill.project.checks import (
+    refuse_known_faults,
+)
+from corpusmill.project.dvc_yaml import outputs_of_user, read_pipeline, stages_of_user
 from corpusmill.project.stanzas import output_paths, stage_names
-from corpusmill.project.sync import refuse_unsynced, sync
-from corpusmill.settings.messages import suggestion
+from corpusmill.project.sync import sync
+from corpusmill.settings.base import suggestion
 from corpusmill.settings.params import Output, Params, load_params, names_meant
 
 # How DVC's log starts the line about a stage, and the summary's word for that outcome.
@@ -47,7 +49,6 @@ _WIDTH = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill build`."""
     parser.add_argument(
         "targets",
         nargs="*",
@@ -69,10 +70,7 @@ def run(arguments: argparse.Namespace) -> int:
         _say(f"dvc.yaml: updated {', '.join(changed)}.")
     if is_merging := bool(mended) or conflicts.is_merging():
         conflicts.check_out_cached()
-    refuse_unsynced(params)
-    refuse_missing_paths(params)
-    refuse_unknown_languages(params)
-    refuse_foreign_files(params)
+    refuse_known_faults(params)
 
     status, outcomes = _repro(list(dict.fromkeys(stages)))
     if status:
@@ -91,7 +89,7 @@ def run(arguments: argparse.Namespace) -> int:
 def _stages_meant(target: str, params: Params) -> list[str]:
     """Return DVC's targets for a stage, a group of stages, or an output's name or path."""
     ours = stage_names(params)
-    theirs = [name for name, stanza in stages_in(read_pipeline()).items() if not is_our_stage(name, stanza)]
+    theirs = stages_of_user(read_pipeline())
     groups = {stage.partition("@")[0] for stage in ours}
     if target in ours or target in groups or target.partition("@")[0] in theirs:
         return [target]
@@ -205,11 +203,7 @@ def _count(output: Output, metrics: Mapping[str, Any]) -> str:
         case "windows":
             parts, key, unit = [metrics], "sequences" if "sequences" in metrics else "kept", "rows"
         case "sft":
-            parts, key, unit = (
-                [metrics.get(split, {}) for split in ("train", "validation")],
-                "tokens",
-                "tokens",
-            )
+            parts, key, unit = [metrics.get("train", {}), metrics.get("validation", {})], "tokens", "tokens"
         case "shards":
             parts, key, unit = list(metrics.get("splits", {}).values()), "tokens", "tokens"
         case "stream":

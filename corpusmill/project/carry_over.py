@@ -4,7 +4,6 @@ An entry is only ever put into the new pipeline's terms. It keeps the hashes and
 so a stage that was out of date before the upgrade is out of date after it.
 """
 
-import hashlib
 import json
 import tempfile
 from collections.abc import Collection, Iterable, Mapping
@@ -17,8 +16,7 @@ from ruamel.yaml import YAML
 
 from corpusmill.core import layout
 from corpusmill.project import revisions
-
-Entries = dict[str, Any]  # the entries of a dvc.lock, by stage
+from corpusmill.project.lock import Entries, md5_of
 
 # Earlier releases kept more copies of each manifest here, for stages that could not list their sources.
 _INPUT_CARDS, _REFERENCE_CARDS = layout.CARDS.with_name("inputs"), layout.CARDS.with_name("references")
@@ -87,11 +85,11 @@ def enter_script(lock: Entries, stages: Collection[str], path: Path, content: by
 
     The user may have built with an edit and undone it since. That data must be built again.
     """
-    on_disk = _md5(path.read_bytes())
+    on_disk = md5_of(path.read_bytes())
     for name in lock.keys() & stages:
         dep = _records(lock[name], "deps").get(path)
         if dep and dep.get("md5") == on_disk:
-            dep.update(md5=_md5(content), size=len(content))
+            dep.update(md5=md5_of(content), size=len(content))
 
 
 def foresee_reruns(
@@ -109,9 +107,9 @@ def foresee_reruns(
             return True
         for path, dep in _records(lock[name], "deps").items():
             if path in changes:
-                has_changed = _md5(changes[path]) != dep.get("md5")
+                has_changed = md5_of(changes[path]) != dep.get("md5")
             elif path.parent == layout.STAGES and path.is_file():
-                has_changed = _md5(path.read_bytes()) != dep.get("md5")
+                has_changed = md5_of(path.read_bytes()) != dep.get("md5")
             elif path in written:
                 has_changed = written[path].get("md5") != dep.get("md5")
             else:
@@ -161,7 +159,7 @@ def _was_current(card: Path, reader: str, lock: Entries, stages: Mapping[str, Re
     # DVC hashes a folder by this listing of its files.
     files = sorted(map(layout.card_path, sources), key=lambda file: file.name)
     listing = [{"md5": written.get(file, {}).get("md5"), "relpath": file.name} for file in files]
-    return bool(read == _md5(json.dumps(listing).encode()) + ".dir")
+    return bool(read == md5_of(json.dumps(listing).encode()) + ".dir")
 
 
 def _is_retired(path: Path) -> bool:
@@ -178,7 +176,3 @@ def _written(lock: Entries, stages: Iterable[str]) -> dict[Path, Any]:
 
 def _overlap(some: Collection[Path], others: Collection[Path]) -> bool:
     return any(one.is_relative_to(other) or other.is_relative_to(one) for one in some for other in others)
-
-
-def _md5(content: bytes) -> str:
-    return hashlib.md5(content, usedforsecurity=False).hexdigest()

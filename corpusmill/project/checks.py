@@ -12,11 +12,11 @@ from pathlib import Path
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.project.dvc_yaml import body_of, outputs_of_user, read_pipeline, stages_in
+from corpusmill.project.dvc_yaml import frozen_stages, outputs_of_user, read_pipeline
 from corpusmill.project.guard import foreign_files
 from corpusmill.project.stanzas import artifacts, output_paths
-from corpusmill.settings.base import Input, Role
-from corpusmill.settings.messages import refuse
+from corpusmill.project.sync import refuse_unsynced
+from corpusmill.settings.base import Input, Role, refuse
 from corpusmill.settings.params import Params, kinds
 from corpusmill.tokens.definitions import ACCEPTED, find_definition
 
@@ -25,50 +25,12 @@ _MOST_NAMED = 20
 _GLANCE_BYTES = 1024
 
 
-def refuse_missing_paths(params: Params) -> None:
-    """Stop unless each path in params.yaml is one that a stage builds, or a file of the right kind."""
-    problems = list(_missing_paths(params))
-    if problems and layout.PIPELINE.exists():  # Asking DVC about the user's stages is slow.
-        problems = list(_missing_paths(params, outputs_of_user()))
-    refuse(problems)
-
-
-def refuse_unknown_languages(params: Params) -> None:
-    """Stop at a language that the detector does not know."""
-    wanted = [(each.key, code) for each in params.sources.curated.values() for code in each.language or []]
-    if wanted:
-        from corpusmill.curate.rules import known_languages  # It imports an optional library.
-
-        known = known_languages()
-        refuse(
-            [
-                f"{key}.language has {code!r}, but a language is named by its ISO 639 code, such as en. "
-                f"Choose from: {', '.join(known)}."
-                for key, code in wanted
-                if code not in known
-            ]
-        )
-
-
-def refuse_foreign_files(params: Params) -> None:
-    """Stop a build that would delete a file that we did not write."""
-    stanzas = stages_in(read_pipeline())
-    frozen = {name for name, stanza in stanzas.items() if body_of(stanza).get("frozen")}
-    at_risk = [
-        path
-        for stage, paths in output_paths(params).items()
-        if stage.partition("@")[0] not in {"check", *frozen}
-        for path in paths
-    ]
-    if foreign := foreign_files([*at_risk, *_stale_records(params)]):
-        listing = "".join(f"\n  {file.as_posix()}" for file in foreign[:_MOST_NAMED])
-        if len(foreign) > _MOST_NAMED:
-            listing += f"\n  and {len(foreign) - _MOST_NAMED:,} more"
-        raise CorpusmillError(
-            f"The build would delete these files, which are not as corpusmill wrote them:{listing}\n"
-            "Move those that you want out of data/ and metrics/, and correct any path in params.yaml that "
-            "names them. Delete the others, then build again."
-        )
+def refuse_known_faults(params: Params) -> None:
+    """Stop a build that is bound to fail, or that would delete a file of the user's."""
+    refuse_unsynced(params)
+    _refuse_missing_paths(params)
+    _refuse_unknown_languages(params)
+    _refuse_foreign_files(params)
 
 
 def remove_stale_records(params: Params) -> None:
@@ -90,6 +52,51 @@ def ignore_rules(params: Params) -> bytes:
     return b"".join(
         line + b"\n" for line, name in zip(lines, anchored, strict=True) if not name or name[1] in folders
     )
+
+
+def _refuse_missing_paths(params: Params) -> None:
+    """Stop unless each path in params.yaml is one that a stage builds, or a file of the right kind."""
+    problems = list(_missing_paths(params))
+    if problems and layout.PIPELINE.exists():  # Asking DVC about the user's stages is slow.
+        problems = list(_missing_paths(params, outputs_of_user()))
+    refuse(problems)
+
+
+def _refuse_unknown_languages(params: Params) -> None:
+    """Stop at a language that the detector does not know."""
+    wanted = [(each.key, code) for each in params.sources.curated.values() for code in each.language or []]
+    if wanted:
+        from corpusmill.curate.rules import known_languages  # It imports an optional library.
+
+        known = known_languages()
+        refuse(
+            [
+                f"{key}.language has {code!r}, but a language is named by its ISO 639 code, such as en. "
+                f"Choose from: {', '.join(known)}."
+                for key, code in wanted
+                if code not in known
+            ]
+        )
+
+
+def _refuse_foreign_files(params: Params) -> None:
+    """Stop a build that would delete a file that we did not write."""
+    frozen = frozen_stages(read_pipeline())
+    at_risk = [
+        path
+        for stage, paths in output_paths(params).items()
+        if stage.partition("@")[0] not in {"check", *frozen}
+        for path in paths
+    ]
+    if foreign := foreign_files([*at_risk, *_stale_records(params)]):
+        listing = "".join(f"\n  {file.as_posix()}" for file in foreign[:_MOST_NAMED])
+        if len(foreign) > _MOST_NAMED:
+            listing += f"\n  and {len(foreign) - _MOST_NAMED:,} more"
+        raise CorpusmillError(
+            f"The build would delete these files, which are not as corpusmill wrote them:{listing}\n"
+            "Move those that you want out of data/ and metrics/, and correct any path in params.yaml that "
+            "names them. Delete the others, then build again."
+        )
 
 
 def _missing_paths(params: Params, made_by_user: Sequence[Path] = ()) -> Iterator[str]:

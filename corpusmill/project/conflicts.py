@@ -5,7 +5,6 @@ would let stale data pass for fresh. Here each entry comes whole from one branch
 of a run, and DVC itself reruns the stages that neither branch's run can serve.
 """
 
-import hashlib
 import json
 import re
 import shlex
@@ -21,16 +20,13 @@ from ruamel.yaml.error import YAMLError
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, warn
-from corpusmill.core.files import write_bytes
 from corpusmill.hub import cache
 from corpusmill.project import revisions
 from corpusmill.project.dvc_yaml import dvc_index, synced
-from corpusmill.project.editing import comments_in
-from corpusmill.project.lock import lock_bytes, locked_stages, parse_lock
+from corpusmill.project.editing import comments_in, save
+from corpusmill.project.lock import Entries, lock_bytes, locked_stages, md5_of, parse_lock
 from corpusmill.project.stanzas import pipeline
 from corpusmill.settings.params import Params, load_params
-
-_Entries = dict[str, Any]  # the entries of a dvc.lock, by stage
 
 # Git's diff3 style adds the common ancestor's lines after `|||||||`.
 _CONFLICT = re.compile(
@@ -73,7 +69,7 @@ def mend_conflicts() -> list[Path]:
         if content is None:  # DVC then runs its stage again
             path.unlink()
         else:
-            write_bytes(path.resolve(), content)
+            save(path, content)
     return list(mended)
 
 
@@ -185,7 +181,7 @@ def _load(content: str | bytes) -> Any:
     return YAML(typ="safe").load(content)
 
 
-def _merged_lock(params: Params) -> _Entries:
+def _merged_lock(params: Params) -> Entries:
     """Choose for each stage the branch whose run fits the settings, and the runs chosen before it."""
     ours, theirs = (_unmerged_version(layout.LOCK, number) for number in (_OURS, _THEIRS))
     if ours is None or theirs is None:
@@ -219,7 +215,7 @@ def _merged_lock(params: Params) -> _Entries:
     return {stage: entry for stage, (entry, _) in chosen.items()}
 
 
-def _lock_from_markers() -> _Entries:
+def _lock_from_markers() -> Entries:
     """Mend a lock whose markers were staged or committed, so that git has forgotten the two versions.
 
     An entry that holds a conflict may also hold lines that git took from each branch. It loses its command,
@@ -237,7 +233,4 @@ def _lock_from_markers() -> _Entries:
 def _version_with_hash(path: Path, md5: str) -> bytes | None:
     """Return the side of a metrics file that dvc.lock records, if either is."""
     versions = [_unmerged_version(path, _OURS), _unmerged_version(path, _THEIRS), *_marked_sides(path)]
-    for content in filter(None, versions):
-        if hashlib.md5(content, usedforsecurity=False).hexdigest() == md5:
-            return content
-    return None
+    return next((content for content in versions if content and md5_of(content) == md5), None)

@@ -63,6 +63,11 @@ def stages_of_user(text: str) -> dict[str, Stanza]:
     return {name: stanza for name, stanza in stages_in(text).items() if not is_our_stage(name, stanza)}
 
 
+def frozen_stages(text: str) -> set[str]:
+    """Return the names of the stanzas that `dvc freeze` keeps from running."""
+    return {name for name, stanza in stages_in(text).items() if body_of(stanza).get("frozen")}
+
+
 def body_of(stanza: Stanza) -> Stanza:
     """Return a copy of the part of a stanza that has its command, which in a group is `do`."""
     return dict(stanza.get("do", stanza))

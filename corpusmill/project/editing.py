@@ -151,7 +151,6 @@ class _Representer(RoundTripRepresenter):
     """The round trip's writer, which here spells `null` out and keeps an anchor that has no alias yet."""
 
     def represent_data(self, data: Any) -> Any:
-        """Return the node for a value."""
         if data is None:
             return self.represent_scalar("tag:yaml.org,2002:null", "null")
         if (anchor := getattr(data, "anchor", None)) and anchor.value:

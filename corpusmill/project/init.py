@@ -94,7 +94,6 @@ _MESSAGE = "Start a corpusmill project"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill init`."""
     parser.add_argument(
         "folder", metavar="DIR", type=Path, help="a new folder, or one with room for a project"
     )
@@ -151,7 +150,6 @@ def run(arguments: argparse.Namespace) -> None:
 
 
 def recipe_names() -> list[str]:
-    """Return the names that `--recipe` takes."""
     return sorted(recipe.stem for recipe in (template_root() / "recipes").glob("*.yaml"))
 
 

@@ -1,5 +1,10 @@
-"""Read dvc.lock: the settings that each stage ran with, and the hashes of what it read and wrote."""
+"""Read and write the record of a build that git keeps: dvc.lock, and the metrics that it names.
 
+The lock has the settings that each stage ran with, and the hashes of what it read and wrote. So the metrics
+hold only counts and scores, which `dvc metrics diff` shows side by side.
+"""
+
+import hashlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,6 +18,21 @@ from ruamel.yaml.error import YAMLError
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
+
+Entries = dict[str, Any]  # the entries of a dvc.lock as plain data, by stage
+
+_OF_A_SNAPSHOT = {
+    *("format_version", "pieces", "length_histogram", "score_histogram", "listed"),
+    *("columns", "decontaminated_against", "seed", "shuffle_buffer"),
+}
+_OF_A_CHAT_SET = {"template", "block_size", "kind", "loss", "split_by", "seed"}
+# The top-level keys that each stage leaves out of its metrics. The manifest or params.yaml has them.
+_LEFT_OUT = {
+    **dict.fromkeys(("fetch", "ingest", "curate", "custom", "selected", "mix"), _OF_A_SNAPSHOT),
+    **dict.fromkeys(("sft", "chat_sets"), _OF_A_CHAT_SET),
+    "quality": {"shuffle", "seed"},
+    "shards": {"format_version", "sha256", "format", "dtype", "source", "delimiter_id", "template"},
+}
 
 
 @dataclass(frozen=True)
@@ -83,18 +103,18 @@ def parse_lock(content: bytes, name: str = layout.LOCK.name) -> dict[str, Run]:
         }
 
 
-def read_locked_stages() -> dict[str, Any]:
+def read_locked_stages() -> Entries:
     """Return the entries of dvc.lock as plain data, to change and pass to `lock_bytes`."""
     return locked_stages(_content())
 
 
-def locked_stages(content: bytes, name: str = layout.LOCK.name) -> dict[str, Any]:
+def locked_stages(content: bytes, name: str = layout.LOCK.name) -> Entries:
     """Return a lock's entries as plain data, by stage."""
     with _reading(name):
         return dict((YAML(typ="safe").load(content) or {}).get("stages", {}))
 
 
-def lock_bytes(stages: dict[str, Any]) -> bytes:
+def lock_bytes(stages: Entries) -> bytes:
     """Write entries as DVC would."""
     content = BytesIO()
     YAML().dump({"schema": "2.0", "stages": stages}, content)
@@ -107,6 +127,28 @@ def setting_at(params: BaseModel | dict[str, Any], key: str) -> Any:
     for part in key.split("."):
         value = dict(value).get(part) if isinstance(value, BaseModel | dict) else None
     return value
+
+
+def md5_of(content: bytes) -> str:
+    """Hash a file's content as DVC does."""
+    return hashlib.md5(content, usedforsecurity=False).hexdigest()
+
+
+def counts_only(record: Mapping[str, Any], stage: str) -> dict[str, Any]:
+    """Return a stage's record without its hashes, its lists of files and its copies of settings."""
+    left_out = _LEFT_OUT.get(stage, ())
+    return _without_hashes_and_files({key: value for key, value in record.items() if key not in left_out})
+
+
+def _without_hashes_and_files(record: Mapping[str, Any]) -> dict[str, Any]:
+    """Go by each value's type too, since a source or a reason for dropping may have any name."""
+    kept = {}
+    for key, value in record.items():
+        is_hash = isinstance(value, str) and key.endswith("sha256")
+        is_file_list = isinstance(value, list) and key.endswith("files")
+        if not (is_hash or is_file_list):
+            kept[key] = _without_hashes_and_files(value) if isinstance(value, Mapping) else value
+    return kept
 
 
 def _content() -> bytes:

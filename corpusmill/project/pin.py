@@ -11,7 +11,6 @@ from corpusmill.settings.params import Params, load_params
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options of `corpusmill pin`."""
     parser.add_argument("--dry-run", action="store_true", help="print the commits, and change nothing")
 
 

@@ -38,7 +38,6 @@ _RETIRED_CARDS = layout.CARDS.with_name("inputs")  # Earlier releases wrote a se
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the options of `corpusmill sync`."""
     parser.add_argument(
         "--prune", action="store_true", help="remove the outputs that no stage makes any more"
     )
@@ -57,7 +56,7 @@ def run(arguments: argparse.Namespace) -> None:
     foreign = [file for path in paths for file in remove_output(path)]
     if stages:
         kept = {name: stage for name, stage in read_locked_stages().items() if name not in stages}
-        write_bytes(layout.LOCK, lock_bytes(kept))
+        save(layout.LOCK, lock_bytes(kept))
     removed = [path for path in paths if path not in foreign]
     print(
         f"Removed what no stage makes any more:{_listing(removed)}"

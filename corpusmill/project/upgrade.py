@@ -24,6 +24,7 @@ from corpusmill.project.dvc_yaml import (
     HEADING,
     body_of,
     edit_block,
+    frozen_stages,
     is_our_stage,
     read_pipeline,
     script_of,
@@ -31,8 +32,8 @@ from corpusmill.project.dvc_yaml import (
     synced,
     without_users_keys,
 )
-from corpusmill.project.editing import REMOVED, inline, with_changes
-from corpusmill.project.lock import lock_bytes, read_locked_stages
+from corpusmill.project.editing import REMOVED, inline, save, with_changes
+from corpusmill.project.lock import Entries, lock_bytes, read_locked_stages
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.sync import fingerprint, is_copy_of_library, is_edited, our_scripts, script_path
 from corpusmill.readers.local import include_filter
@@ -65,7 +66,7 @@ class _Plan:
 
     params: Params  # as they will be, like the pipeline and the lock
     pipeline: str
-    lock: carry_over.Entries
+    lock: Entries
     written: dict[Path, bytes] = field(default_factory=dict)
     removed: set[Path] = field(default_factory=set)  # whether or not they are on disk
     set_aside: dict[Path, Path] = field(default_factory=dict)  # where each edited file is copied to
@@ -87,7 +88,6 @@ class _Plan:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill upgrade`."""
     parser.add_argument("--dry-run", action="store_true", help="say what would change, and change nothing")
 
 
@@ -144,7 +144,7 @@ def _plan_upgrade() -> _Plan:
 
     stanzas = stages_in(plan.pipeline)
     users = [name for name in plan.lock if name.partition("@")[0] in stanzas.keys() - ours]
-    frozen = {name for name, stanza in stanzas.items() if body_of(stanza).get("frozen")}
+    frozen = frozen_stages(plan.pipeline)
     thawed = {name: stage for name, stage in stages.items() if name.partition("@")[0] not in frozen}
     changes = dict.fromkeys(plan.removed, b"") | plan.written
     plan.reruns = carry_over.foresee_reruns(plan.lock, thawed, users, changes)
@@ -187,10 +187,11 @@ def _apply(plan: _Plan) -> None:
     def write(paths: Iterable[Path]) -> None:
         for path in paths:
             if path in plan.written:
-                write_bytes(path.resolve(), plan.written[path])
+                save(path, plan.written[path])
 
     for path, copy in plan.set_aside.items():
         write_bytes(copy, path.read_bytes())
+        shutil.copymode(path, copy)
     last = (layout.PIPELINE, revisions.RECORD)
     write([layout.LOCK, *sorted(plan.written.keys() - {layout.LOCK, *last})])
     for path in plan.removed:

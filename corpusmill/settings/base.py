@@ -1,4 +1,4 @@
-"""Define what all settings share: their value types, and how a kind describes its stages.
+"""Define what all settings share: value types, how a kind describes its stages, and the words of errors.
 
 A kind is the settings of one source or artifact. It says what its stages read and write, and dvc.yaml,
 `check`, `verify` and the report follow from that. A kind knows nothing of other sections: see params.py.
@@ -7,15 +7,20 @@ The string under a field is its description in docs/reference/settings.md.
 A validator's message is printed after "KEY is VALUE, but ", so it starts in lower case.
 """
 
+import difflib
+import json
 import re
-from collections.abc import Iterator, Mapping
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, ClassVar, Literal, Self, get_args, get_origin
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic_core import ErrorDetails
 
 from corpusmill.core import layout
+from corpusmill.core.errors import CorpusmillError
 
 HUB_REPO = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 OUR_TOKENIZER = layout.TOKENIZER.as_posix()
@@ -38,6 +43,25 @@ RESERVED_ARGS = frozenset(
     | {"tokenize", "padding", "truncation", "max_length", "return_tensors", "return_dict", "tokenizer_kwargs"}
     | {"return_assistant_tokens_mask", "sanitize_control_tokens", "raise_exception", "strftime_now", "self"}
 )
+
+_QUOTED_CHARS = 120  # of a bad value, in its error
+# The advice for each type of error that pydantic finds.
+_FIXES = {
+    "greater_than": "Set it above {gt:.15g}.",
+    "greater_than_equal": "Set it to {ge:.15g} or more.",
+    "less_than": "Set it below {lt:.15g}.",
+    "less_than_equal": "Set it to {le:.15g} or less.",
+    "literal_error": "Set it to {expected}.",
+    "int_type": "Set it to a whole number, without quotes or separators.",
+    "float_type": "Set it to a number, without quotes.",
+    "finite_number": "Set it to a finite number.",
+    "bool_type": "Set it to true or false.",
+    "string_type": "Set it to text, in quotes if it looks like a number.",
+    "list_type": "Write it as a list: [a, b].",
+    "dict_type": "Write it as a mapping: {{name: value}}, or {{}} for none.",
+    "model_type": "Write it as a mapping: {{setting: value}}.",
+    "too_short": "Give it at least one entry.",
+}
 
 
 def _whole(value: Any) -> Any:
@@ -175,3 +199,54 @@ class Kind(Section):
             yield from (Input(f"{key}.{name}", name, role) for name in value)
         elif isinstance(value, list):
             yield from (Input(f"{key}.{index}", name, role) for index, name in enumerate(value))
+
+
+def refuse(problems: list[str], name: str = "params.yaml") -> None:
+    """Raise one error that lists all the problems of a settings file, if there are any."""
+    if problems:
+        raise CorpusmillError("\n".join(f"{name}: {problem}" for problem in problems))
+
+
+def explain(detail: ErrorDetails, root: type[BaseModel]) -> str:
+    """Turn one error that the model `root` raised into a sentence with the dotted key and the fix."""
+    location, kind, context = detail["loc"], detail["type"], detail.get("ctx", {})
+    key = ".".join(str(part) for part in location if part != "[key]") or "the file"
+    if kind == "missing":
+        return f"{key} is missing. Add it."
+    if kind == "extra_forbidden":
+        advice = suggestion(str(location[-1]), _settings_at(root, location[:-1]))
+        if len(location) == 1 and "user" in root.model_fields:
+            advice += " Settings for your own stages go under `user`."
+        return f"{key} is not a setting. {advice}"
+    written = json.dumps(detail["input"], default=str, ensure_ascii=False, skipkeys=True)
+    value = textwrap.shorten(written, _QUOTED_CHARS)
+    if kind == "value_error":
+        return f"{key} is {value}, but {context['error']}"
+    return f"{key} is {value}. " + (_FIXES[kind].format(**context) if kind in _FIXES else f"{detail['msg']}.")
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """Return a sentence that offers the closest choice, or else all of them."""
+    choices = list(choices)
+    if close := difflib.get_close_matches(word, choices, 1):
+        return f"Did you mean {close[0]}?"
+    return f"The choices are: {', '.join(choices)}." if choices else "There are none yet."
+
+
+def model_in(annotation: Any) -> type[BaseModel] | None:
+    """Return the model that a type holds: `Shuffle | None` -> `Shuffle`."""
+    options = (annotation, *get_args(annotation))
+    return next((kind for kind in options if isinstance(kind, type) and issubclass(kind, BaseModel)), None)
+
+
+def _settings_at(model: type[BaseModel], location: Sequence[str | int]) -> list[str]:
+    """List the settings that the mapping at this location may have."""
+    annotation: Any = model
+    for part in location:
+        section = model_in(annotation)
+        if get_origin(annotation) is dict:
+            annotation = get_args(annotation)[1]
+        elif section and part in section.model_fields:
+            annotation = section.model_fields[str(part)].annotation
+    section = model_in(annotation)
+    return list(section.model_fields) if section else []

@@ -1,21 +1,14 @@
 """Declare the settings of `compare` and `probe`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from pydantic import AfterValidator, Field
 
-from corpusmill.settings.base import (
-    Count,
-    Fraction,
-    Kind,
-    Location,
-    Name,
-    Product,
-    Stage,
-)
+from corpusmill.settings.base import Count, Fraction, Kind, Location, Name, Product, Section, Stage
 
 BYTES = "bytes"  # This stands in place of a tokenizer.
 FEWEST_TOKENS, MOST_TOKENS = 2000, 10**8
+HEAD_WIDTH = 16
 
 
 def _distinct(names: list[str]) -> list[str]:
@@ -31,8 +24,8 @@ def _several(names: list[str]) -> list[str]:
 
 
 def _whole_heads(width: int) -> int:
-    if width % 16:
-        raise ValueError("each attention head is 16 wide. Set it to a multiple of 16.")
+    if width % HEAD_WIDTH:
+        raise ValueError(f"each attention head is {HEAD_WIDTH} wide. Set it to a multiple of {HEAD_WIDTH}.")
     return width
 
 
@@ -73,7 +66,36 @@ class CompareSettings(Kind):
     counts bytes."""
 
 
-class ProbeSettings(Kind):
+class Budget(Section):
+    """The size of the tiny transformers, and how long they train."""
+
+    seeds: Annotated[Count, Field(ge=2, le=100)] = 4
+    """How many models to train."""
+    steps: Annotated[Count, Field(le=10**6)] = 800
+    """The updates of each model."""
+    batch_size: Annotated[Count, Field(le=1024)] = 16
+    """The rows in a step."""
+    context: Annotated[Count, Field(le=4096)] = 64
+    """The tokens in a row."""
+    width: Annotated[Count, Field(le=2048), AfterValidator(_whole_heads)] = 64
+    """The model's width, a multiple of 16."""
+    layers: Annotated[Count, Field(le=24)] = 2
+    """The model's depth."""
+    learning_rate: Fraction = 0.005
+    """AdamW's rate. It warms up over 5% of the steps, and then falls linearly to zero."""
+
+    @classmethod
+    def for_one_pass(cls, tokens: int) -> Self:
+        """Return the default model, with the steps for one pass over this many tokens."""
+        return cls(steps=(tokens - 1) // cls(steps=1).tokens)
+
+    @property
+    def tokens(self) -> int:
+        """The predictions that one seed trains on."""
+        return self.steps * self.batch_size * self.context
+
+
+class ProbeSettings(Kind, Budget):
     """Tiny training runs that score an artifact."""
 
     STAGES = (
@@ -95,17 +117,3 @@ class ProbeSettings(Kind):
     """The source whose first documents are scored."""
     scored_bytes: Annotated[Count, Field(le=10**8)] = 100_000
     """How much text to score. A source with less is an error."""
-    seeds: Annotated[Count, Field(ge=2, le=100)] = 4
-    """How many models to train."""
-    steps: Annotated[Count, Field(le=10**6)] = 800
-    """The updates of each model."""
-    batch_size: Annotated[Count, Field(le=1024)] = 16
-    """The rows in a step."""
-    context: Annotated[Count, Field(le=4096)] = 64
-    """The tokens in a row."""
-    width: Annotated[Count, Field(le=2048), AfterValidator(_whole_heads)] = 64
-    """The model's width, a multiple of 16."""
-    layers: Annotated[Count, Field(le=24)] = 2
-    """The model's depth."""
-    learning_rate: Fraction = 0.005
-    """AdamW's rate. It warms up over 5% of the steps, and then falls linearly to zero."""

@@ -28,10 +28,21 @@ from corpusmill.settings.artifacts import (
     TokenArtifact,
     WindowSettings,
 )
-from corpusmill.settings.base import OUR_TOKENIZER, Input, Kind, Name, Reader, Section, Stage
+from corpusmill.settings.base import (
+    OUR_TOKENIZER,
+    Input,
+    Kind,
+    Name,
+    Reader,
+    Section,
+    Stage,
+    explain,
+    model_in,
+    refuse,
+    suggestion,
+)
 from corpusmill.settings.evaluation import BYTES, CompareSettings, ProbeSettings
 from corpusmill.settings.inputs import HubSource, LocalSource, ReadSettings
-from corpusmill.settings.messages import explain, model_in, refuse, suggestion
 from corpusmill.settings.sources import (
     CuratedSource,
     CustomSource,
@@ -379,9 +390,8 @@ def _cycles(params: Params) -> Iterator[str]:
     """Report an output that is made from itself, such as a mix that counts with a tokenizer trained on it."""
     outputs = params.outputs()
     makers = {output.path: output.name for output in outputs}
-    needs: dict[
-        str, dict[str, str]
-    ] = {}  # by output: each output that it reads, and the setting that says so
+    # For each output, this has every output that it reads, and the setting that says so.
+    needs: dict[str, dict[str, str]] = {}
     for output in outputs:
         trains = any(stage.trains for stage in output.entry.settings.STAGES)
         needs[output.name] = {"held_out": output.entry.key} if params.held_out and trains else {}

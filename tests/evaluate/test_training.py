@@ -7,7 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.core.arrays import Ragged
-from corpusmill.evaluate.transformer import Budget, Transformer, scoring_rows, train_and_score
+from corpusmill.evaluate.transformer import Transformer, scoring_rows, train_and_score
+from corpusmill.settings.evaluation import Budget
 
 
 @given(st.lists(st.lists(st.integers(0, 5), max_size=9), max_size=5), st.integers(1, 7))

@@ -120,7 +120,10 @@ def test_an_edited_script_stays_unless_ours_has_changed_too(new_project, command
     edit("revisions.yaml", ours, "older")
     Path("before-upgrade/stages").mkdir(parents=True)
     Path("before-upgrade/stages/ingest.py.edited").write_text("mine, from an earlier upgrade")
+    Path("stages/ingest.py").chmod(0o700)
+    mode = Path("stages/ingest.py").stat().st_mode
     assert "set aside as before-upgrade/stages/ingest.py.edited-2." in command("upgrade")
+    assert Path("stages/ingest.py").stat().st_mode == mode
     assert Path("before-upgrade/stages/ingest.py.edited-2").read_text() == "mine"
     assert Path("before-upgrade/stages/ingest.py.edited").read_text() == "mine, from an earlier upgrade"
     assert fingerprint(Path("stages/ingest.py").read_bytes()) == ours
