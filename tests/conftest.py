@@ -44,7 +44,7 @@ QUICK = [
         "test_api.py",
         "test_docs.py",
         "tokens/test_split_words.py",
-        "verify/test_leaks.py",
+        "verify/test_artifacts.py",
     )
 ]
 SLOW_FIXTURES = {"built"}  # a whole `dvc repro`

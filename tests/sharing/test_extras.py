@@ -22,10 +22,17 @@ sources:
 tokenizer: {source: web}
 """
 PULLED = """\
+schema: "2.0"
 stages:
-  fetch@web: {params: {params.yaml: {sources.hub.web: {dataset: acme/web}}}}
-  ingest@notes: {params: {params.yaml: {sources.local.notes: {path: notes}}}}
-  score@best: {params: {params.yaml: {sources.selected.best.model: acme/grader}}}
+  fetch@web:
+    cmd: python -m stages.fetch web
+    params: {params.yaml: {sources.hub.web: {dataset: acme/web}}}
+  ingest@notes:
+    cmd: python -m stages.ingest notes
+    params: {params.yaml: {sources.local.notes: {path: notes}}}
+  score@best:
+    cmd: python -m stages.score best
+    params: {params.yaml: {sources.selected.best.model: acme/grader}}
 """
 
 
