@@ -9,16 +9,15 @@ import numpy as np
 from benchmarks.inputs import reorder_words
 from benchmarks.proxy.texts import Texts, shuffled, snapshot_of
 from corpusmill.core.arrays import as_text_array, permutation
-from corpusmill.evaluate.measure import (
-    Difference,
+from corpusmill.evaluate.measure import Difference, difference, measure_ngrams, ngram_model
+from corpusmill.evaluate.targets import (
+    Encoding,
     Sample,
-    difference,
+    TargetSource,
+    choose_targets,
     draw,
-    measure_ngrams,
-    ngram_model,
     training_passages,
 )
-from corpusmill.evaluate.targets import Encoding, TargetSource, choose_targets
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 # A domain, how many of its documents, the splits and the plantings. The last shows what more text can tell.

@@ -17,6 +17,7 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 Ids: TypeAlias = NDArray[np.integer[Any]]
 Flags: TypeAlias = NDArray[np.bool_]
+Floats: TypeAlias = NDArray[np.float64]
 Texts: TypeAlias = "pa.Array | pa.ChunkedArray | Sequence[str]"
 
 ROW_BYTES = 64  # what a text weighs beside its own bytes, which bounds the rows of a batch
@@ -31,6 +32,14 @@ def ranks_within(counts: Ids) -> Ids:
     """Number the items of each row from 0: [2, 3] -> [0, 1, 0, 1, 2]"""
     offsets = offsets_of(counts)
     return np.arange(offsets[-1]) - np.repeat(offsets[:-1], counts)
+
+
+def row_sums(values: NDArray[Any], offsets: Ids) -> NDArray[Any]:
+    """Sum each row of a flat array, integers exactly: [1, 2, 4], [0, 2, 2, 3] -> [3, 0, 4]"""
+    sums = np.zeros(len(offsets) - 1, np.float64 if values.dtype.kind == "f" else np.int64)
+    filled = np.flatnonzero(offsets[1:] > offsets[:-1])
+    sums[filled] = np.add.reduceat(values, offsets[filled], dtype=sums.dtype)
+    return sums
 
 
 def earlier_copies(values: Ids) -> Ids:
@@ -134,7 +143,6 @@ def row_hashes(values: NDArray[Any], offsets: NDArray[np.int64]) -> NDArray[np.u
 
 
 def text_hashes(texts: Texts) -> NDArray[np.uint64]:
-    """Hash each text to 64 bits."""
     return row_hashes(*text_buffers(texts))
 
 
@@ -153,7 +161,6 @@ class Ragged:
 
     @classmethod
     def concatenate(cls, parts: Sequence["Ragged"]) -> "Ragged":
-        """Join the rows of all parts, in order."""
         if not parts:
             return cls.from_lists([])
         lengths = np.concatenate([part.lengths for part in parts])
@@ -178,11 +185,9 @@ class Ragged:
 
     @property
     def lengths(self) -> NDArray[np.int64]:
-        """The length of each row."""
         return np.diff(self.offsets)
 
     def to_lists(self) -> list[list[int]]:
-        """Return each row as a list."""
         return [self.ids[start:end].tolist() for start, end in pairwise(self.offsets.tolist())]
 
     def rows(self, start: int, stop: int) -> "Ragged":
@@ -205,7 +210,6 @@ class Ragged:
         return Ragged(self.ids, self.offsets[firsts])
 
     def astype(self, dtype: DTypeLike) -> "Ragged":
-        """Return the same rows with ids of another type."""
         return Ragged(self.ids.astype(dtype, copy=False), self.offsets)
 
     def delimited(self, token: int, *, before: bool = False, where: ArrayLike = True) -> "Ragged":

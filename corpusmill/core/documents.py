@@ -71,7 +71,6 @@ class Tally:
     listed: dict[str, list[str]] = field(default_factory=dict)
 
     def drop(self, reason: str, count: int = 1) -> None:
-        """Count rows as dropped for a reason."""
         self.dropped[reason] += int(count)
 
     def note(self, event: str, count: int = 1) -> None:
@@ -85,7 +84,6 @@ class Tally:
             entries.append(entry)
 
     def add(self, other: "Tally") -> None:
-        """Add another tally's counts and lists to this one."""
         self.read += other.read
         self.kept += other.kept
         self.dropped.update(other.dropped)
@@ -256,5 +254,4 @@ def _merge(held: list[pa.Table]) -> pa.Table:
 
 
 def each_document(table: pa.Table) -> Iterator[Document]:
-    """Yield a table's rows as `Document`s."""
     return map(Document, *(table[name].to_pylist() for name in DOCUMENTS.names), columns_by_row(table))

@@ -71,7 +71,6 @@ def origins_writer(
 
 
 def write_origins(path: Path, origins: pa.Table, **about: Any) -> None:
-    """Write all origins at once, with what the stage records about them."""
     with origins_writer(path, **about) as append:
         append(origins)
 
@@ -135,7 +134,6 @@ class Origins:
             )
 
     def table(self) -> pa.Table:
-        """Read all of the split's origins as one table."""
         tables = [part.replace_schema_metadata(None) for part in self.parts()]
         return pa.concat_tables(tables) if tables else ORIGINS.empty_table()
 

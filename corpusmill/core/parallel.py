@@ -169,14 +169,12 @@ class _Cluster:
         self.in_flight = 2 * max(1, int(self._ray.cluster_resources().get("CPU", 0)))
 
     def submit(self, piece: Any) -> Any:
-        """Start the function on a piece, and return the job."""
         # In a list, so that Ray passes a piece of any type on as it is.
         job = self._task.remote(self._function, [piece])
         self._pending.add(job)
         return job
 
     def collect(self, job: Any) -> Any:
-        """Wait for a job, and return its result."""
         self._pending.remove(job)
         try:
             return self._ray.get(job)

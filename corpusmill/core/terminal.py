@@ -64,11 +64,9 @@ class Progress:
                 print(line, file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        """Clear the bar, if there is one."""
         if self._bar is not None:
             self._bar.close()
 
 
 def progress(label: str, *, total: int | None = None, unit: str = "doc") -> "closing[Progress]":
-    """Return a `Progress` for a `with` block."""
     return closing(Progress(label, total, unit))

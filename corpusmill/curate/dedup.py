@@ -28,7 +28,7 @@ from corpusmill.core.snapshots import Snapshot
 from corpusmill.curate.minhash import NearCopies, Signatures, digests_of, first_copies, signatures_of
 from corpusmill.curate.parts import joined_lines
 from corpusmill.curate.step import Batch, Decision, Failure, Findings, MatchOrigins, Rule, find_origins
-from corpusmill.matching.words import ascii_digits, ascii_letters, inserted, small_batches, words_of
+from corpusmill.matching.ngrams import ascii_digits, ascii_letters, inserted, small_batches, words_of
 from corpusmill.settings.sources import CuratedSource
 
 EXACT_COPY, NEAR_COPY = "exact_duplicate", "near_duplicate"  # the drop reasons

@@ -11,12 +11,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import Flags, Ids, offsets_of, scramble, to_numpy
+from corpusmill.core.arrays import Flags, Ids, offsets_of, row_sums, scramble, to_numpy
 from corpusmill.curate.minhash import find_repeats
 from corpusmill.curate.parts import SPACES, Characters, CharKind, Spans, lines_and_paragraphs, occurrences
 from corpusmill.curate.step import Batch, Failure, Findings, found, over
-from corpusmill.matching.ngrams import MULTIPLIER, Hashes
-from corpusmill.matching.words import hash_ranges, small_batches
+from corpusmill.matching.ngrams import MULTIPLIER, Hashes, hash_ranges, small_batches
 
 # The paper's thresholds. A document fails with more than a percentage, or outside a range.
 _FEWEST_WORDS, _MOST_WORDS = 50, 100_000
@@ -222,9 +221,7 @@ def _covered(words: Spans, before: Ids, size: int, starts: Ids) -> Ids:
     """Count the characters of each text's words that lie in any of these n-grams."""
     ends = starts + size
     ends[:-1] = np.minimum(ends[:-1], starts[1:])
-    return np.diff(
-        offsets_of(before.take(ends) - before.take(starts))[np.searchsorted(starts, words.offsets)]
-    )
+    return row_sums(before.take(ends) - before.take(starts), np.searchsorted(starts, words.offsets))
 
 
 def _salts(spans: Spans) -> Hashes:

@@ -8,7 +8,6 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -22,6 +21,7 @@ from corpusmill.core.arrays import (
     as_text_array,
     offsets_of,
     permutation,
+    row_sums,
     text_buffers,
     text_hashes,
     to_arrow,
@@ -34,8 +34,7 @@ from corpusmill.core.parallel import ordered_map, thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.curate.step import QUOTED_CHARS
 from corpusmill.matching.held_out import Screen, is_dropped
-from corpusmill.matching.ngrams import MULTIPLIER, Hashes
-from corpusmill.matching.words import words_of
+from corpusmill.matching.ngrams import MULTIPLIER, Hashes, words_of
 
 Scores = NDArray[np.float64]
 
@@ -62,8 +61,9 @@ class LinearModel:
 
     def sums(self, texts: pa.Array) -> tuple[Ids, Ids]:
         """Return, for each text, the sum of its features' weights, and their number."""
-        parts = [(_sums(self.weights.take(rows.ids), rows.offsets), rows.lengths) for rows in _batches(texts)]
-        return np.concatenate([sums for sums, _ in parts]), np.concatenate([counts for _, counts in parts])
+        batches = _batches(texts)
+        sums = [row_sums(self.weights.take(rows.ids), rows.offsets) for rows in batches]
+        return np.concatenate(sums), np.concatenate([rows.lengths for rows in batches])
 
     def scores(self, sums: Ids, counts: Ids) -> Scores:
         """Turn the results of `sums` into scores."""
@@ -85,7 +85,6 @@ class TrainingTexts:
         return len(self.digests)
 
     def where(self, flags: Flags) -> "TrainingTexts":
-        """Keep the flagged examples."""
         texts = self.texts.filter(to_booleans(flags))
         return replace(self, texts=texts, digests=self.digests[flags], labels=self.labels[flags])
 
@@ -112,7 +111,6 @@ def draw_examples(
 
 
 def joined_examples(parts: list[TrainingTexts]) -> TrainingTexts:
-    """Join sets of examples, in order."""
     return TrainingTexts(
         pa.concat_arrays([part.texts for part in parts]),
         np.concatenate([part.digests for part in parts]),
@@ -160,9 +158,8 @@ def features_of(texts: pa.Array) -> Ragged:
 def train(features: Ragged, targets: Scores, weights: Scores, folds: Ids) -> tuple[LinearModel, Scores]:
     """Return the mean of one model a fold, and each example's score from the model that did not see it."""
     matrix = _Matrix.of(features)
-    fitted = list(
-        thread_map(partial(_fit, matrix, targets), (weights * (folds != fold) for fold in range(FOLDS)))
-    )
+    without_fold = (np.where(folds == fold, 0, weights) for fold in range(FOLDS))
+    fitted = list(thread_map(partial(_fit, matrix, targets), without_fold))
     unseen = np.zeros(len(targets))
     for fold, (solution, bias) in enumerate(fitted):
         unseen[folds == fold] = bias + matrix.times(solution)[folds == fold]
@@ -202,14 +199,6 @@ def _features(texts: pa.Array) -> Ragged:
     return Ragged(keys & np.uint32((1 << _BUCKET_BITS) - 1), np.append(starts, len(keys)))
 
 
-def _sums(values: NDArray[Any], offsets: Ids) -> NDArray[Any]:
-    """Sum each row of a flat array, integers exactly."""
-    sums = np.zeros(len(offsets) - 1, np.int64 if values.dtype.kind == "i" else np.float64)
-    filled = np.flatnonzero(offsets[1:] > offsets[:-1])
-    sums[filled] = np.add.reduceat(values, offsets[filled], dtype=sums.dtype)
-    return sums
-
-
 @dataclass(frozen=True)
 class _Matrix:
     """The examples' features, scaled to length 1, by row and by column."""
@@ -225,7 +214,7 @@ class _Matrix:
         uses = np.bincount(features.ids, minlength=1 << _BUCKET_BITS)
         shared = (uses > 1).take(features.ids)
         column = (np.cumsum(uses > 1) - 1).take(features.ids[shared])
-        rows = Ragged(column, offsets_of(_sums(shared.view(np.int8), features.offsets)))
+        rows = Ragged(column, offsets_of(row_sums(shared.view(np.int8), features.offsets)))
         # Transpose by sorting numbers that hold the column in their high half and the row in their low.
         by_column = column << 32 | np.repeat(np.arange(len(rows)), rows.lengths)
         by_column.sort()
@@ -235,12 +224,12 @@ class _Matrix:
 
     def times(self, vector: Scores) -> Scores:
         """Multiply by a value for each column."""
-        sums: Scores = _sums(vector.take(self.rows.ids, mode="wrap"), self.rows.offsets)
+        sums: Scores = row_sums(vector.take(self.rows.ids, mode="wrap"), self.rows.offsets)
         return self.scales * sums
 
     def transposed_times(self, vector: Scores) -> Scores:
         """Multiply the transpose by a value for each example."""
-        return _sums((vector * self.scales).take(self.columns.ids, mode="wrap"), self.columns.offsets)
+        return row_sums((vector * self.scales).take(self.columns.ids, mode="wrap"), self.columns.offsets)
 
 
 def _fit(matrix: _Matrix, targets: Scores, weights: Scores) -> tuple[Scores, float]:

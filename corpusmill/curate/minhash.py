@@ -20,8 +20,7 @@ from rensa import RMinHash
 
 from corpusmill.core.arrays import Flags, Ids, digests, offsets_of, scramble, text_buffers
 from corpusmill.core.terminal import progress
-from corpusmill.matching.ngrams import MULTIPLIER, Hashes
-from corpusmill.matching.words import Words
+from corpusmill.matching.ngrams import MULTIPLIER, Hashes, Words
 
 # Sixteen bits a slot halve the memory, and add one chance agreement in 65,536.
 Signatures = NDArray[np.uint16]
@@ -59,7 +58,6 @@ class Repeats:
 
     @property
     def sizes(self) -> Ids:
-        """The number of members in each group."""
         return np.diff(np.flatnonzero(np.append(self.is_first, True)))
 
 
@@ -108,7 +106,6 @@ def first_copies(hashes: NDArray[np.void]) -> Ids:
 
 
 def signatures_of(shingles: Words) -> Signatures:
-    """Compute the MinHash signature of each text's shingles."""
     signatures = np.empty((len(shingles.counts), SLOTS), np.uint16)
     for start in range(0, len(signatures), _BATCH):
         offsets = shingles.offsets[start : start + _BATCH + 1]
@@ -216,11 +213,9 @@ class _SignatureFile:
         self._read = lru_cache(_CACHED_SIGNATURES)(self._read_uncached)
 
     def append(self, signatures: Signatures) -> None:
-        """Store the next documents' signatures."""
         self.file.write(signatures.tobytes())
 
     def copy(self) -> "_SignatureFile":
-        """Return a second file with the same signatures."""
         other = _SignatureFile()
         self.file.seek(0)
         shutil.copyfileobj(self.file, other.file)

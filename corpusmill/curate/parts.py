@@ -19,13 +19,13 @@ from corpusmill.core.arrays import (
     code_points,
     offsets_of,
     ranks_within,
+    row_sums,
     slices,
     to_arrow,
     to_flags,
     to_numpy,
 )
-from corpusmill.matching.ngrams import Hashes
-from corpusmill.matching.words import CharacterTable, ascii_letters, first_bytes, runs_of, separated
+from corpusmill.matching.ngrams import CharacterTable, Hashes, ascii_letters, first_bytes, runs_of, separated
 
 # What Arrow splits and trims at, for use between brackets. RE2's own `\s` is ASCII.
 SPACES = r"\s\x0b\x1c-\x1f\x{85}\p{Z}"
@@ -42,7 +42,7 @@ class Lines:
 
     def total(self, values: Ids | Flags) -> Ids:
         """Sum a value for each line over each document."""
-        return np.diff(offsets_of(values)[offsets_of(self.counts)])
+        return row_sums(values, offsets_of(self.counts))
 
     def lengths(self) -> Ids:
         """Count each line's characters."""
@@ -131,7 +131,6 @@ class Characters:
 
     @classmethod
     def of(cls, texts: pa.Array) -> "Characters":
-        """Classify the characters of some texts."""
         data, offsets = separated(texts)
         is_space = data == ord(" ")
         listed = np.flatnonzero(~(is_space | ascii_letters(data)))
@@ -185,14 +184,11 @@ class Spans:
 
     @property
     def counts(self) -> Ids:
-        """The number of spans in each text."""
         return self.offsets[1:] - self.offsets[:-1]
 
     def total(self, values: Ids | Flags) -> Ids:
         """Sum a value for each span over each text."""
-        totals, filled = np.zeros(len(self.offsets) - 1, np.int64), self.counts > 0
-        totals[filled] = np.add.reduceat(values, self.offsets[:-1][filled], dtype=np.int64)
-        return totals
+        return row_sums(values, self.offsets)
 
     def lengths(self) -> Ids:
         """Count each span's characters."""
@@ -205,7 +201,6 @@ class Spans:
         return lengths
 
     def only(self, chosen: Flags) -> "Spans":
-        """Keep the chosen spans."""
         return self.characters.spans(self.starts.compress(chosen), self.ends.compress(chosen))
 
     def first(self, most: Ids | int) -> "Spans":
@@ -215,11 +210,9 @@ class Spans:
         return Spans(self.characters, self.starts.take(chosen), self.ends.take(chosen), offsets_of(counts))
 
     def after_space(self) -> Flags:
-        """Flag the spans that follow white space."""
         return self.characters.is_space.take(self.starts - 1)
 
     def before_space(self) -> Flags:
-        """Flag the spans that white space follows."""
         return self.characters.is_space.take(self.ends)
 
     def texts(self) -> pa.Array:
@@ -238,7 +231,6 @@ class Spans:
         return starts_so
 
     def end_with(self, suffix: str) -> Flags:
-        """Flag the spans that end with the suffix."""
         starts = np.maximum(self.starts, self.ends - len(suffix.encode()))
         return replace(self, starts=starts).start_with(suffix)
 

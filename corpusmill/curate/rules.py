@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import offsets_of, slices, text_buffers, to_arrow, to_flags
+from corpusmill.core.arrays import ranks_within, slices, text_buffers, to_arrow, to_flags
 from corpusmill.core.documents import Tally, column_values, with_column
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
@@ -48,7 +48,7 @@ from corpusmill.curate.step import (
 )
 from corpusmill.curate.web import DEFAULT_DOCUMENTS, boilerplate_removal, c4, fineweb_quality, url_blocking
 from corpusmill.matching.leaks import ReferenceIndex, chats_beside_text, index_references
-from corpusmill.matching.words import FEWEST_WORDS, words_of
+from corpusmill.matching.ngrams import FEWEST_WORDS, words_of
 from corpusmill.settings.sources import CuratedSource
 
 _UNKNOWN = "und"
@@ -263,7 +263,7 @@ def _samples(texts: pa.Array) -> pa.Array:
         return texts
     counts = np.where(is_long, _WINDOWS, 1)
     text = np.repeat(np.arange(len(texts)), counts)
-    window = np.arange(len(text)) - offsets_of(counts)[text]
+    window = ranks_within(counts)
     sizes = np.where(is_long, _WINDOW_BYTES, lengths)[text]
     stretch = (lengths // counts)[text]  # each window lies in the middle of an equal stretch of its text
     starts = offsets[text] + stretch * window + stretch // 2 - sizes // 2

@@ -162,5 +162,5 @@ def _refuse_unwatched_imports(script: _Script) -> None:
             shown = path.relative_to(script.root) if path.is_relative_to(script.root) else path
             raise CorpusmillError(
                 f"{script.path.as_posix()} imports {shown.as_posix()}, which DVC does not watch. "
-                f"List it, or its folder, in {script.setting}.deps, and run `corpusmill sync`."
+                f"List it, or its folder, in {script.setting}.deps, and run `corpusmill build`."
             )

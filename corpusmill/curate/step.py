@@ -59,7 +59,6 @@ class Batch:
 
     @property
     def texts(self) -> pa.Array:
-        """The documents' texts, as one array."""
         return as_text_array(self.table["text"])
 
     def as_read(self, columns: Sequence[str] | None = None) -> pa.Table:
@@ -258,7 +257,6 @@ def _accounted(
 
 
 def new_texts(batch: Batch, texts: Texts) -> Rewrite:
-    """Return the finding that gives the batch's documents these texts."""
     return Rewrite(with_field(batch.table, "text", as_text_array(texts)))
 
 

@@ -119,7 +119,7 @@ def fineweb_quality(batch: Batch) -> Findings:
     short = lines.total(lengths <= _SHORT_LINE)
     yield over("fineweb_short_lines", _SHORT_LINE_PERCENT, short, lines.counts, "lines")
     breaks = to_numpy(pc.count_substring(texts, "\n"))
-    repeated, characters = lines.total(lines.repeats() * lengths), lengths_of(texts) - breaks
+    repeated, characters = lines.total(np.where(lines.repeats(), lengths, 0)), lengths_of(texts) - breaks
     yield over(
         "fineweb_repeated_line_chars", _REPEATED_LINE_CHARS_PERCENT, repeated, characters, "characters"
     )

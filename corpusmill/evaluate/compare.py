@@ -7,7 +7,7 @@ import argparse
 import csv
 import io
 import json
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -21,32 +21,34 @@ from corpusmill.core.terminal import one_line, prepare_output
 from corpusmill.evaluate.measure import (
     Measurement,
     Model,
-    Sample,
     Verdict,
     difference,
-    draw,
     measure_ngrams,
     measure_transformer,
     ngram_model,
+    quick_tokens,
+    require_text,
     tokens_to_equal,
+)
+from corpusmill.evaluate.targets import (
+    FEWEST_DOCUMENTS,
+    Encoding,
+    Sample,
+    Targets,
+    TargetSource,
+    choose_targets,
+    draw,
     training_passages,
 )
-from corpusmill.evaluate.targets import FEWEST_DOCUMENTS, Encoding, Targets, TargetSource, choose_targets
 from corpusmill.matching.held_out import load_held_out
 from corpusmill.project.lock import read_lock
 from corpusmill.settings.base import suggestion
-from corpusmill.settings.evaluation import (
-    BYTES,
-    FEWEST_TOKENS,
-    MOST_TOKENS,
-    CompareSettings,
-)
+from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS, MOST_TOKENS, CompareSettings
 from corpusmill.settings.params import Params, load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 _SCORED_SHARE = 0.2  # At most this share is scored of a source that is trained on and not held out.
 _DIGITS = 5
-_MUCH_LEAKED = 0.3
 _NEARLY_ALL = 0.98  # A mix of just the tokens asked for loses a few lines to the leak check.
 _MODELS = {"ngram": "An n-gram model", "transformer": "A tiny transformer"}
 
@@ -61,6 +63,11 @@ class Score:
     high: float
     verdict: Verdict
 
+    def as_json(self) -> dict[str, Any]:
+        """Return the figures as `--json` prints them, with the interval as a pair."""
+        figures = {"bits_per_byte": self.bits_per_byte, "difference": self.difference}
+        return {**figures, "interval": [self.low, self.high], "verdict": self.verdict}
+
 
 @dataclass(frozen=True)
 class Outcome:
@@ -71,13 +78,13 @@ class Outcome:
     tokens_to_equal: int | None  # what a better candidate needs to equal the baseline
     leaked_share: float  # of the text drawn, which was left out
 
-    def as_metrics(self) -> dict[str, Any]:
-        """Return the scores as a mapping for JSON."""
+    def as_dict(self, figures: Callable[[Score], dict[str, Any]]) -> dict[str, Any]:
+        """Return the outcome as a mapping, in which `figures` spells out each score."""
         return {
-            **asdict(self.overall),
+            **figures(self.overall),
             "tokens_to_equal": self.tokens_to_equal,
             "leaked_share": self.leaked_share,
-            "targets": {name: asdict(score) for name, score in self.targets.items()},
+            "targets": {name: figures(score) for name, score in self.targets.items()},
         }
 
 
@@ -91,6 +98,10 @@ class Comparison:
     targets: dict[str, dict[str, int]]
     candidates: dict[str, Outcome]  # the baseline first
 
+    @property
+    def unit(self) -> str:
+        return "bytes" if self.tokenizer == BYTES else "tokens"
+
     def as_metrics(self) -> dict[str, Any]:
         """Return the comparison with mappings in place of lists, which DVC can't compare."""
         return {
@@ -99,7 +110,7 @@ class Comparison:
             "tokenizer": self.tokenizer,
             "baseline": next(iter(self.candidates)),
             "targets": self.targets,
-            "candidates": {name: outcome.as_metrics() for name, outcome in self.candidates.items()},
+            "candidates": {name: outcome.as_dict(asdict) for name, outcome in self.candidates.items()},
         }
 
     def as_rows(self) -> list[dict[str, Any]]:
@@ -116,7 +127,6 @@ class Comparison:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill compare`."""
     parser.add_argument(
         "candidates", nargs="+", metavar="SOURCE", help="two or more; the first is the baseline"
     )
@@ -133,7 +143,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Compare the named sources, and print the verdicts."""
     prepare_output()
-    params, names, on = load_params(), arguments.candidates, sources_on(arguments)
+    params, names, on = load_params(), arguments.candidates, arguments.on
     if len(names) < 2:
         raise CorpusmillError(f"Name a second source to compare: corpusmill compare {names[0]} OTHER")
     candidates = open_sources(params, names)
@@ -142,7 +152,8 @@ def run(arguments: argparse.Namespace) -> None:
     targets = open_targets(params, on, names, encoding)
     comparison = compare(candidates, targets, tokens=arguments.tokens, model=arguments.model)
     if arguments.json:
-        listed = [{"name": name, **score_as_json(outcome)} for name, outcome in comparison.candidates.items()]
+        outcomes = comparison.candidates.items()
+        listed = [{"name": name, **outcome.as_dict(Score.as_json)} for name, outcome in outcomes]
         print(json.dumps({"format_version": 1, **comparison.as_metrics(), "candidates": listed}, indent=2))
     else:
         print_comparison(comparison)
@@ -212,27 +223,6 @@ def compare_samples(samples: Mapping[str, Sample], targets: Targets, model: Mode
     return Comparison(model, sample.tokens, targets.encoding.name, targets.as_metrics(), outcomes)
 
 
-def quick_tokens(encoding: Encoding, model: Model = "ngram") -> int:
-    """Return the default budget, which takes seconds for n-grams and minutes for the transformer."""
-    if model == "transformer":
-        return 1_000_000
-    return 5_000_000 if encoding.tokenizer else 10_000_000
-
-
-def require_text(name: str, sample: Sample) -> None:
-    """Refuse a sample that is too small to train on, and warn if much of it was scored text."""
-    share = sample.leaked_bytes / max(sample.drawn_bytes, 1)
-    leaked = f"{share:.0%} of its text is scored, or is a copy of scored text, and is not trained on"
-    mend = "Hold out fewer of its documents, or score another source."
-    if sample.tokens < FEWEST_TOKENS:
-        cause = f"{leaked}. {mend}" if share > _MUCH_LEAKED else "give it more text."
-        raise CorpusmillError(
-            f"{name} has {sample.tokens} tokens to train on, and needs {FEWEST_TOKENS}: {cause}"
-        )
-    if share > _MUCH_LEAKED:
-        warn(f"{name}: {leaked}. {mend}")
-
-
 def _score(baseline: Measurement, candidate: Measurement, targets: Targets, target: int | None) -> Score:
     found = difference(baseline, candidate, targets, target)
     bits_per_byte = float((candidate.bits.mean(axis=0) * targets.weights(target)).sum())
@@ -253,7 +243,6 @@ def require_sources(params: Params, names: Sequence[str]) -> None:
 
 
 def open_sources(params: Params, names: Sequence[str]) -> dict[str, Snapshot]:
-    """Open the snapshots of the named sources."""
     require_sources(params, names)
     return {name: open_source(name) for name in names}
 
@@ -328,7 +317,8 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, tokens: str) -> Non
     """Declare the flags that `compare` and `tune` share. `tokens` describes the default budget."""
     parser.add_argument(
         "--on",
-        action="append",
+        action="extend",
+        type=lambda names: names.replace(",", " ").split(),
         default=[],
         metavar="SOURCE,...",
         help="the sources whose held-out text is scored (default: all of held_out)",
@@ -337,11 +327,6 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, tokens: str) -> Non
         "--tokens", type=_token_count, metavar="N", help=f"for each model (default: {tokens})"
     )
     parser.add_argument("--json", action="store_true", help="print one JSON object")
-
-
-def sources_on(arguments: argparse.Namespace) -> list[str]:
-    """List the sources of `--on`, which may be repeated or hold several."""
-    return [name for names in arguments.on for name in names.replace(",", " ").split()]
 
 
 def _token_count(text: str) -> int:
@@ -356,33 +341,9 @@ def _token_count(text: str) -> int:
     return int(count)
 
 
-def score_as_json(outcome: Outcome) -> dict[str, Any]:
-    """Return a candidate's scores as `--json` prints them."""
-
-    def figures(score: Score) -> dict[str, Any]:
-        return {
-            "bits_per_byte": score.bits_per_byte,
-            "difference": score.difference,
-            "interval": [score.low, score.high],
-            "verdict": score.verdict,
-        }
-
-    return {
-        **figures(outcome.overall),
-        "tokens_to_equal": outcome.tokens_to_equal,
-        "leaked_share": outcome.leaked_share,
-        "targets": {name: figures(score) for name, score in outcome.targets.items()},
-    }
-
-
-def unit_of(comparison: Comparison) -> str:
-    """Name what the models counted in."""
-    return "bytes" if comparison.tokenizer == BYTES else "tokens"
-
-
 def print_comparison(comparison: Comparison) -> None:
     """Print the table of scores, and a sentence of verdict for each candidate."""
-    unit, (baseline, *others) = unit_of(comparison), comparison.candidates
+    unit, (baseline, *others) = comparison.unit, comparison.candidates
     counted = "" if unit == "bytes" else f" ({one_line(comparison.tokenizer)})"
     model = _MODELS[comparison.model]
     print(f"{model}, trained on {comparison.tokens:,} {unit} of each{counted}. Lower is better.\n")

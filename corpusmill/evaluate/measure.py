@@ -6,74 +6,34 @@ of documents at a time. It needs no spare text, so it holds for a candidate that
 in the same group in every candidate, so what the candidates share cancels.
 """
 
-from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Literal
 
 import numpy as np
-import pyarrow as pa
+from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, Ragged, text_buffers, to_arrow
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.arrays import Floats, Ids, Ragged, earlier_copies, offsets_of, ranks_within, scramble
+from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.snapshots import Snapshot
-from corpusmill.core.terminal import progress
-from corpusmill.evaluate.ngram_model import Floats, NgramModel
-from corpusmill.evaluate.targets import Passages, Targets, independent_units, shuffled_passages
-from corpusmill.matching.ngrams import Hashes
-from corpusmill.settings.evaluation import Budget
+from corpusmill.evaluate.targets import Encoding, Sample, Targets, independent_units
+from corpusmill.matching.ngrams import Hashes, ngram_hashes
+from corpusmill.settings.evaluation import FEWEST_TOKENS, Budget
 
 Model = Literal["ngram", "transformer"]
 Verdict = Literal["baseline", "better", "worse", "within_noise"]
+Counts = NDArray[np.int32]  # one for each token, then one for each entry of the table, then a 0
 
 CONFIDENCE = 0.95
 GROUPS = 20  # The jackknife divides the training documents into this many.
 _FEWEST_GROUPS = 3
 _CURVE_GROUPS = (1, 2, 4, 7, 11, 15)  # The learning curve has a point after each of these counts of groups.
 _TRANSFORMER_SCORINGS = 4
-_PASSAGE_BYTES = 8192
-_READ_AHEAD = 1.5  # A source may have more bytes to a token than the scored text has.
+_MUCH_LEAKED = 0.3  # With more of a sample left out than this share, the user is told.
 
-
-@dataclass(frozen=True)
-class Sample:
-    """The training text of one candidate: its first passages in drawing order, without scored text."""
-
-    passages: Ragged  # each starts with the delimiter
-    documents: Hashes  # of each passage
-    hashes: Hashes
-    # These three count all that was read for the sample, which may be more than it keeps.
-    drawn_bytes: int
-    leaked_bytes: int  # left out, as they are scored or held out
-    drawn_tokens: int
-
-    @classmethod
-    def concatenate(cls, parts: Sequence["Sample"]) -> "Sample":
-        """Join samples end to end."""
-        nothing = np.zeros(0, np.uint64)
-        return cls(
-            Ragged.concatenate([part.passages for part in parts]),
-            np.concatenate([nothing, *(part.documents for part in parts)]),
-            np.concatenate([nothing, *(part.hashes for part in parts)]),
-            sum(part.drawn_bytes for part in parts),
-            sum(part.leaked_bytes for part in parts),
-            sum(part.drawn_tokens for part in parts),
-        )
-
-    @property
-    def tokens(self) -> int:
-        return len(self.passages.ids)
-
-    def head(self, tokens: int) -> "Sample":
-        """Take exactly this many tokens, starting again from the first if they run out."""
-        if tokens > self.tokens:
-            passes, rest = divmod(tokens, self.tokens)
-            return Sample.concatenate([*[self] * passes, self.head(rest)])
-        count = int(np.searchsorted(self.passages.offsets, tokens))
-        passages = Ragged(self.passages.ids[:tokens], np.append(self.passages.offsets[:count], tokens))
-        return replace(self, passages=passages, documents=self.documents[:count], hashes=self.hashes[:count])
+_PRIOR_SCALE = 3  # This is near the best for bytes and for vocabularies of 2,000 to 50,000 alike.
+_TOKEN_PRIOR = 0.5
+_COPIED_SHARE = 0.15  # This much probability goes to what followed the same context in the passage.
+_TOKENS_AT_ONCE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -99,45 +59,32 @@ class Difference:
         return "better" if self.high < 0 else "worse" if self.low > 0 else "within_noise"
 
 
-def training_passages(source: Snapshot) -> Passages:
-    """List a source's passages in the order that training draws them."""
-    return shuffled_passages(source, _PASSAGE_BYTES, "trained")
+def quick_tokens(encoding: Encoding, model: Model = "ngram") -> int:
+    """Return the default budget, which takes seconds for n-grams and minutes for the transformer."""
+    if model == "transformer":
+        return 1_000_000
+    return 5_000_000 if encoding.tokenizer else 10_000_000
 
 
-def draw(passages: Passages, targets: Targets, tokens: int) -> Sample:
-    """Draw the first `tokens` tokens of these passages, or all if there are fewer."""
-    bytes_per_token = targets.unit_bytes.sum() / len(targets.passages.ids)
-    batches = passages.batches(tokens * bytes_per_token * _READ_AHEAD)
-    parts, drawn = [], 0
-    with (
-        progress(f"draw {passages.source.name}", total=tokens, unit="token") as bar,
-        closing(thread_map(partial(_encode, targets), batches)) as encoded,
-    ):
-        for part in encoded:
-            parts.append(part)
-            bar.update(part.tokens)
-            if (drawn := drawn + part.tokens) >= tokens:
-                break
-    return Sample.concatenate(parts).head(min(drawn, tokens))
+def require_text(name: str, sample: Sample) -> None:
+    """Refuse a sample that is too small to train on, and warn if much of it was scored text."""
+    share = sample.leaked_bytes / max(sample.drawn_bytes, 1)
+    leaked = f"{share:.0%} of its text is scored, or is a copy of scored text, and is not trained on"
+    mend = "Hold out fewer of its documents, or score another source."
+    if sample.tokens < FEWEST_TOKENS:
+        cause = f"{leaked}. {mend}" if share > _MUCH_LEAKED else "give it more text."
+        raise CorpusmillError(
+            f"{name} has {sample.tokens} tokens to train on, and needs {FEWEST_TOKENS}: {cause}"
+        )
+    if share > _MUCH_LEAKED:
+        warn(f"{name}: {leaked}. {mend}")
 
 
-def _encode(targets: Targets, batch: tuple[Passages, pa.Array]) -> Sample:
-    """Encode a batch of passages, leaving out the text that is scored or held out."""
-    passages, texts = batch
-    free: Ids = np.flatnonzero(~np.isin(passages.documents, targets.reserved))
-    cleaned, rows = targets.leaks.clean(texts.take(to_arrow(free)))
-    kept, drawn_bytes = passages[free[rows]], len(text_buffers(texts)[0])
-    leaked_bytes = drawn_bytes - len(text_buffers(cleaned)[0])
-    encoded = targets.encoding.encode(cleaned) if len(cleaned) else Ragged.from_lists([])
-    return Sample(encoded, kept.documents, kept.hashes, drawn_bytes, leaked_bytes, len(encoded.ids))
-
-
-def ngram_model(targets: Targets) -> NgramModel:
-    """Make the n-gram model that scores these targets."""
+def ngram_model(targets: Targets) -> "NgramModel":
     return NgramModel.for_scoring(targets.passages, targets.encoding.vocab_size)
 
 
-def measure_ngrams(name: str, sample: Sample, model: NgramModel, targets: Targets) -> Measurement:
+def measure_ngrams(name: str, sample: Sample, model: "NgramModel", targets: Targets) -> Measurement:
     """Train the n-gram model on a sample and score it, with a jackknife and a learning curve."""
     group_of = independent_units(sample.documents, sample.hashes) % np.uint64(GROUPS)
     sizes = np.bincount(group_of.astype(np.int64), sample.passages.lengths, GROUPS)
@@ -248,3 +195,128 @@ def _scored_variances(by_unit: Floats, weights: Floats, targets: Targets) -> Flo
     residuals = (by_unit - targets.unit_bytes * ratios[target_of]) * weights
     variances: Floats = np.bincount(target_of, np.square(residuals)) * units / (units - 1)
     return variances
+
+
+@dataclass(frozen=True)
+class NgramModel:
+    """The default model: interpolated n-grams, counted only where the scored text needs them.
+
+    P(token | context) = (count(context, token) + prior × P(token | less context)) / (count(context) + prior)
+
+    The prior grows as count(context) ** 0.75, about as the number of distinct tokens after a context does.
+    That is close to Witten-Bell smoothing, but needs nothing except counts. Counts add up, so the model of
+    any mix of documents, or of all but some, is a sum or a difference, and needs no training of its own. The
+    counts are therefore kept apart from this object.
+
+    Like a transformer, it also copies from earlier in the scored passage. Without that, a name that recurs
+    there is paid for each time, and the luck of having trained on it makes every interval a third wider.
+    """
+
+    table: "_Table"  # the scored n-grams of two tokens or more
+    token_hashes: Hashes
+    places: Ids  # [n - 1, position]: where `Counts` has the n-gram that ends at this scored position
+    starts: Ids  # the position of each scored passage's delimiter
+    copied: NDArray[np.float32]  # the chance that copying gives each scored token
+    uncopied_share: NDArray[np.float32]  # the weight that copying leaves to the counts, at each token
+
+    @classmethod
+    def for_scoring(cls, passages: Ragged, vocab_size: int) -> "NgramModel":
+        """Index the n-grams of these passages.
+
+        Each passage starts with a delimiter, which is not scored. `vocab_size` includes the delimiter.
+        """
+        token_hashes = scramble(np.arange(1, vocab_size + 1, dtype=np.uint64))
+        items, depths = token_hashes[passages.ids], ranks_within(passages.lengths)
+        order = 3 if vocab_size > 1000 else 5  # A small vocabulary's tokens are nearly letters.
+        sizes = range(2, order + 1)
+        ends = [np.flatnonzero(depths >= size - 1) for size in sizes]
+        hashes = [ngram_hashes(items, size)[at - size + 1] for size, at in zip(sizes, ends, strict=True)]
+        distinct, entries = np.unique(np.concatenate(hashes), return_inverse=True)
+        places = np.full((1 + len(sizes), len(items)), vocab_size + len(distinct))
+        places[0] = passages.ids
+        rows = np.repeat(np.arange(1, len(places)), [len(at) for at in ends])
+        places[rows, np.concatenate(ends)] = vocab_size + entries
+        return cls(
+            _Table.of(distinct), token_hashes, places, passages.offsets[:-1], *_copying(passages, places)
+        )
+
+    def untrained(self) -> Counts:
+        """Return the counts of a model that has read nothing."""
+        return np.zeros(len(self.token_hashes) + len(self.table.hashes), np.int32)
+
+    def count(self, ids: Ids, start: int = 0, stop: int | None = None) -> Counts:
+        """Train on `ids[start:stop]` by counting the scored n-grams that end there."""
+        vocab_size, stop = len(self.token_hashes), len(ids) if stop is None else stop
+        counts = self.untrained()
+        for first in range(start, stop, _TOKENS_AT_ONCE):
+            last, before = min(first + _TOKENS_AT_ONCE, stop), min(first, len(self.places) - 1)
+            counts[:vocab_size] += np.bincount(ids[first:last], minlength=vocab_size)
+            items = self.token_hashes.take(ids[first - before : last])
+            sizes = range(2, len(self.places) + 1)
+            hashes = np.concatenate([ngram_hashes(items[max(before - n + 1, 0) :], n) for n in sizes])
+            np.add.at(counts[vocab_size:], self.table.entries(hashes), np.int32(1))
+        return counts
+
+    def bits(self, counts: Counts) -> Floats:
+        """Return the bits that a model with these counts needs for each scored passage."""
+        vocab_size, weights = len(self.token_hashes), counts.astype(np.float32)
+        seen = weights.take(self.places[0])
+        total = int(counts[:vocab_size].sum()) + _TOKEN_PRIOR * vocab_size
+        chances = (seen + _TOKEN_PRIOR) / total
+        for places in self.places[1:]:
+            contexts, seen = seen[:-1], weights.take(places)
+            prior = np.sqrt(np.maximum(contexts, 1))
+            prior *= np.sqrt(prior)
+            prior *= _PRIOR_SCALE
+            chances[1:] *= prior
+            chances[1:] += seen[1:]
+            chances[1:] /= contexts + prior
+        chances *= self.uncopied_share
+        chances += self.copied
+        chances[self.starts] = 1
+        # The steps above round alike on every processor. A logarithm does not, so it gets more digits.
+        bits: Floats = -np.add.reduceat(np.log2(chances, dtype=np.float64), self.starts)
+        return bits
+
+
+def _copying(passages: Ragged, places: Ids) -> tuple[NDArray[np.float32], NDArray[np.float32]]:
+    """Compute `copied` and `uncopied_share` from the repeats within each passage.
+
+    The two n-gram lengths below the longest take part, the shorter first.
+    """
+    depths, order = ranks_within(passages.lengths), len(places)
+    passage_keys = np.repeat(np.arange(len(passages)) << 32, passages.lengths)
+    seen = {size: earlier_copies(passage_keys + places[size - 1]) for size in range(max(order - 3, 1), order)}
+    copied, left = np.zeros(len(depths)), np.ones(len(depths))
+    for size in (order - 2, order - 1):
+        contexts = np.roll(seen[size - 1], 1) if size > 1 else depths - 1
+        share = np.where((contexts > 0) & (depths >= size), _COPIED_SHARE, 0.0)
+        copied, left = (1 - share) * copied + share * seen[size] / np.maximum(contexts, 1), (1 - share) * left
+    return copied.astype(np.float32), left.astype(np.float32)
+
+
+@dataclass(frozen=True)
+class _Table:
+    """A hash table of n-grams. Half of the lookups are hits, and `NgramIndex` would bisect for each."""
+
+    hashes: Hashes  # sorted, then the largest value, at which every walk stops
+    firsts: NDArray[np.int32]  # by a hash's top bits: the first entry that may equal it
+    shift: np.uint64
+
+    @classmethod
+    def of(cls, distinct: Hashes) -> "_Table":
+        bits = len(distinct).bit_length() + 1
+        shift = np.uint64(64 - bits)
+        firsts = offsets_of(np.bincount((distinct >> shift).view(np.int64), minlength=1 << bits))
+        return cls(np.append(distinct, ~np.uint64(0)), firsts.astype(np.int32), shift)
+
+    def entries(self, hashes: Hashes) -> Ids:
+        """Return the entry of each hash that is in the table, and skip the others."""
+        entries = self.firsts.take((hashes >> self.shift).view(np.int64)).astype(np.intp)
+        nearest = self.hashes.take(entries)
+        behind = np.flatnonzero(nearest < hashes)
+        while len(behind):
+            entries[behind] += 1
+            nearest[behind] = self.hashes.take(entries[behind])
+            behind = behind[nearest[behind] < hashes[behind]]
+        return entries.take(np.flatnonzero(nearest == hashes))

@@ -14,13 +14,14 @@ from typing import Any
 
 import numpy as np
 
+from corpusmill.core.arrays import Floats
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.curate.select import selected_flags
-from corpusmill.evaluate.compare import Comparison, compare_samples, quick_tokens, require_text
-from corpusmill.evaluate.measure import Sample, draw, training_passages
-from corpusmill.evaluate.ngram_model import Counts, Floats, NgramModel
-from corpusmill.evaluate.targets import Passages, Targets
+from corpusmill.evaluate.compare import Comparison, compare_samples
+from corpusmill.evaluate.measure import Counts, NgramModel, ngram_model, quick_tokens, require_text
+from corpusmill.evaluate.targets import Passages, Sample, Targets, draw, training_passages
+from corpusmill.mix.plan import budget_of, overall_shares
 from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS
 from corpusmill.settings.params import Params
 from corpusmill.settings.sources import MixedSource, SelectedSource
@@ -67,7 +68,7 @@ class _Judge:
     def __init__(self, targets: Targets) -> None:
         self._searched, self._unseen = targets.halves()
         self._weights = self._searched.weights()
-        self.model = NgramModel.for_scoring(self._searched.passages, targets.encoding.vocab_size)
+        self.model = ngram_model(self._searched)
 
     def bits_per_byte(self, counts: Counts) -> float:
         """Score a trial's counts on the half that the search sees."""
@@ -115,10 +116,7 @@ def demand_on(params: Params, source: str) -> Demand | None:
             budget = shards.train_tokens + shards.validation_tokens
             return Demand(shards.key, budget, 1, shards.tokenizer)
     for mix in params.sources.mixed.values():
-        annealed, last = (mix.anneal.share, mix.anneal.sources) if mix.anneal else (0, mix.sources)
-        phases = ((1 - annealed, mix.sources), (annealed, last))
-        share = sum(length * weights.get(source, 0) / sum(weights.values()) for length, weights in phases)
-        if taken := round(share * (mix.tokens or mix.bytes or 0)):
+        if taken := round(overall_shares(mix).get(source, 0) * (budget_of(mix) or 0)):
             return Demand(mix.key, taken, mix.max_repeats, mix.tokenizer or BYTES)
     return None
 
@@ -198,7 +196,7 @@ def tune_mix(
 
     `built` is the `sources` of the built mix's manifest, whose sizes also account for near copies.
     """
-    tokens, budget = tokens or quick_tokens(targets.encoding), mix.tokens or mix.bytes
+    tokens, budget = tokens or quick_tokens(targets.encoding), budget_of(mix)
     usable = _usable_passages(sources, mix)
     drawn = max(min(tokens, budget or tokens), _TOKENS_FOR_SIZE)
     supplies = {name: _Supply.of(usable[name], targets, drawn) for name in sources}

@@ -1,18 +1,21 @@
-"""Choose the text that `compare` and `tune` score, and draw passages from any source.
+"""Choose the text that `compare` and `tune` score, and draw each candidate's training text apart from it.
 
 Passages are drawn in an order that follows from their text. Candidates that share documents therefore draw
 the same ones, and what differs between them is what their recipes changed. Copies of a document are drawn
 together, so that a sample repeats itself as much as the whole source does.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
 from corpusmill.core.arrays import (
+    Floats,
     Ids,
     Ragged,
     Texts,
@@ -29,7 +32,7 @@ from corpusmill.core.arrays import (
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.evaluate.ngram_model import Floats
+from corpusmill.core.terminal import progress
 from corpusmill.matching.leaks import LeakCheck, can_be_checked
 from corpusmill.matching.ngrams import MULTIPLIER, NGRAM, Hashes
 from corpusmill.settings.evaluation import BYTES
@@ -37,7 +40,9 @@ from corpusmill.tokens.tokenizer import Tokenizer
 
 SCORED_BYTES = 1_000_000  # This much of each target is scored.
 FEWEST_DOCUMENTS = 10  # With fewer, an interval has to treat their passages as independent.
-_PASSAGE_BYTES = 2000  # Passages are short so that no one document decides the score.
+_SCORED_PASSAGE_BYTES = 2000  # Passages are short so that no one document decides the score.
+_TRAINED_PASSAGE_BYTES = 8192
+_READ_AHEAD = 1.5  # A source may have more bytes to a token than the scored text has.
 _GUARDED_BYTES = 8_000_000  # This much of a target's scored documents is kept out of training.
 _FEWEST_UNITS = 4  # `tune` splits them in half, and a variance needs two.
 _ENOUGH_UNITS, _ENOUGH_BYTES = 30, 20_000
@@ -103,7 +108,6 @@ class Passages:
         return scramble(self.documents + self.parts.astype(np.uint64))
 
     def distinct(self) -> "Passages":
-        """Drop the passages that are copies of earlier ones."""
         return self[np.sort(np.unique(self.hashes, return_index=True)[1])]
 
     def reaching(self, text_bytes: float) -> "Passages":
@@ -197,7 +201,6 @@ class Targets:
     leaks: LeakCheck
 
     def by_unit(self, passage_bits: Floats) -> Floats:
-        """Sum the bits of each unit's passages."""
         return np.bincount(self.unit_of_passage, passage_bits, len(self.unit_bytes)).astype(np.float64)
 
     def weights(self, target: int | None = None) -> Floats:
@@ -213,7 +216,6 @@ class Targets:
         return self._only(~is_odd), self._only(is_odd)
 
     def as_metrics(self) -> dict[str, dict[str, int]]:
-        """Count the documents and bytes of each target."""
         sizes = np.bincount(self.target_of_unit, self.unit_bytes)
         return {
             name: {
@@ -262,7 +264,7 @@ def choose_targets(
 
 def _choose_passages(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes, Ids]:
     """Return the scored texts, the text of their documents, each unit's document and each text's unit."""
-    passages = shuffled_passages(source.snapshot, _PASSAGE_BYTES, "scored").distinct()
+    passages = shuffled_passages(source.snapshot, _SCORED_PASSAGE_BYTES, "scored").distinct()
     if source.share < 1:
         keys = np.unique(scramble(passages.documents))
         passages = passages[np.isin(scramble(passages.documents), keys[: int(source.share * len(keys)) + 1])]
@@ -291,7 +293,7 @@ def _choose_passages(name: str, source: TargetSource) -> tuple[pa.Array, pa.Arra
             f"A verdict may hold for these documents alone. {more}"
         )
     is_guarded = np.isin(passages.documents, documents)
-    is_guarded &= np.cumsum(passages.sizes * is_guarded) <= _GUARDED_BYTES
+    is_guarded &= np.cumsum(np.where(is_guarded, passages.sizes, 0)) <= _GUARDED_BYTES
     is_guarded[np.concatenate(places)] = True
     return pa.concat_arrays(parts), _whole_documents(passages[is_guarded]), scored.documents[firsts], units
 
@@ -316,3 +318,74 @@ def _warn_if_lossy(encoding: Encoding, texts: pa.Array, passages: Ragged) -> Non
             f"{encoding.name} is lossy: it changes {changed} of {len(rows)} scored passages tried. What it "
             "drops costs no bits, so no difference in that can show. Compare with a byte-level tokenizer too."
         )
+
+
+@dataclass(frozen=True)
+class Sample:
+    """The training text of one candidate: its first passages in drawing order, without scored text."""
+
+    passages: Ragged  # each starts with the delimiter
+    documents: Hashes  # of each passage
+    hashes: Hashes
+    # These three count all that was read for the sample, which may be more than it keeps.
+    drawn_bytes: int
+    leaked_bytes: int  # left out, as they are scored or held out
+    drawn_tokens: int
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Sample"]) -> "Sample":
+        nothing = np.zeros(0, np.uint64)
+        return cls(
+            Ragged.concatenate([part.passages for part in parts]),
+            np.concatenate([nothing, *(part.documents for part in parts)]),
+            np.concatenate([nothing, *(part.hashes for part in parts)]),
+            sum(part.drawn_bytes for part in parts),
+            sum(part.leaked_bytes for part in parts),
+            sum(part.drawn_tokens for part in parts),
+        )
+
+    @property
+    def tokens(self) -> int:
+        return len(self.passages.ids)
+
+    def head(self, tokens: int) -> "Sample":
+        """Take exactly this many tokens, starting again from the first if they run out."""
+        if tokens > self.tokens:
+            passes, rest = divmod(tokens, self.tokens)
+            return Sample.concatenate([*[self] * passes, self.head(rest)])
+        count = int(np.searchsorted(self.passages.offsets, tokens))
+        passages = Ragged(self.passages.ids[:tokens], np.append(self.passages.offsets[:count], tokens))
+        return replace(self, passages=passages, documents=self.documents[:count], hashes=self.hashes[:count])
+
+
+def training_passages(source: Snapshot) -> Passages:
+    """List a source's passages in the order that training draws them."""
+    return shuffled_passages(source, _TRAINED_PASSAGE_BYTES, "trained")
+
+
+def draw(passages: Passages, targets: Targets, tokens: int) -> Sample:
+    """Draw the first `tokens` tokens of these passages, or all if there are fewer."""
+    bytes_per_token = targets.unit_bytes.sum() / len(targets.passages.ids)
+    batches = passages.batches(tokens * bytes_per_token * _READ_AHEAD)
+    parts, drawn = [], 0
+    with (
+        progress(f"draw {passages.source.name}", total=tokens, unit="token") as bar,
+        closing(thread_map(partial(_encode, targets), batches)) as encoded,
+    ):
+        for part in encoded:
+            parts.append(part)
+            bar.update(part.tokens)
+            if (drawn := drawn + part.tokens) >= tokens:
+                break
+    return Sample.concatenate(parts).head(min(drawn, tokens))
+
+
+def _encode(targets: Targets, batch: tuple[Passages, pa.Array]) -> Sample:
+    """Encode a batch of passages, leaving out the text that is scored or held out."""
+    passages, texts = batch
+    free: Ids = np.flatnonzero(~np.isin(passages.documents, targets.reserved))
+    cleaned, rows = targets.leaks.clean(texts.take(to_arrow(free)))
+    kept, drawn_bytes = passages[free[rows]], len(text_buffers(texts)[0])
+    leaked_bytes = drawn_bytes - len(text_buffers(cleaned)[0])
+    encoded = targets.encoding.encode(cleaned) if len(cleaned) else Ragged.from_lists([])
+    return Sample(encoded, kept.documents, kept.hashes, drawn_bytes, leaked_bytes, len(encoded.ids))

@@ -95,7 +95,6 @@ class TrainingRun:
 
 
 def pick_device() -> str:
-    """Name the GPU if there is one, and otherwise the CPU."""
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 

@@ -12,7 +12,7 @@ from corpusmill.core.snapshots import MANIFEST, open_snapshot
 from corpusmill.core.terminal import prepare_output
 from corpusmill.curate.select import read_scores
 from corpusmill.evaluate.compare import (
-    Comparison,
+    Score,
     add_shared_arguments,
     built_tokenizer,
     open_encoding,
@@ -21,12 +21,9 @@ from corpusmill.evaluate.compare import (
     print_comparison,
     print_table,
     require_sources,
-    score_as_json,
-    sources_on,
-    unit_of,
     warn_if_stale,
 )
-from corpusmill.evaluate.search import PRESENT, TUNED, demand_on, tune_keep, tune_mix
+from corpusmill.evaluate.search import PRESENT, TUNED, TunedKeep, TunedMix, demand_on, tune_keep, tune_mix
 from corpusmill.project.editing import set_params
 from corpusmill.settings.evaluation import BYTES
 from corpusmill.settings.params import Params, load_params
@@ -40,14 +37,11 @@ class _Proposal:
     changes: Mapping[str, float]  # by dotted key; none if the present settings are the best found
     found: dict[str, Any]  # for --json
     table: list[list[str]]
-    budget: int
-    max_repeats: float
     remark: str
-    gain: Comparison
+    tuned: TunedMix | TunedKeep
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill tune`."""
     parser.add_argument("source", metavar="SOURCE", help="a mixed or a selected source")
     add_shared_arguments(parser, tokens="the source's budget, up to a quick one")
     parser.add_argument("--write", action="store_true", help="put what is found in params.yaml")
@@ -65,7 +59,7 @@ def run(arguments: argparse.Namespace) -> None:
             f"Only a mixed or a selected source has something to tune, and {name} is neither. {advice}"
         )
     search = _propose_weights if name in params.sources.mixed else _propose_keep
-    proposal = search(params, name, sources_on(arguments), arguments.tokens)
+    proposal = search(params, name, arguments.on, arguments.tokens)
     if arguments.json:
         _print_json(name, proposal)
     else:
@@ -74,7 +68,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     advice = "--write puts it in params.yaml."
     if arguments.write:
-        if (verdict := proposal.gain.candidates[TUNED].overall.verdict) != "better":
+        if (verdict := proposal.tuned.gain.candidates[TUNED].overall.verdict) != "better":
             warn(f"On text that the search did not see, the verdict on what is written is {verdict}.")
         set_params(proposal.changes)
         advice = "Written to params.yaml. `corpusmill build` builds it."
@@ -101,15 +95,13 @@ def _propose_weights(params: Params, name: str, on: list[str], tokens: int | Non
         for each in present
     ]
     changes = {f"{mix.key}.sources.{source}": weight for source, weight in tuned.weights.items()}
-    no_budget = f"It has no budget, so nothing repeats. Set {mix.key}.{unit_of(tuned.gain)} to allow that."
+    no_budget = f"It has no budget, so nothing repeats. Set {mix.key}.{tuned.gain.unit} to allow that."
     return _Proposal(
         changes if tuned.weights != present else {},
         {"weights": tuned.weights, "present": present, "passes": passes},
         table,
-        tuned.budget,
-        tuned.max_repeats,
         "" if mix.tokens or mix.bytes else no_budget,
-        tuned.gain,
+        tuned,
     )
 
 
@@ -137,23 +129,21 @@ def _propose_keep(params: Params, name: str, on: list[str], tokens: int | None) 
         {f"{selected.key}.keep": tuned.keep} if tuned.keep != tuned.present else {},
         {"keep": tuned.keep, "present": tuned.present, "trials": trials},
         table,
-        tuned.budget,
-        tuned.max_repeats,
         f"That is {origin_of_budget}.",
-        tuned.gain,
+        tuned,
     )
 
 
 def _print_json(name: str, proposal: _Proposal) -> None:
-    gain = proposal.gain
+    tuned, gain = proposal.tuned, proposal.tuned.gain
     report = {
         "format_version": 1,
         "name": name,
         **proposal.found,
-        **score_as_json(gain.candidates[TUNED]),
+        **gain.candidates[TUNED].as_dict(Score.as_json),
         "present_bits_per_byte": gain.candidates[PRESENT].overall.bits_per_byte,
-        "budget": proposal.budget,
-        "max_repeats": proposal.max_repeats,
+        "budget": tuned.budget,
+        "max_repeats": tuned.max_repeats,
         "tokens": gain.tokens,
         "tokenizer": gain.tokenizer,
     }
@@ -161,14 +151,12 @@ def _print_json(name: str, proposal: _Proposal) -> None:
 
 
 def _print(name: str, proposal: _Proposal) -> None:
-    limit = f"up to {proposal.max_repeats:g} passes" if proposal.max_repeats > 1 else "one pass"
-    print(
-        f"{name}, for {proposal.budget:,} {unit_of(proposal.gain)} in {limit}. {proposal.remark}".strip(),
-        end="\n\n",
-    )
+    tuned = proposal.tuned
+    limit = f"up to {tuned.max_repeats:g} passes" if tuned.max_repeats > 1 else "one pass"
+    print(f"{name}, for {tuned.budget:,} {tuned.gain.unit} in {limit}. {proposal.remark}".strip(), end="\n\n")
     print_table(proposal.table, right=(1, 2))
     if proposal.changes:
         print("\nOn the half of the scored text that the search did not see:")
-        print_comparison(proposal.gain)
+        print_comparison(tuned.gain)
     else:
         print("\nThe search found nothing better than the present settings.")

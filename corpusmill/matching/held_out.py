@@ -132,7 +132,6 @@ def load_held_out(params: Params) -> "HeldOut":
 
 
 def open_held_out(folder: Path, names: Sequence[str]) -> "HeldOut":
-    """Open the held-out snapshots of these sources."""
     return HeldOut({name: open_snapshot(require(folder / name)) for name in sorted(names)})
 
 
@@ -147,7 +146,6 @@ class HeldOut:
 
     @property
     def sha256(self) -> str:
-        """A hash of all the held-out documents."""
         hashes = sorted(snapshot.manifest["sha256"] for snapshot in self.snapshots.values())
         return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
@@ -254,7 +252,6 @@ class _PieceSubset(Piece):
     rows: Ids
 
     def read(self, columns: Sequence[str] | None = None) -> pa.Table:
-        """Read the whole piece, and keep only these rows."""
         table = self.whole.read(columns)
         return table if self.documents == len(table) else table.take(to_arrow(self.rows[: self.documents]))
 

@@ -42,8 +42,7 @@ from corpusmill.core.arrays import (
 )
 from corpusmill.core.documents import Turn
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, ngram_hashes
-from corpusmill.matching.words import Words, small_batches, words_of
+from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, Words, ngram_hashes, small_batches, words_of
 
 # A chat template puts these between turns, where they would break a run of shared words.
 _ROLE_NAMES = words_of(["system user assistant tool model human inst"]).hashes
@@ -73,7 +72,6 @@ class HeldTexts:
 
     @classmethod
     def of(cls, texts: Texts) -> "HeldTexts":
-        """Index these texts."""
         ngrams, owners, word_counts = [], [], []
         sizes, fingerprints, first = set[int](), set[bytes](), 0
         for batch in small_batches(texts):
@@ -225,7 +223,6 @@ class LeakCheck:
 
     @classmethod
     def against(cls, scored: Texts) -> "LeakCheck":
-        """Index the scored texts."""
         shingles = _words_without_roles(scored).shingles(NGRAM)
         order = np.argsort(shingles.hashes, kind="stable")
         hashes, texts = shingles.hashes[order], np.repeat(np.arange(len(scored)), shingles.counts)[order]

@@ -1,20 +1,63 @@
-"""Hash the n-grams of tokens or of words, and look them up in an index."""
+"""Hash the n-grams of tokens or of words, and look them up in an index.
 
+Words are blind to case, accents, punctuation and spacing. Scripts without spaces get no dictionary. A Chinese
+or Japanese character is a word, and a word of Thai, Lao, Burmese or Khmer ends at a vowel or tone mark.
+Unicode's tables come from Arrow, whose version a project pins, and not from Python.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import Ids, scramble
+from corpusmill.core.arrays import (
+    Ids,
+    Texts,
+    as_text_array,
+    batches,
+    code_points,
+    keep_freed_memory,
+    offsets_of,
+    ranks_within,
+    scramble,
+    text_buffers,
+    texts_from,
+    to_arrow,
+    to_numpy,
+)
 
 Hashes = NDArray[np.uint64]
+Value = TypeVar("Value")
 
 NGRAM = 13  # tokens or words in a row that two texts hardly share by chance
+# A text that is shorter than an n-gram is searched for whole, unless it is so short as to match by chance.
+FEWEST_WORDS = 8
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so multiplying by it loses no bits
 
 _CELLS_PER_NGRAM = 16  # of the bitmap, so that at most one absent n-gram in 16 needs a search
 _FEWEST_CELL_BITS = 20
 _ROWS_AT_ONCE = 256  # so that the intermediate arrays stay in the processor's cache
+_BYTES_AT_ONCE = 2 << 20
+_BLOCK = 256  # code points; no block has both surrogates and characters
+# Accents, and the vowel points and lengthening strokes that Hebrew, Arabic and Syriac may leave out.
+_OPTIONAL_MARKS = (
+    r"\x{300}-\x{36f}\x{483}-\x{489}\x{591}-\x{5bd}\x{5bf}\x{5c1}\x{5c2}\x{5c4}\x{5c5}\x{5c7}\x{610}-\x{61a}"
+    r"\x{640}\x{64b}-\x{65f}\x{670}\x{6d6}-\x{6ed}\x{711}\x{730}-\x{74a}\x{8d3}-\x{8ff}\x{1ab0}-\x{1aff}"
+    r"\x{1dc0}-\x{1dff}\x{3099}\x{309a}\x{fe20}-\x{fe2f}"
+)
+_CHARACTER_RULES = (
+    (f"[{_OPTIONAL_MARKS}]", ""),
+    (r"[\x{fe00}-\x{fe0f}\p{Cf}]", ""),  # invisible characters
+    (r"[^\pL\pN\pM]", " "),
+    (r"[^\PM\P{Thai}]|[^\PM\P{Lao}]|[^\PM\P{Myanmar}]|[^\PM\P{Khmer}]", " "),  # their marks
+    (r"[\p{Han}\p{Hiragana}\p{Katakana}]", r" \0 "),
+)
+# For each count from 0 to 8, the mask that keeps so many bytes of a little-endian number.
+_FIRST_BYTES = np.array([2 ** (8 * count) - 1 for count in range(9)], np.uint64)
 
 
 def ngram_hashes(items: Hashes, size: int) -> Hashes:
@@ -78,3 +121,167 @@ class NgramIndex:
     def _cells(self, hashes: Hashes) -> Ids:
         """Return each hash's cell in the bitmap, which has a power of two of them."""
         return (hashes >> np.uint64(65 - len(self.bitmap).bit_length())).view(np.int64)
+
+
+@dataclass(frozen=True)
+class Words:
+    """The words of many texts: text `i` has `hashes[offsets[i]:offsets[i + 1]]`."""
+
+    hashes: Hashes
+    offsets: NDArray[np.int64]
+
+    @property
+    def counts(self) -> NDArray[np.int64]:
+        return np.diff(self.offsets)
+
+    def text_at(self, positions: Ids) -> Ids:
+        """Return the text that has the word at each position."""
+        return np.searchsorted(self.offsets, positions, "right") - 1
+
+    def shingles(self, size: int) -> "Words":
+        """Hash the n-grams that lie within one text."""
+        hashes = ngram_hashes(self.hashes, size)
+        inside = np.ones(len(self.hashes), bool)
+        for back in range(1, size):
+            inside[self.offsets[1:][self.counts >= back] - back] = False
+        return Words(hashes[inside[: len(hashes)]], offsets_of(np.maximum(self.counts - size + 1, 0)))
+
+    def search_ngrams(self, size: int) -> tuple[Hashes, Ids, set[int]]:
+        """Return the n-grams by which to search for these texts, the text of each, and their sizes."""
+        shingles = self.shingles(size)
+        hashes, texts = [shingles.hashes], [np.repeat(np.arange(len(shingles.counts)), shingles.counts)]
+        for shorter in range(FEWEST_WORDS, size):
+            texts.append(np.flatnonzero(self.counts == shorter))
+            whole = self.hashes[self.offsets[texts[-1], None] + np.arange(shorter)]
+            hashes.append(ngram_hashes(whole, shorter).reshape(-1))
+        sizes = np.minimum(self.counts[self.counts >= min(size, FEWEST_WORDS)], size)
+        return np.concatenate(hashes), np.concatenate(texts), set(sizes.tolist())
+
+    def found_in(self, index: NgramIndex, size: int) -> tuple[Ids, Ids]:
+        """Return the text and the entry of each n-gram of these texts that the index has, in order."""
+        positions, entries = index.find(ngram_hashes(self.hashes, size))
+        texts = self.text_at(positions)
+        inside = positions + size <= self.offsets[texts + 1]
+        return texts[inside], entries[inside]
+
+
+def words_of(texts: Texts) -> Words:
+    data, offsets = _fold_beyond_ascii(*separated(texts))
+    is_letter = ascii_letters(data)
+    starts, ends = runs_of(is_letter | ascii_digits(data) | (data >= 0x80))
+    # The bit 0x20 makes an ASCII letter lower case.
+    lower_case = data | is_letter.view(np.uint8) * np.uint8(0x20)
+    return Words(hash_ranges(lower_case, starts, ends - starts), np.searchsorted(starts, offsets))
+
+
+def small_batches(texts: Texts) -> list[pa.Array]:
+    """Return at least one batch, each so small that the arrays made from it stay in the processor's cache."""
+    keep_freed_memory()
+    array = as_text_array(texts)
+    return batches(array, _BYTES_AT_ONCE) or [array]
+
+
+def separated(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Return the texts' bytes with a line break before each, and the places of those and of a last one.
+
+    Seven more line breaks follow, so that eight bytes can be read from any place.
+    """
+    data, offsets = text_buffers(texts)
+    places = np.concatenate([offsets, np.full(7, len(data))])
+    return inserted(data, places, "\n"), offsets + np.arange(len(offsets))
+
+
+def inserted(data: NDArray[np.uint8], places: Ids, text: str) -> NDArray[np.uint8]:
+    """Insert a text at sorted places, several times faster than `np.insert`."""
+    parts = texts_from(data, np.concatenate([[0], places, [len(data)]]))
+    one_list = pa.LargeListArray.from_arrays(to_arrow([0, len(parts)]), parts)
+    return text_buffers(pc.binary_join(one_list, as_text_array([text])[0]))[0]
+
+
+def ascii_letters(data: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    """Flag the bytes from a to z, in either case."""
+    # Comparisons are much faster than a table of 256 flags. A byte below the range wraps around to above it.
+    return (data | np.uint8(0x20)) - np.uint8(ord("a")) < 26
+
+
+def ascii_digits(data: NDArray[np.uint8]) -> NDArray[np.bool_]:
+    return data - np.uint8(ord("0")) < 10
+
+
+def runs_of(flags: NDArray[np.bool_]) -> tuple[Ids, Ids]:
+    """Return where each run of true flags starts and ends. The first flag and the last must be false."""
+    edges = np.flatnonzero(flags[1:] != flags[:-1])
+    return edges[::2] + 1, edges[1::2] + 1
+
+
+def first_bytes(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
+    """Read up to eight bytes of each range as a little-endian number. Seven must follow the last range."""
+    numbers: Hashes = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))[starts]
+    numbers &= _FIRST_BYTES.take(lengths, mode="clip")
+    return numbers
+
+
+def hash_ranges(data: NDArray[np.uint8], starts: Ids, lengths: Ids) -> Hashes:
+    """Hash each range of bytes, eight at a time, which is all that most words have."""
+
+    def further(words: Ids, skipped: Ids) -> Hashes:
+        block = first_bytes(data, starts.take(words) + skipped, lengths.take(words) - skipped)
+        return scramble(block + skipped.astype(np.uint64) * MULTIPLIER)
+
+    hashes = scramble(first_bytes(data, starts, lengths))
+    long = np.flatnonzero(lengths > 8)
+    np.add.at(hashes, long, further(long, np.array([8])))
+    longer = long.compress(lengths.take(long) > 16)
+    blocks = (lengths.take(longer) - 9) // 8
+    words = np.repeat(longer, blocks)
+    np.add.at(hashes, words, further(words, 8 * ranks_within(blocks) + 16))
+    return hashes
+
+
+class CharacterTable(Generic[Value]):
+    """A cache of what Arrow says of characters, filled a block at a time, as its patterns compile slowly."""
+
+    def __init__(self, describe: Callable[[pa.Array], Iterable[Value]]) -> None:
+        self._describe = describe
+        self._known: dict[int, Value] = {}
+
+    def look_up(self, points: NDArray[np.int32]) -> tuple[list[Value], Ids]:
+        """Return the values of the distinct code points, and each point's place among them."""
+        encoded = pc.dictionary_encode(to_arrow(points))
+        distinct = to_numpy(encoded.dictionary).tolist()
+        if blocks := {point // _BLOCK for point in distinct if point not in self._known}:
+            new = [point for block in blocks for point in range(block * _BLOCK, (block + 1) * _BLOCK)]
+            self._known.update(zip(new, self._describe(as_text_array(list(map(chr, new)))), strict=True))
+        return [self._known[point] for point in distinct], to_numpy(encoded.indices)
+
+
+def _fold_beyond_ascii(
+    data: NDArray[np.uint8], offsets: NDArray[np.int64]
+) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """Fold each distinct character once and splice the results in, as regular expressions are slow."""
+    starts = np.flatnonzero(data >= 0xC0)  # the first bytes of UTF-8's longer sequences
+    if len(starts) == 0:
+        return data, offsets
+    lengths = 2 + (data[starts] >= 0xE0).astype(np.int64) + (data[starts] >= 0xF0)
+    replacements, which = _FOLDED.look_up(code_points(data, starts))
+
+    # Cut the bytes into an ASCII run, a character, an ASCII run and so on, and swap the characters.
+    bounds = np.concatenate([[0], np.column_stack([starts, starts + lengths]).ravel(), [len(data)]])
+    parts = texts_from(data, bounds)
+    order = np.arange(len(parts))
+    order[1::2] = len(parts) + which.astype(np.int64)
+    choices = pa.concat_arrays([parts, as_text_array(replacements)])
+    folded, new_bounds = text_buffers(choices.take(to_arrow(order)))
+    run = 2 * np.searchsorted(starts, offsets)
+    return folded, new_bounds[run] + offsets - bounds[run]
+
+
+def _fold_characters(characters: pa.Array) -> list[str]:
+    folded = pc.utf8_normalize(characters, "NFKD")
+    folded = pc.utf8_lower(pc.utf8_upper(folded))  # by way of upper case, the two small sigmas become one
+    for pattern, replacement in _CHARACTER_RULES:
+        folded = pc.replace_substring_regex(folded, pattern, replacement)
+    return list(folded.to_pylist())
+
+
+_FOLDED = CharacterTable(_fold_characters)

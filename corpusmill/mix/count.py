@@ -186,7 +186,6 @@ class DocumentSpool:
             self.flush()
 
     def flush(self) -> None:
-        """Write the waiting documents to their buckets."""
         are_small = self._waiting_bytes < _SMALL_PART_BYTES * sum(map(len, self._waiting.values()))
         for bucket, parts in self._waiting.items():
             table = join_documents(parts)

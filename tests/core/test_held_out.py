@@ -39,7 +39,7 @@ TEXTS = st.lists(WORDS, min_size=1, max_size=6)
 
 @given(TEXTS, TEXTS)
 def test_likeness_equals_that_of_plain_sets(monkeypatch, texts, held):
-    monkeypatch.setattr("corpusmill.matching.words._BYTES_AT_ONCE", 100)
+    monkeypatch.setattr("corpusmill.matching.ngrams._BYTES_AT_ONCE", 100)
     texts = [*texts, held[0], [*held[-1], *range(50, 99)]]
     found = HeldTexts.of([str(text) for text in held]).likeness([str(text) for text in texts])
     assert found.tolist() == [naive_likeness(text, held) for text in texts]

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.core.arrays import Ragged, as_text_array
-from corpusmill.matching.words import words_of
+from corpusmill.matching.ngrams import words_of
 
 
 def rows(words):

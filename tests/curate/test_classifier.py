@@ -49,7 +49,7 @@ def test_grades_are_the_models_own(source, selected, classes, label, grade):
 
 
 def test_distill_grades_some_documents_and_learns_from_them(source, selected, monkeypatch):
-    from corpusmill.curate.classifier import Classifier
+    from corpusmill.curate.select import Classifier
 
     save_model(["LABEL_0"])
     graded, grades = [], Classifier.grades
@@ -70,7 +70,7 @@ def test_a_model_from_the_hub_stays_on_its_recorded_commit(source, selected, mon
 
     asked = []
     save_model(["LABEL_0"])
-    monkeypatch.setattr("corpusmill.curate.classifier.download_model", download)
+    monkeypatch.setattr("corpusmill.hub.models.download_model", download)
     source("pool", TEXTS[:3])
     for _ in range(2):
         assert selected(model="org/name", keep=0.5).metrics["scorer"]["commit"] == "a" * 40

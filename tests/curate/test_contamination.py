@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.matching.leaks import index_references
-from corpusmill.matching.words import words_of
+from corpusmill.matching.ngrams import words_of
 from tests.helpers import make_snapshot
 
 LONG = "A farmer sells 12 eggs each day and keeps 3 for her own breakfast. How many are laid in a week?"

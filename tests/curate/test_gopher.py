@@ -6,7 +6,7 @@ import pytest
 from corpusmill.core.arrays import as_text_array
 from corpusmill.curate.gopher import gopher
 from corpusmill.curate.parts import Characters
-from corpusmill.matching import words
+from corpusmill.matching import ngrams
 from tests.curate.batches import batch_of
 from tests.curate.naive_gopher import naive_quality, naive_repetition
 
@@ -83,7 +83,7 @@ def odd_texts(seed, count):
 
 @pytest.mark.parametrize("quality", [True, "fineweb"])
 def test_every_rule_and_count_equals_a_naive_version(quality, prose, monkeypatch):
-    monkeypatch.setattr(words, "_BYTES_AT_ONCE", 20_000)
+    monkeypatch.setattr(ngrams, "_BYTES_AT_ONCE", 20_000)
     texts = [*odd_texts(0, 1000), *prose[:20], "word " * 80 + "(THE) to", "word " * 80 + "of"]
     expected = [
         naive_quality(text, count_marks=quality == "fineweb") | naive_repetition(text) for text in texts

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from corpusmill.core.arrays import Ragged
-from corpusmill.evaluate.ngram_model import NgramModel
+from corpusmill.evaluate.measure import NgramModel
 
 END = 3
 PASSAGES = st.lists(st.lists(st.integers(0, 2), max_size=14), min_size=1, max_size=4)

@@ -5,8 +5,14 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from corpusmill.evaluate.measure import draw, training_passages
-from corpusmill.evaluate.targets import Encoding, TargetSource, choose_targets, shuffled_passages
+from corpusmill.evaluate.targets import (
+    Encoding,
+    TargetSource,
+    choose_targets,
+    draw,
+    shuffled_passages,
+    training_passages,
+)
 from tests.evaluate.test_artifact_sample import runs_of_words
 from tests.helpers import make_snapshot
 

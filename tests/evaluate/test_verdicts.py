@@ -6,17 +6,15 @@ import numpy as np
 import pytest
 
 from corpusmill.evaluate.compare import compare, compare_samples
-from corpusmill.evaluate.measure import (
-    Measurement,
+from corpusmill.evaluate.measure import Measurement, difference, measure_ngrams, ngram_model, student_quantile
+from corpusmill.evaluate.targets import (
+    Encoding,
     Sample,
-    difference,
+    TargetSource,
+    choose_targets,
     draw,
-    measure_ngrams,
-    ngram_model,
-    student_quantile,
     training_passages,
 )
-from corpusmill.evaluate.targets import Encoding, TargetSource, choose_targets
 from corpusmill.tokens.tokenizer import load_tokenizer
 from tests.helpers import make_snapshot
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from corpusmill.core.arrays import Ragged, texts_from
 from corpusmill.matching.held_out import is_dropped
 from corpusmill.matching.leaks import HeldTexts
-from corpusmill.matching.words import words_of
+from corpusmill.matching.ngrams import words_of
 from corpusmill.verify.matcher import LeakFinder, Lexicon, NgramSet, ngrams
 
 bits = st.lists(st.lists(st.integers(0, 1), max_size=9), min_size=1, max_size=9)
