@@ -15,7 +15,7 @@ import pyarrow as pa
 from benchmarks.harness import Run, agree, measure, peer, project, report, stage, total
 from benchmarks.inputs import Inputs, reorder_words
 from corpusmill.artifacts.chat_sets import pack
-from corpusmill.chat.templates import chat_template_for
+from corpusmill.chat.rendering import chat_template_for
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file

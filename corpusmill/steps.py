@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         token_priors,
     )
     from corpusmill.chat.encoder import chat_encoder
-    from corpusmill.chat.templates import chat_template_for
+    from corpusmill.chat.rendering import chat_template_for
     from corpusmill.core.documents import Tally
     from corpusmill.core.errors import CorpusmillError
     from corpusmill.core.files import write_bytes

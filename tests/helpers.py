@@ -102,7 +102,7 @@ def read_metrics(name, project=Path()):
 
 def train_tokenizer(text, folder, **settings):
     """Train and save a tokenizer as the stage does, from a snapshot and the settings of `tokenizer`."""
-    from corpusmill.chat.templates import chat_template_for
+    from corpusmill.chat.rendering import chat_template_for
     from corpusmill.settings.tokenizers import TokenizerSettings
     from corpusmill.tokens.train import count_words, learn_merges, save_tokenizer
 

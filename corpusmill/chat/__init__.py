@@ -3,7 +3,7 @@
 chat.py              the stored form of a chat
 layouts.py           a row to a chat, with messages.py and dataset_layouts.py
 cleaning.py          which answers are targets
-rendering.py         chats to text, with the built-in templates of templates.py
+rendering.py         chats to text, with the built-in templates
 published.py         the same with a tokenizer's own template, with forms.py, jinja.py and answers.py
 encoder.py           text to ids
 masks.py             ids to loss masks

@@ -83,7 +83,6 @@ class TemplateCache:
 
 
 def tag_text(number: int) -> str:
-    """Spell the tag with this number."""
     return f"{_TAG_START}{number}x"
 
 
@@ -307,7 +306,7 @@ def _find_traits(template: JinjaTemplate, chat: Conversation, example: Message) 
         for messages in ([asked, answered], [asked, answered, asked_again])
     )
     # The first marker closes the answer. So does each next one that both have, with no text after it.
-    at = 3
+    at = 3  # the second marker
     while (
         at < min(len(at_end), len(in_middle)) and at_end[at] == in_middle[at] and not at_end[at + 1].strip()
     ):

@@ -21,6 +21,9 @@ from corpusmill.core.arrays import Flags, Ids, as_text_array, offsets_of, to_arr
 from corpusmill.core.documents import CHAT, TURNS, Turn
 
 ROLES = ("system", "user", "assistant", "tool")
+# These arguments of some published templates hold what other templates need in the system prompt.
+_TOOL_ARGS = ("xml_tools", "python_tools")
+SYSTEM_ARGS = ("custom_instructions", *_TOOL_ARGS)
 
 Message: TypeAlias = dict[str, Any]  # in OpenAI's form
 _Entry = TypeVar("_Entry", Turn, Message)
@@ -104,6 +107,38 @@ def map_chat_texts(cell: str, change: Callable[[str], str]) -> str:
     return cell if after == before else json.dumps(after, ensure_ascii=False, separators=(",", ":"))
 
 
+# These spell calls, reasoning and tools as `turns` has them. The Jinja in rendering.py writes the same.
+
+
+def with_call(text: str, function: Message) -> str:
+    """Append a tool call to a turn's text, on a line of its own."""
+    gap = "\n" if text and not text.endswith("\n") else ""
+    # Arguments that came as a string stay as they are, because a Jinja template can't parse them.
+    name, arguments = as_json(function["name"]), function["arguments"]
+    arguments = arguments if isinstance(arguments, str) else as_json(arguments)
+    return f'{text}{gap}<tool_call>\n{{"name": {name}, "arguments": {arguments}}}\n</tool_call>'
+
+
+def with_reasoning(text: str, reasoning: str) -> str:
+    return f"{text}<think>\n{reasoning}\n</think>\n\n"
+
+
+def with_tools(prompt: str, tools: list[Any]) -> str:
+    """Append the tools' definitions to a system prompt."""
+    if not tools:
+        return prompt
+    lines = "\n".join(tool if isinstance(tool, str) else as_json(tool) for tool in tools)
+    gap = "\n\n" if prompt else ""
+    return f"{prompt}{gap}<tools>\n{lines}\n</tools>"
+
+
+def with_system_args(prompt: str, template_args: dict[str, Any]) -> str:
+    """Append those of `SYSTEM_ARGS` that are given to a system prompt."""
+    instructions = str(template_args.get("custom_instructions") or "")
+    tools = [tool for name in _TOOL_ARGS for tool in as_list(template_args.get(name) or [])]
+    return with_tools("\n\n".join(filter(None, (prompt, instructions))), tools)
+
+
 # These work on a whole `turns` column at once. `column.flatten()` gives all of its turns, end to end.
 
 
@@ -121,6 +156,12 @@ def seen_in_chat(found: Flags, offsets: Ids) -> Flags:
     """Tell for each flattened turn whether `found` holds for it, or for an earlier turn of its chat."""
     counts = offsets_of(found)
     return counts[1:] > np.repeat(counts[offsets[:-1]], np.diff(offsets))
+
+
+def chats_matching(chats: pa.Array, pattern: str) -> Ids:
+    """Return the indices of the chats in which the text of a turn has this pattern."""
+    found = pc.match_substring_regex(chats.flatten().field("content"), pattern)
+    return np.unique(to_numpy(pc.list_parent_indices(chats).filter(found)))
 
 
 def prompts_of(chats: "pa.Array | pa.ChunkedArray") -> pa.Array:
@@ -183,5 +224,4 @@ def lowered(fields: dict[Any, Any]) -> dict[str, Any]:
 
 
 def as_list(value: Any) -> list[Any]:
-    """Wrap a value in a list, unless it is one."""
     return value if isinstance(value, list) else [value]

@@ -197,7 +197,7 @@ def root_of(row: dict[str, Any]) -> Node | None:
 
 def waiting_cell(row: dict[str, Any]) -> str:
     """Make the `chat` cell of a row that is one message of a tree. It lasts until `join_trees`."""
-    _role(row)
+    _role(row)  # an unknown role is refused here, where the row is counted
     fields = {name: row.get(name) for name in ("message_id", "parent_id", "role", *JUDGING_FIELDS)}
     fields = {name: str(value) for name, value in fields.items() if value is not None}
     return _WAITING + json.dumps(fields) + "}"
@@ -205,9 +205,9 @@ def waiting_cell(row: dict[str, Any]) -> str:
 
 def best_path(root: Node) -> list[Turn]:
     """Follow the best usable reply from the root each time, up to the last answer."""
-    node: Node | None = lowered(root)
-    if not _is_usable(node or {}):
+    if not _is_usable(root := lowered(root)):
         raise UnusableChat("deleted_or_failed")
+    node: Node | None = root
     turns: list[Turn] = []
     while node is not None:
         role, text = _role(node), node["text"]
@@ -221,7 +221,6 @@ def best_path(root: Node) -> list[Turn]:
 
 
 def size_of_tree(root: Node) -> int:
-    """Count the messages of a tree."""
     nodes = [lowered(root)]
     for node in nodes:
         nodes += _replies(node)

@@ -23,9 +23,10 @@ from corpusmill.chat.rendering import (
     Rendered,
     Template,
     alias_markers,
+    chat_template_for,
+    format_for,
     templates_of,
 )
-from corpusmill.chat.templates import chat_template_for, format_for
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow, to_flags
 from corpusmill.core.documents import CHAT, Tally
 from corpusmill.core.errors import CorpusmillError, warn
@@ -59,7 +60,7 @@ class ChatEncoder:
     @property
     def holds_gil(self) -> bool:
         """Whether encoding runs in Python, and so needs processes instead of threads."""
-        return self.template.holds_gil
+        return not isinstance(self.template, BuiltInTemplate)
 
     def encode(self, chats: pa.Table) -> EncodedChats:
         """Render and encode a table with `turns` and `chat`."""

@@ -12,9 +12,18 @@ from typing import Any, NamedTuple
 
 import pyarrow as pa
 
-from corpusmill.chat.chat import Chat, Message, UnusableChat, as_json, chats_of, from_string, split_system
+from corpusmill.chat.chat import (
+    SYSTEM_ARGS,
+    Chat,
+    Message,
+    UnusableChat,
+    as_json,
+    chats_of,
+    from_string,
+    split_system,
+    with_system_args,
+)
 from corpusmill.chat.messages import standard_tools
-from corpusmill.chat.templates import SYSTEM_ARGS, with_system_args
 from corpusmill.settings.base import RESERVED_ARGS
 
 

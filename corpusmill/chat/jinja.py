@@ -119,7 +119,6 @@ class JinjaTemplate:
 
 
 def run(template: str, variables: Mapping[str, Any]) -> str:
-    """Render a template's source with these variables."""
     compiled = _compiled(template)
     context = compiled.new_context({**_environment().globals, **variables}, shared=True)
     return "".join(compiled.root_render_func(context))
@@ -203,7 +202,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     code_generator_class = _Compiler
 
     def getattr(self, obj: Any, attribute: str) -> Any:
-        """Read an attribute for the template."""
         kind = type(obj)
         if attribute in _SAFE.get(kind, ()):
             return getattr(obj, attribute)
@@ -217,7 +215,6 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call(self, context: Context, function: Any, /, *args: Any, **options: Any) -> Any:
-        """Call a function for the template."""
         is_method = type(function) is BuiltinMethodType
         if (
             is_method

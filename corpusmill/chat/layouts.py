@@ -24,6 +24,8 @@ from corpusmill.chat.chat import (
     lowered,
     split_system,
     whole_characters,
+    with_system_args,
+    with_tools,
 )
 from corpusmill.chat.dataset_layouts import (
     JUDGING_FIELDS,
@@ -46,7 +48,6 @@ from corpusmill.chat.messages import (
     text_of,
     without_tags,
 )
-from corpusmill.chat.templates import with_system_args, with_tools
 from corpusmill.core.documents import Turn
 
 _MESSAGE_FIELDS = ("messages", "conversations", "conversation")
@@ -101,7 +102,7 @@ def read_chat(
     `fields` is the setting `chat_fields`. `null_filled` is for columnar files, which give each tool call
     the keys of all the others, as nulls. `keep_rejected` keeps labels, and the rows that they call bad.
     """
-    if _is_messages(row):
+    if is_messages(row):
         row = {"messages": row}
     if not isinstance(row, dict):
         return None
@@ -131,7 +132,9 @@ def verdict_of(row: dict[str, Any]) -> bool | None:
         if field == "kto_tag" or ("prompt" in row and "completion" in row):
             value = {"0": "false", "1": "true"}.get(value.removesuffix(".0"), value)
         verdicts.append(value)
-    return False if "false" in verdicts else True if "true" in verdicts else None
+    if "false" in verdicts:
+        return False
+    return True if "true" in verdicts else None
 
 
 def _parse_row(row: dict[str, Any], keep_rejected: bool) -> ParsedChat | None:
@@ -141,7 +144,7 @@ def _parse_row(row: dict[str, Any], keep_rejected: bool) -> ParsedChat | None:
         return None
     is_plain = not any(one.structured for one in parsed) and "<tools>" not in parsed[0].turn["content"]
     if is_plain and len(CHAT_FIELDS.intersection(row)) == 1:
-        return ParsedChat([one.turn for one in parsed], None, +notes if notes else {})
+        return ParsedChat([one.turn for one in parsed], None, +notes if notes else {})  # `+` drops zeros
     verdict = verdict_of(row)
     if verdict is False and not keep_rejected:
         raise UnusableChat("rejected_answer")
@@ -176,7 +179,8 @@ def _read_messages(row: dict[str, Any], notes: Counter[str], side: str | None = 
     return parsed
 
 
-def _is_messages(value: object) -> bool:
+def is_messages(value: object) -> bool:
+    """Tell whether a value is a list whose first item has a role."""
     first = value[0] if isinstance(value, list) and value else None
     return isinstance(first, dict) and bool(role_name(lowered(first)))
 
@@ -189,11 +193,11 @@ def _read_prompt_and_answer(
     row: dict[str, Any], answer_field: str, notes: Counter[str]
 ) -> list[ParsedMessage]:
     """Read Alpaca, Dolly, a prompt with its completion, or one side of a preference pair."""
-    listed = _is_messages(_decoded(row.get("prompt")))
+    listed = is_messages(_decoded(row.get("prompt")))
     field = "prompt" if listed else _first_name(row, _PROMPT_FIELDS)
     prompt, answer = _decoded(row[field]) if field else None, row[answer_field] if answer_field else None
     # Parse the answer as messages only in a preference pair, or if the prompt is messages. Else it is text.
-    if _is_messages(prompt) or answer_field in ("chosen", *_REJECTED_FIELDS):
+    if is_messages(prompt) or answer_field in ("chosen", *_REJECTED_FIELDS):
         answer = _decoded(answer)
     if isinstance(prompt, str):
         prompt = _with_context(prompt, {name: value for name, value in row.items() if name != field})
@@ -208,7 +212,7 @@ def _read_prompt_and_answer(
         return _continued(asked, answered, notes)
     if answered and not asked:
         raise UnusableChat("no_prompt")
-    if _is_messages(history):
+    if is_messages(history):
         return _read(history, "user") + _continued(asked, answered, notes)
     if not isinstance(history, list) or any(not isinstance(pair, list) or len(pair) != 2 for pair in history):
         raise UnusableChat("malformed_turn")
@@ -267,7 +271,7 @@ def _continued(
 def _decoded(value: Any) -> Any:
     """Parse messages that were saved as a string, as in a CSV cell. Leave any other value as it is."""
     decoded = from_string(value)
-    return decoded if _is_messages(decoded) or _is_messages([decoded]) else value
+    return decoded if is_messages(decoded) or is_messages([decoded]) else value
 
 
 def _read(value: Any, role: str) -> list[ParsedMessage]:
@@ -319,7 +323,7 @@ def _as_chat(parsed: list[ParsedMessage], row: dict[str, Any], notes: Counter[st
 
 def _is_sharegpt(row: dict[str, Any]) -> bool:
     listed = from_string(first_filled(row, _MESSAGE_FIELDS))
-    return isinstance(listed, list) and _is_messages(listed) and "from" in lowered(listed[0])
+    return isinstance(listed, list) and is_messages(listed) and "from" in lowered(listed[0])
 
 
 def _with_tool_names(messages: list[Message]) -> list[Message]:

@@ -17,7 +17,6 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from corpusmill.chat import cleaning
@@ -25,6 +24,7 @@ from corpusmill.chat.chat import (
     Chat,
     UnusableChat,
     answer_indices,
+    chats_matching,
     chats_of,
     prompts_of,
     table_of,
@@ -41,7 +41,6 @@ from corpusmill.core.arrays import (
     text_buffers,
     text_hashes,
     to_arrow,
-    to_numpy,
 )
 from corpusmill.core.documents import CHAT, Tally
 from corpusmill.core.origins import MIXED_FROM
@@ -97,7 +96,7 @@ def _examples_of(documents: pa.Table, encoder: ChatEncoder, settings: ChatSetSet
     tokens, rows = encoded.tokens, encoded.rendered.rows[keep]
     chats = chats.take(to_arrow(rows)) if len(rows) < len(chats) else chats
     turns = chats["turns"].combine_chunks()
-    tally.note("marker_like_text", _count_matching(turns, encoder.markers.typed_pattern))
+    tally.note("marker_like_text", len(chats_matching(turns, encoder.markers.typed_pattern)))
     firsts, lengths = tokens.offsets[:-1][keep], np.minimum(tokens.lengths[keep], max_tokens)
     in_block = _fill_spans(len(tokens.ids), firsts, firsts + lengths)
     kept = Ragged(tokens.ids[in_block], offsets_of(lengths))
@@ -223,8 +222,3 @@ def _choose_kept(
 def _chat_hashes(chats: pa.Array) -> NDArray[np.uint64]:
     data, offsets = text_buffers(chats.flatten().field("content"))
     return row_hashes(data, offsets[turn_offsets(chats)])
-
-
-def _count_matching(chats: pa.Array, pattern: str) -> int:
-    found = pc.match_substring_regex(chats.flatten().field("content"), pattern)
-    return len(np.unique(to_numpy(pc.list_parent_indices(chats).filter(found))))

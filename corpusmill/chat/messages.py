@@ -1,6 +1,6 @@
 """Read one message in any provider's layout, with its tool calls, results and tools' definitions.
 
-Each message is read into two forms. In a plain turn, calls and reasoning are text, as templates.py spells
+Each message is read into two forms. In a plain turn, calls and reasoning are text, as chat.py spells
 them. A published template gets OpenAI's form instead, and writes them in its own way. Keeping both lets one
 snapshot serve any template, at the cost of storing such messages twice.
 """
@@ -17,8 +17,9 @@ from corpusmill.chat.chat import (
     first_filled,
     from_string,
     lowered,
+    with_call,
+    with_reasoning,
 )
-from corpusmill.chat.templates import with_call, with_reasoning
 from corpusmill.core.documents import Turn
 
 _WEIGHT_FIELDS = ("weight", "loss_weight", "train", "training")

@@ -25,7 +25,16 @@ from corpusmill.chat.answers import (
     render_tagged,
     tag_text,
 )
-from corpusmill.chat.chat import Chat, Message, UnusableChat, answer_indices, as_json, chats_of
+from corpusmill.chat.chat import (
+    SYSTEM_ARGS,
+    Chat,
+    Message,
+    UnusableChat,
+    answer_indices,
+    as_json,
+    chats_matching,
+    chats_of,
+)
 from corpusmill.chat.forms import (
     Conversation,
     Form,
@@ -43,8 +52,7 @@ from corpusmill.chat.jinja import (
     token_variables,
 )
 from corpusmill.chat.rendering import TRIAL_TURNS, Markers, Rendered, Template, templates_of
-from corpusmill.chat.templates import SYSTEM_ARGS
-from corpusmill.core.arrays import Ragged, as_text_array, to_arrow, to_numpy
+from corpusmill.core.arrays import Ragged, as_text_array, to_arrow
 from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import CorpusmillError, first_line, warn
 
@@ -88,7 +96,6 @@ class PublishedTemplate:
     args: Mapping[str, Any]
     aliases: Mapping[str, str]
     typed_pattern: str  # finds every chat that may spell a marker
-    holds_gil = True
 
     def render(self, chats: pa.Table) -> Rendered:
         """Render each chat of a table, or record why it can't be rendered."""
@@ -167,7 +174,7 @@ class PublishedTemplate:
         form: Form,
     ) -> _RenderedChat:
         """Render a chat in one form, check that nothing is missing, and find its answers."""
-        text, tagged = _render_plain(template, chat, chat.messages), render_tagged(template, chat)
+        text, tagged = _render_plain(template, chat), render_tagged(template, chat)
         notes = _check_tags(chat, tagged)
         if tagged.rendering.text != text or DAMAGED_TAG in tagged.rendering.places:
             raise TemplateFailure(
@@ -255,18 +262,19 @@ def compare_with_transformers(
         )
 
 
-def _render_plain(template: JinjaTemplate, chat: Conversation, messages: list[Message]) -> str:
+def _render_plain(template: JinjaTemplate, chat: Conversation) -> str:
     """Render without tags. As in `transformers`, the reasoning is given under both of its names."""
-    given = [m | {"thinking": m["reasoning_content"]} if "reasoning_content" in m else m for m in messages]
+    given = [
+        message | {"thinking": message["reasoning_content"]} if "reasoning_content" in message else message
+        for message in chat.messages
+    ]
     return template.render(chat, given)
 
 
 def _matching_rows(chats: pa.Table, pattern: str) -> set[int]:
-    turns = chats["turns"].combine_chunks()
-    matches = pc.match_substring_regex(turns.flatten().field("content"), pattern)
-    in_turns = pc.list_parent_indices(turns).filter(matches)
+    in_turns = chats_matching(chats["turns"].combine_chunks(), pattern)
     in_cells = pc.indices_nonzero(pc.match_substring_regex(chats[CHAT].combine_chunks(), pattern))
-    return {*to_numpy(in_turns).tolist(), *to_numpy(in_cells).tolist()}
+    return {*in_turns.tolist(), *in_cells.to_pylist()}
 
 
 def _escape_markers(template: JinjaTemplate, chat: Conversation, own_args: Mapping[str, Any]) -> Conversation:
@@ -311,8 +319,7 @@ def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
 
 def _check_escapes(template: JinjaTemplate, chat: Conversation, escaped: Conversation) -> None:
     """Check that escaping changed nothing else in the rendering."""
-    real, broken = (_render_plain(template, one, one.messages) for one in (chat, escaped))
-    if broken.replace(_ESCAPE, "") != real:
+    if _render_plain(template, chat) != _render_plain(template, escaped).replace(_ESCAPE, ""):
         raise TemplateFailure("changes_turns", "it acts on a marker that is typed in a turn")
 
 
@@ -350,7 +357,7 @@ def _check_structured_contents(template: JinjaTemplate, chat: Conversation, text
             message | {"content": stand_ins[type(message["content"])]} if id(message) in has_data else message
             for message in chat.messages
         ]
-        if _render_plain(template, chat, messages).count(tag_text(0)) < len(has_data):
+        if _render_plain(template, chat._replace(messages=messages)).count(tag_text(0)) < len(has_data):
             raise TemplateFailure("omits_turn", "it leaves out a tool's data")
 
 

@@ -4,6 +4,10 @@ Each marker gets a secret alias. The template writes aliases, and the chat is en
 are the tokenizer's own, with whatever it does around a marker (a dummy prefix, stripped spaces), while a
 marker that is typed in a turn is ordinary text. The cost is a second copy of the tokenizer, which knows the
 aliases. No output depends on the secret.
+
+The built-in templates, `chatml` and `tags`, exist twice: in Arrow for training, and in Jinja, which is saved
+beside our own tokenizer for inference. Running the Jinja for both would keep one copy, but Arrow renders a
+whole table at a time. The tests hold the two to the same ids.
 """
 
 import hashlib
@@ -18,9 +22,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.chat.chat import turn_offsets
+from corpusmill.chat.chat import ROLES, turn_offsets
 from corpusmill.chat.forms import Form
-from corpusmill.chat.templates import TURN_FORMATS
 from corpusmill.core.arrays import (
     Flags,
     Ids,
@@ -42,10 +45,82 @@ TRIAL_TURNS: list[Turn] = [
     {"role": "assistant", "content": 'It\'s "4", & <b>so</b> on.', "train": True},
 ]
 
+# What comes before a turn's text (`ROLE` stands for its role), the marker that ends it, and what follows.
+_TURN_FORMATS = {
+    "chatml": ("<|im_start|>ROLE\n", "<|im_end|>", "\n"),
+    "tags": ("<|ROLE|>", "<|end|>", ""),
+}
 _SECRET = secrets.token_hex(16).encode()
 # Some tokenizers add their turn markers without calling them special.
 _LOOKS_LIKE_MARKER = re.compile(r"<[|｜].+[|｜]>|<(start|end)_of_\w+>")
 _USUAL_MARKER = re.compile(r"<\|\w+\|>", re.ASCII)
+
+_JINJA = r"""
+{%- macro add_call(out, call) -%}
+    {%- set function = call.get('function') or call -%}
+    {%- set arguments = function.get('arguments') or {} -%}
+    {%- set arguments = arguments if arguments is string else arguments | tojson -%}
+    {%- set gap = '\n' if out.text and not out.text.endswith('\n') else '' -%}
+    {%- set body = '{"name": ' + function['name'] | tojson + ', "arguments": ' + arguments + '}' -%}
+    {%- set out.text = out.text + gap + '<tool_call>\n' + body + '\n</tool_call>' -%}
+{%- endmacro -%}
+{%- set aliases = {'developer': 'system', 'function': 'tool'} -%}
+{%- set has_system = messages and messages[0]['role'] | lower in ('system', 'developer') -%}
+{%- for message in ([{'role': 'system'}] if tools and not has_system else []) + messages | list -%}
+    {%- set role = aliases.get(message['role'] | lower, message['role'] | lower) -%}
+    {%- if role not in roles -%}
+        {{- raise_exception('This tokenizer has no markers for the role ' + role) -}}
+    {%- endif -%}
+    {%- set out = namespace(text='') -%}
+    {%- set content = message.get('content') -%}
+    {%- set thought = message.get('reasoning_content') or message.get('reasoning') -%}
+    {%- set thought = thought or message.get('thinking') -%}
+    {%- if role == 'assistant' and thought -%}
+        {%- set out.text = '<think>\n' + thought + '\n</think>\n\n' -%}
+    {%- endif -%}
+    {%- set content = content | tojson if content is number else content -%}
+    {%- if role == 'tool' and content is not none and content is not string -%}
+        {%- set parts = [content] if content is mapping else content -%}
+        {%- set typed = parts | select('mapping') | selectattr('type', 'defined') | list -%}
+        {%- set content = parts if parts and typed == parts else content | tojson -%}
+    {%- endif -%}
+    {%- for part in ([{'text': content}] if content is string else content or []) -%}
+        {%- set value = part.get('text') or part.get('value') or part.get('thinking') or '' -%}
+        {%- if part.get('type') in ('reasoning', 'thinking') -%}
+            {%- set out.text = out.text + '<think>\n' + value + '\n</think>\n\n' -%}
+        {%- elif part.get('type', 'text') in ('text', 'input_text', 'output_text') -%}
+            {%- set out.text = out.text + value -%}
+        {%- else -%}
+            {{- raise_exception('This template takes text and reasoning parts, not ' + part['type']) -}}
+        {%- endif -%}
+    {%- endfor -%}
+    {%- set calls = message.get('tool_calls') or message.get('function_call') or [] -%}
+    {%- for call in ([calls] if calls is mapping else calls) -%}
+        {{- add_call(out, call) -}}
+    {%- endfor -%}
+    {%- if loop.first and tools -%}
+        {%- set gap = '\n\n' if out.text else '' -%}
+        {%- set lines = tools | map('tojson') | join('\n') -%}
+        {%- set out.text = out.text + gap + '<tools>\n' + lines + '\n</tools>' -%}
+    {%- endif -%}
+    {%- set weights = ['weight', 'loss_weight', 'train', 'training'] | select('in', message) -%}
+    {%- set weight = namespace(value=none) -%}
+    {%- for key in weights if weight.value is none -%}
+        {%- set weight.value = message[key] -%}
+    {%- endfor -%}
+    {%- set weighted = weight.value != 0 and message.get('masked') is not true -%}
+    {{- header.replace('ROLE', role) -}}
+    {%- if role == 'assistant' and weighted and (out.text or content is not none) -%}
+        {%- generation -%}{{- out.text + end -}}{%- endgeneration -%}
+    {%- else -%}
+        {{- out.text + end -}}
+    {%- endif -%}
+    {{- between -}}
+{%- endfor -%}
+{%- if add_generation_prompt -%}
+    {{- header.replace('ROLE', 'assistant') -}}
+{%- endif -%}
+"""
 
 
 @dataclass(frozen=True)
@@ -93,10 +168,6 @@ class Rendered:
 class Template(Protocol):
     """A built-in template, or the published one of a tokenizer."""
 
-    @property
-    def holds_gil(self) -> bool:
-        """Whether rendering runs in Python, and so needs processes instead of threads."""
-
     def render(self, chats: pa.Table) -> Rendered:
         """Render a table with `turns` and `chat`."""
 
@@ -107,7 +178,6 @@ class BuiltInTemplate:
 
     name: str
     markers: Markers
-    holds_gil = False
 
     def __post_init__(self) -> None:
         self.markers.require(REQUIRED_MARKERS[self.name], self.name)
@@ -118,7 +188,7 @@ class BuiltInTemplate:
         turns, first_turns = lists.flatten(), turn_offsets(lists).astype(np.int64)
         roles = pc.dictionary_encode(turns.field("role"))
         headers = as_text_array([self._header(role) for role in roles.dictionary.to_pylist()])
-        _, end, between = TURN_FORMATS[self.name]
+        _, end, between = _TURN_FORMATS[self.name]
         ending, nothing = as_text_array([self.markers.aliases[end] + between, ""])
         texts = pc.binary_join_element_wise(
             headers.take(roles.indices), turns.field("content"), ending, nothing
@@ -138,9 +208,22 @@ class BuiltInTemplate:
         )
 
     def _header(self, role: str) -> str:
-        marker, close, rest = TURN_FORMATS[self.name][0].replace("ROLE", role).partition("|>")
+        marker, close, rest = _TURN_FORMATS[self.name][0].replace("ROLE", role).partition("|>")
         self.markers.require([marker + close], self.name)
         return self.markers.aliases[marker + close] + rest
+
+
+def chat_template_for(special_tokens: list[str]) -> str | None:
+    """Return the Jinja template for a tokenizer with these special tokens, or None if it lacks markers."""
+    if (name := format_for(special_tokens)) is None:
+        return None
+    roles = [role for role in ROLES if name == "chatml" or f"<|{role}|>" in special_tokens]
+    return f"{{%- set header, end, between, roles = {(*_TURN_FORMATS[name], roles)!r} -%}}{_JINJA}"
+
+
+def format_for(special_tokens: list[str]) -> str | None:
+    """Name the first built-in template whose markers are all among the special tokens."""
+    return next((name for name in _TURN_FORMATS if set(REQUIRED_MARKERS[name]) <= set(special_tokens)), None)
 
 
 def alias_markers(tokenizer: Tokenizer, key: str) -> Markers:

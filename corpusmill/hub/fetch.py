@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from functools import partial
 from itertools import groupby
+from math import ceil
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -88,7 +89,6 @@ class _Downloads:
         self.blocks_read = 0
 
     def open(self, index: int) -> BinaryIO:
-        """Open a file for reading."""
         return cast(BinaryIO, _RemoteFile(self, index))
 
     def rows_wanted(self) -> float:
@@ -96,7 +96,6 @@ class _Downloads:
         return documents_needed(self.settings) - (self.tally.read - self.tally.dropped.total())
 
     def size(self, index: int) -> int:
-        """Return a file's size."""
         return self.listing.sizes[self.names[index]]
 
     def block(self, index: int, number: int) -> bytes:
@@ -123,7 +122,8 @@ class _Downloads:
 
     def start_files_after(self, index: int) -> None:
         """Begin on the next files: their first bytes, and for parquet the index at the end."""
-        for later in range(index + 1, min(len(self.names), index + 1 + min(index + 1, _MOST_FILES_AHEAD))):
+        ahead = min(index + 1, _MOST_FILES_AHEAD)  # It starts small, so a small budget wastes little.
+        for later in range(len(self.names))[index + 1 : index + 1 + ahead]:
             if size := self.size(later):
                 self.start(later, sorted({0, (size - 1) // BLOCK if _is_parquet(self.names[later]) else 0}))
 
@@ -223,7 +223,7 @@ class _RemoteFile(io.RawIOBase):
             # The reach grows with what has been read, so a small budget wastes little.
             reach = min(_MOST_BLOCKS_AHEAD, 2 * _REQUEST_BLOCKS + downloads.blocks_read)
             # Whole requests at a time, or each read would ask for just one block more.
-            end = -(-(self.plan[place] + reach) // _REQUEST_BLOCKS) * _REQUEST_BLOCKS - self.plan[place]
+            end = ceil((self.plan[place] + reach) / _REQUEST_BLOCKS) * _REQUEST_BLOCKS - self.plan[place]
             ahead = self.plan[place + 1 : place + end]
             if self.to_the_end and place + end >= len(self.plan):
                 downloads.start_files_after(self.index)
@@ -235,7 +235,7 @@ def _is_parquet(name: str) -> bool:
 
 
 def _blocks(start: int, end: int) -> range:
-    return range(start // BLOCK, -(-end // BLOCK)) if start < end else range(0)
+    return range(start // BLOCK, ceil(end / BLOCK)) if start < end else range(0)
 
 
 def _runs(numbers: list[int]) -> Iterator[list[int]]:

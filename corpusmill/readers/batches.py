@@ -23,11 +23,23 @@ from corpusmill.core.documents import (
 )
 from corpusmill.core.errors import warn
 from corpusmill.core.where import NOT_A_NUMBER, where_failures
-from corpusmill.readers.fields import document_of, pick_columns, wanted_columns
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, too_large
 from corpusmill.readers.formats.text import prose_rows
 from corpusmill.readers.html import UnusablePage, page_text
-from corpusmill.readers.rows import BadRow, Doubt, Dropped, Html, Note, Parsed, Prose, TextBlock, WebPage
+from corpusmill.readers.rows import (
+    BadRow,
+    Doubt,
+    Dropped,
+    Html,
+    Note,
+    Parsed,
+    Prose,
+    TextBlock,
+    WebPage,
+    document_of,
+    pick_columns,
+    wanted_columns,
+)
 from corpusmill.readers.secrets import rows_with_secrets
 from corpusmill.settings.inputs import ReadSettings
 
@@ -116,7 +128,6 @@ class BatchBuilder:
                 self._hold(text, name, row.line, columns, turns, chat)
 
     def add_prose(self, name: str, row: Prose) -> None:
-        """Add a text as it is."""
         if row.text and not row.text.isspace():
             self._hold(row.text, name, row.line, {})
         else:

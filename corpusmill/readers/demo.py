@@ -68,7 +68,9 @@ def sections(text: str, least: int) -> list[str]:
         if len(pending) >= least:
             found.append(pending)
             pending = ""
-    return [*found[:-1], "\n\n".join([*found[-1:], pending])] if pending else found
+    if pending:
+        found.append(f"{found.pop()}\n\n{pending}" if found else pending)
+    return found
 
 
 def _data_folder(package: str) -> Path:

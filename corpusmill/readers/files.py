@@ -230,7 +230,6 @@ def decoded(blocks: Iterable[bytes], settings: ReadSettings) -> Iterator[str]:
 
 
 def not_utf8(error: UnicodeDecodeError, settings: ReadSettings, line: int | None = None) -> Unreadable:
-    """Return the fault of text that is not UTF-8."""
     return Unreadable(
         f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Save the file as UTF-8, or set "
         f"{settings.key}.encoding to its encoding, such as windows-1252.",

@@ -60,9 +60,8 @@ _BOILERPLATE_WORDS = """
     signature skip headerlink comments commentlist respond disqus
 """
 _BOILERPLATE_NAMES = frozenset(_BOILERPLATE_WORDS.split())
-_STATE = re.compile(
-    r"(?:has|with|no|is|tag|category|js|show)[-_].*|.*[:\[].*"
-)  # A class such as has-sidebar.
+# A class such as has-sidebar names a state of the element, not the element.
+_STATE = re.compile(r"(?:has|with|no|is|tag|category|js|show)[-_].*|.*[:\[].*")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
 _ARTICLE_BODY = (
     "[itemprop=articleBody],.entry-content,.post-content,.post-body,.article-content,.article-body,"
@@ -153,6 +152,7 @@ def _parsed(html: str) -> Any:
 
     if (tags := html.count("<")) > _MAX_TAGS or any(map(_has_too_many_attributes, _LONG_TAG.findall(html))):
         raise UnusablePage("page_too_large")
+    # At worst, half of the tags are opened again at each of the others. A page with few tags is safe.
     if tags * tags > 4 * _MAX_REOPENED and _most_unclosed(html) * tags > _MAX_REOPENED:
         raise UnusablePage("page_too_deep")
     if (body := (tree := HTMLTree.parse(html)).body) is None:

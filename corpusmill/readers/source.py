@@ -303,7 +303,8 @@ def _read_on_cluster(
     with closing(streamed_map(cluster_address(), partial(_worker_rows, settings), jobs)) as results:
         for file in files:
             rows: Iterator[Any] = next(results) if _suits_cluster(file) else iter(())
-            if next(rows, None) is False and not has_warned:
+            has_file = next(rows, True)  # A worker says this before its rows.
+            if not has_file and not has_warned:
                 has_warned = True
                 warn(
                     f"{settings.key}: a Ray worker can't reach {file.name}, so this machine reads it, and "

@@ -217,10 +217,10 @@ def read_ranges(file: Any, starts: Ids, lengths: Ids) -> NDArray[np.uint8]:
     """Read these ranges of a file's bytes, end to end."""
     bounds = offsets_of(lengths).tolist()
     data = np.empty(bounds[-1], np.uint8)
-    room, seek, read = data.data, file.seek, file.readinto
+    view, seek, read = data.data, file.seek, file.readinto
     for start, first, last in zip(starts.tolist(), bounds, bounds[1:], strict=False):
         seek(start)
-        read(room[first:last])
+        read(view[first:last])
     return data
 
 

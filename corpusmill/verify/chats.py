@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from corpusmill.chat.chat import prompts_of
-from corpusmill.chat.templates import chat_template_for
+from corpusmill.chat.rendering import chat_template_for
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers
 from corpusmill.sft import store
 from corpusmill.verify import Failed, NotAsked, Skipped, Warned, expect

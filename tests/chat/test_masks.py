@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from corpusmill.chat.templates import chat_template_for
+from corpusmill.chat.rendering import chat_template_for
 from corpusmill.core.errors import CorpusmillError
 from tests.chat.chats import CHATML, TAGS, answers, build, built, chat, stored
 

@@ -8,9 +8,8 @@ from contextlib import suppress
 from itertools import islice, takewhile
 from typing import NamedTuple
 
-from corpusmill.readers.fields import fields_to_read, no_text_field
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, too_large
-from corpusmill.readers.rows import BadRow, Doubt, Note, Parsed, Rows
+from corpusmill.readers.rows import BadRow, Doubt, Note, Parsed, Rows, fields_to_read, no_text_field
 from corpusmill.settings.inputs import ReadSettings
 
 _DELIMITERS = ",\t;|"
@@ -79,14 +78,16 @@ def csv_rows(source: OpenFile) -> Rows:
             yield _bad_row(line, f"not valid CSV ({cells})", raw, settings)
         elif header.names == _trimmed(cells):  # The header comes again where files were joined.
             yield Note("skipped_repeated_header", line)
-        elif header.fits(cells) and any(cell.strip() for cell in cells):
+        elif not any(cell.strip() for cell in cells):
+            continue
+        elif header.fits(cells):
             for place in text_places:
                 if cells[place].startswith("[") and _PRINTED_LIST.fullmatch(cells[place]):
                     has_lists = True
             # Of two columns with one name, the first counts.
             named = zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True)
             yield Parsed(line, dict(named))
-        elif any(cell.strip() for cell in cells):
+        else:
             problem = f"the header has {len(header.names)} cells, but this row has {len(cells)}"
             yield _bad_row(line, problem, raw, settings)
     if in_doubt or (all_fit and joined):
@@ -140,9 +141,9 @@ def _records(
         for text in islice(_lines(source.parts()), header.line, None):
             raw.append(text)
             # Spark leaves the backslashes of an unquoted C:\path as they are.
-            yield (
-                _LONE_BACKSLASH.sub(lambda found: found[1] or r"\\", text) if quoting == "backslash" else text
-            )
+            if quoting == "backslash":
+                text = _LONE_BACKSLASH.sub(lambda found: found[1] or r"\\", text)
+            yield text
 
     reader = csv.reader(
         lines(),
@@ -172,10 +173,10 @@ def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> tuple[str
     misfits, opens_quote = 0, False
     with suppress(Unreadable):  # It is raised again when the rows get that far.
         for text in islice(_lines(source.parts()), header.line, None):
-            misfits += not header.fits_unquoted(text)
-            opens_quote = (
-                opens_quote or text.startswith('"') or '\t"' in text or (header.padded and '"' in text)
-            )
+            if not header.fits_unquoted(text):
+                misfits += 1
+            if text.startswith('"') or '\t"' in text or (header.padded and '"' in text):
+                opens_quote = True
     if not opens_quote:
         return "none", False
     faults, joined_at, proved = 0, None, header.line > 0 and '"' in top[header.line - 1]
@@ -225,14 +226,12 @@ def _header(top: list[str], settings: ReadSettings) -> _Header:
     header = _find_header(top[:_HEADER_SEARCH], settings)
     if header and (settings.text_field or not _is_row(header, top, settings)):
         return header
-    widest: list[str] = max((_cells(line, mark) for line in top[:3] for mark in marks), key=len, default=[])
-    problem = (
-        "no header was found, only a row that looks like one" if header else no_text_field(widest, settings)
-    )
     fix = f"If the file has no header, name its columns in {settings.key}.header, as in [id, text]."
     if header:
-        fix += " If it has, set `text_field`."
-    raise Unreadable(f"{str(problem).removesuffix('.')}. {fix}", header.line if header else 1)
+        problem = "no header was found, only a row that looks like one"
+        raise Unreadable(f"{problem}. {fix} If it has, set `text_field`.", header.line)
+    widest: list[str] = max((_cells(line, mark) for line in top[:3] for mark in marks), key=len, default=[])
+    raise Unreadable(f"{no_text_field(widest, settings)} {fix}", 1)
 
 
 def _is_row(header: _Header, top: list[str], settings: ReadSettings) -> bool:

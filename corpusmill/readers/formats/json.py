@@ -18,7 +18,6 @@ import pyarrow as pa
 import pyarrow.json
 
 from corpusmill.core.arrays import texts_from
-from corpusmill.readers.fields import fields_to_read, listed_fields, starts_chat
 from corpusmill.readers.files import (
     BLOCK_BYTES,
     MAX_DOCUMENT_BYTES,
@@ -30,7 +29,17 @@ from corpusmill.readers.files import (
     too_large,
 )
 from corpusmill.readers.formats.parquet import plain_texts
-from corpusmill.readers.rows import BadRow, Doubt, JsonLines, Parsed, Rows, TextBlock
+from corpusmill.readers.rows import (
+    BadRow,
+    Doubt,
+    JsonLines,
+    Parsed,
+    Rows,
+    TextBlock,
+    fields_to_read,
+    listed_fields,
+    starts_chat,
+)
 from corpusmill.settings.inputs import ReadSettings
 
 # With these suffixes, a file's only object is read as one row, and not as a table of columns.

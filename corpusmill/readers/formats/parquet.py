@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from corpusmill.chat.layouts import VERDICT_FIELDS
 from corpusmill.core.arrays import to_arrow, to_numpy
-from corpusmill.readers.fields import RENDERED_START, fields_needed, fields_of_columns, fields_to_read
 from corpusmill.readers.files import (
     BLOCK_BYTES,
     MAX_DOCUMENT_BYTES,
@@ -22,7 +21,17 @@ from corpusmill.readers.files import (
     size_of,
 )
 from corpusmill.readers.html import decoded_page
-from corpusmill.readers.rows import BadRow, BlockEnd, Parsed, Rows, TextBlock
+from corpusmill.readers.rows import (
+    RENDERED_START,
+    BadRow,
+    BlockEnd,
+    Parsed,
+    Rows,
+    TextBlock,
+    fields_needed,
+    fields_of_columns,
+    fields_to_read,
+)
 from corpusmill.settings.inputs import ReadSettings
 
 _MAX_BATCH_ROWS = 8192
