@@ -55,6 +55,15 @@ class TokenSplit(JoinedIds):
             yield batch
             start += len(batch.ids)
 
+    def placed_batches(
+        self, delimiter: int | None = None, tokens: int = BATCH_TOKENS
+    ) -> Iterator[tuple[int, Ragged]]:
+        """Yield each of `batches` with the position of its first id."""
+        start = 0
+        for batch in self.batches(delimiter, tokens):
+            yield start, batch
+            start += len(batch.ids)
+
     def around(self, place: range, delimiter: int | None, reach: int) -> tuple[int, range]:
         """Return the number and the positions of the row that `place` starts in.
 

@@ -26,7 +26,7 @@ from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Ragged, digests
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
-from corpusmill.core.files import atomic_folder, write_json
+from corpusmill.core.files import atomic_folder, file_hash, write_json
 from corpusmill.core.origins import MIXED_FROM, ORIGINS, origins_of, origins_writer
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import PIECE_BYTES, Piece, Snapshot
@@ -247,15 +247,11 @@ class _ValidationDigests:
 
 def _checksums(folder: Path, known: dict[str, str], label: str) -> dict[str, str]:
     """Return the SHA-256 of every file in the folder, reading only the ones that are not `known`."""
-
-    def sha256(name: str) -> str:
-        with (folder / name).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
     unknown, found = [name for name in names if name not in known], dict(known)
     with progress(f"{label} checksums", total=len(unknown), unit="file") as bar:
-        for name, checksum in zip(unknown, thread_map(sha256, unknown), strict=True):
+        checksums = thread_map(file_hash, (folder / name for name in unknown))
+        for name, checksum in zip(unknown, checksums, strict=True):
             found[name] = checksum
             bar.update(1)
     return {name: found[name] for name in names}

@@ -1,6 +1,7 @@
 """Write files atomically, so that a reader sees the old output or the whole new one, and read them back."""
 
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -122,6 +123,12 @@ def read_json(path: Path) -> Any:
         raise CorpusmillError(
             f"{path.as_posix()}: not valid JSON ({error}). Fix the file, or restore it with `dvc checkout`."
         ) from None
+
+
+def file_hash(path: Path, algorithm: str = "sha256") -> str:
+    """Hash a file's bytes, and return the digest in hexadecimal."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
 
 
 def check_version(path: Path, found: object, supported: int) -> None:

@@ -46,7 +46,6 @@ from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill diff`."""
     parser.add_argument("old", metavar="REV_A", help="a commit, branch, tag, experiment or `workspace`")
     parser.add_argument("new", metavar="REV_B", nargs="?", default="workspace", help="default: workspace")
     parser.add_argument(

@@ -21,7 +21,7 @@ from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.curate.step import read_dropped
 from corpusmill.inspect.documents import documents_at
-from corpusmill.inspect.usage import measure_usage, piece_label
+from corpusmill.inspect.measure import measure_usage, piece_label
 from corpusmill.tokens.tokenizer import Tokenizer
 
 Keys: TypeAlias = NDArray[np.uint64]
@@ -48,7 +48,6 @@ class RowChange:
 
     @classmethod
     def between(cls, old: Keys, new: Keys) -> "RowChange":
-        """Match two versions' rows by their keys."""
         removed = _surplus(old, new)
         return cls(removed, _surplus(new, old), len(old) - len(removed), np.array_equal(old, new))
 
@@ -97,7 +96,6 @@ class SourceVersion:
         return np.where(known[found] == places, texts[found], places)
 
     def example(self, row: int) -> Example:
-        """Return a document's place and text."""
         document = documents_at(self._snapshot, [row])[row]
         return _place_of(document.origin.file, document.origin.line), document.text
 
@@ -147,17 +145,16 @@ class _KeyedSplit:
         """The rows' keys and offsets. A shard's dtype and the side of its delimiter don't count."""
         contents, tokenizer = self.version.contents, self.version.tokenizer
         delimiter = contents.manifest.get("delimiter_id", tokenizer.roles.get("eos") if tokenizer else None)
-        before = int(self.split.delimiter_first)
-        after = int(contents.kind == "shards" and not before)
-        keys, lengths, start = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)], 0
+        before = 1 if self.split.delimiter_first else 0
+        after = 1 if contents.kind == "shards" and not before else 0
+        keys, lengths = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)]
         with progress("comparing", total=len(self.split), unit="token") as bar:
-            for batch in self.split.batches(delimiter):
+            for start, batch in self.split.placed_batches(delimiter):
                 ids = batch.ids.astype(np.int32, copy=False)
                 if self.split.mask is not None:
                     ids = np.where(self.split.mask[start : start + len(ids)], ~ids, ids)
                 keys.append(_keys_of(ids, batch.offsets[:-1] + before, batch.offsets[1:] - after))
                 lengths.append(batch.lengths)
-                start += len(ids)
                 bar.update(len(ids))
         return np.concatenate(keys), offsets_of(np.concatenate(lengths))
 
@@ -170,7 +167,6 @@ class _KeyedSplit:
         return keys if self.labels is None else np.where(self.labels, keys, ~keys)
 
     def example(self, row: int) -> Example:
-        """Return a row's place and decoded text."""
         offsets = self._scan[1] if self.split.offsets is None else self.split.offsets
         start, stop = offsets[row : row + 2].tolist()
         ids, tokenizer = self.split.read(start, min(stop, start + _EXAMPLE_TOKENS)), self.version.tokenizer
@@ -257,7 +253,6 @@ def vocabulary_changes(old: Tokenizer, new: Tokenizer, examples: int) -> Iterato
 
 
 def text_keys(texts: "pa.Array | pa.ChunkedArray | list[str]") -> Keys:
-    """Hash each text."""
     data, offsets = text_buffers(texts)
     return _keys_of(data, offsets[:-1], offsets[1:])
 

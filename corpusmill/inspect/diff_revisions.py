@@ -21,7 +21,7 @@ from pydantic import BaseModel
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import write_bytes
-from corpusmill.project.lock import Run, parse_lock
+from corpusmill.project.lock import Run, as_written, parse_lock
 from corpusmill.settings.params import Output, Params, load_params, parse_params
 
 _Settings: TypeAlias = BaseModel | dict  # type: ignore[type-arg]  # `isinstance` takes no parameters
@@ -51,7 +51,6 @@ class Revision:
 
     @cached_property
     def params(self) -> Params:
-        """The revision's settings."""
         if self.commit is None:
             return load_params()
         if (content := self.read(layout.PARAMS)) is None:
@@ -103,7 +102,6 @@ class Revision:
         return self.runs[output.stage].deps.get(dep) if output.stage in self.runs else None
 
     def locked_hash(self, path: Path) -> str | None:
-        """Return the hash that dvc.lock records for a path."""
         return next((md5 for tracked, md5 in self._tracked() if tracked == path), None)
 
     def locate(self, path: Path) -> Path | None:
@@ -191,7 +189,7 @@ def setting_changes(old: _Settings, new: _Settings, prefix: str = "") -> Iterato
         if isinstance(before, _Settings) and isinstance(after, _Settings):
             yield from setting_changes(before, after, f"{prefix}{key}.")
         elif before != after:
-            sides = (_as_written(side[key]) if key in side else "(none)" for side in (old, new))
+            sides = (as_written(side[key]) if key in side else "(none)" for side in (old, new))
             yield f"{prefix}{key}: {' -> '.join(sides)}"
     orders = [key for key in old if key in new], [key for key in new if key in old]
     if prefix.endswith(".sources.") and orders[0] != orders[1]:  # The order counts only in a mix.
@@ -236,13 +234,6 @@ def _flatten(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
             _flatten(value, f"{prefix}{key}.") if isinstance(value, Mapping) else {f"{prefix}{key}": value}
         )
     return flat
-
-
-def _as_written(setting: Any) -> str:
-    def plain(part: Any) -> Any:  # `user` may hold whatever YAML has, such as dates
-        return part.model_dump(exclude_unset=True) if isinstance(part, BaseModel) else str(part)
-
-    return json.dumps(setting, ensure_ascii=False, default=plain)
 
 
 def _shares(metrics: Mapping[str, Any]) -> dict[str, float]:

@@ -13,7 +13,7 @@ from corpusmill.core.arrays import to_arrow, to_numpy
 from corpusmill.core.documents import columns_by_row
 from corpusmill.core.origins import MIXED_FROM, Origin
 from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot
-from corpusmill.curate.step import DROPPED, read_dropped
+from corpusmill.curate.step import read_dropped
 
 Place = tuple[str, int]  # a file and a line
 
@@ -62,16 +62,6 @@ def documents_at(snapshot: Snapshot, rows: Iterable[int]) -> dict[int, FoundDocu
             documents = documents_in(snapshot.name, piece.read(), [row - piece.first for row in inside])
             found |= dict(zip(inside, documents, strict=True))
     return found
-
-
-def lists_drops(snapshot: Snapshot) -> bool:
-    """Tell whether the snapshot's step kept a list of what it dropped."""
-    return (layout.snapshot_path(snapshot.name) / DROPPED).is_file()
-
-
-def sources_read(snapshot: Snapshot) -> list[str]:
-    """List the sources that a snapshot was made from."""
-    return [snapshot.manifest["source"]] if "source" in snapshot.manifest else [*snapshot.manifest["sources"]]
 
 
 def drop_counts(snapshot: Snapshot) -> dict[str, int]:

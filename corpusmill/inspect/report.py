@@ -13,8 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 from corpusmill.core.errors import printable
+from corpusmill.inspect.measure import piece_label
 from corpusmill.inspect.report_facts import Facts, funnel, held_out_drops
-from corpusmill.inspect.usage import piece_label
 
 _POINTS_A_DECADE = 12  # on a line of the rank plot
 

@@ -29,7 +29,7 @@ from corpusmill.inspect.documents import (
     first_drops,
     with_texts,
 )
-from corpusmill.inspect.report_artifacts import (
+from corpusmill.inspect.measure import (
     ArtifactFacts,
     Overlap,
     compression,

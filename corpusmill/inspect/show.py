@@ -17,13 +17,12 @@ from corpusmill.core.errors import CorpusmillError, printable, warn
 from corpusmill.core.origins import Origin
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.core.terminal import one_line, paint, prepare_output, wants_color
+from corpusmill.curate.step import DROPPED
 from corpusmill.inspect.documents import (
     DroppedDocument,
     FoundDocument,
     drop_counts,
     first_drops,
-    lists_drops,
-    sources_read,
 )
 from corpusmill.inspect.views import CHARACTERS_PER_TOKEN, Excerpt, TextView, View, list_views
 from corpusmill.project.lock import read_lock
@@ -50,7 +49,6 @@ _NO_TEXT = "(its text can't be told from the source as it is here)"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill show`."""
     add = parser.add_argument
     add(
         "artifact", nargs="?", metavar="ARTIFACT", help="a name, such as corpus, sft or raw/NAME, or its path"
@@ -82,6 +80,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     """Print rows, matches or drops, and return the exit status."""
     prepare_output()
+    arguments.color = wants_color() if arguments.color == "auto" else arguments.color == "always"
     if arguments.dropped is not None:
         return _dropped(arguments)
     if arguments.find is None:
@@ -115,7 +114,7 @@ def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
     excerpts = view.show(split, rows, _CONTEXT if arguments.context is None else arguments.context)
     if view.unit == "pair" and not arguments.json:
         for pair in zip(excerpts[::2], excerpts[1::2], strict=True):
-            print(_pair_as_text(*pair, color=_color(arguments)), end="\n\n")
+            print(_pair_as_text(*pair, color=arguments.color), end="\n\n")
     else:
         _print(excerpts, arguments, {})
     return 0
@@ -169,7 +168,9 @@ def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
             if view.path.exists():
                 warn(f"{name} was not searched: {error}")
     if not counts:
-        raise CorpusmillError("There is nothing to search. Get the artifacts with `dvc pull` or `dvc repro`.")
+        raise CorpusmillError(
+            "There is nothing to search. Get the artifacts with `dvc pull` or `corpusmill build`."
+        )
     _print(excerpts, arguments, {"matches": counts, "not_searched": unsearched})
     if not arguments.json:
         lines = {
@@ -198,7 +199,7 @@ def _dropped(arguments: argparse.Namespace) -> int:
     name, snapshot = sources[0].name, sources[0].snapshot
     counts = drop_counts(snapshot)
     summary = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items()) or "nothing"
-    if sources[0].path.parent == layout.HELD_OUT or not lists_drops(snapshot):
+    if sources[0].path.parent == layout.HELD_OUT or not (sources[0].path / DROPPED).is_file():
         raise CorpusmillError(
             f"{name} only counts what it dropped: {summary}. A source that is made from others keeps a list."
         )
@@ -215,7 +216,7 @@ def _dropped(arguments: argparse.Namespace) -> int:
         print(json.dumps({"format_version": 1, "dropped": counts, "excerpts": excerpts}))
         return 0
     for drop in drops:
-        print(_drop_as_text(name, drop, characters, color=_color(arguments)), end="\n\n")
+        print(_drop_as_text(name, drop, characters, color=arguments.color), end="\n\n")
     print(one_line(f"Dropped from {snapshot.manifest['read']:,}: {summary}"))
     return 0
 
@@ -225,11 +226,7 @@ def _print(excerpts: list[Excerpt], arguments: argparse.Namespace, summary: dict
         print(json.dumps({"format_version": 1, **summary, "excerpts": [e.as_json() for e in excerpts]}))
         return
     for excerpt in excerpts:
-        print(_excerpt_as_text(excerpt, color=_color(arguments)), end="\n\n")
-
-
-def _color(arguments: argparse.Namespace) -> bool:
-    return wants_color() if arguments.color == "auto" else bool(arguments.color == "always")
+        print(_excerpt_as_text(excerpt, color=arguments.color), end="\n\n")
 
 
 def _amount(typed: str) -> int:
@@ -290,14 +287,16 @@ def _pair_as_text(chosen: Excerpt, rejected: Excerpt, *, color: bool) -> str:
 def _warn_of_other_sources(snapshot: Snapshot, drops: list[DroppedDocument]) -> None:
     """Warn if a source of the dropped texts is absent, or is not what the step read."""
     made, runs = layout.snapshot_path(snapshot.name), read_lock().values()
-    for source in map(layout.snapshot_path, sources_read(snapshot)):
+    names = [snapshot.manifest["source"]] if "source" in snapshot.manifest else snapshot.manifest["sources"]
+    for source in map(layout.snapshot_path, names):
         read = {run.deps[source] for run in runs if made in run.outs and source in run.deps}
         written = {run.outs[source] for run in runs if source in run.outs}
         lost = [drop for drop in drops if drop.origin.source == source.name and drop.document is None]
         if not source.exists():
             warn(f"{source.as_posix()} has the texts. Get it with `dvc pull {source.as_posix()}`.")
         elif any(drop.row is not None for drop in lost) or (read and written and not read & written):
-            warn(f"{source.name} changed after {made.name} was made, so texts may differ. Run `dvc repro`.")
+            problem = f"{source.name} changed after {made.name} was made, so texts may differ."
+            warn(f"{problem} Run `corpusmill build`.")
 
 
 def _drop_as_json(artifact: str, drop: DroppedDocument, characters: int | None) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property, partial
 from itertools import islice
@@ -76,37 +76,6 @@ class Excerpt:
 
 
 @dataclass(frozen=True)
-class _Pattern:
-    """The text to find, as a pattern over bytes that Arrow's engine and Python's read alike."""
-
-    regex: str
-
-    @classmethod
-    def of(cls, text: str, *, ignore_case: bool) -> "_Pattern":
-        """Make a pattern in which any run of white space matches any other. That at the ends is left out."""
-
-        def character(letter: str) -> str:
-            forms = sorted({letter, letter.lower(), letter.upper()}) if ignore_case else [letter]
-            escaped = ("".join(f"\\x{byte:02x}" for byte in form.encode()) for form in forms)
-            return f"(?:{'|'.join(escaped)})"
-
-        # With the spaces of Unicode that pages and word processors use: no-break, en to hair, and CJK.
-        space = r"(?:[ \t\n\v\f\r]|\xc2\xa0|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)+"
-        words = re.split("[ \t\n\v\f\r\xa0\u2000-\u200a\u2028\u2029\u202f\u3000]+", text)
-        return cls(space.join("".join(map(character, word)) for word in words if word))
-
-    def search(self, rows: pa.Array, limit: int) -> tuple[int, list[Span]]:
-        """Count the matches in an array of bytes, and return the first places too."""
-        counts = to_numpy(pc.count_substring_regex(rows, self.regex))
-        return int(counts.sum()), list(islice(self._spans(rows, np.flatnonzero(counts).tolist()), limit))
-
-    def _spans(self, rows: pa.Array, matching: list[int]) -> Iterator[Span]:
-        for row in matching:
-            for match in re.finditer(self.regex.encode(), rows[row].as_py()):
-                yield row, match.start(), match.end()
-
-
-@dataclass(frozen=True)
 class TextView:
     """A snapshot, whose documents are as they were before any tokenizer."""
 
@@ -116,11 +85,9 @@ class TextView:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        """The open snapshot."""
         return open_snapshot(require(self.path))
 
     def count(self, split: str) -> int:
-        """Count the documents."""
         if split != "train":
             raise CorpusmillError(f"{self.name} has no splits. Leave out --split.")
         return len(self.snapshot)
@@ -132,7 +99,7 @@ class TextView:
 
     def find(self, text: str, *, ignore_case: bool, limit: int, context: int) -> tuple[int, list[Excerpt]]:
         """Count the occurrences of a text, and return the first `limit` with their context."""
-        search = partial(self._search, _Pattern.of(text, ignore_case=ignore_case), limit, context)
+        search = partial(self._search, _pattern_for(text, ignore_case=ignore_case), limit, context)
         total, excerpts, pieces = 0, list[Excerpt](), self.snapshot.pieces
         with progress(self.name, total=len(self.snapshot)) as bar:
             for piece, (count, found) in zip(pieces, thread_map(search, pieces), strict=True):
@@ -140,9 +107,9 @@ class TextView:
                 bar.update(piece.documents)
         return total, excerpts
 
-    def _search(self, pattern: _Pattern, limit: int, context: int, piece: Piece) -> tuple[int, list[Excerpt]]:
+    def _search(self, pattern: str, limit: int, context: int, piece: Piece) -> tuple[int, list[Excerpt]]:
         reach, excerpts = context * CHARACTERS_PER_TOKEN, []
-        count, spans = pattern.search(piece.texts().view(pa.large_binary()), limit)
+        count, spans = _matches(pattern, piece.texts().view(pa.large_binary()), limit)
         if not spans:
             return count, []
         documents = documents_in(self.snapshot.name, piece.read(), [span[0] for span in spans])
@@ -172,7 +139,6 @@ class TokenView:
 
     @cached_property
     def contents(self) -> Contents:
-        """The open artifact."""
         return open_artifact(self.path)
 
     @property
@@ -202,17 +168,17 @@ class TokenView:
 
     def find(self, text: str, *, ignore_case: bool, limit: int, context: int) -> tuple[int, list[Excerpt]]:
         """Search the spelled-out ids, so that it doesn't matter how the text was cut into tokens."""
-        pattern = _Pattern.of(self._as_stored(text), ignore_case=ignore_case)
+        pattern = _pattern_for(self._as_stored(text), ignore_case=ignore_case)
         if self._about.get("shuffle") == "tokens":
             warn(f"{self.name} has shuffled tokens, so a text that went into it won't be found.")
-        if not pattern.regex:
+        if not pattern:
             return 0, []
         total, excerpts = 0, list[Excerpt]()
         search = partial(self._search, pattern, limit)
         for name, split in self.contents.splits.items():
             places: list[range] = []
             with progress(self.name, total=len(split), unit="token") as bar:
-                for size, count, found in thread_map(search, self._parts(split)):
+                for size, count, found in thread_map(search, split.placed_batches(self._delimiter)):
                     total, places = total + count, [*places, *found][: limit - len(excerpts)]
                     bar.update(size)
             excerpts += self._excerpts(name, places, context)
@@ -228,18 +194,10 @@ class TokenView:
         warn(f"{self.name} can't hold this text: {tokenizer.path} has no tokens for it.")
         return ""
 
-    def _parts(self, split: TokenSplit) -> Iterator[tuple[int, Ragged]]:
-        start = 0
-        for batch in split.batches(self._delimiter):
-            yield start, batch
-            start += len(batch.ids)
-
-    def _search(
-        self, pattern: _Pattern, limit: int, part: tuple[int, Ragged]
-    ) -> tuple[int, int, list[range]]:
+    def _search(self, pattern: str, limit: int, part: tuple[int, Ragged]) -> tuple[int, int, list[range]]:
         first, batch = part
         try:
-            count, spans = pattern.search(self._spelling.of_rows(batch), limit)
+            count, spans = _matches(pattern, self._spelling.of_rows(batch), limit)
         except IndexError:
             raise CorpusmillError(
                 f"{self.name} has ids that {self.tokenizer.as_posix()} lacks. Run `corpusmill verify`."
@@ -327,7 +285,7 @@ class TokenView:
         if self._about.get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
             raise CorpusmillError(
                 f"{self.name} was made with another tokenizer than that at {path.as_posix()}. "
-                "Run `dvc repro`, or restore the tokenizer."
+                "Run `corpusmill build`, or restore the tokenizer."
             )
         return Spelling(tokenizer)
 
@@ -360,3 +318,31 @@ def list_views(params: Params) -> dict[str, View]:
                 if each.exists() or not output.path.exists()
             }
     return views
+
+
+def _pattern_for(text: str, *, ignore_case: bool) -> str:
+    """Make a pattern over bytes that Arrow's engine and Python's read alike.
+
+    Any run of white space matches any other, and white space at the ends is left out.
+    """
+
+    def character(letter: str) -> str:
+        forms = sorted({letter, letter.lower(), letter.upper()}) if ignore_case else [letter]
+        escaped = ("".join(f"\\x{byte:02x}" for byte in form.encode()) for form in forms)
+        return f"(?:{'|'.join(escaped)})"
+
+    # With the spaces of Unicode that pages and word processors use: no-break, en to hair, and CJK.
+    space = r"(?:[ \t\n\v\f\r]|\xc2\xa0|\xe2\x80[\x80-\x8a\xa8\xa9\xaf]|\xe3\x80\x80)+"
+    words = re.split("[ \t\n\v\f\r\xa0\u2000-\u200a\u2028\u2029\u202f\u3000]+", text)
+    return space.join("".join(map(character, word)) for word in words if word)
+
+
+def _matches(pattern: str, rows: pa.Array, limit: int) -> tuple[int, list[Span]]:
+    """Count the matches in an array of bytes, and return the first places too."""
+    counts = to_numpy(pc.count_substring_regex(rows, pattern))
+    spans = (
+        (row, match.start(), match.end())
+        for row in np.flatnonzero(counts).tolist()
+        for match in re.finditer(pattern.encode(), rows[row].as_py())
+    )
+    return int(counts.sum()), list(islice(spans, limit))

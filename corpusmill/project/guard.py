@@ -18,6 +18,7 @@ from pathlib import Path
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import file_hash
 from corpusmill.project.lock import Run, read_lock
 
 _RECEIPTS = Path(".dvc/tmp/corpusmill-written")
@@ -98,8 +99,7 @@ def _foreign_files(output: Path, runs: list[Run], cache: _Cache) -> list[Path]:
 
 
 def _is_replaceable(file: Path, locked_md5s: list[str], cache: _Cache) -> bool:
-    with file.open("rb") as content:
-        md5 = hashlib.file_digest(content, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+    md5 = file_hash(file, "md5")
     if md5 in locked_md5s or cache.path(md5).is_file():
         write_receipts(file, file)
         return True

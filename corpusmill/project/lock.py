@@ -5,6 +5,7 @@ hold only counts and scores, which `dvc metrics diff` shows side by side.
 """
 
 import hashlib
+import json
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -149,6 +150,15 @@ def _without_hashes_and_files(record: Mapping[str, Any]) -> dict[str, Any]:
         if not (is_hash or is_file_list):
             kept[key] = _without_hashes_and_files(value) if isinstance(value, Mapping) else value
     return kept
+
+
+def as_written(setting: Any) -> str:
+    """Write a setting's value on one line, without the defaults that params.yaml leaves out."""
+
+    def plain(part: Any) -> Any:  # `user` may hold whatever YAML has, such as dates
+        return part.model_dump(exclude_unset=True) if isinstance(part, BaseModel) else str(part)
+
+    return json.dumps(setting, ensure_ascii=False, default=plain)
 
 
 def _content() -> bytes:

@@ -78,8 +78,7 @@ def answers(subject: Subject) -> str:
     """Check that each run of targets starts where an answer does."""
     manifest, count = _manifest(subject), 0
     if _is_published(subject):
-        splits = [_open(subject, name) for name in subject.contents.splits]
-        return compare_with_transformers(splits, subject.tokenizer)
+        return compare_with_transformers(list(_splits(subject).values()), subject.tokenizer)
     if manifest["loss"] == "all":
         raise NotAsked
     headers = Headers.of(subject.tokenizer, manifest["template"], manifest["markers"])
@@ -95,7 +94,6 @@ def answers(subject: Subject) -> str:
 
 
 def targets(subject: Subject) -> str:
-    """Check that every example has a target."""
     for part in _batches(subject):
         part.refuse(part.starts[np.maximum.reduceat(part.mask, part.starts) == 0], "has no target")
     return "every example has at least one"
@@ -106,7 +104,7 @@ def pairs(subject: Subject) -> str:
     if _manifest(subject)["kind"] != "dpo":
         raise NotAsked
     count = 0
-    for split in (_open(subject, name) for name in subject.contents.splits):
+    for split in _splits(subject).values():
         expect(len(split) % 2 == 0, f"{split.folder.name} has half a pair.")
         for index in range(len(split) // 2):
             prompt, chosen, rejected = split.pair(index)
@@ -122,15 +120,14 @@ def pairs(subject: Subject) -> str:
 
 def prompts(subject: Subject) -> str:
     """Check that no validation prompt is in the train split. Only warn if the split is by chat."""
-    if len(validation := _open(subject, "validation")) == 0:
+    splits = _splits(subject)
+    if len(splits["validation"]) == 0:
         raise NotAsked
-    if "sources" not in validation.manifest:
+    if "sources" not in subject.contents.manifest:
         raise Skipped("It was built before chat data held its chats. `dvc repro -f` builds it again.")
     parts = (digests(*text_buffers(prompts_of(chats["turns"]))) for chats in store.stored_chats(subject.path))
     hashes = np.frombuffer(b"".join(map(b"".join, parts)), "<u8")[::2]
-    held, trained = (
-        np.unique(hashes[_open(subject, name).chat_numbers()]) for name in ("validation", "train")
-    )
+    held, trained = (np.unique(hashes[splits[name].chat_numbers()]) for name in ("validation", "train"))
     if shared := len(np.intersect1d(held, trained)):
         found = f"{shared:,} of its {len(held):,} validation prompts are in the train split too"
         if subject.settings.split_by == "prompt":
@@ -142,8 +139,7 @@ def prompts(subject: Subject) -> str:
 def packing(subject: Subject) -> str:
     """Check that the packed rows hold each example once, and fit the block."""
     rows, capacity = 0, subject.contents.manifest["block_size"] + 1
-    for name in subject.contents.splits:
-        split = _open(subject, name)
+    for name, split in _splits(subject).items():
         order, bounds = split.packed.ids, split.packed.offsets
         is_whole = bounds[0] == 0 and bounds[-1] == len(order) and (np.diff(bounds) > 0).all()
         expect(
@@ -158,9 +154,8 @@ def packing(subject: Subject) -> str:
 
 def counts(subject: Subject) -> str:
     """Check the counts in the manifest and the metrics, and that each source has its weight."""
-    found = {}
-    for name in subject.contents.splits:
-        split = _open(subject, name)
+    found, splits = {}, _splits(subject)
+    for name, split in splits.items():
         found[f"{name}.examples"], found[f"{name}.tokens"] = len(split), len(split.tokens.ids)
         found[f"{name}.target_tokens"] = int(np.count_nonzero(split.mask.ids))
         found[f"{name}.packed_rows"] = len(split.packed)
@@ -171,8 +166,8 @@ def counts(subject: Subject) -> str:
         if (labels := split.labels) is not None:
             found[f"{name}.desirable"], found[f"{name}.undesirable"] = int(labels.sum()), int((~labels).sum())
     compare(subject.path / "manifest.json", subject.contents.manifest["splits"], found)
-    for name in subject.contents.splits:
-        examples = dict.fromkeys(subject.settings.sources, 0) | _examples_by_source(_open(subject, name))
+    for name, split in splits.items():
+        examples = dict.fromkeys(subject.settings.sources, 0) | _examples_by_source(split)
         found |= {f"sources.{source}.{name}.examples": count for source, count in examples.items()}
     together = 2 if _manifest(subject)["kind"] == "dpo" else 1
     for source, weight in subject.settings.sources.items():
@@ -195,8 +190,8 @@ def _manifest(subject: Subject) -> dict[str, Any]:
     return _OLD_MANIFEST | subject.contents.manifest
 
 
-def _open(subject: Subject, split: str) -> store.ChatSplit:
-    return store.open_split(subject.path, split, any_kind=True)
+def _splits(subject: Subject) -> dict[str, store.ChatSplit]:
+    return {name: store.open_split(subject.path, name, any_kind=True) for name in subject.contents.splits}
 
 
 def _is_published(subject: Subject) -> bool:
@@ -224,10 +219,10 @@ class _Examples:
 def _batches(subject: Subject) -> Iterator[_Examples]:
     for name, split in subject.contents.splits.items():
         assert split.mask is not None
-        first = position = 0
-        for rows in split.batches():
+        first = 0
+        for position, rows in split.placed_batches():
             yield _Examples(name, first, rows, split.mask[position : position + len(rows.ids)])
-            first, position = first + len(rows), position + len(rows.ids)
+            first += len(rows)
 
 
 CHECKS: dict[str, Check] = {

@@ -65,13 +65,11 @@ def bos(subject: Subject) -> str:
 
 
 def window_duplicates(subject: Subject) -> str:
-    """Check that no row is there twice."""
     _expect_none(repeats(_rows(subject.contents)), "equal an earlier row")
     return "no row is there twice"
 
 
 def test_overlap(subject: Subject) -> str:
-    """Check that no row is in the test split."""
     path = _test_split(subject)
     _expect_none(among(_rows(subject.contents), _rows_in(subject, path)), f"are in {path.as_posix()}")
     return f"no row is in {path.as_posix()}"
@@ -102,7 +100,6 @@ def holds_train(subject: Subject) -> str:
 
 
 def split_counts(subject: Subject) -> str:
-    """Check the metrics of the test or the train split."""
     rows, seq_len = _rows(subject.contents).shape
     return subject.expect_metrics({"kept": rows, "seq_len": seq_len})
 
@@ -127,7 +124,6 @@ def corpus_counts(subject: Subject) -> str:
 
 
 def stream_shape(subject: Subject) -> str:
-    """Check that a stream's ids are int32."""
     expect_dtype(subject, "int32")
     return "one row of int32 ids"
 
@@ -159,7 +155,7 @@ def stream_duplicates(subject: Subject) -> str:
 
 def stream_origins(subject: Subject) -> str:
     """Check the origins by document, or by their total where the stream marks no documents."""
-    if subject.delimiter is not None and not _why_not_documents(subject):
+    if _marks_documents(subject):
         return origin_lengths(subject)
     listed = sum(int(to_numpy(part["tokens"]).sum()) for part in subject.origins("train").parts([]))
     return f"all {listed:,} tokens have an origin"
@@ -180,7 +176,7 @@ def stream_counts(subject: Subject) -> str:
             expect_setting("quality.shuffle", settings.shuffle, built["shuffle"])
             expect_setting("quality.seed", settings.seed, built["seed"])
     found = {"tokens": length}
-    if subject.delimiter is not None and not _why_not_documents(subject):
+    if _marks_documents(subject):
         found["documents"] = subject.scans["train"].rows
     parts = {key: metrics.get("base", {}).get(key, 0) for key in ("documents", "tokens")}
     for source in metrics["sources"].values():
@@ -270,6 +266,10 @@ def _rows_in(subject: Subject, path: Path) -> Ids:
 
 def _expect_none(wrong: NDArray[np.bool_], problem: str) -> None:
     expect(not wrong.any(), f"{wrong.sum():,} rows {problem}. The first is row {wrong.argmax()}.")
+
+
+def _marks_documents(subject: Subject) -> bool:
+    return subject.delimiter is not None and not _why_not_documents(subject)
 
 
 def _why_not_documents(subject: Subject) -> str | None:

@@ -8,7 +8,6 @@ from itertools import takewhile
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.artifacts.open import TokenSplit
 from corpusmill.chat.chat import ROLES
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, offsets_of, texts_from
@@ -124,7 +123,7 @@ class _Decoder:
         pieces = [b" " if token in silent else piece for token, piece in enumerate(spelling.pieces)]
         self._bytes = Ragged(np.frombuffer(b"".join(pieces), np.uint8), offsets_of(list(map(len, pieces))))
         self._tokenizer = tokenizer
-        self.is_lossless = is_lossless(tokenizer)
+        self._is_lossless = is_lossless(tokenizer)
 
     def texts(self, rows: Ragged) -> pa.Array:
         """Decode each row. A text may be cut inside a character."""
@@ -133,15 +132,7 @@ class _Decoder:
 
     def as_stored(self, texts: Texts) -> Texts:
         """Return what would be left of the texts in an artifact of this tokenizer."""
-        return texts if self.is_lossless else self.texts(self._tokenizer.encode(texts))
-
-
-def _placed_batches(split: TokenSplit, delimiter: int | None) -> Iterator[tuple[int, Ragged]]:
-    """Yield batches of whole rows, examples or documents, each with its first position."""
-    position = 0
-    for batch in split.batches(delimiter, _BATCH_TOKENS):
-        yield position, batch
-        position += len(batch.ids)
+        return texts if self._is_lossless else self.texts(self._tokenizer.encode(texts))
 
 
 def _held_out_texts(subject: Subject) -> list[str]:
@@ -168,7 +159,7 @@ def _texts_to_protect(source: str) -> Iterator[str]:
 def _validation_texts(other: Subject) -> list[str]:
     try:
         decoder = _Decoder(other.tokenizer)
-        batches = _placed_batches(other.contents.splits["val"], other.delimiter)
+        batches = other.contents.splits["val"].placed_batches(other.delimiter, _BATCH_TOKENS)
         first = (batch for _, batch in takewhile(lambda part: part[0] < _VALIDATION_TOKENS, batches))
         texts = (text for batch in first for text in decoder.texts(batch).view(pa.large_binary()).to_pylist())
         return [text.decode(errors="replace") for text in texts]
@@ -186,7 +177,7 @@ def _matches(subject: Subject, decoder: _Decoder, finder: LeakFinder) -> Iterato
 
     split = subject.contents.splits["train"]
     with progress(subject.name, total=len(split), unit="token") as bar:
-        for tokens, found in thread_map(search, _placed_batches(split, subject.delimiter)):
+        for tokens, found in thread_map(search, split.placed_batches(subject.delimiter, _BATCH_TOKENS)):
             bar.update(tokens)
             yield from found
 

@@ -82,8 +82,10 @@ class Headers:
         """Return at least one of the `starts` that follow no header, if there is any."""
         ids = rows.ids
         if self.ends_in_newline:
-            for start in starts[np.isin(ids[starts], self._ids_spelled(b"\n"))].tolist():
-                if self.pieces[ids[start - 1]].endswith(b"t"):  # The line break belongs to the header.
+            newlines = [token for token, piece in enumerate(self.pieces) if piece == b"\n"]
+            for start in starts[np.isin(ids[starts], newlines)].tolist():
+                # A line break right after "assistant" belongs to the header.
+                if self.pieces[ids[start - 1]].endswith(b"t"):
                     return np.array([start])
         while len(starts):
             start = int(starts[0])
@@ -112,9 +114,6 @@ class Headers:
                     sizes = np.cumsum([len(self.bare[token]) for token in ids[-2::-1]])
                     return range(-1 - int(np.searchsorted(sizes, len(ending) - spanned)), 1)
         return None
-
-    def _ids_spelled(self, piece: bytes) -> list[int]:
-        return [token for token, spelled in enumerate(self.pieces) if spelled == piece]
 
 
 def compare_with_transformers(splits: list[store.ChatSplit], tokenizer: Tokenizer) -> str:

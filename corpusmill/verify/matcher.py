@@ -133,7 +133,6 @@ class Lexicon:
 
     @classmethod
     def of(cls, texts: Texts, skipped: Collection[str] = ()) -> "Lexicon":
-        """Number the words of these texts."""
         return cls(pc.unique(_words_of_runs(_runs(texts)[1])[0]), frozenset(skipped))
 
     def numbered(self, texts: Texts) -> Ragged:
@@ -155,7 +154,6 @@ class NgramSet:
 
     @classmethod
     def of(cls, hashes: Hashes) -> "NgramSet":
-        """Make the set of these hashes."""
         # 64 slots or more for each hash, in at most 256 MB.
         bits = min(28, len(hashes).bit_length() + 6)
         known = cls(np.unique(hashes), np.zeros(1 << bits, bool), np.uint64(64 - bits))
@@ -281,7 +279,7 @@ def _fold(character: str) -> str:
 
 
 def _places(words: pa.Array, among: pa.Array) -> Ids:
-    """-1 for a word that is not among them."""
+    """Return each word's index in `among`, or -1 if it is not there."""
     absent = to_arrow(np.array([-1], np.int32))[0]
     return to_numpy(pc.index_in(words, value_set=among).fill_null(absent))
 

@@ -11,14 +11,13 @@ from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import cache, cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.files import read_json
+from corpusmill.core.files import file_hash, read_json
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import open_snapshot
-from corpusmill.project.lock import Change, Run, read_lock
+from corpusmill.project.lock import Run, as_written, read_lock
 from corpusmill.settings.params import Output, Params
 from corpusmill.verify import Failed, Skipped, expect
 
@@ -28,7 +27,7 @@ _CODE = (layout.STAGES, Path("corpusmill"), Path("requirements.txt"), layout.CHE
 _STAMPS = layout.CARDS.parent
 _REFERENCE_STAMPS = _STAMPS / "references"
 _MOST_NAMED = 3
-_REBUILD = "Run `dvc repro`, or undo the change."
+_REBUILD = "Run `corpusmill build`, or undo the change."
 
 
 class LockChecks:
@@ -57,7 +56,7 @@ class LockChecks:
         expect(
             not changed,
             f"The bytes of {_listed(changed)} are not those that dvc.lock records. Restore them with "
-            "`dvc checkout --force` (metrics with git), or run `dvc repro`.",
+            "`dvc checkout --force` (metrics with git), or run `corpusmill build`.",
         )
         return f"every byte of its {len(written)} outputs is as dvc.lock records"
 
@@ -68,7 +67,11 @@ class LockChecks:
     def settings(self, output: Output) -> str:
         """Check that params.yaml still has the settings that the output was built with."""
         runs = self._runs(output)
-        changes = [_described(change) for run in runs for change in run.changes(self._params)]
+        changes = [
+            f"{change.key} is {as_written(change.now)}, but it was built with {as_written(change.built)}"
+            for run in runs
+            for change in run.changes(self._params)
+        ]
         entry, held_out = output.entry, bool(self._params.held_out)
         trains = any(stage.trains for stage in output.entry.settings.STAGES)
         if trains and held_out != any(layout.HELD_OUT in run.deps for run in runs):
@@ -105,7 +108,7 @@ class LockChecks:
             for run in self._lock.values():
                 made_otherwise = f"{run.stage} built it, but params.yaml now asks for {output.stage}."
                 expect(output.path not in run.outs, f"{made_otherwise} {_REBUILD}")
-            raise Skipped(f"dvc.lock has no record of {output.stage}. Build it with `dvc repro`.")
+            raise Skipped(f"dvc.lock has no record of {output.stage}. Run `corpusmill build`.")
         _, at, name = output.stage.partition("@")
         stages = (f"{stage.name}{at}{name}" for stage in output.entry.settings.STAGES)
         return [self._lock[stage] for stage in stages if stage in self._lock]
@@ -158,12 +161,6 @@ def dvc_hash(path: Path) -> str:
     return _folder_hash(dict(zip(names, hashes, strict=True)))
 
 
-def file_hash(path: Path, algorithm: str) -> str:
-    """Return a file's hash in hexadecimal."""
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: hashlib.new(algorithm, usedforsecurity=False)).hexdigest()
-
-
 def _folder_hash(files: Mapping[str, str]) -> str:
     """Hash a folder from the MD5 of each file, by its path in the folder."""
     listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
@@ -176,17 +173,6 @@ def _changed_references(stamp: Path) -> Iterator[str]:
         folder = layout.snapshot_path(name)
         if folder.exists() and open_snapshot(folder).manifest["sha256"] != sha256:
             yield folder.as_posix()
-
-
-def _described(change: Change) -> str:
-    def written(value: Any) -> str:
-        return json.dumps(value, ensure_ascii=False, default=_plain)
-
-    return f"{change.key} is {written(change.now)}, but it was built with {written(change.built)}"
-
-
-def _plain(value: Any) -> Any:
-    return value.model_dump(exclude_unset=True) if hasattr(value, "model_dump") else str(value)
 
 
 def _listed(names: list[str], separator: str = ", ") -> str:

@@ -79,7 +79,6 @@ class Result:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """Declare the arguments of `corpusmill verify`."""
     parser.add_argument(
         "artifacts",
         nargs="*",
@@ -106,7 +105,7 @@ def run(arguments: argparse.Namespace) -> int:
         report = {"format_version": 1, "ok": is_sound, **counts, "checks": list(map(asdict, results))}
         print(json.dumps(report, indent=2))
     elif tally["skipped"] == len(results):
-        print("There is nothing to check. Get the artifacts with `dvc pull`, or build them with `dvc repro`.")
+        print("There is nothing to check. Get the artifacts with `dvc pull` or `corpusmill build`.")
     else:
         summary = ", ".join(f"{count} {status}" for status, count in counts.items())
         warnings = sum(result.warning for result in results)
@@ -127,7 +126,7 @@ def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
         try:
             pulled(subject.path)
         except Skipped as absent:
-            unbuilt = f"{subject.path.as_posix()} has not been built. Run `dvc repro`."
+            unbuilt = f"{subject.path.as_posix()} has not been built. Run `corpusmill build`."
             detail = unbuilt if record.is_unbuilt(subject.output) else str(absent)
             yield Result(name, "intact", "failed" if names else "skipped", detail)
             continue

@@ -16,12 +16,12 @@ from corpusmill.artifacts.open import TokenSplit
 from corpusmill.artifacts.token_files import StoredIds
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Texts
+from corpusmill.core.files import file_hash
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import Failed, NotAsked, Skipped, expect, leaks, pulled
 from corpusmill.verify.corpora import reads_as_text
-from corpusmill.verify.record import file_hash
 from corpusmill.verify.subject import (
     Check,
     Scan,
@@ -85,7 +85,7 @@ def file_hashes(subject: Subject) -> str:
         raise NotAsked  # An earlier release built it, and `checksum` alone covers it.
     needed = {name for part in _parts(subject) for name in part.entry["files"]}
     expect(needed <= recorded.keys(), "shards.json lacks the SHA-256 of a file.")
-    found = thread_map(partial(file_hash, algorithm="sha256"), (subject.path / name for name in recorded))
+    found = thread_map(file_hash, (subject.path / name for name in recorded))
     changed = [name for name, sha256 in zip(recorded, found, strict=True) if sha256 != recorded[name]]
     problem = f"The SHA-256 of {', '.join(changed[:5])} is not that in shards.json."
     expect(not changed, f"{problem} Restore the folder with `dvc checkout --force`.")
@@ -177,7 +177,6 @@ class _PlainValues(pickle.Unpickler):
     """An unpickler that runs no code."""
 
     def find_class(self, module: str, name: str) -> Any:
-        """Refuse every class and function."""
         raise Failed(f"meta.pkl would run code ({module}.{name}).")
 
 

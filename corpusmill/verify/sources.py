@@ -23,6 +23,7 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from corpusmill.core.arrays import Ids, as_text_array, digests, text_buffers, to_numpy
 from corpusmill.core.documents import CHAT, COLUMN_PREFIX, chat_values, column_values
+from corpusmill.core.files import file_hash
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
@@ -30,7 +31,6 @@ from corpusmill.settings.sources import scores_path
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import NotAsked, Skipped, expect, pulled
 from corpusmill.verify.leaks import decontaminated, held_out_of_mix
-from corpusmill.verify.record import file_hash
 from corpusmill.verify.subject import (
     Check,
     Subject,
@@ -96,7 +96,6 @@ def lengths(subject: Subject) -> str:
 
 
 def where(subject: Subject) -> str:
-    """Check that no document has a value that `where` rules out."""
     conditions = dict(subject.settings.where or {})
     if subject.settings.language:  # That rule overwrites the column `language`.
         conditions.pop("language", None)
@@ -110,7 +109,6 @@ def where(subject: Subject) -> str:
 
 
 def urls(subject: Subject) -> str:
-    """Check that no document is at a blocked domain."""
     if not (listed := subject.settings.block_urls):
         raise NotAsked
     entries = pulled(Path(listed)).read_text("utf-8-sig").splitlines() if isinstance(listed, str) else listed
@@ -225,7 +223,6 @@ def mix_origins(subject: Subject) -> str:
 
 
 def held_out_intact(subject: Subject) -> str:
-    """Check the hash of each held-out snapshot."""
     folders = sorted(path for path in subject.path.iterdir() if path.is_dir())
     for folder in folders:
         _checked_hash(folder)
@@ -260,7 +257,7 @@ def _checked_hash(folder: Path) -> str:
     snapshot = open_snapshot(folder)
     paths = [piece.path for piece in snapshot.pieces]
     expect(sorted(folder.glob("[!_]*.parquet")) == paths, "Its files are not those that its manifest lists.")
-    hashes = thread_map(partial(file_hash, algorithm="sha256"), paths)
+    hashes = thread_map(file_hash, paths)
     actual = hashlib.sha256(bytes.fromhex("".join(hashes))).hexdigest()
     compare(folder / MANIFEST, snapshot.manifest, {"sha256": actual})
     return actual

@@ -67,7 +67,6 @@ class Subject:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        """The documents of a source."""
         return open_snapshot(self.path)
 
     @cached_property
@@ -82,7 +81,6 @@ class Subject:
 
     @cached_property
     def metrics(self) -> dict[str, Any]:
-        """The metrics of the output's stage."""
         if not self.metrics_path.exists():
             raise Skipped(f"{self.metrics_path.as_posix()} is not here. It is kept in git.")
         return dict(read_json(self.metrics_path))
@@ -109,7 +107,6 @@ class Subject:
 
     @cached_property
     def scans(self) -> dict[str, Scan]:
-        """The scan of each split."""
         if self.kind == "shards" and self.contents.manifest.get("template"):
             self.origins("train")  # Skip the check if the origins, which cut the documents, are not here.
         return _scan(self.contents.splits, self.delimiter, self.name)
@@ -153,13 +150,12 @@ def tokenizer_hash(subject: Subject) -> str:
         expect(
             (recorded := str(record.get("tokenizer_sha256"))) == actual,
             f"{path.as_posix()} names the tokenizer {recorded[:12]}, but {subject.tokenizer.path} is "
-            f"{actual[:12]}. Run `dvc repro`, or restore the tokenizer.",
+            f"{actual[:12]}. Run `corpusmill build`, or restore the tokenizer.",
         )
     return f"{subject.tokenizer.path} has the recorded hash, {actual[:12]}"
 
 
 def ids_in_vocabulary(subject: Subject) -> str:
-    """Check that every id is in the tokenizer's vocabulary."""
     lowest = min(found.lowest for found in subject.scans.values())
     highest = max(found.highest for found in subject.scans.values())
     expect(lowest >= 0, f"It has the negative id {lowest}.")
@@ -199,7 +195,7 @@ def expect_dtype(subject: Subject, dtype: str) -> None:
 def expect_setting(setting: str, value: object, found: object) -> None:
     """Fail unless the artifact has what a setting asks for."""
     problem = f"params.yaml: {setting} is {value}, but the artifact has {found}."
-    expect(value == found, f"{problem} If you changed the setting, run `dvc repro`.")
+    expect(value == found, f"{problem} If you changed the setting, run `corpusmill build`.")
 
 
 def expect_checksums(path: Path) -> None:

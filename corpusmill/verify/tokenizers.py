@@ -27,7 +27,6 @@ _CELLS_AT_ONCE = 1 << 18
 
 
 def tokenizer_intact(subject: Subject) -> str:
-    """Check that the tokenizer loads."""
     return f"a tokenizer of {subject.tokenizer.vocab_size} entries"
 
 

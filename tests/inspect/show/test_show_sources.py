@@ -110,7 +110,7 @@ def test_a_source_that_moved_on_gives_no_other_text_for_a_drop(folder, show, com
     write_jsonl(folder / "pages.jsonl", rows)
     tiny.run_stages(folder, "ingest pages")
     assert [drop["text"] for drop in show("clean", "--dropped")] == [None] * 5
-    assert "dvc repro" in command("show", "clean", "--dropped")[2]
+    assert "corpusmill build" in command("show", "clean", "--dropped")[2]
     shutil.rmtree("data/raw/pages")
     assert "dvc pull data/raw/pages" in command("show", "clean", "--dropped")[2]
 

@@ -1,10 +1,9 @@
-"""Measure each artifact for the report: its samples, its lengths and its overlap with scored text."""
+"""Measure an artifact: its lengths, its use of the vocabulary, samples, and its overlap with scored text."""
 
-import hashlib
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -26,11 +25,11 @@ from corpusmill.core.arrays import (
     scramble,
     to_numpy,
 )
-from corpusmill.core.files import read_json, require
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import file_hash, read_json, require
 from corpusmill.core.origins import Origin, Origins, read_about
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.inspect.usage import Usage, measure_usage, piece_label
 from corpusmill.matching.held_out import HeldOut
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, token_ngrams
 from corpusmill.settings.params import Output, Params
@@ -57,6 +56,24 @@ _HELD_OUT_CHARACTERS = 2_000_000
 _TOKENS_AT_ONCE = 1 << 15  # so that the hashes stay in the processor's cache
 _BLOCK = (NGRAM + 1) // 2  # See `_near_known_blocks`.
 _BLOCK_WEIGHTS = scramble(np.arange(1, _BLOCK + 1, dtype=np.uint64))
+
+
+# By the tokenizer's hash. Its artifacts use mostly the same entries, so each is spelled only once.
+_spellers: dict[str, Callable[[int], bytes]] = {}
+
+
+@dataclass(frozen=True)
+class Usage:
+    """How often an artifact uses each entry of its vocabulary."""
+
+    pieces: Counter[bytes]  # by their bytes, which compare across tokenizers; markers left out
+    ranked: list[int]  # the count of every entry in use, markers too, highest first
+
+    @cached_property
+    def bytes_per_token(self) -> float:
+        """The bytes that a token spells on average. For a vocab bundle, those of the folded text."""
+        spelled = sum(len(piece) * count for piece, count in self.pieces.items())
+        return round(spelled / max(1, self.pieces.total()), 4)
 
 
 @dataclass(frozen=True)
@@ -117,6 +134,28 @@ def describe(output: Output, tokenizer: Tokenizer, *, in_full: bool) -> Artifact
     return facts
 
 
+def measure_usage(splits: Iterable[TokenSplit], tokenizer: Tokenizer) -> Usage:
+    """Count each token of the splits, a batch at a time."""
+
+    def count(ids: Ids) -> Ids:
+        if ids.min() < 0 or ids.max() >= tokenizer.vocab_size:
+            raise CorpusmillError("it has ids outside its tokenizer. `corpusmill verify` says where.")
+        return np.bincount(ids, minlength=tokenizer.vocab_size)
+
+    batches = (
+        each.read(at, at + BATCH_TOKENS) for each in splits for at in range(0, len(each), BATCH_TOKENS)
+    )
+    counts = sum(thread_map(count, batches), np.zeros(tokenizer.vocab_size, np.int64))
+    used, markers = np.flatnonzero(counts), set(tokenizer.markers.values())
+    piece_of = _spellers.setdefault(tokenizer.sha256, cache(tokenizer.vocabulary().piece))
+    pieces: dict[bytes, int] = {}
+    for token, times in zip(used.tolist(), counts[used].tolist(), strict=True):
+        if token not in markers:
+            piece = piece_of(token)
+            pieces[piece] = pieces.get(piece, 0) + times
+    return Usage(Counter(pieces), np.sort(counts[used])[::-1].tolist())
+
+
 def measure_overlaps(
     params: Params, held_out: HeldOut, artifacts: Mapping[str, ArtifactFacts]
 ) -> dict[str, dict[str, Overlap]]:
@@ -154,7 +193,7 @@ def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str
     counted: dict[str, Overlap] = {}
     for label, (hashes, sizes) in ngrams.items():
         shared = np.diff(offsets_of(found[index.find(hashes)[1]]).take(offsets_of(sizes)))
-        shares = (shared > 0).astype(int) + (2 * shared >= sizes) + (shared == sizes)
+        shares = np.select([shared == sizes, 2 * shared >= sizes, shared > 0], [3, 2, 1])  # in `_SHARES`
         counts = dict(zip(_SHARES, np.bincount(shares, minlength=len(_SHARES)).tolist(), strict=True))
         counted[label] = counts if len(sizes) else "the texts are too short"
     return counted
@@ -178,6 +217,12 @@ def split_text(tokenizer: Tokenizer, text: str) -> list[str]:
     return [
         piece_label(tokenizer.vocabulary().piece(token)) for token in tokenizer.encode([head]).ids.tolist()
     ]
+
+
+def piece_label(piece: bytes) -> str:
+    r"""Make a token's white space visible: b" a\n" -> "␣a\n". Part of a character shows as bytes."""
+    text = piece.decode(errors="backslashreplace")
+    return text.replace(" ", "␣").replace("\n", r"\n").replace("\t", r"\t")
 
 
 def _draw_rows(
@@ -249,12 +294,7 @@ def _hashes(path: Path, contents: Contents) -> dict[str, str]:
     files = [path]
     if contents.kind == "sft":
         files = [path / split / name for split in contents.splits for name in ("tokens.npy", "mask.npy")]
-    return {file.as_posix(): _sha256(file) for file in files}
-
-
-def _sha256(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+    return {file.as_posix(): file_hash(file) for file in files}
 
 
 def _scored_ids(
