@@ -71,6 +71,8 @@ def run(arguments: argparse.Namespace) -> int:
     if is_merging := bool(mended) or conflicts.is_merging():
         conflicts.check_out_cached()
     refuse_known_faults(params)
+    if spliced := conflicts.void_spliced_entries():
+        _say(f"Both merged branches changed {', '.join(spliced)}, so what dvc.lock records there is checked.")
 
     status, outcomes = _repro(list(dict.fromkeys(stages)))
     if status:

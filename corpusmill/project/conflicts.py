@@ -24,7 +24,7 @@ from corpusmill.hub import cache
 from corpusmill.project import revisions
 from corpusmill.project.dvc_yaml import dvc_index, synced
 from corpusmill.project.editing import comments_in, save
-from corpusmill.project.lock import Entries, lock_bytes, locked_stages, md5_of, parse_lock
+from corpusmill.project.lock import Entries, lock_bytes, locked_stages, md5_of, parse_lock, read_locked_stages
 from corpusmill.project.stanzas import pipeline
 from corpusmill.settings.params import Params, load_params
 
@@ -34,6 +34,8 @@ _CONFLICT = re.compile(
     re.MULTILINE | re.DOTALL,
 )
 _BASE, _OURS, _THEIRS = 1, 2, 3  # git's numbers for the versions of an unmerged file
+# With this as its command, an entry makes DVC look for a run that really happened, or else run the stage.
+_NO_COMMAND = "unmerged"
 _VERSIONED = (layout.PARAMS, layout.PIPELINE, layout.LOCK, revisions.RECORD, cache.FILE, layout.STAGES)
 # A file or folder that git keeps while it replays commits, and the command that goes on from there.
 _REPLAYS = {
@@ -71,6 +73,33 @@ def mend_conflicts() -> list[Path]:
         else:
             save(path, content)
     return list(mended)
+
+
+def void_spliced_entries() -> list[str]:
+    """Make DVC rerun each stage whose entry the merge at hand may have spliced, and return those stages.
+
+    Git sees no conflict if one branch changed a setting to no effect, and the other the input and the output.
+    Such an entry is neither branch's, yet every output in it is one that a branch had built.
+    """
+    is_under_way = _git("rev-parse", "--verify", "MERGE_HEAD")
+    parents = ("HEAD", "MERGE_HEAD") if is_under_way else ("HEAD^1", "HEAD^2")
+    ours, theirs = (_git("cat-file", "blob", f"{parent}:./{layout.LOCK}") for parent in parents)
+    # Git's own result is the staged one. An entry that differs from it has been built on since.
+    merged = _git("cat-file", "blob", f":0:./{layout.LOCK}")
+    if not (ours and theirs and merged) or any(map(_CONFLICT.search, (ours, theirs, merged))):
+        return []
+    sides, lock = [locked_stages(ours), locked_stages(theirs)], read_locked_stages()
+    spliced = []
+    for stage, entry in locked_stages(merged).items():
+        runs = [side[stage] for side in sides if stage in side]
+        built = [out for run in runs for out in run.get("outs", [])]
+        has_no_new_output = all(out in built for out in entry.get("outs", []))
+        if len(runs) == len(sides) and entry not in runs and has_no_new_output and lock.get(stage) == entry:
+            lock[stage] = entry | {"cmd": _NO_COMMAND}
+            spliced.append(stage)
+    if spliced:
+        save(layout.LOCK, lock_bytes(lock))
+    return spliced
 
 
 def is_merging() -> bool:
@@ -218,12 +247,11 @@ def _merged_lock(params: Params) -> Entries:
 def _lock_from_markers() -> Entries:
     """Mend a lock whose markers were staged or committed, so that git has forgotten the two versions.
 
-    An entry that holds a conflict may also hold lines that git took from each branch. It loses its command,
-    which makes DVC look for a run that really happened, or else run the stage.
+    An entry with a conflict may also hold lines that git took from each branch, so it loses its command.
     """
     ours, theirs = map(locked_stages, _marked_sides(layout.LOCK))
     doubtful = {
-        stage: {**entry, "cmd": "unmerged"}
+        stage: {**entry, "cmd": _NO_COMMAND}
         for stage, entry in ours.items()
         if theirs.get(stage, entry) != entry
     }

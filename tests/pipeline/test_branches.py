@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import corpusmill
 from corpusmill.project.editing import set_params
 from tests.helpers import run, run_module, write_jsonl
 from tests.projects import commit, stages_run
@@ -58,3 +59,29 @@ def test_unrelated_branches_merge_and_no_ordinary_state_stops_a_build(new_projec
     config = Path("data/tokenizer/tokenizer_config.json")
     config.write_bytes(config.read_bytes().replace(b"<|pad|>", b"<|PAD|>"))
     assert config.as_posix() in complaint()
+
+
+def test_a_clean_merge_does_not_pass_one_branchs_output_off_as_the_others(new_project):
+    project = new_project("sources: {local: {text: {path: text.txt, section_chars: 100}}}\n")
+
+    def build_and_commit():
+        run(project, "corpusmill", "build")
+        commit(project)
+
+    for setting in (("user.name", "Test"), ("user.email", "test@example.com")):
+        run(project, "git", "config", *setting)
+    Path("text.txt").write_text("A short text.")
+    build_and_commit()
+    run(project, "git", "branch", "other")
+    set_params({"sources.local.text.section_chars": 20})  # The only text is too short to be cut.
+    build_and_commit()
+    run(project, "git", "switch", "other")
+    Path("text.txt").write_text("A much longer text, which needs to be cut.")
+    build_and_commit()
+
+    run(project, "git", "merge", "--no-edit", "-")
+    assert stages_run(run(project, "dvc", "repro").stdout) == ["check"]  # DVC alone is misled.
+    assert "Both merged branches changed ingest@text" in run(project, "corpusmill", "build").stdout
+    lengths = [len(document.text) for document in corpusmill.Project(project).documents("text")]
+    assert len(lengths) > 1 and max(lengths) <= 20
+    assert "Both merged" not in run(project, "corpusmill", "build").stdout
