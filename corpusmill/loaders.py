@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from corpusmill.artifacts.open import open_artifact
-from corpusmill.artifacts.shard_formats import open_shards
 from corpusmill.artifacts.token_files import JoinedIds
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError, naming_extras
@@ -149,10 +148,8 @@ def _token_splits(path: Path) -> dict[str, JoinedIds]:
         raise CorpusmillError(
             f"{path} is neither a folder of shards nor a .pt stream. Open it with {instead}."
         )
-    splits = {name: JoinedIds(split.files) for name, split in contents.splits.items()}
-    if contents.kind == "shards":
-        splits |= {f"held_out/{name}": ids for name, ids in open_shards(path).held_out.items()}
-    return splits
+    splits = contents.splits | {f"held_out/{name}": split for name, split in contents.held_out.items()}
+    return {name: JoinedIds(split.files) for name, split in splits.items()}
 
 
 def _stacked(rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:

@@ -10,8 +10,7 @@ def main() -> None:
     documents = read_documents(settings.sources, held_out)
     tokenizer = load_tokenizer(settings.tokenizer, sample=documents.sample())
 
-    documents = documents.drop_short(settings.min_chars).cut(settings.max_chars)
-    documents = documents.drop_repeats()
+    documents = documents.drop_short(settings.min_chars).cut(settings.max_chars).drop_repeats()
     encoded = documents.encode_with_eos(tokenizer)
     stream = repeat_sources(encoded, settings.sources)
 

@@ -11,7 +11,11 @@ def main() -> None:
     settings, corpus = present(params.windows, "windows"), present(params.corpus, "corpus")
     source = open_source(settings.source)
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
-    test = read_windows(Path(corpus.test_split), tokenizer, seq_len=settings.seq_len)
+    test_path = Path(corpus.test_split)
+    test = read_windows(test_path, tokenizer, seq_len=settings.seq_len)
+    train = test[:0]  # the small train split, whose overlap is only counted
+    if params.holdout:
+        train = read_windows(layout.TRAIN_SPLIT, tokenizer, seq_len=settings.seq_len)
 
     windows = (
         encode_heads(source, tokenizer, settings.seq_len - 1)
@@ -23,7 +27,7 @@ def main() -> None:
     )
 
     windows.save(layout.CORPUS)
-    write_metrics(windows.corpus_metrics(test, params), "corpus")
+    write_metrics(windows.corpus_metrics(test, train, test_path), "corpus")
 
 
 if __name__ == "__main__":

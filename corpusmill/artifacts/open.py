@@ -18,12 +18,12 @@ from typing import Any, Literal
 import numpy as np
 from numpy.typing import NDArray
 
-from corpusmill.artifacts.shard_formats import MANIFEST, open_shards
-from corpusmill.artifacts.token_files import JoinedIds, open_stream, open_windows
+from corpusmill.artifacts.shard_formats import FORMAT_VERSION, FORMATS, MANIFEST
+from corpusmill.artifacts.token_files import JoinedIds, StoredIds, open_stream, open_windows
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError, first_line
-from corpusmill.core.files import require
+from corpusmill.core.files import check_version, read_json, require
 from corpusmill.core.origins import Origins
 from corpusmill.sft import store
 
@@ -165,9 +165,8 @@ def _with_origins(contents: Contents, path: Path) -> Contents:
 
 def _windows(path: Path) -> Contents:
     ids, shape = open_windows(path)
-    return Contents(
-        "windows", {"train": TokenSplit((ids,), np.arange(shape[0] + 1) * shape[1])}, {}, shape[1]
-    )
+    rows = TokenSplit((ids,), np.arange(shape[0] + 1) * shape[1])
+    return Contents("windows", {"train": rows}, seq_len=shape[1])
 
 
 def _stream(path: Path) -> Contents:
@@ -187,12 +186,16 @@ def _chats(folder: Path) -> Contents:
 
 
 def _shards(folder: Path) -> Contents:
-    found = open_shards(folder)
-    splits, held_out = (
-        {
-            name: TokenSplit(ids.files, delimiter_first=found.format.delimiter_first)
-            for name, ids in parts.items()
-        }
-        for parts in (found.splits, found.held_out)
-    )
-    return Contents("shards", splits, found.manifest, held_out=held_out)
+    manifest = read_json(folder / MANIFEST)
+    check_version(folder, manifest["format_version"], FORMAT_VERSION)
+    format, dtype = FORMATS[manifest["format"]], np.dtype(manifest["dtype"]).newbyteorder("<")
+
+    def opened(parts: dict[str, Any]) -> dict[str, TokenSplit]:
+        splits = {}
+        for name, part in sorted(parts.items()):
+            files = tuple(StoredIds.rest(folder / file, dtype, format.header_bytes) for file in part["files"])
+            splits[name] = TokenSplit(files, delimiter_first=format.delimiter_first)
+        return splits
+
+    held_out = opened(manifest.get("held_out", {}))
+    return Contents("shards", opened(manifest["splits"]), manifest, held_out=held_out)

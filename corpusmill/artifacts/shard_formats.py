@@ -1,4 +1,4 @@
-"""Write and open the files that each trainer reads. All numbers in them are little-endian.
+"""Write the files that each trainer reads. All numbers in them are little-endian.
 
 A format is a writer here, with a row in `FORMATS` at the end. A new one also needs its name in
 `ShardSettings.format`, and a check of its layout in `verify/shards.py`.
@@ -18,9 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.artifacts.token_files import JoinedIds, StoredIds
 from corpusmill.core.arrays import offsets_of, to_numpy
-from corpusmill.core.files import check_version, read_json
 
 if TYPE_CHECKING:
     from corpusmill.artifacts.streams import StreamPart
@@ -30,7 +28,7 @@ if TYPE_CHECKING:
 
 FORMAT_VERSION = 1
 MANIFEST = "shards.json"
-_UINT16_IDS = 1 << 16
+UINT16_IDS = 1 << 16
 
 # Documents, already delimited and of the format's dtype. One part can take hundreds of megabytes,
 # so a writer lets go of its ids before it asks for the next.
@@ -80,40 +78,8 @@ class ShardFormat:
     # What the trainer would refuse in the finished files.
     warnings: Callable[["ShardSettings", Manifest], Iterable[str]] = lambda settings, manifest: ()
 
-    def holds(self, vocab_size: int) -> bool:
-        """Return whether the format has room for every id of a vocabulary."""
-        return self.int32_from is not None or vocab_size <= _UINT16_IDS
-
     def dtype(self, vocab_size: int) -> np.dtype[Any]:
-        """Return the type of the ids in the files."""
         return np.dtype("<i4" if self.int32_from is not None and vocab_size >= self.int32_from else "<u2")
-
-
-@dataclass(frozen=True)
-class Shards:
-    """An opened folder of shards, whose ids stay on disk."""
-
-    manifest: dict[str, Any]
-    format: ShardFormat
-    splits: dict[str, JoinedIds]  # `train`, and `val` if there is one
-    held_out: dict[str, JoinedIds]  # by source
-
-
-def open_shards(folder: Path) -> Shards:
-    """Open shards of any format. Damage raises `OSError`, `ValueError`, `KeyError` or `TypeError`."""
-    manifest = read_json(folder / MANIFEST)
-    check_version(folder, manifest["format_version"], FORMAT_VERSION)
-    format, dtype = FORMATS[manifest["format"]], np.dtype(manifest["dtype"]).newbyteorder("<")
-
-    def opened(parts: dict[str, Any]) -> dict[str, JoinedIds]:
-        return {
-            name: JoinedIds(
-                tuple(StoredIds.rest(folder / file, dtype, format.header_bytes) for file in part["files"])
-            )
-            for name, part in sorted(parts.items())
-        }
-
-    return Shards(manifest, format, opened(manifest["splits"]), opened(manifest.get("held_out", {})))
 
 
 def _missing_validation(trainer: str, settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
@@ -315,6 +281,6 @@ FORMATS = {
     ),
     "megatron": ShardFormat(write=_write_megatron, int32_from=65500),  # Megatron's own threshold
     "nanochat": ShardFormat(
-        write=_write_nanochat, int32_from=_UINT16_IDS + 1, needs_text=True, warnings=_nanochat_warnings
+        write=_write_nanochat, int32_from=UINT16_IDS + 1, needs_text=True, warnings=_nanochat_warnings
     ),
 }

@@ -14,16 +14,23 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.artifacts.shard_formats import FORMAT_VERSION, FORMATS, MANIFEST, ShardFolder, ShardFormat
+from corpusmill.artifacts.shard_formats import (
+    FORMAT_VERSION,
+    FORMATS,
+    MANIFEST,
+    UINT16_IDS,
+    ShardFolder,
+    ShardFormat,
+)
 from corpusmill.artifacts.streams import StreamPart, nothing_encoded, rows_of
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, Ragged, digests
+from corpusmill.core.arrays import digests
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, file_hash, write_json
@@ -43,20 +50,12 @@ from corpusmill.matching.held_out import (
 from corpusmill.settings.artifacts import ShardSettings
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
+if TYPE_CHECKING:  # most shard sets can do without its imports
+    from corpusmill.chat.encoder import ChatEncoder
+
 Result = TypeVar("Result")
 
 _HUGE_BYTES = 2 * PIECE_BYTES  # a piece this large is encoded alone
-
-
-class ChatDocuments(Protocol):
-    """An encoder that gives chats their roles, and takes other documents as plain text."""
-
-    @property
-    def holds_gil(self) -> bool:
-        """Whether the encoder needs processes to run in parallel."""
-
-    def documents(self, table: pa.Table, tally: Tally) -> tuple[Ids, Ragged]:
-        """Return the rows that could be encoded, and their ids. Count the others as dropped."""
 
 
 def write_shards(
@@ -65,11 +64,11 @@ def write_shards(
     settings: ShardSettings,
     folder: Path,
     held_out: HeldOut,
-    chats: ChatDocuments | None = None,
+    chats: "ChatEncoder | None" = None,
 ) -> dict[str, Any]:
     """Write the files and their origins, and return the manifest. `chats` gives chats their roles."""
     format = FORMATS[settings.format]
-    if not format.holds(tokenizer.vocab_size):
+    if format.int32_from is None and tokenizer.vocab_size > UINT16_IDS:
         raise CorpusmillError(
             f"params.yaml: {settings.key}.format is {settings.format}, whose ids end at 65535, but "
             f"{tokenizer.path} has {tokenizer.vocab_size} entries. Use megatron, or a smaller tokenizer."
@@ -224,7 +223,6 @@ class _ValidationDigests:
         self._lengths: set[int] = set()
 
     def remember(self, parts: Iterator[StreamPart], tally: Tally) -> Iterator[StreamPart]:
-        """Record the documents as they pass."""
         for part in parts:
             tally.read += len(part.documents)
             self._digests.update(digests(part.documents.ids, part.documents.offsets))
@@ -274,7 +272,7 @@ class _ShardEncoder:
 
     tokenizer: Tokenizer
     format: ShardFormat
-    chats: ChatDocuments | None
+    chats: "ChatEncoder | None"
 
     def parts(
         self, source: Snapshot, screen: Screen, tally: Tally, label: str

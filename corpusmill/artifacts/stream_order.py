@@ -1,19 +1,30 @@
 """Repeat and shuffle a stream through temporary files, so that memory does not grow with the stream."""
 
+import math
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
 
 from corpusmill.artifacts.streams import PART_TOKENS, StreamPart, TokenStream
-from corpusmill.core.arrays import Ids, Ragged, random_numbers, text_buffers, texts_from, to_arrow, to_numpy
+from corpusmill.core.arrays import (
+    Ids,
+    Ragged,
+    offsets_of,
+    random_numbers,
+    text_buffers,
+    texts_from,
+    to_arrow,
+    to_numpy,
+)
 from corpusmill.core.errors import warn
 from corpusmill.core.origins import ORIGINS
-from corpusmill.core.spool import Buckets, bucket_bytes, rebatched, temporary_buckets
 from corpusmill.core.terminal import progress
 
 _DOCUMENTS = ORIGINS.append(pa.field("ids", pa.large_string()))  # as bytes, which Arrow copies fastest
@@ -26,6 +37,9 @@ _REPLIES = pa.schema([("place", pa.int32()), ("token", pa.int32())])  # a place 
 _BYTES_PER_SWAP = 8
 _ID_BYTES = 4
 
+_LEAST_BUCKET_BYTES = 8 << 20
+_LEAST_WRITE_BYTES = 32 << 10  # to one bucket, on average
+
 
 def repeat_sources(streams: Mapping[str, TokenStream], repeats: Mapping[str, int]) -> TokenStream:
     """Join the sources' streams in order, each as often as `repeats` says. Each is encoded only once."""
@@ -37,7 +51,7 @@ def repeat_sources(streams: Mapping[str, TokenStream], repeats: Mapping[str, int
 def _repeated(stream: TokenStream, times: int, name: str) -> Iterator[StreamPart]:
     """Yield the parts, and then replay them from disk. Of the counts, only `tokens` includes the repeats."""
     tokens = 0
-    with temporary_buckets(_DOCUMENTS) as saved:
+    with _temporary_buckets(_DOCUMENTS) as saved:
         for part in stream.parts:
             tokens += len(part.documents.ids)
             if times > 1 and len(part.documents):
@@ -53,32 +67,32 @@ def _repeated(stream: TokenStream, times: int, name: str) -> Iterator[StreamPart
 
 def shuffle_documents(stream: TokenStream, eos_id: int, seed: int) -> TokenStream:
     """Shuffle whole documents. A base's unfinished last one stays last, so that it runs into no other."""
-    return replace(stream, parts=_shuffled_parts(stream.parts, eos_id, seed, size=stream.expected_bytes))
+    return replace(stream, parts=_shuffled_parts(stream, eos_id, seed))
 
 
-def _shuffled_parts(
-    parts: Iterable[StreamPart], eos_id: int, seed: int, *, size: int
-) -> Iterator[StreamPart]:
-    """Sort about `size` bytes of documents by random keys. Only the memory depends on `size`.
+def _shuffled_parts(stream: TokenStream, eos_id: int, seed: int) -> Iterator[StreamPart]:
+    """Sort the documents by random keys. Each bucket on disk gets a range of keys, and is sorted alone.
 
-    Each bucket on disk gets a range of keys, and is sorted alone.
+    The stream's expected size affects the memory, and never the order.
     """
-    at_once = bucket_bytes(size)
-    bucket_count, count = size // at_once + 1, 0
+    at_once = _bucket_bytes(stream.expected_bytes)
+    bucket_count, count = stream.expected_bytes // at_once + 1, 0
     # A document without the end-of-text id goes last if it is the only one, so two keys are enough to know.
     unfinished_keys: list[int] = []
 
     def keyed() -> Iterator[pa.RecordBatch]:
         nonlocal count
-        for part in (part for part in parts if len(part.documents)):
+        for part in stream.parts:
+            if len(part.documents) == 0:
+                continue
             keys = random_numbers(seed, "quality", len(part.documents), start=count)
             count += len(keys)
             is_unfinished = part.documents.ids[part.documents.offsets[1:] - 1] != eos_id
             unfinished_keys.extend(keys[is_unfinished][: 2 - len(unfinished_keys)])
             yield _as_rows(part).append_column("key", to_arrow(keys))
 
-    with temporary_buckets(_KEYED) as buckets:
-        for rows in rebatched(keyed(), at_once):
+    with _temporary_buckets(_KEYED) as buckets:
+        for rows in _rebatched(keyed(), at_once):
             # The upper half of a key, as a fraction of 2**32, chooses its bucket.
             buckets.scatter(rows, (to_numpy(rows["key"]) >> 32).astype(np.int64) * bucket_count >> 32)
         last: list[StreamPart] = []
@@ -135,8 +149,8 @@ def token_permutation(count: int, seed: int) -> Ids:
 def _shuffled_ids(parts: Iterable[Ids], seed: int) -> Iterator[Ids]:
     with (
         tempfile.TemporaryFile() as file,
-        temporary_buckets(_REQUESTS) as requests,
-        temporary_buckets(_REPLIES) as replies,
+        _temporary_buckets(_REQUESTS) as requests,
+        _temporary_buckets(_REPLIES) as replies,
     ):
         for ids in parts:
             file.write(np.ascontiguousarray(ids, np.int32).data)
@@ -159,9 +173,9 @@ class _TokenShuffle:
     Call `swap` on every block in order, and then `finish` on every block in order.
     """
 
-    def __init__(self, file: BinaryIO, seed: int, requests: Buckets, replies: Buckets) -> None:
+    def __init__(self, file: BinaryIO, seed: int, requests: "_Buckets", replies: "_Buckets") -> None:
         self.count = file.tell() // _ID_BYTES
-        self._size = bucket_bytes(_BYTES_PER_SWAP * self.count) // _BYTES_PER_SWAP
+        self._size = _bucket_bytes(_BYTES_PER_SWAP * self.count) // _BYTES_PER_SWAP
         self.blocks = range(-(-self.count // self._size))
         self._file, self._requests, self._replies = file, requests, replies
         self._generator = np.random.RandomState(seed % 2**32)  # MT19937, as in torch. NumPy never changes it
@@ -206,11 +220,11 @@ class _TokenShuffle:
         return np.frombuffer(self._file.read(_ID_BYTES * self._size), np.int32).copy()
 
     def _answer(self, block: int, tokens: Ids) -> None:
-        for requests in rebatched(self._requests.drain(block), _BYTES_PER_SWAP * self._size):
+        for requests in _rebatched(self._requests.drain(block), _BYTES_PER_SWAP * self._size):
             places, sent, reply_to = map(to_numpy, requests.columns)
             self._send(self._replies, reply_to, _exchange(tokens, places, sent))
 
-    def _send(self, files: Buckets, positions: Ids, *columns: Ids) -> None:
+    def _send(self, files: "_Buckets", positions: Ids, *columns: Ids) -> None:
         blocks = positions // self._size
         places = (positions - blocks * self._size).astype(np.int32)
         arrays = list(map(to_arrow, [places, *columns]))
@@ -244,3 +258,60 @@ def _exchange(values: Ids, places: Ids, new: Ids) -> Ids:
     displaced: Ids = np.empty_like(old)
     displaced[order] = old
     return displaced
+
+
+def _bucket_bytes(total_bytes: int) -> int:
+    """Choose how much to hold at a time. It grows with the total, or the writes would become tiny."""
+    return max(_LEAST_BUCKET_BYTES, math.isqrt(total_bytes * _LEAST_WRITE_BYTES))
+
+
+class _Buckets:
+    """Numbered files of rows. They are read and not mapped, since mapped pages count as memory."""
+
+    def __init__(self, folder: Path, schema: pa.Schema) -> None:
+        self._folder, self._schema = folder, schema
+
+    def append(self, bucket: int, rows: pa.RecordBatch) -> None:
+        with (self._folder / str(bucket)).open("ab") as file:
+            file.write(rows.serialize())
+
+    def scatter(self, rows: pa.RecordBatch, buckets: Ids) -> None:
+        """Append row `i` to `buckets[i]`, keeping the rows' order."""
+        counts = np.bincount(buckets)
+        # NumPy sorts integers of up to 16 bits in linear time.
+        order = np.argsort(buckets.astype(np.min_scalar_type(len(counts))), kind="stable")
+        rows, starts = rows.take(to_arrow(order)), offsets_of(counts)
+        for bucket in np.flatnonzero(counts).tolist():
+            self.append(bucket, rows.slice(starts[bucket], counts[bucket]))
+
+    def read(self, bucket: int) -> Iterator[pa.RecordBatch]:
+        """Yield a bucket's rows in the order in which they were appended."""
+        if (path := self._folder / str(bucket)).exists():
+            with pa.OSFile(str(path)) as file:
+                for message in pa.ipc.MessageReader.open_stream(file):
+                    yield pa.ipc.read_record_batch(message, self._schema)
+
+    def drain(self, bucket: int) -> Iterator[pa.RecordBatch]:
+        """Yield a bucket's rows, and then free its space on the disk."""
+        yield from self.read(bucket)
+        (self._folder / str(bucket)).unlink(missing_ok=True)
+
+
+@contextmanager
+def _temporary_buckets(schema: pa.Schema) -> Iterator[_Buckets]:
+    """Yield empty buckets in a temporary folder, which in a stage lies in its scratch folder."""
+    with tempfile.TemporaryDirectory() as folder:
+        yield _Buckets(Path(folder), schema)
+
+
+def _rebatched(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:
+    """Join batches of rows until each has at least `size` bytes, but for the last."""
+    held: list[pa.RecordBatch] = []
+    held_bytes = 0
+    for batch in batches:
+        held.append(batch)
+        if (held_bytes := held_bytes + batch.nbytes) >= size:
+            batch, held, held_bytes = pa.concat_batches(held), [], 0
+            yield batch
+    if held:
+        yield pa.concat_batches(held)

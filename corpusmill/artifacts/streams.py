@@ -4,6 +4,7 @@ Every step is lazy. A stream passes through memory a part at a time, when `save_
 The steps that repeat and shuffle a stream are in `stream_order.py`.
 """
 
+import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -36,7 +37,6 @@ from corpusmill.core.files import require
 from corpusmill.core.origins import ORIGINS, open_origins, origins_of, origins_writer
 from corpusmill.core.parallel import ordered_map
 from corpusmill.core.snapshots import Piece, Snapshot, open_source
-from corpusmill.core.spool import temporary_buckets
 from corpusmill.core.terminal import progress
 from corpusmill.matching.held_out import HeldOut, Screen, all_held_out, count_drops, is_dropped
 from corpusmill.settings.artifacts import CommunicationSettings, QualitySettings
@@ -58,11 +58,9 @@ class StreamPart:
     origins: pa.Table  # a row for each document
 
     def take(self, rows: ArrayLike) -> "StreamPart":
-        """Return the documents at these indices."""
         return StreamPart(self.documents.take(rows), self.origins.take(to_arrow(np.asarray(rows, np.int64))))
 
     def counts(self) -> dict[str, int]:
-        """Count the documents and the tokens."""
         return {"documents": len(self.documents), "tokens": len(self.documents.ids)}
 
 
@@ -99,7 +97,6 @@ class LazyDocuments:
         return [text for source in self.sources for text in source.sample()]
 
     def drop_short(self, min_chars: int) -> "LazyDocuments":
-        """Drop the documents of fewer than `min_chars` characters."""
         return replace(self, steps=(*self.steps, partial(_drop_short, min_chars)))
 
     def cut(self, max_chars: int | None) -> "LazyDocuments":
@@ -129,7 +126,7 @@ class LazyDocuments:
     def _parts(
         self, source: Snapshot, tokenizer: Tokenizer, seen: "SeenDigests", counts: dict[str, Any]
     ) -> Iterator[StreamPart]:
-        """Yield one source's parts, and then fill `counts`. Repeats depend on the order, so they go here."""
+        """Yield one source's parts, and then fill `counts`. Only the driver can tell what is a repeat."""
         tally = Tally()
         encode = partial(_encode_piece, source.name, tokenizer, self.steps, self.drops_repeats)
         for drops, encoded in self.held_out.keep_out(source, tally).map(encode, source.name):
@@ -258,8 +255,8 @@ def recorded_parts(tokens: FileIds, origins_path: Path) -> Iterator[StreamPart]:
         if (recorded := sum(int(to_numpy(batch["tokens"]).sum()) for batch in lengths)) != len(tokens):
             raise CorpusmillError(
                 f"{origins_path.as_posix()} describes {recorded:,} tokens, but its stream has "
-                f"{len(tokens):,} tokens. Rebuild both with `dvc repro`, or, if the stream is your own, "
-                "move it to another path and name that in quality.base."
+                f"{len(tokens):,} tokens. Rebuild both with `corpusmill build`, or, if the stream is your "
+                "own, move it to another path and name that in quality.base."
             )
         for batch in file.iter_batches(use_threads=False):
             origins, first = pa.Table.from_batches([batch]).replace_schema_metadata(None), 0
@@ -361,7 +358,6 @@ def _why_empty(
 
 
 def nothing_encoded(setting: str, tokenizer: Tokenizer) -> CorpusmillError:
-    """Return the error for a tokenizer that gives no tokens for any of the documents."""
     return CorpusmillError(
         f"params.yaml: {setting} is {tokenizer.path}, which gives no tokens for these documents. "
         "Name a tokenizer that knows their script."
@@ -374,17 +370,17 @@ def _grouped_origins(path: Path, about: dict[str, Any]) -> Iterator[Callable[[pa
 
     Until then they are spooled to disk, where they keep no ids alive.
     """
-    count = 0
-
-    def append(origins: pa.Table) -> None:
-        nonlocal count
-        for rows in origins.to_batches():
-            while len(rows):
-                head = rows.slice(0, GROUP_ROWS - count % GROUP_ROWS)
-                groups.append(count // GROUP_ROWS, head)
-                count, rows = count + len(head), rows.slice(len(head))
-
-    with temporary_buckets(ORIGINS) as groups, origins_writer(path, **about) as write:
-        yield append
-        for group in range(-(-count // GROUP_ROWS)):
-            write(pa.Table.from_batches(groups.drain(group), ORIGINS))
+    with tempfile.TemporaryFile() as spool, origins_writer(path, **about) as write:
+        with pa.ipc.new_stream(spool, ORIGINS) as writer:
+            yield writer.write_table
+        spool.seek(0)
+        held, count = [], 0
+        for rows in pa.ipc.open_stream(spool):
+            held.append(rows)
+            count += len(rows)
+            while count >= GROUP_ROWS:
+                table = pa.Table.from_batches(held)
+                write(table.slice(0, GROUP_ROWS))
+                held, count = table.slice(GROUP_ROWS).to_batches(), count - GROUP_ROWS
+        if count:
+            write(pa.Table.from_batches(held))

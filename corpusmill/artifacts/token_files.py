@@ -32,7 +32,7 @@ FileIds: TypeAlias = "StoredIds | Ids"  # left on disk, unless the file can't be
 _MAX_LOADED_BYTES = 4 << 30  # of an array that is read into memory, decompressed
 _CHECKED_AT_ONCE = 1 << 21  # ids
 _LOCAL_HEADER = struct.Struct("<26xHH")  # of a zip member: the lengths of its name and its extra field
-_STORAGES = {"IntStorage": "<i4", "LongStorage": "<i8", "ShortStorage": "<i2"}
+_STORAGES = {"torch.IntStorage": "<i4", "torch.LongStorage": "<i8", "torch.ShortStorage": "<i2"}
 
 _ALIGNMENT = 64
 _IDS_START = 704  # for any count: the padding absorbs the few bytes by which the pickle and headers grow
@@ -202,8 +202,10 @@ def _pt_array(path: Path) -> tuple[FileIds, Shape]:
                 return _in_member(path, member, np.dtype(dtype), 0, shape[0]), shape
     except Exception:  # torch has the last word on what is a tensor
         pass
-    import torch  # only a tensor that no stage wrote gets this far
-
+    try:
+        import torch  # only a damaged file, or a tensor that no stage wrote, gets this far
+    except ModuleNotFoundError:
+        raise ValueError("it is damaged, or only torch can read it: install corpusmill[torch]") from None
     try:
         array = torch.load(path, map_location="cpu", weights_only=True).numpy()
     except Exception:  # its own message suggests turning off the protection
@@ -220,10 +222,8 @@ class _TensorReader(pickle.Unpickler):
     """An unpickler that imports and runs nothing, and gives the arguments of a tensor."""
 
     def find_class(self, module: str, name: str) -> Any:
-        known = {f"torch.{storage}": dtype for storage, dtype in _STORAGES.items()}
-        return {**known, "torch._utils._rebuild_tensor_v2": _Tensor, "collections.OrderedDict": dict}[
-            f"{module}.{name}"
-        ]
+        known = {**_STORAGES, "torch._utils._rebuild_tensor_v2": _Tensor, "collections.OrderedDict": dict}
+        return known[f"{module}.{name}"]
 
     def persistent_load(self, storage: Any) -> Any:
         return storage

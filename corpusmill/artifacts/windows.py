@@ -16,7 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
-from corpusmill.artifacts.token_files import read_windows, write_windows
+from corpusmill.artifacts.token_files import write_windows
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, as_text_array, digests, slices, text_buffers, to_arrow
 from corpusmill.core.documents import Tally
@@ -26,7 +26,6 @@ from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.matching.held_out import COMPARED, NOTHING_HELD_OUT, REASONS, HeldOut, Screen
 from corpusmill.matching.leaks import Likeness
 from corpusmill.matching.ngrams import NGRAM, NgramIndex, token_ngrams
-from corpusmill.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
 Rows = NDArray[np.int32]
@@ -61,7 +60,6 @@ class LazyWindows:
     drops_repeats: bool = False
 
     def add_bos(self) -> "LazyWindows":
-        """Start each window with the tokenizer's BOS id."""
         return replace(self, steps=(*self.steps, partial(_add_bos, self.tokenizer.bos_id)))
 
     def drop_held_out(self, held_out: HeldOut) -> "LazyWindows":
@@ -146,15 +144,11 @@ class Windows:
         """Return the metrics of the test split or the train split."""
         return self._shared_metrics() | self.tally.as_metrics()
 
-    def corpus_metrics(self, test: Rows, params: Params) -> dict[str, Any]:
+    def corpus_metrics(self, test: Rows, train: Rows, test_path: Path) -> dict[str, Any]:
         """Return the corpus's metrics. Both overlaps are counted afresh, on the finished array."""
-        assert params.corpus
         counts, (sequences, seq_len) = self.tally.as_metrics(), self.tokens.shape
         reasons = ["dup_of_test", "near_test", "dup_internal"]
         reasons += [reason for reason in REASONS.values() if reason in counts["dropped"]]
-        train = test[:0]
-        if params.holdout:
-            train = read_windows(layout.TRAIN_SPLIT, self.recipe.tokenizer, seq_len=seq_len)
         return {
             **{key: self.recipe.source.manifest[key] for key in ("dataset", "seed", "shuffle_buffer")},
             **self._shared_metrics(),
@@ -165,7 +159,7 @@ class Windows:
             "read_positions": sequences * (seq_len - 1),
             "overlap_with_test": count_rows_in(self.tokens, test),
             "overlap_with_old_train": count_rows_in(self.tokens, train),
-            "test_split": layout.portable(Path(params.corpus.test_split)),
+            "test_split": layout.portable(test_path),
         }
 
     def _shared_metrics(self) -> dict[str, Any]:
@@ -194,11 +188,7 @@ class _PieceWindows:
 
 
 def _run_steps(
-    tokenizer: Tokenizer,
-    head_tokens: int,
-    columns: list[str],
-    steps: tuple[_Step, ...],
-    piece: Piece,
+    tokenizer: Tokenizer, head_tokens: int, columns: list[str], steps: tuple[_Step, ...], piece: Piece
 ) -> tuple[_PieceWindows, list[bytes]]:
     """Return a piece's windows after all the steps, and their digests. This runs on a worker."""
     table = piece.read([*columns, "file", "line"])

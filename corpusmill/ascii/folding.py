@@ -4,9 +4,13 @@ The table is frozen in a file, so that no upgrade of Python changes a vocabulary
 """
 
 import json
+import re
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -32,6 +36,7 @@ TABLE_FILE = Path(__file__).with_name("folding_table.json")
 CODE_POINTS = 0x110000
 
 Bytes = NDArray[np.uint8]
+_Step = dict[str, Any]  # of a normalizer
 
 BOUNDARY = 1
 _NOTHING = 0
@@ -64,7 +69,6 @@ class FoldingTable:
 
 @cache
 def folding_table() -> FoldingTable:
-    """Read the frozen table."""
     stored = json.loads(TABLE_FILE.read_bytes())
     replaced, decomposed = (
         {result: _parse_ranges(ranges) for result, ranges in stored[part].items()}
@@ -152,3 +156,60 @@ def _without(text: Bytes, unwanted: NDArray[np.bool_], *, start: int) -> Bytes:
     keep = np.ones(len(text), np.bool_)
     np.logical_not(unwanted, out=keep[start : start + len(unwanted)])
     return text[keep]
+
+
+def _replace(pattern: str, content: str) -> _Step:
+    return {"type": "Replace", "pattern": {"Regex": pattern}, "content": content}
+
+
+DECOMPOSITION = [
+    {"type": "NFKD"},
+    {"type": "Lowercase"},
+    _replace(r"[\x{300}-\x{36f}]", ""),
+    _replace(r"\x{2044}", "/"),
+    _replace(r"[^\x{0}-\x{7f}]", " "),
+]
+_NUMBERS = [
+    _replace(f"{re.escape(SUPERSCRIPT * 2)}|{re.escape(SUBSCRIPT * 2)}", ""),
+    _replace(f"(?<=[0-9]|[0-9][.,]|[0-9][{MARKS}][.,])[{MARKS}]+(?=[0-9])", " "),
+    _replace(f"[{MARKS}]", ""),
+]
+_WHITE_SPACE = [
+    _replace(" {2,}", " "),
+    _replace(r"\A | \z| (?=\n)|(?<=\n) ", ""),
+    _replace(r"\n{3,}", "\n\n"),
+]
+
+
+def normalizer_steps() -> list[_Step]:
+    """Spell out the same folding as the normalizers of a tokenizer.json.
+
+    One `Replace` for each result of the table would be hundreds of passes over every text. So the library's
+    NFKD does the code points that it is known to get right, and sees no others.
+    """
+    table = folding_table()
+    known = [span for part in (table.replaced, table.decomposed) for spans in part.values() for span in spans]
+    marked: dict[str, list[range]] = defaultdict(list)
+    for result, spans in table.decomposed.items():
+        if result[0] in MARKS:
+            marked[result[0]] += spans
+    return [
+        _replace(r"\r\n", "\n"),
+        _replace(f"[^{_members(known)}]", ""),
+        *(_replace(f"[{_members(spans)}]", result) for result, spans in table.replaced.items()),
+        # `tokenizers` panics on inserting at a text's start. No mark is needed there: no number precedes.
+        *(_replace(rf"(?=[{_members(spans)}])(?!\A)", mark) for mark, spans in marked.items()),
+        *(_replace(f"(?<=[{_members(spans)}])", mark) for mark, spans in marked.items()),
+        *DECOMPOSITION,
+        *_NUMBERS,
+        *_WHITE_SPACE,
+    ]
+
+
+def _members(spans: Iterable[range]) -> str:
+    r"""Write the inside of a character class: [range(65, 66), range(66, 68)] -> `\x{41}-\x{43}`"""
+    joined: list[range] = []
+    for span in sorted(spans, key=lambda span: span.start):
+        touches = joined and joined[-1].stop == span.start
+        joined.append(range(joined.pop().start if touches else span.start, span.stop))
+    return "".join(rf"\x{{{s[0]:x}}}" + (rf"-\x{{{s[-1]:x}}}" if len(s) > 1 else "") for s in joined)

@@ -14,9 +14,15 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.ascii.bundle import Arrays
+from corpusmill.ascii.bundle import (
+    FIRST_LETTER_ID,
+    MIN_SIZE,
+    SPECIAL_TOKENS,
+    Arrays,
+    Vocabulary,
+    encode_folded,
+)
 from corpusmill.ascii.folding import BOUNDARY, Bytes, fold_batch
-from corpusmill.ascii.vocabulary import FIRST_LETTER_ID, MIN_SIZE, SPECIAL_TOKENS, Vocabulary, encode_folded
 from corpusmill.bpe.merges import (
     BYTES_AT_ONCE,
     WordCounts,

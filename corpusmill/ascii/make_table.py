@@ -15,13 +15,13 @@ from tokenizers import Tokenizer
 from corpusmill.ascii.folding import (
     ALPHABET,
     CODE_POINTS,
+    DECOMPOSITION,
     MARKS,
     SUBSCRIPT,
     SUPERSCRIPT,
     TABLE_FILE,
     WHOLE_NUMBER,
 )
-from corpusmill.ascii.vocabulary import DECOMPOSITION
 from corpusmill.core.errors import CorpusmillError, run_for_user
 from corpusmill.core.files import write_json
 
@@ -100,7 +100,6 @@ def _format_ranges(codes: list[int]) -> str:
 
 
 def main() -> None:
-    """Rewrite the table's file."""
     if unicodedata.unidata_version != UNICODE_VERSION:
         raise CorpusmillError(
             f"This Python has Unicode {unicodedata.unidata_version}, and the table is of {UNICODE_VERSION}. "

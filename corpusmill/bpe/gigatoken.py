@@ -24,7 +24,7 @@ from corpusmill.core.parallel import worker_count
 
 Engine = TypeVar("Engine")
 
-# Both limits count once for each thread, and twice at least.
+# Both limits are multiplied by the number of threads, or by two if there is only one.
 # A thread's cache doubles to 128 MB at 1.6 million words.
 _MOST_GROWTH = 80 << 20
 _SMALL_PROCESS = 256 << 20  # up to this size, growth does no harm
@@ -57,7 +57,6 @@ class FastEngine:
             self._uses_batches |= text_bytes >= _BYTES_WORTH_BATCHES
 
     def encode(self, texts: pa.Array, reference: Encode) -> Ragged:
-        """Return the ids of each text."""
         parts, firsts = self.encode_fragments(texts, reference)
         return Ragged.collect(parts).joined(firsts)
 
@@ -98,8 +97,10 @@ class FastEngine:
 
     def _parts(self, texts: pa.Array) -> Iterator[Ragged]:
         """Yield the rows in order. A text that could not be cut short is a part of its own."""
-        start, is_long = 0, np.diff(text_buffers(texts)[1]) > 2 * _FRAGMENT_BYTES
-        for row in np.flatnonzero(is_long & bool(self._definition.cuts.run_kinds)).tolist():
+        start, long_rows = 0, []
+        if self._definition.cuts.run_kinds:  # else no word can be encoded in windows
+            long_rows = np.flatnonzero(np.diff(text_buffers(texts)[1]) > 2 * _FRAGMENT_BYTES).tolist()
+        for row in long_rows:
             if start < row:
                 yield self._call(texts.slice(start, row - start))
             yield self._in_windows(texts.slice(row, 1))

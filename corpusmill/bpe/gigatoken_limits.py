@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -192,24 +193,23 @@ class Cuts:
 
     def fragments(self, texts: pa.Array, size: int) -> tuple[pa.Array, Ids]:
         """Cut each text about every `size` bytes, where it can be cut. The result is as of `cut_at`."""
+        if self._word_end is None:
+            return texts, np.arange(len(texts) + 1)
         data, offsets = text_buffers(texts)
         places = []
-        for row in np.flatnonzero(np.diff(offsets) > size).tolist() if self._word_end else []:
+        for row in np.flatnonzero(np.diff(offsets) > size).tolist():
             text, place = data[offsets[row] : offsets[row + 1]].data, 0
-            while place := self._next_cut(text, place + size):
+            while place := self._first_cut(self._word_end.finditer(text, place + size), text):
                 places.append(offsets[row] + place)
         return cut_at(texts, np.array(places, np.int64))
 
-    def _next_cut(self, text: memoryview, start: int) -> int:
-        """Return the first place from `start` on where the text can be cut, or 0 if there is none."""
-        for match in self._word_end.finditer(text, start) if self._word_end else []:
-            if not self._is_near_added_token(text, match.start()):
-                return match.start()
-        return 0
-
-    def _is_near_added_token(self, text: memoryview, place: int) -> bool:
+    def _first_cut(self, word_ends: Iterator[re.Match[bytes]], text: memoryview) -> int:
+        """Return the first word end that is near no added token, or 0 if there is none."""
         reach = self._longest_added
-        return bool(self._added and self._added.search(text, max(0, place - reach), place + reach))
+        for place in map(re.Match.start, word_ends):
+            if self._added is None or not self._added.search(text, max(0, place - reach), place + reach):
+                return place
+        return 0
 
     def is_inside_word(self, stretch: bytes) -> bool:
         """Return whether a text that starts in the middle of `stretch` gets the same words from there on."""

@@ -45,7 +45,7 @@ Merge = tuple[str, str]
 class WordCounts:
     """The distinct words of a text, and how often each occurs."""
 
-    words: pa.Array  # distinct
+    words: pa.Array
     counts: NDArray[np.int64]
 
 

@@ -59,7 +59,6 @@ class ReferenceEngine:
         self.parsed = parsed  # with its markers hidden, which spares the fast engine a second parse
 
     def encode(self, texts: pa.Array) -> Ragged:
-        """Return the ids of each text."""
         parts = []
         for batch in batches(texts, _BYTES_AT_ONCE):
             encodings = self._encoder.encode_batch_fast(batch.to_pylist(), add_special_tokens=False)
@@ -79,7 +78,6 @@ class ReferenceEngine:
         return ids.count(unknown) / max(1, len(ids))
 
     def decode(self, ids: list[int]) -> str:
-        """Return the text of the ids, markers included."""
         names, decoder = [name for name in map(self._name, ids) if name], self._encoder.decoder
         return str(decoder.decode(names)) if decoder else " ".join(names)
 
@@ -87,7 +85,6 @@ class ReferenceEngine:
         return self._marker_names.get(token) or self._encoder.id_to_token(token) or ""
 
     def piece(self, token: int) -> bytes:
-        """Return the bytes that one id stands for."""
         name = self._name(token)
         if self._is_byte_level and token not in self._marker_names and _SPELLED.issuperset(name):
             return name.translate(_BYTE_OF).encode("latin-1")

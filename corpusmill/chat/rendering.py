@@ -37,7 +37,7 @@ from corpusmill.core.arrays import (
 from corpusmill.core.documents import Turn
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.settings.base import REQUIRED_MARKERS
-from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.tokens.tokenizer import Tokenizer, model_with_aliases
 
 # A template is tried on this chat first. The answer has characters that a careless template would escape.
 TRIAL_TURNS: list[Turn] = [
@@ -254,8 +254,6 @@ def _with_aliases(tokenizer: Tokenizer) -> tuple[bytes, dict[str, tuple[str, int
 
         return json_with_aliases(tokenizer.definition, _SECRET, _LOOKS_LIKE_MARKER.fullmatch)
     if tokenizer.kind == "sentencepiece":
-        from corpusmill.tokens.sentence_piece import model_with_aliases
-
         return model_with_aliases(tokenizer.definition, _SECRET)
     return tokenizer.definition, {}
 

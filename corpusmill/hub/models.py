@@ -13,8 +13,7 @@ from huggingface_hub import constants
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder
 from corpusmill.hub import cache
-from corpusmill.settings.tokenizers import PretrainedSettings
-from corpusmill.tokens.definitions import TWO_PARTS
+from corpusmill.settings.tokenizers import TWO_PARTS, PretrainedSettings
 
 # Picks the files to download from all the paths in a repository.
 Choose = Callable[[list[str]], Iterable[str]]

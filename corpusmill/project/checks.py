@@ -18,7 +18,7 @@ from corpusmill.project.stanzas import artifacts, output_paths
 from corpusmill.project.sync import refuse_unsynced
 from corpusmill.settings.base import Input, Role, refuse
 from corpusmill.settings.params import Params, kinds
-from corpusmill.tokens.definitions import ACCEPTED, find_definition
+from corpusmill.settings.tokenizers import ACCEPTED, find_definition
 
 _PRETRAINED = layout.pretrained_path("any").parent
 _MOST_NAMED = 20

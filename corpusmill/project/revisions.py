@@ -27,7 +27,7 @@ from corpusmill.settings.evaluation import CompareSettings
 from corpusmill.settings.inputs import LocalSource, ReadSettings
 from corpusmill.settings.params import Entry, Params
 from corpusmill.settings.sources import CuratedSource, MixedSource, SelectedSource
-from corpusmill.tokens.definitions import find_definition
+from corpusmill.settings.tokenizers import find_definition
 
 # Version 2 has the same keys as 1. It says that the scripts import only `corpusmill.stage` and `.steps`.
 FORMAT_VERSION = 2

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Annotated, Literal
 
 from pydantic import Field, TypeAdapter, ValidationInfo, field_validator
@@ -16,6 +17,14 @@ from corpusmill.settings.base import (
     Product,
     Stage,
     Whole,
+)
+
+SavedAs = Literal["huggingface", "vocab_and_merges", "bundle", "sentencepiece"]
+
+TWO_PARTS = ("vocab.json", "merges.txt")
+ACCEPTED = (
+    "a Hugging Face folder or its tokenizer.json, a folder with vocab.json and merges.txt, a vocab bundle, "
+    "or a SentencePiece .model file"
 )
 
 _USUAL_SIZE = 8192
@@ -164,3 +173,21 @@ class VocabBundleSettings(Kind):
         if size > 8192:
             raise ValueError("the pair arrays are dense. Set it to 8192 or less.")
         return size
+
+
+def find_definition(path: Path) -> tuple[Path, SavedAs] | None:
+    """Find the file that defines the tokenizer at a path, and its kind, or None for a folder that has none.
+
+    A file is judged by its name, so the check of params.yaml can ask without loading a tokenizer's library.
+    """
+    folder = path.parent if path.name in ("tokenizer.json", *TWO_PARTS) and not path.is_dir() else path
+    # A bundle's own tokenizer.json has its ids, but can't name its special tokens.
+    if all((folder / name).is_file() for name in ("manifest.json", "vocab.json", "token_stats.npz")):
+        return folder / "vocab.json", "bundle"
+    candidates = [path / "tokenizer.json", *sorted(path.glob("*.model"))] if path.is_dir() else [path]
+    for file in candidates:
+        if file.is_file() and file.name not in TWO_PARTS:
+            return file, "sentencepiece" if file.suffix.lower() == ".model" else "huggingface"
+    if all((folder / name).is_file() for name in TWO_PARTS):
+        return folder / "vocab.json", "vocab_and_merges"
+    return None if path.is_dir() else (path, "huggingface")

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from corpusmill.artifacts import stream_order, streams
 from corpusmill.artifacts.streams import SeenDigests, StreamPart, TokenStream, split_parts
-from corpusmill.core import layout, spool
+from corpusmill.core import layout
 from corpusmill.core.arrays import Ragged, permutation
 from corpusmill.core.origins import write_origins
 from corpusmill.settings.artifacts import QualitySettings
@@ -20,8 +20,8 @@ END = 0
 
 @pytest.fixture(autouse=True)
 def small_parts(monkeypatch):
-    monkeypatch.setattr(spool, "LEAST_BUCKET_BYTES", 64)
-    monkeypatch.setattr(spool, "_LEAST_WRITE_BYTES", 50)
+    monkeypatch.setattr(stream_order, "_LEAST_BUCKET_BYTES", 64)
+    monkeypatch.setattr(stream_order, "_LEAST_WRITE_BYTES", 50)
     monkeypatch.setattr(streams, "PART_TOKENS", 7)
     monkeypatch.setattr(streams, "BLOCK_TOKENS", 5)
 

@@ -9,10 +9,8 @@ import pytest
 import tokenizers
 from hypothesis import given, settings
 
-from corpusmill.ascii import vocabulary
-from corpusmill.ascii.bundle import load_bundle
+from corpusmill.ascii.bundle import Vocabulary, encode, load_bundle
 from corpusmill.ascii.folding import fold
-from corpusmill.ascii.vocabulary import Vocabulary
 from corpusmill.bpe import gigatoken
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.tokens.tokenizer import load_tokenizer
@@ -106,11 +104,11 @@ def refusing(definition):
 
 @pytest.mark.parametrize("engine", [refusing, lambda definition: lambda folded: np.zeros(1, np.int32)])
 def test_falls_back_when_gigatoken_refuses_or_differs(bundle, prose, monkeypatch, capsys, engine):
-    monkeypatch.setattr(vocabulary, "_gigatoken", engine)
-    monkeypatch.setattr(vocabulary, "_REFERENCE_BYTES", 3000)
+    monkeypatch.setattr("corpusmill.ascii.bundle._gigatoken", engine)
+    monkeypatch.setattr("corpusmill.ascii.bundle._REFERENCE_BYTES", 3000)
     monkeypatch.setattr(gigatoken, "_pool", gigatoken._Pool())
     merges = bundle.vocabulary.merges
-    rows = vocabulary.encode(Vocabulary(merges), prose[:9])
+    rows = encode(Vocabulary(merges), prose[:9])
     assert rows.to_lists() == list(map(naive.encoder(merges), prose[:9]))
     assert "gigatoken can't be used" in capsys.readouterr().err
 

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from corpusmill.ascii.bundle import MIN_SIZE, Vocabulary, decode, encode
 from corpusmill.ascii.folding import fold_batch
 from corpusmill.ascii.learn import count_words, learn_letter_merges
-from corpusmill.ascii.vocabulary import MIN_SIZE, Vocabulary, decode, encode
 from corpusmill.core.errors import CorpusmillError
 from tests.ascii import naive
 
