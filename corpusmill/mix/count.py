@@ -163,7 +163,7 @@ class DocumentSpool:
     """A source's documents on disk, in buckets by depth, so that a mix reads one bucket after another.
 
     Copying text takes about as long as encoding it, so documents are put in order as Arrow's string views,
-    and copied once at the end. A stream's spool can't do that: it reads rows of one schema, in the order written.
+    and copied once at the end. A stream's spool only reads rows of one schema, in the order written.
     """
 
     def __init__(self, folder: Path, documents: int) -> None:

@@ -147,12 +147,16 @@ class Tokenizer:
     @property
     def bos_id(self) -> int:
         """The id that starts a window, or else the end-of-text id."""
-        return self.roles["bos"] if "bos" in self.roles else self.eos_id
+        return self._role_or_eos("bos")
 
     @property
     def pad_id(self) -> int:
         """The id that pads an example, or else the end-of-text id."""
-        return self.roles["pad"] if "pad" in self.roles else self.eos_id
+        return self._role_or_eos("pad")
+
+    def _role_or_eos(self, role: str) -> int:
+        token = self.roles.get(role)
+        return self.eos_id if token is None else token  # `eos_id` may raise, so it can't be `get`'s default
 
     def as_metrics(self) -> dict[str, Any]:
         """Return what an artifact records of its tokenizer."""

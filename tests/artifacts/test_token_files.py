@@ -1,11 +1,13 @@
 import io
 import pickle
+import sys
 
 import numpy as np
 import pytest
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
 
+from corpusmill.artifacts.open import open_artifact
 from corpusmill.artifacts.token_files import around_ids, write_stream, write_windows
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.loaders import TokenDataset
@@ -78,3 +80,10 @@ def test_a_wrong_argument_is_a_clear_error(stream, name, arguments, message):
     write_windows(stream.with_name("rows.npz"), np.ones((2, 8), np.int32))
     with pytest.raises(CorpusmillError, match=message):
         TokenDataset(stream.with_name(name), *arguments)
+
+
+def test_a_stream_that_needs_torch_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "torch", None)
+    (tmp_path / "base.pt").write_bytes(b"no zip archive")
+    with pytest.raises(CorpusmillError, match=r"corpusmill\[torch\]"):
+        open_artifact(tmp_path / "base.pt")

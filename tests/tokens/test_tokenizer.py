@@ -1,6 +1,7 @@
 import hashlib
 import json
 import pickle
+import sys
 from types import SimpleNamespace
 
 import psutil
@@ -246,3 +247,10 @@ def test_a_template_in_another_encoding_is_a_clear_error(tmp_path):
     (small_folder(tmp_path, [], {}) / "chat_template.jinja").write_bytes("é".encode("cp1252"))
     with pytest.raises(CorpusmillError, match="jinja is not UTF-8"):
         load_tokenizer(tmp_path)
+
+
+def test_a_missing_library_is_not_blamed_on_the_model(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentencepiece", None)
+    (tmp_path / "any.model").write_bytes(b"any")
+    with pytest.raises(ModuleNotFoundError, match="sentencepiece"):
+        load_tokenizer(tmp_path / "any.model")

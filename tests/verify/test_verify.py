@@ -93,7 +93,8 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
         *("column_values", "ROLES", "prompts_of", "Conversation", "stored_conversations"),
         *("apply_reference", "reference_for", "chat_template_for"),
         *("Ids", "Ragged", "Texts", "as_text_array", "digests", "offsets_of", "text_buffers", "texts_from"),
-        *("to_arrow", "to_numpy", "JoinedIds", "open_shards", "open_stream", "open_windows"),
+        *("to_arrow", "to_numpy", "JoinedIds", "StoredIds", "FORMATS", "FORMAT_VERSION"),
+        *("open_stream", "open_windows"),
     }
     files = [*(ROOT / "corpusmill/verify").glob("*.py"), ROOT / "corpusmill/artifacts/open.py"]
     trees = [ast.parse(file.read_text("utf-8")) for file in files]
