@@ -182,6 +182,7 @@ class _PieceWindows:
 
     def drop(self, documents: ArrayLike, reason: str) -> None:
         """Record why these documents are dropped, and remove their windows."""
+        self.outcomes = self.outcomes.copy()  # An array that comes from a Ray worker is read-only.
         self.outcomes[np.asarray(documents, np.intp)] = _OUTCOMES.index(reason)
         if not (is_kept := self.outcomes[self.documents] == _KEPT).all():
             self.tokens, self.documents = self.tokens[is_kept], self.documents[is_kept]

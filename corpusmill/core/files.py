@@ -110,7 +110,7 @@ def require(path: Path) -> Path:
     """Return the path if it exists, or else tell the user how to get it."""
     if not path.exists():
         raise CorpusmillError(
-            f"{path.as_posix()} does not exist. Check the path, or get it with `dvc repro` or `dvc pull`."
+            f"{path.as_posix()} does not exist. Check the path, or run `corpusmill build` or `dvc pull`."
         )
     return path
 
@@ -136,5 +136,5 @@ def check_version(path: Path, found: object, supported: int) -> None:
     if not isinstance(found, int) or found > supported:
         raise CorpusmillError(
             f"{path.as_posix()} has format version {found}, and this corpusmill reads up to {supported}. "
-            "Upgrade corpusmill, or rebuild it with `dvc repro`."
+            "Upgrade corpusmill, or rebuild it with `corpusmill build`."
         )
