@@ -36,6 +36,7 @@ from corpusmill.project.editing import REMOVED, inline, save, with_changes
 from corpusmill.project.lock import Entries, lock_bytes, read_locked_stages
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.sync import fingerprint, is_copy_of_library, is_edited, our_scripts, script_path
+from corpusmill.project.unsafe import unsafe_values
 from corpusmill.readers.local import include_filter
 from corpusmill.settings.params import Params, load_params, parse_params
 
@@ -98,14 +99,15 @@ def run(arguments: argparse.Namespace) -> None:
             "This is corpusmill's own repository, which has nothing to upgrade to. Run `make`."
         )
     plan = _plan_upgrade()
-    if not plan.written and not plan.removed:
-        print("This project is up to date.")
-        return
-    for line in _describe(plan):
+    is_up_to_date = not plan.written and not plan.removed
+    lines = ["This project is up to date."] if is_up_to_date else _describe(plan)
+    for line in [*lines, *unsafe_values(plan.params)]:
         text = textwrap.fill(
             printable(line), 100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
         )
         print(text, flush=True)
+    if is_up_to_date:
+        return
     if arguments.dry_run:
         print("Nothing was changed.")
     else:

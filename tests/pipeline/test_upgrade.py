@@ -250,7 +250,7 @@ def test_a_second_release_project_is_upgraded_without_building_its_data_again(se
     assert {name for name in before if after.get(name) != before[name] and "cards/" not in name} <= {
         "report.html"
     }
-    assert command("upgrade") == "This project is up to date."
+    assert command("upgrade").startswith("This project is up to date.")
 
 
 def test_what_was_stale_or_built_by_an_edited_script_is_built_again(second, command):
