@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from corpusmill.hub.models import download_tokenizer
     from corpusmill.inspect.report import coverage_csv, render
     from corpusmill.inspect.report_facts import gather
-    from corpusmill.matching.held_out import load_held_out, write_held_out
+    from corpusmill.matching.held_out import load_held_out, load_scored, write_held_out
     from corpusmill.mix.plan import overall_shares
     from corpusmill.mix.write import write_mix
     from corpusmill.project.checks import (

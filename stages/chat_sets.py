@@ -4,7 +4,7 @@
 """
 
 from corpusmill.stage import load_params, run_stage, write_metrics
-from corpusmill.steps import CHAT_SETS, build_chat_set, chat_encoder, load_held_out, open_source
+from corpusmill.steps import CHAT_SETS, build_chat_set, chat_encoder, load_scored, open_source
 
 
 def main(name: str) -> None:
@@ -12,7 +12,7 @@ def main(name: str) -> None:
     settings = params.chat_sets[name]
     sources = {source: open_source(source) for source in settings.sources}
     encoder = chat_encoder(settings, sources.values())
-    metrics = build_chat_set(settings, sources, encoder, CHAT_SETS / name, load_held_out(params))
+    metrics = build_chat_set(settings, sources, encoder, CHAT_SETS / name, load_scored(params))
     write_metrics(metrics, "chat_sets", name)
 
 

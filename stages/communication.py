@@ -1,12 +1,12 @@
 """Join dialogue and prose into one token stream, with the end-of-text id after each document."""
 
 from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
-from corpusmill.steps import load_held_out, load_tokenizer, read_documents, repeat_sources, save_stream
+from corpusmill.steps import load_scored, load_tokenizer, read_documents, repeat_sources, save_stream
 
 
 def main() -> None:
     params = load_params()
-    settings, held_out = present(params.communication, "communication"), load_held_out(params)
+    settings, held_out = present(params.communication, "communication"), load_scored(params)
     documents = read_documents(settings.sources, held_out)
     tokenizer = load_tokenizer(settings.tokenizer, sample=documents.sample())
 

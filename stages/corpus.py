@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
-from corpusmill.steps import encode_heads, load_held_out, load_tokenizer, open_source, read_windows
+from corpusmill.steps import encode_heads, load_scored, load_tokenizer, open_source, read_windows
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     windows = (
         encode_heads(source, tokenizer, settings.seq_len - 1)
         .add_bos()
-        .drop_held_out(load_held_out(params))
+        .drop_held_out(load_scored(params))
         .drop_test_rows(test, settings.max_test_overlap)
         .drop_repeats()
         .take(corpus.rows, "corpus.rows")

@@ -10,7 +10,7 @@ from corpusmill.stage import layout, load_params, present, run_stage, write_metr
 from corpusmill.steps import (
     CorpusmillError,
     encode_heads,
-    load_held_out,
+    load_scored,
     load_tokenizer,
     open_source,
     read_windows,
@@ -30,7 +30,7 @@ def main(split: str) -> None:
         path, rows = layout.TRAIN_SPLIT, holdout.train_rows
         test_split = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
         test = read_windows(test_split, tokenizer, seq_len=settings.seq_len)
-        heads = heads.drop_held_out(load_held_out(params)).drop_test_rows(test, settings.max_test_overlap)
+        heads = heads.drop_held_out(load_scored(params)).drop_test_rows(test, settings.max_test_overlap)
     else:
         raise CorpusmillError(f"There is no split {split!r}. Ask for test or train.")
     windows = heads.drop_repeats().take(rows, f"holdout.{split}_rows")

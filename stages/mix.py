@@ -1,14 +1,14 @@
 """Mix sources by their shares of tokens."""
 
 from corpusmill.stage import layout, load_params, publish_source, run_stage
-from corpusmill.steps import load_held_out, open_source, overall_shares, write_mix
+from corpusmill.steps import load_scored, open_source, overall_shares, write_mix
 
 
 def main(name: str) -> None:
     params = load_params()
     settings = params.sources.mixed[name]
     sources = {source: open_source(source) for source in overall_shares(settings)}
-    manifest = write_mix(layout.snapshot_path(name), sources, settings, load_held_out(params))
+    manifest = write_mix(layout.snapshot_path(name), sources, settings, load_scored(params))
     publish_source(manifest, "mix", name)
 
 

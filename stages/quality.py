@@ -2,7 +2,7 @@
 
 from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
 from corpusmill.steps import (
-    load_held_out,
+    load_scored,
     load_tokenizer,
     read_base,
     read_documents,
@@ -15,7 +15,7 @@ from corpusmill.steps import (
 
 def main() -> None:
     params = load_params()
-    settings, held_out = present(params.quality, "quality"), load_held_out(params)
+    settings, held_out = present(params.quality, "quality"), load_scored(params)
     documents = read_documents(settings.sources, held_out)
     tokenizer = load_tokenizer(settings.tokenizer, sample=documents.sample())
 

@@ -2,7 +2,7 @@
 
 from corpusmill.stage import load_params, run_stage, write_metrics
 from corpusmill.steps import (
-    load_held_out,
+    load_scored,
     open_source,
     score_like,
     score_with_model,
@@ -14,7 +14,7 @@ from corpusmill.steps import (
 def main(name: str) -> None:
     params = load_params()
     settings = params.sources.selected[name]
-    source, held_out = open_source(settings.source), load_held_out(params)
+    source, held_out = open_source(settings.source), load_scored(params)
     if settings.like:
         scores, scorer = score_like(source, open_source(settings.like), settings, held_out)
     else:

@@ -4,7 +4,7 @@
 """
 
 from corpusmill.stage import layout, load_params, present, run_stage, write_metrics
-from corpusmill.steps import build_chat_set, chat_encoder, load_held_out, open_source
+from corpusmill.steps import build_chat_set, chat_encoder, load_scored, open_source
 
 
 def main() -> None:
@@ -12,7 +12,7 @@ def main() -> None:
     settings = present(params.sft, "sft")
     sources = {source: open_source(source) for source in settings.sources}
     encoder = chat_encoder(settings, sources.values())
-    metrics = build_chat_set(settings, sources, encoder, layout.SFT, load_held_out(params))
+    metrics = build_chat_set(settings, sources, encoder, layout.SFT, load_scored(params))
     write_metrics(metrics, "sft")
 
 

@@ -1,7 +1,7 @@
 """Write a source as the token files of nanoGPT, llm.c or Megatron, or as nanochat's text files."""
 
 from corpusmill.stage import layout, load_params, run_stage, write_metrics
-from corpusmill.steps import load_held_out, load_tokenizer, open_source, write_shards
+from corpusmill.steps import load_scored, load_tokenizer, open_source, write_shards
 
 
 def main(name: str) -> None:
@@ -14,7 +14,7 @@ def main(name: str) -> None:
         from corpusmill.steps import chat_encoder  # most shard sets can do without its imports
 
         chats = chat_encoder(settings, [source])
-    manifest = write_shards(source, tokenizer, settings, folder, load_held_out(params), chats)
+    manifest = write_shards(source, tokenizer, settings, folder, load_scored(params), chats)
     write_metrics(manifest, "shards", name)
 
 

@@ -24,6 +24,7 @@ from corpusmill.core.arrays import Ids, Texts, as_text_array, digests, text_buff
 from corpusmill.core.documents import CHAT, Tally, Turn, chat_values
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, require, write_json
+from corpusmill.core.snapshots import MANIFEST as SNAPSHOT_MANIFEST
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot, write_snapshot
 from corpusmill.matching.leaks import HeldTexts, Likeness
 from corpusmill.settings.params import Params
@@ -131,22 +132,42 @@ def load_held_out(params: Params) -> "HeldOut":
     return open_held_out(layout.HELD_OUT, names)
 
 
+def load_scored(params: Params) -> "HeldOut":
+    """Open all that a model is scored on: `held_out`, the test split and every set's validation text."""
+    set_aside: dict[str, dict[str, Snapshot]] = {}
+    for manifest in sorted(layout.SET_ASIDE.glob(f"*/*/{SNAPSHOT_MANIFEST}")):
+        folder = manifest.parent
+        set_aside.setdefault(folder.parent.name, {})[folder.name] = open_snapshot(folder)
+    return HeldOut(load_held_out(params).snapshots, set_aside)
+
+
 def open_held_out(folder: Path, names: Sequence[str]) -> "HeldOut":
     return HeldOut({name: open_snapshot(require(folder / name)) for name in sorted(names)})
 
 
 @dataclass(frozen=True)
 class HeldOut:
-    """A project's held-out documents, by the source that they came from. There may be none."""
+    """A project's scored documents. There may be none."""
 
-    snapshots: dict[str, Snapshot] = field(default_factory=dict)
+    snapshots: dict[str, Snapshot] = field(default_factory=dict)  # those of `held_out`, by their source
+    set_aside: dict[str, dict[str, Snapshot]] = field(default_factory=dict)  # by their set, then their source
 
     def __bool__(self) -> bool:
-        return bool(self.snapshots)
+        return any(self.sets.values())
+
+    @property
+    def sets(self) -> dict[str, dict[str, Snapshot]]:
+        """Each set's snapshots by source. The sets have names such as `held_out`, `test` and `shards.web`."""
+        return {"held_out": self.snapshots, **self.set_aside}
+
+    @property
+    def scored(self) -> list[Snapshot]:
+        """The snapshots of all the sets."""
+        return [snapshot for sources in self.sets.values() for snapshot in sources.values()]
 
     @property
     def sha256(self) -> str:
-        hashes = sorted(snapshot.manifest["sha256"] for snapshot in self.snapshots.values())
+        hashes = sorted(snapshot.manifest["sha256"] for snapshot in self.scored)
         return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
     def as_metrics(self) -> dict[str, str]:
@@ -162,7 +183,7 @@ class HeldOut:
         """The screen for these documents. Its index is built on first use."""
         if not self:
             return Screen()
-        texts = [_held_texts(snapshot) for snapshot in self.snapshots.values()]
+        texts = [_held_texts(snapshot) for snapshot in self.scored]
         return Screen(HeldTexts.of(pa.concat_arrays(texts)))
 
     def screen_for(self, source: Snapshot) -> "Screen":
