@@ -11,7 +11,7 @@ from benchmarks.harness import Run, agree, measure, project, report, stage, tota
 from benchmarks.inputs import GPT2, Inputs
 from corpusmill.core.files import read_json, write_json
 from corpusmill.core.layout import CORPUS, HELD_OUT, LOCK, TEST_SPLIT, TRAIN_SPLIT, origins_path, shards_path
-from corpusmill.verify.record import dvc_hash
+from corpusmill.project.record import dvc_hash
 
 SHARD_MEGABYTES = 200
 HELD_OUT_DOCUMENTS = 200

@@ -14,7 +14,7 @@ import io
 import re
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import starmap
 from pathlib import Path
 from typing import Any
@@ -27,7 +27,7 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import atomic_folder, file_hash, read_json, write_bytes
 from corpusmill.export.rows import chat_set_rows, source_rows
-from corpusmill.project.lock import read_lock
+from corpusmill.project.record import Failed, LockChecks, Skipped
 from corpusmill.settings.base import suggestion
 from corpusmill.settings.params import Output, Params, load_params
 
@@ -65,7 +65,7 @@ def export(
     """Write the folder, and return the rows of each split."""
     output = _named(params, name)
     made_from = _lineage(output)
-    _refuse_stale(made_from)
+    _refuse_stale(output, made_from)
     _refuse_other_files(folder)
     if output.reader != "sft" and (packed or messages):
         raise CorpusmillError(
@@ -117,23 +117,22 @@ def _lineage(output: Output) -> list[Output]:
     return [each for each in outputs if each.name in found]
 
 
-def _refuse_stale(outputs: Iterable[Output]) -> None:
-    """Stop if dvc.lock shows a change since the build, as the card would then be untrue."""
-    runs = read_lock()
-    written = {path: md5 for run in runs.values() for path, md5 in run.outs.items()}
-    for output in outputs:
-        entry = output.entry
-        for stage in entry.settings.STAGES:
-            if not (run := runs.get(f"{stage.name}@{entry.name}" if entry.name else stage.name)):
-                continue
-            changed = [change.key for change in run.changes(entry.params)]
-            changed += [path.as_posix() for path, md5 in run.deps.items() if written.get(path, md5) != md5]
-            # A chat set from before the section was added still has the held-out text.
-            if stage.trains and bool(entry.params.held_out) != (layout.HELD_OUT in run.deps):
-                changed.append("held_out")
-            if changed:
-                problem = f"{changed[0]} has changed since {output.path.as_posix()} was built."
-                raise CorpusmillError(f"{problem} Run `corpusmill build`.")
+def _refuse_stale(exported: Output, made_from: Iterable[Output]) -> None:
+    """Stop if dvc.lock shows any change since the build, as the card would then be untrue."""
+    record = LockChecks(exported.entry.params)
+    for output in made_from:
+        problem = f"{output.path.as_posix()} is stale, so nothing was exported."
+        if record.is_unbuilt(output) and output.path.exists():
+            raise CorpusmillError(
+                f"{problem} dvc.lock has no record of {output.stage}. Run `corpusmill build`."
+            )
+        checks = [record.settings, record.inputs, record.code]
+        for check in [*checks, record.checksum] if output.name == exported.name else checks:
+            try:
+                with suppress(Skipped):  # A clone need not have the files that its data was made from.
+                    check(output)
+            except Failed as failure:
+                raise CorpusmillError(f"{problem} {failure}") from None
 
 
 def _write_split(folder: Path, split: str, tables: Iterable[pa.Table]) -> int:

@@ -55,6 +55,7 @@ class Run:
     deps: dict[Path, str]
     outs: dict[Path, str]
     sizes: dict[Path, tuple[int | None, int | None]]  # each output's bytes, and a folder's number of files
+    revision: int | None  # None before stages had revisions
 
     def changes(self, params: BaseModel) -> list[Change]:
         """List the settings that have changed. Writing a default out, or removing it, is no change."""
@@ -99,6 +100,7 @@ def parse_lock(content: bytes, name: str = layout.LOCK.name) -> dict[str, Run]:
                 _hashes(entry.get("deps", [])),
                 _hashes(entry.get("outs", [])),
                 {Path(out["path"]): (out.get("size"), out.get("nfiles")) for out in entry.get("outs", [])},
+                _revision(stage, entry.get("params", {})),
             )
             for stage, entry in locked_stages(content, name).items()
         }
@@ -163,6 +165,11 @@ def as_written(setting: Any) -> str:
 
 def _content() -> bytes:
     return layout.LOCK.read_bytes() if layout.LOCK.is_file() else b""
+
+
+def _revision(stage: str, params: Mapping[str, Any]) -> int | None:
+    found = (keys for file, keys in params.items() if Path(file).name == "revisions.yaml")
+    return dict(next(found, {})).get(stage.partition("@")[0])
 
 
 def _hashes(files: list[Mapping[str, Any]]) -> dict[Path, str]:

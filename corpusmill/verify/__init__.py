@@ -9,13 +9,9 @@ formulas, so that one mistake can't be made on both sides.
 
 from pathlib import Path
 
-
-class Failed(Exception):
-    """The outcome of a check that found a fault."""
-
-
-class Skipped(Exception):
-    """The outcome of a check that can't be made here. The message says why."""
+from corpusmill.project.record import Failed as Failed
+from corpusmill.project.record import Skipped as Skipped
+from corpusmill.project.record import expect as expect
 
 
 class Warned(Skipped):
@@ -24,12 +20,6 @@ class Warned(Skipped):
 
 class NotAsked(Exception):
     """The outcome of a check of a promise that the settings don't make. No line is printed."""
-
-
-def expect(condition: object, problem: str) -> None:
-    """Fail the check with `problem` unless the condition holds."""
-    if not condition:
-        raise Failed(problem)
 
 
 def pulled(path: Path) -> Path:

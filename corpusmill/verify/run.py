@@ -10,6 +10,7 @@ from typing import Literal
 from corpusmill.artifacts.open import describe_damage
 from corpusmill.core.errors import CorpusmillError, MissingExtraError, naming_extras
 from corpusmill.core.terminal import one_line, paint, prepare_output, wants_color
+from corpusmill.project.record import LockChecks
 from corpusmill.settings.params import Output, Params, load_params, names_meant
 from corpusmill.verify import (
     Failed,
@@ -23,7 +24,6 @@ from corpusmill.verify import (
     sources,
     tokenizers,
 )
-from corpusmill.verify.record import LockChecks
 from corpusmill.verify.subject import Check, Subject
 
 Status = Literal["passed", "failed", "skipped"]

@@ -17,10 +17,10 @@ from corpusmill.core.files import read_json
 from corpusmill.core.origins import Origins, read_about
 from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
+from corpusmill.project.record import LockChecks
 from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 from corpusmill.verify import Failed, Skipped, expect, pulled
-from corpusmill.verify.record import LockChecks
 
 Check = Callable[["Subject"], str]
 

@@ -12,9 +12,11 @@ from huggingface_hub import DatasetCard
 from ruamel.yaml import YAML
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import read_json, write_bytes
 from corpusmill.export import run
 from corpusmill.export.run import export
-from corpusmill.settings.params import load_params, parse_params
+from corpusmill.project.record import dvc_hash
+from corpusmill.settings.params import Params, load_params, parse_params
 from tests.helpers import folder_bytes, write_jsonl
 
 OUT = Path("out")
@@ -191,26 +193,65 @@ def test_data_that_other_settings_built_is_refused():
     build({"web": [{"text": "one"}]})
     ran = {"cmd": "", "params": {"params.yaml": {"sources.local.web": {"path": "older.jsonl"}}}}
     Path("dvc.lock").write_text(json.dumps({"stages": {"ingest@web": ran}}))
-    with pytest.raises(CorpusmillError, match=r"sources.local.web.path has changed since data/raw/web"):
+    with pytest.raises(CorpusmillError, match=r"data/raw/web is stale.* sources.local.web.path is"):
         export(load_params(), "web", OUT)
     assert not OUT.exists()
 
 
-@pytest.mark.parametrize(
-    ("stage", "deps", "changed"),
-    [("mix@blend", [], "held_out"), ("score@best", [{"path": "data/raw/wiki", "md5": "old"}], "raw/wiki")],
-)
-def test_data_from_before_held_out_or_from_older_examples_is_refused(stage, deps, changed):
-    sources = {
-        "selected": {"best": {"source": "web", "like": "wiki", "keep": 0.5}},
-        "mixed": {"blend": {"sources": {"best": 1}}},
-    }
-    build({"web": [{"text": "one"}], "wiki": [{"text": "two"}]}, sources=sources, held_out={"web": 1})
-    ingested = {"cmd": "", "outs": [{"path": "data/raw/wiki", "md5": "new"}]}
-    stages = {"ingest@wiki": ingested, stage: {"cmd": "", "deps": deps}}
+def lock_as_built():
+    """Record each stage as DVC would after a build."""
+
+    def hashed(paths):
+        return [{"path": str(path), "md5": dvc_hash(Path(path))} for path in paths if Path(path).exists()]
+
+    stages = {}
+    for output in load_params().outputs():
+        for stage in output.entry.settings.STAGES:
+            deps = [f"stages/{stage.name}.py", *(each.path for each in output.entry.inputs(stage))]
+            stages[output.entry.address(stage)] = {
+                "cmd": "",
+                "deps": hashed(deps),
+                "params": {"revisions.yaml": {stage.name: 1}},
+                "outs": hashed(out.format(name=output.entry.name) for out in stage.outs),
+            }
     Path("dvc.lock").write_text(json.dumps({"stages": stages}))
-    with pytest.raises(CorpusmillError, match=f"{changed} has changed since"):
-        export(load_params(), "blend", OUT)
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "named"),
+    [
+        ("step.py", "# Mended.", "step.py changed"),
+        ("stages/custom.py", "# Mended.", "stages/custom.py changed"),
+        ("web.jsonl", '{"text": "two"}', "web.jsonl changed"),
+        ("data/raw/mine/part-000000.parquet", "", "bytes of data/raw/mine"),
+        ("revisions.yaml", "ingest: 2", "upgrade has changed the stage ingest"),
+        ("dvc.lock", "stages: {check: {cmd: check}}", "no record of ingest@web"),
+    ],
+)
+def test_whatever_changed_after_the_build_is_refused(file, text, named):
+    Path("step.py").write_text("def process(document):\n    return document.text\n")
+    write_bytes(Path("stages/custom.py"), b"# As built.")
+    custom = {"custom": {"mine": {"source": "web", "script": "step.py"}}}
+    build({"web": [{"text": "one"}]}, "custom@mine", sources=custom)
+    lock_as_built()
+    assert export(load_params(), "mine", OUT) == {"train": 1}
+    Path(file).write_text(text)
+    with pytest.raises(CorpusmillError, match=named):
+        export(load_params(), "mine", OUT)
+
+
+def test_data_from_before_held_out_or_from_older_examples_is_refused(prose):
+    rows = {"web": [{"text": text} for text in prose[:10]], "wiki": [{"text": text} for text in prose[10:20]]}
+    selected = {"selected": {"best": {"source": "web", "like": "wiki", "keep": 0.5}}}
+    build(rows, "score@best", "selected@best", sources=selected)
+    lock_as_built()
+    with pytest.raises(CorpusmillError, match="held_out was added"):
+        export(Params.model_validate(read_json(Path("params.yaml")) | {"held_out": {"web": 1}}), "best", OUT)
+    lock = read_json(Path("dvc.lock"))
+    lock["stages"]["ingest@wiki"]["outs"][0]["md5"] = "newer"
+    Path("dvc.lock").write_text(json.dumps(lock))
+    with pytest.raises(CorpusmillError, match="data/raw/wiki changed after"):
+        export(load_params(), "best", OUT)
 
 
 def test_the_card_takes_no_benchmark_for_an_origin_and_has_all_that_is_held_out(prose):

@@ -7,9 +7,9 @@ from contextlib import chdir
 from pathlib import Path
 
 from corpusmill.core.files import write_json
+from corpusmill.project.record import LockChecks, dvc_hash
 from corpusmill.settings.params import load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
-from corpusmill.verify.record import LockChecks, dvc_hash
 from corpusmill.verify.run import RECORDED, checks_of, run_check, verify
 from corpusmill.verify.subject import Subject
 from tests.helpers import write_jsonl, write_params

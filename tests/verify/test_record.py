@@ -11,9 +11,10 @@ from dvc.repo import Repo
 from pydantic import BaseModel, ValidationError
 from ruamel.yaml import YAML
 
+from corpusmill.project import record
+from corpusmill.project.record import dvc_hash
 from corpusmill.settings.params import Params, load_params
-from corpusmill.verify import Failed, Skipped, record
-from corpusmill.verify.record import dvc_hash
+from corpusmill.verify import Failed, Skipped
 from tests.released.frozen import unpack
 from tests.verify.blended import NOTHING_HELD_OUT
 from tests.verify.damage import flip_byte

@@ -1,7 +1,7 @@
 """Compare an output with dvc.lock: its bytes, the settings that made it, and the files that it read.
 
-This is the one place that notices any edit without a rebuild. DVC wrote the record, so it also covers what
-earlier releases built, and what was pulled.
+This is the one place that notices any edit without a rebuild, for `verify` and for `export`. DVC wrote the
+record, so it also covers what earlier releases built, and what was pulled.
 """
 
 import hashlib
@@ -17,9 +17,9 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import file_hash, read_json
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import open_snapshot
+from corpusmill.project import revisions
 from corpusmill.project.lock import Run, as_written, read_lock
 from corpusmill.settings.params import Output, Params
-from corpusmill.verify import Failed, Skipped, expect
 
 # New code is no fault of the data. A setting may still name one of these as a source's text.
 _CODE = (layout.STAGES, Path("corpusmill"), Path("requirements.txt"), layout.CHECKED)
@@ -28,6 +28,20 @@ _STAMPS = layout.CARDS.parent
 _REFERENCE_STAMPS = _STAMPS / "references"
 _MOST_NAMED = 3
 _REBUILD = "Run `corpusmill build`, or undo the change."
+
+
+class Failed(Exception):
+    """The outcome of a check that found a fault."""
+
+
+class Skipped(Exception):
+    """The outcome of a check that can't be made here. The message says why."""
+
+
+def expect(condition: object, problem: str) -> None:
+    """Fail the check with `problem` unless the condition holds."""
+    if not condition:
+        raise Failed(problem)
 
 
 class LockChecks:
@@ -56,7 +70,8 @@ class LockChecks:
         expect(
             not changed,
             f"The bytes of {_listed(changed)} are not those that dvc.lock records. Restore them with "
-            "`dvc checkout --force` (metrics with git), or run `corpusmill build`.",
+            "`dvc checkout --force` (metrics with git). If that brings back the same bytes, DVC's cache is "
+            f"damaged too: run `dvc repro --force --single-item {output.stage}`.",
         )
         return f"every byte of its {len(written)} outputs is as dvc.lock records"
 
@@ -101,6 +116,17 @@ class LockChecks:
         if absent := [path.as_posix() for path in paths if now[path] is None]:
             raise Skipped(f"{_listed(absent)} can't be compared: not here. No other input has changed.")
         return f"none of its {len(paths)} inputs has changed" if paths else "it reads no file of the project"
+
+    def code(self, output: Output) -> None:
+        """Check that the output's stages still have the scripts and the revisions that they ran with."""
+        recorded, _ = revisions.read_record()
+        for run in self._runs(output):
+            script = run.stage.partition("@")[0]
+            path = layout.STAGES / f"{script}.py"
+            is_edited = path in run.deps and path.is_file() and self._on_disk(path) != run.deps[path]
+            expect(not is_edited, f"{path.as_posix()} changed after it was built. {_REBUILD}")
+            is_revised = run.revision is not None and run.revision != recorded.get(script, run.revision)
+            expect(not is_revised, f"An upgrade has changed the stage {script}. Run `corpusmill build`.")
 
     def _runs(self, output: Output) -> list[Run]:
         """Return the last run of the output's stage, and of the stages of its entry that come before."""
@@ -151,14 +177,19 @@ def dvc_hash(path: Path) -> str:
     """Hash a file or a folder as DVC does, but from its bytes, where DVC would trust a file's date."""
     if not path.is_dir():
         return file_hash(path, "md5")
+    names = files_seen_by_dvc(path)
+    hashes = thread_map(partial(file_hash, algorithm="md5"), (path / name for name in names))
+    return _folder_hash(dict(zip(names, hashes, strict=True)))
+
+
+def files_seen_by_dvc(path: Path) -> list[str]:
+    """List the files in a folder that .dvcignore leaves, by their paths in it."""
     from dvc.fs import localfs
     from dvc.ignore import DvcIgnoreFilter
 
     folder = os.path.abspath(path)  # noqa: PTH100  # DVC's rules go by the path with its links.
     files = DvcIgnoreFilter(localfs, str(Path.cwd())).find(localfs, folder)
-    names = [Path(file).relative_to(folder).as_posix() for file in files]
-    hashes = thread_map(partial(file_hash, algorithm="md5"), (path / name for name in names))
-    return _folder_hash(dict(zip(names, hashes, strict=True)))
+    return [Path(file).relative_to(folder).as_posix() for file in files]
 
 
 def _folder_hash(files: Mapping[str, str]) -> str:
