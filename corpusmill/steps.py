@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from corpusmill.core.errors import CorpusmillError
     from corpusmill.core.files import write_bytes
     from corpusmill.core.snapshots import open_source
+    from corpusmill.curate.companion import scored_part
     from corpusmill.curate.rules import curate
     from corpusmill.curate.script import run_script
     from corpusmill.curate.select import score_like, score_with_model, select, write_scores

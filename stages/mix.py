@@ -1,14 +1,16 @@
 """Mix sources by their shares of tokens."""
 
 from corpusmill.stage import layout, load_params, publish_source, run_stage
-from corpusmill.steps import load_scored, open_source, overall_shares, write_mix
+from corpusmill.steps import load_scored, open_source, overall_shares, scored_part, write_mix
 
 
 def main(name: str) -> None:
     params = load_params()
     settings = params.sources.mixed[name]
     sources = {source: open_source(source) for source in overall_shares(settings)}
-    manifest = write_mix(layout.snapshot_path(name), sources, settings, load_scored(params))
+    scored = load_scored(params)
+    aside = [scored_part(source, params, scored) for source in sources.values()]
+    manifest = write_mix(layout.snapshot_path(name), sources, aside, settings, scored)
     publish_source(manifest, "mix", name)
 
 

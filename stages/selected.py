@@ -1,12 +1,15 @@
 """Keep the documents with the best scores. A new cut reruns this stage alone, and not the scoring."""
 
 from corpusmill.stage import layout, load_params, publish_source, run_stage
-from corpusmill.steps import open_source, scores_path, select
+from corpusmill.steps import load_scored, open_source, scored_part, scores_path, select
 
 
 def main(name: str) -> None:
-    settings = load_params().sources.selected[name]
-    manifest = select(layout.snapshot_path(name), open_source(settings.source), scores_path(name), settings)
+    params = load_params()
+    settings, scored = params.sources.selected[name], load_scored(params)
+    source = open_source(settings.source)
+    aside = scored_part(source, params, scored)
+    manifest = select(layout.snapshot_path(name), source, aside, scores_path(name), settings, scored)
     publish_source(manifest, "selected", name)
 
 

@@ -121,6 +121,17 @@ def open_snapshot(folder: Path) -> Snapshot:
     return Snapshot(folder.name, manifest, tuple(pieces))
 
 
+def in_memory(name: str, tables: Iterable[pa.Table]) -> Snapshot:
+    """Make a snapshot of a few documents that has no folder. It may be empty."""
+    pieces, first, text_bytes = [], 0, 0
+    for index, table in enumerate(_cut_pieces(tables)):
+        sink = pa.BufferOutputStream()
+        pq.write_table(table, sink, compression="none")
+        pieces.append(Piece(Path(name, _piece_name(index)), first, len(table), sink.getvalue().to_pybytes()))
+        first, text_bytes = first + len(table), text_bytes + int(_text_lengths(table).sum())
+    return Snapshot(name, {"text_bytes": text_bytes}, tuple(pieces))
+
+
 def write_snapshot(
     folder: Path,
     tables: Iterable[pa.Table],

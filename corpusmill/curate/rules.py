@@ -102,7 +102,7 @@ def curate(
 
 def reason_order(reason: str) -> tuple[int, str]:
     """Return a key that sorts drop reasons in the order of their rules. Those of other steps come last."""
-    starts = [*chain.from_iterable(_MAKERS.values()), EXACT_COPY, NEAR_COPY]
+    starts = [*chain.from_iterable(_MAKERS.values()), EXACT_COPY, NEAR_COPY, "low_score"]
     places = (place for place, start in enumerate(starts) if reason.startswith(start))
     return next(places, len(starts)), reason
 

@@ -2,6 +2,8 @@
 
 An example that is also in the source gets its score from a model that did not see it. Otherwise the documents
 drawn as counter-examples would be marked down for having been drawn.
+
+The functions that score take `aside`, the scored part of the source, whose scores follow those of the source.
 """
 
 import math
@@ -35,7 +37,7 @@ from corpusmill.curate.linear import (
     train,
 )
 from corpusmill.curate.step import Batch, Failure, Findings, Rewrite, run_step
-from corpusmill.matching.held_out import HeldOut
+from corpusmill.matching.held_out import REASONS, HeldOut, Screen
 from corpusmill.matching.ngrams import Hashes
 from corpusmill.settings.sources import SelectedSource
 
@@ -44,6 +46,7 @@ _Inputs = tuple[list[int], dict[str, list[list[int]]]]  # the places of some tex
 
 FORMAT_VERSION = 1
 _ABOUT, _VALUES = "scores.json", "scores.npy"
+_SET_ASIDE = "set_aside.npy"  # the scores of the documents that may go to the companion
 _DECIMALS = 9  # of a stored score
 _BINS = 40  # of the histogram of scores
 
@@ -60,15 +63,18 @@ _GRADE = re.compile(r"(?:LABEL_)?(-?\d+(?:\.\d+)?)(?: stars?)?")
 _BESIDE_WEIGHTS = (".json", ".txt", ".model", ".safetensors")
 
 
-def score_like(source: Snapshot, like: Snapshot, settings: SelectedSource, held_out: HeldOut) -> Scored:
+def score_like(
+    source: Snapshot, aside: Snapshot, like: Snapshot, settings: SelectedSource, held_out: HeldOut
+) -> Scored:
     """Score with a filter that learns to tell `like` from `source`, or learns the `label` of `like`."""
     label, seed, setting = settings.label, settings.seed, settings.key
+    everything = replace(source, pieces=source.pieces + aside.pieces)
     if label:
         require_columns([label], like.columns, f"{setting}.label")
     examples = draw_examples(like, _MOST_EXAMPLES, held_out.screen_for(like), seed, label)
     _require_enough(examples, f"{setting}.like")
     if label:
-        scores, metrics = _learn_and_score(source, examples, np.ones(len(examples)), f"{setting}.label")
+        scores, metrics = _learn_and_score(everything, examples, np.ones(len(examples)), f"{setting}.label")
         return scores, {"like": like.name} | metrics
     others = draw_examples(
         source, max(len(examples), _FEWEST_COUNTER_EXAMPLES), held_out.screen_for(source), seed
@@ -78,32 +84,39 @@ def score_like(source: Snapshot, like: Snapshot, settings: SelectedSource, held_
     both = joined_examples([replace(examples, labels=np.ones(len(examples))), others])
     # Both sides weigh the same, so that 0.5 lies between them.
     weights = len(both) / 2 / np.where(both.labels == 1, len(examples), len(others))
-    scores, metrics = _learn_and_score(source, both, weights, f"{setting}.like")
+    scores, metrics = _learn_and_score(everything, both, weights, f"{setting}.like")
     return scores, {"like": like.name} | metrics | {
         "examples": len(examples),
         "counter_examples": len(others),
     }
 
 
-def score_with_model(source: Snapshot, settings: SelectedSource, held_out: HeldOut) -> Scored:
+def score_with_model(
+    source: Snapshot, aside: Snapshot, settings: SelectedSource, held_out: HeldOut
+) -> Scored:
     """Grade each document with a published classifier, or only `distill` of them, to learn from."""
     folder, about = fetch_model(settings)
     classifier = load_classifier(folder, settings)
     about |= classifier.as_metrics()
+    everything = replace(source, pieces=source.pieces + aside.pieces)
     if not settings.distill:
-        return classifier.grades((heads_of(piece.texts()) for piece in source.pieces), len(source)), about
+        heads = (heads_of(piece.texts()) for piece in everything.pieces)
+        return classifier.grades(heads, len(everything)), about
     examples = draw_examples(source, settings.distill, held_out.screen_for(source), settings.seed)
     _require_enough(examples, f"{settings.key}.source")
     graded = replace(examples, labels=classifier.grades([examples.texts], len(examples)))
-    scores, metrics = _learn_and_score(source, graded, np.ones(len(graded)), f"{settings.key}.model")
+    scores, metrics = _learn_and_score(everything, graded, np.ones(len(graded)), f"{settings.key}.model")
     return scores, about | metrics
 
 
 def write_scores(folder: Path, source: Snapshot, scores: Scores, scorer: Mapping[str, Any]) -> dict[str, Any]:
     """Store a score for each document of `source`, and return the metrics."""
-    about = {"source": source.name, "source_sha256": source.manifest["sha256"], "documents": len(scores)}
+    about = {"source": source.name, "source_sha256": source.manifest["sha256"], "documents": len(source)}
     with atomic_folder(folder) as unfinished:
-        np.save(unfinished / _VALUES, scores.round(_DECIMALS).astype("<f8"))
+        own, aside = np.split(scores.round(_DECIMALS).astype("<f8"), [len(source)])
+        np.save(unfinished / _VALUES, own)
+        if len(aside):
+            np.save(unfinished / _SET_ASIDE, aside)
         write_json(unfinished / _ABOUT, {"format_version": FORMAT_VERSION, **about, "scorer": scorer})
     return {**about, **scorer}
 
@@ -114,17 +127,31 @@ def read_scores(folder: Path, source: Snapshot | None = None) -> Scores:
     check_version(folder, about.get("format_version"), FORMAT_VERSION)
     if source is not None and about["source_sha256"] != source.manifest["sha256"]:
         raise CorpusmillError(f"{folder.as_posix()} is older than {source.name}. Run `corpusmill build`.")
+    return _load(folder / _VALUES)
+
+
+def _load(path: Path) -> Scores:
     try:
-        scores: Scores = np.load(require(folder / _VALUES), allow_pickle=False)
+        scores: Scores = np.load(require(path), allow_pickle=False)
     except (ValueError, EOFError):
         raise CorpusmillError(
-            f"{(folder / _VALUES).as_posix()} can't be read. Restore it with `dvc checkout --force`."
+            f"{path.as_posix()} can't be read. Restore it with `dvc checkout --force`."
         ) from None
     return scores
 
 
-def select(folder: Path, source: Snapshot, scores_folder: Path, settings: SelectedSource) -> dict[str, Any]:
-    """Write the selected snapshot and its list of dropped documents, and return the manifest."""
+def select(
+    folder: Path,
+    source: Snapshot,
+    aside: Snapshot,
+    scores_folder: Path,
+    settings: SelectedSource,
+    held_out: HeldOut,
+) -> dict[str, Any]:
+    """Write the selected snapshot, its list of dropped documents and its companion, and return the manifest.
+
+    The cut is made among all the source's documents, and the scored text that passes it is then left out.
+    """
     scores, about = read_scores(scores_folder, source), read_json(scores_folder / _ABOUT)
     flags = selected_flags(scores, keep=settings.keep, min_score=settings.min_score)
     if not flags.any():
@@ -132,15 +159,22 @@ def select(folder: Path, source: Snapshot, scores_folder: Path, settings: Select
             f"params.yaml: {settings.key}.min_score is {settings.min_score:g}, but the scores run from "
             f"{scores.min():.3g} to {scores.max():.3g}. Lower it, or set `keep` in its place."
         )
+    aside_scores = _load(scores_folder / _SET_ASIDE) if aside.pieces else scores[:0]
+    if len(aside_scores) != len(aside):
+        raise CorpusmillError(
+            f"{scores_folder.as_posix()} is older than the text that is set aside. Run `corpusmill build`."
+        )
     counts, edges = np.histogram(scores, _BINS)
+    threshold = float(scores[flags].min())
     described = {
         "scorer": about["scorer"],
-        "threshold": float(scores[flags].min()),
+        "threshold": threshold,
         "score_histogram": {"edges": edges.round(_DECIMALS).tolist(), "counts": counts.tolist()},
+        **held_out.as_metrics(),
     }
-    return run_step(
-        folder, source, [partial(_by_score, scores, flags)], setting=settings.key, about=described
-    )
+    rules = [partial(_by_score, scores, flags), partial(_keep_out, held_out.screen_for(source))]
+    companion = aside, [partial(_by_score, aside_scores, aside_scores >= threshold)]
+    return run_step(folder, source, rules, setting=settings.key, about=described, companion=companion)
 
 
 def selected_flags(scores: Scores, *, keep: float | None = None, min_score: float | None = None) -> Flags:
@@ -155,6 +189,12 @@ def _by_score(scores: Scores, selected: Flags, batch: Batch) -> Findings:
     ours = scores[batch.rows]
     yield Rewrite(with_column(batch.table, "score", ours))
     yield Failure("low_score", ~selected[batch.rows], lambda place: {"score": float(ours[place])})
+
+
+def _keep_out(screen: Screen, batch: Batch) -> Findings:
+    likeness = screen.of_documents(batch.table)
+    for level, reason in REASONS.items():
+        yield Failure(reason, likeness == level)
 
 
 def _require_enough(examples: TrainingTexts, setting: str, which: str = "that are not held out") -> None:

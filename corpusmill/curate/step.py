@@ -9,7 +9,7 @@ A rule sees only the documents that the rules before it kept, with their changes
 value for every document of the batch. It must pickle: a module's function, or a `partial` of one.
 
 Curation, a user's script and a learned filter differ only in their rules. Counting, the list of drops,
-origins, carried columns and parallelism are here.
+origins, carried columns, the companion and parallelism are here.
 """
 
 import json
@@ -34,6 +34,7 @@ from corpusmill.core.origins import origins_of
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot, write_snapshot
 from corpusmill.core.terminal import progress
+from corpusmill.curate.companion import open_companion, write_companion
 
 Details = Callable[[int], Mapping[str, Any]]
 
@@ -140,16 +141,22 @@ def run_step(
     about: Mapping[str, Any] | None = None,
     tally: Tally | None = None,
     holds_gil: bool = False,
+    companion: tuple[Snapshot, Sequence[Rule]] | None = None,
 ) -> dict[str, Any]:
     """Write the new snapshot and its list of dropped documents, and return the manifest.
 
     `about` joins the manifest, and `tally` may bring notes. `holds_gil` runs the rules in processes.
+    The source's companion goes through the same rules, unless `companion` gives other documents and theirs.
+    It is spared the decision, since its documents are distinct and none is a copy of one that is trained on.
     """
     tally = tally or Tally()
     tally.read = len(source)
     described = {key: source.manifest[key] for key in _INHERITED if key in source.manifest}
     described |= {"source": source.name, **(about or {})}
     folder.parent.mkdir(parents=True, exist_ok=True)
+    scored, their_rules = companion or (open_companion(source), rules)
+    carry = partial(_judge, their_rules, None)
+    carried = list(scored.map(carry, "scored text", holds_gil=holds_gil)) if scored.pieces else []
     # Files without a name, so that a killed stage leaves none behind.
     with TemporaryFile(dir=folder.parent) as listed, TemporaryFile(dir=folder.parent) as waiting:
         judge = partial(_judge, rules, decision.measure if decision else None)
@@ -160,6 +167,7 @@ def run_step(
         listed.seek(0)
         with atomic_file(folder / DROPPED) as file:
             shutil.copyfileobj(listed, file)
+    write_companion(folder, (outcome.table for outcome, _ in carried), setting)
     return manifest
 
 

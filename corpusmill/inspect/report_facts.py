@@ -180,10 +180,9 @@ def held_out_drops(facts: Facts) -> dict[str, list[int]]:
 def _cuts(snapshot: Snapshot) -> list[Cut]:
     """Return what a curated, custom or selected source lost to each rule, in the order that they ran."""
     counts, left, found = drop_counts(snapshot), snapshot.manifest["read"], []
-    if "threshold" in snapshot.manifest:
-        drops = _best_dropped(snapshot)
-    else:
-        drops = first_drops(snapshot, dict.fromkeys(counts, _PER_SIDE))
+    drops = first_drops(snapshot, {reason: _PER_SIDE for reason in counts if reason != "low_score"})
+    if "low_score" in counts:
+        drops += _best_dropped(snapshot)
     sides = {reason: _kept_rows(snapshot, reason) for reason in counts}
     kept = documents_at(snapshot, (row for _, rows in sides.values() for row in rows))
     for reason, count in counts.items():
@@ -198,13 +197,13 @@ def _cuts(snapshot: Snapshot) -> list[Cut]:
 
 
 def _best_dropped(snapshot: Snapshot) -> list[DroppedDocument]:
-    entries = read_dropped(layout.snapshot_path(snapshot.name))
+    entries = (entry for entry in read_dropped(layout.snapshot_path(snapshot.name)) if "score" in entry)
     return with_texts(snapshot, heapq.nlargest(_PER_SIDE, entries, key=lambda entry: entry["score"]))
 
 
 def _kept_rows(snapshot: Snapshot, reason: str) -> tuple[str, list[int]]:
     """Choose kept rows to quote, with a label: those nearest a limit on score or length, else random ones."""
-    if "threshold" in snapshot.manifest:
+    if reason == "low_score":
         column = f"{COLUMN_PREFIX}score"
         scores = thread_map(lambda piece: to_numpy(piece.read([column])[column]), snapshot.pieces)
         return "Kept, with the lowest scores", _lowest(np.concatenate(list(scores)))

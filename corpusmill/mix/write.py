@@ -1,7 +1,7 @@
 """Write a mix: count its sources, plan it from their sizes, and copy the documents."""
 
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from fractions import Fraction
 from itertools import pairwise
 from pathlib import Path
@@ -17,6 +17,7 @@ from corpusmill.core.files import atomic_file
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.snapshots import PIECE_BYTES, Snapshot, write_snapshot
 from corpusmill.core.terminal import progress
+from corpusmill.curate.companion import labelled, write_companion
 from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, Fingerprints, find_copies
 from corpusmill.curate.step import DROPPED, dropped_line
 from corpusmill.matching.held_out import HeldOut, Screen
@@ -31,9 +32,16 @@ _SAMPLE_CHARACTERS = 5000  # of each text from which a source's size is guessed
 
 
 def write_mix(
-    folder: Path, sources: Mapping[str, Snapshot], settings: MixedSource, held_out: HeldOut
+    folder: Path,
+    sources: Mapping[str, Snapshot],
+    aside: Sequence[Snapshot],
+    settings: MixedSource,
+    held_out: HeldOut,
 ) -> dict[str, Any]:
-    """Write the snapshot and its list of dropped documents, and return the manifest."""
+    """Write the snapshot and its list of dropped documents, and return the manifest.
+
+    `aside` has the scored part of each source. Together they become the mix's companion.
+    """
     names = list(overall_shares(settings))
     samples = {name: _sample(sources[name]) for name in names}
     tokenizer = None
@@ -70,6 +78,8 @@ def write_mix(
     with atomic_file(folder / DROPPED) as file:
         for scan in scans.values():
             file.writelines(_dropped_lines(scan))
+    scored = (labelled(piece.read(), {MIXED_FROM: part.name}) for part in aside for piece in part.pieces)
+    write_companion(folder, scored, settings.key)
     return manifest
 
 

@@ -199,7 +199,7 @@ class SelectedSource(Kind):
             ignores=("keep", "min_score"),
             trains=True,
         ),
-        Stage(name="selected", reads={"source": "source"}, deps=(_SCORES,), outs=SOURCE_OUTS),
+        Stage(name="selected", reads={"source": "source"}, deps=(_SCORES,), outs=SOURCE_OUTS, trains=True),
     )
     PRODUCT = SOURCE
 

@@ -5,6 +5,7 @@ drops. Those of a mix go by its documents and settings, and use none of the plan
 """
 
 import hashlib
+import json
 import math
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -151,6 +152,9 @@ def selection(subject: Subject) -> str:
     best = np.lexsort((np.arange(len(scores)), -scores))
     best = best[: max(1, round(settings.keep * len(scores))) if settings.keep else None]
     rows = np.sort(best if settings.min_score is None else best[scores[best] >= settings.min_score])
+    if "held_out_sha256" in snapshot.manifest:  # The scored text that passed the cut is left out.
+        listed = map(json.loads, (subject.path / "_dropped.jsonl").read_bytes().splitlines())
+        rows = rows[~np.isin(rows, [each["row"] for each in listed if each["reason"].endswith("held_out")])]
     expect(
         len(snapshot) == len(rows), f"It has {len(snapshot):,} documents, and its cut leaves {len(rows):,}."
     )
