@@ -80,6 +80,27 @@ stages:
       metrics:
         - metrics/curate_${key}_info.json: {cache: false}
 
+  set_aside:
+    cmd: python -m stages.set_aside --sets-2e703c4f
+    deps:
+      - stages/set_aside.py
+      - data/checked
+      - data/raw/${windows.source}
+      - data/raw/${shards.pretrain.source}
+      - data/raw/chats
+      - set_aside.json
+    params:
+      - windows.source
+      - windows.seq_len
+      - holdout.test_rows
+      - sft.validation_fraction
+      - shards.pretrain.source
+      - shards.pretrain.validation_tokens
+      - corpusmill/project/revisions.yaml: [set_aside]
+    outs: [data/set_aside]
+    metrics:
+      - metrics/set_aside_info.json: {cache: false}
+
   pretrained:
     foreach: ${pretrained}
     do:
@@ -108,15 +129,15 @@ stages:
 
   holdout:
     foreach:
-      test: {deps: [data/checked], keys: [holdout.test_rows]}
+      test: {deps: ["data/raw/${windows.source}"], keys: [holdout.test_rows]}
       train: {deps: ["${corpus.test_split}"], keys: [holdout.train_rows]}
     do:
-      cmd: python -m stages.holdout ${key}
+      cmd: python -m stages.holdout ${key} --set_aside
       deps:
         - stages/holdout.py
-        - data/checked
         - data/raw/${windows.source}
         - ${windows.tokenizer}
+        - data/set_aside
         - ${item.deps[0]}
       params: [windows, "${item.keys[0]}", {corpusmill/project/revisions.yaml: [holdout]}]
       outs: ["data/${key}_tokens.npz", "data/origins/${key}_tokens.parquet"]
@@ -124,33 +145,34 @@ stages:
         - metrics/holdout_${key}_info.json: {cache: false}
 
   corpus:
-    cmd: python -m stages.corpus --holdout
+    cmd: python -m stages.corpus --holdout --set_aside
     deps:
       - stages/corpus.py
       - ${corpus.test_split}
       - data/raw/${windows.source}
       - ${windows.tokenizer}
       - data/train_tokens.npz
+      - data/set_aside
     params: [windows, corpus, {corpusmill/project/revisions.yaml: [corpus]}]
     outs: [data/corpus_300k.npz, data/origins/corpus_300k.parquet]
     metrics:
       - metrics/corpus_info.json: {cache: false}
 
   communication:
-    cmd: python -m stages.communication ${communication.sources}
+    cmd: python -m stages.communication ${communication.sources} --set_aside
     deps:
       - stages/communication.py
-      - data/checked
       - ${communication.tokenizer}
       - data/raw/chats
       - data/raw/speeches
+      - data/set_aside
     params: [communication, {corpusmill/project/revisions.yaml: [communication]}]
     outs: [data/communication_corpus.pt, data/origins/communication_corpus.parquet]
     metrics:
       - metrics/communication_info.json: {cache: false}
 
   quality:
-    cmd: python -m stages.quality ${quality.sources} --communication
+    cmd: python -m stages.quality ${quality.sources} --communication --set_aside
     deps:
       - stages/quality.py
       - ${quality.tokenizer}
@@ -160,14 +182,15 @@ stages:
       - data/raw/package
       - data/raw/readme
       - data/raw/scripts
+      - data/set_aside
     params: [quality, {corpusmill/project/revisions.yaml: [quality]}]
     outs: [data/quality_corpus.pt, data/origins/quality_corpus.parquet]
     metrics:
       - metrics/quality_info.json: {cache: false}
 
   sft:
-    cmd: python -m stages.sft ${sft.sources}
-    deps: [stages/sft.py, data/checked, "${sft.tokenizer}", data/raw/chats]
+    cmd: python -m stages.sft ${sft.sources} --set_aside
+    deps: [stages/sft.py, "${sft.tokenizer}", data/raw/chats, data/set_aside]
     params: [sft, {corpusmill/project/revisions.yaml: [sft]}]
     outs: [data/sft]
     metrics:
@@ -176,8 +199,8 @@ stages:
   shards:
     foreach: ${shards}
     do:
-      cmd: python -m stages.shards ${key}
-      deps: [stages/shards.py, data/checked, "data/raw/${item.source}", "${item.tokenizer}"]
+      cmd: python -m stages.shards ${key} --set_aside
+      deps: [stages/shards.py, "data/raw/${item.source}", "${item.tokenizer}", data/set_aside]
       params: ["shards.${key}", {corpusmill/project/revisions.yaml: [shards]}]
       outs: ["data/shards/${key}", "data/origins/shards/${key}.parquet"]
       metrics:

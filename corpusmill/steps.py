@@ -42,7 +42,8 @@ if TYPE_CHECKING:
     from corpusmill.hub.models import download_tokenizer
     from corpusmill.inspect.report import coverage_csv, render
     from corpusmill.inspect.report_facts import gather
-    from corpusmill.matching.held_out import load_held_out, load_scored, write_held_out
+    from corpusmill.matching.held_out import load_held_out, load_scored
+    from corpusmill.matching.set_aside import write_held_out, write_set_aside
     from corpusmill.mix.plan import overall_shares
     from corpusmill.mix.write import write_mix
     from corpusmill.project.checks import (
@@ -50,9 +51,11 @@ if TYPE_CHECKING:
         refuse_known_faults,
         remove_stale_records,
     )
+    from corpusmill.project.sync import start_records
     from corpusmill.readers.demo import dialogues, speeches, write_rows
     from corpusmill.readers.local import ingest
     from corpusmill.settings.artifacts import CHAT_SETS
+    from corpusmill.settings.scored import has_own_test_split
     from corpusmill.settings.sources import scores_path
     from corpusmill.tokens.tokenizer import load_tokenizer
     from corpusmill.tokens.train import (

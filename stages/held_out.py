@@ -1,13 +1,11 @@
-"""Set aside the documents that nothing in the project may train on."""
+"""Set aside the documents that nothing in the project may train on, and record them in held_out.json."""
 
-from corpusmill.stage import layout, load_params, run_stage, write_metrics
-from corpusmill.steps import open_source, write_held_out
+from corpusmill.stage import load_params, run_stage, write_metrics
+from corpusmill.steps import write_held_out
 
 
 def main() -> None:
-    counts = load_params().held_out
-    sources = {name: open_source(name) for name in counts}
-    write_metrics({"sources": write_held_out(layout.HELD_OUT, sources, counts)}, "held_out")
+    write_metrics({"sources": write_held_out(load_params())}, "held_out")
 
 
 if __name__ == "__main__":

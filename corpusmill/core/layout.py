@@ -5,6 +5,9 @@ from pathlib import Path
 PARAMS = Path("params.yaml")
 PIPELINE = Path("dvc.yaml")
 LOCK = Path("dvc.lock")
+HELD_OUT_RECORD = Path("held_out.json")
+SET_ASIDE_RECORD = Path("set_aside.json")
+RECORDS = (HELD_OUT_RECORD, SET_ASIDE_RECORD)  # each is a dep of its stage, which also adds to it
 STAGES = Path("stages")
 GITIGNORE = Path(".gitignore")
 DATA = Path("data")
@@ -18,6 +21,7 @@ CARDS = DATA / "cards" / "sources"
 ORIGINS = DATA / "origins"
 HELD_OUT = DATA / "held_out"
 SET_ASIDE = DATA / "set_aside"
+SET_ASIDE_LIST = "_set_aside.json"  # in that folder, of the snapshots there
 DEMO = DATA / "demo"
 DEMO_SPEECHES = DEMO / "speeches.jsonl"
 DEMO_CHATS = DEMO / "chats.jsonl"

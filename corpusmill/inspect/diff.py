@@ -136,6 +136,7 @@ class _RevisionDiff:
         by_reader = {
             "snapshot": self._source_changes,
             "held_out": self._held_out_changes,
+            "set_aside": self._held_out_changes,
             "tokenizer": self._vocabulary_changes,
             "bundle": self._vocabulary_changes,
         }

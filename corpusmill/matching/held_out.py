@@ -8,11 +8,11 @@ anyway. leaks.py decides what is too like them, and docs/reference/mixing.md giv
 import hashlib
 import json
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -20,14 +20,14 @@ from numpy.typing import NDArray
 
 from corpusmill.chat.chat import text_of_turns
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, Texts, as_text_array, digests, text_buffers, to_arrow
-from corpusmill.core.documents import CHAT, Tally, Turn, chat_values
-from corpusmill.core.errors import CorpusmillError, budget_missed, warn
-from corpusmill.core.files import atomic_folder, require, write_json
-from corpusmill.core.snapshots import MANIFEST as SNAPSHOT_MANIFEST
-from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot, write_snapshot
+from corpusmill.core.arrays import Ids, Texts, as_text_array, to_arrow
+from corpusmill.core.documents import CHAT, Tally, Turn
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import read_json, require
+from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
 from corpusmill.matching.leaks import HeldTexts, Likeness
 from corpusmill.settings.params import Params
+from corpusmill.settings.scored import sets_text_aside
 
 # Each likeness that drops a document, and the reason under which it is counted.
 REASONS = {
@@ -38,87 +38,6 @@ REASONS = {
 COMPARED = ["text", "turns", CHAT]  # the columns that are searched, where a table has them
 
 _LABELS = frozenset({"role", "type", "id", "tool_call_id"})  # keys in `chat` whose values are not its text
-
-FORMAT_VERSION = 1
-MANIFEST = "_held_out.json"
-_AUTO_ONE_IN, _AUTO_MOST = 20, 200  # `auto` takes a twentieth of the distinct documents, up to 200
-MAX_BYTES = 256 << 20  # of all held-out text; its index takes about 15 times as much memory to build
-
-_Identity = tuple[bytes, str, str | None]
-
-
-# Set aside.
-
-
-def write_held_out(
-    folder: Path, sources: Mapping[str, Snapshot], counts: Mapping[str, int | Literal["auto"] | None]
-) -> dict[str, Any]:
-    """Set each source's first distinct documents aside as a snapshot in `folder`, and return the metrics."""
-    metrics, room = {}, MAX_BYTES
-    with atomic_folder(folder) as unfinished:
-        for name, source in sorted(sources.items()):
-            asked, tally = counts[name], Tally()
-            count = _automatic_count(source) if asked == "auto" else asked
-            if count == 0:
-                warn(f"held_out.{name} holds nothing out, since the source has only one distinct document.")
-                continue
-            tables = _first_distinct(source, count, tally, max_bytes=room)
-            about = {"dataset": source.manifest.get("dataset"), "source": name}
-            manifest = write_snapshot(
-                unfinished / name, tables, tally=tally, about=about, setting=f"held_out.{name}"
-            )
-            metrics[name] = {**tally.as_metrics(), **{key: manifest[key] for key in ("text_bytes", "sha256")}}
-            room -= manifest["text_bytes"]
-        write_json(unfinished / MANIFEST, {"format_version": FORMAT_VERSION, "sources": list(metrics)})
-    return metrics
-
-
-def _automatic_count(source: Snapshot) -> int:
-    """Choose how many documents `auto` holds out: at least one, if that leaves one to train on."""
-    seen = set[_Identity]()
-    for piece in source.pieces:
-        seen.update(_identities(piece.read()))
-        if len(seen) >= _AUTO_ONE_IN * _AUTO_MOST:
-            return _AUTO_MOST
-    return min(max(1, len(seen) // _AUTO_ONE_IN), len(seen) - 1)
-
-
-def _first_distinct(
-    source: Snapshot, count: int | None, tally: Tally, *, max_bytes: int
-) -> Iterator[pa.Table]:
-    """Yield the first `count` documents that differ in their text or chat, or all that do."""
-    seen, text_bytes = set[_Identity](), 0
-    for piece in source.pieces:
-        table, rows = piece.read(), []
-        for row, key in enumerate(_identities(table)):
-            tally.read += 1
-            if key in seen:
-                tally.drop("exact_duplicate")
-                continue
-            seen.add(key)
-            rows.append(row)
-            if len(seen) == count:
-                break
-        text_bytes += int(np.diff(text_buffers(table["text"])[1])[rows].sum())
-        if text_bytes > max_bytes:
-            raise CorpusmillError(
-                f"params.yaml: held_out.{source.name} takes the held-out text over the limit of "
-                f"{MAX_BYTES >> 20} MB. Hold out fewer documents: a few hundred are enough for a loss."
-            )
-        yield table.take(to_arrow(np.array(rows, np.int64)))
-        if len(seen) == count:
-            return
-    if count is not None:
-        raise budget_missed(f"held_out.{source.name}", count, len(seen), "distinct documents")
-
-
-def _identities(table: pa.Table) -> Iterator[_Identity]:
-    """Return what tells each document from the others: its text's digest, its turns and its `chat` cell."""
-    chats = (text_of_turns(turns or []) for turns in table["turns"].to_pylist())
-    return zip(digests(*text_buffers(table["text"])), chats, chat_values(table), strict=True)
-
-
-# Keep out.
 
 
 def load_held_out(params: Params) -> "HeldOut":
@@ -135,9 +54,11 @@ def load_held_out(params: Params) -> "HeldOut":
 def load_scored(params: Params) -> "HeldOut":
     """Open all that a model is scored on: `held_out`, the test split and every set's validation text."""
     set_aside: dict[str, dict[str, Snapshot]] = {}
-    for manifest in sorted(layout.SET_ASIDE.glob(f"*/*/{SNAPSHOT_MANIFEST}")):
-        folder = manifest.parent
-        set_aside.setdefault(folder.parent.name, {})[folder.name] = open_snapshot(folder)
+    # A project of an earlier release has no record, and has set nothing aside.
+    if sets_text_aside(params) and layout.SET_ASIDE_RECORD.exists():
+        for name in read_json(layout.SET_ASIDE / layout.SET_ASIDE_LIST)["snapshots"]:
+            set_name, _, source = name.partition("/")
+            set_aside.setdefault(set_name, {})[source] = open_snapshot(layout.SET_ASIDE / name)
     return HeldOut(load_held_out(params).snapshots, set_aside)
 
 

@@ -198,7 +198,7 @@ def _count(output: Output, metrics: Mapping[str, Any]) -> str:
     match output.reader:
         case "snapshot":
             parts, key, unit = [metrics], "kept", "documents"
-        case "held_out":
+        case "held_out" | "set_aside":
             parts, key, unit = list(metrics.get("sources", {}).values()), "kept", "documents"
         case "tokenizer" | "bundle":
             parts, key, unit = [metrics], "vocab_size", "entries"

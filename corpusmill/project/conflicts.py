@@ -21,6 +21,7 @@ from ruamel.yaml.error import YAMLError
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.hub import cache
+from corpusmill.matching.choices import choices_bytes, joined_choices, parse_choices
 from corpusmill.project import revisions
 from corpusmill.project.dvc_yaml import dvc_index, synced
 from corpusmill.project.editing import comments_in, save
@@ -36,7 +37,15 @@ _CONFLICT = re.compile(
 _BASE, _OURS, _THEIRS = 1, 2, 3  # git's numbers for the versions of an unmerged file
 # With this as its command, an entry makes DVC look for a run that really happened, or else run the stage.
 _NO_COMMAND = "unmerged"
-_VERSIONED = (layout.PARAMS, layout.PIPELINE, layout.LOCK, revisions.RECORD, cache.FILE, layout.STAGES)
+_VERSIONED = (
+    layout.PARAMS,
+    layout.PIPELINE,
+    layout.LOCK,
+    revisions.RECORD,
+    cache.FILE,
+    *layout.RECORDS,
+    layout.STAGES,
+)
 # A file or folder that git keeps while it replays commits, and the command that goes on from there.
 _REPLAYS = {
     "rebase-merge": "git rebase --continue",
@@ -61,6 +70,8 @@ def mend_conflicts() -> list[Path]:
         mended[layout.PIPELINE] = _merged_pipeline(params)
     for path in filter(_has_conflict, (revisions.RECORD, cache.FILE)):
         mended[path] = _merged_record(path)
+    for path in filter(_has_conflict, layout.RECORDS):
+        mended[path] = _merged_choices(path)
     if _has_conflict(layout.LOCK):
         mended[layout.LOCK] = lock_bytes(_merged_lock(params))
     if metrics := sorted(filter(_has_conflict, layout.METRICS.rglob("*"))):
@@ -195,6 +206,14 @@ def _merged_record(path: Path) -> bytes:
     content = BytesIO()
     YAML().dump(joined, content)
     return content.getvalue()
+
+
+def _merged_choices(path: Path) -> bytes:
+    """Join the entries of both sides of held_out.json or set_aside.json."""
+    try:
+        return choices_bytes(joined_choices(*(parse_choices(side, path) for side in _marked_sides(path))))
+    except ValueError as error:
+        raise _left_to_user(path, str(error)) from None
 
 
 def _union(ours: Any, theirs: Any, key: str = "its content") -> Any:

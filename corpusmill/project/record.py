@@ -87,10 +87,13 @@ class LockChecks:
             for run in runs
             for change in run.changes(self._params)
         ]
-        entry, held_out = output.entry, bool(self._params.held_out)
-        trains = any(stage.trains for stage in output.entry.settings.STAGES)
-        if trains and held_out != any(layout.HELD_OUT in run.deps for run in runs):
-            changes.append(f"held_out was {'added' if held_out else 'removed'} after the build")
+        entry = output.entry
+        due = {folder for stage in entry.settings.STAGES for folder in self._params.scored_for(stage)}
+        if not layout.SET_ASIDE_RECORD.exists():  # as in a project of an earlier release
+            due.discard(layout.SET_ASIDE)
+        read = {layout.HELD_OUT, layout.SET_ASIDE}.intersection(path for run in runs for path in run.deps)
+        for folder in sorted(due ^ read):
+            changes.append(f"{folder.name} was {'added' if folder in due else 'removed'} after the build")
         words = {word for run in runs for word in run.command.split()}
         changes += [
             f"another section now needs it built with --{w}" for w in entry.remarks() if f"--{w}" not in words

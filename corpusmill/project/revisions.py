@@ -47,7 +47,7 @@ _BPE = ("tokenizers", "gigatoken")
 _ALWAYS_USED = {
     **dict.fromkeys(["ingest", "curate", "custom", "score", "selected", "mix", "held_out"], ("pyarrow",)),
     **dict.fromkeys(["holdout", "corpus", "communication", "quality"], ("pyarrow",)),
-    **dict.fromkeys(["sft", "chat_sets", "shards"], ("pyarrow",)),
+    **dict.fromkeys(["set_aside", "sft", "chat_sets", "shards"], ("pyarrow",)),
     **dict.fromkeys(["tokenizer", "vocab_bundle"], _BPE),
     "fetch": ("pyarrow", "datasets"),
     "probe": ("torch",),

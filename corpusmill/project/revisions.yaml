@@ -9,6 +9,7 @@ score: 2
 selected: 2
 mix: 2
 held_out: 2
+set_aside: 1
 pretrained: 2
 tokenizer: 4
 vocab_bundle: 4

@@ -125,12 +125,12 @@ def _needs(stage: Stage, entry: Entry) -> _Needs:
     deps = sorted(dict.fromkeys(map(_dep, inputs)), key=lambda dep: "" if "${" in dep else dep)
     # DVC can't watch a section less some keys, so a stage that ignores some watches each of the others.
     followed = sorted(settings.model_fields_set - set(stage.ignores)) if stage.ignores else []
-    keys = [f"{entry.key}.{key}" for key in followed] or [settings.watched_key(entry.name)]
+    keys = [f"{entry.key}.{key}" for key in followed] or entry.watched_keys()
     # DVC misses a dep or a key that leaves a stanza, so the command names those that come and go.
     linked = [each.key for each in inputs if each.role == "artifact" and not each.is_written]
-    if stage.trains and entry.params.held_out:
-        deps.append(layout.HELD_OUT.as_posix())
-        linked.append("held_out")
+    for folder in entry.params.scored_for(stage):
+        deps.append(folder.as_posix())
+        linked.append(folder.name)
     words = _options([*entry.remarks(), *followed, *linked])
     # DVC also misses a change in the order of a mapping. It can spell one out, but not in a listed group.
     if stage.ordered and entry.name:
@@ -147,9 +147,8 @@ def _needs_of_a_first_entry(stage: Stage, section: str, kind: type[Kind], params
         key: role for key, role in stage.reads.items() if key in fields and fields[key].annotation is str
     }
     deps = [_dep(Input(f"item.{key}", "", role, is_written=True)) for key, role in single.items()]
-    linked = ["held_out"] if stage.trains and params.held_out else []
-    if linked:
-        deps.append(layout.HELD_OUT.as_posix())
+    deps += [folder.as_posix() for folder in params.scored_for(stage)]
+    linked = [folder.name for folder in params.scored_for(stage)]
     return {
         "deps": _after_check(deps, bool(linked)),
         "keys": [f"{section}.${{key}}"],

@@ -14,6 +14,7 @@ from typing import Any
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import write_bytes
+from corpusmill.matching.choices import write_choices
 from corpusmill.project import revisions
 from corpusmill.project.dvc_yaml import (
     RETIRED_SCRIPTS,
@@ -81,9 +82,18 @@ def sync(params: Params) -> list[str]:
         _write_scripts(wanted["stages"], text)
     if not layout.GITIGNORE.exists():
         write_bytes(layout.GITIGNORE, _IGNORED)
+    start_records(params)
     if edited != text or not layout.PIPELINE.exists():
         save(layout.PIPELINE, edited.encode())
     return stale_stages(text, wanted["stages"])
+
+
+def start_records(params: Params) -> None:
+    """Write an empty record for each stage that lacks its own, since DVC refuses a dep that is missing."""
+    deps = {Path(dep) for entry in params.entries() for stage in entry.settings.STAGES for dep in stage.deps}
+    for record in deps.intersection(layout.RECORDS):
+        if not record.exists():
+            write_choices(record, {})
 
 
 def refuse_unsynced(params: Params) -> None:

@@ -188,7 +188,7 @@ class SFTSettings(Kind):
     STAGES = (
         Stage(
             name="sft",
-            reads={"sources": "source", "tokenizer": "tokenizer"},
+            reads={"sources": "source", "tokenizer": "tokenizer", "validation": "source"},
             outs=("data/sft",),
             trains=True,
             ordered="sources",
@@ -217,12 +217,15 @@ class SFTSettings(Kind):
     row's `chat_template_kwargs` override them."""
     default_system: Annotated[str, Field(min_length=1)] | None = None
     """The system prompt of each chat that has none."""
-    split_by: Literal["chat", "prompt"] = "chat"
-    """`prompt` keeps chats in one split if their turns are equal up to the first answer."""
+    split_by: Literal["chat", "prompt"] = "prompt"
+    """`prompt` keeps chats in one split if their turns are equal up to the first answer. `chat` does so only
+    if they are equal throughout."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
-    """The share of each source that goes to the validation split."""
+    """The share of each source's prompts that goes to the validation split."""
+    validation: Name | None = None
+    """A source of your own validation chats. All of it is used, in place of `validation_fraction`."""
     seed: Seed = 42
-    """Decides the split, the samples and the order."""
+    """Decides the samples and the order."""
 
     @field_validator("sources")
     @classmethod
@@ -277,7 +280,7 @@ class ShardSettings(Kind):
     STAGES = (
         Stage(
             name="shards",
-            reads={"source": "source", "tokenizer": "tokenizer"},
+            reads={"source": "source", "tokenizer": "tokenizer", "validation": "source"},
             outs=("data/shards/{name}", "data/origins/shards/{name}.parquet"),
             trains=True,
         ),
@@ -296,8 +299,10 @@ class ShardSettings(Kind):
     format: Literal["nanogpt", "llmc", "megatron", "nanochat"] = "nanogpt"
     """The [layout](artifacts.md#shards) of the files."""
     validation_tokens: Amount = 0
-    """The budget of the validation part, which takes the source's first documents. With 0, that part is the
-    `held_out` text, if there is any."""
+    """The budget of the validation part, which is [set aside](mixing.md#how-scored-text-is-chosen) from the
+    source. With 0, that part is the source's own `held_out` text, if it has any."""
+    validation: Name | None = None
+    """A source of your own validation text. It is used up to `validation_tokens`, or with 0 in full."""
     train_tokens: Count | None = None
     """The budget of the train part."""
     shard_tokens: Annotated[Count, Field(lt=2**31)] = 10**8

@@ -94,7 +94,16 @@ Location = Annotated[str, AfterValidator(_location)]
 Role = Literal["source", "tokenizer", "file", "split", "stream", "artifact"]
 # A reader is what opens an output. `metrics` is for a stage that writes nothing else.
 Reader = Literal[
-    "snapshot", "tokenizer", "bundle", "windows", "stream", "sft", "shards", "held_out", "metrics"
+    "snapshot",
+    "tokenizer",
+    "bundle",
+    "windows",
+    "stream",
+    "sft",
+    "shards",
+    "held_out",
+    "set_aside",
+    "metrics",
 ]
 
 
@@ -109,7 +118,8 @@ class Stage:
     plots: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # DVC's options, by path
     ignores: tuple[str, ...] = ()  # the settings that must not rerun it
     also_uses: tuple[str, ...] = ()  # the other sections that must rerun it
-    trains: bool = False  # whether its output is trained on, so that it must leave `held_out` out
+    trains: bool = False  # whether its output is trained on, so that it must leave scored text out
+    only_held_out: bool = False  # whether it avoids `held_out` alone, and not what `set_aside` writes
     ordered: str | None = None  # the setting whose order of keys decides the bytes
 
 

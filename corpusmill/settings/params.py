@@ -43,6 +43,14 @@ from corpusmill.settings.base import (
 )
 from corpusmill.settings.evaluation import BYTES, CompareSettings, ProbeSettings
 from corpusmill.settings.inputs import HubSource, LocalSource, ReadSettings
+from corpusmill.settings.scored import (
+    SetAsideSettings,
+    set_aside_inputs,
+    set_aside_keys,
+    set_aside_remark,
+    sets_text_aside,
+    validation_problems,
+)
 from corpusmill.settings.sources import (
     CuratedSource,
     CustomSource,
@@ -82,9 +90,10 @@ class Params(Section):
     sources: Sources = Sources.model_construct()
     """Lists of documents. A setting that asks for a source takes the name of one of any kind."""
     held_out: dict[Name, HeldOutCount] = {}
-    """For each source named, how many of its first distinct documents to keep out of all training data. A
-    source with fewer is an error. `null` takes all, as for a benchmark. `auto` takes a twentieth, from 1 to
-    200, and nothing from a source of one document. See [held-out text](mixing.md#held-out-text)."""
+    """For each source named, how many distinct documents to keep out of all training data. They are sampled
+    once, and recorded in `held_out.json`. A source with fewer is an error. `auto` takes up to a twentieth of
+    the text, and up to 200 documents. `null` takes all, as a benchmark.
+    See [held-out text](mixing.md#held-out-text)."""
     pretrained: dict[Name, PretrainedSettings] = {}
     """A published tokenizer, saved to `data/pretrained/NAME`. If one is named `gpt2`, the metrics of
     `tokenizer` compare with it."""
@@ -129,7 +138,9 @@ class Params(Section):
         for section, kind in kinds().items():
             prefix, _, name = section.rpartition(".")
             parent = self.sources if prefix else self
-            value = getattr(parent, name)
+            value = getattr(parent, name, None)
+            if section == "set_aside" and sets_text_aside(self):  # It has no section of its own.
+                value = kind().at(section)
             if section == "held_out":  # Its mapping holds counts, and not entries.
                 value = kind().at(section) if value else None
             if isinstance(value, Kind):
@@ -149,6 +160,13 @@ class Params(Section):
     def outputs(self) -> list["Output"]:
         """Return everything that the settings ask for, whether or not it is on disk."""
         return [output for entry in self.entries() if (output := entry.output())]
+
+    def scored_for(self, stage: Stage) -> list[Path]:
+        """Return the folders of scored text that a stage avoids, and so depends on."""
+        folders = [layout.HELD_OUT] if self.held_out and (stage.trains or stage.only_held_out) else []
+        if stage.trains and not stage.only_held_out and sets_text_aside(self):
+            folders.append(layout.SET_ASIDE)
+        return folders
 
     def source(self, name: str) -> "Entry | None":
         """Return the entry of the source with this name, of whatever kind."""
@@ -219,7 +237,15 @@ class Entry:
             # DVC does not notice a dep that goes away, as the project's last tokenizer may.
             case CompareSettings(tokenizer=None) if self.params.tokenizer_of(self.settings) == BYTES:
                 return [BYTES]
+            case SetAsideSettings():
+                return [set_aside_remark(self.params)]
         return self.settings.remarks()
+
+    def watched_keys(self) -> list[str]:
+        """Return the keys of params.yaml whose change must rerun the entry's stages."""
+        if isinstance(self.settings, SetAsideSettings):
+            return set_aside_keys(self.params)
+        return [self.settings.watched_key(self.name)]
 
     def output(self) -> "Output | None":
         """Return what the entry builds, if it builds anything."""
@@ -280,6 +306,9 @@ def kinds() -> dict[str, type[Kind]]:
     """Return the kind of every section that params.yaml may have, by its dotted key."""
     fields = {f"sources.{name}": each for name, each in Sources.model_fields.items()} | Params.model_fields
     models = {key: model_in(each.annotation) for key, each in fields.items()} | {"held_out": HeldOutSettings}
+    keys = list(models)
+    keys.insert(keys.index("held_out") + 1, "set_aside")
+    models = {key: models.get(key, SetAsideSettings) for key in keys}
     return {key: model for key, model in models.items() if model and issubclass(model, Kind)}
 
 
@@ -306,6 +335,8 @@ def _linked_inputs(entry: Entry) -> Iterator[Input]:
     match settings:
         case HeldOutSettings():
             yield from (Input(f"held_out.{name}", name, "source") for name in sorted(params.held_out))
+        case SetAsideSettings():
+            yield from set_aside_inputs(params)
         case TokenizerSettings() if "gpt2" in params.pretrained:  # The metrics compare with it.
             yield Input("pretrained.gpt2", layout.pretrained_path("gpt2").as_posix(), "artifact")
         case HoldoutSettings() if entry.name == "train":
@@ -347,6 +378,8 @@ def _linked_problems(entry: Entry) -> Iterator[str]:
         yield from settings.tokenizer_problems(trained)
     if isinstance(settings, HoldoutSettings | CorpusSettings) and not params.windows:
         yield f"{key} has no text to cut its rows from. Add `windows: {{source: NAME}}`."
+    if isinstance(settings, SFTSettings | ShardSettings):
+        yield from validation_problems(params, settings)
     match settings:
         case CuratedSource():
             for reference in sorted(set(settings.decontaminate) & params.made_from(settings.source)):
@@ -367,7 +400,7 @@ def _linked_problems(entry: Entry) -> Iterator[str]:
                     f"quality.tokenizer is {settings.tokenizer}, but communication.tokenizer made its base. "
                     f"Set it to {params.communication.tokenizer}."
                 )
-        case ShardSettings(format="nanochat", validation_tokens=0) if not params.held_out:
+        case ShardSettings(format="nanochat", validation_tokens=0, validation=None) if not params.held_out:
             yield (
                 f"{key}.format is nanochat, which validates on the last file. "
                 f"Set {key}.validation_tokens, or add a `held_out` section."
@@ -393,8 +426,8 @@ def _cycles(params: Params) -> Iterator[str]:
     # For each output, this has every output that it reads, and the setting that says so.
     needs: dict[str, dict[str, str]] = {}
     for output in outputs:
-        trains = any(stage.trains for stage in output.entry.settings.STAGES)
-        needs[output.name] = {"held_out": output.entry.key} if params.held_out and trains else {}
+        scored = (path for stage in output.entry.settings.STAGES for path in params.scored_for(stage))
+        needs[output.name] = {makers[path]: output.entry.key for path in scored}
         for each in output.entry.inputs():
             made = (makers[path] for path in (each.path, *each.path.parents) if path in makers)
             needs[output.name] |= dict.fromkeys(made, each.key)
@@ -403,4 +436,14 @@ def _cycles(params: Params) -> Iterator[str]:
     except CycleError as error:
         cycle = error.args[1][::-1]
         names = " -> ".join(name.rpartition("/")[2] for name in cycle)
+        if (
+            "set_aside" in cycle
+            and needs["set_aside"][cycle[cycle.index("set_aside") + 1]] == "windows.tokenizer"
+        ):
+            yield (
+                "corpus.test_split is your own file, whose text must be known before any selection or mix is "
+                f"made, but windows.tokenizer, which decodes it, is trained on one ({names}). Copy the "
+                "tokenizer that made the file out of data/, and set windows.tokenizer to the copy."
+            )
+            return
         yield f"{needs[cycle[0]][cycle[1]]} leads back to itself ({names}). Name another source or path."

@@ -313,7 +313,9 @@ class MixedSource(Kind):
 class HeldOutSettings(Kind):
     """The stage of `held_out`. That section is a plain mapping, so this kind has no settings of its own."""
 
-    STAGES = (Stage(name="held_out", outs=(layout.HELD_OUT.as_posix(),)),)
+    STAGES = (
+        Stage(name="held_out", deps=(layout.HELD_OUT_RECORD.as_posix(),), outs=(layout.HELD_OUT.as_posix(),)),
+    )
     PRODUCT = Product(name="held_out", reader="held_out", reported="files")
 
 

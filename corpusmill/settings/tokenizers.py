@@ -63,7 +63,15 @@ class PretrainedSettings(Kind):
 class TokenizerSettings(Kind):
     """The byte-level BPE that a project trains."""
 
-    STAGES = (Stage(name="tokenizer", reads={"source": "source"}, outs=("data/tokenizer",), trains=True),)
+    STAGES = (
+        Stage(
+            name="tokenizer",
+            reads={"source": "source"},
+            outs=("data/tokenizer",),
+            trains=True,
+            only_held_out=True,
+        ),
+    )
     PRODUCT = Product(
         name="tokenizer",
         reader="tokenizer",
@@ -140,7 +148,13 @@ class VocabBundleSettings(Kind):
     """The ASCII vocabulary with priors."""
 
     STAGES = (
-        Stage(name="vocab_bundle", reads={"source": "source"}, outs=("data/vocab_bundle",), trains=True),
+        Stage(
+            name="vocab_bundle",
+            reads={"source": "source"},
+            outs=("data/vocab_bundle",),
+            trains=True,
+            only_held_out=True,
+        ),
     )
     PRODUCT = Product(
         name="vocab_bundle", reader="bundle", description="An ASCII vocabulary with token and pair priors"

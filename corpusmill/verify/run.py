@@ -32,6 +32,7 @@ Status = Literal["passed", "failed", "skipped"]
 BY_READER: dict[str, dict[str, Check]] = {
     "snapshot": sources.SNAPSHOT,
     "held_out": sources.HELD_OUT,
+    "set_aside": {},
     "tokenizer": tokenizers.PRETRAINED,
     "bundle": tokenizers.BUNDLE,
     "windows": corpora.ROWS,

@@ -9,7 +9,7 @@ from corpusmill.chat.chat import text_of_turns
 from corpusmill.core.documents import Tally, documents, with_chat
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import write_snapshot
-from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, is_dropped, open_held_out, write_held_out
+from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, is_dropped, open_held_out
 from corpusmill.matching.leaks import HeldTexts, Likeness
 from tests.helpers import make_snapshot
 
@@ -97,10 +97,10 @@ def texts_of(snapshot):
     ]
 
 
-def test_a_view_lacks_the_first_distinct_documents_and_counts_them(tmp_path, prose, small_pieces):
+def test_a_view_lacks_the_held_out_documents_and_counts_them(tmp_path, prose, small_pieces):
     source = make_snapshot(tmp_path / "web", [prose[0], *prose[:60], prose[3].upper(), prose[60]])
-    metrics = write_held_out(tmp_path / "held", {"web": source}, {"web": 30})["web"]
-    assert (metrics["read"], metrics["kept"]) == (31, 30)
+    (tmp_path / "held").mkdir()
+    make_snapshot(tmp_path / "held/web", prose[:30])
     held_out, tally = open_held_out(tmp_path / "held", ["web"]), Tally()
     assert texts_of(held_out.snapshots["web"]) == prose[:30]
     view = held_out.keep_out(source, tally)
@@ -112,9 +112,3 @@ def test_a_view_lacks_the_first_distinct_documents_and_counts_them(tmp_path, pro
     assert NOTHING_HELD_OUT.keep_out(source) == source
     with pytest.raises(CorpusmillError, match="leaves nothing of web"):
         held_out.keep_out(held_out.snapshots["web"])
-
-
-def test_too_much_held_out_text_is_refused(tmp_path, prose, monkeypatch):
-    monkeypatch.setattr("corpusmill.matching.held_out.MAX_BYTES", 5000)
-    with pytest.raises(CorpusmillError, match=r"held_out\.web takes the held-out text over the limit"):
-        write_held_out(tmp_path / "held", {"web": make_snapshot(tmp_path / "web", prose[:9])}, {"web": None})

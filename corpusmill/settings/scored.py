@@ -1,0 +1,242 @@
+"""Work out which text each scored set asks of which source, and which settings decide that.
+
+Scored text comes from upstream sources alone: those that no selection or mix lies before. Selections and
+mixes leave scored text out, so they have to run after it is chosen.
+"""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from corpusmill.core import layout
+from corpusmill.settings.artifacts import SFTSettings, ShardSettings
+from corpusmill.settings.base import Input, Kind, Product, Stage
+from corpusmill.settings.sources import CuratedSource, CustomSource, SelectedSource
+
+if TYPE_CHECKING:
+    from corpusmill.settings.params import Params
+
+OWN_TEST = "own_test"  # the set that holds the rows of the user's own `corpus.test_split`
+
+_FILTER_SURPLUS = 1.5  # for each step that follows the choice and may reject documents
+_LIKELY_KEEP = 0.25  # of a selection that has only a `min_score`
+_VALIDATION = ("validation", "validation_tokens", "validation_fraction", "split_by")
+
+
+class SetAsideSettings(Kind):
+    """The stage `set_aside`. It has no section, and serves those that have a test or validation split."""
+
+    STAGES = (
+        Stage(
+            name="set_aside",
+            deps=(layout.SET_ASIDE_RECORD.as_posix(),),
+            outs=(layout.SET_ASIDE.as_posix(),),
+            only_held_out=True,
+        ),
+    )
+    PRODUCT = Product(name="set_aside", reader="set_aside")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """What one set asks of one upstream source."""
+
+    set_name: str  # held_out, test, shards.NAME, sft or chat_sets.NAME
+    source: str
+    root: str  # the local or Hub source that it is made from
+    place: str  # that source's path or dataset
+    setting: str  # the dotted key that asks
+    role: Literal["benchmark", "held_out", "test", "validation"]
+    # `prompts` and `chats` are asked for as a fraction. `all` and `auto` have no amount.
+    unit: Literal["all", "auto", "documents", "rows", "tokens", "prompts", "chats"]
+    amount: float = 1
+    row_tokens: int = 0  # that a document needs to give a row
+    surplus: float = 1  # the factor in `amount` for what later steps reject
+    is_direct: bool = True  # whether the set reads this very source
+
+
+def held_out_requests(params: "Params") -> list[Request]:
+    """List what `held_out` asks for. Benchmarks come first, since no sample may take their text."""
+    return [
+        Request(
+            set_name="held_out",
+            source=name,
+            root=(root := _root(params, name)),
+            place=_place(params, root),
+            setting=f"held_out.{name}",
+            role="benchmark" if count is None else "held_out",
+            unit="all" if count is None else "auto" if count == "auto" else "documents",
+            amount=count if isinstance(count, int) else 1,
+        )
+        for name, count in sorted(params.held_out.items(), key=lambda pair: (pair[1] is not None, pair[0]))
+    ]
+
+
+def set_aside_requests(params: "Params") -> list[Request]:
+    """List what the test split, the shards and the chat sets ask for."""
+    return [request for name, settings in _sets(params).items() for request in _asked(params, name, settings)]
+
+
+def has_own_test_split(params: "Params") -> bool:
+    """Tell whether the corpus avoids a file of the user's, whose rows are then scored text too."""
+    return bool(params.corpus and params.corpus.test_split != layout.TEST_SPLIT.as_posix())
+
+
+def sets_text_aside(params: "Params") -> bool:
+    """Tell whether the project has the stage `set_aside`."""
+    return bool(_sets(params)) or has_own_test_split(params)
+
+
+def set_aside_inputs(params: "Params") -> Iterator[Input]:
+    """Yield what the stage `set_aside` reads."""
+    named = [each for settings in _sets(params).values() for each in _sources_of(params, settings)]
+    if downstream := _downstream(params):
+        # A look-up could lead to a mix, and so to a cycle. With all that feeds one spelled out, an experiment
+        # may point a set at any of these sources without a sync.
+        names = {
+            name for each in (*downstream, *(each.value for each in named)) for name in params.made_from(each)
+        }
+        known = {each.value: each.key for each in named}
+        upstream = sorted(names.intersection(params.sources.names()).difference(downstream))
+        named = [Input(known.get(name, "set_aside"), name, "source") for name in upstream] if named else []
+    yield from named
+    if params.corpus and params.windows and has_own_test_split(params):
+        yield from params.corpus.named_by("test_split", "split")
+        yield from params.windows.named_by("tokenizer", "tokenizer")
+
+
+def set_aside_keys(params: "Params") -> list[str]:
+    """List the keys of params.yaml that decide what is set aside. DVC can watch only those written out."""
+    watched: list[tuple[Kind, tuple[str, ...]]] = []
+    if params.windows and (params.holdout or has_own_test_split(params)):
+        watched.append((params.windows, ("source", "seq_len")))
+    watched += [(each, ("test_rows", "source", *_VALIDATION)) for each in _sets(params).values()]
+    for name in _downstream(params) if _sets(params) else ():
+        if entry := params.source(name):
+            watched.append((entry.settings, ("source", "sources", "anneal", "keep")))
+    return [
+        f"{each.key}.{name}" for each, names in watched for name in names if name in each.model_fields_set
+    ]
+
+
+def set_aside_remark(params: "Params") -> str:
+    """Return a hash of the stage's sets, keys and deps, since DVC misses one that leaves a stanza."""
+    spelled = sorted(each.value for each in set_aside_inputs(params) if not each.is_written)
+    chats = [sorted(each.sources) for each in _sets(params).values() if isinstance(each, SFTSettings)]
+    words = [list(_sets(params)), set_aside_keys(params), spelled, chats, has_own_test_split(params)]
+    return f"sets-{zlib.crc32(repr(words).encode()):08x}"
+
+
+def validation_problems(params: "Params", settings: SFTSettings | ShardSettings) -> Iterator[str]:
+    """Yield what keeps the source that `validation` names from being a set's validation text."""
+    name, key = settings.validation, f"{settings.key}.validation"
+    if name is None:
+        return
+    trained = [settings.source] if isinstance(settings, ShardSettings) else settings.sources
+    if name in _downstream(params):
+        yield f"{key} names {name!r}, which comes from a selection or a mix. Name a source from before those."
+    elif any(params.held_out.get(each, 0) is None for each in params.made_from(name)):
+        yield f"{key} names {name!r}, which `held_out` makes a benchmark. Remove it from one of the two."
+    elif any(name in params.made_from(each) for each in trained):
+        yield f"{key} names {name!r}, which the set trains on. Name a source with other text."
+
+
+def _sets(params: "Params") -> dict[str, Kind]:
+    """Return the settings of each set that has scored text, or could get it from an experiment's `-S`."""
+    sets: dict[str, Kind] = {"test": params.holdout} if params.holdout and params.windows else {}
+    sets |= {"sft": params.sft} if params.sft else {}
+    sets |= {f"chat_sets.{name}": each for name, each in sorted(params.chat_sets.items())}
+    shards = sorted(params.shards.items())
+    return sets | {f"shards.{name}": each for name, each in shards if each.model_fields_set & {*_VALIDATION}}
+
+
+def _sources_of(params: "Params", settings: Kind) -> Iterator[Input]:
+    if isinstance(settings, SFTSettings | ShardSettings):
+        yield from settings.named_by("source" if isinstance(settings, ShardSettings) else "sources", "source")
+        yield from settings.named_by("validation", "source")
+    elif params.windows:
+        yield from params.windows.named_by("source", "source")
+
+
+def _asked(params: "Params", set_name: str, settings: Kind) -> Iterator[Request]:
+    """Yield one set's request to each upstream source that it draws on."""
+    unit: Literal["all", "rows", "tokens", "prompts", "chats"]
+    amount: float
+    row_tokens = 0
+    if isinstance(settings, SFTSettings | ShardSettings) and settings.validation:
+        sources, setting, unit, amount = [settings.validation], "validation", "all", 1
+    elif isinstance(settings, SFTSettings):
+        sources, setting, amount = (
+            sorted(settings.sources),
+            "validation_fraction",
+            settings.validation_fraction,
+        )
+        unit = "prompts" if settings.split_by == "prompt" else "chats"
+    elif isinstance(settings, ShardSettings):
+        sources, setting, unit = [settings.source], "validation_tokens", "tokens"
+        amount = settings.validation_tokens
+    else:
+        assert params.windows and params.holdout
+        sources, setting, unit = [params.windows.source], "test_rows", "rows"
+        amount, row_tokens = params.holdout.test_rows, params.windows.seq_len - 1
+    shares, surpluses = defaultdict[str, float](float), defaultdict[str, float](float)
+    for name, share, surplus in (each for source in sources for each in _upstream(params, source)):
+        shares[name] += share
+        surpluses[name] = max(surpluses[name], surplus)
+    for name in sorted(shares) if amount else ():
+        # A later step rejects the same fraction of every part of a source, so a fraction needs no surplus.
+        is_count = unit in ("rows", "tokens")
+        yield Request(
+            set_name=set_name,
+            source=name,
+            root=(root := _root(params, name)),
+            place=_place(params, root),
+            setting=f"{settings.key}.{setting}",
+            role="test" if unit == "rows" else "validation",
+            unit=unit,
+            amount=math.ceil(round(amount * shares[name] * surpluses[name], 6)) if is_count else amount,
+            row_tokens=row_tokens,
+            surplus=surpluses[name],
+            is_direct=name in sources,
+        )
+
+
+def _upstream(params: "Params", name: str) -> Iterator[tuple[str, float, float]]:
+    """Yield the last upstream sources of a lineage, each with its share and the surplus that it needs."""
+    entry = params.source(name)
+    if entry is None or name not in _downstream(params):
+        yield name, 1, 1
+    elif isinstance(step := entry.settings, CuratedSource | CustomSource | SelectedSource):
+        keep = (step.keep or _LIKELY_KEEP) if isinstance(step, SelectedSource) else 1
+        for source, share, surplus in _upstream(params, step.source):
+            yield source, share, surplus * _FILTER_SURPLUS / keep
+    else:
+        mix = params.sources.mixed[name]
+        phases = [(1 - mix.anneal.share if mix.anneal else 1, mix.sources)]
+        phases += [(mix.anneal.share, mix.anneal.sources)] if mix.anneal else []
+        for length, weights in phases:
+            for parent in sorted(parent for parent in weights if weights[parent]):
+                part = length * weights[parent] / math.fsum(weights.values())
+                yield from (
+                    (each, share * part, surplus) for each, share, surplus in _upstream(params, parent)
+                )
+
+
+def _downstream(params: "Params") -> list[str]:
+    """List the selections and mixes, and the sources that are made from them."""
+    steps = {*params.sources.selected, *params.sources.mixed}
+    return sorted(name for name in params.sources.names() if steps and params.made_from(name) & steps)
+
+
+def _root(params: "Params", name: str) -> str:
+    """Return the local or Hub source of an upstream source. There is one, as only a mix has more parents."""
+    return min(params.made_from(name) & {*params.sources.local, *params.sources.hub})
+
+
+def _place(params: "Params", root: str) -> str:
+    if root in params.sources.local:
+        return params.sources.local[root].path
+    return params.sources.hub[root].dataset
