@@ -83,7 +83,7 @@ corpus:
 communication:
   sources: {smoltalk: 1}            # name: times repeated
   tokenizer: data/pretrained/gpt2
-  min_chars: 40
+  min_chars: 0
   max_chars: null                   # cuts each document
 
 quality:
@@ -96,9 +96,9 @@ quality:
 sft:
   sources: {smoltalk: 1.0}          # name: weight
   tokenizer: data/tokenizer
-  template: chatml                  # or tags, tokenizer
+  template: auto                    # the tokenizer's own; or chatml, tags
   block_size: 2048
-  too_long: truncate                # or drop
+  too_long: drop_turns              # or drop
   validation_fraction: 0.02
   seed: 42
 

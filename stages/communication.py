@@ -10,8 +10,8 @@ def main() -> None:
     documents = read_documents(settings.sources, held_out)
     tokenizer = load_tokenizer(settings.tokenizer, sample=documents.sample())
 
-    documents = documents.drop_short(settings.min_chars).cut(settings.max_chars).drop_repeats()
-    encoded = documents.encode_with_eos(tokenizer)
+    documents = documents.drop_short(settings.min_chars).name_roles(settings.template)
+    encoded = documents.cut(settings.max_chars).drop_repeats().encode_with_eos(tokenizer, settings.key)
     stream = repeat_sources(encoded, settings.sources)
 
     metrics = save_stream(stream, layout.COMMUNICATION, tokenizer, settings)

@@ -10,7 +10,8 @@ def main(name: str) -> None:
     sources = {source: open_source(source) for source in overall_shares(settings)}
     scored = load_scored(params)
     aside = [scored_part(source, params, scored) for source in sources.values()]
-    manifest = write_mix(layout.snapshot_path(name), sources, aside, settings, scored)
+    template = params.template_of_mix(name)
+    manifest = write_mix(layout.snapshot_path(name), sources, aside, settings, scored, template)
     publish_source(manifest, "mix", name)
 
 

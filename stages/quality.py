@@ -20,7 +20,8 @@ def main() -> None:
     tokenizer = load_tokenizer(settings.tokenizer, sample=documents.sample())
 
     base = read_base(settings.base, tokenizer, held_out)
-    code_and_docs = documents.add_file_headers().encode_with_eos(tokenizer)
+    documents = documents.name_roles(settings.template).add_file_headers()
+    code_and_docs = documents.encode_with_eos(tokenizer, settings.key)
     stream = base + repeat_sources(code_and_docs, settings.sources)
     if settings.shuffle == "documents":
         stream = shuffle_documents(stream, tokenizer.eos_id, settings.seed)

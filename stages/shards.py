@@ -9,12 +9,7 @@ def main(name: str) -> None:
     settings, folder = params.shards[name], layout.shards_path(name)
     source = open_source(settings.source)
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
-    chats = None
-    if settings.template:
-        from corpusmill.steps import chat_encoder  # most shard sets can do without its imports
-
-        chats = chat_encoder(settings, [source])
-    manifest = write_shards(source, tokenizer, settings, folder, load_scored(params), chats)
+    manifest = write_shards(source, tokenizer, settings, folder, load_scored(params))
     write_metrics(manifest, "shards", name)
 
 

@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 
 from corpusmill.chat.encoder import ChatEncoder, sorted_keys
 from corpusmill.chat.masks import make_examples
+from corpusmill.chat.roles import warn_of_template_losses
 from corpusmill.core.arrays import (
     Flags,
     Ids,
@@ -45,14 +46,14 @@ from corpusmill.tokens.tokenizer import warn_of_unknown
 # Most chats share their source and their file, so those are held once.
 _NAMES = pa.dictionary(pa.int32(), pa.large_string())
 _HELD_ORIGINS = ORIGINS.set(0, pa.field("source", _NAMES)).set(1, pa.field("file", _NAMES))
-# Rows that the settings leave out, and those that are part of a kept chat.
-_NO_LOSS = ("past_max_documents", "not_sampled", "joined_into_chat", "other_branch")
-_WARNINGS = {
-    "marker_like_text": "spell out a special token, such as </s>. It is kept as ordinary text",
-    "reasoning_left_out": "have reasoning that the template leaves out, so it is not trained on",
-    "text_beside_call_left_out": "have text beside a tool call that the template leaves out",
-    "tools_left_out": "have tools whose definitions the template leaves out",
-}
+# The drops that the user did not ask for, by what mends them. Filters, budgets and held-out text are no loss.
+_TOO_LONG = ("too_long", "no_target_in_block")
+_UNUSABLE = (
+    *("not_a_chat", "no_prompt", "no_answer", "no_rejected_answer", "no_label", "equal_answers"),
+    *("different_prompts", "non_text_content", "unsupported_weight", "unknown_role", "unclosed_turn"),
+    *("malformed_turn", "malformed_tool_call", "malformed_template_args", "nested_too_deep"),
+    *("unplaced_choices", "unplaced_passage", "unplaced_answer"),
+)
 _NOTABLE_SHARE = 0.1  # of the kept chats. Dropping or cutting more than this brings a warning
 # A warning comes if the chosen answer is the longer in over this share of at least so many pairs.
 _LENGTH_BIAS, _ENOUGH_PAIRS = 0.75, 50
@@ -85,7 +86,8 @@ def build_chat_set(
     sources = {name: held_out.keep_out(snapshot) for name, snapshot in sources.items()}
     about = {
         **tokenizer.as_metrics(),
-        **{name: getattr(settings, name) for name in ("template", "block_size", "kind", "loss", "split_by")},
+        "template": encoder.name,
+        **{name: getattr(settings, name) for name in ("block_size", "kind", "loss", "split_by")},
         **held_out.as_metrics(),
     }
     with atomic_folder(folder) as unfinished, tempfile.TemporaryFile(dir=unfinished) as file:
@@ -117,6 +119,7 @@ def build_chat_set(
         manifest = {
             "tokenizer": None if Path(settings.tokenizer).is_absolute() else tokenizer.path,
             **about,
+            "too_long": settings.too_long,
             "template_args": sorted_keys(settings.template_args),
             # Padding is never a target, so any id will do where the tokenizer names none.
             "pad_id": tokenizer.roles.get("pad", tokenizer.roles.get("eos", 0)),
@@ -301,14 +304,16 @@ def _report_losses(key: str, tally: Tally, truncated: int) -> None:
             "corpusmill's docs/reference/chat.md explains each reason. "
             "Mend the source, raise block_size if its chats are too long, or remove it."
         )
-    lost = sum(count for reason, count in dropped.items() if reason not in _NO_LOSS)
-    if lost > tally.kept * _NOTABLE_SHARE or any(reason.startswith("template_") for reason in dropped):
-        warn(f"{key}: kept {tally.kept} of {tally.read} rows (dropped: {reasons}).")
-    if truncated > tally.kept * _NOTABLE_SHARE:
-        warn(f"{key}: {truncated} of {tally.kept} chats were cut. Consider a larger block_size.")
-    for note, what in _WARNINGS.items():
-        if count := tally.noted[note]:
-            warn(f"{key}: {count} chats {what}.")
+    remedy = "With a tokenizer that has its markers, `template: chatml` writes all of a chat, as text."
+    warn_of_template_losses(key, tally, remedy)
+    too_long = sum(dropped[reason] for reason in _TOO_LONG)
+    if too_long + truncated > tally.kept * _NOTABLE_SHARE:
+        warn(f"{key}: {too_long} chats are too long to keep, and {truncated} were cut. Raise block_size.")
+    if sum(dropped[reason] for reason in _UNUSABLE) > tally.kept * _NOTABLE_SHARE:
+        counts = ", ".join(f"{dropped[reason]} {reason}" for reason in _UNUSABLE if dropped[reason])
+        warn(
+            f"{key}: some rows give no example ({counts}). corpusmill's docs/reference/chat.md explains why."
+        )
 
 
 def _warn_of_imbalance(train: dict[str, Any], key: str) -> None:

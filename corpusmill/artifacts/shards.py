@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -29,6 +29,8 @@ from corpusmill.artifacts.shard_formats import (
     ShardFormat,
 )
 from corpusmill.artifacts.streams import StreamPart, nothing_encoded, rows_of
+from corpusmill.chat.chat import with_role_names
+from corpusmill.chat.roles import ChatWriter, chat_writer, warn_of_template_losses
 from corpusmill.core import layout
 from corpusmill.core.arrays import digests
 from corpusmill.core.documents import Tally
@@ -50,9 +52,6 @@ from corpusmill.matching.held_out import (
 from corpusmill.settings.artifacts import ShardSettings
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
 
-if TYPE_CHECKING:  # most shard sets can do without its imports
-    from corpusmill.chat.encoder import ChatEncoder
-
 Result = TypeVar("Result")
 
 _HUGE_BYTES = 2 * PIECE_BYTES  # a piece this large is encoded alone
@@ -64,9 +63,8 @@ def write_shards(
     settings: ShardSettings,
     folder: Path,
     held_out: HeldOut,
-    chats: "ChatEncoder | None" = None,
 ) -> dict[str, Any]:
-    """Write the files and their origins, and return the manifest. `chats` gives chats their roles."""
+    """Write the files and their origins, and return the manifest."""
     format = FORMATS[settings.format]
     if format.int32_from is None and tokenizer.vocab_size > UINT16_IDS:
         raise CorpusmillError(
@@ -74,6 +72,7 @@ def write_shards(
             f"{tokenizer.path} has {tokenizer.vocab_size} entries. Use megatron, or a smaller tokenizer."
         )
     tokenizer.expect(source.manifest["text_bytes"])
+    chats = chat_writer(settings.chat_template, tokenizer, [source], settings.key)
     encoder, tally, checksums = _ShardEncoder(tokenizer, format, chats), Tally(), dict[str, str]()
     origins, about = layout.origins_path(folder), tokenizer.as_metrics()
     with (
@@ -94,7 +93,7 @@ def write_shards(
             "source": source.name,
             **about,
             "delimiter_id": tokenizer.eos_id,
-            "template": settings.template,
+            "template": chats.template if chats else None,
             **tally.as_metrics(),
             "unknown_tokens": writer.unknown_tokens.total(),
             "splits": splits,
@@ -107,6 +106,7 @@ def write_shards(
     # Only the train part counts, as held-out text from other sources could hide its unknown tokens.
     unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
     warn_of_unknown(tokenizer, unknown, tokens, f"{settings.key}.tokenizer")
+    warn_of_template_losses(settings.key, tally, "`template: plain` writes all of a chat, as text.")
     if "anneal" in source.manifest and (tally.read < len(source) or tally.dropped["past_train_tokens"]):
         warn(
             f"{settings.key}.train_tokens cuts off the end of {source.name}, "
@@ -272,7 +272,7 @@ class _ShardEncoder:
 
     tokenizer: Tokenizer
     format: ShardFormat
-    chats: "ChatEncoder | None"
+    chats: ChatWriter | None
 
     def parts(
         self, source: Snapshot, screen: Screen, tally: Tally, label: str
@@ -302,12 +302,12 @@ class _ShardEncoder:
         if self.chats is None:
             documents = self.tokenizer.encode_delimited(table["text"], dtype, before=before)
         else:
-            rows, encoded = self.chats.documents(table, drops)
+            rows, encoded = self.chats.encode(table, drops)
             table = rows_of(table, rows)
             documents = encoded.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
         origins = origins_of(source, table, documents.lengths)
         if self.format.needs_text:
-            origins = origins.append_column("text", table["text"])
+            origins = origins.append_column("text", (with_role_names(table) if self.chats else table)["text"])
         part = StreamPart(documents, origins)
         # Text in another script is only a delimiter to a vocab bundle.
         if len(rows := np.flatnonzero(documents.lengths > 1)) < len(documents):

@@ -20,6 +20,7 @@ import pyarrow.compute as pc
 from numpy.typing import ArrayLike, NDArray
 
 from corpusmill.artifacts.token_files import FileIds, read_stream, write_stream
+from corpusmill.chat.chat import with_role_names
 from corpusmill.core import layout
 from corpusmill.core.arrays import (
     Ids,
@@ -99,6 +100,10 @@ class LazyDocuments:
     def drop_short(self, min_chars: int) -> "LazyDocuments":
         return replace(self, steps=(*self.steps, partial(_drop_short, min_chars)))
 
+    def name_roles(self, template: str | None) -> "LazyDocuments":
+        """Start each turn of a chat with its role, unless `template` is None."""
+        return replace(self, steps=(*self.steps, _name_roles)) if template else self
+
     def cut(self, max_chars: int | None) -> "LazyDocuments":
         """Cut each document to `max_chars` characters, and drop it if what is left is like held-out text."""
         if max_chars is None:
@@ -113,18 +118,19 @@ class LazyDocuments:
         """Drop a document whose final text equals an earlier one's, in any of the sources."""
         return replace(self, drops_repeats=True)
 
-    def encode_with_eos(self, tokenizer: Tokenizer) -> dict[str, TokenStream]:
+    def encode_with_eos(self, tokenizer: Tokenizer, key: str) -> dict[str, TokenStream]:
         """Encode each document and end it with the end-of-text id. Return a stream for each source."""
         seen, streams = SeenDigests(), {}
         for source in self.sources:
             counts: dict[str, Any] = {}
             # An id takes four bytes, and stands for about four bytes of text.
             size = source.manifest["text_bytes"] + _ORIGIN_BYTES * len(source)
-            streams[source.name] = TokenStream(self._parts(source, tokenizer, seen, counts), size, counts)
+            parts = self._parts(source, tokenizer, seen, counts, key)
+            streams[source.name] = TokenStream(parts, size, counts)
         return streams
 
     def _parts(
-        self, source: Snapshot, tokenizer: Tokenizer, seen: "SeenDigests", counts: dict[str, Any]
+        self, source: Snapshot, tokenizer: Tokenizer, seen: "SeenDigests", counts: dict[str, Any], key: str
     ) -> Iterator[StreamPart]:
         """Yield one source's parts, and then fill `counts`. Only the driver can tell what is a repeat."""
         tally = Tally()
@@ -144,6 +150,9 @@ class LazyDocuments:
             tally.kept += len(kept)
             tally.note("cut", int(was_cut[kept].sum()))
             yield part if len(kept) == len(part.documents) else part.take(kept)
+        # The text of a source that only repeats earlier ones is in the stream.
+        if not tally.kept and not tally.dropped["duplicate"]:
+            raise _nothing_left(source.name, tally, tokenizer, key)
         counts |= tally.as_metrics()
 
 
@@ -154,7 +163,7 @@ def _encode_piece(
 
     Beside the ids, return the digests of the texts, and 1 for each text that was cut.
     """
-    table = piece.read(["text", "file", "line"])
+    table = piece.read(["text", "file", "line", "turns"])
     tally = Tally(read=len(table))
     for step in steps:
         if len(table := step(table, tally)) == 0:
@@ -170,6 +179,10 @@ def _drop_short(min_chars: int, table: pa.Table, tally: Tally) -> pa.Table:
     rows = np.flatnonzero(to_numpy(pc.utf8_length(table["text"])) >= min_chars)
     tally.drop("too_short", len(table) - len(rows))
     return rows_of(table, rows)
+
+
+def _name_roles(table: pa.Table, tally: Tally) -> pa.Table:
+    return with_role_names(table)
 
 
 def _cut(max_chars: int, screen: Screen, table: pa.Table, tally: Tally) -> pa.Table:
@@ -335,8 +348,8 @@ def save_stream(
             append_origins(part.origins)
             totals.update(part.counts(), unknown_tokens=count_unknown(tokenizer, part.documents.ids))
             yield part.documents.ids
-        if totals["tokens"] == 0:
-            raise _why_empty(stream, tokenizer, settings)
+        if totals["tokens"] == 0 and isinstance(settings, QualitySettings):
+            raise all_held_out(layout.portable(Path(settings.base)))
 
     with _grouped_origins(layout.origins_path(path), about) as append_origins:
         write_stream(path, stream.reorder_tokens(recorded(append_origins)))
@@ -344,16 +357,14 @@ def save_stream(
     return {**about, **totals, **stream.counts}
 
 
-def _why_empty(
-    stream: TokenStream, tokenizer: Tokenizer, settings: CommunicationSettings | QualitySettings
-) -> CorpusmillError:
-    if isinstance(settings, QualitySettings):
-        return all_held_out(layout.portable(Path(settings.base)))
-    if any("no_tokens" in source["dropped"] for source in stream.counts["sources"].values()):
-        return nothing_encoded(f"{settings.key}.tokenizer", tokenizer)
+def _nothing_left(source: str, tally: Tally, tokenizer: Tokenizer, key: str) -> CorpusmillError:
+    if tally.dropped["no_tokens"]:
+        return nothing_encoded(f"{key}.tokenizer", tokenizer)
+    if not tally.dropped["too_short"]:
+        return all_held_out(source)
     return CorpusmillError(
-        f"params.yaml: {settings.key}.min_chars is {settings.min_chars}, and every document is shorter. "
-        "Lower it."
+        f"params.yaml: {key}.min_chars leaves nothing of {source}, as every document is shorter. "
+        f"Lower it, or remove {source} from {key}.sources."
     )
 
 

@@ -17,7 +17,16 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import Flags, Ids, as_text_array, offsets_of, to_arrow, to_flags, to_numpy
+from corpusmill.core.arrays import (
+    Flags,
+    Ids,
+    as_text_array,
+    offsets_of,
+    to_arrow,
+    to_booleans,
+    to_flags,
+    to_numpy,
+)
 from corpusmill.core.documents import CHAT, TURNS, Turn
 
 ROLES = ("system", "user", "assistant", "tool")
@@ -174,6 +183,33 @@ def prompts_of(chats: "pa.Array | pa.ChunkedArray") -> pa.Array:
     prompts = pa.LargeListArray.from_arrays(to_arrow(offsets_of(in_prompt)[offsets]), contents)
     joined = pc.binary_join(prompts, as_text_array(["\n"])[0])
     return pc.if_else(chats.is_valid(), joined, pa.nulls(len(chats), pa.large_string()))
+
+
+def is_only_chat(documents: pa.Table) -> Flags:
+    """Tell for each document whether its text is just its turns. A row may have a text of its own beside them."""
+    chats = documents["turns"].combine_chunks()
+    joined = _joined(chats, chats.flatten().field("content"))
+    return to_flags(chats.is_valid()) & to_flags(pc.equal(joined, as_text_array(documents["text"])))
+
+
+def with_role_names(documents: pa.Table) -> pa.Table:
+    """Start each turn of a chat's text with its role, as in `User: Hi`, which needs no markers."""
+    if documents["turns"].null_count == len(documents):
+        return documents
+    chats = documents["turns"].combine_chunks()
+    turns = chats.flatten()
+    names = as_text_array(pc.utf8_capitalize(turns.field("role")).cast(pa.large_string()))
+    named = _joined(
+        chats, pc.binary_join_element_wise(names, turns.field("content"), as_text_array([": "])[0])
+    )
+    texts = pc.if_else(to_booleans(is_only_chat(documents)), named, as_text_array(documents["text"]))
+    return documents.set_column(documents.column_names.index("text"), "text", texts)
+
+
+def _joined(chats: pa.Array, texts: pa.Array) -> pa.Array:
+    """Join each chat's texts by newlines, given one for each of the flattened turns."""
+    lists = pa.LargeListArray.from_arrays(to_arrow(turn_offsets(chats)), texts)
+    return pc.binary_join(lists, as_text_array(["\n"])[0])
 
 
 # These read the loosely typed values of a row, in which a chat may arrive from JSON, CSV or pandas.

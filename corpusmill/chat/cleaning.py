@@ -41,13 +41,17 @@ def chats_in(documents: pa.Table) -> tuple[pa.Table, dict[int, str]]:
     """Return the documents' `turns` and `chat`, and why some have no turns. Rendered chats are parsed."""
     turns, reasons = documents["turns"], {}
     if turns.null_count:
-        parsed = turns.to_pylist()
-        for row, text in enumerate(documents["text"].to_pylist()):
+        is_text = to_flags(turns.is_null())
+        reasons = dict.fromkeys(np.flatnonzero(is_text).tolist(), "not_a_chat")
+        parsed = {}
+        for row in np.flatnonzero(is_text & to_flags(pc.match_substring(documents["text"], "<|"))).tolist():
             try:
-                parsed[row] = parsed[row] or parse_rendered(text)
+                parsed[row] = parse_rendered(documents["text"][row].as_py())
+                del reasons[row]
             except UnusableChat as unusable:
                 reasons[row] = unusable.reason
-        turns = pa.array(parsed, TURNS)
+        if parsed:
+            turns = pa.array([parsed.get(row, own) for row, own in enumerate(turns.to_pylist())], TURNS)
     cells = documents[CHAT] if CHAT in documents.column_names else pa.nulls(len(documents))
     return pa.Table.from_arrays([turns, cells.cast(pa.large_string())], ["turns", CHAT]), reasons
 

@@ -25,6 +25,7 @@ from corpusmill.chat.chat import (
     text_of_turns,
 )
 from corpusmill.chat.messages import standard_tools
+from corpusmill.chat.questions import QUESTION_LAYOUTS, question_layout, readable_parts
 from corpusmill.core.arrays import as_text_array, to_arrow
 from corpusmill.core.documents import CHAT, TURNS, Tally, Turn, chat_values, join_documents, with_chat
 
@@ -35,6 +36,7 @@ LAYOUT_FIELDS = (
     {"chat", "system"},
     {"query", "answers", "tools"},
     *({"contents", other} for other in ("tools", *_GEMINI_SYSTEM_FIELDS)),
+    *QUESTION_LAYOUTS,
 )
 
 _FIRST_SPEAKER = re.compile(r"\s*(Human|User|System):")
@@ -75,7 +77,7 @@ def common_layout(row: dict[str, Any]) -> dict[str, Any]:
     contents = from_string(row.get("contents"))
     if isinstance(contents, list) and contents and isinstance(contents[0], dict) and "parts" in contents[0]:
         return {"messages": contents, "system": first_filled(row, _GEMINI_SYSTEM_FIELDS)} | row
-    return row
+    return question_layout(row)
 
 
 def named_layout(row: dict[str, Any], fields: Mapping[str, str | None]) -> dict[str, Any] | None:
@@ -89,6 +91,7 @@ def named_layout(row: dict[str, Any], fields: Mapping[str, str | None]) -> dict[
         raise UnusableChat("no_prompt")
     beside = ("system", "system_prompt", "rejected", "label", "kto_tag", "tools", "chat_template_kwargs")
     kept = {name: values.get(name) for name in beside if name not in names.values()}
+    kept |= readable_parts(lowered({name: values[name] for name in values.keys() - names.values()}))
     system = {"system": found.get("system"), "system_prompt": None} if "system" in names else {}
     return lowered(kept | system | {"prompt": found["user"], "response": found.get("assistant", "")})
 

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.chat.chat import table_of
-from corpusmill.chat.cleaning import chats_in, choose_targets, with_targets
+from corpusmill.chat.cleaning import chats_in, choose_targets
 from corpusmill.chat.rendering import (
     TRIAL_TURNS,
     BuiltInTemplate,
@@ -28,10 +28,11 @@ from corpusmill.chat.rendering import (
     templates_of,
 )
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow, to_flags
-from corpusmill.core.documents import CHAT, Tally
+from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.settings.artifacts import SFTSettings, ShardSettings
+from corpusmill.settings.artifacts import SFTSettings
+from corpusmill.settings.base import OUR_TEMPLATE_START
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 
 _SAMPLE_CHATS = 32  # of each source
@@ -56,6 +57,7 @@ class ChatEncoder:
 
     template: Template
     markers: Markers
+    name: str = "tokenizer"  # the template's, as a setting would write it
 
     @property
     def holds_gil(self) -> bool:
@@ -70,36 +72,43 @@ class ChatEncoder:
         owners = np.searchsorted(tokens.offsets, stops - 1, "right") - 1
         return EncodedChats(rendered, tokens, starts, stops, owners)
 
-    def documents(self, table: pa.Table, tally: Tally) -> tuple[Ids, Ragged]:
-        """Encode chats with their roles and other documents as plain text. Return the kept rows and ids."""
-        chats, _ = chats_in(table)
-        is_chat = to_flags(chats["turns"].is_valid())
-        chat_rows, plain_rows = np.flatnonzero(is_chat), np.flatnonzero(~is_chat)
-        chats = chats.take(to_arrow(chat_rows))
-        # With no targets, no chat is lost just because its answers can't be found.
-        no_targets = np.zeros(len(chats["turns"].combine_chunks().flatten()), np.bool_)
-        encoded = self.encode(with_targets(chats, no_targets))
-        tally.dropped.update(encoded.rendered.failures.values())
-        rows = np.concatenate([chat_rows[encoded.rendered.rows], plain_rows])
-        plain = self.markers.tokenizer.encode(table["text"].take(to_arrow(plain_rows)))
-        return np.sort(rows), Ragged.concatenate([encoded.tokens, plain]).take(np.argsort(rows))
 
-
-def chat_encoder(settings: SFTSettings | ShardSettings, snapshots: Iterable[Snapshot]) -> ChatEncoder:
-    """Make the encoder that the settings ask for, and check it on a sample of the snapshots."""
+def chat_encoder(settings: SFTSettings, snapshots: Iterable[Snapshot]) -> ChatEncoder:
+    """Make the encoder of a chat set. `auto` takes the tokenizer's own template, and else ChatML."""
     tokenizer, snapshots = load_tokenizer(Path(settings.tokenizer), fast=False), list(snapshots)
-    markers = alias_markers(tokenizer, settings.key)
-    args = sorted_keys(settings.template_args) if isinstance(settings, SFTSettings) else {}
-    template = template_named(str(settings.template), markers, args)
+    name: str = settings.template
+    if name == "auto":
+        name = "tokenizer" if settings.template_args else own_template(tokenizer) or "chatml"
+    encoder = encoder_for(name, tokenizer, settings.key, snapshots, sorted_keys(settings.template_args))
+    _warn_if_auto_tokenizer_differs(tokenizer, snapshots)
+    return encoder
+
+
+def encoder_for(
+    name: str,
+    tokenizer: Tokenizer,
+    key: str,
+    snapshots: Iterable[Snapshot],
+    args: Mapping[str, Any] | None = None,
+) -> ChatEncoder:
+    """Make the encoder for a template, and check it on a sample of the snapshots."""
+    markers = alias_markers(replace(tokenizer, fast=False), key)
+    template = template_named(name, markers, args or {})
     sample = _sample_of(snapshots)
-    encoder = ChatEncoder(template, _on_fast_engine(markers, template.render(sample)))
-    if settings.template == "tokenizer":
+    encoder = ChatEncoder(template, _on_fast_engine(markers, template.render(sample)), name)
+    if name == "tokenizer":
         from corpusmill.chat.published import compare_with_transformers
 
         encoded = encoder.encode(sample)
         compare_with_transformers(markers, template, sample, encoded.rendered, encoded.tokens)
-    _warn_if_auto_tokenizer_differs(tokenizer, snapshots)
     return encoder
+
+
+def own_template(tokenizer: Tokenizer) -> str | None:
+    """Name the template that a tokenizer comes with, or else a built-in one that it has the markers for."""
+    sources, names = templates_of(tokenizer), list(tokenizer.markers)
+    is_published = bool(sources) and not sources.get("default", "").startswith(OUR_TEMPLATE_START)
+    return "tokenizer" if is_published else format_for(names)
 
 
 def sorted_keys(args: Mapping[str, Any]) -> dict[str, Any]:
@@ -121,7 +130,7 @@ def template_named(name: str, markers: Markers, args: Mapping[str, Any]) -> Temp
         warn(
             f"{markers.key}.template is {name}, but the chat template of {markers.tokenizer.path} writes "
             "other text, so inference with it would differ from training. To use that one, "
-            f"set {markers.key}.template: tokenizer."
+            f"remove {markers.key}.template."
         )
     return template
 

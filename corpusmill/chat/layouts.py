@@ -48,6 +48,7 @@ from corpusmill.chat.messages import (
     text_of,
     without_tags,
 )
+from corpusmill.chat.questions import QUESTION_PARTS, require_question_parts, with_question_parts
 from corpusmill.core.documents import Turn
 
 _MESSAGE_FIELDS = ("messages", "conversations", "conversation")
@@ -67,7 +68,7 @@ VERDICT_FIELDS = ("label", "kto_tag")
 # The fields that a chat may use up. Outside Gemini's layout, `contents` and `text` are plain text.
 CHAT_FIELDS = frozenset().union(
     *(_MESSAGE_FIELDS, _PROMPT_FIELDS, _QUESTION_FIELDS),
-    *(_CONTEXT_FIELDS, _ANSWER_FIELDS, _REJECTED_FIELDS),
+    *(_CONTEXT_FIELDS, _ANSWER_FIELDS, _REJECTED_FIELDS, QUESTION_PARTS),
     *(_SYSTEM_FIELDS, _TOOL_FIELDS, VERDICT_FIELDS, MEDIA_FIELDS, ("history", "chat_template_kwargs")),
     *(*LAYOUT_FIELDS, {*NODE_FIELDS, *JUDGING_FIELDS} - {"text"}),
 ) - {"contents"}
@@ -150,6 +151,9 @@ def _parse_row(row: dict[str, Any], keep_rejected: bool) -> ParsedChat | None:
         raise UnusableChat("rejected_answer")
     if first_filled(row, MEDIA_FIELDS) is not None:
         raise UnusableChat("non_text_content")
+    if first_filled(row, _MESSAGE_FIELDS) is not None or is_messages(_decoded(row.get("prompt"))):
+        texts = [text_of(first_filled(row, _SYSTEM_FIELDS)), *(one.turn["content"] for one in parsed)]
+        require_question_parts(texts, row)
     chat = _as_chat(parsed, row, notes)
     if keep_rejected and verdict is not None:
         _add_label(chat, row, verdict)
@@ -201,6 +205,7 @@ def _read_prompt_and_answer(
         answer = _decoded(answer)
     if isinstance(prompt, str):
         prompt = _with_context(prompt, {name: value for name, value in row.items() if name != field})
+        prompt, answer = with_question_parts(prompt, answer, row)
     asked, answered = _read(prompt, "user"), _read(answer, "assistant")
     if listed and isinstance(instruction := first_filled(row, ["instruction"]), str):
         is_new = not any(instruction.strip() in one.turn["content"] for one in asked)

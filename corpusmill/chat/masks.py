@@ -87,8 +87,9 @@ def _examples_of(documents: pa.Table, encoder: ChatEncoder, settings: ChatSetSet
     encoded, lost_turns = encoder.encode(chats), np.zeros(len(chats), np.bool_)
     if settings.too_long == "drop_turns" and (encoded.tokens.lengths > max_tokens).any():
         chats, lost_turns = _without_late_turns(chats, encoded, encoder, max_tokens, tally)
-        unusable = cleaning.choose_targets(chats)[1] | unusable
-        encoded = encoder.encode(chats)
+        if lost_turns.any():
+            unusable = cleaning.choose_targets(chats)[1] | unusable
+            encoded = encoder.encode(chats)
     starts, stops, targets = _target_spans(encoded, settings)
     mask = _fill_spans(len(encoded.tokens.ids), starts, stops)
 
@@ -175,24 +176,30 @@ def _without_late_turns(
 
     A template may write a chat's last turn at more length than others, so each cut is encoded to be sure.
     """
-    chats, was_cut = chats_of(table), np.zeros(len(table), np.bool_)
-    trying = dict(enumerate(chats))  # by row, the chats that `encoded` holds
+    long_rows = encoded.rendered.rows[encoded.tokens.lengths > max_tokens]
+    whole = dict(zip(long_rows.tolist(), chats_of(table.take(to_arrow(long_rows))), strict=True))
+    trying, cut, rows = whole, {}, encoded.rendered.rows  # `rows` has each encoded chat's row of the table
     while trying:
-        tokens, rows, shorter = encoded.tokens, np.array(list(trying))[encoded.rendered.rows], {}
+        tokens, shorter = encoded.tokens, {}
         fits = encoded.stops - tokens.offsets[encoded.owners] <= max_tokens
         fitting_answers = np.bincount(encoded.owners[fits], minlength=len(tokens))
         for row, length, fitting in zip(rows.tolist(), tokens.lengths, fitting_answers, strict=True):
+            if row not in trying:
+                continue
             turns = trying[row]["turns"]
             if length <= max_tokens:
-                dropped = len(chats[row]["turns"]) - len(turns)
-                tally.note("late_turns_dropped", dropped)
-                was_cut[row], chats[row] = dropped > 0, trying[row]
+                tally.note("late_turns_dropped", len(whole[row]["turns"]) - len(turns))
+                cut[row] = trying[row]
                 continue
             answers = enumerate(answer_indices(turns[:-1]), 1)
             if counts := [count for count, index in answers if turns[index]["train"]][:fitting]:
                 shorter[row] = cleaning.through_answer(trying[row], counts[-1])
         trying, encoded = shorter, encoder.encode(table_of(list(shorter.values())))
-    return table_of(chats), was_cut
+        rows = np.array(list(trying), np.int64)[encoded.rendered.rows]
+    places = np.arange(len(table))
+    places[list(cut)] = len(table) + np.arange(len(cut))
+    joined = pa.concat_tables([table, table_of(list(cut.values()))])
+    return joined.take(to_arrow(places)), places >= len(table)
 
 
 def _choose_kept(

@@ -36,7 +36,7 @@ from corpusmill.core.arrays import (
 )
 from corpusmill.core.documents import Turn
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.settings.base import REQUIRED_MARKERS
+from corpusmill.settings.base import OUR_TEMPLATE_START, REQUIRED_MARKERS
 from corpusmill.tokens.tokenizer import Tokenizer, model_with_aliases
 
 # A template is tried on this chat first. The answer has characters that a careless template would escape.
@@ -218,7 +218,7 @@ def chat_template_for(special_tokens: list[str]) -> str | None:
     if (name := format_for(special_tokens)) is None:
         return None
     roles = [role for role in ROLES if name == "chatml" or f"<|{role}|>" in special_tokens]
-    return f"{{%- set header, end, between, roles = {(*_TURN_FORMATS[name], roles)!r} -%}}{_JINJA}"
+    return f"{OUR_TEMPLATE_START}{(*_TURN_FORMATS[name], roles)!r} -%}}{_JINJA}"
 
 
 def format_for(special_tokens: list[str]) -> str | None:

@@ -80,6 +80,11 @@ class Snapshot:
         """The names of the user's columns."""
         return list(self.manifest.get("columns", []))
 
+    @property
+    def has_chats(self) -> bool:
+        """Whether any document has turns."""
+        return bool(self.manifest.get("chats"))
+
     def head(self, documents: int | None) -> "Snapshot":
         """Return a view of the first `documents` documents, or of all that there are."""
         if documents is None:
@@ -153,8 +158,15 @@ def write_snapshot(
     digest, pieces, text_bytes = hashlib.sha256(), [], 0
     codec = "zstd" if compressed else "none"
     histogram, columns = np.zeros(64, np.int64), set[str]()  # a length has at most 64 bits
+    chats = 0
+
+    def counted(table: pa.Table) -> pa.Table:
+        nonlocal chats
+        chats += len(table) - table["turns"].null_count
+        return table
+
     with atomic_folder(folder) as unfinished, progress(folder.name, total=max_documents) as bar:
-        numbered = enumerate(_cut_pieces(within_budget(tables, max_documents, tally)))
+        numbered = enumerate(map(counted, _cut_pieces(within_budget(tables, max_documents, tally))))
         for file_digest, lengths, names in thread_map(partial(_write_piece, unfinished, codec), numbered):
             digest.update(file_digest)
             columns.update(names)
@@ -178,6 +190,7 @@ def write_snapshot(
             **about,
             **tally.as_metrics(),
             **({"columns": sorted(columns)} if columns else {}),
+            **({"chats": chats} if chats else {}),
             "text_bytes": text_bytes,
             "sha256": digest.hexdigest(),  # of the files' own SHA-256 digests, in order
             # Entry k counts the documents of 2^k to 2^(k+1) - 1 bytes.

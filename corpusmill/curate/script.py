@@ -21,11 +21,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.chat.chat import text_of_turns
 from corpusmill.core.arrays import as_text_array
 from corpusmill.core.documents import TURNS, Document, chat_values, each_document, with_chat
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import Snapshot
+from corpusmill.curate.script_chats import Edited, Process, Unfollowable, edit_chat
 from corpusmill.curate.step import Batch, Failure, Findings, Note, Rewrite, run_step, with_field
 from corpusmill.settings.sources import CustomSource
 
@@ -57,37 +57,50 @@ def run_script(folder: Path, source: Snapshot, settings: CustomSource) -> dict[s
     imported, root = frozenset(sys.modules), Path.cwd().resolve()
     script = _Script(path, code, settings.options, watched, imported, root, setting)
     rule = partial(_process_all, script)
-    manifest = run_step(folder, source, [rule], setting=setting, about={"script": path.name}, holds_gil=True)
-    if count := manifest.get("noted", {}).get("chats_made_plain"):
-        warn(
-            f"{path.as_posix()} changed the text of {count} chats. Their turns would lack your change, so "
-            "they are now plain documents. Return `document.text` as it is to keep a chat."
-        )
-    return manifest
+    return run_step(folder, source, [rule], setting=setting, about={"script": path.name}, holds_gil=True)
 
 
 def _process_all(script: _Script, batch: Batch) -> Findings:
-    """Apply the script as a rule. A chat whose text it changes becomes a plain document."""
+    """Apply the script as a rule."""
     script = replace(script, options=deepcopy(dict(sorted(script.options.items()))))
-    process, documents = _load(script), list(each_document(batch.table))
-    results = [_process(script, process, document) for document in documents]
+    process, documents = partial(_process, script, _load(script)), list(each_document(batch.table))
+    olds = list(zip(documents, chat_values(batch.table), strict=True))
+    results = [_edit(script, process, document, cell) for document, cell in olds]
     _refuse_unwatched_imports(script)
-    yield Failure("script", np.array([text is None for text in results]))
-    yield Failure("empty", np.array([text is not None and not text.strip() for text in results]))
-    texts = [old.text if text is None else text for old, text in zip(documents, results, strict=True)]
-    changed = np.array([text != old.text for old, text in zip(documents, texts, strict=True)])
+    yield Failure("script", np.array([new.text is None for new in results]))
+    yield Failure("empty", np.array([new.text is not None and not new.text.strip() for new in results]))
+    changed = np.array(
+        [
+            bool(new.text and new.text.strip())
+            and (new.text, new.turns, new.cell) != (old.text, old.turns, cell)
+            for (old, cell), new in zip(olds, results, strict=True)
+        ]
+    )
     if not changed.any():
         return
-    table, turns = with_field(batch.table, "text", as_text_array(texts)), batch.table["turns"].to_pylist()
-    is_chat = [
-        bool(chat) and old.text == text_of_turns(chat) for old, chat in zip(documents, turns, strict=True)
-    ]
-    if (plain := changed & is_chat).any():
-        table = with_field(table, "turns", pa.array(turns, TURNS, mask=plain))
-        table = with_chat(
-            table, [None if lost else chat for lost, chat in zip(plain, chat_values(table), strict=True)]
-        )
-    yield from (Rewrite(table), Note("changed", changed), Note("chats_made_plain", plain))
+    # A script that only filters may say None to a rejected answer. One that edits would leave it unedited.
+    for document, new in zip(documents, results, strict=True):
+        if new.has_unseen_part:
+            raise CorpusmillError(
+                f"{_place(document)}: {script.path.as_posix()} kept this chat, but returned None for another "
+                "part of it, such as its rejected answer or its calls, which would then lack the script's "
+                "changes. Make two steps of it: one that only drops, and one that only changes."
+            )
+    texts = [new.text or old.text for old, new in zip(documents, results, strict=True)]
+    table = with_field(batch.table, "text", as_text_array(texts))
+    if any(new.turns for new in results):
+        table = with_field(table, "turns", pa.array([new.turns for new in results], TURNS))
+        table = with_chat(table, [new.cell for new in results])
+    yield from (Rewrite(table), Note("changed", changed))
+
+
+def _edit(script: _Script, process: Process, document: Document, cell: str | None) -> Edited:
+    if not document.turns:
+        return Edited(process(document), document.turns, cell)
+    try:
+        return edit_chat(process, document, cell)
+    except Unfollowable as error:
+        raise CorpusmillError(f"{_place(document)}: {script.path.as_posix()} {error}") from None
 
 
 def _load(script: _Script) -> Callable[..., Any]:

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from corpusmill.chat.roles import ChatWriter, chat_writer
 from corpusmill.core.arrays import Floats
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
@@ -191,16 +192,22 @@ def tune_mix(
     *,
     tokens: int | None = None,
     built: Mapping[str, Any] | None = None,
+    template: str | None = "auto",
 ) -> TunedMix:
     """Search a mix's weights, by moving weight from the source that misses it least to another.
 
-    `built` is the `sources` of the built mix's manifest, whose sizes also account for near copies.
+    `built` is the `sources` of the built mix's manifest, whose sizes also account for near copies. The mix
+    counts chats in `template`, so their roles take a part of their share, which the trials leave out.
     """
     tokens, budget = tokens or quick_tokens(targets.encoding), budget_of(mix)
     usable = _usable_passages(sources, mix)
     drawn = max(min(tokens, budget or tokens), _TOKENS_FOR_SIZE)
     supplies = {name: _Supply.of(usable[name], targets, drawn) for name in sources}
     sizes = {name: _usable_size(supplies[name], usable[name], (built or {}).get(name)) for name in sources}
+    tokenizer = targets.encoding.tokenizer
+    chats = tokenizer and chat_writer(template, tokenizer, list(sources.values()), mix.key)
+    growth = {name: _growth_by_roles(source, chats) for name, source in sources.items()}
+    sizes = {name: size * growth[name] for name, size in sizes.items()}
     names, present = list(mix.sources), _shares(mix.sources)
     annealed = mix.anneal.share if mix.anneal else 0
     last = _shares(mix.anneal.sources) if mix.anneal else {}
@@ -243,7 +250,9 @@ def tune_mix(
         return {name: part / _WHOLE for name, part in zip(names, parts, strict=True)}
 
     def quotas(weights: Mapping[str, float]) -> dict[str, int]:
-        return {name: round(share * tokens) for name, share in overall(weights).items() if share}
+        return {
+            name: round(share * tokens / growth[name]) for name, share in overall(weights).items() if share
+        }
 
     @cache
     def loss(parts: Parts) -> float:
@@ -259,6 +268,16 @@ def tune_mix(
     passes = {name: overall(weights)[name] * budget / max(sizes[name], 1) for name in names}
     gain = judge.gain(mixed(present), mixed(weights))
     return TunedMix(weights_of(unchanged), weights, passes, budget, repeats, gain)
+
+
+def _growth_by_roles(source: Snapshot, chats: ChatWriter | None) -> float:
+    """Estimate, from a source's first piece, how many tokens a mix counts for each token of its text."""
+    if not chats or not source.has_chats:
+        return 1
+    table = source.pieces[0].read()
+    return int((chats.lengths(table) + 1).sum()) / int(
+        (chats.tokenizer.encode(table["text"]).lengths + 1).sum()
+    )
 
 
 def descend(loss: Callable[[Parts], float], parts: Parts, limits: list[int]) -> Parts:

@@ -86,7 +86,7 @@ def _propose_weights(params: Params, name: str, on: list[str], tokens: int | Non
     warn_if_stale(params, [*sources, *on])
     targets = open_targets(params, on, sources, open_encoding(mix.tokenizer or BYTES, sources))
     built = open_snapshot(path).manifest.get("sources") if (path / MANIFEST).exists() else None
-    tuned = tune_mix(mix, sources, targets, tokens=tokens, built=built)
+    tuned = tune_mix(mix, sources, targets, tokens=tokens, built=built, template=params.template_of_mix(name))
     present = tuned.present
     passes = {source: round(count, 2) for source, count in tuned.passes.items()}
     table = [["source", "present", "tuned", "passes"]]

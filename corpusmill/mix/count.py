@@ -19,6 +19,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from corpusmill.chat.roles import ChatWriter
 from corpusmill.core.arrays import Ids, Texts, text_buffers, to_arrow, to_numpy
 from corpusmill.core.documents import join_documents
 from corpusmill.core.origins import MIXED_FROM
@@ -54,6 +55,7 @@ class _Pass:
     seed: int
     depths: tuple[float, float]  # it counts the documents between these depths
     tokenizer: Tokenizer | None
+    chats: ChatWriter | None
     screen: Screen
     dedup: str | None
 
@@ -75,7 +77,13 @@ class SourceScan:
     """The verdict on each document of one source, and the sizes and spool of those that are counted."""
 
     def __init__(
-        self, name: str, source: Snapshot, settings: MixedSource, tokenizer: Tokenizer | None, scratch: Path
+        self,
+        name: str,
+        source: Snapshot,
+        settings: MixedSource,
+        tokenizer: Tokenizer | None,
+        chats: ChatWriter | None,
+        scratch: Path,
     ) -> None:
         self.name, self.source, self.spool = name, source, DocumentSpool(scratch / name, len(source))
         self.verdicts = np.zeros(len(source), np.uint8)
@@ -83,14 +91,18 @@ class SourceScan:
         self.sizes = np.zeros(len(source), np.uint32)  # 0 where it is dropped or not counted
         self.depth = 0.0  # the part of the shuffled order that is counted
         self._seed, self._tokenizer = settings.seed, tokenizer
+        self._chats = chats if chats and (source.has_chats or chats.is_named) else None
         stored = source.manifest["text_bytes"] + DOCUMENT_BYTES * len(source)
         share = overall_shares(settings)[name]
         self._buckets = math.ceil(stored / max(share * _BUCKETS_BYTES, _LEAST_BUCKET_BYTES))
 
     def read(self, depth: float, screen: Screen, dedup: str | None) -> Iterator[tuple[Ids, Fingerprints]]:
         """Count down to `depth`, and yield the rows and fingerprints of all that `screen` passes."""
-        this_pass = _Pass(self.name, self._seed, (self.depth, depth), self._tokenizer, screen, dedup)
-        results = self.source.map(partial(_read_piece, this_pass), f"count {self.name}")
+        this_pass = _Pass(
+            self.name, self._seed, (self.depth, depth), self._tokenizer, self._chats, screen, dedup
+        )
+        holds_gil = self._chats is not None and self._chats.holds_gil
+        results = self.source.map(partial(_read_piece, this_pass), f"count {self.name}", holds_gil=holds_gil)
         for piece, found in zip(self.source.pieces, results, strict=True):
             self.text_bytes[piece.first : piece.first + piece.documents] = found.text_bytes
             for likeness, reason in REASONS.items():
@@ -147,15 +159,22 @@ def _read_piece(this_pass: _Pass, piece: Piece) -> _PieceScan:
     rows = rows[np.argsort(depths[rows])]
     counted = table.take(to_arrow(rows))
     text_bytes = to_numpy(pc.binary_length(table["text"]))
-    sizes = _sizes(counted["text"], this_pass.tokenizer)
+    if this_pass.chats and len(counted):
+        sizes = _with_delimiter(this_pass.chats.lengths(counted))
+    else:
+        sizes = _sizes(counted["text"], this_pass.tokenizer)
     return _PieceScan(text_bytes, likeness, prints, rows, depths[rows], sizes, counted)
 
 
 def _sizes(texts: Texts, tokenizer: Tokenizer | None) -> Ids:
-    """Count bytes, or tokens as shards hold them: with a delimiter, unless the text gives no others."""
+    """Count bytes, or tokens as shards hold them."""
     if tokenizer is None or len(texts) == 0:
         return np.diff(text_buffers(texts)[1])
-    lengths = tokenizer.encode(texts).lengths
+    return _with_delimiter(tokenizer.encode(texts).lengths)
+
+
+def _with_delimiter(lengths: Ids) -> Ids:
+    """Add the delimiter to each document that has other tokens."""
     return np.where(lengths > 0, lengths + 1, 0)
 
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from corpusmill.chat.roles import chat_writer
 from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, warn
@@ -37,20 +38,25 @@ def write_mix(
     aside: Sequence[Snapshot],
     settings: MixedSource,
     held_out: HeldOut,
+    template: str | None = "auto",
 ) -> dict[str, Any]:
     """Write the snapshot and its list of dropped documents, and return the manifest.
 
     `aside` has the scored part of each source. Together they become the mix's companion.
+    Chats are counted as shards with this `template` write them.
     """
     names = list(overall_shares(settings))
     samples = {name: _sample(sources[name]) for name in names}
-    tokenizer = None
+    tokenizer = chats = None
     if settings.tokenizer:
         texts = [text for sample in samples.values() for text in sample[:: len(names)]]
         tokenizer = load_tokenizer(Path(settings.tokenizer), sample=texts)
         tokenizer.expect(sum(sources[name].manifest["text_bytes"] for name in names))
+        chats = chat_writer(template, tokenizer, [sources[name] for name in names], settings.key)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
-        scans = {name: SourceScan(name, sources[name], settings, tokenizer, Path(scratch)) for name in names}
+        scans = {
+            name: SourceScan(name, sources[name], settings, tokenizer, chats, Path(scratch)) for name in names
+        }
         _scan(scans, {name: scans[name].guess_total(samples[name]) for name in names}, settings, held_out)
         for scan in scans.values():
             _require_documents(scan, settings.key)
@@ -62,6 +68,7 @@ def write_mix(
             "unit": unit_of(settings),
             "budget": budget_of(settings),
             **(tokenizer.as_metrics() if tokenizer else {}),
+            **({"template": template} if chats else {}),
             **held_out.as_metrics(),
             **_metrics(scans, plan, settings),
         }

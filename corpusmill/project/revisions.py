@@ -6,9 +6,11 @@ to run on a corpusmill that has another. Other libraries are pinned in the proje
 stage checks only those that it uses.
 """
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from functools import cache
 from itertools import islice
 from pathlib import Path
@@ -22,7 +24,7 @@ from corpusmill.core.errors import CorpusmillError, extra_of, first_line, needs_
 from corpusmill.core.files import check_version
 from corpusmill.project.lock import read_lock, setting_at
 from corpusmill.settings.artifacts import SFTSettings, ShardSettings
-from corpusmill.settings.base import Stage
+from corpusmill.settings.base import OUR_TEMPLATE_START, Stage
 from corpusmill.settings.evaluation import CompareSettings
 from corpusmill.settings.inputs import LocalSource, ReadSettings
 from corpusmill.settings.params import Entry, Params
@@ -164,6 +166,19 @@ def libraries_used(entry: Entry, stage: Stage, root: Path = Path()) -> list[str]
             used += ["torch", "transformers"]
         case _, SFTSettings(template="tokenizer") | ShardSettings(template="tokenizer"):
             used += ["transformers"]
+        case _, SFTSettings(template="auto", tokenizer=tokenizer, template_args=args):
+            # A published tokenizer that has yet to be fetched is taken to have a template, as most do.
+            is_awaited = (
+                Path(tokenizer).is_relative_to(layout.pretrained_path("")) and not (root / tokenizer).exists()
+            )
+            used += (
+                ["transformers"] if args or is_awaited or _has_published_template(root / tokenizer) else []
+            )
+        case _, ShardSettings(chat_template="auto", tokenizer=tokenizer, source=name):
+            is_used = _has_published_template(root / tokenizer) and _has_chats(
+                root / layout.snapshot_path(name)
+            )
+            used += ["transformers"] if is_used else []
         case _, CompareSettings(model="transformer"):
             used += ["torch"]
     return list(dict.fromkeys(used))
@@ -201,6 +216,25 @@ def installed_version(library: str) -> str | None:
         return metadata.version(library).partition("+")[0]
     except metadata.PackageNotFoundError:
         return None
+
+
+def _has_published_template(folder: Path) -> bool:
+    """Tell whether a tokenizer's folder has a chat template that is not ours."""
+    with suppress(OSError):
+        return not (folder / "chat_template.jinja").read_bytes().startswith(OUR_TEMPLATE_START.encode())
+    template = _entry_of(folder / "tokenizer_config.json", "chat_template")
+    return bool(template) and not str(template).startswith(OUR_TEMPLATE_START)
+
+
+def _has_chats(snapshot: Path) -> bool:
+    return bool(_entry_of(snapshot / "_snapshot.json", "chats"))
+
+
+def _entry_of(path: Path, key: str) -> Any:
+    """Return a value of a JSON file, or None. The stage that reads the file reports any damage."""
+    with suppress(OSError, ValueError, AttributeError):
+        return json.loads(path.read_bytes()).get(key)
+    return None
 
 
 def _readers(source: ReadSettings, root: Path) -> Iterator[str]:

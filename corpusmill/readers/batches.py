@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.chat.chat import UnusableChat
+from corpusmill.chat.questions import COUNTS_FROM_ONE
 from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
 from corpusmill.core.documents import (
     COLUMN_PREFIX,
@@ -74,6 +75,11 @@ _NAMED_IN_A_WARNING = 5
 _ROW_BYTES = 64  # Each row adds this to a batch's size, so that rows with little text fill a batch too.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
+_COUNTS_FROM_ONE = (
+    "its answer is the number after that of its last choice, as choices are counted from 0. "
+    "If the file counts them from 1, write its answers as letters."
+)
+
 
 @dataclass
 class RowBatch:
@@ -113,7 +119,10 @@ class BatchBuilder:
             columns = self._columns(row.value)
             text, turns, chat = document_of(row, settings, self.batch.tally, self._keep_rejected)
         except UnusableChat as error:
-            self._drop(error.reason)
+            if error.reason == COUNTS_FROM_ONE:
+                self.add_bad_row(name, BadRow(row.line, _COUNTS_FROM_ONE))
+            else:
+                self._drop(error.reason)
         except Unreadable as error:
             self.add_bad_row(name, BadRow(row.line, str(error)))
         except RecursionError:

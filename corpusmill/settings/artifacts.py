@@ -10,6 +10,7 @@ from pydantic import Field, JsonValue, field_validator
 from corpusmill.core import layout
 from corpusmill.settings.base import (
     OUR_TOKENIZER,
+    REQUIRED_MARKERS,
     RESERVED_ARGS,
     Amount,
     Count,
@@ -130,10 +131,12 @@ class CommunicationSettings(Kind):
     """How many times each source is repeated. They are joined in this order."""
     tokenizer: Location = OUR_TOKENIZER
     """A [tokenizer](#tokenizers)."""
-    min_chars: Amount = 40
+    min_chars: Amount = 0
     """Drop shorter documents."""
     max_chars: Count | None = None
     """Cut each document to this length."""
+    template: Literal["plain"] | None = "plain"
+    """`plain` starts each turn of a chat with its role, as in `User: Hi`. `null` leaves the roles out."""
 
     @field_validator("sources")
     @classmethod
@@ -176,6 +179,8 @@ class QualitySettings(Kind):
     """Shuffle whole documents, nothing, or single tokens. The last destroys the text."""
     seed: Seed = 42
     """Decides the order."""
+    template: Literal["plain"] | None = "plain"
+    """`plain` starts each turn of a chat with its role, as in `User: Hi`. `null` leaves the roles out."""
 
     def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
         """Report that the project's own tokenizer has no token to end a document with."""
@@ -203,13 +208,14 @@ class SFTSettings(Kind):
     each twice."""
     tokenizer: Location = OUR_TOKENIZER
     """A [tokenizer](#tokenizers) that has the template's markers."""
-    template: Literal["chatml", "tags", "tokenizer"] = "chatml"
-    """The [chat template](chat-formats.md#templates). `tokenizer` is the tokenizer's own."""
+    template: Literal["auto", "chatml", "tags", "tokenizer"] = "auto"
+    """The [chat template](chat-formats.md#templates). `tokenizer` is the tokenizer's own. `auto` takes that
+    if there is one, and else the built-in one that the tokenizer has markers for."""
     block_size: Annotated[Whole, Field(ge=1, le=2**24)] = 1024
     """An example has up to `block_size + 1` tokens."""
-    too_long: Literal["truncate", "drop", "drop_turns"] = "truncate"
-    """`truncate` cuts a longer chat, whose last answer then has no end marker. `drop` leaves it out.
-    `drop_turns` ends it at the last whole answer that fits."""
+    too_long: Literal["truncate", "drop", "drop_turns"] = "drop_turns"
+    """`drop_turns` ends a longer chat at the last whole answer that fits. `drop` leaves it out, as a set of
+    preferences always does. `truncate` cuts it at the block, so that its last answer has no end marker."""
     loss: Literal["assistant", "last_turn", "all"] = "assistant"
     """The targets: every answer, only the last, or every token but the first."""
     template_args: dict[str, JsonValue] = {}
@@ -237,7 +243,7 @@ class SFTSettings(Kind):
     def problems(self) -> Iterator[str]:
         """Yield what keeps the template from being written."""
         key = self.key
-        if self.template_args and self.template != "tokenizer":
+        if self.template_args and self.template in REQUIRED_MARKERS:
             yield (
                 f"{key}.template_args is set, but the template {self.template} takes no arguments. "
                 f"Set {key}.template to tokenizer, or remove them."
@@ -270,7 +276,7 @@ class ChatSetSettings(SFTSettings):
         yield from super().problems()
         if self.kind != "sft" and self.loss == "all":
             yield f"{self.key}.loss is all, but a {self.kind} set judges only an answer. Remove the setting."
-        if self.kind != "sft" and self.too_long == "drop_turns":
+        if self.kind != "sft" and self.too_long == "drop_turns" and "too_long" in self.model_fields_set:
             yield f"{self.key}.too_long is drop_turns, which cuts off the judged answer. Set it to drop."
 
 
@@ -309,17 +315,27 @@ class ShardSettings(Kind):
     """The tokens in each file of `llmc`, and roughly of `nanochat`."""
     prefix: Name | None = None
     """Starts the names of `llmc` files. modded-nanogpt needs `fineweb`."""
-    template: Literal["chatml", "tags", "tokenizer"] | None = None
-    """Write chats with their roles, in this [chat template](chat-formats.md#templates)."""
+    template: Literal["auto", "chatml", "tags", "tokenizer", "plain"] | None = "auto"
+    """How chats [keep their roles](artifacts.md#chats-among-other-documents). `auto` takes the tokenizer's
+    template or markers, and else `plain`, which writes `User: Hi`. `null` leaves the roles out."""
+
+    @property
+    def chat_template(self) -> str | None:
+        """The `template` that applies. nanochat reads text, which can hold no markers."""
+        return "plain" if self.format == "nanochat" and self.template == "auto" else self.template
+
+    @property
+    def _needs_markers(self) -> bool:
+        return self.template not in (None, "auto", "plain")
 
     def problems(self) -> Iterator[str]:
         """Yield the settings that the format has no use for."""
         key = self.key
-        if self.template:
+        if self._needs_markers:
             yield from _bundle_lacks_markers(key, self.tokenizer)
         if self.prefix and self.format != "llmc":
             yield f"{key}.prefix is for the file names of llmc, but the format is {self.format}. Remove it."
-        if self.format == "nanochat" and self.template:
+        if self.format == "nanochat" and self._needs_markers:
             yield f"{key}.template needs token ids for its markers, but nanochat reads text. Remove it."
 
     def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
@@ -330,8 +346,8 @@ class ShardSettings(Kind):
                 f"{self.key}.format is {self.format}, whose ids end at 65535, but tokenizer.vocab_size "
                 f"is {trained.vocab_size}. Use megatron, or a smaller tokenizer."
             )
-        if self.template:
-            yield from trained.lacks_markers(self.key, self.template)
+        if self._needs_markers:
+            yield from trained.lacks_markers(self.key, str(self.template))
 
 
 # Each of these names a `tokenizer`, and knows what it needs of one that the project trains.

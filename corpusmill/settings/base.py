@@ -32,6 +32,8 @@ USUAL_NAMES = {
     "eos": ("<|eos|>", "<eos>", "</s>", "<|endoftext|>", "<|end_of_text|>", "[SEP]", "[EOS]"),
     "pad": ("<|pad|>", "<pad>", "[PAD]"),
 }
+# The chat template of a tokenizer that we trained starts so, wherever it has been copied to.
+OUR_TEMPLATE_START = "{%- set header, end, between, roles = "
 # A `tags` tokenizer needs <|system|> and <|tool|> only for chats that have such turns.
 REQUIRED_MARKERS = {
     "chatml": ("<|im_start|>", "<|im_end|>"),

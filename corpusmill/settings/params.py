@@ -188,6 +188,26 @@ class Params(Section):
         names = (name for each in self.chat_sets.values() if each.kind == "kto" for name in each.sources)
         return any(source in self.made_from(name) for name in names)
 
+    def template_of_mix(self, name: str) -> str | None:
+        """Return the template in which a mix counts its chats: that of the first artifact that writes them.
+
+        Shards come before streams, and only those with the mix's own tokenizer count.
+        """
+        streams = filter(None, (self.communication, self.quality))
+        readers = [
+            (each.tokenizer, [each.source], each.chat_template) for _, each in sorted(self.shards.items())
+        ]
+        readers += [(each.tokenizer, list(each.sources), each.template) for each in streams]
+        counter = self.sources.mixed[name].tokenizer
+        for tokenizer, sources, template in readers:
+            if (
+                counter
+                and Path(counter) == Path(tokenizer)
+                and any(name in self.made_from(s) for s in sources)
+            ):
+                return template
+        return "auto"
+
     def usual_tokenizers(self, sources: Sequence[str]) -> list[str]:
         """List the tokenizers, from the likeliest to be trained with on these sources. Bytes come last."""
         mixes = [mix for name, mix in self.sources.mixed.items() if name in sources]
@@ -234,6 +254,8 @@ class Entry:
         match self.settings:
             case ReadSettings() if self.params.feeds_kto(self.name):
                 return ["keep-rejected"]
+            case MixedSource() if (template := self.params.template_of_mix(str(self.name))) != "auto":
+                return [f"template-{template or 'null'}"]
             # DVC does not notice a dep that goes away, as the project's last tokenizer may.
             case CompareSettings(tokenizer=None) if self.params.tokenizer_of(self.settings) == BYTES:
                 return [BYTES]

@@ -135,7 +135,7 @@ class TokenizerSettings(Kind):
     def lacks_markers(self, key: str, template: str) -> Iterator[str]:
         """Report that the section at `key` can't write its chat template with this tokenizer."""
         # The trained tokenizer's own template is whichever of the two it has the markers for.
-        options = [markers for name, markers in REQUIRED_MARKERS.items() if template in (name, "tokenizer")]
+        options = [REQUIRED_MARKERS[template]] if template in REQUIRED_MARKERS else REQUIRED_MARKERS.values()
         lacking = ([name for name in markers if name not in self.special_tokens] for markers in options)
         if missing := min(lacking, key=len):
             yield (

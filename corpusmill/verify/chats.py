@@ -33,7 +33,9 @@ _OLD_MANIFEST = {"kind": "sft", "loss": "assistant", "split_by": "chat", "templa
 def shape(subject: Subject) -> str:
     """Check the manifest against the settings, and the dtypes and lengths of the examples."""
     manifest, settings, key = _manifest(subject), subject.settings, subject.output.entry.key
-    names = ["block_size", "template", "template_args", "split_by", "kind"]
+    names = ["block_size", "template_args", "split_by", "kind"]
+    if settings.template != "auto":
+        names.append("template")
     if manifest["kind"] == "sft":
         names.append("loss")
     for name in names:
@@ -48,7 +50,10 @@ def shape(subject: Subject) -> str:
 
 def masks(subject: Subject) -> str:
     """Check that each run of targets is well formed, and goes on to its turn's end marker."""
-    manifest = _manifest(subject)
+    manifest, settings = _manifest(subject), subject.settings
+    # Earlier releases did not record the setting, and truncated unless it was written out.
+    is_written = "too_long" in settings.model_fields_set
+    too_long = settings.too_long if is_written else manifest.get("too_long", "truncate")
     for part in _batches(subject):
         ids, target = part.rows.ids, part.mask > 0
         part.refuse(np.flatnonzero(part.mask > 1), "has a mask value other than 0 and 1")
@@ -66,7 +71,7 @@ def masks(subject: Subject) -> str:
                 np.flatnonzero(target & is_marker & ~is_end), "has a target marker that ends no answer"
             )
         stops_short = target & ~is_end & ~np.append(target[1:], False)
-        if subject.settings.too_long == "truncate" and manifest["kind"] == "sft":
+        if too_long == "truncate" and manifest["kind"] == "sft":
             stops_short[part.rows.offsets[1:][part.rows.lengths > manifest["block_size"]] - 1] = False
         part.refuse(np.flatnonzero(stops_short), "has targets that stop before their turn's end marker")
     if manifest["loss"] == "all":

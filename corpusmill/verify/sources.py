@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
+from corpusmill.chat.roles import ChatWriter, chat_writer
 from corpusmill.core.arrays import Ids, as_text_array, digests, text_buffers, to_numpy
 from corpusmill.core.documents import CHAT, COLUMN_PREFIX, chat_values, column_values
 from corpusmill.core.files import file_hash
@@ -171,7 +172,9 @@ def mix_shares(subject: Subject) -> str:
     """Check a mix's budget and each source's share, measured again from the documents."""
     settings, snapshot, masks = subject.settings, subject.snapshot, _documents_by_source(subject)
     unit, budget = ("tokens", settings.tokens) if settings.tokenizer else ("bytes", settings.bytes)
-    measure = partial(_sizes, subject.fast_tokenizer if settings.tokenizer else None)
+    tokenizer = subject.fast_tokenizer if settings.tokenizer else None
+    chats = tokenizer and chat_writer(snapshot.manifest.get("template"), tokenizer, [snapshot], settings.key)
+    measure = partial(_sizes, tokenizer, chats)
     sizes = np.concatenate(list(thread_map(measure, snapshot.pieces)))
     total = int(sizes.sum())
     expect(total >= (budget or 0), f"It has {total:,} {unit}, but its budget is {budget}.")
@@ -374,8 +377,10 @@ def _documents_by_source(subject: Subject) -> dict[str, Ids]:
     return {name: joined == number for number, name in enumerate(names)}
 
 
-def _sizes(tokenizer: Tokenizer | None, piece: Piece) -> Ids:
+def _sizes(tokenizer: Tokenizer | None, chats: ChatWriter | None, piece: Piece) -> Ids:
     """Measure each document in UTF-8 bytes, or in tokens with one for the delimiter."""
+    if chats:
+        return chats.lengths(piece.read()) + 1
     texts = piece.texts()
     return tokenizer.encode(texts).lengths + 1 if tokenizer else np.diff(text_buffers(texts)[1])
 

@@ -162,7 +162,9 @@ def test_every_block_size_keeps_a_prefix_and_invents_no_end_marker(tmp_path, our
     rows = [chat("Hi", "one two", "And?", "three"), chat("a", "b")]
     whole = built(tmp_path, ours["tags"], rows, template="tags")
     for block_size in range(4, len(whole[0][0]) + 1):
-        metrics = build(tmp_path, ours["tags"], rows, template="tags", block_size=block_size)
+        metrics = build(
+            tmp_path, ours["tags"], rows, template="tags", block_size=block_size, too_long="truncate"
+        )
         cut = [(ids[: block_size + 1], mask[: block_size + 1]) for ids, mask in whole]
         wanted = [example for example in cut if any(example[1])]
         assert stored(tmp_path) == wanted

@@ -5,11 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from corpusmill.chat.encoder import chat_encoder
-from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.matching.held_out import HeldOut
-from corpusmill.settings.artifacts import ShardSettings
 from corpusmill.settings.params import load_params
 from corpusmill.sft.store import SPLITS, open_split
 from corpusmill.tokens.tokenizer import load_tokenizer
@@ -146,25 +143,6 @@ def test_held_out_text_in_a_rejected_answer_drops_the_pair(run, tmp_path, prose)
     held = HeldOut({"exam": snapshot_of(tmp_path / "exam", prose[:1])})
     _, metrics = run([*PAIRS, PAIRS[0] | {"rejected": prose[0]}], kind="dpo", held_out=held)
     assert metrics["kept"] == 8 and sum(metrics["dropped"].values()) == 1
-
-
-def test_documents_get_their_roles_and_plain_ones_stay_plain(tmp_path, ours):
-    snapshot = snapshot_of(tmp_path / "raw", ["Prose", chat("Hi"), "More", chat("Hi", "Yo")])
-    encoder = chat_encoder(
-        ShardSettings(source="raw", tokenizer=str(ours["chatml"]), template="chatml"), [snapshot]
-    )
-    rows, ids = encoder.documents(snapshot.pieces[0].read(), Tally())
-    asked = f"<|im_start|>user\nHi{END}\n"
-    texts = ["Prose", asked, "More", f"{asked}<|im_start|>assistant\nYo{END}\n"]
-    assert (rows.tolist(), list(map(load_tokenizer(ours["chatml"]).decode, ids.to_lists()))) == (
-        [0, 1, 2, 3],
-        texts,
-    )
-    plain = snapshot_of(tmp_path / "plain", ["Prose"])
-    encoder = chat_encoder(
-        ShardSettings(source="raw", tokenizer=str(ours["chatml"]), template="tokenizer"), [plain]
-    )
-    assert encoder.documents(plain.pieces[0].read(), Tally())[1].to_lists() == ids.to_lists()[:1]
 
 
 def test_the_stages_build_each_kind_and_verify_checks_it(tmp_path, ours, monkeypatch):

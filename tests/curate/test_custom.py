@@ -52,12 +52,6 @@ def test_a_script_keeps_changes_and_drops_with_origins_and_counts(step):
     assert [(entry["line"], entry["reason"]) for entry in listed] == [(1, "script"), (4, "empty")]
 
 
-def test_a_changed_chat_loses_its_turns_with_a_warning(step, capsys):
-    kept = step("def process(d):\n  return d.text if d.line == 1 else 'x'", ["Hi\nYo"] * 2, [CHAT, CHAT])
-    assert [each.turns for each in kept] == [CHAT, None]
-    assert "changed the text of 1 chats" in capsys.readouterr().err
-
-
 def test_an_exception_names_the_document_and_shows_only_the_users_frames(step):
     with pytest.raises(CorpusmillError) as refusal:
         step("def ratio(text):\n  return 1 / (len(text) - 2)\ndef process(d):\n  return str(ratio(d.text))")
