@@ -186,7 +186,7 @@ def prompts_of(chats: "pa.Array | pa.ChunkedArray") -> pa.Array:
 
 
 def is_only_chat(documents: pa.Table) -> Flags:
-    """Tell for each document whether its text is just its turns. A row may have a text of its own beside them."""
+    """Tell for each document whether its text is just its turns, and not a text of the row's own."""
     chats = documents["turns"].combine_chunks()
     joined = _joined(chats, chats.flatten().field("content"))
     return to_flags(chats.is_valid()) & to_flags(pc.equal(joined, as_text_array(documents["text"])))

@@ -79,5 +79,5 @@ def test_a_part_that_has_no_place_drops_the_row_by_name(row, reason):
 
 def test_a_file_that_counts_its_choices_from_one_is_refused(tmp_path):
     write_jsonl(tmp_path / "rows.jsonl", [QUIZ | {"answer": 2}, QUIZ | {"answer": 3}])
-    with pytest.raises(CorpusmillError, match="line 2.*counted from 0"):
+    with pytest.raises(CorpusmillError, match=r"line 2.*counted from 0"):
         list(read(tmp_path))
