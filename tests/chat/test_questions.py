@@ -45,7 +45,7 @@ QUIZ = {"question": Q, "choices": TEXTS}
             f"{Q}\n\nSea.",
             "Whale",
         ),
-        (chat(LISTED, "B") | {"choices": TEXTS}, LISTED, "B"),
+        ({"messages": chat(LISTED, "B"), "choices": TEXTS}, LISTED, "B"),
     ],
 )
 def test_the_parts_are_in_the_prompt_and_the_answer_is_spelled_out(tmp_path, row, prompt, answer):
@@ -68,8 +68,8 @@ def test_named_fields_keep_the_choices_too():
         (QUIZ | {"choices": ["1", "2"], "answer": "1"}, "unplaced_answer"),
         (QUIZ | {"choices": [["Cod"], ["Ant"]], "answer": 1}, "unplaced_choices"),
         ({"question": Q, "passage": {"sentences": ["Sea."]}, "answer": "Whale"}, "unplaced_passage"),
-        (chat(Q, "B") | {"choices": TEXTS}, "unplaced_choices"),
-        (chat(Q, "Whale") | {"context": "Sea."}, "unplaced_passage"),
+        ({"messages": chat(Q, "B"), "choices": TEXTS}, "unplaced_choices"),
+        ({"messages": chat(Q, "Whale"), "context": "Sea."}, "unplaced_passage"),
     ],
 )
 def test_a_part_that_has_no_place_drops_the_row_by_name(row, reason):

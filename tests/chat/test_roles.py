@@ -132,7 +132,7 @@ def test_a_stream_keeps_short_chats_with_their_roles_and_refuses_to_lose_a_sourc
     monkeypatch.chdir(tmp_path)
     stream = {"sources": {"chats": 1, "web": 1}, "tokenizer": str(ours["chatml"])}
     sources = {
-        "chats": [chat("Hi", "Yo") | {"text": "Own text"}, chat("Hi", "Yo")],
+        "chats": [{"messages": chat("Hi", "Yo"), "text": "Own text"}, chat("Hi", "Yo")],
         "web": [{"text": "a" * 50}],
     }
     project({"communication": stream}, **sources)

@@ -15,7 +15,7 @@ from tests.helpers import write_jsonl
 CALL = {"type": "function", "function": {"name": "find", "arguments": {"id": "Ann Smith", "tries": 2}}}
 ROWS = {
     "plain": chat("I am Ann Smith\n\nand locked out", "Hello Ann Smith"),
-    "own text": chat("I am Ann Smith", "Hello") | {"text": "Ann Smith cannot log in"},
+    "own text": {"messages": chat("I am Ann Smith", "Hello"), "text": "Ann Smith cannot log in"},
     "pair": {"prompt": "Who is it?", "chosen": "A user", "rejected": "It is\nAnn Smith"},
     "calls": {
         "messages": [
