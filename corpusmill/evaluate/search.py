@@ -205,7 +205,7 @@ def tune_mix(
     supplies = {name: _Supply.of(usable[name], targets, drawn) for name in sources}
     sizes = {name: _usable_size(supplies[name], usable[name], (built or {}).get(name)) for name in sources}
     tokenizer = targets.encoding.tokenizer
-    chats = tokenizer and chat_writer(template, tokenizer, list(sources.values()), mix.key)
+    chats = chat_writer(template, tokenizer, list(sources.values()), mix.key) if tokenizer else None
     growth = {name: _growth_by_roles(source, chats) for name, source in sources.items()}
     sizes = {name: size * growth[name] for name, size in sizes.items()}
     names, present = list(mix.sources), _shares(mix.sources)

@@ -193,11 +193,11 @@ class Params(Section):
 
         Shards come before streams, and only those with the mix's own tokenizer count.
         """
-        streams = filter(None, (self.communication, self.quality))
+        streams: list[CommunicationSettings | QualitySettings | None] = [self.communication, self.quality]
         readers = [
             (each.tokenizer, [each.source], each.chat_template) for _, each in sorted(self.shards.items())
         ]
-        readers += [(each.tokenizer, list(each.sources), each.template) for each in streams]
+        readers += [(each.tokenizer, list(each.sources), each.template) for each in streams if each]
         counter = self.sources.mixed[name].tokenizer
         for tokenizer, sources, template in readers:
             if (

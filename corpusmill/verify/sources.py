@@ -173,7 +173,8 @@ def mix_shares(subject: Subject) -> str:
     settings, snapshot, masks = subject.settings, subject.snapshot, _documents_by_source(subject)
     unit, budget = ("tokens", settings.tokens) if settings.tokenizer else ("bytes", settings.bytes)
     tokenizer = subject.fast_tokenizer if settings.tokenizer else None
-    chats = tokenizer and chat_writer(snapshot.manifest.get("template"), tokenizer, [snapshot], settings.key)
+    template = snapshot.manifest.get("template")  # which a mix records only if it counted chats with roles
+    chats = chat_writer(template, tokenizer, [snapshot], settings.key) if tokenizer else None
     measure = partial(_sizes, tokenizer, chats)
     sizes = np.concatenate(list(thread_map(measure, snapshot.pieces)))
     total = int(sizes.sum())

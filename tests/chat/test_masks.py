@@ -127,7 +127,7 @@ def test_an_answer_with_the_end_marker_is_a_target_throughout(tmp_path, ours, re
     metrics = build(tmp_path, ours["chatml"], [chat("Hi", "Write <|im_end|> to stop")])
     assert answers(references["chatml"], *stored(tmp_path)) == ["Write <|im_end|> to stop<|im_end|>"]
     assert metrics["sources"]["chats"]["noted"] == {"marker_like_text": 1}
-    assert "ordinary text" in capsys.readouterr().err
+    assert not capsys.readouterr().err
 
 
 def test_only_the_answers_own_words_are_targets(tmp_path, ours, references):
@@ -153,7 +153,7 @@ def test_a_tool_call_is_a_target_and_its_reply_is_not(tmp_path, ours, references
 
 def test_chats_without_a_target_are_dropped_and_counted(tmp_path, ours):
     rows = [chat("why " * 100, "So."), chat("Anyone?"), "Plain prose.", chat("Hi", "Hello")]
-    counts = build(tmp_path, ours["chatml"], rows, block_size=40)["sources"]["chats"]
+    counts = build(tmp_path, ours["chatml"], rows, block_size=40, too_long="truncate")["sources"]["chats"]
     assert (counts["read"], counts["kept"], counts["truncated"]) == (4, 1, 0)
     assert counts["dropped"] == {"no_answer": 1, "no_target_in_block": 1, "not_a_chat": 1}
 
@@ -181,7 +181,7 @@ def test_too_long_drop_keeps_a_chat_that_just_fits(tmp_path, ours):
 
 def test_missing_markers_are_named(tmp_path, ours):
     with pytest.raises(CorpusmillError, match=r"lacks the markers <\|im_start\|>, <\|im_end\|>\."):
-        build(tmp_path, ours["tags"], [chat("Hi", "Hello")])
+        build(tmp_path, ours["tags"], [chat("Hi", "Hello")], template="chatml")
     with pytest.raises(CorpusmillError, match=r"<\|user\|>, <\|assistant\|>, <\|end\|>\."):
         build(tmp_path, ours["chatml"], [chat("Hi", "Hello")], template="tags")
 

@@ -48,7 +48,7 @@ def test_the_validation_split_is_the_same_for_another_tokenizer(tmp_path, ours):
 
 def test_chats_that_are_cut_to_one_example_stay_on_one_side(tmp_path, ours):
     rows = [chat(f"q{n % 10}", "the " * 200 + str(n)) for n in range(50)]
-    build(tmp_path, ours["chatml"], rows, block_size=64, validation_fraction=0.06)
+    build(tmp_path, ours["chatml"], rows, block_size=64, validation_fraction=0.06, too_long="truncate")
     train, validation = ({tuple(ids) for ids, _ in stored(tmp_path, split)} for split in SPLITS)
     assert validation and len(train) + len(validation) == len(train | validation) == 10
 

@@ -127,6 +127,7 @@ def test_training_on_another_template_than_the_tokenizers_warns(tmp_path, ours, 
         tmp_path,
         with_template(tmp_path, ours["chatml"], EACH + "{{ m.content }}<|im_end|>{% endfor %}"),
         CHATS,
+        template="chatml",
     )
     assert "inference with it would differ" in capsys.readouterr().err
 

@@ -264,7 +264,7 @@ def test_flat_messages_are_joined_in_any_order_and_all_counted(name):
 
 @pytest.mark.parametrize("name", ["rows.jsonl", "rows.parquet", "rows.csv"])
 def test_chat_fields_name_the_columns(name):
-    row = {"Q": "Hi", "a": "Hello", "s": "Be brief.", "context": "No part of it"}
+    row = {"Q": "Hi", "a": "Hello", "s": "Be brief.", "input": "No part of it"}
     pq.write_table(pa.Table.from_pylist([row]), "rows.parquet")
     content = {"rows.jsonl": jsonl([row]), "rows.csv": f"{','.join(row)}\n{','.join(row.values())}\n"}.get(
         name
