@@ -19,6 +19,7 @@ from corpusmill.core import layout
 from corpusmill.core.errors import REQUIREMENTS, CorpusmillError, printable
 from corpusmill.core.files import read_json, write_bytes
 from corpusmill.hub import cache
+from corpusmill.matching.choices import choices_bytes
 from corpusmill.project import carry_over, init, revisions
 from corpusmill.project.dvc_yaml import (
     HEADING,
@@ -33,12 +34,13 @@ from corpusmill.project.dvc_yaml import (
     without_users_keys,
 )
 from corpusmill.project.editing import REMOVED, inline, save, with_changes
-from corpusmill.project.lock import Entries, lock_bytes, read_locked_stages
+from corpusmill.project.lock import Entries, lock_bytes, read_lock, read_locked_stages
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.sync import fingerprint, is_copy_of_library, is_edited, our_scripts, script_path
 from corpusmill.project.unsafe import unsafe_values
 from corpusmill.readers.local import include_filter
 from corpusmill.settings.params import Params, load_params, parse_params
+from corpusmill.settings.scored import held_out_requests, set_aside_requests, sets_text_aside
 
 # Python can't import from this folder, and the suffix keeps DVC and the sources' patterns off its files.
 _SET_ASIDE, _SET_ASIDE_SUFFIX = Path("before-upgrade"), ".edited"
@@ -90,6 +92,11 @@ class _Plan:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--dry-run", action="store_true", help="say what would change, and change nothing")
+    parser.add_argument(
+        "--choose-anew",
+        action="store_true",
+        help="don't keep the test split, held-out text and validation parts that an earlier release built",
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -98,7 +105,7 @@ def run(arguments: argparse.Namespace) -> None:
         raise CorpusmillError(
             "This is corpusmill's own repository, which has nothing to upgrade to. Run `make`."
         )
-    plan = _plan_upgrade()
+    plan = _plan_upgrade(arguments.choose_anew)
     is_up_to_date = not plan.written and not plan.removed
     lines = ["This project is up to date."] if is_up_to_date else _describe(plan)
     for line in [*lines, *unsafe_values(plan.params)]:
@@ -115,7 +122,7 @@ def run(arguments: argparse.Namespace) -> None:
         print("Upgraded. Run `corpusmill build`, and commit the result.")
 
 
-def _plan_upgrade() -> _Plan:
+def _plan_upgrade(choose_anew: bool) -> _Plan:
     plan = _Plan(load_params(), read_pipeline(), read_locked_stages())
     recorded, scripts = revisions.read_record()
     if any(number > revisions.installed().get(stage, 0) for stage, number in recorded.items()):
@@ -137,6 +144,8 @@ def _plan_upgrade() -> _Plan:
     stages = carry_over.resolve_stages(blocks["stages"], settings)
     carry_over.replace_cards(plan.lock, stages)
     _renew_scripts(plan, blocks["stages"], stages, released)
+    _keep_hub_snapshots(plan, recorded)
+    _record_scored_text(plan, choose_anew)
     _renew_requirements(plan)
     _mend_git_attributes(plan)
     _mend_users_stages(plan, ours)
@@ -250,6 +259,40 @@ def _renew_scripts(
     plan.write(revisions.RECORD, revisions.record_bytes(stanzas, recorded))
 
 
+def _keep_hub_snapshots(plan: _Plan, recorded: Mapping[str, int]) -> None:
+    """Enter the installed revision for each download, since an upgraded project must build offline."""
+    for source in plan.params.sources.hub:
+        ran = plan.lock.get(f"fetch@{source}", {}).get("params", {}).get(revisions.RECORD.name, {})
+        is_ours = script_path("fetch") not in plan.set_aside
+        if is_ours and ran and ran.get("fetch") == recorded.get("fetch") != revisions.installed()["fetch"]:
+            ran["fetch"] = revisions.installed()["fetch"]
+            _note_download(plan, source)
+
+
+def _note_download(plan: _Plan, source: str) -> None:
+    plan.notes.append(
+        f"{source} stays as it was downloaded, though this release may read it otherwise and drops rows with "
+        f"secrets. `dvc repro -fs fetch@{source}` reads it anew."
+    )
+
+
+def _record_scored_text(plan: _Plan, choose_anew: bool) -> None:
+    """Write each record that the project has never had, before a build replaces what it is read from."""
+    from corpusmill.project.built_choices import built_choices  # It imports the readers of all artifacts.
+
+    params, lock = plan.params, read_lock()
+    for record, requests, has_stage in (
+        (layout.HELD_OUT_RECORD, held_out_requests(params), bool(params.held_out)),
+        (layout.SET_ASIDE_RECORD, set_aside_requests(params), sets_text_aside(params)),
+    ):
+        if has_stage and not record.exists():
+            is_open = choose_anew or any(record in run.deps for run in lock.values())
+            choices = {} if is_open else built_choices(requests, params, lock)
+            plan.write(record, choices_bytes(choices))
+            if choices:
+                plan.notes.append(f"{record.name} keeps the documents of {', '.join(choices)}. Commit it.")
+
+
 def _renew_requirements(plan: _Plan) -> None:
     try:
         current = REQUIREMENTS.read_text("utf-8-sig") if REQUIREMENTS.is_file() else ""
@@ -360,7 +403,7 @@ def _enter_first_revision(
         entry.setdefault("params", {})[revisions.RECORD.name] = {script: revision}
     entry["deps"] = [dep for path, dep in deps.items() if path not in gone]
     if script == "fetch" and source in plan.params.sources.hub and stanza not in edited:
-        plan.notes.append(f"{source} stays as it was downloaded. `dvc repro -fs {name}` reads it anew.")
+        _note_download(plan, source)
 
 
 def _record_commits(plan: _Plan) -> None:
