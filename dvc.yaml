@@ -202,9 +202,11 @@ stages:
       cmd: python -m stages.shards ${key} --set_aside
       deps: [stages/shards.py, "data/raw/${item.source}", "${item.tokenizer}", data/set_aside]
       params: ["shards.${key}", {corpusmill/project/revisions.yaml: [shards]}]
-      outs: ["data/shards/${key}", "data/origins/shards/${key}.parquet"]
+      outs:
+        - data/shards/${key}: {persist: true}
+        - data/origins/shards/${key}.parquet: {persist: true}
       metrics:
-        - metrics/shards_${key}_info.json: {cache: false}
+        - metrics/shards_${key}_info.json: {cache: false, persist: true}
 
   probe:
     foreach: ${probe}

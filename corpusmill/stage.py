@@ -14,15 +14,23 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from itertools import takewhile
 from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, explain_failed_imports, run_for_user
-from corpusmill.core.files import before_publishing, remove_unfinished, unfinished, write_json
+from corpusmill.core.files import (
+    before_publishing,
+    before_stopping,
+    remove_unfinished,
+    unfinished,
+    write_json,
+)
 from corpusmill.core.parallel import worker_count
 from corpusmill.project import revisions
-from corpusmill.project.guard import write_receipts
+from corpusmill.project.guard import publishing
 from corpusmill.project.lock import counts_only
+from corpusmill.project.watch import Watch, changed_meanwhile, note_start_of_build
 from corpusmill.settings.params import kinds
 from corpusmill.settings.params import load_params as load_params
 
@@ -39,8 +47,9 @@ def run_stage(main: Callable[..., None]) -> None:
     """Call `main` with the command line's arguments, which dvc.yaml supplies.
 
     The stage is refused first if params.yaml lacks it, or if the installed libraries don't fit the project.
+    It fails if its settings, its script or its inputs change while it runs.
     """
-    script = Path(sys.argv[0]).stem
+    script, caller = Path(sys.argv[0]).stem, sys._getframe(1).f_code
 
     def start() -> None:
         names = _arguments(inspect.signature(main))
@@ -56,11 +65,8 @@ def run_stage(main: Callable[..., None]) -> None:
         with _only_run(stage), unfinished(layout.DATA / f"{stage}.scratch") as scratch:
             scratch.mkdir()
             tempfile.tempdir = str(scratch.absolute())
-            before_publishing.append(write_receipts)
-            try:
+            with _guarded(script, names[0] if names else None, caller):
                 main(*names)
-            finally:
-                before_publishing.clear()
         gc.freeze()  # or Python searches all that the stage made for cycles, only to exit
 
     run_for_user(start, f"The stage {script}")
@@ -82,6 +88,39 @@ def publish_source(manifest: Mapping[str, Any], stage: str, source: str) -> None
     """Write the card and the metrics of a new snapshot."""
     write_json(layout.card_path(source), manifest)
     write_metrics(manifest, stage, source)
+
+
+@contextmanager
+def _guarded(script: str, name: str | None, running: CodeType) -> Iterator[None]:
+    """Publish a stage's outputs only while they match what DVC will record."""
+    if script == "check":
+        note_start_of_build()
+    watch = Watch(script, name)
+    # Python read the script before its imports, which take long enough for an edit to be saved.
+    file = Path(running.co_filename)
+    if running.co_name == "<module>" and file.is_file() and _compiled(file) != running:
+        raise changed_meanwhile(f"stages/{file.name}", script)
+
+    def refuse_changes(_: Path, path: Path) -> None:
+        if path in watch.outs:
+            watch.refuse_changes()
+
+    persists = any(each.persists for kind in kinds().values() for each in kind.STAGES if each.name == script)
+    before_publishing.append(refuse_changes)
+    try:
+        with publishing(persistent=watch.outs if persists else []):
+            yield
+            watch.refuse_changes()
+    finally:
+        before_publishing.clear()
+        before_stopping.clear()
+
+
+def _compiled(script: Path) -> CodeType | None:
+    try:
+        return compile(script.read_bytes(), script, "exec", dont_inherit=True)
+    except SyntaxError:
+        return None
 
 
 def _refuse_unfit(script: str, names: list[str]) -> None:

@@ -19,6 +19,8 @@ _unfinished_paths: set[Path] = set()
 
 # Each is called with a finished file or folder, and the path that it is about to take.
 before_publishing: list[Callable[[Path, Path], None]] = []
+# Each is called when a signal ends the process, before what is unfinished is removed.
+before_stopping: list[Callable[[], None]] = []
 
 
 @contextmanager
@@ -49,6 +51,8 @@ def unfinished(path: Path) -> Iterator[Path]:
 
 def remove_unfinished() -> None:
     """Remove what this process is still writing, for a signal handler that is about to exit."""
+    for undo in before_stopping:
+        undo()
     for path in list(_unfinished_paths):
         with suppress(OSError):  # a worker may still be adding files, and the next run clears those
             _remove(path)
@@ -73,6 +77,8 @@ def _remove(path: Path) -> None:
 def _publish(finished: Path, path: Path) -> None:
     for observe in before_publishing:
         observe(finished, path)
+    if finished.is_dir():
+        _remove(path)
     os.replace(finished, path)
 
 
@@ -91,7 +97,6 @@ def atomic_folder(path: Path) -> Iterator[Path]:
     with unfinished(path) as temporary:
         temporary.mkdir()
         yield temporary
-        _remove(path)
         _publish(temporary, path)
 
 

@@ -11,9 +11,8 @@ from os.path import normpath
 from pathlib import Path
 
 from corpusmill.core import layout
-from corpusmill.core.errors import CorpusmillError
 from corpusmill.project.dvc_yaml import frozen_stages, outputs_of_user, read_pipeline
-from corpusmill.project.guard import foreign_files
+from corpusmill.project.guard import refuse_foreign_files
 from corpusmill.project.stanzas import artifacts, output_paths
 from corpusmill.project.sync import refuse_unsynced
 from corpusmill.settings.base import Input, Role, refuse
@@ -21,7 +20,6 @@ from corpusmill.settings.params import Params, kinds
 from corpusmill.settings.tokenizers import ACCEPTED, find_definition
 
 _PRETRAINED = layout.pretrained_path("any").parent
-_MOST_NAMED = 20
 _GLANCE_BYTES = 1024
 
 
@@ -30,7 +28,7 @@ def refuse_known_faults(params: Params) -> None:
     refuse_unsynced(params)
     _refuse_missing_paths(params)
     _refuse_unknown_languages(params)
-    _refuse_foreign_files(params)
+    _refuse_files_at_outputs(params)
 
 
 def remove_stale_records(params: Params) -> None:
@@ -79,7 +77,7 @@ def _refuse_unknown_languages(params: Params) -> None:
         )
 
 
-def _refuse_foreign_files(params: Params) -> None:
+def _refuse_files_at_outputs(params: Params) -> None:
     """Stop a build that would delete a file that we did not write."""
     frozen = frozen_stages(read_pipeline())
     at_risk = [
@@ -88,15 +86,7 @@ def _refuse_foreign_files(params: Params) -> None:
         if stage.partition("@")[0] not in {"check", *frozen}
         for path in paths
     ]
-    if foreign := foreign_files([*at_risk, *_stale_records(params)]):
-        listing = "".join(f"\n  {file.as_posix()}" for file in foreign[:_MOST_NAMED])
-        if len(foreign) > _MOST_NAMED:
-            listing += f"\n  and {len(foreign) - _MOST_NAMED:,} more"
-        raise CorpusmillError(
-            f"The build would delete these files, which are not as corpusmill wrote them:{listing}\n"
-            "Move those that you want out of data/ and metrics/, and correct any path in params.yaml that "
-            "names them. Delete the others, then build again."
-        )
+    refuse_foreign_files([*at_risk, *_stale_records(params)])
 
 
 def _missing_paths(params: Params, made_by_user: Sequence[Path] = ()) -> Iterator[str]:

@@ -11,19 +11,20 @@ import os
 import re
 import subprocess
 from collections import defaultdict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.files import file_hash
+from corpusmill.core.files import before_publishing, before_stopping, file_hash, unfinished
 from corpusmill.project.lock import Run, read_lock
 
 _RECEIPTS = Path(".dvc/tmp/corpusmill-written")
 _USUAL_CACHE = Path(".dvc/cache")
 _LITTER = re.compile(r"\.DS_Store|\..+\.unfinished")
+_MOST_NAMED = 20
 _BLOCK_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 20  # Up to this size, a file is quick to hash and may have been edited by hand.
 
@@ -55,6 +56,62 @@ def foreign_files(outputs: Iterable[Path]) -> list[Path]:
         raise CorpusmillError(
             f"{error.filename} can't be read ({error.strerror}). Mend that, and run this again."
         ) from None
+
+
+def refuse_foreign_files(outputs: Iterable[Path]) -> None:
+    """Stop before these output paths are replaced, if that would delete a file that we did not write."""
+    if foreign := foreign_files(outputs):
+        listing = "".join(f"\n  {file.as_posix()}" for file in foreign[:_MOST_NAMED])
+        if len(foreign) > _MOST_NAMED:
+            listing += f"\n  and {len(foreign) - _MOST_NAMED:,} more"
+        raise CorpusmillError(
+            f"The build would delete these files, which are not as corpusmill wrote them:{listing}\n"
+            "Move those that you want out of data/ and metrics/, and correct any path in params.yaml that "
+            "names them. Delete the others, then build again."
+        )
+
+
+@contextmanager
+def publishing(persistent: Collection[Path]) -> Iterator[None]:
+    """Leave a receipt for all that the block publishes, and let it replace all persistent outputs or none.
+
+    DVC leaves those in place. Each moves aside only as its successor is published, and moves back on a fault.
+    """
+    refuse_foreign_files(persistent)
+    waiting = set(persistent)
+    with ExitStack() as removals, ExitStack() as undoing:
+
+        def make_way(finished: Path, path: Path) -> None:
+            if path not in waiting:
+                write_receipts(finished, path)
+                return
+            refuse_foreign_files(waiting)
+            waiting.remove(path)
+            write_receipts(finished, path)
+            old = removals.enter_context(unfinished(path.with_name(f"{path.name}.old")))
+            if os.path.lexists(path):
+                path.rename(old)
+            undoing.callback(_put_back, old, path)
+
+        before_publishing.append(make_way)
+        before_stopping.append(undoing.close)
+        yield
+        # DVC would record what an earlier run left as this run's.
+        if left := sorted(filter(Path.exists, waiting)):
+            raise CorpusmillError(
+                f"The stage did not replace {left[0].as_posix()}, which an earlier build wrote. "
+                "If your edit of its script writes there by itself, delete that before each build."
+            )
+        undoing.pop_all()
+
+
+def _put_back(old: Path, path: Path) -> None:
+    with unfinished(path.with_name(f"{path.name}.new")) as new:
+        if os.path.lexists(path):
+            path.rename(new)
+        if os.path.lexists(old):
+            old.rename(path)
+            write_receipts(path, path)
 
 
 def remove_output(output: Path) -> list[Path]:

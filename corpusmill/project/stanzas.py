@@ -59,6 +59,11 @@ def artifacts(kinds: Iterable[type[Kind]]) -> dict[str, dict[str, str]]:
     return found
 
 
+def stanza_of(params: Params, name: str) -> Stanza | None:
+    """Return one of our stanzas, if the settings ask for it."""
+    return next((stanza for each, stanza in _stanzas(params) if each == name), None)
+
+
 def stage_names(params: Params) -> set[str]:
     """Return our stages as DVC names them, with each `foreach` spelled out."""
     return set(output_paths(params))
@@ -107,12 +112,13 @@ def _body(
     """Build a stanza, or the `do` of a group, in which `name` stands for the entry's name."""
     arguments = f" {name}" if name else ""
     fixed = [dep.format(name=name) for dep in stage.deps]
+    outs, kept = [out.format(name=name) for out in stage.outs], {"persist": True} if stage.persists else {}
     body = {
         "cmd": f"python -m stages.{stage.name}{arguments}{''.join(words)}",
         "deps": list(dict.fromkeys([f"stages/{stage.name}.py", *deps, *fixed])),
         "params": [*keys, {revisions.project_file().as_posix(): [stage.name]}],
-        "outs": [out.format(name=name) for out in stage.outs],
-        "metrics": [{layout.metrics_path(stage.name, name).as_posix(): {"cache": False}}],
+        "outs": [{out: kept} for out in outs] if kept else outs,
+        "metrics": [{layout.metrics_path(stage.name, name).as_posix(): {"cache": False, **kept}}],
         "plots": [{path.format(name=name): {"cache": False, **how}} for path, how in stage.plots.items()],
     }
     return {key: value for key, value in body.items() if value}

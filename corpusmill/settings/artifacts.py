@@ -288,6 +288,7 @@ class ShardSettings(Kind):
             name="shards",
             reads={"source": "source", "tokenizer": "tokenizer", "validation": "source"},
             outs=("data/shards/{name}", "data/origins/shards/{name}.parquet"),
+            persists=True,  # A trainer may be reading them.
             trains=True,
         ),
     )

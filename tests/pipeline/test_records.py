@@ -1,0 +1,206 @@
+"""A stage's result matches its record whatever is edited meanwhile, and a failure keeps the last shards."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from corpusmill import stage
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import atomic_folder, remove_unfinished, write_bytes
+from corpusmill.project.carry_over import resolve_stages
+from corpusmill.project.lock import read_lock
+from corpusmill.project.stanzas import pipeline
+from corpusmill.project.watch import Watch, _plan
+from corpusmill.settings.params import load_params
+from tests.helpers import ROOT, folder_bytes, run, run_module, write_jsonl
+
+SETTINGS = """\
+sources:
+  local:
+    text: {path: text.jsonl}
+    other: {path: text.jsonl}
+  custom:
+    mine: {source: text, script: step.py, deps: [lists], options: {limit: 1}}
+tokenizer: {source: text, vocab_size: 300}
+shards:
+  one: {source: text, train_tokens: 500}
+"""
+SHARDS = [
+    Path("data/shards/one"),
+    Path("data/origins/shards/one.parquet"),
+    Path("metrics/shards_one_info.json"),
+]
+
+
+def edit(name, old, new):
+    assert old in Path(name).read_text()
+    Path(name).write_text(Path(name).read_text().replace(old, new))
+
+
+@pytest.fixture
+def files(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in ("step.py", "lists/names.txt", "stages/custom.py", "data/raw/text/part"):
+        write_bytes(Path(name), b"old")
+    Path("params.yaml").write_text(SETTINGS)
+    Path("revisions.yaml").write_text("custom: 1\nshards: 1\n")
+    Path(".dvcignore").write_text("*.log\n")
+
+
+@pytest.mark.parametrize(
+    ("file", "text", "named"),
+    [
+        ("params.yaml", SETTINGS.replace("limit: 1", "limit: 2"), "params.yaml: sources.custom.mine"),
+        ("params.yaml", "sources: [", "params.yaml is not valid YAML"),
+        ("revisions.yaml", "custom: 2", "revisions.yaml: custom"),
+        *(
+            (file, "newer", file)
+            for file in ("step.py", "stages/custom.py", "lists/names.txt", "lists/more", "data/raw/text/part")
+        ),
+    ],
+)
+def test_a_change_to_what_a_stage_reads_is_an_error(files, file, text, named):
+    watch = Watch("custom", "mine")
+    watch.refuse_changes()
+    Path(file).write_text(text)
+    with pytest.raises(CorpusmillError, match=f"{named}.* changed while custom@mine was running"):
+        watch.refuse_changes()
+
+
+def test_other_edits_are_no_error(files):
+    watch = Watch("custom", "mine")
+    edit("params.yaml", "vocab_size: 300}", "vocab_sise: 400}  # a mistake")
+    edit("revisions.yaml", "shards: 1", "shards: 2")
+    for name in ("lists/run.log", "lists/__pycache__/names.pyc", "data/raw/other/part"):
+        write_bytes(Path(name), b"new")
+    watch.refuse_changes()
+    Path("lists/names.txt").unlink()
+    with pytest.raises(CorpusmillError, match=r"lists/names\.txt changed"):
+        watch.refuse_changes()
+
+
+@pytest.mark.parametrize("recipe", ["demo", "fineweb-10bt", "crawl"])
+def test_every_stage_watches_just_what_dvc_records(tmp_path, monkeypatch, recipe):
+    monkeypatch.chdir(tmp_path)
+    content = (ROOT / "recipes" / f"{recipe}.yaml").read_bytes()
+    Path("params.yaml").write_bytes(content)
+    for address, theirs in resolve_stages(pipeline(load_params())["stages"], content).items():
+        script, _, name = address.partition("@")
+        ours = _plan(content, script, name or None)
+        assert set(ours.deps) == set(theirs.deps)
+        assert set(ours.keys) == {(Path(file), key) for file, keys in theirs.params.items() for key in keys}
+
+
+def test_a_script_that_was_edited_during_its_imports_is_refused(files):
+    Path("stages/custom.py").write_text("limit = 2")
+    with pytest.raises(CorpusmillError, match=r"stages/custom\.py changed"):
+        stage._guarded("custom", "mine", compile("limit = 1", "stages/custom.py", "exec")).__enter__()
+
+
+def rebuild(content, *, outputs=3, meanwhile=lambda: None, afterwards=lambda: None):
+    with stage._guarded("shards", "one", sys._getframe().f_code):
+        with atomic_folder(SHARDS[0]) as folder:
+            (folder / f"{content}.bin").write_text(content)
+            meanwhile()
+            write_bytes(SHARDS[1], content.encode())
+        if outputs == 3:
+            write_bytes(SHARDS[2], content.encode())
+        afterwards()
+
+
+def fail():
+    raise CorpusmillError("It failed.")
+
+
+def interrupt():
+    """Do as the handler of a signal does, which then exits at once."""
+    remove_unfinished()
+    assert Path("data/shards/one/good.bin").exists()
+    fail()
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"meanwhile": fail},
+        {"afterwards": fail},
+        {"afterwards": interrupt},
+        {"meanwhile": lambda: edit("params.yaml", "500", "600")},
+        {"afterwards": lambda: edit("params.yaml", "500", "600")},
+        {"outputs": 2},
+    ],
+)
+def test_shards_origins_and_metrics_are_replaced_together_or_not_at_all(files, fault):
+    def stored():
+        return folder_bytes(Path("data")) | folder_bytes(Path("metrics"))
+
+    rebuild("good")
+    before = stored()
+    with pytest.raises(CorpusmillError):
+        rebuild("bad", **fault)
+    assert stored() == before
+    rebuild("newer")
+    assert sorted(stored().values()) == [b"newer"] * 3 + [b"old"]
+
+
+def test_a_file_that_the_user_puts_among_the_shards_during_a_rebuild_stays(files):
+    rebuild("good")
+    with pytest.raises(CorpusmillError, match=r"data/shards/one/ckpt\.pt"):
+        rebuild("newer", meanwhile=lambda: (SHARDS[0] / "ckpt.pt").write_text("mine"))
+    assert folder_bytes(SHARDS[0]) == {"ckpt.pt": b"mine", "good.bin": b"good"}
+
+
+def test_dvc_keeps_no_wrong_pair_and_the_last_good_shards(new_project, command, prose):
+    project = new_project(SETTINGS.replace("    other: {path: text.jsonl}\n", ""))
+    write_jsonl(project / "text.jsonl", [{"text": text} for text in prose[:20]])
+    write_bytes(Path("lists/names.txt"), b"Ann")
+    Path("step.py").write_text(
+        "from pathlib import Path\n"
+        "def process(document, limit):\n"
+        "    settings = Path('params.yaml')\n"
+        "    settings.write_text(settings.read_text().replace('limit: 1', 'limit: 2'))\n"
+        "    return document.text\n"
+    )
+    run(project, "dvc", "config", "cache.type", "hardlink")
+    assert "changed while custom@mine" in run(project, "dvc", "repro", "shards", "custom", check=False).stderr
+    assert "custom@mine" not in read_lock() and not Path("data/raw/mine").exists()
+    runs = [file.read_text() for file in Path(".dvc/cache/runs").rglob("*") if file.is_file()]
+    assert runs and not any("stages.custom" in text for text in runs)
+
+    before = folder_bytes(SHARDS[0]), SHARDS[1].read_bytes(), json.loads(SHARDS[2].read_bytes())
+    edit("params.yaml", "500", "99999999")
+    assert "train_tokens" in run(project, "dvc", "repro", "-s", "shards@one", check=False).stderr
+    assert (folder_bytes(SHARDS[0]), SHARDS[1].read_bytes(), json.loads(SHARDS[2].read_bytes())) == before
+    assert (
+        "but it was built with 500"
+        in run_module(project, "corpusmill", "verify", "shards", check=False).stdout
+    )
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_same_build", "is_refused"),
+    [
+        ("one: {source: text", "one: {source: other", True, True),
+        ("one: {source: text", "one: {source: other", False, False),
+        ("500", "600", True, False),
+        ("mine: {source: text", "mine: {source: other", True, False),
+    ],
+)
+def test_an_edit_between_two_stages_may_not_change_what_dvc_has_spelled_out(
+    files, monkeypatch, old, new, is_same_build, is_refused
+):
+    # This process stands for a stage, and the one above it for DVC.
+    monkeypatch.setenv("DVC_STAGE", "check")
+    stage.note_start_of_build()
+    if not is_same_build:
+        note = Path(".dvc/tmp/corpusmill-build")
+        note.write_bytes(b"1" + note.read_bytes())
+    edit("params.yaml", old, new)
+    monkeypatch.setenv("DVC_STAGE", "shards@one")
+    if is_refused:
+        with pytest.raises(CorpusmillError, match="changed what shards@one reads since this build started"):
+            Watch("shards", "one")
+    else:
+        Watch("shards", "one").refuse_changes()
