@@ -5,7 +5,6 @@ only NumPy, Arrow and torch, so a trainer's environment can take corpusmill with
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -13,9 +12,12 @@ import numpy as np
 
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.artifacts.token_files import JoinedIds
+from corpusmill.core import layout
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError, naming_extras
-from corpusmill.sft.store import IGNORED, open_split
+from corpusmill.core.files import file_hash
+from corpusmill.core.origins import read_about
+from corpusmill.sft.store import IGNORED, ChatSplit, open_split
 
 with naming_extras("corpusmill.loaders"):
     import torch
@@ -61,7 +63,7 @@ class SFTDataset(Dataset[tuple[Tensor, Tensor, Tensor]]):
     """
 
     def __init__(self, path: Path | str, split: str = "train") -> None:
-        self._split = open_split(path, split)
+        self._split = _chat_split(Path(path), split)
         self.block_size: int = self._split.manifest["block_size"]
         self.pad_id: int = self._split.manifest["pad_id"]
 
@@ -85,7 +87,7 @@ class PackedSFTDataset(Dataset[dict[str, Tensor]]):
     """
 
     def __init__(self, path: Path | str, split: str = "train") -> None:
-        self._split = open_split(path, split)
+        self._split = _chat_split(Path(path), split)
 
     def __len__(self) -> int:
         return len(self._split.packed)
@@ -100,16 +102,24 @@ class PackedSFTDataset(Dataset[dict[str, Tensor]]):
         return {key: torch.from_numpy(np.concatenate(part, dtype=np.int64)) for key, part in parts.items()}
 
 
-@dataclass(frozen=True, kw_only=True)
 class PackedCollator:
     """A collator for rows of `PackedSFTDataset`, with which no example attends to another.
+
+    `model` is the `transformers` model to be trained. It is tried once, and refused if its examples would see
+    each other. Pass None only for a model of your own that keeps examples apart by `position_ids`.
 
     For sdpa and eager attention the rows are padded and stacked. For FlashAttention they are joined
     into one, with `cu_seq_lens`. `transformers` reads the bounds from `position_ids` only when there
     is no attention mask and no cache, so a batch has no mask, and has `use_cache=False`.
     """
 
-    flash_attention: bool = False
+    def __init__(self, model: Any, *, flash_attention: bool = False) -> None:
+        if model is not None and packing_leaks(model):
+            raise CorpusmillError(
+                f"{type(model).__name__} lets the examples of a packed row see each other, as it does not "
+                "part them by `position_ids`. Train it on `SFTDataset`, or on the export without --packed."
+            )
+        self.flash_attention = flash_attention
 
     def __call__(self, rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:
         return (_joined(rows) if self.flash_attention else _stacked(rows)) | {"use_cache": False}
@@ -119,7 +129,7 @@ def packing_leaks(model: Any) -> bool:
     """Return whether a `transformers` model lets one packed example see another. If so, don't pack its rows.
 
     It changes the first example of a row and looks at the logits of the second, with the batch that
-    `PackedCollator()` makes. The model's weights and its training mode stay as they were.
+    `PackedCollator` makes. The model's weights and its training mode stay as they were.
     """
     ids = torch.arange(2 * _PROBE_LENGTH, device=model.device) + _FIRST_PLAIN_ID
     changed = torch.cat([ids[:_PROBE_LENGTH] + 2 * _PROBE_LENGTH, ids[_PROBE_LENGTH:]])
@@ -148,8 +158,34 @@ def _token_splits(path: Path) -> dict[str, JoinedIds]:
         raise CorpusmillError(
             f"{path} is neither a folder of shards nor a .pt stream. Open it with {instead}."
         )
+    _refuse_changed_tokenizer(path, contents.manifest)
     splits = contents.splits | {f"held_out/{name}": split for name, split in contents.held_out.items()}
     return {name: JoinedIds(split.files) for name, split in splits.items()}
+
+
+def _chat_split(path: Path, name: str) -> ChatSplit:
+    split = open_split(path, name)
+    _refuse_changed_tokenizer(path, split.manifest)
+    return split
+
+
+def _refuse_changed_tokenizer(path: Path, record: Mapping[str, Any]) -> None:
+    """Stop if the ids lie in a project whose tokenizer is no longer the one that made them.
+
+    A trainer may link to the project's data, and DVC may link that to its cache, so both paths are tried.
+    """
+    for place in (path.absolute(), path.resolve()):
+        for root in (folder for folder in place.parents if place.is_relative_to(folder / layout.DATA)):
+            if not (root / layout.PARAMS).is_file():
+                continue
+            origins = root / layout.origins_path(place.relative_to(root))
+            about = record or (read_about(origins) if origins.is_file() else {})  # A stream has no manifest.
+            file = root / about.get("tokenizer_file", "")
+            if file.is_file() and file_hash(file) != about["tokenizer_sha256"]:
+                raise CorpusmillError(
+                    f"{file} has changed since {path} was built, so its ids now stand for other tokens. Run "
+                    "`corpusmill build`. To use it with its own tokenizer, copy it out of the project."
+                )
 
 
 def _stacked(rows: Sequence[Mapping[str, Tensor]]) -> dict[str, Any]:

@@ -23,7 +23,7 @@ from corpusmill.settings.params import Params, Sources, kinds
 PAGE = Path("docs/reference/settings.md")
 MARK = "<!-- `python -m docs.settings_reference` writes the rest of this page. -->\n"
 ENVIRONMENT = {
-    "CORPUSMILL_WORKERS": "How many workers a stage uses. The default is the cores that it may run on.",
+    "CORPUSMILL_WORKERS": "How many workers a stage uses. The default is its cores, within any CPU quota.",
     "CORPUSMILL_RAY_ADDRESS": "Run the work on [this Ray cluster](../scale.md).",
     "CUDA_VISIBLE_DEVICES": "Set it empty to keep transformers and classifiers on the CPU.",
     "HF_TOKEN": "Access to [gated or private](hub.md#access) datasets and models.",

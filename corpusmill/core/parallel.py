@@ -8,12 +8,15 @@ own source is sent along, so the workers run the same code as the driver, and ne
 `ingest` uses one, if it is there.
 """
 
+import math
 import os
 import signal
+import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from functools import partial
+from contextlib import suppress
+from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -29,6 +32,7 @@ Pending = TypeVar("Pending")
 Result = TypeVar("Result")
 
 _PIECES_WORTH_PROCESSES = 3  # starting Python again costs about as much as a piece
+_MOST_ON_WINDOWS = 61  # processes in a pool
 
 _CONNECT_SECONDS = 4
 _RETRIES = 5  # of a piece whose worker or node died
@@ -39,13 +43,40 @@ _SETTINGS_FRAME = b"\4"
 
 
 def worker_count() -> int:
-    """Return `CORPUSMILL_WORKERS`, or else the number of cores that this process may run on."""
+    """Return `CORPUSMILL_WORKERS`, or else the number of cores that this process may use."""
     setting = os.environ.get("CORPUSMILL_WORKERS", "").strip()
     if not setting:
-        return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        return min([cores, *_quotas(Path("/"))])
     if not setting.isdecimal() or int(setting) < 1:
         raise CorpusmillError(f"CORPUSMILL_WORKERS is {setting!r}. Set it to 1 or more, or unset it.")
     return int(setting)
+
+
+@cache
+def _quotas(root: Path) -> list[int]:
+    """Return the cores that each cgroup above this process allows it, as `docker --cpus` sets them."""
+    quotas, top = [], root / "sys/fs/cgroup"
+    try:
+        groups = [line.split(":", 2) for line in (root / "proc/self/cgroup").read_text("utf-8").splitlines()]
+    except (OSError, ValueError):
+        return []
+    for _, controllers, group in groups:
+        if not controllers:  # cgroup v2
+            mount, names = top, ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount, names = top / "cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        own = Path(group.lstrip("/"))
+        for folder in (own, *own.parents):  # A container may see its own group as the top.
+            with suppress(OSError, ValueError):  # No limit is written as `max` in v2, and as -1 in v1.
+                quota, period = map(
+                    int, " ".join((mount / folder / name).read_text() for name in names).split()
+                )
+                if quota > 0:
+                    quotas.append(math.ceil(quota / period))
+    return quotas
 
 
 def cluster_address() -> str:
@@ -71,8 +102,9 @@ def ordered_map(
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
 
+        workers = min(worker_count(), _MOST_ON_WINDOWS) if sys.platform == "win32" else worker_count()
         # Not fork: it would copy locks held by the threads of Arrow and the tokenizers.
-        pool = ProcessPoolExecutor(worker_count(), multiprocessing.get_context("spawn"), _follow_parent)
+        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
         yield from _pool_map(pool, function, chain(first, pieces))
     else:
         yield from thread_map(function, chain(first, pieces))

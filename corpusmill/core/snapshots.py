@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 from corpusmill.core import layout
 from corpusmill.core.arrays import ROW_BYTES, Ids, as_text_array, doubling_counts, to_numpy
 from corpusmill.core.documents import DOCUMENTS, Tally, column_names, join_documents
-from corpusmill.core.errors import CorpusmillError, budget_missed
+from corpusmill.core.errors import CorpusmillError, budget_missed, first_line
 from corpusmill.core.files import atomic_folder, check_version, read_json, write_json
 from corpusmill.core.parallel import ordered_map, thread_map
 from corpusmill.core.terminal import progress
@@ -45,10 +45,15 @@ class Piece:
         """Read all columns, or these. An optional one that the piece lacks comes as nulls."""
         try:
             source = pa.BufferReader(self.path.read_bytes() if self.content is None else self.content)
-            table = pq.ParquetFile(source, pre_buffer=False).read(columns, use_threads=False)
-        except (OSError, pa.ArrowException) as error:
+            file = pq.ParquetFile(source, pre_buffer=False, page_checksum_verification=True)
+            table = file.read(columns, use_threads=False)
+            # No checksum covers the footer, which has the columns' names and the count of rows.
+            if len(table) < self.documents or set(DOCUMENTS.names) - {*file.schema_arrow.names}:
+                raise OSError("it lacks rows or columns")
+        except (OSError, ValueError, pa.ArrowException) as error:
             raise CorpusmillError(
-                f"{self.path.as_posix()} can't be read ({error}). Restore it with `dvc checkout --force`."
+                f"{self.path.as_posix()} can't be read ({first_line(error)}). Restore it with "
+                "`dvc checkout --force`. If it stays damaged, `corpusmill verify` says how to rebuild it."
             ) from None
         if columns is not None and table.column_names != list(columns):
             for name in set(columns) - {*table.column_names, *DOCUMENTS.names}:
@@ -250,7 +255,12 @@ def _write_piece(folder: Path, codec: str, numbered: tuple[int, pa.Table]) -> tu
     sink = pa.BufferOutputStream()
     # One chunk a column, since parquet's page bounds follow the chunks.
     pq.write_table(
-        table.combine_chunks(), sink, compression=codec, use_dictionary=["file"], write_statistics=False
+        table.combine_chunks(),
+        sink,
+        compression=codec,
+        use_dictionary=["file"],
+        write_statistics=False,
+        write_page_checksum=True,
     )
     content = sink.getvalue()
     (folder / _piece_name(index)).write_bytes(content)

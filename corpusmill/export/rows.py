@@ -153,13 +153,16 @@ def _document_table(source: str, columns: list[_Column], piece: Piece) -> pa.Tab
     return pa.table(arrays)
 
 
-def chat_set_rows(folder: Path, key: str, spool: IO[bytes], *, packed: bool, messages: bool) -> Export:
+def chat_set_rows(
+    folder: Path, key: str, spool: IO[bytes], *, packed: bool, messages: bool, weights: bool
+) -> Export:
     """Export the tokens of an `sft` set, unless `messages` asks for its chats. Other sets give their chats.
 
     Chats are stored in their sources' order, so they wait in the empty file `spool` to be shuffled.
     """
     splits = {name: store.open_split(folder, name, any_kind=True) for name in store.SPLITS}
     kind, summary = splits["train"].kind, f"The chats of `{key}`, exported by corpusmill."
+    summary += " `tokenizer/` has their tokenizer and its template."
     if kind == "sft" and not messages:
         meanings = {
             "input_ids": "the tokens",
@@ -174,11 +177,17 @@ def chat_set_rows(folder: Path, key: str, spool: IO[bytes], *, packed: bool, mes
     if packed:
         other = "--messages" if messages else f"a {kind} set, whose trainer takes only chats"
         raise CorpusmillError(f"--packed gives rows of tokens, so it does not go with {other}. Leave it out.")
-    if kind == "sft":
+    offsets, columns, untrained = _spool_chats(folder, splits["train"], spool)
+    if untrained and not weights:
+        raise CorpusmillError(
+            f"{key} has {untrained:,} answers that are no targets. --messages marks them with `weight: 0`, "
+            "which TRL does not read, so it would train on them. Leave --messages out, for rows of tokens "
+            "with their masks, or add --weights if your trainer reads that field."
+        )
+    if untrained:
         summary += " An answer with `weight: 0` is no target, though TRL does not read that field."
-    else:
+    if kind != "sft":
         summary += f" Rows for TRL's `{kind.upper()}Trainer`, which applies the model's chat template."
-    offsets, columns = _spool_chats(folder, splits["train"], spool)
     return Export(
         summary + _how_to_decode(columns),
         {column.name: column.meaning for column in columns},
@@ -206,16 +215,20 @@ def _token_tables(split: store.ChatSplit, packed: bool) -> Iterator[pa.Table]:
         yield pa.table(columns)
 
 
-def _spool_chats(folder: Path, split: store.ChatSplit, spool: IO[bytes]) -> tuple[Ids, list[_Column]]:
-    """Write each row of the set as a line of JSON. Return the lines' offsets, and columns that fit all."""
+def _spool_chats(folder: Path, split: store.ChatSplit, spool: IO[bytes]) -> tuple[Ids, list[_Column], int]:
+    """Write each row of the set as a line of JSON.
+
+    Return the lines' offsets, columns that fit all, and the number of messages with `weight: 0`.
+    """
     names, size = _MESSAGE_COLUMNS[split.kind], store.group_size(split.kind)
-    sizes, has_tools = [], False
+    sizes, has_tools, untrained = [], False, 0
     message_shapes, args_shapes = set[frozenset[tuple[str, type]]](), set[frozenset[tuple[str, type]]]()
     for chats in store.stored_chats(folder):
         found = list(stored_conversations(chats, split.manifest))
         for first in range(0, len(found), size):
             row, chat = _message_lists(split.kind, found[first : first + size]), found[first][0]
             message_shapes.update(map(_shape, chain.from_iterable(row.values())))
+            untrained += sum(message.get("weight") == 0 for message in row.get("messages", ()))
             args_shapes.add(_shape(chat.args))
             has_tools = has_tools or bool(chat.tools)
             line = as_json({**row, "tools": as_json(chat.tools) if chat.tools else None, _ARGS: chat.args})
@@ -241,7 +254,7 @@ def _spool_chats(folder: Path, split: store.ChatSplit, spool: IO[bytes]) -> tupl
         else:
             fields = pa.struct([(name, _SCALARS[kind]) for name, kind in sorted(shape)])
             columns.append(_Column(_ARGS, fields, "arguments for the chat template"))
-    return offsets_of(sizes), columns
+    return offsets_of(sizes), columns, untrained
 
 
 def _shape(values: Mapping[str, Any]) -> frozenset[tuple[str, type]]:

@@ -12,6 +12,7 @@ import argparse
 import hashlib
 import io
 import re
+import shutil
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, suppress
@@ -27,11 +28,14 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import atomic_folder, file_hash, read_json, write_bytes
 from corpusmill.export.rows import chat_set_rows, source_rows
+from corpusmill.export.tokenizer import tokenizer_files
 from corpusmill.project.record import Failed, LockChecks, Skipped
 from corpusmill.settings.base import suggestion
 from corpusmill.settings.params import Output, Params, load_params
+from corpusmill.settings.sources import CustomSource
 
 _DATA = "data"  # the folder of the parquet files
+_TOKENIZER = "tokenizer"
 _CARD = "README.md"
 _FILE_BYTES = 500 << 20  # before compression
 _RECEIPT = "<!-- file {} {} -->\n"  # the card has one for each data file, with its name and its hash
@@ -50,17 +54,33 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     form = parser.add_mutually_exclusive_group()
     form.add_argument("--packed", action="store_true", help="chats: whole examples packed into full rows")
     form.add_argument("--messages", action="store_true", help="chats: the cleaned chats, and not their ids")
+    parser.add_argument(
+        "--weights", action="store_true", help="with --messages: the trainer skips answers with `weight: 0`"
+    )
 
 
 def run(arguments: argparse.Namespace) -> None:
     name, folder = arguments.name, arguments.folder
-    rows = export(load_params(), name, folder, packed=arguments.packed, messages=arguments.messages)
+    rows = export(
+        load_params(),
+        name,
+        folder,
+        packed=arguments.packed,
+        messages=arguments.messages,
+        weights=arguments.weights,
+    )
     counts = ", ".join(f"{count:,} in {split}" for split, count in rows.items())
     print(printable(f"Wrote {folder}, with rows: {counts}. Read its README.md before you upload it."))
 
 
 def export(
-    params: Params, name: str, folder: Path, *, packed: bool = False, messages: bool = False
+    params: Params,
+    name: str,
+    folder: Path,
+    *,
+    packed: bool = False,
+    messages: bool = False,
+    weights: bool = False,
 ) -> dict[str, int]:
     """Write the folder, and return the rows of each split."""
     output = _named(params, name)
@@ -72,16 +92,26 @@ def export(
             f"--{'packed' if packed else 'messages'} is for `sft` and chat sets, but {name} is a source. "
             "Leave it out: a source's chats are in the column `messages` anyway."
         )
+    if weights and not messages:
+        raise CorpusmillError("--weights goes with --messages. Add that, or leave it out.")
+    tokenizer = tokenizer_files(output) if output.reader == "sft" else {}
     with tempfile.TemporaryFile() as spool:
         if output.reader == "sft":
-            found = chat_set_rows(output.path, output.entry.key, spool, packed=packed, messages=messages)
+            found = chat_set_rows(
+                output.path, output.entry.key, spool, packed=packed, messages=messages, weights=weights
+            )
         else:
             found = source_rows(output)
         with atomic_folder(folder / _DATA) as data:
             written = {split: _write_split(data, split, tables) for split, tables in found.splits.items()}
             rows = {split: count for split, count in written.items() if count}
             text = _card_text(output.path.name, found.summary, rows, found.columns, made_from)
-    receipts = "".join(map(_receipt, sorted((folder / _DATA).iterdir())))
+    shutil.rmtree(folder / _TOKENIZER, ignore_errors=True)  # It is an earlier export's, if it is there.
+    for file, content in tokenizer.items():
+        write_bytes(folder / _TOKENIZER / file, content)
+    receipts = "".join(
+        _receipt(file) for part in (_DATA, _TOKENIZER) for file in sorted((folder / part).glob("*"))
+    )
     write_bytes(folder / _CARD, _sealed(f"{text}\n{receipts}".encode()))
     return rows
 
@@ -161,7 +191,7 @@ def _refuse_other_files(folder: Path) -> None:
     content = (folder / _CARD).read_bytes() if (folder / _CARD).is_file() else b""
     card = content.decode().replace("\r\n", "\n") if _is_sealed(content) else ""
     for path in sorted(path for path in folder.glob("*") if not path.name.startswith(".")):
-        if card and path.name == _DATA and path.is_dir():
+        if card and path.name in (_DATA, _TOKENIZER) and path.is_dir():
             others = [file for file in sorted(path.iterdir()) if not _is_exported(file, card)]
         else:
             others = [] if card and path.name == _CARD else [path]
@@ -247,7 +277,15 @@ def _settings_of(outputs: Iterable[Output]) -> dict[str, Any]:
         section = tree
         for parent in parents:
             section = section.setdefault(parent, {})
-        values = entry.params.held_out if entry.key == "held_out" else entry.settings.model_dump(mode="json")
+        values: dict[str, Any] = (
+            entry.params.held_out if entry.key == "held_out" else entry.settings.model_dump(mode="json")
+        )
+        if isinstance(entry.settings, CustomSource):
+            # Any text among a script's options may be a key, a path, or a name that the script removes.
+            options = entry.settings.options.items()
+            values["options"] = {
+                key: each if isinstance(each, int | float | None) else "(not shown)" for key, each in options
+            }
         section[last] = _portable(values, {each.value for each in entry.inputs() if each.path.is_absolute()})
     return tree
 

@@ -117,9 +117,14 @@ def _fault_of(named: Input, params: Params) -> str | None:
     if path.exists():
         fault = _content_fault(named, params)
         return f"which {fault}{choices}." if fault else None
-    return (
-        None if _is_tracked(path) else f"which does not exist. Give a path from the project's root{choices}."
-    )
+    if _is_tracked(path):
+        return None
+    if path.is_absolute() or "/.dvc/tmp/exps/" not in Path.cwd().as_posix():
+        return f"which does not exist. Give a path from the project's root{choices}."
+    missing = "which the temporary copy that this experiment runs in lacks."
+    if Path(normpath(path)).parts[0] == "..":
+        return f"{missing} Write a path outside the project in full."
+    return f"{missing} Check the path, and track it with git or DVC, or pass `--copy-paths {named.value}`."
 
 
 def _built_paths(role: Role, params: Params) -> tuple[list[Path], list[Path]]:

@@ -147,9 +147,9 @@ def _without_hashes_and_files(record: Mapping[str, Any]) -> dict[str, Any]:
     """Go by each value's type too, since a source or a reason for dropping may have any name."""
     kept = {}
     for key, value in record.items():
-        is_hash = isinstance(value, str) and key.endswith("sha256")
+        is_identity = isinstance(value, str) and key.endswith(("sha256", "tokenizer_file"))
         is_file_list = isinstance(value, list) and key.endswith("files")
-        if not (is_hash or is_file_list):
+        if not (is_identity or is_file_list):
             kept[key] = _without_hashes_and_files(value) if isinstance(value, Mapping) else value
     return kept
 

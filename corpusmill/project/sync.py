@@ -4,12 +4,15 @@ A project has copies of our scripts, which the user may edit and `upgrade` renew
 """
 
 import argparse
+import datetime
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+from ruamel.yaml import YAML
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
@@ -31,6 +34,7 @@ from corpusmill.project.editing import save
 from corpusmill.project.guard import remove_output
 from corpusmill.project.lock import lock_bytes, read_locked_stages
 from corpusmill.project.stanzas import pipeline, stage_names
+from corpusmill.settings.base import refuse
 from corpusmill.settings.params import Params, load_params
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -70,6 +74,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def sync(params: Params) -> list[str]:
     """Write what is out of date, and return the names of the stanzas that changed."""
+    refuse_dates()
     text, wanted = read_pipeline(), pipeline(params)
     if is_copy_of_library(text):
         raise CorpusmillError(
@@ -109,6 +114,20 @@ def refuse_unsynced(params: Params) -> None:
             f"dvc.yaml does not fit params.yaml in these stages: {', '.join(stale)}. "
             "Run `corpusmill build`, which syncs and builds, or `corpusmill sync` and then build again."
         )
+
+
+def refuse_dates() -> None:
+    """Stop at a date that params.yaml has without quotes, as DVC could then read none of the pipeline."""
+
+    def dates(value: Any, key: str) -> Iterator[str]:
+        if isinstance(value, datetime.date):
+            yield f'{key[1:]} is a date, which DVC can\'t read. Write it in quotes: "{value.isoformat()}".'
+        elif isinstance(value, dict | list):
+            for name, inner in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from dates(inner, f"{key}.{name}")
+
+    if layout.PARAMS.is_file():
+        refuse(list(dates(YAML(typ="safe").load(layout.PARAMS.read_bytes()), "")))
 
 
 def template_root() -> Path:

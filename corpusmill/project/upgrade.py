@@ -36,7 +36,14 @@ from corpusmill.project.dvc_yaml import (
 from corpusmill.project.editing import REMOVED, inline, save, with_changes
 from corpusmill.project.lock import Entries, lock_bytes, read_lock, read_locked_stages
 from corpusmill.project.stanzas import pipeline
-from corpusmill.project.sync import fingerprint, is_copy_of_library, is_edited, our_scripts, script_path
+from corpusmill.project.sync import (
+    fingerprint,
+    is_copy_of_library,
+    is_edited,
+    our_scripts,
+    refuse_dates,
+    script_path,
+)
 from corpusmill.project.unsafe import unsafe_values
 from corpusmill.readers.local import include_filter
 from corpusmill.settings.params import Params, load_params, parse_params
@@ -124,6 +131,7 @@ def run(arguments: argparse.Namespace) -> None:
 
 def _plan_upgrade(choose_anew: bool) -> _Plan:
     plan = _Plan(load_params(), read_pipeline(), read_locked_stages())
+    refuse_dates()
     recorded, scripts = revisions.read_record()
     if any(number > revisions.installed().get(stage, 0) for stage, number in recorded.items()):
         raise CorpusmillError(

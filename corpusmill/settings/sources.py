@@ -178,7 +178,8 @@ class CustomSource(Kind):
     script: Annotated[Location, AfterValidator(_python_file)]
     """A Python file that defines `process`. Editing it reruns the step."""
     options: dict[str, Any] = {}
-    """Keyword arguments for `process`. Changing the keys of a mapping among them needs a sync."""
+    """Keyword arguments for `process`. Changing the keys of a mapping among them needs a sync. Write a date
+    in quotes."""
     deps: list[Location] = []
     """Other files or folders that the script reads or imports, so that DVC watches them."""
 

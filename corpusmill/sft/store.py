@@ -160,9 +160,9 @@ def stored_chats(folder: Path) -> Iterator[pa.Table]:
         )
     for path in sorted(require(folder / "chats").glob("part-*.parquet")):
         try:
-            with pq.ParquetFile(path) as file:
+            with pq.ParquetFile(path, page_checksum_verification=True) as file:
                 yield file.read()
-        except pa.ArrowException as error:
+        except (OSError, pa.ArrowException) as error:
             raise _damaged(path, error) from None
 
 
@@ -186,7 +186,14 @@ def chats_part(chats: pa.Table, forms: Ids) -> bytes:
     """Serialize chats, each with its `Form`, as one file of the folder `chats`."""
     sink = pa.BufferOutputStream()
     table = chats.append_column("form", to_arrow(forms)).combine_chunks()
-    pq.write_table(table, sink, compression="snappy", use_dictionary=False, write_statistics=False)
+    pq.write_table(
+        table,
+        sink,
+        compression="snappy",
+        use_dictionary=False,
+        write_statistics=False,
+        write_page_checksum=True,
+    )
     return bytes(sink.getvalue())
 
 

@@ -160,7 +160,12 @@ class Tokenizer:
 
     def as_metrics(self) -> dict[str, Any]:
         """Return what an artifact records of its tokenizer."""
-        return {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
+        record = {"tokenizer_sha256": self.sha256, "vocab_size": self.vocab_size}
+        # By the file that has this hash, the loaders can tell a changed tokenizer with no library of its own.
+        found = None if Path(self.path).is_absolute() else find_definition(Path(self.path))
+        if found and found[1] != "vocab_and_merges":
+            record["tokenizer_file"] = found[0].as_posix()
+        return record
 
 
 def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool = True) -> Tokenizer:

@@ -65,10 +65,10 @@ def stored(folder, split="train"):
     return [tuple(part.tolist() for part in data.example(index)) for index in order]
 
 
-def exported_table(folder, *, packed=False, messages=False):
+def exported_table(folder, *, packed=False, messages=False, weights=False):
     """The train split of folder/sft as an export holds it, and the summary on its card."""
     with TemporaryFile() as spool:
-        found = chat_set_rows(folder / "sft", "sft", spool, packed=packed, messages=messages)
+        found = chat_set_rows(folder / "sft", "sft", spool, packed=packed, messages=messages, weights=weights)
         return pa.concat_tables(found.splits["train"]), found.summary
 
 

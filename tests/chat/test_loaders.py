@@ -88,7 +88,7 @@ def test_packed_rows_hold_every_example_whole(data):
 def test_packed_loss_equals_unpacked_loss(data, attention, flash_attention):
     model = llama(attention)
     x, y, _ = next(iter(DataLoader(SFTDataset(data), batch_size=100)))
-    batch = PackedCollator(flash_attention=flash_attention)(list(PackedSFTDataset(data)))
+    batch = PackedCollator(model, flash_attention=flash_attention)(list(PackedSFTDataset(data)))
     with torch.no_grad():
         unpacked = torch.nn.functional.cross_entropy(model(x).logits.flatten(0, 1), y.flatten()).item()
         assert model(**batch).loss.item() == pytest.approx(unpacked, abs=1e-5)
@@ -102,9 +102,9 @@ def test_changing_one_example_does_not_move_the_next(data, attention):
     row = next(row for row in PackedSFTDataset(data) if (row["position_ids"] == 0).sum() > 1)
     second = int(torch.where(row["position_ids"] == 0)[0][1])
     with torch.no_grad():
-        before = model(**PackedCollator()([row])).logits[0]
+        before = model(**PackedCollator(model)([row])).logits[0]
         row["input_ids"][3] += 1
-        after = model(**PackedCollator()([row])).logits[0]
+        after = model(**PackedCollator(model)([row])).logits[0]
     assert torch.equal(before[second:], after[second:])
     assert not torch.equal(before[second - 1], after[second - 1])
 
@@ -117,7 +117,7 @@ def test_the_flash_attention_batch_equals_that_of_transformers(data):
         for ids, mask in examples
     ]
     expected = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(features)
-    batch = PackedCollator(flash_attention=True)([dataset[row] for row in range(4)])
+    batch = PackedCollator(None, flash_attention=True)([dataset[row] for row in range(4)])
     torch.testing.assert_close(batch, expected | {"use_cache": False})
 
 
@@ -129,7 +129,7 @@ def test_the_documented_trainer_example_trains(data, monkeypatch):
     ]
     monkeypatch.chdir(data.parent.parent)
     model = llama()
-    batch = PackedCollator()(list(PackedSFTDataset(data)))
+    batch = PackedCollator(model)(list(PackedSFTDataset(data)))
     before, names = model(**batch).loss, {"model": model}
     exec(example, names)
     assert model.cpu()(**batch).loss < before

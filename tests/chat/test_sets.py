@@ -59,7 +59,9 @@ def test_an_empty_turn_is_never_a_prompt_or_an_answer(run, empty):
 def test_loss_on_the_last_turn_or_on_all(run, tmp_path):
     rows = [chat("Hi", "one", "And?", "two"), chat("Hi", "three", "Bye")]
     assert run(rows, loss="last_turn")[0] == [["two"], ["three"]]
-    weights = [[m.get("weight") for m in row["messages"]] for row in exported(tmp_path, messages=True)]
+    weights = [
+        [m.get("weight") for m in row["messages"]] for row in exported(tmp_path, messages=True, weights=True)
+    ]
     assert sorted(weights, key=len) == [[None] * 3, [None, 0, None, None]]
     run(rows, loss="all")
     assert all(mask == [0] + [1] * (len(ids) - 1) for ids, mask in stored(tmp_path))

@@ -1,12 +1,14 @@
 """Exports in TRL's trainers, and packing in real architectures, with tiny random models."""
 
 import math
+from contextlib import nullcontext
 
 import pytest
 import torch
 import transformers
 
-from corpusmill.loaders import packing_leaks
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.loaders import PackedCollator, packing_leaks
 from tests.chat.published import ROWS, source_of, write_tokenizer
 from tests.chat.trainers import CHATS, PAIRS, exported, first_sft_losses, losses
 
@@ -73,3 +75,5 @@ def test_the_check_of_packing_knows_which_models_leak(kind, more, leaks):
     model = tiny(kind, **more).train()
     assert packing_leaks(model) == leaks
     assert model.training
+    with pytest.raises(CorpusmillError, match="see each other") if leaks else nullcontext():
+        PackedCollator(model)

@@ -1,9 +1,12 @@
 import os
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from corpusmill.core import parallel
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.files import write_bytes
 from corpusmill.core.parallel import ordered_map, worker_count
 
 
@@ -60,6 +63,7 @@ def test_a_dead_process_is_a_clear_error(monkeypatch):
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no CPU affinity")
 def test_the_default_worker_count_follows_cpu_affinity(monkeypatch):
     monkeypatch.delenv("CORPUSMILL_WORKERS", raising=False)
+    monkeypatch.setattr(parallel, "_quotas", lambda _: [])
     cores = os.sched_getaffinity(0)
     try:
         os.sched_setaffinity(0, {min(cores)})
@@ -74,3 +78,37 @@ def test_a_bad_worker_count_is_refused(monkeypatch, value):
     monkeypatch.setenv("CORPUSMILL_WORKERS", value)
     with pytest.raises(CorpusmillError, match="1 or more"):
         worker_count()
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "workers"),
+    [
+        ("0::/", {"cpu.max": "150000 100000"}, 2),
+        ("0::/", {"cpu.max": "max 100000"}, 128),
+        ("0::/a/b", {"a/cpu.max": "400000 100000", "a/b/cpu.max": "max 100000"}, 4),
+        ("3:cpuset:/\n2:cpu,cpuacct:/x", {"cpu/cpu.cfs_quota_us": "50", "cpu/cpu.cfs_period_us": "100"}, 1),
+        ("2:cpu:/", {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 128),
+    ],
+)
+def test_the_default_worker_count_keeps_to_a_containers_quota(tmp_path, monkeypatch, groups, files, workers):
+    write_bytes(tmp_path / "proc/self/cgroup", groups.encode())
+    for name, text in files.items():
+        write_bytes(tmp_path / "sys/fs/cgroup" / name, f"{text}\n".encode())
+    quotas = parallel._quotas(tmp_path)
+    monkeypatch.setattr(parallel, "_quotas", lambda _: quotas)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(128))
+    monkeypatch.delenv("CORPUSMILL_WORKERS", raising=False)
+    assert worker_count() == workers
+
+
+def test_windows_gets_no_more_processes_than_its_pools_take(monkeypatch):
+    from concurrent import futures
+
+    sizes = []
+    monkeypatch.setenv("CORPUSMILL_WORKERS", "128")
+    monkeypatch.setattr(parallel, "sys", SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(
+        futures, "ProcessPoolExecutor", lambda size, *_: sizes.append(size) or futures.ThreadPoolExecutor(1)
+    )
+    assert list(ordered_map(abs, [-1, -2, -3], holds_gil=True)) == [1, 2, 3]
+    assert sizes == [61]

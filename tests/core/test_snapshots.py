@@ -1,5 +1,6 @@
 import json
 import pickle
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -142,3 +143,21 @@ def test_a_piece_reads_an_absent_column_as_nulls(tmp_path):
     assert "columns" not in snapshot.manifest
     assert snapshot.pieces[0].read(["chat"]).to_pydict() == {"chat": [None, None]}
     assert snapshot.pieces[0].read(["column.url", "text"]).column_names == ["column.url", "text"]
+
+
+@pytest.mark.parametrize("compressed", [False, True])
+def test_no_flipped_bit_gives_other_documents(tmp_path, prose, compressed):
+    table = documents([text[:200] for text in prose[:8]], "a.txt", range(8))
+    about = {"tally": Tally(read=8), "about": {}, "setting": "a", "compressed": compressed}
+    write_snapshot(tmp_path / "a", [table], **about)
+    [piece] = open_snapshot(tmp_path / "a").pieces
+    content, rows, refused = piece.path.read_bytes(), piece.read().to_pylist(), 0
+    pages = len(content) - pq.read_metadata(piece.path).serialized_size - 8
+    for place in range(pages):
+        damaged = bytearray(content)
+        damaged[place] ^= 1 << place % 8
+        try:
+            assert replace(piece, content=bytes(damaged)).read().to_pylist() == rows, place
+        except CorpusmillError:
+            refused += 1
+    assert refused > pages * 0.8

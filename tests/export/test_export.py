@@ -285,3 +285,71 @@ def test_a_wrong_name_or_flag_is_a_clear_error(name, flags, message):
     build({"web": [{"text": "one"}]})
     with pytest.raises(CorpusmillError, match=message):
         export(load_params(), name, OUT, **flags)
+
+
+def test_the_card_shows_no_text_of_a_scripts_options():
+    Path("step.py").write_text("def process(document, **_):\n    return document.text\n")
+    options = {"key": "/home/ann/list.txt", "login": {"password": "hunter2"}, "names": ["Ann"], "limit": 3}
+    custom = {"custom": {"mine": {"source": "web", "script": "step.py", "options": options}}}
+    build({"web": [{"text": "one"}]}, "custom@mine", sources=custom)
+    export(load_params(), "mine", OUT)
+    card = (OUT / "README.md").read_text()
+    assert "limit: 3" in card and "login:" in card
+    assert not any(word in card for word in ("list.txt", "hunter2", "Ann"))
+
+
+def test_messages_with_answers_that_are_no_targets_need_a_trainer_that_reads_weights():
+    sft = {"sources": {"chats": 1}, "validation_fraction": 0, "loss": "last_turn"}
+    rows, tokenizer = {"chats": [{"messages": chat(1) + chat(2)}]}, {"source": "chats", "vocab_size": "auto"}
+    build(rows, "tokenizer", "sft", tokenizer=tokenizer, sft=sft)
+    with pytest.raises(CorpusmillError, match=r"sft has 1 answers that are no targets.* --weights"):
+        export(load_params(), "sft", OUT, messages=True)
+    [row] = exported("sft", messages=True, weights=True)["train"]
+    assert [message["weight"] for message in row["messages"]] == [None, 0, None, None]
+
+
+@pytest.mark.parametrize("template", ["chatml", "tags", "tokenizer"])
+def test_a_chat_set_carries_a_tokenizer_that_gives_its_ids_also_from_a_checkpoint(template):
+    from transformers import AutoTokenizer, LlamaConfig
+
+    markers = ["<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>", "<|user|>", "<|assistant|>", "<|end|>"]
+    trained = {"source": "chats", "vocab_size": "auto", "special_tokens": markers}
+    sft = {"sources": {"chats": 1}, "validation_fraction": 0, "template": template}
+    build({"chats": [{"messages": chat(1234)}]}, "tokenizer", tokenizer=trained, sft=sft)
+    # This class ignores how tokenizer.json splits text.
+    config = Path("data/tokenizer/tokenizer_config.json")
+    config.write_text(json.dumps(read_json(config) | {"tokenizer_class": "LlamaTokenizer"}))
+    importlib.import_module("stages.sft").main()
+    [row] = exported("sft")["train"]
+    AutoTokenizer.from_pretrained(OUT / "tokenizer").save_pretrained("checkpoint")
+    LlamaConfig().save_pretrained("checkpoint")
+    ids = AutoTokenizer.from_pretrained("checkpoint").apply_chat_template(chat(1234), return_dict=False)
+    assert ids[: len(row["input_ids"])] == row["input_ids"] and len(ids) <= len(row["input_ids"]) + 1
+
+    exported("chats")
+    assert not (OUT / "tokenizer").exists()
+
+
+@pytest.mark.parametrize("path", ["data/shards/one", "data/communication_corpus.pt", "data/sft"])
+def test_the_loaders_refuse_ids_whose_tokenizer_has_changed(path, tmp_path_factory):
+    from corpusmill.loaders import PackedSFTDataset, TokenDataset
+
+    def load(place):
+        return PackedSFTDataset(place) if "sft" in path else TokenDataset(place, 2)
+
+    sections = {
+        "tokenizer": {"source": "chats", "vocab_size": "auto"},
+        "shards": {"one": {"source": "chats"}},
+        "communication": {"sources": {"chats": 1}, "min_chars": 0},
+        "sft": {"sources": {"chats": 1}, "validation_fraction": 0},
+    }
+    build({"chats": [{"messages": chat(1)}]}, "tokenizer", "shards@one", "communication", "sft", **sections)
+    link = tmp_path_factory.mktemp("trainer") / Path(path).name
+    link.symlink_to(Path(path).absolute())
+    assert len(load(path)) == len(load(link)) > 0
+    build({"chats": [{"messages": chat(222)}]}, "tokenizer", **sections)
+    for place in (path, link):
+        with pytest.raises(CorpusmillError, match=r"tokenizer\.json has changed since"):
+            load(place)
+    Path("data/tokenizer/tokenizer.json").unlink()
+    assert len(load(path)) > 0

@@ -10,6 +10,7 @@ from corpusmill import stage
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, remove_unfinished, write_bytes
 from corpusmill.project.carry_over import resolve_stages
+from corpusmill.project.checks import refuse_known_faults
 from corpusmill.project.lock import read_lock
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.watch import Watch, _plan
@@ -164,7 +165,7 @@ def test_dvc_keeps_no_wrong_pair_and_the_last_good_shards(new_project, command, 
         "    return document.text\n"
     )
     run(project, "dvc", "config", "cache.type", "hardlink")
-    assert "changed while custom@mine" in run(project, "dvc", "repro", "shards", "custom", check=False).stderr
+    assert "changed while custom@mine" in run(project, "dvc", "repro", "--keep-going", check=False).stderr
     assert "custom@mine" not in read_lock() and not Path("data/raw/mine").exists()
     runs = [file.read_text() for file in Path(".dvc/cache/runs").rglob("*") if file.is_file()]
     assert runs and not any("stages.custom" in text for text in runs)
@@ -204,3 +205,37 @@ def test_an_edit_between_two_stages_may_not_change_what_dvc_has_spelled_out(
             Watch("shards", "one")
     else:
         Watch("shards", "one").refuse_changes()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "key"),
+    [
+        ("other: {", "other: {where: {day: {min: 2024-01-31}}, ", "sources.local.other.where.day.min"),
+        ("limit: 1", "days: [2024-01-31]", "sources.custom.mine.options.days.0"),
+    ],
+)
+def test_a_date_needs_its_quotes(new_project, command, old, new, key):
+    new_project(SETTINGS)
+    edit("params.yaml", old, new)
+    for name in ("sync", "build", "upgrade"):
+        assert f'{key} is a date, which DVC can\'t read. Write it in quotes: "2024-01-31"' in command(name)
+    edit("params.yaml", "2024-01-31", '"2024-01-31"')
+    assert command("sync").startswith("dvc.yaml")
+    assert "custom@mine" in resolve_stages(
+        pipeline(load_params())["stages"], Path("params.yaml").read_bytes()
+    )
+
+
+@pytest.mark.parametrize(
+    ("folder", "path", "advice"),
+    [
+        (".", "../web", "Give a path from the project's root"),
+        (".dvc/tmp/exps/standalone/tmp1", "../web", "Write a path outside the project in full"),
+        (".dvc/tmp/exps/tmp1", "web", "--copy-paths web"),
+    ],
+)
+def test_a_missing_path_is_explained_in_an_experiments_copy(tmp_path, monkeypatch, folder, path, advice):
+    write_bytes(tmp_path / folder / "params.yaml", f"sources: {{local: {{web: {{path: {path}}}}}}}".encode())
+    monkeypatch.chdir(tmp_path / folder)
+    with pytest.raises(CorpusmillError, match=advice):
+        refuse_known_faults(load_params())

@@ -98,7 +98,9 @@ def content():
             "origins": columns(stored.origins()),
             "padded": digest(list(SFTDataset("data/sft", split))),
             "packed": digest(list(packed)),
-            "batches": digest([PackedCollator(flash_attention=on)(list(packed)) for on in (False, True)]),
+            "batches": digest(
+                [PackedCollator(None, flash_attention=on)(list(packed)) for on in (False, True)]
+            ),
         }
     return found
 

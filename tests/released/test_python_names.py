@@ -59,7 +59,7 @@ def test_the_loaders_serve_the_stored_ids(released):
     inputs, _, _ = SFTDataset(path="data/sft", split="validation")[0]
     assert inputs[: len(ids) - 1].tolist() == ids[:-1].tolist()
     rows = list(PackedSFTDataset(path="data/sft", split="validation"))
-    batch = PackedCollator(flash_attention=True)(rows)
+    batch = PackedCollator(None, flash_attention=True)(rows)
     assert int((batch["position_ids"] == 0).sum()) == len(stored)
 
 

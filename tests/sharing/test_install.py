@@ -154,7 +154,7 @@ def test_the_loaders_need_only_numpy_arrow_and_torch(built, tmp_path):
     libraries = link_libraries(tmp_path / "site", ["numpy", "pyarrow", "torch"])
     code = (
         "from corpusmill.loaders import *\n"
-        "assert PackedCollator()([PackedSFTDataset('data/sft')[0]])['input_ids'].ndim == 2\n"
+        "assert PackedCollator(None)([PackedSFTDataset('data/sft')[0]])['input_ids'].ndim == 2\n"
         "assert len(SFTDataset('data/sft')[0]) == 3\n"
         "for path in 'data/shards/pretrain', 'data/quality_corpus.pt':\n"
         "    assert len(TokenDataset(path, 64)[0]['labels']) == 64\n"
