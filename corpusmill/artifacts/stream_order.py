@@ -1,6 +1,7 @@
 """Repeat and shuffle a stream through temporary files, so that memory does not grow with the stream."""
 
 import math
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -287,7 +288,7 @@ class _Buckets:
     def read(self, bucket: int) -> Iterator[pa.RecordBatch]:
         """Yield a bucket's rows in the order in which they were appended."""
         if (path := self._folder / str(bucket)).exists():
-            with pa.OSFile(str(path)) as file:
+            with pa.OSFile(os.fsencode(path)) as file:
                 for message in pa.ipc.MessageReader.open_stream(file):
                     yield pa.ipc.read_record_batch(message, self._schema)
 

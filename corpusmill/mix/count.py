@@ -5,6 +5,7 @@ A mix takes a source's documents in shuffled order. A document's depth is its pl
 """
 
 import math
+import os
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -209,7 +210,7 @@ class DocumentSpool:
         for bucket, parts in self._waiting.items():
             table = join_documents(parts)
             with (
-                pa.OSFile(str(self._path(bucket)), "ab") as file,
+                pa.OSFile(os.fsencode(self._path(bucket)), "ab") as file,
                 pa.ipc.new_stream(file, table.schema) as writer,
             ):
                 writer.write_table(table.combine_chunks() if are_small else table)
@@ -236,7 +237,7 @@ class DocumentSpool:
     def _read_bucket(self, bucket: int) -> tuple[pa.Table, Ids, Ids]:
         """Return a bucket's documents, their numbers in rising order, and where the table has each."""
         parts = []
-        with pa.memory_map(str(self._path(bucket))) as file:
+        with pa.memory_map(os.fsencode(self._path(bucket))) as file:
             while file.tell() < file.size():
                 parts.append(pa.ipc.open_stream(file).read_all())
         table = join_documents(parts)

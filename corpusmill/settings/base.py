@@ -122,7 +122,6 @@ class Stage:
     also_uses: tuple[str, ...] = ()  # the other sections that must rerun it
     trains: bool = False  # whether its output is trained on, so that it must leave scored text out
     only_held_out: bool = False  # whether it avoids `held_out` alone, and not what `set_aside` writes
-    trains: bool = False  # whether its output is trained on, so that it must leave `held_out` out
     persists: bool = False  # whether its outputs stay until it has new ones, at the cost of DVC's run cache
     ordered: str | None = None  # the setting whose order of keys decides the bytes
 

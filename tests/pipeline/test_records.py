@@ -15,7 +15,7 @@ from corpusmill.project.lock import read_lock
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.watch import Watch, _plan
 from corpusmill.settings.params import load_params
-from tests.helpers import ROOT, folder_bytes, run, run_module, write_jsonl
+from tests.helpers import ROOT, folder_bytes, read_metrics, run, run_module, write_jsonl
 
 SETTINGS = """\
 sources:
@@ -239,3 +239,14 @@ def test_a_missing_path_is_explained_in_an_experiments_copy(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path / folder)
     with pytest.raises(CorpusmillError, match=advice):
         refuse_known_faults(load_params())
+
+
+def test_scratch_files_work_in_a_folder_that_the_locale_cannot_spell(tmp_path, prose):
+    project = tmp_path / "q 2é"
+    write_jsonl(project / "text.jsonl", [{"text": text} for text in prose[:5]])
+    sources = {"local": {"text": {"path": "text.jsonl"}}, "mixed": {"blend": {"sources": {"text": 1}}}}
+    (project / "params.yaml").write_text(json.dumps({"sources": sources}))
+    ascii_only = {"LC_ALL": "POSIX", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+    run_module(project, "stages.ingest", "text", env=ascii_only)
+    run_module(project, "stages.mix", "blend", env=ascii_only)
+    assert read_metrics("mix_blend", project)["kept"] == 5
