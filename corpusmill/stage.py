@@ -101,12 +101,8 @@ def _guarded(script: str, name: str | None, running: CodeType) -> Iterator[None]
     if running.co_name == "<module>" and file.is_file() and _compiled(file) != running:
         raise changed_meanwhile(f"stages/{file.name}", script)
 
-    def refuse_changes(_: Path, path: Path) -> None:
-        if path in watch.outs:
-            watch.refuse_changes()
-
     persists = any(each.persists for kind in kinds().values() for each in kind.STAGES if each.name == script)
-    before_publishing.append(refuse_changes)
+    before_publishing.append(watch.before_publishing)
     try:
         with publishing(persistent=watch.outs if persists else []):
             yield

@@ -70,6 +70,13 @@ class Watch:
         if changed:
             raise changed_meanwhile(changed[0], self._stage)
 
+    def before_publishing(self, finished: Path, path: Path) -> None:
+        """Let an output through only while nothing has changed. So too a record that the stage adds to."""
+        if path in self.outs or path in self._versions:
+            self.refuse_changes()
+        if path in self._versions:
+            self._versions[path] = {str(path): _versions(finished)[str(finished)]}  # A rename keeps it.
+
     def _read_values(self) -> dict[tuple[Path, str], Any]:
         """Read the settings as DVC does, with no checks, so that a mistake in another section may stay."""
         files = {}

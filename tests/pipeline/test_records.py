@@ -100,6 +100,18 @@ def test_a_script_that_was_edited_during_its_imports_is_refused(files):
         stage._guarded("custom", "mine", compile("limit = 1", "stages/custom.py", "exec")).__enter__()
 
 
+def test_a_stage_may_add_to_its_own_record_but_nobody_else(files):
+    Path("params.yaml").write_text(SETTINGS + "held_out: {text: 1}")
+    record = Path("held_out.json")
+    with stage._guarded("held_out", None, sys._getframe().f_code):
+        write_bytes(record, b"first")
+    with pytest.raises(CorpusmillError, match=r"held_out\.json changed"):  # noqa: SIM117
+        with stage._guarded("held_out", None, sys._getframe().f_code):
+            record.write_text("the user's")
+            write_bytes(record, b"second")
+    assert record.read_text() == "the user's"
+
+
 def rebuild(content, *, outputs=3, meanwhile=lambda: None, afterwards=lambda: None):
     with stage._guarded("shards", "one", sys._getframe().f_code):
         with atomic_folder(SHARDS[0]) as folder:
