@@ -88,7 +88,8 @@ def _tokenizer(inputs: Inputs) -> Path:
     settings = present(load_params(folder / "params.yaml").tokenizer, "tokenizer")
     text = open_snapshot(folder / "data/raw/speeches")
     path = inputs.work / "sft-tokenizer"
-    merges = learn_merges(count_words(text, settings), settings)
+    words, settings = count_words(text, settings)
+    merges = learn_merges(words, settings)
     save_tokenizer(path, merges, settings, chat_template_for(settings.special_tokens))
     return path
 

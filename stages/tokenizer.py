@@ -20,8 +20,8 @@ def main() -> None:
     source = open_source(settings.source)
     text = held_out.keep_out(source, drops, head=settings.documents)
 
-    words = count_words(text, settings)
-    baseline = start_baseline(source, text, drops, params.pretrained)  # GPT-2, on a core that is idle
+    words, settings = count_words(text, settings)  # which settles `split: auto`
+    baseline = start_baseline(source, text, drops, held_out.snapshots, params.pretrained)
     merges = learn_merges(words, settings)
     tokenizer = save_tokenizer(layout.TOKENIZER, merges, settings, chat_template_for(settings.special_tokens))
 

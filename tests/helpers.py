@@ -106,6 +106,6 @@ def train_tokenizer(text, folder, **settings):
     from corpusmill.settings.tokenizers import TokenizerSettings
     from corpusmill.tokens.train import count_words, learn_merges, save_tokenizer
 
-    settings = TokenizerSettings(source="text", **settings)
-    merges = learn_merges(count_words(text, settings), settings)
+    words, settings = count_words(text, TokenizerSettings(source="text", **settings))
+    merges = learn_merges(words, settings)
     return save_tokenizer(folder, merges, settings, chat_template_for(settings.special_tokens))

@@ -67,5 +67,6 @@ def prepare_reference(texts: Texts, work: Path) -> Reference:
         settings = TokenizerSettings(
             source="pool", vocab_size=VOCAB_SIZE, special_tokens=["<|eos|>", "<|unk|>"]
         )
-        save_tokenizer(folder, learn_merges(count_words(tenth, settings), settings), settings)
+        words, settings = count_words(tenth, settings)
+        save_tokenizer(folder, learn_merges(words, settings), settings)
     return Reference(texts, load_tokenizer(folder), work / "results")

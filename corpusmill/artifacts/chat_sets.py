@@ -41,7 +41,7 @@ from corpusmill.core.snapshots import Snapshot
 from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut
 from corpusmill.settings.artifacts import ChatSetSettings, SFTSettings
 from corpusmill.sft import store
-from corpusmill.tokens.tokenizer import warn_of_unknown
+from corpusmill.tokens.tokenizer import refuse_skipped_text, refuse_unknown
 
 # Most chats share their source and their file, so those are held once.
 _NAMES = pa.dictionary(pa.int32(), pa.large_string())
@@ -93,8 +93,10 @@ def build_chat_set(
     with atomic_folder(folder) as unfinished, tempfile.TemporaryFile(dir=unfinished) as file:
         spool = store.Spool(unfinished, file)
         index = _spool_examples(sources, encoder, settings, spool)
+        for source in sources.values():
+            refuse_skipped_text(tokenizer, source)
         unknown = sum(counts["unknown_tokens"] for counts in index.counts.values())
-        warn_of_unknown(tokenizer, unknown, int(index.lengths.sum()), f"{settings.key}.tokenizer")
+        refuse_unknown(tokenizer, unknown, int(index.lengths.sum()), f"{settings.key}.tokenizer")
         splits, by_source = {}, _source_metrics(index, settings)
         for split, groups in _split_and_weigh(index, settings).items():
             chosen = np.concatenate(list(groups.values()))

@@ -18,7 +18,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.core.arrays import offsets_of, to_numpy
+from corpusmill.core.arrays import Ids, offsets_of, to_numpy
 
 if TYPE_CHECKING:
     from corpusmill.artifacts.streams import StreamPart
@@ -126,39 +126,48 @@ def _nanogpt_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator
 
 
 def _write_llmc(shards: ShardFolder, name: str, parts: Parts) -> Files:
-    """Write files of `shard_tokens` ids after a header, for llm.c. A document may span two files."""
+    """Write files of `shard_tokens` ids after a header, for llm.c. A document may span two files.
+
+    llm.c stops at any file that is shorter than a batch, so such a last one joins the file before it.
+    """
     if shards.settings.prefix and name in ("train", "val"):
         name = f"{shards.settings.prefix.removesuffix('_')}_{name}"
-    files, filled = list[str](), 0
+    files, filled, size = list[str](), 0, shards.settings.shard_tokens
     for part in parts:
         rest = part.documents.ids
         while len(rest):
             if not filled:
                 files.append(f"{name}_{len(files):06d}.bin")
-            ids, rest = np.split(rest, [shards.settings.shard_tokens - filled])
-            with (shards.path / files[-1]).open("r+b" if filled else "wb") as file:
-                file.write(
-                    struct.pack("<3i", _LLMC_MAGIC, 1, filled + len(ids)).ljust(_LLMC_HEADER_BYTES, b"\0")
-                )
-                file.seek(_LLMC_HEADER_BYTES + filled * ids.itemsize)
-                file.write(ids.data)
-            filled = (filled + len(ids)) % shards.settings.shard_tokens
+            ids, rest = np.split(rest, [size - filled])
+            _append_llmc(shards.path / files[-1], filled, ids)
+            filled = (filled + len(ids)) % size
             del ids
         del part, rest
+    if len(files) > 1 and 0 < filled <= _LLMC_BATCH_TOKENS:
+        last = shards.path / files.pop()
+        _append_llmc(
+            shards.path / files[-1], size, np.fromfile(last, shards.dtype, offset=_LLMC_HEADER_BYTES)
+        )
+        last.unlink()
     return {"files": files}
+
+
+def _append_llmc(path: Path, filled: int, ids: Ids) -> None:
+    with path.open("r+b" if filled else "wb") as file:
+        file.write(struct.pack("<3i", _LLMC_MAGIC, 1, filled + len(ids)).ljust(_LLMC_HEADER_BYTES, b"\0"))
+        file.seek(_LLMC_HEADER_BYTES + filled * ids.itemsize)
+        file.write(ids.data)
 
 
 def _llmc_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
     yield from _missing_validation("llm.c", settings, manifest)
     for split in manifest["splits"].values():
-        last = split["tokens"] % settings.shard_tokens or settings.shard_tokens
-        if last <= _LLMC_BATCH_TOKENS:
-            fix = "Give that part more text, or train with small batches"
-            if len(split["files"]) > 1:
-                fix = f"Change {settings.key}.shard_tokens or the split's budget, or leave that file out"
+        is_one = len(split["files"]) == 1
+        if (first := split["tokens"] if is_one else settings.shard_tokens) <= _LLMC_BATCH_TOKENS:
+            fix = "Give that part more text" if is_one else f"Raise {settings.key}.shard_tokens"
             yield (
-                f"{settings.key}: {split['files'][-1]} holds only {last} tokens, and llm.c needs more "
-                f"than a batch (processes x B x T) in every file. {fix}."
+                f"{settings.key}: {split['files'][0]} holds only {first} tokens, and llm.c needs more "
+                f"than a batch (processes x B x T) in every file. {fix}, or train with small batches."
             )
     if manifest["vocab_size"] > _GPT2_SIZE:
         yield (

@@ -50,7 +50,7 @@ from corpusmill.matching.held_out import (
     is_dropped,
 )
 from corpusmill.settings.artifacts import ShardSettings
-from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
+from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
 
 Result = TypeVar("Result")
 
@@ -71,6 +71,7 @@ def write_shards(
             f"params.yaml: {settings.key}.format is {settings.format}, whose ids end at 65535, but "
             f"{tokenizer.path} has {tokenizer.vocab_size} entries. Use megatron, or a smaller tokenizer."
         )
+    refuse_skipped_text(tokenizer, source)
     tokenizer.expect(source.manifest["text_bytes"])
     chats = chat_writer(settings.chat_template, tokenizer, [source], settings.key)
     encoder, tally, checksums = _ShardEncoder(tokenizer, format, chats), Tally(), dict[str, str]()
@@ -84,6 +85,10 @@ def write_shards(
         held = {name: writer.held_out(snapshot, name) for name, snapshot in held_out.snapshots.items()}
         has_held_out = any(entry["documents"] for entry in held.values())
         splits = writer.splits(source, held_out, tally, validate_on_held_out=has_held_out)
+        _refuse_lost_anneal(source, tally, settings)
+        # Only the train part counts, as held-out text from other sources could hide its unknown tokens.
+        unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
+        refuse_unknown(tokenizer, unknown, tokens, f"{settings.key}.tokenizer")
         format.write_extras(unfinished, tokenizer)
         checksums |= _checksums(unfinished, writer.checksums, settings.key)
         manifest = {
@@ -103,15 +108,7 @@ def write_shards(
             "sha256": checksums,
         }
         write_json(unfinished / MANIFEST, manifest)
-    # Only the train part counts, as held-out text from other sources could hide its unknown tokens.
-    unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
-    warn_of_unknown(tokenizer, unknown, tokens, f"{settings.key}.tokenizer")
     warn_of_template_losses(settings.key, tally, "`template: plain` writes all of a chat, as text.")
-    if "anneal" in source.manifest and (tally.read < len(source) or tally.dropped["past_train_tokens"]):
-        warn(
-            f"{settings.key}.train_tokens cuts off the end of {source.name}, "
-            "which is its anneal. Set the budget on the mix."
-        )
     for warning in format.warnings(settings, manifest):
         warn(warning)
     return manifest
@@ -241,6 +238,15 @@ class _ValidationDigests:
             tally.drop("copy_of_validation", len(copies))
             yield part.take(np.delete(np.arange(len(part.documents)), copies)) if len(copies) else part
             del part, suspects
+
+
+def _refuse_lost_anneal(source: Snapshot, tally: Tally, settings: ShardSettings) -> None:
+    is_cut = settings.train_tokens and (tally.read < len(source) or tally.dropped["past_train_tokens"])
+    if is_cut and "anneal" in source.manifest:
+        raise CorpusmillError(
+            f"params.yaml: {settings.key}.train_tokens cuts off the end of {source.name}, which is its "
+            "anneal. Remove it, and set the budget on the mix."
+        )
 
 
 def _checksums(folder: Path, known: dict[str, str], label: str) -> dict[str, str]:

@@ -41,7 +41,7 @@ from corpusmill.core.snapshots import Piece, Snapshot, open_source
 from corpusmill.core.terminal import progress
 from corpusmill.matching.held_out import HeldOut, Screen, all_held_out, count_drops, is_dropped
 from corpusmill.settings.artifacts import CommunicationSettings, QualitySettings
-from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
+from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
 
 BLOCK_TOKENS = 8192  # the unit of shuffling where a base has no end-of-text ids
 PART_TOKENS = 1 << 20  # read from a file at a time
@@ -122,6 +122,7 @@ class LazyDocuments:
         """Encode each document and end it with the end-of-text id. Return a stream for each source."""
         seen, streams = SeenDigests(), {}
         for source in self.sources:
+            refuse_skipped_text(tokenizer, source)
             counts: dict[str, Any] = {}
             # An id takes four bytes, and stands for about four bytes of text.
             size = source.manifest["text_bytes"] + _ORIGIN_BYTES * len(source)
@@ -350,10 +351,10 @@ def save_stream(
             yield part.documents.ids
         if totals["tokens"] == 0 and isinstance(settings, QualitySettings):
             raise all_held_out(layout.portable(Path(settings.base)))
+        refuse_unknown(tokenizer, totals["unknown_tokens"], totals["tokens"], f"{settings.key}.tokenizer")
 
     with _grouped_origins(layout.origins_path(path), about) as append_origins:
         write_stream(path, stream.reorder_tokens(recorded(append_origins)))
-    warn_of_unknown(tokenizer, totals["unknown_tokens"], totals["tokens"], f"{settings.key}.tokenizer")
     return {**about, **totals, **stream.counts}
 
 

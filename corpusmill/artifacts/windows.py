@@ -26,7 +26,7 @@ from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.matching.held_out import COMPARED, NOTHING_HELD_OUT, REASONS, HeldOut, Screen
 from corpusmill.matching.leaks import Likeness
 from corpusmill.matching.ngrams import NGRAM, NgramIndex, token_ngrams
-from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, warn_of_unknown
+from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
 
 Rows = NDArray[np.int32]
 _Step = Callable[["_PieceWindows"], None]
@@ -44,6 +44,7 @@ _ENDS_WORD[[*range(0x21), *range(0x80, 0x8F), 0x9F, 0xA0, 0xA8, 0xA9, 0xAF]] = F
 
 def encode_heads(source: Snapshot, tokenizer: Tokenizer, tokens: int) -> "LazyWindows":
     """Encode the first `tokens` tokens of each document, and drop the documents that have fewer."""
+    refuse_skipped_text(tokenizer, source)
     return LazyWindows(source, tokenizer, tokens)
 
 
@@ -133,12 +134,12 @@ class Windows:
     recipe: LazyWindows
 
     def save(self, path: Path) -> None:
-        """Write the .npz file and its origins, and warn if many tokens are unknown to the tokenizer."""
+        """Write the .npz file and its origins, unless many tokens are unknown to the tokenizer."""
         tokenizer = self.recipe.tokenizer
+        unknown = count_unknown(tokenizer, self.tokens)
+        refuse_unknown(tokenizer, unknown, self.tokens.size, "windows.tokenizer")
         write_windows(path, self.tokens)
         write_origins(layout.origins_path(path), self.origins, **tokenizer.as_metrics())
-        unknown = count_unknown(tokenizer, self.tokens)
-        warn_of_unknown(tokenizer, unknown, self.tokens.size, "windows.tokenizer")
 
     def split_metrics(self) -> dict[str, Any]:
         """Return the metrics of the test split or the train split."""

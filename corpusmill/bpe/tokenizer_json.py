@@ -1,7 +1,7 @@
 """Read a tokenizer.json, and run it on `tokenizers`, which is the reference for its ids."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from pathlib import Path
 from typing import Any, cast
@@ -65,9 +65,10 @@ class ReferenceEngine:
             parts.append(Ragged.from_lists([encoding.ids for encoding in encodings]))
         return Ragged.concatenate(parts)
 
-    def lost_share(self, texts: list[str]) -> float:
+    def lost_share(self, sample: Iterable[str]) -> float:
         """Measure the share of tokens lost by a BPE with no unknown token, which skips what it lacks."""
-        if not self._skipped_bytes or self._skipped_bytes.isdisjoint("".join(texts).encode()):
+        texts = list(sample) if self._skipped_bytes else []  # most tokenizers spare the reading
+        if self._skipped_bytes.isdisjoint("".join(texts).encode()):
             return 0.0
         parsed = parse(self._definition)
         model = parsed["model"]

@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from corpusmill.core.arrays import Flags, Ids, text_hashes
 from corpusmill.core.documents import with_column
-from corpusmill.core.errors import CorpusmillError, first_line, warn
+from corpusmill.core.errors import CorpusmillError, first_line
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
@@ -232,7 +232,7 @@ def _piece_sums(model: LinearModel, piece: Piece) -> tuple[Ids, Ids, Hashes]:
 
 
 def _quality(unseen: Scores, labels: Scores, setting: str) -> dict[str, float]:
-    """Measure the filter on examples that it did not learn from, and warn if it is near chance."""
+    """Measure the filter on examples that it did not learn from, and refuse it if it is near chance."""
     count, is_good = len(labels), labels == labels.max()
     # The margin is some standard errors of a random ranking, and never under a useful minimum.
     if len(np.unique(labels)) == 2:
@@ -242,9 +242,9 @@ def _quality(unseen: Scores, labels: Scores, setting: str) -> dict[str, float]:
         name, value, chance = "rank_correlation", rank_correlation(unseen, labels), 0.0
         margin = max(0.2, _STANDARD_ERRORS / math.sqrt(count))
     if value < chance + margin:
-        warn(
-            f"{setting}: the filter is near chance on examples that it did not learn from "
-            f"({name} {value:.2f}, where chance is {chance:g}), so it selects almost at random. "
+        raise CorpusmillError(
+            f"params.yaml: {setting}: the filter is near chance on examples that it did not learn from "
+            f"({name} {value:.2f}, where chance is {chance:g}), so it would select almost at random. "
             "Give it more examples, or ones that differ more from the rest."
         )
     return {name: round(value, 4)}

@@ -312,8 +312,9 @@ class ShardSettings(Kind):
     """A source of your own validation text. It is used up to `validation_tokens`, or with 0 in full."""
     train_tokens: Count | None = None
     """The budget of the train part."""
-    shard_tokens: Annotated[Count, Field(lt=2**31)] = 10**8
-    """The tokens in each file of `llmc`, and roughly of `nanochat`."""
+    shard_tokens: Annotated[Count, Field(le=2**30 - 2**19)] = 10**8
+    """The tokens in each file of `llmc`, and roughly of `nanochat`. llm.c can't seek past 2^30 tokens, and a
+    last file may take 2^19 more than the others."""
     prefix: Name | None = None
     """Starts the names of `llmc` files. modded-nanogpt needs `fineweb`."""
     template: Literal["auto", "chatml", "tags", "tokenizer", "plain"] | None = "auto"

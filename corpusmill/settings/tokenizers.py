@@ -81,8 +81,9 @@ class TokenizerSettings(Kind):
 
     source: Name
     """The text to train on."""
-    split: Literal["gpt2", "gpt4", "o200k"] = "gpt2"
-    """How text is [cut into words](artifacts.md#tokenizer) before merging."""
+    split: Literal["auto", "gpt2", "gpt4", "o200k"] = "auto"
+    """How text is [cut into words](artifacts.md#tokenizer) before merging. `auto` is `gpt2`, or `o200k` for
+    a script with many combining marks."""
     special_tokens: list[str] = ["<|pad|>", "<|bos|>", "<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>"]
     """They get the ids 0, 1, 2 and so on, and must include `<|unk|>`. Each mixes letters or digits with
     symbols, so that no text encodes to it."""
@@ -103,7 +104,8 @@ class TokenizerSettings(Kind):
             # Pieces never join letters or digits to symbols, except that one symbol may lead a word in
             # the later splits.
             is_mixed = re.search(r"[^\W_]", token) and re.search(r"[^\w\s']", token)
-            if not is_mixed or (info.data.get("split") != "gpt2" and re.fullmatch(r".[^\W\d_]+", token)):
+            is_led = info.data.get("split") in ("gpt4", "o200k") and re.fullmatch(r".[^\W\d_]+", token)
+            if not is_mixed or is_led:
                 raise ValueError(f"ordinary text could encode to {token!r}. Write it like `<|name|>`.")
         return tokens
 

@@ -6,7 +6,7 @@ since `tokenizers` loses options when pickled.
 
 import hashlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -19,15 +19,17 @@ from numpy.typing import DTypeLike, NDArray
 from corpusmill.bpe.gigatoken import FastEngine, checked_engine
 from corpusmill.bpe.tokenizer_json import ReferenceEngine, hide_markers, joined_definition, parse
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, offsets_of, texts_from, to_arrow
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import read_json, require
+from corpusmill.core.snapshots import Snapshot
 from corpusmill.settings.base import USUAL_NAMES
 from corpusmill.settings.tokenizers import ACCEPTED, find_definition
 
 EngineKind = Literal["huggingface", "bundle", "sentencepiece"]
 
 _MAX_FILE_BYTES = 256 << 20
-_MOST_UNKNOWN = 0.01  # the share of tokens past which a warning comes
+_MOST_UNKNOWN = 0.01  # the share of tokens past which a tokenizer is refused
+_KNOWN_SCRIPT = "Name a tokenizer that knows the script, or train one with the `tokenizer` section."
 
 _AWKWARD_TEXTS = (
     "",
@@ -37,6 +39,7 @@ _AWKWARD_TEXTS = (
     "-" * 300 + " " * 70 + "a" * 200,
 )
 _SAMPLE_CHARACTERS = 1000  # of each sampled text: the reference engine is slow
+_SAMPLED_PIECES = 32  # of a source, in the search for text that a tokenizer skips
 
 _BYTE_PIECE = re.compile(rb"<0x([0-9A-F]{2})>")
 _UNKNOWN = (b"<unk>", b"<|unk|>", b"[UNK]")
@@ -189,8 +192,7 @@ def load_tokenizer(path: Path | str, *, sample: Sequence[str] = (), fast: bool =
         cuts_at_spaces=vocabulary.cuts_at_spaces,
         unknown_id=vocabulary.unknown_id,
     )
-    if lost_share := getattr(vocabulary, "lost_share", None):
-        _warn_of_skipped_text(tokenizer, lost_share([text[:_SAMPLE_CHARACTERS] for text in sample]))
+    _refuse_skipped(tokenizer, sample)
     return on_fast_engine(tokenizer, sample) if fast and kind == "huggingface" else tokenizer
 
 
@@ -264,11 +266,20 @@ def _not_a_tokenizer(path: Path, reason: str) -> CorpusmillError:
     return CorpusmillError(f"{path.as_posix()} is not a tokenizer ({reason}). Name {ACCEPTED}.")
 
 
-def _warn_of_skipped_text(tokenizer: Tokenizer, share: float) -> None:
-    if share > _MOST_UNKNOWN:
-        warn(
+def refuse_skipped_text(tokenizer: Tokenizer, source: Snapshot) -> None:
+    """Refuse a BPE that has no unknown token, if it skips much of a sample from all over the source."""
+    pieces = source.pieces[:: max(1, len(source.pieces) // _SAMPLED_PIECES)]
+    _refuse_skipped(tokenizer, (text for piece in pieces for text in source.sample(start=piece.first)))
+
+
+def _refuse_skipped(tokenizer: Tokenizer, texts: Iterable[str]) -> None:
+    engine = tokenizer.vocabulary()
+    if not isinstance(engine, ReferenceEngine):
+        return
+    if (share := engine.lost_share(text[:_SAMPLE_CHARACTERS] for text in texts)) > _MOST_UNKNOWN:
+        raise CorpusmillError(
             f"{tokenizer.path} has no entries for some of this text, and no unknown token to stand for it: "
-            f"{share:.1%} of a sample's tokens are left out. Name a tokenizer that knows the script."
+            f"{share:.1%} of a sample's tokens are left out. {_KNOWN_SCRIPT}"
         )
 
 
@@ -277,13 +288,13 @@ def count_unknown(tokenizer: Tokenizer, ids: Ids) -> int:
     return 0 if tokenizer.unknown_id is None else int(np.count_nonzero(ids == tokenizer.unknown_id))
 
 
-def warn_of_unknown(tokenizer: Tokenizer, unknown: int, total: int, setting: str) -> None:
-    """Warn if many of an artifact's tokens are unknown. `setting` names the tokenizer."""
+def refuse_unknown(tokenizer: Tokenizer, unknown: int, total: int, setting: str) -> None:
+    """Refuse an artifact in which many tokens are unknown. `setting` names the tokenizer."""
     if unknown > _MOST_UNKNOWN * total:
-        warn(
-            f"{setting} is {tokenizer.path}, which has no entries for some of this text: "
+        raise CorpusmillError(
+            f"params.yaml: {setting} is {tokenizer.path}, which has no entries for some of this text: "
             f"{unknown / total:.1%} of the tokens ({unknown:,} of {total:,}) are its unknown token. "
-            "Name a tokenizer that knows the script, or train one with the `tokenizer` section."
+            f"{_KNOWN_SCRIPT}"
         )
 
 

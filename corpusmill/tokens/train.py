@@ -89,18 +89,23 @@ _MEASURED_DOCUMENTS = 128
 _MANY_MARKS = 0.02  # of the characters; Hindi has about 0.3
 
 
-def count_words(text: Snapshot, settings: TokenizerSettings) -> WordCounts:
-    """Count the distinct words of the training text, which is all that the trainer needs of it."""
+def count_words(text: Snapshot, settings: TokenizerSettings) -> tuple[WordCounts, TokenizerSettings]:
+    """Count the distinct words of the training text, which is all that the trainer needs of it.
+
+    Return them with the settings, in which the split that suits the text has replaced `auto`.
+    """
     if settings.documents is not None and len(text) < settings.documents:
         raise budget_missed("tokenizer.documents", settings.documents, len(text), "documents")
-    words = sum_word_counts(text.map(partial(_words_in_piece, settings.split), "words"))
-    if settings.split != "o200k" and (share := mark_share(words)) > _MANY_MARKS:
+    split = "gpt2" if settings.split == "auto" else settings.split
+    words = sum_word_counts(text.map(partial(_words_in_piece, split), "words"))
+    if split != "o200k" and (share := mark_share(words)) > _MANY_MARKS:
+        if settings.split == "auto":
+            return count_words(text, settings.model_copy(update={"split": "o200k"}))
         warn(
-            f"params.yaml: tokenizer.split is {settings.split}, which never joins a letter to a vowel sign "
-            f"or another combining mark, and those are about {share:.0%} of this text. "
-            "Set tokenizer.split to o200k."
+            f"params.yaml: tokenizer.split is {split}, which never joins a letter to a vowel sign or another "
+            f"combining mark, and those are about {share:.0%} of this text. Set tokenizer.split to auto."
         )
-    return words
+    return words, settings.model_copy(update={"split": split})
 
 
 def learn_merges(words: WordCounts, settings: TokenizerSettings) -> Merges:
@@ -153,25 +158,42 @@ class Baseline:
     """The texts that a new tokenizer is measured on, and GPT-2's figure for them."""
 
     texts: list[str]
-    is_unseen: bool  # whether the texts follow the training text, or are part of it
+    is_unseen: bool  # whether the texts were kept from training
     training_documents: int
     gpt2: "Future[float] | None"
 
 
-def start_baseline(source: Snapshot, text: Snapshot, drops: Tally, pretrained: Mapping[str, Any]) -> Baseline:
-    """Sample the documents that follow the training `text`, and measure GPT-2 if `pretrained` has it.
+def start_baseline(
+    source: Snapshot,
+    text: Snapshot,
+    drops: Tally,
+    held_out: Mapping[str, Snapshot],
+    pretrained: Mapping[str, Any],
+) -> Baseline:
+    """Sample unseen text if there is any, and measure GPT-2 on it if `pretrained` has that.
 
     That happens in a thread, since learning the merges leaves all cores but one idle.
     """
     read = len(text) + drops.read
-    is_unseen = read < len(source)
-    texts = source.sample(_MEASURED_DOCUMENTS, start=read) if is_unseen else text.sample(_MEASURED_DOCUMENTS)
+    held = [each for name, each in held_out.items() if _is_like(source, name, each)]
+    if read < len(source):
+        texts = source.sample(_MEASURED_DOCUMENTS, start=read)
+    else:
+        samples = held or [text]
+        texts = [one for each in samples for one in each.sample(max(1, _MEASURED_DOCUMENTS // len(samples)))]
     gpt2 = None
     if "gpt2" in pretrained:
         path, thread = layout.pretrained_path("gpt2"), ThreadPoolExecutor(1)
         gpt2 = thread.submit(lambda: bytes_per_token(load_tokenizer(path, fast=False), texts))
         thread.shutdown(wait=False)
-    return Baseline(texts, is_unseen, len(text), gpt2)
+    return Baseline(texts, read < len(source) or bool(held), len(text), gpt2)
+
+
+def _is_like(source: Snapshot, name: str, held: Snapshot) -> bool:
+    """Tell whether the text held out of `name` is the source's own kind. A benchmark never is."""
+    is_related = name in (source.name, *source.manifest.get("sources", ()))
+    is_related |= held.manifest.get("dataset") == source.manifest.get("dataset", source.name)
+    return is_related and held.manifest.get("role") != "benchmark"
 
 
 def measure_tokenizer(
@@ -180,6 +202,7 @@ def measure_tokenizer(
     """Return the metrics: bytes per token beside GPT-2's, and the entries that training never used."""
     return {
         "source": settings.source,
+        "split": settings.split,
         **tokenizer.as_metrics(),
         "documents": baseline.training_documents,
         "training_tokens": int(merges.token_counts.sum()),

@@ -39,6 +39,7 @@ from corpusmill.verify.subject import (
 )
 
 _LLMC_MAGIC = 20240520  # The header's 256 numbers start with this, the version and the token count.
+_LLMC_JOINED_TOKENS = 1 << 19  # A rest of up to this many is in the last full file.
 _INDEX_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document bounds
 _INDEX_ROWS_AT_ONCE = 1 << 20
 _NANOCHAT_RANKS = 64  # Each rank of a training run reads row groups of its own.
@@ -209,7 +210,7 @@ def _llmc(subject: Subject) -> str:
         for name, file in zip(part.entry["files"], part.ids.files, strict=True):
             header = np.fromfile(subject.path / name, "<i4", 256).tolist()
             expect(header == [_LLMC_MAGIC, 1, len(file)] + [0] * 253, f"The header of {name} doesn't fit it.")
-            if name != part.entry["files"][-1] or len(file) > size:
+            if name != part.entry["files"][-1] or len(file) > size + _LLMC_JOINED_TOKENS:
                 expect_setting(f"{subject.output.entry.key}.shard_tokens", size, len(file))
     return "each header has the magic number, the version and its file's token count"
 

@@ -124,23 +124,25 @@ def test_nanogpt(expected):
 
 def test_llmc(expected):
     texts, splits = expected
-    build(texts, format="llmc", shard_tokens=3000)
+    build(texts, format="llmc", shard_tokens=2000)
     for split, documents in splits.items():
         files = []
         for path in sorted(FOLDER.glob(f"{split}_*.bin")):
             files.append(np.fromfile(path, "<u2", offset=1024).tolist())
             assert np.fromfile(path, "<i4", 256).tolist() == [20240520, 1, len(files[-1])] + [0] * 253
-        assert {len(tokens) for tokens in files[:-1]} == {3000}
+        assert {len(tokens) for tokens in files[:-1]} == {2000}
         assert np.concatenate(files).tolist() == [token for ids in documents for token in [END, *ids]]
         assert [tokens[:].tolist() for tokens in open_artifact(FOLDER).splits[split].files] == files
 
 
-def test_a_last_llmc_file_too_short_for_a_batch_gets_a_warning(workspace, capsys):
-    texts = [" cat" * 599_999, " dog" * 99, " end" * 599_000]
-    build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_000)
-    assert capsys.readouterr().err == ""
-    build(texts, format="llmc", shard_tokens=600_000, validation_tokens=600_001)
-    assert "val_000001.bin holds only 100 tokens" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("rest", "sizes"), [(1 << 19, [600_000, 1_124_288]), (524_289, [600_000, 600_000, 524_289])]
+)
+def test_a_last_llmc_file_too_short_for_a_batch_joins_the_one_before(workspace, rest, sizes):
+    build([" cat" * 1_199_999, " dog" * (rest - 1)], format="llmc", shard_tokens=600_000, validation_tokens=0)
+    files = sorted(FOLDER.glob("train_*"))
+    assert [np.fromfile(file, "<i4", 3)[2] for file in files] == sizes
+    assert [file.stat().st_size for file in files] == [1024 + 2 * size for size in sizes]
 
 
 @pytest.mark.parametrize(
@@ -161,6 +163,7 @@ def test_what_a_trainer_would_refuse_gets_a_warning(workspace, capsys, settings,
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
+        ({"format": "llmc", "shard_tokens": 2**30 + 1}, "shard_tokens is 1073741825"),
         ({"prefix": "fineweb"}, "prefix is for the file names of llmc"),
         ({"format": "nanochat", "validation_tokens": 0}, "validates on the last file"),
         ({"format": "nanochat", "template": "chatml"}, "nanochat reads text"),
@@ -214,11 +217,13 @@ def test_chats_keep_their_roles_under_a_template_and_other_documents_stay_plain(
     assert build(["Only prose."], **settings)["kept"] == 1
 
 
-def test_unknown_tokens_are_counted(workspace, capsys):
+def test_unknown_tokens_are_counted_and_many_leave_no_files(workspace):
     model = download_tokenizer("google-t5/t5-small") / "spiece.model"
-    manifest = build(["घर है", "a house"], tokenizer=str(model), validation_tokens=0)
+    with pytest.raises(CorpusmillError, match="are its unknown token"):
+        build(["घर है", "a house"], tokenizer=str(model), validation_tokens=0)
+    assert not FOLDER.exists() and not Path("data/origins/shards/pretrain.parquet").exists()
+    manifest = build(["घर है", "a house " * 99], tokenizer=str(model), validation_tokens=0)
     assert manifest["unknown_tokens"] == np.count_nonzero(np.fromfile(FOLDER / "train.bin", "<u2") == 2) == 2
-    assert "are its unknown token" in capsys.readouterr().err
     assert "\n" in pickle.loads((FOLDER / "meta.pkl").read_bytes())["stoi"]
 
 

@@ -60,11 +60,11 @@ def test_label_learns_grades_on_their_own_scale(source, selected):
 
 
 @pytest.mark.parametrize("label", [None, "stars"])
-def test_examples_that_teach_nothing_get_a_warning_even_if_repeated(source, selected, capsys, label):
+def test_examples_that_teach_nothing_are_refused_even_if_repeated(source, selected, label):
     source("pool", pages(100, 0, "pool"))
     source("good", pages(100, 0, "good") * 3, stars=[n % 5 for n in range(100)] * 3)
-    selected(like="good", label=label, keep=0.5)
-    assert "near chance" in capsys.readouterr().err
+    with pytest.raises(CorpusmillError, match="near chance"):
+        selected(like="good", label=label, keep=0.5)
 
 
 def test_being_drawn_as_a_counter_example_costs_a_document_nothing(source, monkeypatch):

@@ -183,12 +183,15 @@ def test_a_share_that_whole_documents_cannot_meet_gets_a_warning(build, sentence
     assert re.search(r"blend: book has 49\.\d% of the mix and not 10\.0%", capsys.readouterr().err)
 
 
-def test_shards_that_stop_before_the_anneal_say_so(build, prose, capsys):
+def test_shards_that_would_stop_before_the_anneal_are_refused(build, prose):
     anneal = {"share": 0.2, "sources": {"wiki": 1}}
     build({"sources": {"web": 1}, "anneal": anneal}, {"web": prose[:20], "wiki": prose[20:30]})
     params = json.loads(Path("params.yaml").read_text())
-    for budget in (None, 500):
-        params["shards"] = {"one": {"source": "blend", "tokenizer": GPT2, "train_tokens": budget}}
-        Path("params.yaml").write_text(json.dumps(params))
+    params["shards"] = {"one": {"source": "blend", "tokenizer": GPT2, "train_tokens": 500}}
+    Path("params.yaml").write_text(json.dumps(params))
+    with pytest.raises(CorpusmillError, match="train_tokens cuts off the end of blend, which is its anneal"):
         shards.main("one")
-        assert ("which is its anneal" in capsys.readouterr().err) == bool(budget)
+    assert not Path("data/shards/one").exists()
+    params["shards"]["one"]["train_tokens"] = None
+    Path("params.yaml").write_text(json.dumps(params))
+    shards.main("one")

@@ -10,9 +10,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, proce
 
 from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.snapshots import open_snapshot
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.tokens.train import bytes_per_token
 from stages import held_out, vocab_bundle
+from stages import held_out as held_out_stage
 from stages import tokenizer as stage
 from tests.helpers import make_snapshot, read_metrics, reference_encoder
 
@@ -107,11 +109,32 @@ def test_another_split_gives_bpetrainers_file_and_stays_on_the_fast_engine(works
     agrees()
 
 
+def test_by_default_the_split_suits_the_script(workspace, prose, capsys):
+    for texts, split in ((HINDI, "o200k"), ([*prose[:9], HINDI[0][:30]], "gpt2")):
+        assert train(texts, vocab_size=280) == trained_by_tokenizers(texts, 280, split)
+        assert (read_metrics("tokenizer")["split"], capsys.readouterr().err) == (split, "")
+
+
+def test_compression_is_measured_on_the_sources_held_out_text(workspace, prose):
+    sources = {name: {"path": "input.jsonl"} for name in ("speeches", "exam")}
+    make_snapshot(Path("data/raw/speeches"), prose[:30])
+    make_snapshot(Path("data/raw/exam"), prose[40:42])
+    params = {"sources": {"local": sources}, "tokenizer": {"source": "speeches", "vocab_size": 400}}
+    Path("params.yaml").write_text(json.dumps(params | {"held_out": {"speeches": 3, "exam": None}}))
+    held_out_stage.main()
+    stage.main()
+    unseen = open_snapshot(Path("data/held_out/speeches")).sample()
+    tokens = sum(map(len, map(reference_encoder(Path("data/tokenizer")), unseen)))
+    metrics = read_metrics("tokenizer")
+    assert (metrics["measured_on"], metrics["measured_documents"]) == ("held_out_text", 3)
+    assert metrics["bytes_per_token"] == round(len("".join(unseen).encode()) / tokens, 4)
+
+
 @pytest.mark.parametrize("split", ["gpt2", "gpt4", "o200k"])
 def test_vowel_signs_join_their_letters_or_a_warning_names_the_split(workspace, split, capsys):
     train(HINDI, vocab_size=280, split=split)
     is_one_token = len(reference_encoder(Path("data/tokenizer"))(" है")) == 1
-    assert is_one_token == (split == "o200k") != ("Set tokenizer.split to o200k" in capsys.readouterr().err)
+    assert is_one_token == (split == "o200k") != ("Set tokenizer.split to auto" in capsys.readouterr().err)
 
 
 def test_a_marker_that_a_word_could_spell_is_refused(workspace):

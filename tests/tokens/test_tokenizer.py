@@ -16,9 +16,9 @@ from corpusmill.bpe.gigatoken import FastEngine
 from corpusmill.bpe.tokenizer_json import byte_characters
 from corpusmill.core.arrays import Ragged
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.tokens.tokenizer import count_unknown, load_tokenizer, warn_of_unknown
+from corpusmill.tokens.tokenizer import count_unknown, load_tokenizer, refuse_skipped_text, refuse_unknown
 from corpusmill.tokens.train import pre_tokenizer
-from tests.helpers import download_tokenizer, reference_encoder
+from tests.helpers import download_tokenizer, make_snapshot, reference_encoder
 
 
 @pytest.fixture(scope="module")
@@ -120,31 +120,33 @@ def test_an_engine_is_kept_until_memory_has_grown(monkeypatch):
 
 
 @pytest.mark.parametrize("splitter", ["ByteLevel", "Whitespace"])
-def test_a_bpe_that_skips_unknown_text_gets_a_warning(splitter, tmp_path, capsys):
+def test_a_bpe_that_skips_unknown_text_is_refused(splitter, tmp_path, small_pieces):
     trained = tokenizers.Tokenizer(tokenizers.models.BPE())
     trained.pre_tokenizer = getattr(tokenizers.pre_tokenizers, splitter)()
     trained.train_from_iterator(["the mill"], tokenizers.trainers.BpeTrainer(show_progress=False))
     trained.save(str(tmp_path / "tokenizer.json"))
-    load_tokenizer(tmp_path, sample=["the mill"], fast=False)
-    assert not capsys.readouterr().err
-    load_tokenizer(tmp_path, sample=["the mill ж"], fast=False)
+    tokenizer = load_tokenizer(tmp_path, sample=["the mill"], fast=False)
     share = {"ByteLevel": "40.0%", "Whitespace": "33.3%"}[splitter]
-    assert f"{share} of a sample's tokens are left out" in capsys.readouterr().err
+    with pytest.raises(CorpusmillError, match=f"{share} of a sample's tokens are left out"):
+        load_tokenizer(tmp_path, sample=["the mill ж"], fast=False)
+    known = ["the mill " * 99] * 60
+    refuse_skipped_text(tokenizer, make_snapshot(tmp_path / "known", known))
+    with pytest.raises(CorpusmillError, match="tokens are left out"):
+        refuse_skipped_text(tokenizer, make_snapshot(tmp_path / "sorted", [*known, *["ж " * 99] * 9]))
 
 
 def unknown_tokens(tokenizer, parts, setting):
     unknown = sum(count_unknown(tokenizer, ids) for ids in parts)
-    warn_of_unknown(tokenizer, unknown, sum(map(len, parts)), setting)
+    refuse_unknown(tokenizer, unknown, sum(map(len, parts)), setting)
     return unknown
 
 
-def test_unknown_tokens_are_counted_and_many_get_a_warning(pair, prose, capsys):
+def test_unknown_tokens_are_counted_and_many_are_refused(pair, prose):
     folder = download_tokenizer("google-t5/t5-small")
     for tokenizer in (load_tokenizer(folder, fast=False), load_tokenizer(folder / "spiece.model")):
         assert unknown_tokens(tokenizer, [tokenizer.encode([prose[0], "है"]).ids], "a.tokenizer") == 1
-        assert "warning" not in capsys.readouterr().err
-        assert unknown_tokens(tokenizer, [tokenizer.encode(["घर है"]).ids] * 2, "a.tokenizer") == 4
-        assert "50.0% of the tokens (4 of 8)" in capsys.readouterr().err
+        with pytest.raises(CorpusmillError, match=r"50.0% of the tokens \(4 of 8\)"):
+            unknown_tokens(tokenizer, [tokenizer.encode(["घर है"]).ids] * 2, "a.tokenizer")
     assert unknown_tokens(pair[0], [pair[0].encode(["घर है"]).delimited(50256).ids], "a.tokenizer") == 0
 
 
