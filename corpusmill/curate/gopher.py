@@ -1,6 +1,6 @@
 """Apply the quality and repetition rules of Gopher (Rae et al., 2021, arXiv:2112.11446).
 
-They are meant for English web text. Words are split at white space.
+They were made for English web text, whose words are split at white space. foreign.py adapts them to others.
 """
 
 from bisect import bisect_right
@@ -12,6 +12,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import Flags, Ids, offsets_of, row_sums, scramble, to_numpy
+from corpusmill.core.documents import column_values
+from corpusmill.curate.foreign import has_sentences, has_stop_words, in_another_script, spaced
 from corpusmill.curate.minhash import find_repeats
 from corpusmill.curate.parts import SPACES, Characters, CharKind, Spans, lines_and_paragraphs, occurrences
 from corpusmill.curate.step import Batch, Failure, Findings, found, over
@@ -19,7 +21,8 @@ from corpusmill.matching.ngrams import MULTIPLIER, Hashes, hash_ranges, small_ba
 
 # The paper's thresholds. A document fails with more than a percentage, or outside a range.
 _FEWEST_WORDS, _MOST_WORDS = 50, 100_000
-_SHORTEST_MEAN_WORD, _LONGEST_MEAN_WORD = 3, 10  # characters
+_MEAN_WORD = 3, 10  # characters
+_FOREIGN_MEAN_WORD = 1, 15  # Chinese words are shorter than English ones, and Tamil ones longer
 _SYMBOL_PERCENT = 10  # of the words, for hashes and for ellipses
 _BULLET_LINE_PERCENT = 90
 _ELLIPSIS_LINE_PERCENT = 30
@@ -47,12 +50,20 @@ def huge_word_count(batch: Batch) -> Findings:
     yield failure._replace(failed=failure.failed & huge)
 
 
-def gopher(batch: Batch, *, quality: bool | str, repetition: bool) -> Findings:
+def gopher(batch: Batch, *, quality: bool | str, repetition: bool, has_language: bool = False) -> Findings:
     """Apply the quality rules, the repetition rules or both.
 
     With `quality="fineweb"`, each punctuation mark counts as a word without letters, as it did there.
+    `has_language` says that an earlier rule has written the column `language`.
     """
-    failures = (list(_failures(texts, quality, repetition)) for texts in small_batches(batch.texts))
+    codes = column_values(batch.table, "language") if has_language else []
+    named = np.isin(codes, ["en", "und"], invert=True) if has_language else np.zeros(len(batch), bool)
+    parts = list(small_batches(batch.texts))
+    starts = offsets_of([len(texts) for texts in parts])
+    failures = (
+        list(_failures(texts, named[start : start + len(texts)], quality, repetition))
+        for texts, start in zip(parts, starts, strict=False)
+    )
     return map(_joined_failures, zip(*failures, strict=True))
 
 
@@ -68,12 +79,14 @@ def _joined_failures(failures: Sequence[Failure]) -> Failure:
     return Failure(failures[0].reason, np.concatenate([failure.failed for failure in failures]), details)
 
 
-def _failures(texts: pa.Array, quality: bool | str, repetition: bool) -> Iterator[Failure]:
+def _failures(given: pa.Array, named: Flags, quality: bool | str, repetition: bool) -> Iterator[Failure]:
+    other_script = in_another_script(given)
+    texts = spaced(given, other_script)
     characters = Characters.of(texts)
     words = characters.words()
     lines, paragraphs = lines_and_paragraphs(words)
     if quality:
-        yield from _quality(words, lines, count_marks=quality == "fineweb")
+        yield from _quality(given, words, lines, other_script | named, count_marks=quality == "fineweb")
     if repetition:
         lengths = to_numpy(pc.binary_length(texts)) - characters.count(characters.continuations)
         yield from _repeated_parts("paragraph", paragraphs, lengths)
@@ -86,13 +99,21 @@ def _word_count(count: Ids) -> Failure:
     return Failure("gopher_word_count", failed, found(lambda i: f"{count[i]} words"))
 
 
-def _quality(words: Spans, lines: Spans, *, count_marks: bool) -> Iterator[Failure]:
+def _quality(
+    texts: pa.Array, words: Spans, lines: Spans, not_english: Flags, *, count_marks: bool
+) -> Iterator[Failure]:
     characters, bare = words.characters, _without_punctuation(words)
     count, length = bare.total(bare.ends > bare.starts), bare.total(bare.lengths())
+    stop_words = _stop_words(bare)
+    lacks_them = stop_words < _FEWEST_STOP_WORDS
+    # Stop words are there to tell prose from lists, so other languages have to show that they are prose too.
+    is_foreign = has_sentences(texts, count, not_english)
+    is_foreign |= has_stop_words(texts, lacks_them & ~is_foreign)
+    shortest, longest = np.where(is_foreign[:, None], _FOREIGN_MEAN_WORD, _MEAN_WORD).T
     yield _word_count(count)
     yield Failure(
         "gopher_word_length",
-        (length < _SHORTEST_MEAN_WORD * count) | (length > _LONGEST_MEAN_WORD * count),
+        (length < shortest * count) | (length > longest * count),
         found(lambda i: f"{length[i]} characters in {count[i]} words"),
     )
     hashes = characters.count(characters.find("#"))
@@ -104,11 +125,12 @@ def _quality(words: Spans, lines: Spans, *, count_marks: bool) -> Iterator[Failu
     yield over("gopher_bullet_lines", _BULLET_LINE_PERCENT, bulleted, lines.counts, "lines")
     cut_off = lines.total(lines.end_with("...") | lines.end_with("…"))
     yield over("gopher_ellipsis_lines", _ELLIPSIS_LINE_PERCENT, cut_off, lines.counts, "lines")
-    letterless, tokens = _letterless_tokens(words) if count_marks else (_letterless(characters), words.counts)
+    letterless, tokens = _letterless(characters), words.counts
+    if count_marks:  # FineWeb's share of marks fits English only
+        letterless, tokens = np.where(is_foreign, (letterless, tokens), _letterless_tokens(words))
     yield over("gopher_words_without_letters", _LETTERLESS_WORD_PERCENT, letterless, tokens, "words")
-    stop_words = _stop_words(bare)
     described = found(lambda i: f"{stop_words[i]} of the stop words")
-    yield Failure("gopher_stop_words", stop_words < _FEWEST_STOP_WORDS, described)
+    yield Failure("gopher_stop_words", lacks_them & ~is_foreign, described)
 
 
 def _without_punctuation(words: Spans) -> Spans:

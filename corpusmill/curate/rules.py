@@ -165,7 +165,9 @@ def _gopher(job: Curation) -> Iterator[Rule]:
     if quality:
         yield huge_word_count
     if quality or repetition:
-        yield partial(gopher, quality=quality, repetition=repetition)
+        yield partial(
+            gopher, quality=quality, repetition=repetition, has_language=bool(job.settings.language)
+        )
 
 
 @in_order(drops=["c4_"])

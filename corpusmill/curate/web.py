@@ -27,6 +27,15 @@ from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import require
 from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.curate.foreign import (
+    END_CHARS,
+    NEXT_SENTENCE,
+    SENTENCE_END,
+    SENTENCE_MARK,
+    SYLLABLE,
+    in_another_script,
+    spaced,
+)
 from corpusmill.curate.parts import SPACES, joined_lines, lengths_of, lines_of, matching, occurrences
 from corpusmill.curate.step import QUOTED_CHARS, Batch, Failure, Findings, Note, Rule, found, new_texts, over
 from corpusmill.matching.ngrams import Hashes
@@ -47,10 +56,10 @@ DEFAULT_DOCUMENTS = 10  # that a line must be in to count as recurring
 
 _CITATION = r"\[\d*\]|\[edit\]|\[citation needed\]"
 _ENOUGH_WORDS = f"^(?:[^{SPACES}]+[{SPACES}]+){{{_FEWEST_LINE_WORDS - 1}}}"  # of a trimmed line
+_LINE_END = r"""[.?!"']$|[.?!][“«]$"""  # German closes a quotation with the last two
 _POLICY = "(?i)terms of use|privacy policy|cookie policy|use(?:s| of)? cookies"
 _NEXT_SENTENCE = rf"""[.!?]["'”’)\]]*[{SPACES}]+[^{SPACES}]"""
 
-_SENTENCE_END = "[.!?‼‽⁇⁈⁉。．｡！？؟۔։।॥።፧။។]"
 _WORD_OR_MARK = rf"[\pL\pN\pM]+|[^\pL\pN\pM{SPACES}]"
 
 _PAIR = np.dtype([("line", np.uint64), ("document", np.uint64)])
@@ -69,32 +78,49 @@ def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
     is_chat = to_flags(batch.table["turns"].is_valid())
     lines = lines_of(batch.texts)
     cleaned = pc.replace_substring_regex(lines.distinct, _CITATION, "")
-    kept = matching(lines.distinct, _ENOUGH_WORDS) & ~_has_long_word(lines.distinct)
-    if end_punctuation:
-        ends = pc.utf8_slice_codeunits(cleaned, -3)
-        kept &= matching(ends, r"""[.?!"']$""") & ~matching(ends, r"\.\.\.$")
+    foreign = in_another_script(batch.texts)
+    kept = _whole_lines(lines.distinct, cleaned, _LINE_END if end_punctuation else None)[lines.ids]
+    if (in_foreign := foreign[lines.document]).any():
+        own = to_arrow(lines.ids[in_foreign])
+        parted = spaced(lines.distinct.take(own), np.ones(len(own), bool))
+        end = rf"{SENTENCE_END}$|[\"']$" if end_punctuation else None
+        kept[in_foreign] = _whole_lines(parted, cleaned.take(own), end)
 
     def page_failure(reason: str, bad: Flags) -> Failure:
-        places = np.flatnonzero(bad[lines.ids])[::-1]  # backwards, so that a page's first bad line stays
+        places = np.flatnonzero(bad)[::-1]  # backwards, so that a page's first bad line stays
         first = dict(zip(lines.document[places].tolist(), lines.ids[places].tolist(), strict=True))
-        failed = (lines.total(bad[lines.ids]) > 0) & ~is_chat
+        failed = (lines.total(bad) > 0) & ~is_chat
         return Failure(reason, failed, found(lambda place: cleaned[first[place]].as_py()[:QUOTED_CHARS]))
 
-    suspect = kept & matching(cleaned, _POLICY + r"|lorem ipsum|javascript|\{")
-    yield page_failure("c4_lorem_ipsum", occurrences(cleaned, "(?i)lorem ipsum", suspect) > 0)
-    kept &= occurrences(cleaned, "(?i)javascript", suspect) == 0
-    yield page_failure("c4_curly_bracket", occurrences(cleaned, r"\{", suspect & kept) > 0)
-    kept = (kept & ~suspect)[lines.ids]
+    suspect = matching(cleaned, _POLICY + r"|lorem ipsum|javascript|\{")
+
+    def having(pattern: str) -> Flags:
+        return (occurrences(cleaned, pattern, suspect) > 0)[lines.ids]
+
+    yield page_failure("c4_lorem_ipsum", kept & having("(?i)lorem ipsum"))
+    yield page_failure("c4_curly_bracket", kept & having(r"\{") & ~having("(?i)javascript"))
+    kept &= ~suspect[lines.ids]
 
     counts, left = lines.total(kept), cleaned.take(to_arrow(lines.ids[kept]))
     few = np.repeat(counts < _FEWEST_SENTENCES, counts)
-    further = np.bincount(lines.document[kept], occurrences(left, _NEXT_SENTENCE, few), len(batch))
+    later = occurrences(left, _NEXT_SENTENCE, few & ~in_foreign[kept])
+    later += occurrences(left, NEXT_SENTENCE, few & in_foreign[kept])
+    further = np.bincount(lines.document[kept], later, len(batch))
     sentences = counts + further.astype(np.int64)
     failed = (sentences < _FEWEST_SENTENCES) & ~is_chat
     yield Failure("c4_too_few_sentences", failed, found(lambda place: f"{sentences[place]} sentences"))
     texts = as_text_array(pc.utf8_trim_whitespace(joined_lines(left, counts)))
     yield new_texts(batch, pc.if_else(to_booleans(is_chat), batch.texts, texts))
     yield Note("lines_removed_by_c4", np.where(is_chat, 0, lines.counts - counts))
+
+
+def _whole_lines(lines: pa.Array, cleaned: pa.Array, end: str | None) -> Flags:
+    """Flag the lines that have enough words and, if there is a pattern `end`, finish a sentence."""
+    whole = matching(lines, _ENOUGH_WORDS) & ~_has_long_word(lines)
+    if end:
+        ends = pc.utf8_slice_codeunits(cleaned, -3 if end == _LINE_END else -END_CHARS)
+        whole &= matching(ends, end) & ~matching(ends, r"\.\.\.$")
+    return whole
 
 
 def _has_long_word(lines: pa.Array) -> Flags:
@@ -109,20 +135,31 @@ def fineweb_quality(batch: Batch) -> Findings:
     """Apply the quality rules that FineWeb added to those of Gopher and C4."""
     texts = batch.texts
     lines = lines_of(texts)
-    ended = lines.total(matching(pc.utf8_slice_codeunits(lines.distinct, -1), _SENTENCE_END)[lines.ids])
+    foreign, lengths = in_another_script(texts), lines.lengths()
+    ends, widths = (
+        matching(pc.utf8_slice_codeunits(lines.distinct, -1), SENTENCE_MARK)[lines.ids],
+        lengths.copy(),
+    )
+    if (in_foreign := foreign[lines.document]).any():
+        own = lines.distinct.take(to_arrow(lines.ids[in_foreign]))
+        ends[in_foreign] = matching(pc.utf8_slice_codeunits(own, -END_CHARS), f"{SENTENCE_END}$")
+        widths[in_foreign] += 2 * (
+            lengths[in_foreign] - lengths_of(pc.replace_substring_regex(own, f"{SYLLABLE}+", ""))
+        )
+    ended = lines.total(ends)
     yield Failure(
         "fineweb_line_punctuation",
         100 * ended < _LEAST_ENDED_LINE_PERCENT * np.maximum(lines.counts, 1),
         found(lambda place: f"{ended[place]} of {lines.counts[place]} lines end a sentence"),
     )
-    lengths = lines.lengths()
-    short = lines.total(lengths <= _SHORT_LINE)
+    short = lines.total(widths <= _SHORT_LINE)
     yield over("fineweb_short_lines", _SHORT_LINE_PERCENT, short, lines.counts, "lines")
     breaks = to_numpy(pc.count_substring(texts, "\n"))
     repeated, characters = lines.total(np.where(lines.repeats(), lengths, 0)), lengths_of(texts) - breaks
     yield over(
         "fineweb_repeated_line_chars", _REPEATED_LINE_CHARS_PERCENT, repeated, characters, "characters"
     )
+    texts = spaced(texts, foreign)
     # Counting words and marks is slow. The parts between spaces are fewer, and for most texts enough.
     words = to_numpy(pc.list_value_length(pc.utf8_split_whitespace(pc.utf8_trim_whitespace(texts))))
     suspect = 100 * breaks > _LINE_BREAK_PERCENT * words
