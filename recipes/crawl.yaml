@@ -1,12 +1,13 @@
-# WARC files to cleaned, deduplicated and selected shards, with held-out text.
-# corpusmill's docs/reference/curate.md explains each rule, and docs/reference/select.md the learned filter.
+# WARC files to cleaned and deduplicated shards, with held-out text.
+# corpusmill's docs/reference/curate.md explains each rule, and docs/reference/select.md the learned filter,
+# which keeps the pages that are most like your examples.
 
 sources:
   local:
     crawl:
       path: crawl  # WARC or WET files. Each page gives its main text and its url
     examples:
-      path: data/demo/speeches.jsonl  # some hundreds of texts of the kind that you want
+      path: examples  # some hundreds of texts of the kind that you want
   curated:
     clean:
       source: crawl

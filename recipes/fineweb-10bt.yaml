@@ -26,6 +26,7 @@ sources:
       split: train
       revision: main
       max_documents: null
+      shuffle: {seed: 42, buffer: 30000}   # the sample's own order gives a periodic loss
     smoltalk:
       dataset: HuggingFaceTB/smol-smoltalk
       config: default

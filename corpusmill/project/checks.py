@@ -42,9 +42,8 @@ def ignore_rules(params: Params) -> bytes:
 
     DVC adds a line for each output of the user's, which must not make every source be read again.
     """
-    folders = {
-        os.fsencode(part) for source in params.sources.local.values() for part in Path(source.path).parts
-    }
+    paths = (path for source in params.sources.local.values() for path, _ in source.each_path())
+    folders = {os.fsencode(part) for path in paths for part in path.parts}
     lines = layout.GITIGNORE.read_bytes().splitlines() if layout.GITIGNORE.is_file() else []
     anchored = (re.fullmatch(rb"/([\w .-]*[\w.-])/?", line) for line in lines)
     return b"".join(

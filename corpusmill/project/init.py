@@ -109,7 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--data",
         metavar="X",
         action="append",
-        help="a file, a folder or a Hub dataset for the recipe to read",
+        help="a file, a folder or a Hub dataset for the recipe to read; repeat it for more paths",
     )
     parser.add_argument(
         "--like",
@@ -122,7 +122,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     """Write the project, commit it, and say how to build it."""
     folder = Path(os.path.realpath(arguments.folder))
-    inputs = {"--data": _only("--data", arguments.data), "--like": _only("--like", arguments.like)}
+    inputs = {"--data": arguments.data, "--like": arguments.like}
     recipe = arguments.recipe or ("demo" if arguments.data is None else "pretrain")
     files = _project_files(recipe, inputs, folder)
     names = sorted({name.partition("/")[0] for name in files})
@@ -140,11 +140,6 @@ def run(arguments: argparse.Namespace) -> None:
         _put_in_git(folder, names, is_repository=is_repository)
     except subprocess.CalledProcessError as error:
         warn(f"git failed, so the files are not committed. Commit them yourself.\n{error.stderr.strip()}")
-    if recipe == "crawl" and arguments.like is None:
-        warn(
-            "The crawl will be selected by its likeness to the demo speeches. Point the source `examples` "
-            "at text of the kind that you want."
-        )
     with chdir(folder):
         for advice in revisions.missing_extras(parse_params(files[layout.PARAMS.name])):
             print(printable(advice))
@@ -155,17 +150,7 @@ def recipe_names() -> list[str]:
     return sorted(recipe.stem for recipe in (template_root() / "recipes").glob("*.yaml"))
 
 
-def _only(flag: str, values: Sequence[str] | None) -> str | None:
-    if values and len(values) > 1:
-        raise CorpusmillError(
-            f"{flag} is given {len(values)} times ({', '.join(values)}), and takes one file, folder or "
-            "dataset. Name a folder that holds them all, or start with one and add the others to `sources` "
-            "in params.yaml."
-        )
-    return values[0] if values else None
-
-
-def _project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) -> dict[str, bytes]:
+def _project_files(recipe: str, inputs: Mapping[str, Sequence[str] | None], root: Path) -> dict[str, bytes]:
     """Return each file of a new project at `root`. `inputs` has `--data`, then `--like`."""
     if missing := [
         name for name in ("stages", "recipes", REQUIREMENTS.name) if not (template_root() / name).exists()
@@ -189,6 +174,8 @@ def _project_files(recipe: str, inputs: Mapping[str, str | None], root: Path) ->
                     f"The {recipe} recipe takes no {flag}. Leave it out, or choose another."
                 )
             content = with_changes(content, _reading(parse_params(content), names[index], flag, data, root))
+    if params.sources.selected and inputs["--like"] is None:
+        content = with_changes(content, _without_selection(parse_params(content)))
     files = {name: text.encode() for name, text in FILES.items()}
     params = parse_params(content)
     pins = requirements(params, root=root)
@@ -214,28 +201,55 @@ def without_sources(content: bytes, is_gone: Callable[[LocalSource], bool]) -> d
     return changes
 
 
-def _reading(params: Params, name: str, flag: str, data: str, root: Path) -> dict[str, Any]:
+def _without_selection(params: Params) -> dict[str, Any]:
+    """Return the changes that take the learned filter and its examples out of a recipe."""
+    changes: dict[str, Any] = {"sources.selected": REMOVED}
+    for name, selection in params.sources.selected.items():
+        is_last = len(params.sources.local) == 1  # as when the crawl is on the Hub
+        changes["sources.local" if is_last else f"sources.local.{selection.like}"] = REMOVED
+        changes |= {each.key: selection.source for each in params.inputs() if each.value == name}
+    return changes
+
+
+def _reading(params: Params, name: str, flag: str, data: Sequence[str], root: Path) -> dict[str, Any]:
     """Return the changes that point one of a recipe's local sources at the user's data."""
+    found = {each: _path_in_project(each, root) for each in data}
+    datasets = [_dataset(flag, each) for each, path in found.items() if path is None]
+    if not datasets:
+        paths = list(dict.fromkeys(found.values()))
+        return {f"sources.local.{name}.path": paths if len(paths) > 1 else paths[0]}
+    if len(found) > 1:
+        raise CorpusmillError(
+            f"{flag} names the Hub dataset {datasets[0]} and more, but only paths can share a source. Start "
+            "without it, and add it to `sources.hub` and to a mix in params.yaml."
+        )
+    unchanged = params.sources.local[name].model_dump(exclude={"path"}, exclude_unset=True)
+    settings = {"dataset": datasets[0], **unchanged}
+    added = {f"sources.hub.{name}": settings} if params.sources.hub else {"sources.hub": {name: settings}}
+    return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
+
+
+def _path_in_project(data: str, root: Path) -> str | None:
+    """Return what a project at `root` calls a path that the user typed, or None if nothing is there."""
     path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
-    if data and path.exists():
-        if root.is_relative_to(path.resolve()):
-            raise CorpusmillError(f"{data} would hold the project itself. Put the project beside your data.")
-        real = path.parent.resolve() / path.name
-        written = real.relative_to(root) if real.is_relative_to(root) else path
-        return {f"sources.local.{name}.path": written.as_posix()}
+    if not data or not path.exists():
+        return None
+    if root.is_relative_to(path.resolve()):
+        raise CorpusmillError(f"{data} would hold the project itself. Put the project beside your data.")
+    real = path.parent.resolve() / path.name
+    return (real.relative_to(root) if real.is_relative_to(root) else path).as_posix()
+
+
+def _dataset(flag: str, data: str) -> str:
     dataset = _HUB_PREFIX.sub("", data).rstrip("/")
-    is_path = dataset == data and ("/" not in data or _DATA_SUFFIX.search(data) or path.parent.exists())
+    has_parent = Path(data).expanduser().parent.exists()
+    is_path = dataset == data and ("/" not in data or _DATA_SUFFIX.search(data) or has_parent)
     if is_path or not HUB_REPO.fullmatch(dataset):
         raise CorpusmillError(
             f"{flag} is {data}, which does not exist. Name a file or a folder, or a Hub dataset as "
             "OWNER/NAME or hf://datasets/OWNER/NAME."
         )
-    settings = {
-        "dataset": dataset,
-        **params.sources.local[name].model_dump(exclude={"path"}, exclude_unset=True),
-    }
-    added = {f"sources.hub.{name}": settings} if params.sources.hub else {"sources.hub": {name: settings}}
-    return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
+    return dataset
 
 
 def requirements(params: Params, current: str = "", root: Path = Path()) -> str:

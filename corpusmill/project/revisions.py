@@ -248,13 +248,13 @@ def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
         return
     if source.include and all(map(_is_for_one_plain_suffix, source.include)):
         return
-    path = root / source.path
-    names = (name for _, _, files in os.walk(path) for name in files)
-    if _readers_of([path.name, *islice(names, _MOST_FILES_SEEN)]):
-        # Only this is worth the readers' imports: `include` or .gitignore may leave those files out.
-        from corpusmill.readers.local import file_names
+    for path in (root / path for path, _ in source.each_path()):
+        names = (name for _, _, files in os.walk(path) for name in files)
+        if _readers_of([path.name, *islice(names, _MOST_FILES_SEEN)]):
+            # Only this is worth the readers' imports: `include` or .gitignore may leave those files out.
+            from corpusmill.readers.local import file_names
 
-        yield from _readers_of(file_names(source.model_copy(update={"path": str(path)})))
+            yield from _readers_of(file_names(source.model_copy(update={"path": str(path)})))
 
 
 def _is_for_one_plain_suffix(pattern: str) -> bool:

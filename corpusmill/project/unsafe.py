@@ -5,7 +5,6 @@ so it is named and left as it is.
 """
 
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from corpusmill.core import layout
@@ -34,7 +33,7 @@ def _is_chatml_for_a_published_model(template: str, entry: Entry) -> bool:
 def _is_demo_text(source: str, entry: Entry) -> bool:
     local = entry.params.sources.local
     roots = entry.params.made_from(source) & local.keys()
-    return any(Path(local[name].path).is_relative_to(layout.DEMO) for name in roots)
+    return any(path.is_relative_to(layout.DEMO) for name in roots for path, _ in local[name].each_path())
 
 
 _UNSAFE = (

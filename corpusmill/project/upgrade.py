@@ -383,7 +383,9 @@ def _stanza_fingerprint(stanza: dict[str, Any]) -> str:
 def _mend_settings(plan: _Plan) -> None:
     """Remove or redirect the sources that read the removed folders."""
     content = layout.PARAMS.read_bytes()
-    changes = init.without_sources(content, lambda source: _is_gone(Path(source.path), plan, source.include))
+    changes = init.without_sources(
+        content, lambda source: all(_is_gone(path, plan, source.include) for path, _ in source.each_path())
+    )
     for key, value in changes.items():
         change = "is removed" if value is REMOVED else f"becomes {inline(value)}"
         plan.notes.append(f"params.yaml: {key} {change}, as the files that it read are removed.")

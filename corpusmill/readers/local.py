@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import permutations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO
 
@@ -51,16 +52,50 @@ _Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
 
 def ingest(settings: LocalSource, folder: Path, *, keep_rejected: bool = False) -> dict[str, Any]:
     """Write the snapshot of a source to `folder`, and return its manifest."""
-    path = Path(settings.path)
-    if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
+    listings, files, tally, chosen = _listings(settings, folder), list[SourceFile](), Tally(), []
+    for listing in listings:
+        own, how = _choose_files(listing)
+        files += own
+        tally.add(listing.tally)
+        chosen.append(how)
+    if len({how.rows_field for how in chosen}) > 1:
         raise CorpusmillError(
-            f"params.yaml: {settings.key}.path is {path.as_posix()}, which holds this source's own "
-            "snapshot. Name a folder with only your data in it."
+            f"params.yaml: {settings.key}.split names files in some of its paths, and a key of JSON files in "
+            "others. Make them two sources."
         )
-    listing = _Listing(settings, in_dvc=Path(".dvc").is_dir())
-    files, settings = _choose_files(listing)
-    about, check = {"dataset": listing.label, "files": len(files)}, listing.refuse_changes
-    return snapshot_files(files, folder, settings, about, listing.tally, check, keep_rejected=keep_rejected)
+    if len(listings) > 1:  # Or a shuffle would mix the paths only as far as its buffer reaches.
+        by_name = {file.name: file for file in files}
+        files = [by_name[name] for name in in_reading_order(list(by_name), settings)]
+
+    def check() -> None:
+        for listing in listings:
+            listing.refuse_changes()
+
+    about = {"dataset": " + ".join(listing.label for listing in listings), "files": len(files)}
+    return snapshot_files(files, folder, chosen[0], about, tally, check, keep_rejected=keep_rejected)
+
+
+def _listings(settings: LocalSource, folder: Path) -> list["_Listing"]:
+    """List each of a source's paths, under labels that tell their files apart."""
+    listings = []
+    for path, alone in settings.each_path():
+        if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
+            raise CorpusmillError(
+                f"params.yaml: {settings.key}.path is {path.as_posix()}, which holds this source's own "
+                "snapshot. Name a folder with only your data in it."
+            )
+        listings.append(_Listing(alone, in_dvc=Path(".dvc").is_dir()))
+    for inner, outer in permutations(listings, 2):
+        if inner.top.resolve().is_relative_to(outer.top.resolve()):
+            raise CorpusmillError(
+                f"params.yaml: {settings.key}.path has {inner.settings.path} and {outer.settings.path}, so "
+                "the first would be read twice. Remove it."
+            )
+    if len({listing.label.partition("/")[0] for listing in listings}) < len(listings):
+        shared = os.path.commonpath([listing.top for listing in listings])
+        for listing in (each for each in listings if not each.top.is_relative_to(Path.cwd())):
+            listing.label = printable(listing.top.relative_to(shared).as_posix())
+    return listings
 
 
 def read_path(settings: LocalSource) -> Iterator[pa.Table]:
@@ -98,9 +133,10 @@ class _Listing:
 
     def __init__(self, settings: LocalSource, *, in_dvc: bool) -> None:
         self.settings, self.tally = settings, Tally()
+        [(path, _)] = settings.each_path()
         # The path is not resolved, since a link into DVC's cache has a hash for a name.
-        self.top = Path(os.path.abspath(settings.path))  # noqa: PTH100
-        self.label = _label(Path(settings.path), self.top)
+        self.top = Path(os.path.abspath(path))  # noqa: PTH100
+        self.label = _label(path, self.top)
         self._in_dvc, self._started = in_dvc, time.time_ns()
         self._is_included = include_filter(settings.include)
         self._consulted: list[str] = []  # The folders and ignore files on which the list depends.

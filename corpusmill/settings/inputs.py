@@ -1,8 +1,10 @@
 """Declare the settings of `sources.hub` and `sources.local`: text that comes from outside the project."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, Field
+from pydantic import AfterValidator, Field, TypeAdapter, field_validator
 
 from corpusmill.core import layout
 from corpusmill.settings.base import (
@@ -142,12 +144,24 @@ class LocalSource(ReadSettings):
         Stage(name="ingest", reads={"path": "file"}, deps=(layout.IGNORED.as_posix(),), outs=SOURCE_OUTS),
     )
 
-    path: Location
-    """A file or a folder."""
+    path: Location | list[Location]
+    """A file or a folder, or a list of them, which are all read."""
     gitignore: bool = True
     """Skip what `.gitignore` files list."""
     split: Text | None = None
     """Read only this split's files, or this key of a JSON file."""
+
+    @field_validator("path", mode="before")
+    @classmethod
+    def _is_one_or_several(cls, value: object) -> object:
+        if not isinstance(value, list):  # A union would give two messages.
+            return TypeAdapter(Location).validate_python(value, strict=True)
+        return TypeAdapter(Annotated[list[Location], Field(min_length=1)]).validate_python(value, strict=True)
+
+    def each_path(self) -> Iterator[tuple[Path, Self]]:
+        """Yield each path, with the settings of a source that reads it alone."""
+        for path in [self.path] if isinstance(self.path, str) else self.path:
+            yield Path(path), self.model_copy(update={"path": path})
 
 
 class HubSource(ReadSettings):

@@ -1,14 +1,18 @@
 import sys
+from collections import Counter
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 from corpusmill import cli
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.project import init as starter
 from corpusmill.project import revisions
+from corpusmill.project.editing import set_params
 from corpusmill.settings.params import load_params
-from stages import check
-from tests.helpers import ROOT, folder_bytes, run, run_module
+from stages import check, ingest
+from tests.helpers import ROOT, folder_bytes, run, run_module, write_jsonl
 
 
 @pytest.fixture(autouse=True)
@@ -101,7 +105,7 @@ def test_data_may_be_a_hub_dataset(init, tmp_path, typed):
         (["--data", ""], "does not exist"),
         (["--data", "."], "would hold the project itself"),
         (["--data", "a/b", "--recipe", "full"], "takes no --data"),
-        (["--data", "a/b", "--data", "c/d"], "--data is given 2 times (a/b, c/d)"),
+        (["--data", "a/b", "--data", "c/d"], "--data names the Hub dataset a/b and more"),
         (["--like", "a/b", "--recipe", "chat"], "takes no --like"),
     ],
 )
@@ -252,6 +256,35 @@ def test_a_crawl_and_its_examples_may_both_be_on_the_hub(init, tmp_path):
         "crawl": "org/warcs",
         "examples": "org/good",
     }
+
+
+@pytest.mark.parametrize("crawl", ["org/warcs", "pages"])
+def test_without_examples_a_crawl_is_not_selected(init, tmp_path, monkeypatch, capsys, crawl):
+    monkeypatch.chdir(tmp_path)
+    Path("pages").mkdir()
+    assert init("p", "--recipe", "crawl", "--data", crawl) is None
+    params = load_params(tmp_path / "p/params.yaml")
+    assert [entry.name for entry in params.entries() if entry.key.startswith("sources")] == ["crawl", "clean"]
+    assert (params.tokenizer.source, params.shards["pretrain"].source) == ("clean", "clean")
+    assert capsys.readouterr().err == ""
+
+
+def test_every_path_of_a_repeated_flag_is_read_under_a_name_of_its_own(init, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = {"a/text/rows.jsonl": 30, "b/text/rows.jsonl": 2, "c.jsonl": 1}
+    for name, count in rows.items():
+        write_jsonl(Path(name), [{"text": f"Row {row} of {name}"} for row in range(count)])
+    assert init("p", "--data", "a/text", "--data", "b/text", "--data", "c.jsonl", "--data", "c.jsonl") is None
+    monkeypatch.chdir("p")
+    check.main()
+    ingest.main("text")
+    assert Counter(pq.read_table("data/raw/text")["file"].to_pylist()) == rows
+    assert all(
+        str(tmp_path / name) in Path("dvc.yaml").read_text() for name in ("a/text", "b/text", "c.jsonl")
+    )
+    set_params({"sources.local.text.path": ["../a", "../a/text"]})
+    with pytest.raises(CorpusmillError, match="would be read twice"):
+        ingest.main("text")
 
 
 def test_it_names_the_missing_extras_and_then_the_next_command(init, tmp_path, monkeypatch, capsys):

@@ -15,7 +15,9 @@ from corpusmill.settings.inputs import ReadSettings
 
 # Where a section may end, best first. Each pattern runs to the last such place.
 _SENTENCE_END = r"""[.!?\u037e…]["'”’»)]*\s|[।॥۔؟։።፧။។៕།᠃。｡！？．][”’」』）]? ?"""
-_BREAKS = [re.compile(f"(?s).*(?:{mark})") for mark in ("\n\n", "\n", r"\. ", "。", _SENTENCE_END, " ")]
+_TOP_LEVEL = r"\n\n(?=\S)"  # In source code, the blank lines inside a definition come before indented ones.
+_MARKS = (_TOP_LEVEL, "\n\n", "\n", r"\. ", "。", _SENTENCE_END, " ")
+_BREAKS = [re.compile(f"(?s).*(?:{mark})") for mark in _MARKS]
 _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 _END_MARKER = re.compile(
     r"<(?i:[|｜]?(?:end|im_end|eo[dst](?![a-z]))[\w▁]*[|｜]|eo[dst]|end_of_\w+|/s)>|\[EOS\]"
@@ -103,6 +105,12 @@ def _cut(parts: Iterable[str], settings: ReadSettings) -> Iterator[tuple[str, st
         if len(rest) > MAX_DOCUMENT_BYTES:
             break
     yield (yield from _leading_sections(rest, length, 0)), ""
+
+
+def sections_of(text: str, length: int) -> list[str]:
+    """Cut a text at natural places into sections of at most `length` characters, which add up to it."""
+    sections = [section for section, _ in _leading_sections(text, length, 0)]
+    return [*sections, text[sum(map(len, sections)) :]]
 
 
 def _leading_sections(text: str, length: int | None, margin: int) -> Generator[tuple[str, str], None, str]:
