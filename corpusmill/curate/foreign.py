@@ -1,7 +1,7 @@
 """Recognise prose in other languages, so that rules which were written for English can judge it fairly.
 
 No model is needed. Another script shows in a text's letters, and another language in Latin letters shows in
-its commonest words. English pays only for a count of its characters.
+its commonest words. English pays only for one glance at its bytes.
 """
 
 import re
@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import Flags, Ids, to_arrow, to_booleans, to_numpy
-from corpusmill.curate.parts import SPACES, lengths_of, occurrences
+from corpusmill.core.arrays import Flags, Ids, text_buffers, to_arrow, to_booleans, to_numpy
+from corpusmill.curate.parts import SPACES, occurrences
 
 SENTENCE_MARK = "[.!?‼‽⁇⁈⁉。．｡！？؟۔։।॥።፧။។]"
 _CLOSERS = "\"'”’“»«)\\]」』）】"
@@ -25,6 +25,7 @@ NEXT_SENTENCE = rf"{SENTENCE_END}[{SPACES}]+[^{SPACES}]|[。｡！？][{_CLOSERS
 # Each of these stands for a syllable, which takes about three letters in English.
 SYLLABLE = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Hangul}]"
 
+_FIRST_OF_GREEK = 0xCD  # in UTF-8, where all other scripts come after Greek
 _NO_OTHER_LETTER = r"(?:[^\pL\pM]|[\p{Latin}\p{Common}\p{Inherited}])+"
 # About a word's length of each script that is written without spaces.
 _UNSPACED_WORD = (
@@ -79,9 +80,10 @@ _STOP_WORDS = {
 
 def in_another_script(texts: pa.Array) -> Flags:
     """Flag the texts of which letters that are not Latin make up a third of the bytes, or more."""
-    sizes = to_numpy(pc.binary_length(texts))
-    # Such a letter takes two bytes at least, so few other texts have to be searched.
-    flags: Flags = 6 * (sizes - lengths_of(texts)) >= np.maximum(sizes, 1)
+    data, offsets = text_buffers(texts)
+    # Such a letter has up to four bytes, of which the first is high. So few other texts are searched.
+    sizes, high = np.diff(offsets), np.diff(np.flatnonzero(data >= _FIRST_OF_GREEK).searchsorted(offsets))
+    flags: Flags = 3 * 4 * high >= np.maximum(sizes, 1)
     if flags.any():
         letters = pc.replace_substring_regex(_only(texts, flags), _NO_OTHER_LETTER, "")
         flags[flags] = 3 * to_numpy(pc.binary_length(letters)) >= sizes[flags]

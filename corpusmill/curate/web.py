@@ -56,7 +56,7 @@ DEFAULT_DOCUMENTS = 10  # that a line must be in to count as recurring
 
 _CITATION = r"\[\d*\]|\[edit\]|\[citation needed\]"
 _ENOUGH_WORDS = f"^(?:[^{SPACES}]+[{SPACES}]+){{{_FEWEST_LINE_WORDS - 1}}}"  # of a trimmed line
-_LINE_END = r"""[.?!"']$|[.?!][“«]$"""  # German closes a quotation with the last two
+_LINE_END = r"""[.?!"']$"""
 _POLICY = "(?i)terms of use|privacy policy|cookie policy|use(?:s| of)? cookies"
 _NEXT_SENTENCE = rf"""[.!?]["'”’)\]]*[{SPACES}]+[^{SPACES}]"""
 
@@ -119,7 +119,8 @@ def _whole_lines(lines: pa.Array, cleaned: pa.Array, end: str | None) -> Flags:
     whole = matching(lines, _ENOUGH_WORDS) & ~_has_long_word(lines)
     if end:
         ends = pc.utf8_slice_codeunits(cleaned, -3 if end == _LINE_END else -END_CHARS)
-        whole &= matching(ends, end) & ~matching(ends, r"\.\.\.$")
+        is_german_quotation = occurrences(cleaned, "[„»]", matching(ends, "[.?!][“«]$")) > 0
+        whole &= (matching(ends, end) | is_german_quotation) & ~matching(ends, r"\.\.\.$")
     return whole
 
 

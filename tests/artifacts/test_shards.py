@@ -175,7 +175,7 @@ def test_settings_that_do_not_fit_the_format_are_refused(workspace, settings, me
 
 
 def test_a_prefix_gives_the_names_of_modded_nanogpt(expected):
-    build(expected[0], format="llmc", shard_tokens=10_000, prefix="fineweb")
+    build(expected[0], format="llmc", shard_tokens=6000, prefix="fineweb")
     assert len(list(FOLDER.glob("fineweb_train_*.bin"))) > 1
     assert [path.name for path in FOLDER.glob("*val*")] == ["fineweb_val_000000.bin"]
 

@@ -78,7 +78,13 @@ def odd_texts(seed, count):
     """Each is made of a few of the parts, so that they repeat."""
     chance = random.Random(seed)
     choices = (chance.sample(PARTS, chance.randint(1, 12)) for _ in range(count))
-    return ["".join(chance.choices(parts, k=chance.choice([0, 1, 5, 30, 150]))) for parts in choices]
+    texts = ["".join(chance.choices(parts, k=chance.choice([0, 1, 5, 30, 150]))) for parts in choices]
+    # Those that are largely Chinese have other words.
+    return [
+        text
+        for text in texts
+        if 9 * text.count("中") + 12 * text.count("𠀀") < len(text.encode()) or not text
+    ]
 
 
 @pytest.mark.parametrize("quality", [True, "fineweb"])

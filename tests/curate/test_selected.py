@@ -69,6 +69,7 @@ def test_examples_that_teach_nothing_are_refused_even_if_repeated(source, select
 
 def test_being_drawn_as_a_counter_example_costs_a_document_nothing(source, monkeypatch):
     monkeypatch.setattr(select, "_FEWEST_COUNTER_EXAMPLES", 100)
+    monkeypatch.setattr(select, "_quality", lambda *_: {})  # examples like the pool would be refused
     pool, good = source("pool", pages(200, 0, "pool")), source("good", pages(100, 0, "good"))
     scores, _ = select.score_like(
         pool, pool.head(0), good, SelectedSource(source="pool", like="good"), HeldOut()

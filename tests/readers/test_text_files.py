@@ -141,3 +141,11 @@ def test_a_pdfs_unreadable_pages_are_named(capsys):
 def test_sections_end_with_a_sentence_in_any_script(end):
     sections = texts_of("a.txt", f"aa bb cc dd{end}" * 9, section_chars=35)
     assert set(sections[:-1]) == {(f"aa bb cc dd{end}" * 2).strip()}
+
+
+def test_source_code_is_cut_between_its_definitions():
+    code = "".join(
+        f"def step_{n}():\n    one = {n}\n\n    two = one\n\n    return two\n\n\n" for n in range(40)
+    )
+    for length in range(150, 300):
+        assert code[section_end(code, 0, length) :].startswith("def step_")

@@ -120,7 +120,7 @@ def test_compression_is_measured_on_the_sources_held_out_text(workspace, prose):
     make_snapshot(Path("data/raw/speeches"), prose[:30])
     make_snapshot(Path("data/raw/exam"), prose[40:42])
     params = {"sources": {"local": sources}, "tokenizer": {"source": "speeches", "vocab_size": 400}}
-    Path("params.yaml").write_text(json.dumps(params | {"held_out": {"speeches": 3, "exam": None}}))
+    Path("params.yaml").write_text(json.dumps(params | {"held_out": {"speeches": 3}}))
     held_out_stage.main()
     stage.main()
     unseen = open_snapshot(Path("data/held_out/speeches")).sample()
@@ -167,7 +167,7 @@ def test_the_merges_equal_those_of_gigatoken_which_trained_the_first_release(wor
     Path("text").write_bytes(b"\xff".join(text.encode() for text in texts))
     _, merges = gigatoken.train_bpe(Path("text"), 1500 - len(SPECIALS), [], separator=b"\xff")
     spelled = [[token.decode("latin-1").translate(byte_characters()) for token in merge] for merge in merges]
-    assert train(texts, vocab_size=1500)["model"]["merges"] == spelled
+    assert train(texts, vocab_size=1500, split="gpt2")["model"]["merges"] == spelled
 
 
 def test_held_out_documents_teach_neither_the_tokenizer_nor_the_bundle(workspace, prose, small_pieces):

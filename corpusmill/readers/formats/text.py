@@ -107,18 +107,17 @@ def _cut(parts: Iterable[str], settings: ReadSettings) -> Iterator[tuple[str, st
     yield (yield from _leading_sections(rest, length, 0)), ""
 
 
-def sections_of(text: str, length: int) -> list[str]:
-    """Cut a text at natural places into sections of at most `length` characters, which add up to it."""
-    sections = [section for section, _ in _leading_sections(text, length, 0)]
-    return [*sections, text[sum(map(len, sections)) :]]
+def section_end(text: str, start: int, length: int) -> int:
+    """Find the most natural end for a section of at most `length` characters, in its second half."""
+    ends = (mark.match(text, start + length // 2, start + length) for mark in _BREAKS)
+    return next((found.end() for found in ends if found), start + length)
 
 
 def _leading_sections(text: str, length: int | None, margin: int) -> Generator[tuple[str, str], None, str]:
     """Cut sections off while more than `length + margin` characters remain, and return those."""
     start = 0
     while length and len(text) - start > length + margin:
-        ends = (mark.match(text, start + length // 2, start + length) for mark in _BREAKS)
-        end = next((found.end() for found in ends if found), start + length)
+        end = section_end(text, start, length)
         yield text[start:end], ""
         start = end
     return text[start:]
