@@ -9,7 +9,7 @@ from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.readers.formats.text import _page_text
+from corpusmill.readers.formats.text import _page_text, section_end
 from tests.readers.reading import column, snapshot_of, texts_of, write
 
 pytestmark = pytest.mark.usefixtures("in_project")

@@ -120,7 +120,7 @@ def test_compression_is_measured_on_the_sources_held_out_text(workspace, prose):
     make_snapshot(Path("data/raw/speeches"), prose[:30])
     make_snapshot(Path("data/raw/exam"), prose[40:42])
     params = {"sources": {"local": sources}, "tokenizer": {"source": "speeches", "vocab_size": 400}}
-    Path("params.yaml").write_text(json.dumps(params | {"held_out": {"speeches": 3}}))
+    Path("params.yaml").write_text(json.dumps(params | {"held_out": {"speeches": 3, "exam": None}}))
     held_out_stage.main()
     stage.main()
     unseen = open_snapshot(Path("data/held_out/speeches")).sample()
