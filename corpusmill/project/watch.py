@@ -53,7 +53,8 @@ class Watch:
         own = (
             [Path(parse_params(content).sources.local[str(name)].path)] if plan and script == "ingest" else []
         )
-        self._versions = {dep: _versions(dep) for dep in deps if dep not in own}
+        # A stage that has a record adds to it, and watches it itself.
+        self._versions = {dep: _versions(dep) for dep in deps if dep not in (*own, *layout.RECORDS)}
         self._values = self._read_values()
 
     def refuse_changes(self) -> None:
