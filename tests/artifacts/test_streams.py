@@ -25,7 +25,8 @@ def build(workspace, prose, small_pieces):
     write_snapshot(Path("data/raw/package"), [code], tally=Tally(read=2), about={}, setting="package")
 
     def build(changes=None):
-        write_params(workspace, {"quality.sources": {"package": 3}} | (changes or {}))
+        settings = {"quality.sources": {"package": 3}, "communication.min_chars": 40}
+        write_params(workspace, settings | (changes or {}))
         if "held_out" in (changes or {}):
             held_out.main()
         communication.main()
