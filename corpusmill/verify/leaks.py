@@ -51,7 +51,8 @@ def held_out_of_tokens(subject: Subject) -> str:
         raise Skipped("quality.shuffle is `tokens`, which leaves no documents.")
     decoder = _Decoder(subject.tokenizer)
     # A template writes the roles between the turns, where they would break the n-grams.
-    finder = LeakFinder(decoder.as_stored(texts), ROLES if subject.contents.manifest.get("template") else ())
+    has_roles = subject.kind == "stream" or subject.contents.manifest.get("template")  # streams name them too
+    finder = LeakFinder(decoder.as_stored(texts), ROLES if has_roles else ())
     found, count = dict[int, Leak](), 0
     for count, (position, match) in enumerate(_matches(subject, decoder, finder), 1):
         if count <= _MOST_TRACED:
