@@ -107,8 +107,7 @@ class _Chooser:
     benchmarks: HeldOut = field(default_factory=HeldOut)
 
     def __post_init__(self) -> None:
-        self._before = read_choices(self.path)
-        self._choices = dict(self._before)
+        self._choices = read_choices(self.path)
         self._pool_of: Callable[[str, str, bool], Pool] = cache(
             lambda source, root, by_prompt: pool_of(
                 open_source(source), open_source(root), by_prompt=by_prompt
@@ -116,11 +115,6 @@ class _Chooser:
         )
 
     def save(self) -> None:
-        if read_choices(self.path) != self._before:
-            raise CorpusmillError(
-                f"{self.path.as_posix()} changed while its stage was running, so the result would not match "
-                "it. Finish your edits, and run `corpusmill build` again."
-            )
         write_choices(self.path, self._choices)
 
     def choose_together(self, requests: list[Request]) -> list[_Chosen]:

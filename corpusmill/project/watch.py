@@ -53,8 +53,7 @@ class Watch:
         own = (
             [Path(parse_params(content).sources.local[str(name)].path)] if plan and script == "ingest" else []
         )
-        # A stage that has a record adds to it, and watches it itself.
-        self._versions = {dep: _versions(dep) for dep in deps if dep not in (*own, *layout.RECORDS)}
+        self._versions = {dep: _versions(dep) for dep in deps if dep not in own}
         self._values = self._read_values()
 
     def refuse_changes(self) -> None:
