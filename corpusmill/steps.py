@@ -43,6 +43,7 @@ if TYPE_CHECKING:
     from corpusmill.inspect.report import coverage_csv, render
     from corpusmill.inspect.report_facts import gather
     from corpusmill.matching.held_out import load_held_out, load_scored
+    from corpusmill.matching.passages import as_reference
     from corpusmill.matching.set_aside import write_held_out, write_set_aside
     from corpusmill.mix.plan import overall_shares
     from corpusmill.mix.write import write_mix

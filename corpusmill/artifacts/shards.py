@@ -41,14 +41,13 @@ from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import PIECE_BYTES, Piece, Snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.matching.held_out import (
-    COMPARED,
-    REASONS,
     HeldOut,
     Screen,
     all_held_out,
-    count_drops,
     is_dropped,
+    is_scored_reason,
 )
+from corpusmill.matching.passages import COMPARED
 from corpusmill.settings.artifacts import ShardSettings
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
 
@@ -264,7 +263,7 @@ def _checksums(folder: Path, known: dict[str, str], label: str) -> dict[str, str
 def _nothing_left(source: Snapshot, tokenizer: Tokenizer, tally: Tally, setting: str) -> CorpusmillError:
     if tally.dropped["no_tokens"]:
         return nothing_encoded(f"{setting}.tokenizer", tokenizer)
-    if reasons := sorted((+tally.dropped).keys() - REASONS.values()):
+    if reasons := sorted(reason for reason in +tally.dropped if not is_scored_reason(reason)):
         return CorpusmillError(
             f"params.yaml: {setting}.template can write none of the chats of {source.name} "
             f"({', '.join(reasons)}). Choose another template."
@@ -302,7 +301,7 @@ class _ShardEncoder:
         if table[MIXED_FROM].null_count:  # not from a mix
             table = table.drop_columns([MIXED_FROM])
         likeness = screen.of_documents(table)
-        count_drops(likeness, drops)
+        screen.count_drops(likeness, drops)
         table = rows_of(table, np.flatnonzero(~is_dropped(likeness)))
         dtype, before = self.format.dtype(self.tokenizer.vocab_size), self.format.delimiter_first
         if self.chats is None:

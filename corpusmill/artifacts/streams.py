@@ -39,7 +39,7 @@ from corpusmill.core.origins import ORIGINS, open_origins, origins_of, origins_w
 from corpusmill.core.parallel import ordered_map
 from corpusmill.core.snapshots import Piece, Snapshot, open_source
 from corpusmill.core.terminal import progress
-from corpusmill.matching.held_out import HeldOut, Screen, all_held_out, count_drops, is_dropped
+from corpusmill.matching.held_out import HeldOut, Screen, all_held_out, is_dropped
 from corpusmill.settings.artifacts import CommunicationSettings, QualitySettings
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
 
@@ -192,7 +192,7 @@ def _cut(max_chars: int, screen: Screen, table: pa.Table, tally: Tally) -> pa.Ta
     table = _with_texts(table, texts).append_column(
         "was_cut", to_arrow((characters > max_chars).view(np.uint8))
     )
-    count_drops(likeness := screen.of_texts(texts), tally)
+    screen.count_drops(likeness := screen.of_texts(texts), tally)
     return rows_of(table, np.flatnonzero(~is_dropped(likeness)))
 
 
@@ -321,7 +321,7 @@ def _without_held_out(
 ) -> Iterator[StreamPart]:
     """Drop the held-out documents of a user's own stream. It has no snapshot, so they are decoded."""
     for part, likeness in ordered_map(partial(_with_likeness, tokenizer, held_out.screen), parts):
-        count_drops(likeness, tally)
+        held_out.screen.count_drops(likeness, tally)
         kept = np.flatnonzero(~is_dropped(likeness))
         tally.read += len(likeness)
         tally.kept += len(kept)

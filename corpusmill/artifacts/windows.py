@@ -23,16 +23,16 @@ from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.origins import origins_of, write_origins
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.matching.held_out import COMPARED, NOTHING_HELD_OUT, REASONS, HeldOut, Screen
+from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, Screen, is_scored_reason
 from corpusmill.matching.leaks import Likeness
 from corpusmill.matching.ngrams import NGRAM, NgramIndex, token_ngrams
+from corpusmill.matching.passages import COMPARED
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
 
 Rows = NDArray[np.int32]
 _Step = Callable[["_PieceWindows"], None]
 
-_OUTCOMES = ("kept", "too_short", "dup_of_test", "near_test", "dup_internal", *REASONS.values())
-_KEPT = _OUTCOMES.index("kept")
+_KEPT = "kept"
 
 _BYTES_PER_TOKEN = 5.5  # enough for most English at the first try
 _LOOKAHEAD = 24  # bytes searched for a place to cut
@@ -67,7 +67,9 @@ class LazyWindows:
         """Drop a window if it, or its whole document, is like held-out text."""
         if not held_out:
             return self
-        step = partial(_drop_held_out, self.tokenizer, held_out.screen)
+        # A mix has been screened as whole documents, but not as windows.
+        screen = held_out.screen_for(self.source)
+        step = partial(_drop_held_out, self.tokenizer, screen if screen.held else held_out.screen)
         return replace(self, steps=(*self.steps, step), held_out=held_out)
 
     def drop_test_rows(self, test: Rows, max_overlap: float | None) -> "LazyWindows":
@@ -112,9 +114,7 @@ class LazyWindows:
             tally.kept += len(kept)
             outcomes = piece.outcomes[: kept[-1] + 1] if tally.kept == rows else piece.outcomes
             tally.read += len(outcomes)
-            for outcome, count in enumerate(np.bincount(outcomes).tolist()):
-                if outcome != _KEPT:
-                    tally.drop(_OUTCOMES[outcome], count)
+            tally.dropped.update(outcomes[outcomes != _KEPT].tolist())
             tokens.append(piece.tokens[: len(kept)])
             places.append(piece.table.take(to_arrow(kept)))
             if tally.kept == rows:
@@ -149,7 +149,7 @@ class Windows:
         """Return the corpus's metrics. Both overlaps are counted afresh, on the finished array."""
         counts, (sequences, seq_len) = self.tally.as_metrics(), self.tokens.shape
         reasons = ["dup_of_test", "near_test", "dup_internal"]
-        reasons += [reason for reason in REASONS.values() if reason in counts["dropped"]]
+        reasons += filter(is_scored_reason, counts["dropped"])
         return {
             **{key: self.recipe.source.manifest[key] for key in ("dataset", "seed", "shuffle_buffer")},
             **self._shared_metrics(),
@@ -177,14 +177,14 @@ class _PieceWindows:
     """The windows of one piece, which each step changes in place."""
 
     table: pa.Table  # the piece's documents
-    outcomes: NDArray[np.uint8]  # of each document, as an index of `_OUTCOMES`
+    outcomes: NDArray[np.object_]  # of each document: `_KEPT`, or the reason for its drop
     tokens: Rows  # the windows that are still kept
     documents: Ids  # the row of `table` that each of them came from
 
     def drop(self, documents: ArrayLike, reason: str) -> None:
         """Record why these documents are dropped, and remove their windows."""
         self.outcomes = self.outcomes.copy()  # An array that comes from a Ray worker is read-only.
-        self.outcomes[np.asarray(documents, np.intp)] = _OUTCOMES.index(reason)
+        self.outcomes[np.asarray(documents, np.intp)] = reason
         if not (is_kept := self.outcomes[self.documents] == _KEPT).all():
             self.tokens, self.documents = self.tokens[is_kept], self.documents[is_kept]
 
@@ -195,7 +195,7 @@ def _run_steps(
     """Return a piece's windows after all the steps, and their digests. This runs on a worker."""
     table = piece.read([*columns, "file", "line"])
     tokens, documents = first_tokens(tokenizer, as_text_array(table["text"]), head_tokens)
-    outcomes = np.full(len(table), _OUTCOMES.index("too_short"), np.uint8)
+    outcomes = np.full(len(table), "too_short", object)
     outcomes[documents] = _KEPT
     windows = _PieceWindows(table, outcomes, tokens, documents)
     for step in steps:
@@ -214,7 +214,7 @@ def _drop_held_out(tokenizer: Tokenizer, screen: Screen, windows: _PieceWindows)
     suspects = np.flatnonzero(likeness[windows.documents] == Likeness.SOME)
     heads = [tokenizer.decode(windows.tokens[row, 1:]) for row in suspects]
     likeness[windows.documents[suspects]] = screen.of_texts(heads)
-    for level, reason in REASONS.items():
+    for level, reason in screen.reasons.items():
         windows.drop(np.flatnonzero(likeness == level), reason)
 
 

@@ -47,8 +47,9 @@ from corpusmill.curate.step import (
     run_step,
 )
 from corpusmill.curate.web import DEFAULT_DOCUMENTS, boilerplate_removal, c4, fineweb_quality, url_blocking
-from corpusmill.matching.leaks import ReferenceIndex, chats_beside_text, index_references
+from corpusmill.matching.leaks import ReferenceIndex, index_references
 from corpusmill.matching.ngrams import FEWEST_WORDS, words_of
+from corpusmill.matching.passages import chats_beside_text
 from corpusmill.settings.sources import CuratedSource
 
 _UNKNOWN = "und"

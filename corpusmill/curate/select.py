@@ -37,7 +37,7 @@ from corpusmill.curate.linear import (
     train,
 )
 from corpusmill.curate.step import Batch, Failure, Findings, Rewrite, run_step
-from corpusmill.matching.held_out import REASONS, HeldOut, Screen
+from corpusmill.matching.held_out import HeldOut, Screen
 from corpusmill.matching.ngrams import Hashes
 from corpusmill.settings.sources import SelectedSource
 
@@ -193,7 +193,7 @@ def _by_score(scores: Scores, selected: Flags, batch: Batch) -> Findings:
 
 def _keep_out(screen: Screen, batch: Batch) -> Findings:
     likeness = screen.of_documents(batch.table)
-    for level, reason in REASONS.items():
+    for level, reason in screen.reasons.items():
         yield Failure(reason, likeness == level)
 
 

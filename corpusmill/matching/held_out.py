@@ -6,9 +6,8 @@ anyway. leaks.py decides what is too like them, and docs/reference/mixing.md giv
 """
 
 import hashlib
-import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
@@ -16,16 +15,37 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from corpusmill.chat.chat import text_of_turns
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, Texts, as_text_array, to_arrow
-from corpusmill.core.documents import CHAT, Tally, Turn
+from corpusmill.core.arrays import (
+    Ids,
+    Texts,
+    as_text_array,
+    offsets_of,
+    row_hashes,
+    scramble,
+    text_hashes,
+    to_arrow,
+    to_numpy,
+)
+from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import read_json, require
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
-from corpusmill.matching.leaks import HeldTexts, Likeness
+from corpusmill.matching.boilerplate import read_boilerplate
+from corpusmill.matching.leaks import HeldTexts, Likeness, ReferenceIndex, index_references
+from corpusmill.matching.ngrams import FEWEST_WORDS, NGRAM, Hashes, NgramIndex, small_batches, words_of
+from corpusmill.matching.passages import (
+    COMPARED,
+    as_reference,
+    other_texts,
+    prompts_in,
+    read_settings,
+    scored_texts,
+)
+from corpusmill.settings.inputs import LocalSource
 from corpusmill.settings.params import Params
 from corpusmill.settings.scored import sets_text_aside
 
@@ -35,9 +55,13 @@ REASONS = {
     Likeness.NEAR: "near_held_out",
     Likeness.CONTAINS: "contains_held_out",
 }
-COMPARED = ["text", "turns", CHAT]  # the columns that are searched, where a table has them
-
-_LABELS = frozenset({"role", "type", "id", "tool_call_id"})  # keys in `chat` whose values are not its text
+BENCHMARK_REASON = "benchmark."  # and the benchmark's name
+# The settings that decide which text a file's name and a line stand for.
+_WHAT_A_LINE_IS = {
+    *("dataset", "revision", "format", "rows_field"),
+    *("text_field", "chat_fields", "separator", "section_chars"),
+}
+_MOST_BENCHMARKS = 200  # as a document's likeness, or a mix's verdict on it, is one byte
 
 
 def load_held_out(params: Params) -> "HeldOut":
@@ -48,7 +72,12 @@ def load_held_out(params: Params) -> "HeldOut":
         for name, count in params.held_out.items()
         if count != "auto" or (require(layout.HELD_OUT) / name).exists()
     ]
-    return open_held_out(layout.HELD_OUT, names)
+    snapshots = open_held_out(layout.HELD_OUT, names).snapshots
+    for name in names:
+        if params.held_out[name] is None:  # An earlier release recorded no role.
+            held = as_reference(snapshots[name], params)
+            snapshots[name] = replace(held, manifest=held.manifest | {"role": "benchmark"})
+    return HeldOut(snapshots, readings=_readings(params))
 
 
 def load_scored(params: Params) -> "HeldOut":
@@ -59,7 +88,23 @@ def load_scored(params: Params) -> "HeldOut":
         for name in read_json(layout.SET_ASIDE / layout.SET_ASIDE_LIST)["snapshots"]:
             set_name, _, source = name.partition("/")
             set_aside.setdefault(set_name, {})[source] = open_snapshot(layout.SET_ASIDE / name)
-    return HeldOut(load_held_out(params).snapshots, set_aside)
+    return replace(load_held_out(params), set_aside=set_aside)
+
+
+def _readings(params: Params) -> dict[str, str]:
+    """Describe how each source's files were read, so that equal descriptions make equal origins one document.
+
+    A mix of several is left out. It has been screened, and so has all that is made from it.
+    """
+    readings = {}
+    for name in params.sources.names():
+        if settings := read_settings(params, name):
+            about = settings.model_dump(include=_WHAT_A_LINE_IS)
+            # Origins give only the last name of a path outside the project.
+            if isinstance(settings, LocalSource) and (path := Path(settings.path)).is_absolute():
+                about["folder"] = None if path.is_relative_to(Path.cwd()) else path.parent
+            readings[name] = repr({key: value for key, value in about.items() if value is not None})
+    return readings
 
 
 def open_held_out(folder: Path, names: Sequence[str]) -> "HeldOut":
@@ -72,6 +117,7 @@ class HeldOut:
 
     snapshots: dict[str, Snapshot] = field(default_factory=dict)  # those of `held_out`, by their source
     set_aside: dict[str, dict[str, Snapshot]] = field(default_factory=dict)  # by their set, then their source
+    readings: Mapping[str, str] = field(default_factory=dict)  # by source, as `_readings` gives them
 
     def __bool__(self) -> bool:
         return any(self.sets.values())
@@ -104,12 +150,29 @@ class HeldOut:
         """The screen for these documents. Its index is built on first use."""
         if not self:
             return Screen()
-        texts = [_held_texts(snapshot) for snapshot in self.scored]
-        return Screen(HeldTexts.of(pa.concat_arrays(texts)))
+        texts, prompts = map(pa.concat_arrays, zip(*map(scored_texts, self.scored), strict=True))
+        held = HeldTexts.of(texts, np.concatenate([read_boilerplate(snapshot) for snapshot in self.scored]))
+        hashes = _prompt_hashes(prompts)[1]
+        benchmarks = [each for each in self.snapshots.values() if each.manifest.get("role") == "benchmark"]
+        return Screen(held, NgramIndex.of(hashes), _Benchmarks.of(benchmarks) if benchmarks else None)
 
     def screen_for(self, source: Snapshot) -> "Screen":
-        """Return `screen`, or one that passes all if `source` is a mix that has been through it."""
-        return Screen() if source.manifest.get("held_out_sha256") == self.sha256 else self.screen
+        """Return `screen` with the origins that it can tell in `source`, whose tables must bring theirs.
+
+        For a mix or a selection that has been through it already, return one that passes all.
+        """
+        if source.manifest.get("held_out_sha256") == self.sha256:
+            return Screen()
+        reading = self.readings.get(source.name)
+        origins = [
+            _origin_hashes(piece.read(["file", "line"]))
+            for each in self.scored
+            if reading and reading == self.readings.get(each.name) and each.manifest.get("by_origin")
+            for piece in each.pieces
+        ]
+        return (
+            replace(self.screen, origins=NgramIndex.of(np.concatenate(origins))) if origins else self.screen
+        )
 
     def keep_out(self, source: Snapshot, tally: Tally | None = None, *, head: int | None = None) -> Snapshot:
         """Return a view of `source` without the held-out documents and their near copies.
@@ -132,7 +195,7 @@ class HeldOut:
             count += len(rows)
             if count == head and len(rows):
                 likeness = likeness[: rows[-1]]  # what follows the last document counts as not read
-            count_drops(likeness, drops)
+            screen.count_drops(likeness, drops)
             if count == head:
                 break
         if not pieces:
@@ -149,33 +212,82 @@ NOTHING_HELD_OUT = HeldOut()
 
 
 @dataclass(frozen=True)
+class _Benchmarks:
+    """The texts of all the benchmarks, in one index."""
+
+    names: list[str]
+    firsts: Ids  # the number that each one's first document has in the index
+    index: ReferenceIndex
+
+    @classmethod
+    def of(cls, snapshots: Sequence[Snapshot]) -> "_Benchmarks":
+        if len(snapshots) > _MOST_BENCHMARKS:
+            raise CorpusmillError(
+                f"params.yaml: held_out names {len(snapshots)} benchmarks, over {_MOST_BENCHMARKS}. "
+                "Read several as one source."
+            )
+        firsts = offsets_of([len(each) for each in snapshots])
+        return cls([each.name for each in snapshots], firsts, index_references(snapshots, NGRAM))
+
+
+@dataclass(frozen=True)
 class Screen:
-    """The held-out rule for one piece at a time. It pickles, so it can go to any worker."""
+    """The rule for scored text, for one piece at a time. It pickles, so it can go to any worker."""
 
     held: HeldTexts | None = None
+    prompts: NgramIndex | None = None
+    benchmarks: _Benchmarks | None = None
+    origins: NgramIndex | None = None
+
+    @property
+    def reasons(self) -> dict[int, str]:
+        """Each likeness that drops a document, and the reason under which it is counted."""
+        names = enumerate(self.benchmarks.names if self.benchmarks else [], Likeness.BENCHMARK)
+        return dict([*REASONS.items(), *((level, BENCHMARK_REASON + name) for level, name in names)])
 
     def of_texts(self, texts: Texts) -> NDArray[np.uint8]:
         """Return the `Likeness` of each text, for `is_dropped` and `count_drops`."""
-        return np.zeros(len(texts), np.uint8) if self.held is None else self.held.likeness(texts)
+        if self.held is None:
+            return np.zeros(len(texts), np.uint8)
+        parts = []
+        for batch in small_batches(texts):
+            words = words_of(batch)
+            parts.append(self.held.of_words(batch, words))
+            if self.benchmarks:
+                matches = self.benchmarks.index.matches(words)
+                numbers = np.searchsorted(self.benchmarks.firsts, matches[matches >= 0], "right") - 1
+                parts[-1][matches >= 0] = numbers + int(Likeness.BENCHMARK)
+        return np.concatenate(parts)
 
     def of_documents(self, table: pa.Table) -> NDArray[np.uint8]:
-        """Return each document's highest `Likeness`, over its text and all else that a chat trains on."""
+        """Return each document's highest `Likeness`, over its text, its origin and all that a chat has."""
         likeness = self.of_texts(table["text"])
-        if self.held is not None and (others := list(_other_texts(table))):
-            rows, texts = zip(*others, strict=True)
-            np.maximum.at(likeness, np.array(rows), self.of_texts(texts))
+        if self.held is None or len(table) == 0:
+            return likeness
+        for rows, texts in other_texts(table):
+            np.maximum.at(likeness, rows, self.of_texts(texts))
+        if self.prompts:
+            for rows, texts in prompts_in(table):
+                places, hashes = _prompt_hashes(texts)
+                np.maximum.at(likeness, rows[places[self.prompts.has(hashes)]], np.uint8(Likeness.NEAR))
+        if self.origins:
+            np.maximum.at(likeness, self.origins.find(_origin_hashes(table))[0], np.uint8(Likeness.SAME))
         return likeness
+
+    def count_drops(self, likeness: NDArray[np.uint8], tally: Tally) -> None:
+        """Count the dropped documents in `tally`, by their reasons."""
+        for level, reason in self.reasons.items():
+            tally.drop(reason, int(np.count_nonzero(likeness == level)))
 
 
 def is_dropped(likeness: NDArray[np.uint8]) -> NDArray[np.bool_]:
-    """Flag the documents that are too like held-out text to train on."""
+    """Flag the documents that are too like scored text to train on."""
     return likeness > Likeness.SOME
 
 
-def count_drops(likeness: NDArray[np.uint8], tally: Tally) -> None:
-    """Count the dropped documents in `tally`, by their reasons."""
-    for level, reason in REASONS.items():
-        tally.drop(reason, int(np.count_nonzero(likeness == level)))
+def is_scored_reason(reason: str) -> bool:
+    """Tell whether a `Screen` counts drops under this reason."""
+    return reason in REASONS.values() or reason.startswith(BENCHMARK_REASON)
 
 
 def all_held_out(source: str) -> CorpusmillError:
@@ -206,57 +318,17 @@ class _PieceSubset(Piece):
 
 
 def _piece_likeness(screen: Screen, piece: Piece) -> NDArray[np.uint8]:
-    return screen.of_documents(piece.read(COMPARED))
+    return screen.of_documents(piece.read([*COMPARED, "file", "line"]))
 
 
-def _held_texts(snapshot: Snapshot) -> pa.Array:
-    """Return the texts to search for. A system turn that several documents share is no secret, and goes."""
-    rows = [row for piece in snapshot.pieces for row in piece.read(COMPARED).to_pylist()]
-    uses = Counter(
-        text
-        for row in rows
-        for text in {turn["content"] for chat in _chats(row) for turn in chat if _is_system(turn)}
-    )
-    texts = []
-    for row in rows:
-        if row["text"] != text_of_turns(row["turns"] or []):
-            texts.append(row["text"])
-        for chat in _chats(row):
-            own = [turn for turn in chat if not _is_system(turn) or uses[turn["content"]] == 1]
-            texts.append(text_of_turns(own or chat))
-    return as_text_array(texts)
+def _prompt_hashes(prompts: pa.Array) -> tuple[Ids, Hashes]:
+    """Return the places of the prompts that are too long to be everyday phrases, and hash their words."""
+    words = words_of(prompts)
+    places = np.flatnonzero(words.counts >= FEWEST_WORDS)
+    return places, row_hashes(words.hashes, words.offsets)[places]
 
 
-def _other_texts(table: pa.Table) -> Iterator[tuple[int, str]]:
-    """Yield each row's chats, with and without their system turns, and all the strings in its `chat` cell."""
-    table = table.select([name for name in COMPARED if name in table.column_names])
-    if all(column.null_count == len(table) for column in table.columns[1:]):
-        return
-    for number, row in enumerate(table.to_pylist()):
-        texts = {"\n".join(_strings(json.loads(row[CHAT])))} if row.get(CHAT) else set()
-        for chat in _chats(row):
-            spoken = [turn for turn in chat if not _is_system(turn)]
-            texts |= {text_of_turns(chat), text_of_turns(spoken or chat)}
-        yield from ((number, text) for text in texts - {row["text"]})
-
-
-def _chats(row: dict[str, Any]) -> list[list[Turn]]:
-    """Return a document's turns, and those of each side of its preference pair."""
-    cell = json.loads(row.get(CHAT) or "{}")
-    chats = [row.get("turns"), *(cell[side]["turns"] for side in ("chosen", "rejected") if side in cell)]
-    return [chat for chat in chats if chat]
-
-
-def _is_system(turn: Turn) -> bool:
-    return turn["role"] == "system"
-
-
-def _strings(value: Any) -> Iterator[str]:
-    """Yield the strings in a JSON value, without labels such as roles and ids."""
-    if isinstance(value, str):
-        yield value
-    elif isinstance(value, dict):
-        yield from _strings([item for key, item in value.items() if key not in _LABELS])
-    elif isinstance(value, list):
-        for item in value:
-            yield from _strings(item)
+def _origin_hashes(table: pa.Table) -> Hashes:
+    files = pc.dictionary_encode(as_text_array(table["file"]))
+    lines = to_numpy(table["line"]).astype(np.uint64)
+    return scramble(text_hashes(files.dictionary)[to_numpy(files.indices)] + lines)

@@ -1,20 +1,19 @@
-"""Decide whether a text leaks into training.
+"""Decide whether a text leaks into training. docs/reference/mixing.md says what is kept apart from what.
 
 Protected text    What goes                                   Decided by       Applied in
 ----------------  ------------------------------------------  ---------------  ---------------------------
-held-out text     a document that is it, is half made of      HeldTexts        matching/held_out.py, for
-                  held-out 13-grams, or has half of one's                      all that is trained on
-benchmarks        a document that shares one n-gram           ReferenceIndex   curate/rules.py
-scored text       the lines that share a 13-gram, or all      LeakCheck        evaluate/
-                  of a near copy
-the test split    a window that equals one of it, or shares   NgramIndex       artifacts/windows.py
-                  `max_test_overlap` of its 13-grams or more
-shards' val       a later document with the same ids          its digest       artifacts/shards.py
-chats' splits     nothing: equal chats, or equal prompts      its hash         artifacts/chat_sets.py
-                  with `split_by`, fall on one side
+scored documents  a document that is one, is half made of     HeldTexts        matching/held_out.py, for
+                  them, has half of one or is a fragment                       all that is trained on
+                  a document from the same file and line,     Screen           the same
+                  or a chat with the same prompt
+benchmarks        a document that shares one n-gram           ReferenceIndex   the same, and curate/rules.py
+the targets of    the lines that share a 13-gram, or all      LeakCheck        evaluate/
+a comparison      of a near copy
+the test split    also a window that equals one of it, or     NgramIndex       artifacts/windows.py
+                  shares `max_test_overlap` of its 13-grams
 
-The first three rules are in this file. They compare words and not ids, so they suit every tokenizer.
-The last three compare within one artifact, and lie beside its builder.
+The rules in this file compare words and not ids, so they suit every tokenizer. boilerplate.py finds the
+n-grams that count for nothing in the first one.
 """
 
 from collections.abc import Iterator, Sequence
@@ -27,191 +26,239 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.chat.chat import text_of_turns
 from corpusmill.core.arrays import (
     Flags,
     Ids,
-    Ragged,
     Texts,
     as_text_array,
-    digests,
     offsets_of,
     ranks_within,
-    text_buffers,
+    row_hashes,
+    row_sums,
+    text_hashes,
     to_arrow,
 )
-from corpusmill.core.documents import Turn
-from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, Words, ngram_hashes, small_batches, words_of
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Snapshot
+from corpusmill.matching.ngrams import (
+    FEWEST_WORDS,
+    NGRAM,
+    Hashes,
+    NgramIndex,
+    Words,
+    distinct,
+    ngram_hashes,
+    small_batches,
+    words_of,
+)
+from corpusmill.matching.passages import reference_texts
 
+NO_HASHES = np.zeros(0, np.uint64)
+
+_PAIRS_AT_ONCE = 1 << 20  # of an n-gram and a text that has it
 # A chat template puts these between turns, where they would break a run of shared words.
 _ROLE_NAMES = words_of(["system user assistant tool model human inst"]).hashes
 _TEXTS_WITH_BOILERPLATE = 3  # an n-gram that so many scored texts have is boilerplate
 
 
 class Likeness(IntEnum):
-    """How like held-out text a text is. All above SOME are dropped."""
+    """How like scored text a text is. All above SOME are dropped."""
 
     NONE = 0
     SOME = 1  # it shares an n-gram, so a part cut from it may be near
-    CONTAINS = 2  # it has half of one held-out text's distinct n-grams
-    NEAR = 3  # half of its own n-grams are held out
-    SAME = 4  # it has the words of a held-out text, and no others
+    CONTAINS = 2  # it has half of one scored text's distinct n-grams
+    NEAR = 3  # half of its own n-grams are scored, or it is a fragment of a scored text
+    SAME = 4  # it has the words of a scored text, and no others
+    BENCHMARK = 5  # it shares an n-gram with the first benchmark; each further one has the next number
+
+
+@dataclass(frozen=True)
+class OwnedNgrams:
+    """An index of texts' n-grams that knows which texts have each."""
+
+    index: NgramIndex  # the spare bits hold a text's number plus one, or 0 to mark boilerplate
+    counts: Ids  # for each text, its distinct n-grams in the index
+
+    @classmethod
+    def of(cls, shingles: Sequence[Words], boilerplate: Hashes = NO_HASHES) -> "OwnedNgrams":
+        """Index the n-grams of batches of texts, and mark the boilerplate."""
+        firsts = offsets_of([len(batch.counts) for batch in shingles])
+        spare = (1 << int(firsts[-1]).bit_length()) - 1
+        keys = np.concatenate([*(batch.hashes for batch in shingles), boilerplate])
+        keys &= ~np.uint64(spare)
+        starts = offsets_of([len(batch.hashes) for batch in shingles])
+        for batch, first, start in zip(shingles, firsts, starts, strict=False):
+            keys[start : start + len(batch.hashes)] |= (batch.rows() + first + 1).view(np.uint64)
+        index = NgramIndex.of(keys, spare)
+        del keys
+        numbers = (index.hashes & np.uint64(spare)).view(np.int64)
+        return cls(index, np.bincount(numbers, minlength=firsts[-1] + 1)[1:])
+
+    def owner(self, entries: Ids) -> Ids:
+        """Return the text of each entry, or -1 for the mark of boilerplate, which is an n-gram's first."""
+        return (self.index.hashes.take(entries) & np.uint64(self.index.spare)).view(np.int64) - 1
+
+    def spans(self, entries: Ids) -> Ids:
+        """Count the entries of each n-gram, given its first."""
+        hashes, spare = self.index.hashes, np.uint64(self.index.spare)
+        lasts, spans = hashes.take(entries) | spare, np.ones(len(entries), np.int64)
+        shared = np.flatnonzero(hashes.take(entries + 1, mode="clip") <= lasts)
+        spans[shared] = np.searchsorted(hashes, lasts[shared], "right") - entries[shared]
+        return spans
+
+    def overlaps(self, rows: Ids, entries: Ids) -> Iterator[tuple[Ids, Ids, Ids]]:
+        """Pair the rows that `Words.found_in` gave with texts, and count the distinct n-grams of both."""
+        rows, entries = np.divmod(distinct(rows * len(self.index) + entries), max(1, len(self.index)))
+        spans = self.spans(entries)
+        # Some rows at a time, since a prompt that thousands of texts share would multiply the pairs.
+        firsts = np.flatnonzero(np.diff(rows, prepend=-1))
+        cuts = firsts[np.flatnonzero(np.diff(offsets_of(spans)[firsts] // _PAIRS_AT_ONCE, prepend=-1))]
+        for start, end in pairwise([*cuts.tolist(), len(rows)]):
+            lengths = spans[start:end]
+            owners = self.owner(np.repeat(entries[start:end], lengths) + ranks_within(lengths))
+            pairs = np.repeat(rows[start:end], lengths) * len(self.counts) + owners
+            pairs, shared = np.unique(pairs[owners >= 0], return_counts=True)
+            yield pairs // len(self.counts), pairs % len(self.counts), shared
 
 
 @dataclass(frozen=True)
 class HeldTexts:
-    """An index of the held-out texts, which tells how like them any other text is."""
+    """An index of the scored texts, which tells how like them any other text is."""
 
-    index: NgramIndex
-    owners: Ragged  # for each entry of the index, the texts that have it
-    halves: Ids  # for each text, half of its distinct n-grams, rounded up
-    sizes: frozenset[int]  # of the n-grams, since a short text is one n-gram
-    fingerprints: frozenset[bytes]  # of the whole texts
-    word_counts: Ids  # distinct; only a text with one of these can be the same as a held-out one
+    ngrams: OwnedNgrams
+    needed: Ids  # for each text, how many of its indexed n-grams another must have to contain it
+    short: "ReferenceIndex"  # the texts that are shorter than an n-gram
+    fragments: NgramIndex  # every run of `FEWEST_WORDS` words that is not within boilerplate
+    fingerprints: NgramIndex  # of the whole texts
+    word_counts: Ids  # distinct; only a text with one of these can be the same as a scored one
 
     @classmethod
-    def of(cls, texts: Texts) -> "HeldTexts":
-        ngrams, owners, word_counts = [], [], []
-        sizes, fingerprints, first = set[int](), set[bytes](), 0
-        for batch in small_batches(texts):
-            words = words_of(batch)
-            hashes, rows, batch_sizes = words.search_ngrams(NGRAM)
-            # Keep each n-gram once for each text that has it.
-            order = np.lexsort((hashes, rows))
-            hashes, rows = hashes[order], rows[order]
-            repeats = np.flatnonzero((hashes[1:] == hashes[:-1]) & (rows[1:] == rows[:-1]))
-            ngrams.append(np.delete(hashes, repeats))
-            owners.append((np.delete(rows, repeats) + first).astype(np.int32))
-            word_counts.append(words.counts)
-            sizes |= batch_sizes
-            fingerprints.update(_fingerprints(batch, words, np.arange(len(batch))))
-            first += len(batch)
-        hashes, rows = np.concatenate(ngrams), np.concatenate(owners)
-        order = np.argsort(hashes)
-        distinct, counts = np.unique(hashes, return_counts=True)
+    def of(cls, texts: Texts, boilerplate: Hashes = NO_HASHES) -> "HeldTexts":
+        """Index the texts. An n-gram among `boilerplate` counts only for a text that has no other."""
+        parts = thread_map(partial(_held_batch, NgramIndex.of(boilerplate)), small_batches(texts))
+        shingles, has_own, short, runs, prints, word_counts = zip(*parts, strict=True)
+        fragments = NgramIndex.of(np.concatenate(runs))
+        del runs
+        ngrams = OwnedNgrams.of(shingles, boilerplate)
         return cls(
-            NgramIndex.of(distinct),
-            Ragged(rows[order], offsets_of(counts)),
-            (np.bincount(rows, minlength=first) + 1) // 2,
-            frozenset(sizes),
-            frozenset(fingerprints),
-            np.unique(np.concatenate(word_counts)),
+            ngrams,
+            np.where(np.concatenate(has_own), (ngrams.counts + 1) // 2, ngrams.counts),
+            ReferenceIndex.of(short, NGRAM),
+            fragments,
+            NgramIndex.of(np.concatenate(prints)),
+            distinct(np.concatenate(word_counts)),
         )
 
     def likeness(self, texts: Texts) -> NDArray[np.uint8]:
         """Return the highest `Likeness` that holds for each text."""
-        return np.concatenate([self._batch_likeness(batch) for batch in small_batches(texts)])
+        return np.concatenate([self.of_words(batch, words_of(batch)) for batch in small_batches(texts)])
 
-    def _batch_likeness(self, texts: pa.Array) -> NDArray[np.uint8]:
-        words = words_of(texts)
-        likeness = np.zeros(len(texts), np.uint8)
-        hits = {size: words.found_in(self.index, size) for size in self.sizes | {NGRAM}}
-        rows, entries = (np.concatenate(parts) for parts in zip(*hits.values(), strict=True))
+    def of_words(self, texts: pa.Array, words: Words) -> NDArray[np.uint8]:
+        """Return what `likeness` does, for a batch whose words are known."""
+        likeness, counts = np.zeros(len(texts), np.uint8), words.counts
+        rows, entries = words.found_in(self.ngrams.index, NGRAM)
         likeness[rows] = Likeness.SOME
+        likeness[self.short.matches(words) >= 0] = Likeness.CONTAINS
 
-        shared, ngrams = np.bincount(hits[NGRAM][0], minlength=len(texts)), words.counts - NGRAM + 1
-        likeness[(shared > 0) & (2 * shared >= ngrams)] = Likeness.NEAR
+        # Boilerplate counts neither as copied nor as a text's own.
+        copied = np.bincount(rows[self.ngrams.owner(entries) >= 0], minlength=len(texts))
+        own = counts - NGRAM + 1 - np.bincount(rows, minlength=len(texts))
+        likeness[(copied > 0) & (copied >= own)] = Likeness.NEAR
 
         undecided = likeness[rows] == Likeness.SOME
-        likeness[self._containing(rows[undecided], entries[undecided])] = Likeness.CONTAINS
+        for found, owners, shared in self.ngrams.overlaps(rows[undecided], entries[undecided]):
+            likeness[found[shared >= self.needed[owners]]] = Likeness.CONTAINS
 
-        suspects = np.flatnonzero(np.isin(words.counts, self.word_counts))
-        same = [found in self.fingerprints for found in _fingerprints(texts, words, suspects)]
-        likeness[suspects[same]] = Likeness.SAME
+        short = np.flatnonzero((counts >= FEWEST_WORDS) & (counts < NGRAM))
+        runs = words.take(short).shingles(FEWEST_WORDS)
+        likeness[short[row_sums(self.fragments.has(runs.hashes), runs.offsets) == runs.counts]] = (
+            Likeness.NEAR
+        )
+
+        suspects = np.flatnonzero(np.isin(counts, self.word_counts))
+        likeness[suspects[self.fingerprints.has(_fingerprints(texts, words, suspects))]] = Likeness.SAME
         return likeness
 
-    def _containing(self, rows: Ids, entries: Ids) -> list[int]:
-        """Return the rows whose entries make up half of one held-out text."""
-        if len(rows) == 0:
-            return []
-        rows, entries = np.divmod(np.unique(rows * len(self.index) + entries), len(self.index))
-        found = []
-        # A row at a time, since a prompt that thousands of texts share would multiply the pairs.
-        for start, end in pairwise([*np.unique(rows, return_index=True)[1].tolist(), len(rows)]):
-            firsts = self.owners.offsets[entries[start:end]]
-            lengths = self.owners.offsets[entries[start:end] + 1] - firsts
-            places = np.repeat(firsts, lengths) + ranks_within(lengths)
-            owners, counts = np.unique(self.owners.ids[places], return_counts=True)
-            if (counts >= self.halves[owners]).any():
-                found.append(int(rows[start]))
-        return found
+
+def _held_batch(boilerplate: NgramIndex, texts: pa.Array) -> tuple[Words, Flags, Words, Hashes, Hashes, Ids]:
+    """Return the batch's part of each of the fields of `HeldTexts`, in their order."""
+    words = words_of(texts)
+    shingles, runs = words.shingles(NGRAM), words.shingles(FEWEST_WORDS)
+    has_own, fragments = shingles.counts > 0, runs.hashes
+    if len(boilerplate) and (is_common := boilerplate.has(shingles.hashes)).any():
+        rows = shingles.rows()
+        has_own = row_sums(~is_common, shingles.offsets) > 0
+        starts = np.flatnonzero(is_common) + (runs.offsets - shingles.offsets)[rows[is_common]]
+        fragments = np.delete(fragments, starts[:, None] + np.arange(NGRAM - FEWEST_WORDS + 1))
+        shingles = shingles.where(~(is_common & has_own[rows]))
+    short = words.take(np.flatnonzero(words.counts < NGRAM))
+    prints = _fingerprints(texts, words, np.arange(len(texts)))
+    return shingles, has_own, short, fragments, prints, words.counts
 
 
-def _fingerprints(texts: pa.Array, words: Words, rows: Ids) -> list[bytes]:
+def _fingerprints(texts: pa.Array, words: Words, rows: Ids) -> Hashes:
     """Hash each row's words, or its bytes if it has no words."""
-    chosen = Ragged(words.hashes, words.offsets).take(rows)
-    found = digests(chosen.ids, chosen.offsets)
-    for place in np.flatnonzero(chosen.lengths == 0).tolist():
-        found[place] = digests(*text_buffers(texts.slice(int(rows[place]), 1)))[0]
+    chosen = words.take(rows)
+    found, wordless = row_hashes(chosen.hashes, chosen.offsets), chosen.counts == 0
+    found[wordless] = text_hashes(texts.take(to_arrow(rows[wordless])))
     return found
 
 
 @dataclass(frozen=True)
 class ReferenceIndex:
-    """An index of the word n-grams of references, such as a benchmark's questions."""
+    """An index of the word n-grams of references, such as a benchmark's questions and answers."""
 
     ngrams: NgramIndex
-    texts: Ids  # the first reference text with each entry, counting through all the snapshots
+    texts: Ids  # the first reference with each entry
     sizes: frozenset[int]
-    too_short: int  # reference texts that can't be matched
+    openings: NgramIndex  # the first words of the texts that are sought whole
+    size: int
+    too_short: int  # references that can't be matched
+
+    @classmethod
+    def of(cls, batches: Sequence[Words], size: int, references: Ids | None = None) -> "ReferenceIndex":
+        """Index the n-grams of `size` words. `references` numbers the texts, if some belong together."""
+        ngrams, texts, openings, sizes, first = [], [], [], set[int](), 0
+        for words in batches:
+            hashes, rows, batch_sizes = words.search_ngrams(size)
+            ngrams.append(hashes)
+            texts.append(rows + first)
+            openings.append(words.take(np.flatnonzero(words.counts < size)).shingles(FEWEST_WORDS).hashes)
+            sizes |= batch_sizes
+            first += len(words.counts)
+        references = np.arange(first) if references is None else references
+        owners = references[np.concatenate(texts)]
+        hashes, firsts = np.unique(np.concatenate(ngrams), return_index=True)
+        too_short = len(distinct(references)) - len(distinct(owners))
+        starts = NgramIndex.of(np.concatenate(openings))
+        return cls(NgramIndex.of(hashes), owners[firsts], frozenset(sizes), starts, size, too_short)
 
     def matches(self, words: Words) -> Ids:
-        """Return, for each document, a reference text that it overlaps, or -1."""
-        matches = np.full(len(words.counts), -1)
+        """Return, for each document, a reference that it overlaps, or -1."""
+        matches, everything = np.full(len(words.counts), -1), np.arange(len(words.counts))
+        # One search for their first words leaves few documents to search for each size of short text.
+        rows = (
+            distinct(words.found_in(self.openings, FEWEST_WORDS)[0]) if len(self.openings) else everything[:0]
+        )
+        suspects = words.take(rows)
         for size in sorted(self.sizes):
-            documents, entries = words.found_in(self.ngrams, size)
+            searched, numbers = (words, everything) if size == self.size else (suspects, rows)
+            documents, entries = searched.found_in(self.ngrams, size)
             documents, first = np.unique(documents, return_index=True)
-            matches[documents] = self.texts[entries[first]]
+            matches[numbers[documents]] = self.texts[entries[first]]
         return matches
 
 
 def index_references(references: Sequence[Snapshot], size: int) -> ReferenceIndex:
-    """Index the n-grams of `size` words in these sources. A shorter text is one n-gram."""
-    ngrams, texts, sizes, first = [], [], set(), 0
+    """Index the texts of these sources, whose documents are numbered through all of them."""
+    batches, documents, first = [], [], 0
     for snapshot in references:
-        found = snapshot.map(partial(_piece_ngrams, size), f"index {snapshot.name}")
-        for piece, (hashes, rows, piece_sizes) in zip(snapshot.pieces, found, strict=True):
-            ngrams.append(hashes)
-            texts.append(rows + first)
-            sizes |= piece_sizes
+        for piece in snapshot.pieces:
+            rows, texts = zip(*reference_texts(snapshot, piece), strict=True)
+            batches += map(words_of, small_batches(texts))
+            documents.append(np.array(rows) + first)
             first += piece.documents
-    distinct, firsts = np.unique(np.concatenate(ngrams), return_index=True)
-    owners = np.concatenate(texts)
-    too_short = first - len(np.unique(owners))
-    return ReferenceIndex(NgramIndex.of(distinct), owners[firsts], frozenset(sizes), too_short)
-
-
-def _piece_ngrams(size: int, piece: Piece) -> tuple[Hashes, Ids, set[int]]:
-    """Return a piece's n-grams, the row that each is from, and their sizes."""
-    rows, texts = zip(*_passages(piece), strict=True)
-    ngrams, passages, sizes = words_of(texts).search_ngrams(size)
-    return ngrams, np.array(rows)[passages], sizes
-
-
-def _passages(piece: Piece) -> Iterator[tuple[int, str]]:
-    """Yield the texts to search for. A chat's question can leak alone, and its system prompt is no secret."""
-    for row, document in enumerate(piece.read(["text", "turns"]).to_pylist()):
-        # A text of its own, such as the one that `text_field` names, goes before the row's chat.
-        if document["text"] != _joined(document["turns"]):
-            yield row, document["text"]
-        else:
-            contents = [turn["content"] for turn in document["turns"] if turn["role"] != "system"]
-            yield row, "\n".join(contents)
-            yield from ((row, question) for question in contents[:1])
-
-
-def chats_beside_text(piece: Piece) -> tuple[Ids, list[str]]:
-    """Return the rows whose turns say more than their text, and those turns, which `sft` trains on."""
-    if (turns := piece.read(["turns"])["turns"]).null_count == len(turns):
-        return np.zeros(0, np.int64), []
-    pairs = zip(map(_joined, turns.to_pylist()), piece.texts().to_pylist(), strict=True)
-    found = {row: chat for row, (chat, text) in enumerate(pairs) if chat and chat != text}
-    return np.array(list(found), np.int64), list(found.values())
-
-
-def _joined(turns: list[Turn] | None) -> str | None:
-    return None if turns is None else text_of_turns(turns)
+    return ReferenceIndex.of(batches, size, np.concatenate(documents))
 
 
 @dataclass(frozen=True)

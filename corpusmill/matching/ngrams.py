@@ -7,7 +7,7 @@ Unicode's tables come from Arrow, whose version a project pins, and not from Pyt
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -15,7 +15,9 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from corpusmill.core.arrays import (
+    Flags,
     Ids,
+    Ragged,
     Texts,
     as_text_array,
     batches,
@@ -38,8 +40,11 @@ NGRAM = 13  # tokens or words in a row that two texts hardly share by chance
 FEWEST_WORDS = 8
 MULTIPLIER = np.uint64(0x9E3779B97F4A7C15)  # odd, so multiplying by it loses no bits
 
-_CELLS_PER_NGRAM = 16  # of the bitmap, so that at most one absent n-gram in 16 needs a search
-_FEWEST_CELL_BITS = 20
+_CELLS_PER_NGRAM = 2  # bytes of a sieve, so that at most one absent n-gram in 20 needs a search
+_FEWEST_CELL_BITS = 16
+_HASHES_AT_ONCE = 1 << 16
+# The bytes with three bits set, repeated, so that any byte of a hash can choose one.
+_PATTERNS = np.resize(np.array([byte for byte in range(256) if byte.bit_count() == 3], np.uint8), 256)
 _ROWS_AT_ONCE = 256  # so that the intermediate arrays stay in the processor's cache
 _BYTES_AT_ONCE = 2 << 20
 _BLOCK = 256  # code points; no block has both surrogates and characters
@@ -77,38 +82,84 @@ def ngram_hashes(items: Hashes, size: int) -> Hashes:
     return hashes
 
 
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """Sort values of any shape and drop the repeats, many times faster than `np.unique`."""
+    ordered = np.sort(values, axis=None)
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+
+
 def token_ngrams(ids: Ids) -> Hashes:
     """Hash the 13-grams of a stream of ids, or of each of its rows."""
     return ngram_hashes(scramble(ids.astype(np.uint64) + np.uint64(1)), NGRAM)
 
 
 @dataclass(frozen=True)
-class NgramIndex:
-    """A set of n-gram hashes, in which many can be looked up at once."""
+class Sieve:
+    """A Bloom filter with one byte for each hash, which rules out nearly every n-gram without a search."""
 
-    hashes: Hashes  # sorted and distinct; an n-gram's place here is its entry
-    bitmap: NDArray[np.bool_]  # by a hash's top bits: rules out nearly every n-gram without a search
+    cells: NDArray[np.uint8]  # a power of two of them
 
     @classmethod
-    def of(cls, hashes: Hashes) -> "NgramIndex":
+    def of(cls, ordered: Hashes) -> "Sieve":
+        """Make the sieve of sorted hashes. It ignores their lowest three bytes."""
+        bits = max(_FEWEST_CELL_BITS, (len(ordered) * _CELLS_PER_NGRAM).bit_length())
+        sieve = cls(np.zeros(1 << bits, np.uint8))
+        for start in range(0, len(ordered), _HASHES_AT_ONCE):
+            places, patterns = sieve._marks(ordered[start : start + _HASHES_AT_ONCE])
+            # Of the hashes that share a cell, one assignment keeps only one.
+            while len(places):
+                sieve.cells[places] |= patterns
+                lost = np.flatnonzero(sieve.cells.take(places) & patterns != patterns)
+                places, patterns = places.take(lost), patterns.take(lost)
+        return sieve
+
+    def passes(self, hashes: Hashes) -> Ids:
+        """Return the flat positions of the hashes that may be among the sieve's."""
+        places, patterns = self._marks(hashes.reshape(-1))
+        return np.flatnonzero(self.cells.take(places) & patterns == patterns)
+
+    def _marks(self, hashes: Hashes) -> tuple[Ids, NDArray[np.uint8]]:
+        """Return each hash's cell, and the bits that it sets there."""
+        places = (hashes >> np.uint64(65 - len(self.cells).bit_length())).view(np.int64)
+        return places, _PATTERNS.take(np.ascontiguousarray(hashes, "<u8").view(np.uint8)[3::8])
+
+
+@dataclass(frozen=True)
+class NgramIndex:
+    """A set of n-gram hashes, in which many can be looked up at once.
+
+    A hash may give its lowest bits to the number of a text that has the n-gram. One sort then groups the
+    n-grams with their texts, which is quicker and smaller than a second array.
+    """
+
+    hashes: Hashes  # sorted and distinct; an n-gram's place here is its entry
+    sieve: Sieve
+    spare: int = 0  # the mask of the bits that a search ignores
+
+    @classmethod
+    def of(cls, hashes: Hashes, spare: int = 0) -> "NgramIndex":
         """Index these hashes, which may repeat and have any shape."""
-        ordered = np.sort(hashes, axis=None)
-        distinct = np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
-        bits = max(_FEWEST_CELL_BITS, (len(distinct) * _CELLS_PER_NGRAM).bit_length())
-        index = cls(distinct, np.zeros(1 << bits, bool))
-        index.bitmap[index._cells(distinct)] = True
-        return index
+        ordered = distinct(hashes)
+        return cls(ordered, Sieve.of(ordered), spare)
 
     def __len__(self) -> int:
         return len(self.hashes)
 
     def find(self, hashes: Hashes) -> tuple[Ids, Ids]:
-        """Return the flat positions of the `hashes` that are in the index, and the entry of each."""
-        positions = np.flatnonzero(self.bitmap.take(self._cells(hashes)))
-        candidates = hashes.take(positions)
-        entries = np.searchsorted(self.hashes, candidates)
-        found = self.hashes.take(entries, mode="clip") == candidates
+        """Return the flat positions of the `hashes` that are in the index, and the first entry of each."""
+        positions = self.sieve.passes(hashes)
+        candidates = hashes.take(positions) & ~np.uint64(self.spare)
+        # A search for hashes in their order stays in the processor's cache.
+        order, entries = np.argsort(candidates), np.empty(len(positions), np.int64)
+        entries[order] = np.searchsorted(self.hashes, candidates.take(order))
+        found = self.hashes.take(entries, mode="clip") & ~np.uint64(self.spare) == candidates
         return positions[found], entries[found]
+
+    def has(self, hashes: Hashes) -> Flags:
+        """Flag the hashes that are in the index."""
+        flags = np.zeros(len(hashes), bool)
+        flags[self.find(hashes)[0]] = True
+        return flags
 
     def shared(self, rows: Ids) -> NDArray[np.int64]:
         """Count, for each row of token ids, how many of its 13-grams are in the index."""
@@ -117,10 +168,6 @@ class NgramIndex:
             hashes = token_ngrams(rows[start : start + _ROWS_AT_ONCE])
             np.add.at(counts, start + self.find(hashes)[0] // hashes.shape[1], 1)
         return counts
-
-    def _cells(self, hashes: Hashes) -> Ids:
-        """Return each hash's cell in the bitmap, which has a power of two of them."""
-        return (hashes >> np.uint64(65 - len(self.bitmap).bit_length())).view(np.int64)
 
 
 @dataclass(frozen=True)
@@ -133,6 +180,19 @@ class Words:
     @property
     def counts(self) -> NDArray[np.int64]:
         return np.diff(self.offsets)
+
+    def take(self, rows: Ids) -> "Words":
+        """Copy the words of these texts."""
+        chosen = Ragged(self.hashes, self.offsets).take(rows)
+        return Words(chosen.ids.view(np.uint64), chosen.offsets)
+
+    def where(self, flags: Flags) -> "Words":
+        """Keep the flagged words of each text."""
+        return Words(self.hashes[flags], offsets_of(flags)[self.offsets])
+
+    def rows(self) -> Ids:
+        """Return the text of each word."""
+        return np.repeat(np.arange(len(self.counts)), self.counts)
 
     def text_at(self, positions: Ids) -> Ids:
         """Return the text that has the word at each position."""
@@ -149,7 +209,7 @@ class Words:
     def search_ngrams(self, size: int) -> tuple[Hashes, Ids, set[int]]:
         """Return the n-grams by which to search for these texts, the text of each, and their sizes."""
         shingles = self.shingles(size)
-        hashes, texts = [shingles.hashes], [np.repeat(np.arange(len(shingles.counts)), shingles.counts)]
+        hashes, texts = [shingles.hashes], [shingles.rows()]
         for shorter in range(FEWEST_WORDS, size):
             texts.append(np.flatnonzero(self.counts == shorter))
             whole = self.hashes[self.offsets[texts[-1], None] + np.arange(shorter)]

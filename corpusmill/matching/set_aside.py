@@ -22,7 +22,8 @@ from corpusmill.core.files import atomic_folder, write_json
 from corpusmill.core.snapshots import Snapshot, open_snapshot, open_source, write_snapshot
 from corpusmill.matching.boilerplate import BOILERPLATE, find_boilerplate
 from corpusmill.matching.choices import Choice, entry_name, read_choices, unit_name, write_choices
-from corpusmill.matching.held_out import COMPARED, HeldOut, is_dropped, load_held_out
+from corpusmill.matching.held_out import HeldOut, is_dropped, load_held_out
+from corpusmill.matching.passages import COMPARED
 from corpusmill.matching.sampling import Pool, pick, places_in, pool_of
 from corpusmill.settings.params import Params
 from corpusmill.settings.scored import OWN_TEST, Request, held_out_requests, set_aside_requests

@@ -25,8 +25,8 @@ from corpusmill.core.arrays import Ids, Texts, text_buffers, to_arrow, to_numpy
 from corpusmill.core.documents import join_documents
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, Fingerprints, fingerprints
-from corpusmill.matching.held_out import REASONS, Screen, is_dropped
+from corpusmill.curate.dedup import Fingerprints, fingerprints
+from corpusmill.matching.held_out import Screen, is_dropped
 from corpusmill.mix.plan import TYPICAL_OF, overall_shares, shuffle_keys
 from corpusmill.settings.sources import CuratedSource, MixedSource
 from corpusmill.tokens.tokenizer import Tokenizer
@@ -37,9 +37,7 @@ _ROW = "row"  # the column with each document's number in its source
 _BUFFER_BYTES = 48 << 20  # written at once, so that a bucket gets few parts
 _SMALL_PART_BYTES = 100_000  # under this, joining parts is quicker than writing each
 
-# A document's verdict is its place in this list.
-VERDICTS = ["kept", *REASONS.values(), EXACT_COPY, NEAR_COPY, "no_tokens"]
-KEPT = 0
+KEPT = 0  # a document's verdict is its place in its scan's `reasons`
 
 _SHINGLE_WORDS = CuratedSource.model_fields["shingle_words"].default
 _MARGIN = 1.03  # on an estimate of how deep a quota reaches; falling short costs another read
@@ -87,6 +85,7 @@ class SourceScan:
         scratch: Path,
     ) -> None:
         self.name, self.source, self.spool = name, source, DocumentSpool(scratch / name, len(source))
+        self.reasons = ["kept"]
         self.verdicts = np.zeros(len(source), np.uint8)
         self.text_bytes = np.zeros(len(source), np.uint32)
         self.sizes = np.zeros(len(source), np.uint32)  # 0 where it is dropped or not counted
@@ -106,7 +105,7 @@ class SourceScan:
         results = self.source.map(partial(_read_piece, this_pass), f"count {self.name}", holds_gil=holds_gil)
         for piece, found in zip(self.source.pieces, results, strict=True):
             self.text_bytes[piece.first : piece.first + piece.documents] = found.text_bytes
-            for likeness, reason in REASONS.items():
+            for likeness, reason in screen.reasons.items():
                 self.drop(piece.first + np.flatnonzero(found.likeness == likeness), reason)
             rows = piece.first + found.rows
             self.sizes[rows] = np.where(self.verdicts[rows] == KEPT, found.sizes, 0)
@@ -119,7 +118,9 @@ class SourceScan:
 
     def drop(self, rows: Ids, reason: str) -> None:
         """Drop these documents. The first reason given for a document stands."""
-        self.verdicts[rows[self.verdicts[rows] == KEPT]] = VERDICTS.index(reason)
+        if reason not in self.reasons:
+            self.reasons.append(reason)
+        self.verdicts[rows[self.verdicts[rows] == KEPT]] = self.reasons.index(reason)
         self.sizes[rows] = 0
 
     def guess_total(self, sample: list[str]) -> int:

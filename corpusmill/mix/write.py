@@ -22,7 +22,7 @@ from corpusmill.curate.companion import labelled, write_companion
 from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, Fingerprints, find_copies
 from corpusmill.curate.step import DROPPED, dropped_line
 from corpusmill.matching.held_out import HeldOut, Screen
-from corpusmill.mix.count import DOCUMENT_BYTES, KEPT, VERDICTS, SourceScan, gather
+from corpusmill.mix.count import DOCUMENT_BYTES, KEPT, SourceScan, gather
 from corpusmill.mix.plan import Plan, budget_of, largest_budget, overall_shares, phases_of, plan_mix, unit_of
 from corpusmill.settings.sources import CuratedSource, MixedSource
 from corpusmill.tokens.tokenizer import load_tokenizer
@@ -132,7 +132,7 @@ def _quotas(totals: Mapping[str, int], settings: MixedSource) -> dict[str, Fract
 
 def _require_documents(scan: SourceScan, setting: str) -> None:
     if not scan.sizes.any():
-        verdicts = zip(VERDICTS, np.bincount(scan.verdicts).tolist(), strict=False)
+        verdicts = zip(scan.reasons, np.bincount(scan.verdicts).tolist(), strict=False)
         dropped = ", ".join(f"{documents} {reason}" for reason, documents in verdicts if documents)
         raise CorpusmillError(
             f"params.yaml: {setting} has nothing left to take from {scan.name} (dropped: {dropped}). "
@@ -166,7 +166,7 @@ def _dropped_lines(scan: SourceScan) -> Iterator[bytes]:
             if len(rows := np.flatnonzero(verdicts != KEPT)):
                 origins = piece.read(["file", "line"]).take(to_arrow(rows)).to_pylist()
                 for row, origin in zip(rows.tolist(), origins, strict=True):
-                    reason = VERDICTS[verdicts[row]]
+                    reason = scan.reasons[verdicts[row]]
                     yield dropped_line(
                         origin["file"], origin["line"], reason, piece.first + row, {"source": scan.name}
                     )
@@ -179,7 +179,7 @@ def _source_tally(scan: SourceScan, plan: Plan) -> Tally:
     is_taken[plan.rows_of(scan.name)] = True
     tally = Tally(read=len(is_taken), kept=int(is_taken.sum()))
     for verdict, documents in enumerate(np.bincount(scan.verdicts[~is_taken]).tolist()):
-        tally.drop("not_sampled" if verdict == KEPT else VERDICTS[verdict], documents)
+        tally.drop("not_sampled" if verdict == KEPT else scan.reasons[verdict], documents)
     return tally
 
 

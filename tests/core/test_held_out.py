@@ -29,6 +29,9 @@ def naive_likeness(words, held):
         return Likeness.SAME
     if own and shared / len(own) >= 0.5:
         return Likeness.NEAR
+    runs = {run for text in held for run in ngrams(text, 8)}
+    if 8 <= len(words) < 13 and runs.issuperset(ngrams(words, 8)):
+        return Likeness.NEAR
     return Likeness.CONTAINS if max(found, default=0) >= 0.5 else Likeness(any(found))
 
 

@@ -1,11 +1,16 @@
+import json
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from corpusmill.chat.chat import text_of_turns
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.matching.leaks import index_references
 from corpusmill.matching.ngrams import words_of
+from corpusmill.matching.passages import as_reference
+from corpusmill.settings.params import parse_params
 from tests.helpers import make_snapshot
 
 LONG = "A farmer sells 12 eggs each day and keeps 3 for her own breakfast. How many are laid in a week?"
@@ -56,9 +61,26 @@ def exchange(question, answer):
     return [{"role": role, "content": text, "train": role != "user"} for role, text in contents.items()]
 
 
-def test_the_text_field_of_a_reference_goes_before_its_chat(curate):
-    make_snapshot(layout.snapshot_path("chats"), [SHORT], [exchange(f"{SHORT}\n\nA passage.", LONG)])
-    assert curate([LONG, f"Trivia. {SHORT}"], decontaminate="chats").matches == {2: 1}
+@pytest.mark.parametrize(("text_field", "found"), [("question", [-1, 0]), (None, [0, 0])])
+def test_only_a_field_that_the_user_names_goes_before_the_chat(tmp_path, text_field, found):
+    params = parse_params(
+        json.dumps({"sources": {"local": {"exam": {"path": "x", "text_field": text_field}}}})
+    )
+    exam = as_reference(make_snapshot(tmp_path / "exam", [SHORT], [exchange("Why?", LONG)]), params)
+    assert index_references([exam], 13).matches(words_of([LONG, f"Trivia. {SHORT}"])).tolist() == found
+
+
+@pytest.mark.parametrize(
+    "turns",
+    [
+        exchange(LONG, SHORT),
+        exchange(f"{LONG}\n\n{SHORT}", "Yes"),
+        exchange(f"{LONG}\n\n{SHORT}\n\nA. The Danube\nB. The Nile", "The Danube"),
+    ],
+)
+def test_a_short_question_or_answer_is_sought_alone(curate, turns):
+    make_snapshot(layout.snapshot_path("chats"), [text_of_turns(turns)], [turns])
+    assert curate(["The Danube", f"Trivia. {SHORT} No idea."], decontaminate="chats").matches == {2: 1}
 
 
 def test_turns_beside_a_text_are_searched_too(curate):
