@@ -119,9 +119,13 @@ def hub_client() -> Iterator[HubClient]:
         library.configure_http_backend(lambda: _requests_session(client))
     else:
         library.set_client_factory(lambda: client)
+    # Xet would download large files by an HTTP stack of its own. The library reads its switch, the variable
+    # HF_HUB_DISABLE_XET, into this constant when it is imported.
+    was_disabled, constants.HF_HUB_DISABLE_XET = constants.HF_HUB_DISABLE_XET, True
     try:
         yield client
     finally:
+        constants.HF_HUB_DISABLE_XET = was_disabled
         client.finished.set()
         if uses_requests:
             library.configure_http_backend()
@@ -165,15 +169,11 @@ class FileLink:
 
     def get(self, headers: dict[str, str]) -> httpx.Response:
         """Request the file with these headers, and renew its address if that has expired."""
-        headers = build_hf_headers(library_name="corpusmill") | headers
+        own = build_hf_headers(library_name="corpusmill")
         for _ in range(_LINK_ATTEMPTS):
             with self._lock:
-                if self._url is None:
-                    self._url, answer = self._resolve(headers)
-                    if answer is not None:
-                        return answer
-                url = self._url
-            response = self._client.get(url, headers=headers)
+                url = self._url = self._url or self._resolve(own)
+            response = self._client.get(url, headers=own | headers)
             if not response.is_client_error or _is_on_hub(response.url):
                 break
             with self._lock:  # a signed link expires
@@ -181,17 +181,20 @@ class FileLink:
                     self._url = None
         return response
 
-    def _resolve(self, headers: dict[str, str]) -> tuple[httpx.URL, httpx.Response | None]:
-        """Return the file's address, and the answer too if the Hub gave it without its storage."""
+    def _resolve(self, headers: dict[str, str]) -> httpx.URL:
+        """Return the file's address in the storage, or on the Hub if that does not redirect.
+
+        This request must have no Range, since the storage would then serve only that range by the link.
+        """
         url = self._resolve_url
         for _ in range(self._client.max_redirects):
-            response = self._client.get(url, headers=headers, follow_redirects=False)
+            response = self._client.head(url, headers=headers, follow_redirects=False)
             if response.next_request is None:
-                return url, response
+                break
             url = response.next_request.url
             if not _is_on_hub(url):
                 break
-        return url, None
+        return url
 
 
 def is_commit(revision: str) -> bool:

@@ -16,7 +16,7 @@ from typing import Any
 
 from huggingface_hub import DatasetCard, HfFileSystem, constants, errors
 
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.hub import cache
 from corpusmill.hub.client import HubClient, explain_gate, explained, is_commit, resolve_revision
 from corpusmill.readers.formats import is_crawl
@@ -26,7 +26,7 @@ _LISTING_VERSION = 3  # Raise it when the same settings would give another listi
 _READABLE = ("parquet", "json", "csv", "text", "arrow")  # These are builders of `datasets`.
 # A conversion has CONFIG/SPLIT/0000.parquet. A split of over 10,000 files continues in SPLIT-part1.
 _CONVERTED_PATH = re.compile(r"(?P<config>[^/]+)/(?P<split>[^/]+?)(-part\d+)?/\d{4,}\.parquet")
-_PARTIAL = "partial-"  # It stands before a split of which only the first 5 GB were converted.
+PARTIAL = "partial-"  # It stands before a split of which only the first 5 GB were converted.
 
 _SEPARATORS = {"line": "\n", "paragraph": "\n\n"}
 # These options of a card decide which rows and cells a file has. The rest are about types and speed.
@@ -75,10 +75,12 @@ def list_files(settings: HubSource, revision: str, client: HubClient) -> Listing
 
 def with_card_options(settings: HubSource, card: dict[str, Any]) -> HubSource:
     """Return the settings with a card's options filled in. A setting that the user gave wins."""
-    if ignored := [f"{name}: {value}" for name, value in card.items() if name in (*_NOT_FOLLOWED, "header")]:
-        warn(
-            f"{settings.key}: its card has options that are not followed ({', '.join(ignored)}). "
-            "Check the documents with `corpusmill show`, or use `revision: refs/convert/parquet`."
+    ignored = [f"{name}: {value}" for name, value in card.items() if name in (*_NOT_FOLLOWED, "header")]
+    if ignored and not settings.ignore_card_options:
+        raise CorpusmillError(
+            f"params.yaml: {settings.key}: its card has options that can't be followed "
+            f"({', '.join(ignored)}), so the rows would not be the dataset's. Use `revision: "
+            "refs/convert/parquet`, or read the files without them, with `ignore_card_options: true`."
         )
     given = {ours: card[name] for name, ours in _FOLLOWED.items() if name in card}
     if given.get("delimiter") == r"\t":  # YAML's single quotes leave it so, and pandas reads it as a tab.
@@ -125,7 +127,7 @@ def _list(settings: HubSource, repo: str, commit: str) -> Listing:
     def chosen_among(configs: _Configs) -> Listing:
         config, split = _choose(settings, repo, configs)
         sizes = {path: files.info(root + path)["size"] for path in configs[config][split]}
-        return Listing(repo, commit, config, sizes, is_partial=split.startswith(_PARTIAL))
+        return Listing(repo, commit, config, sizes, is_partial=split.startswith(PARTIAL))
 
     top: Any = files.ls(root, detail=True)
     has_folders_only = all(each["type"] != "file" or each["name"].startswith(f"{root}.") for each in top)
@@ -185,10 +187,10 @@ def _choose(settings: HubSource, repo: str, configs: _Configs) -> tuple[str, str
         (config,) = configs
     elif settings.config not in configs:
         raise CorpusmillError(f"params.yaml: {_explain_configs(settings, repo, ', '.join(configs))}")
-    for split in (settings.split, _PARTIAL + settings.split):
+    for split in (settings.split, PARTIAL + settings.split):
         if split in configs[config]:
             return config, split
-    raise _no_such_split(settings, repo, [name.removeprefix(_PARTIAL) for name in configs[config]])
+    raise _no_such_split(settings, repo, [name.removeprefix(PARTIAL) for name in configs[config]])
 
 
 def _no_such_split(settings: HubSource, repo: str, splits: Collection[str]) -> CorpusmillError:

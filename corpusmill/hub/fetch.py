@@ -20,8 +20,8 @@ from huggingface_hub.utils import hf_raise_for_status  # type: ignore[attr-defin
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.hub import cache
-from corpusmill.hub.client import FileLink, HubClient, explained, hub_client, is_commit
-from corpusmill.hub.datasets import Listing, list_files, with_card_options
+from corpusmill.hub.client import FileLink, HubClient, explained, hub_client
+from corpusmill.hub.datasets import PARTIAL, Listing, list_files, with_card_options
 from corpusmill.readers.files import SourceFile
 from corpusmill.readers.formats.parquet import RowGroupBytes
 from corpusmill.readers.local import include_filter
@@ -64,15 +64,18 @@ def fetch(
         about = settings.model_dump(include={"dataset", "config", "split", "revision"})
         about |= {"config": listing.config, "commit": listing.commit, "files": len(names)}
         if listing.is_partial:
+            _refuse_unasked_part(settings)
             about["partial"] = True
-            warn(
-                f"{key}: the Hub converted only the first 5 GB or so of the split {settings.split}, so "
-                "this source is not all of it, nor a fair sample. For the rest, read the dataset's own files."
-            )
-        manifest = snapshot_files(files, folder, settings, about, tally, keep_rejected=keep_rejected)
-    if not is_commit(settings.revision):
-        warn(f"{key}.revision is {settings.revision}, which can move. `corpusmill pin` fixes it.")
-    return manifest
+        return snapshot_files(files, folder, settings, about, tally, keep_rejected=keep_rejected)
+
+
+def _refuse_unasked_part(settings: HubSource) -> None:
+    if settings.max_documents is None and not settings.split.startswith(PARTIAL):
+        raise CorpusmillError(
+            f"params.yaml: {settings.key} asks for all of the split {settings.split}, but the Hub converted "
+            f"only its first 5 GB or so. To read that part, set `split: {PARTIAL}{settings.split}` or "
+            "`max_documents`. For all of it, read the dataset's own files."
+        )
 
 
 class _Downloads:

@@ -16,6 +16,7 @@ from corpusmill.project.guard import refuse_foreign_files
 from corpusmill.project.stanzas import artifacts, output_paths
 from corpusmill.project.sync import refuse_unsynced
 from corpusmill.settings.base import Input, Role, refuse
+from corpusmill.settings.inputs import pattern_advice
 from corpusmill.settings.params import Params, kinds
 from corpusmill.settings.tokenizers import ACCEPTED, find_definition
 
@@ -28,6 +29,7 @@ def refuse_known_faults(params: Params) -> None:
     refuse_unsynced(params)
     _refuse_missing_paths(params)
     _refuse_unknown_languages(params)
+    _refuse_references_without_split(params)
     _refuse_files_at_outputs(params)
 
 
@@ -76,6 +78,20 @@ def _refuse_unknown_languages(params: Params) -> None:
         )
 
 
+def _refuse_references_without_split(params: Params) -> None:
+    """Stop if a benchmark's folder has several splits. Its default, train, would leave the test unguarded."""
+    references = {name for name, count in (params.held_out or {}).items() if count is None}
+    references.update(name for each in params.sources.curated.values() for name in each.decontaminate)
+    for name in sorted({root for reference in references for root in params.made_from(reference)}):
+        source = params.sources.local.get(name)
+        if source and source.split is None and any(path.is_dir() for path, _ in source.each_path()):
+            from corpusmill.readers.local import files_of_other_splits  # The readers are slow to import.
+
+            if files := files_of_other_splits(source):
+                problem = f"{source.key} is a benchmark, but without a `split` {files[0]} would not be read."
+                refuse([f"{problem} Set {source.key}.split to test, or to all."])
+
+
 def _refuse_files_at_outputs(params: Params) -> None:
     """Stop a build that would delete a file that we did not write."""
     frozen = frozen_stages(read_pipeline())
@@ -118,6 +134,8 @@ def _fault_of(named: Input, params: Params) -> str | None:
         return f"which {fault}{choices}." if fault else None
     if _is_tracked(path):
         return None
+    if named.key.startswith("sources.local.") and (advice := pattern_advice(named.value)):
+        return f"which does not exist. {advice}"
     if path.is_absolute() or "/.dvc/tmp/exps/" not in Path.cwd().as_posix():
         return f"which does not exist. Give a path from the project's root{choices}."
     missing = "which the temporary copy that this experiment runs in lacks."

@@ -236,6 +236,9 @@ def _path_in_project(data: str, root: Path) -> str | None:
         return None
     if root.is_relative_to(path.resolve()):
         raise CorpusmillError(f"{data} would hold the project itself. Put the project beside your data.")
+    from corpusmill.readers.local import refuse_unread_file  # The readers are slow to import.
+
+    refuse_unread_file(path)
     real = path.parent.resolve() / path.name
     return (real.relative_to(root) if real.is_relative_to(root) else path).as_posix()
 

@@ -241,7 +241,7 @@ def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
     """Yield the libraries that read a source. Local files are judged by name, and the Hub's not at all."""
     if source.html == "careful":
         yield "trafilatura"
-    if source.html:
+    if source.html or source.format == "html":
         yield "resiliparse"
     # Another `format` reads a page or a crawl as it stands.
     if not isinstance(source, LocalSource) or source.format not in ("auto", "html"):
@@ -254,7 +254,11 @@ def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
             # Only this is worth the readers' imports: `include` or .gitignore may leave those files out.
             from corpusmill.readers.local import file_names
 
-            yield from _readers_of(file_names(source.model_copy(update={"path": str(path)})))
+            files = file_names(source.model_copy(update={"path": str(path)}))
+            # Pages among other files are skipped where their library is missing, unless the project pins it.
+            others = [name for name in files if _readers_of([name]) != list(_READERS["html"])]
+            has_library = installed_version("resiliparse") or "resiliparse" in project_pins()
+            yield from _readers_of(others if others and not has_library else files)
 
 
 def _is_for_one_plain_suffix(pattern: str) -> bool:

@@ -1,11 +1,13 @@
 """Turn rows into tables of documents, filter them, and account for all that is left out."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from corpusmill.chat.chat import UnusableChat
 from corpusmill.chat.questions import COUNTS_FROM_ONE
@@ -22,14 +24,15 @@ from corpusmill.core.documents import (
     with_chat,
     with_column,
 )
-from corpusmill.core.errors import warn
 from corpusmill.core.where import NOT_A_NUMBER, where_failures
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, too_large
+from corpusmill.readers.formats import holds_rows
 from corpusmill.readers.formats.text import prose_rows
 from corpusmill.readers.html import UnusablePage, page_text
 from corpusmill.readers.rows import (
+    SPLIT_FIELDS,
+    SPLITS,
     BadRow,
-    Doubt,
     Dropped,
     Html,
     Note,
@@ -44,34 +47,9 @@ from corpusmill.readers.rows import (
 from corpusmill.readers.secrets import rows_with_secrets
 from corpusmill.settings.inputs import ReadSettings
 
-_WARNINGS = {
-    "secret": "left out, for a private key or an access token (`secrets: keep` keeps them)",
-    "bad_row": "left out as bad rows",
-    "pdf_without_text": "left out, as PDFs without text that can be read (they need OCR, as a scan does)",
-    "pdf_with_unread_pages": "read only in part, as PDFs with pages without text (a scan needs OCR first)",
-    "page_too_large": "left out, as pages past the limit of size",
-    "page_too_deep": "left out, as pages past the limit of nesting",
-    "undecodable_page": "left out, as responses that can't be unpacked",
-    "skipped_binary": "skipped, as not text",
-    "skipped_ignored": "skipped, as .gitignore lists them (`gitignore: false` reads them)",
-    "skipped_dvcignored": "skipped, as DVC does not watch what .dvcignore lists, nor another DVC project",
-    "raw_html": "read with their markup (`html: main_text` takes a page's text; `format: text` keeps all)",
-    "raw_json": "read as prose, but look like JSON (set `format` to json or to text)",
-    "raw_markup": "read as prose, but are XML, RTF, mail or the like (convert them, or set `format: text`)",
-    "raw_table": "read as prose, but look like tables (set `format` to csv or to text)",
-    "json_columns": "read as one document, but may be a table saved by columns (set `rows_field` to the "
-    "list of texts, or name the file .jsonl if they are paragraphs)",
-    "list_in_cell": "hold texts such as ['a', 'b'], which stay as typed (to join them as paragraphs, save "
-    "the table as JSON Lines or parquet)",
-    "end_markers": "hold end-of-text markers, such as <|endoftext|> (set `separator` to cut them there)",
-    "quotation_marks": "have quotation marks that can be read in two ways (set `quoting`)",
-    "iso_2022": "read as UTF-8, but hold the escapes of ISO-2022 (set `encoding`, as to iso-2022-jp)",
-    "two_encodings": "valid in UTF-8 as well as in `encoding`, which wins only in a source of one file",
-}
-_NOT_A_NUMBER = "left out, as `where` found text that is no plain number (write 1200.5, not 1,200.5)"
-_UNLISTED = ("not_a_page", "http_error", "no_main_text", "skipped_record")  # A crawl has too many to name.
-_ROUTINE = ("blank", "empty_file", "past_max_documents", "joined_into_chat", "other_branch", *_UNLISTED)
-_NAMED_IN_A_WARNING = 5
+# A crawl has too many of these to name.
+UNLISTED = ("not_a_page", "http_error", "no_main_text", "skipped_record")
+_WHOLE_PAGE = r"(?is)^\s*(<\?xml[^>]*>\s*|<!--[^>]*-->\s*)*<(!doctype html|html)(\s[^>]*)?>\s*<"
 _ROW_BYTES = 64  # Each row adds this to a batch's size, so that rows with little text fill a batch too.
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -91,10 +69,11 @@ class RowBatch:
     table: pa.Table | None = None
     html: dict[int, Html] = field(default_factory=dict)  # By row, the page from which its text will come.
     page_rows: set[int] = field(default_factory=set)  # Those rows, and the pages that came as text.
+    prose_rows: set[int] = field(default_factory=set)  # The rows that are text files, or their sections.
     fields: set[str] = field(default_factory=set)  # The fields that its rows had, if columns are wanted.
     own_columns: set[str] = field(default_factory=set)  # The columns that are kept without a setting.
     tally: Tally = field(default_factory=Tally)
-    doubts: Tally = field(default_factory=Tally)
+    splits: set[str] = field(default_factory=set)  # Those that its rows name in a column `split`.
     fault: str | None = None  # What ended the reading after these rows.
 
 
@@ -115,6 +94,8 @@ class BatchBuilder:
         settings = self._settings
         if settings.html and isinstance(row.value, str):  # A bare string of JSON is a page too.
             row = Parsed(row.line, {settings.text_field or "text": row.value})
+        if isinstance(row.value, dict) and not row.value.keys().isdisjoint(SPLIT_FIELDS):
+            self._note_splits(map(row.value.get, SPLIT_FIELDS))
         try:
             columns = self._columns(row.value)
             text, turns, chat = document_of(row, settings, self.batch.tally, self._keep_rejected)
@@ -138,6 +119,7 @@ class BatchBuilder:
 
     def add_prose(self, name: str, row: Prose) -> None:
         if row.text and not row.text.isspace():
+            self.batch.prose_rows.add(self.documents)
             self._hold(row.text, name, row.line, {})
         else:
             self._drop("blank")
@@ -147,6 +129,7 @@ class BatchBuilder:
         self._close_table()
         table = documents(block.texts, name, block.lines)
         self._tables.append(_with_columns(table, [self._columns(row) for row in block.fields]))
+        self._note_splits(block.splits)
         self._count_read(len(table) + block.blank)
         self.batch.tally.drop("blank", block.blank)
         self.documents += len(table)
@@ -167,15 +150,16 @@ class BatchBuilder:
         if self._bad_rows == allowed:
             too_many = f"That is more bad rows than the {allowed} that {key} allows."
             advice = too_many if allowed else f"To skip such rows, set {key}."
+            if not holds_rows(name) and self._settings.format == "auto" and "`format" not in row.problem:
+                advice += " If the file is prose, set `format: text`."
             raise Unreadable(f"{row.problem} {advice}", row.line)
         self._bad_rows += 1
         self._drop("bad_row")
         self.batch.tally.name("bad_row", f"{place(name, row.line)}: {row.problem.partition('. ')[0]}")
 
-    def count(self, name: str, event: Dropped | Note | Doubt) -> None:
+    def count(self, name: str, event: Dropped | Note) -> None:
         """Count something that gives no document, and list where it is."""
-        tally = self.batch.doubts if isinstance(event, Doubt) else self.batch.tally
-        where = name if isinstance(event, Doubt) else place(name, event.line)
+        tally, where = self.batch.tally, place(name, event.line)
         if isinstance(event, Dropped):
             tally.read += 1
             tally.drop(event.reason)
@@ -183,7 +167,7 @@ class BatchBuilder:
             tally.note(event.reason)
         if isinstance(event, Note) and event.detail:
             where += f" ({event.detail})"
-        if event.reason not in _UNLISTED:
+        if event.reason not in UNLISTED:
             tally.name(event.reason, where)
 
     def finish(self, fault: str | None = None) -> RowBatch:
@@ -210,6 +194,10 @@ class BatchBuilder:
         self._count_read(1)
         self.documents += 1
         self.size += len(text)
+
+    def _note_splits(self, values: Iterable[object]) -> None:
+        words = (value.strip().lower() for value in values if isinstance(value, str))
+        self.batch.splits.update(SPLITS[word] for word in words if word in SPLITS)
 
     def _mark_page(self, content: Html | str) -> None:
         """Record that the next document is a page."""
@@ -274,12 +262,16 @@ def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
             except UnusablePage as error:
                 dropped[row] = str(error)
         table, batch.html = table.set_column(0, "text", as_text_array(texts)), {}
+    if not settings.html and settings.format == "auto":
+        dropped = dict.fromkeys(_rows_with_pages(table, batch), "html_page") | dropped
     if settings.secrets == "drop":
         dropped = dict.fromkeys(rows_with_secrets(table), "secret") | dropped
     for row, reason in sorted(dropped.items()):
         batch.tally.drop(reason)
-        if reason.endswith(NOT_A_NUMBER) or not (reason in _UNLISTED or reason.startswith("where_")):
-            batch.tally.name(reason, place(table["file"][row].as_py(), table["line"][row].as_py()))
+        if reason.startswith("where_") and not reason.endswith(NOT_A_NUMBER):
+            continue
+        if (line := table["line"][row].as_py()) == WHOLE_FILE or reason not in UNLISTED:
+            batch.tally.name(reason, place(table["file"][row].as_py(), line))
     if batch.page_rows and (settings.section_chars or settings.separator):
         table = _cut_pages(table, [row for row in range(len(table)) if row not in dropped], batch, settings)
     elif dropped:
@@ -288,24 +280,15 @@ def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
     return batch
 
 
-def warn_of_omissions(tally: Tally, doubts: Tally, settings: ReadSettings) -> None:
-    """Warn of what a source left out, and of the files that could be read in another way."""
-    counts, listed = tally.dropped + tally.noted + doubts.noted, tally.listed | doubts.listed
-    not_numbers = {kind: _NOT_A_NUMBER for kind in sorted(counts) if kind.endswith(NOT_A_NUMBER)}
-    for kind, what in (_WARNINGS | not_numbers).items():
-        if count := counts[kind]:
-            more = "; ..." if count > _NAMED_IN_A_WARNING else ""
-            warn(f"{settings.key}: {count} {what}: {'; '.join(listed[kind][:_NAMED_IN_A_WARNING])}{more}")
-    others = sorted(kind for kind in +tally.dropped if kind not in (*_WARNINGS, *_ROUTINE))
-    if chats := ", ".join(
-        f"{tally.dropped[kind]} {kind}" for kind in others if not kind.startswith("where_")
-    ):
-        warn(f"{settings.key}: chats left out: {chats}. docs/reference/chat.md explains each reason.")
-
-
 def place(name: str, line: int | None) -> str:
     """Name a file, and the line if there is one."""
     return name if line in (None, WHOLE_FILE) else f"{name}, line {line}"
+
+
+def _rows_with_pages(table: pa.Table, batch: RowBatch) -> set[int]:
+    """Find the rows of tables whose text is a whole page of HTML. A chat may quote one."""
+    found = pc.and_(pc.match_substring_regex(table["text"], _WHOLE_PAGE), table["turns"].is_null())
+    return set(pc.indices_nonzero(found).to_pylist()) - batch.prose_rows - batch.page_rows
 
 
 def _cut_pages(table: pa.Table, rows: list[int], batch: RowBatch, settings: ReadSettings) -> pa.Table:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, BinaryIO, NamedTuple
 
 from zlib_ng import zlib_ng
@@ -30,6 +30,7 @@ _MAX_EXPANSION = 200  # Text compresses 3 to 30 times.
 _UNPACKED_ALLOWANCE = 256 << 20
 _PACKED_BYTES = 1 << 18  # The compressed input that is read at a time.
 _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # For `zstd --long=31`.
+_LETTERS_PAST_CHANCE = 10
 _GZIP = rb"\x1f\x8b\x08"
 # The other kinds of compression, by their first bytes.
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
@@ -165,20 +166,35 @@ def _joined_streams(file: BinaryIO, new_decompressor: Callable[[], Any]) -> Iter
         yield block
 
 
-def encoding_of(file: BinaryIO, head: bytes, settings: ReadSettings, is_alone: bool) -> tuple[str, bool]:
-    """Return the file's encoding, and whether it could as well be read in another.
+def encoding_of(file: BinaryIO, head: bytes, settings: ReadSettings, is_alone: bool) -> str:
+    """Return the file's encoding. A byte order mark decides, then the setting, unless it is plainly UTF-8.
 
-    A byte order mark decides, then the setting. A source of several files may mix UTF-8 with the stated
-    encoding, so there a file with valid UTF-8 letters is UTF-8.
+    A folder may mix UTF-8 with the stated encoding. A file of it that could be in either is refused.
     """
     marked = next((encoding for mark, encoding in _BYTE_ORDER_MARKS.items() if head.startswith(mark)), None)
     if marked or not (stated := settings.encoding):
-        return marked or _unmarked_utf16(head) or "utf-8", False
+        return marked or _unmarked_utf16(head) or "utf-8"
     if not _decodes(file, "utf-8") or _decodes(file, "ascii"):
-        return (None if is_alone else _unmarked_utf16(head)) or stated, False
-    if codecs.lookup(stated).name.startswith("utf-8") or not _decodes(file, stated):
-        return "utf-8", False
-    return stated if is_alone else "utf-8", True
+        return (None if is_alone else _unmarked_utf16(head)) or stated
+    if codecs.lookup(stated).name.startswith("utf-8") or not _decodes(file, stated) or _is_utf8(file, stated):
+        return "utf-8"
+    if is_alone:
+        return stated
+    raise Unreadable(
+        f"valid both in UTF-8 and in {stated}, with too few letters to tell which it is. Make it a source "
+        "of its own, or save it as UTF-8 with a byte order mark."
+    )
+
+
+def _is_utf8(file: BinaryIO, other: str) -> bool:
+    """Tell whether a file that is valid UTF-8 can hardly be so by chance, as a word or two in `other` can."""
+    parts = codecs.iterdecode(unpacked_blocks(file), "utf-8")
+    found = (letter[0] for part in parts for letter in re.finditer(r"[^\0-\x7f]", part))
+    letters = list(islice(found, _LETTERS_PAST_CHANCE))
+    # Chance gives odd letters of two bytes, and not those of the other encoding's own alphabet.
+    return len(letters) == _LETTERS_PAST_CHANCE or all(
+        len(letter.encode()) > 2 or len(letter.encode(other, "ignore")) == 1 for letter in letters
+    )
 
 
 def _unmarked_utf16(head: bytes) -> str | None:

@@ -11,7 +11,6 @@ import re
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import partial
 from itertools import permutations
 from pathlib import Path
@@ -20,12 +19,13 @@ from typing import TYPE_CHECKING, Any, BinaryIO
 import pyarrow as pa
 
 from corpusmill.core.documents import Tally
-from corpusmill.core.errors import CorpusmillError, printable, warn
+from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.snapshots import within_budget
-from corpusmill.readers.files import SourceFile
-from corpusmill.readers.formats import holds_rows, suffix_of
+from corpusmill.readers.files import SourceFile, Unreadable
+from corpusmill.readers.formats import suffix_of, unread_advice
 from corpusmill.readers.source import in_reading_order, read_documents, snapshot_files
-from corpusmill.settings.inputs import LocalSource
+from corpusmill.readers.splits import canonical_split, evaluation_files, notes_among, splits_of
+from corpusmill.settings.inputs import LocalSource, pattern_advice
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
@@ -35,16 +35,6 @@ _CLUTTER = re.compile(
     r"(?is)\..*|~\$.*|.*\.dvc|__pycache__|__macosx|thumbs\.db|desktop\.ini|_snapshot\.json"
     r"|_success|_(common_|spark_)?metadata|_temporary|_(started|committed)_\d+"  # From Spark and Dask.
 )
-_SPLITS = {
-    **dict.fromkeys(["train", "training"], "train"),
-    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
-    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
-}
-_FRONT_MATTER = re.compile(r"---\n(.*?)\n---", re.DOTALL)
-_CARD_KEY = re.compile(
-    r"^(configs|dataset_info|task_categories|size_categories|pretty_name|license|language):", re.M
-)
-_BESIDE_CARD = re.compile(r"(?i)(readme|licen[sc]e|citation|notice)(\.\w+)?|dataset_infos\.json")
 
 # Each ignore file's rules, outermost first, with the folder that they are relative to.
 _Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
@@ -111,6 +101,25 @@ def file_names(settings: LocalSource) -> list[str]:
     """Return the names of the files that `include` and the ignore files leave to a source."""
     listing = _Listing(settings, in_dvc=Path(".dvc").is_dir())
     return [listing.name(path) for path in listing.versions]
+
+
+def files_of_other_splits(settings: LocalSource) -> list[str]:
+    """Return the names of the test and validation files that a source leaves out unless it has a `split`."""
+    names: list[str] = []
+    for _, alone in settings.each_path():
+        listing = _Listing(alone, in_dvc=Path(".dvc").is_dir())
+        data = sorted(listing.versions.keys() - _notes(listing))
+        names += sorted(map(listing.name, evaluation_files(listing.top, data)))
+    return names
+
+
+def refuse_unread_file(path: Path) -> None:
+    """Refuse a spreadsheet, an archive or the like, before a project is made for it."""
+    if not path.is_file():
+        return
+    with suppress(OSError, Unreadable), path.open("rb") as file:  # Reading it will report any other fault.
+        if advice := unread_advice(file, path.name):
+            raise CorpusmillError(f"{printable(path.name)} is in a format that is not read. First {advice}.")
 
 
 def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
@@ -298,26 +307,24 @@ def _choose_files(listing: _Listing) -> tuple[list[SourceFile], LocalSource]:
     if not listing.top.is_dir() and not paths:
         raise CorpusmillError(
             f"params.yaml: {settings.key}.path is {label}, but there is no such file or folder. "
-            "Check the path, or get it with `dvc pull`."
+            + (pattern_advice(str(settings.path)) or "Check the path, or get it with `dvc pull`.")
         )
-    skipped = {} if settings.include else dict.fromkeys(_card_files(listing.top, paths), "dataset_metadata")
+    skipped = dict.fromkeys(_notes(listing), "dataset_metadata")
     data = [path for path in paths if path not in skipped]
-    for path in _notes_beside_rows(data):
-        warn(f'{label}/{path} is read as a document. `include: ["!{path}"]` leaves it out.')
-    splits = _splits_of(listing.top, [path or listing.top.name for path in data], settings.split)
-    found = sorted(set(splits.values()))
     if settings.split is None:
-        if len(found) > 1:
-            warn(f"{label}: the splits {', '.join(found)} are read as one. Choose one with `split`.")
-    elif (split := _canonical_split(settings.split)) in found:
-        skipped |= {path: "other_split" for path in data if path and splits.get(path) != split}
-    elif not settings.rows_field and all(suffix_of(path or label) == ".json" for path in data):
-        settings = settings.model_copy(update={"rows_field": settings.split})
-    else:
-        raise CorpusmillError(
-            f"params.yaml: {settings.key}.split is {settings.split}, but no file's name or folder says so "
-            f"(splits found: {', '.join(found) or 'none'}). If a column holds the split, use `where`."
-        )
+        skipped |= dict.fromkeys(evaluation_files(listing.top, data), "other_split")
+    elif settings.split != "all":
+        splits = splits_of(listing.top, [path or listing.top.name for path in data], settings.split)
+        if (split := canonical_split(settings.split)) in splits.values():
+            skipped |= {path: "other_split" for path in data if path and splits.get(path) != split}
+        elif not settings.rows_field and all(suffix_of(path or label) == ".json" for path in data):
+            settings = settings.model_copy(update={"rows_field": settings.split})
+        else:
+            found = ", ".join(sorted(set(splits.values()))) or "none"
+            raise CorpusmillError(
+                f"params.yaml: {settings.key}.split is {settings.split}, but no file's name or folder says "
+                f"so (splits found: {found}). If a column holds the split, use `where`."
+            )
     for path, reason in sorted(skipped.items()):
         listing.skip(path, reason)
     files = []
@@ -331,6 +338,13 @@ def _choose_files(listing: _Listing) -> tuple[list[SourceFile], LocalSource]:
             f"({', '.join(counts) or 'none found'}). Check its `path`, `include` and `gitignore`."
         )
     return files, settings
+
+
+def _notes(listing: _Listing) -> set[str]:
+    """Find the files that only describe the data, unless a pattern of `include` asks for them."""
+    notes = notes_among(listing.top, list(listing.versions))
+    asking = [each for each in listing.settings.include or () if each.strip("*/") and each[0] != "!"]
+    return notes - set(filter(include_filter(asking), notes)) if asking else notes
 
 
 def _open(path: str) -> BinaryIO:
@@ -355,68 +369,3 @@ def _saved_dataset_files(folder: Path, name: str) -> set[str] | None:
     if missing:
         raise CorpusmillError(f"{name}/{missing[0]} is missing, though {index} lists it. Copy it again.")
     return files
-
-
-def _card_files(top: Path, names: list[str]) -> set[str]:
-    """Find among these files each dataset's card, and the licence and the script beside it."""
-    found: set[str] = set()
-    for card in (name for name in names if name.rpartition("/")[2] == "README.md"):
-        if not _CARD_KEY.search(front_matter := _front_matter(top / card)):
-            continue
-        folder = card.removesuffix("README.md")
-        inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
-        if any(holds_rows(name) or name.startswith(("data/", "train.txt")) for name in inside):
-            scripts = (".py",) if "dataset_info:" in front_matter else ()
-            beside = (name for name in inside if _BESIDE_CARD.fullmatch(name) or name.endswith(scripts))
-            found.update(folder + name for name in beside if "/" not in name)
-    return found
-
-
-def _notes_beside_rows(names: list[str]) -> list[str]:
-    """Find a README, a licence and the like, if all the other files are tables."""
-    notes = [name for name in names if _BESIDE_CARD.fullmatch(name) and not holds_rows(name)]
-    others = [name for name in names if name not in notes]
-    return notes if others and all(map(holds_rows, others)) else []
-
-
-def _splits_of(top: Path, names: list[str], wanted: str | None) -> dict[str, str]:
-    """Find each file's split, if it has one: by the card, else by the last such word in its path."""
-    known = _SPLITS | ({wanted.lower(): _canonical_split(wanted)} if wanted else {})
-    word = re.compile(f".*(?<![a-z])({'|'.join(map(re.escape, known))})(?![a-z])", re.DOTALL)
-    listed, splits = _card_patterns(top / "README.md"), {}
-    for name in names:
-        if split := next((split for pattern, split in listed if fnmatchcase(name, pattern)), None):
-            splits[name] = _canonical_split(split)
-        elif (found := word.match(name.lower())) and (
-            wanted or holds_rows(name) or suffix_of(name) in (".txt", ".raw", ".tokens")
-        ):
-            splits[name] = known[found[1]]
-    return splits
-
-
-def _canonical_split(split: str) -> str:
-    return _SPLITS.get(split.lower(), split)
-
-
-def _front_matter(card: Path) -> str:
-    found = _FRONT_MATTER.match(card.read_text("utf-8-sig", "replace")) if card.is_file() else None
-    return found[1] if found else ""
-
-
-def _card_patterns(card: Path) -> list[tuple[str, str]]:
-    """Return each (pattern, split) under the card's `configs`. A card that can't be understood has none."""
-    if "data_files" not in (text := _front_matter(card)):
-        return []
-    import yaml
-
-    try:
-        configs: Any = yaml.load(text, yaml.BaseLoader)["configs"]
-        entries = [
-            entry for config in configs for entry in config.get("data_files", []) if isinstance(entry, dict)
-        ]
-        paths = [(entry["path"], str(entry["split"])) for entry in entries]
-        return [
-            (str(one), split) for path, split in paths for one in (path if isinstance(path, list) else [path])
-        ]
-    except (yaml.YAMLError, KeyError, TypeError, AttributeError, RecursionError):
-        return []

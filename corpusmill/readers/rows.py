@@ -33,6 +33,12 @@ from corpusmill.settings.inputs import ChatFields, ReadSettings
 
 _TEXT_FIELDS = ("text", "content", "body", "document", "raw_content", "message", "contents")
 _HTML_FIELDS = ("html", "raw_html")  # These come first where `html` is set.
+SPLITS = {
+    **dict.fromkeys(["train", "training"], "train"),
+    **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
+    **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
+}
+SPLIT_FIELDS = ("split", "Split", "SPLIT")
 # How the texts that `sft` parses as chats begin. Python and Arrow both read this pattern.
 RENDERED_START = r"(?i)^[^!-~]*(<[\w|]+>[^!-~]*)?<\|(im_start|system|developer|user|assistant|tool)\|>"
 
@@ -68,6 +74,7 @@ class TextBlock:
     lines: np.ndarray
     blank: int  # The number of blank rows that were left out between them.
     fields: list[dict[str, Any]]  # Each text's other fields, if columns are wanted.
+    splits: list[object]  # The distinct values of the column `split`.
 
 
 @dataclass(frozen=True)
@@ -114,13 +121,6 @@ class Note:
 
 
 @dataclass(slots=True)
-class Doubt:
-    """A sign that the file could be read in another way. It gives a warning, and changes no count."""
-
-    reason: str
-
-
-@dataclass(slots=True)
 class BlockEnd:
     """The end of a block of a table's rows, where a budget may stop before more is downloaded."""
 
@@ -139,7 +139,7 @@ class JsonLines:
     content: bytes
 
 
-Row = Parsed | Prose | TextBlock | WebPage | BadRow | Dropped | Note | Doubt | BlockEnd | FileEnd
+Row = Parsed | Prose | TextBlock | WebPage | BadRow | Dropped | Note | BlockEnd | FileEnd
 Rows = Iterator[Row | JsonLines]
 
 
@@ -170,6 +170,7 @@ def fields_needed(fields: tuple[str, ...], settings: ReadSettings) -> list[str]:
         raise no_text_field(fields, settings)
     beside = {*(CHAT_FIELDS if chat_like else VERDICT_FIELDS), *_named_fields(settings.chat_fields).values()}
     needed = [name for name in fields if name in names or name.strip().lower() in beside]
+    needed += [name for name in fields if name in SPLIT_FIELDS]
     return list(dict.fromkeys(needed + fields_of_columns(fields, settings)))
 
 

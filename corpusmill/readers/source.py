@@ -33,14 +33,14 @@ from corpusmill.core.parallel import cluster_address, ordered_map, streamed_map,
 from corpusmill.core.snapshots import write_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.core.where import require_columns
-from corpusmill.readers.batches import BatchBuilder, RowBatch, filter_batch, place, warn_of_omissions
+from corpusmill.readers.batches import BatchBuilder, RowBatch, filter_batch, place
 from corpusmill.readers.files import BLOCK_BYTES, SourceFile, Unreadable
-from corpusmill.readers.formats import file_rows, is_packed_json
+from corpusmill.readers.formats import file_rows, is_packed_json, suffix_of
 from corpusmill.readers.formats.json import parse_block, parse_lines
+from corpusmill.readers.omissions import refuse_all_skipped, refuse_mixed_rows, warn_of_omissions
 from corpusmill.readers.rows import (
     BadRow,
     BlockEnd,
-    Doubt,
     Dropped,
     FileEnd,
     JsonLines,
@@ -51,7 +51,7 @@ from corpusmill.readers.rows import (
     TextBlock,
     WebPage,
 )
-from corpusmill.settings.inputs import ReadSettings
+from corpusmill.settings.inputs import HubSource, ReadSettings
 
 _BYTES_WORTH_THREADS = 1 << 16
 _ROWS_BETWEEN_REPORTS = 64
@@ -125,10 +125,9 @@ def read_documents(
 
     `keep_rejected` keeps the answers that are marked as bad, which only a KTO set can use.
     """
-    doubts = Tally()
     rows = _read_rows(files, settings, advance or (lambda _: None))
     batches = _filter(_gather(rows, settings, keep_rejected), settings, processes)
-    tables = join_trees(_count(batches, settings, tally, doubts), tally)
+    tables = join_trees(_count(batches, settings, tally), tally)
     if shuffle := settings.shuffle:
         tables = shuffle_documents(
             tables, seed=shuffle.seed, buffer=shuffle.buffer, wanted=settings.max_documents, tally=tally
@@ -137,19 +136,22 @@ def read_documents(
         with closing(rows), closing(batches):
             yield tables
     finally:
-        warn_of_omissions(tally, doubts, settings)
+        warn_of_omissions(tally, settings)
 
 
 def _read_rows(
     files: Sequence[SourceFile], settings: ReadSettings, advance: _Advance
 ) -> Generator[tuple[SourceFile, Row], None, None]:
     """Yield the rows of one file after another. They are the same wherever they are parsed."""
+    suffixes = {suffix_of(file.name) for file in files}
+    read = partial(
+        _read_file, settings=settings, advance=advance, is_alone=len(files) == 1, is_mixed=len(suffixes) > 1
+    )
     # A cluster's workers read whole files, far ahead of where a budget may end.
     if cluster_address() and not settings.max_documents and sum(map(_suits_cluster, files)) > 1:
-        unparsed = _read_on_cluster(files, settings, advance)
+        unparsed = _read_on_cluster(files, settings, advance, read)
     else:
-        is_alone = len(files) == 1
-        unparsed = (item for file in files for item in _read_file(file, settings, advance, is_alone=is_alone))
+        unparsed = (item for file in files for item in read(file))
     with closing(unparsed), closing(_parse_blocks(unparsed, settings)) as parsed:
         for file, row in parsed:
             if isinstance(row, JsonLines):
@@ -159,12 +161,14 @@ def _read_rows(
 
 
 def _read_file(
-    file: SourceFile, settings: ReadSettings, advance: _Advance, *, is_alone: bool = False
+    file: SourceFile, settings: ReadSettings, advance: _Advance, *, is_alone: bool, is_mixed: bool
 ) -> Iterator[_FileRow]:
-    reported = 0
+    # Among files of other kinds, a .json file may be a program's settings.
+    reported, may_be_stray = 0, is_mixed and file.name.lower().endswith(".json")
     try:
         with file.open() as stream:
-            for count, row in enumerate(file_rows(stream, file.name, settings, is_alone=is_alone), 1):
+            rows = file_rows(stream, file.name, settings, is_alone=is_alone, may_be_stray=may_be_stray)
+            for count, row in enumerate(rows, 1):
                 if count % _ROWS_BETWEEN_REPORTS == 0 or isinstance(row, (JsonLines, TextBlock)):
                     advance(step := max(0, stream.tell() - reported))
                     reported += step
@@ -217,7 +221,7 @@ def _gather(
                     builder.add_page(file.name, row)
                 case BadRow():
                     builder.add_bad_row(file.name, row)
-                case Dropped() | Note() | Doubt():
+                case Dropped() | Note():
                     builder.count(file.name, row)
                 case BlockEnd():
                     builder.batch.fields.update(row.fields)
@@ -251,38 +255,42 @@ def _filter(
             yield batch
 
     with closing(batches):
-        yield from thread_map(apply, plain()) if settings.secrets == "drop" else map(apply, plain())
+        # Threads read ahead, which under a budget would download what is never used.
+        may_read_ahead = not (settings.max_documents and isinstance(settings, HubSource))
+        yield from (thread_map if settings.secrets == "drop" and may_read_ahead else map)(apply, plain())
         if first_with_html:
             yield from ordered_map(apply, chain(first_with_html, batches), holds_gil=processes)
 
 
-def _count(
-    batches: Iterable[RowBatch], settings: ReadSettings, tally: Tally, doubts: Tally
-) -> Iterator[pa.Table]:
+def _count(batches: Iterable[RowBatch], settings: ReadSettings, tally: Tally) -> Iterator[pa.Table]:
     """Add each batch's counts to the source's, yield its documents, and raise its fault.
 
-    A column that no row has had by the end, by the budget's end or after many rows is an error.
+    A column that no row has had by the end, by the budget's end or after many rows is an error. So are rows
+    of several splits, and many pages of HTML.
     """
     fields: set[str] = set()
+    splits: set[str] = set()
 
-    def require_named_columns() -> None:
+    def check_rows() -> None:
+        refuse_mixed_rows(tally, splits, settings)
         require_columns(settings.columns or (), fields, f"{settings.key}.columns")
         require_columns(settings.where or (), fields, f"{settings.key}.where")
 
     for batch in batches:
         tally.add(batch.tally)
-        doubts.add(batch.doubts)
+        splits |= batch.splits
         fields |= batch.fields
         kept = tally.read - tally.dropped.total()
         if tally.read >= _ROWS_TO_FIND_A_COLUMN or kept >= (settings.max_documents or inf):
-            require_named_columns()
+            check_rows()
         if batch.table is not None and len(batch.table):
             yield batch.table
         if batch.fault:
             raise CorpusmillError(batch.fault)
     rows, blank = tally.read - tally.dropped["empty_file"], tally.dropped["blank"]
     if rows:
-        require_named_columns()
+        check_rows()
+    refuse_all_skipped(tally, settings)
     if settings.text_field and 0 < blank == rows - tally.dropped["bad_row"]:
         raise CorpusmillError(
             f"params.yaml: {settings.key} gave no documents: {settings.text_field!r} is missing or blank "
@@ -291,7 +299,10 @@ def _count(
 
 
 def _read_on_cluster(
-    files: Sequence[SourceFile], settings: ReadSettings, advance: _Advance
+    files: Sequence[SourceFile],
+    settings: ReadSettings,
+    advance: _Advance,
+    read: Callable[[SourceFile], Iterator[_FileRow]],
 ) -> Generator[_FileRow, None, None]:
     """Unpack and parse compressed JSON Lines on a Ray cluster, whose workers open the files themselves.
 
@@ -318,7 +329,7 @@ def _read_on_cluster(
                 yield file, row
                 done += 1  # noqa: SIM113
             else:
-                yield from islice(_read_file(file, settings, advance), done, None)
+                yield from islice(read(file), done, None)
 
 
 def _suits_cluster(file: SourceFile) -> bool:
@@ -337,7 +348,7 @@ def _worker_rows(
         for row in file_rows(stream, name, settings):
             if isinstance(row, JsonLines):
                 yield parse_block(row, settings) or row
-            elif isinstance(row, Dropped | Note | Doubt):
+            elif isinstance(row, Dropped | Note):
                 yield row
             else:
                 return

@@ -79,6 +79,11 @@ def _name(value: str) -> str:
 
 
 def _location(value: str) -> str:
+    if re.match(r"[A-Za-z][\w+.-]+://", value):
+        raise ValueError(
+            "a path is not a URL. Download the files, as with `dvc import-url URL FOLDER`, and name their "
+            "folder. A dataset on the Hugging Face Hub goes under sources.hub."
+        )
     if not PurePosixPath(value).parts or value.startswith("~"):
         raise ValueError("DVC can't track that. Name a file or a subfolder, or give the full path.")
     return value
@@ -235,6 +240,8 @@ def explain(detail: ErrorDetails, root: type[BaseModel]) -> str:
     value = textwrap.shorten(written, _QUOTED_CHARS)
     if kind == "value_error":
         return f"{key} is {value}, but {context['error']}"
+    if kind == "string_type" and isinstance(detail["input"], list):
+        return f"{key} is {value}, but it takes one value, not a list. Choose one, or make an entry for each."
     return f"{key} is {value}. " + (_FIXES[kind].format(**context) if kind in _FIXES else f"{detail['msg']}.")
 
 

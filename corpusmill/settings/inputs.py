@@ -1,7 +1,9 @@
 """Declare the settings of `sources.hub` and `sources.local`: text that comes from outside the project."""
 
+import re
 from collections.abc import Iterator
-from pathlib import Path
+from itertools import takewhile
+from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import AfterValidator, Field, TypeAdapter, field_validator
@@ -20,6 +22,16 @@ from corpusmill.settings.base import (
     Stage,
     Whole,
 )
+
+
+def pattern_advice(path: str) -> str | None:
+    """Say how to write a source whose `path` is a glob, such as `web/*.jsonl`, or else return None."""
+    parts = PurePath(path).parts
+    plain = list(takewhile(lambda part: not re.search(r"[*?\[]", part), parts))
+    if len(plain) == len(parts):
+        return None
+    folder, pattern = PurePath(*plain).as_posix() if plain else "FOLDER", "/".join(parts[len(plain) :])
+    return f'A path takes no pattern. Write `path: {folder}` and `include: ["/{pattern}"]`.'
 
 
 def _filled(value: str) -> str:
@@ -114,10 +126,11 @@ class ReadSettings(Kind):
     where: Where | None = None
     """[Conditions](formats.md#columns-and-conditions) that a row must meet, by field."""
     html: Literal["main_text", "careful"] | None = None
-    """Take the [main text](formats.md#html) out of HTML. `careful` uses trafilatura. WARC files get
-    `main_text` by default."""
+    """Take the [main text](formats.md#html) out of HTML. `careful` uses trafilatura. WARC and HTML files
+    get `main_text` by default, and rows only with this setting."""
     format: Literal["auto", "text", "json", "csv", "html"] = "auto"
-    """How to read the files that hold text. `auto` judges by content, and then by name."""
+    """How to read the files that hold text. `auto` judges by content, and then by name. Any other value also
+    keeps [what `auto` skips](formats.md#files-that-can-be-read-in-two-ways)."""
     rows_field: Text | None = None
     """The list that holds a JSON file's rows, such as `data` or `result.hits`."""
     header: Names | None = None
@@ -134,7 +147,7 @@ class ReadSettings(Kind):
     """Cut them into documents of at most this many characters."""
     secrets: Literal["drop", "keep"] = "drop"
     """What to do with a document that holds a
-    [private key or an access token](formats.md#keys-and-tokens)."""
+    [private key, an access token or a database's password](formats.md#keys-and-tokens)."""
 
 
 class LocalSource(ReadSettings):
@@ -149,7 +162,8 @@ class LocalSource(ReadSettings):
     gitignore: bool = True
     """Skip what `.gitignore` files list."""
     split: Text | None = None
-    """Read only this split's files, or this key of a JSON file."""
+    """Read only [this split's](formats.md#splits) files, or this key of a JSON file. `null` leaves out test
+    and validation files that lie beside others, and `all` reads them too."""
 
     @field_validator("path", mode="before")
     @classmethod
@@ -177,5 +191,6 @@ class HubSource(ReadSettings):
     """A split's name. For a slice such as `train[:100]`, use `max_documents`."""
     revision: Text = "main"
     """A branch, a tag or a commit."""
-    secrets: Literal["drop", "keep"] = "keep"
-    """As for a local source, but a published dataset is read as published unless you set `drop`."""
+    ignore_card_options: bool = False
+    """Read the files although their card has [options](hub.md#a-cards-reading-options) that can't be
+    followed, such as `filters`."""

@@ -1,7 +1,8 @@
 """A loopback server that answers as the Hugging Face Hub does, for the routes that reading uses.
 
 It pages its listings, redirects data files to signed links on a second origin as the Hub does to its
-CDN, knows private, gated and renamed repositories, and fails on demand.
+CDN, knows private, gated and renamed repositories, and fails on demand. As users of the Hub's Xet storage
+report, a link that was resolved with a Range serves that range alone.
 """
 
 import hashlib
@@ -62,6 +63,7 @@ class StandInHub:
         self.before_storage = lambda: None
         self.link_uses = math.inf  # requests that a signed link is good for
         self._signed = []  # for each link, its uses so far
+        self._bound = []  # for each link, the Range of the request that resolved it
         self._failed, self._lock, self.closing = set(), threading.Lock(), threading.Event()
         self._servers = [ThreadingHTTPServer(("127.0.0.1", 0), _Handler) for _ in range(2)]
         self.url, self.storage_url = (f"http://127.0.0.1:{server.server_port}" for server in self._servers)
@@ -82,9 +84,10 @@ class StandInHub:
     def environment(self, home):
         """Variables that keep a process's Hugging Face clients on this server and in `home`."""
         folders = {"HF_HOME": home, "HF_HUB_CACHE": home / "hub", "HF_ASSETS_CACHE": home / "assets"}
-        return {"HF_ENDPOINT": self.url, "HF_TOKEN": "", "HF_HUB_OFFLINE": "0", "NO_PROXY": "127.0.0.1"} | {
-            name: str(folder) for name, folder in folders.items()
-        }
+        # A request for any other host comes here too, and is refused, since this server is no proxy.
+        proxies = dict.fromkeys(["HTTPS_PROXY", "https_proxy"], self.url) | {"NO_PROXY": "127.0.0.1"}
+        access = {"HF_ENDPOINT": self.url, "HF_TOKEN": "", "HF_HUB_OFFLINE": "0"}
+        return access | proxies | {name: str(folder) for name, folder in folders.items()}
 
     def publish(self, name, files, *, ref="main", access="public", commit=None):
         """Add a commit with these files, move `ref` to it, and return its id."""
@@ -122,6 +125,8 @@ class StandInHub:
                 self._signed[link] += 1
                 if self._signed[link] > self.link_uses:
                     return 403, {}, b"<Error><Code>AccessDenied</Code></Error>"
+            if self._bound[link] not in (None, headers.get("Range")):
+                return 403, {}, b"Auth failed: invalid range"
             return _ranged(self.blobs[url.path.removeprefix("/storage/")], headers.get("Range"))
         api, resolve = _API.fullmatch(url.path), _RESOLVE.fullmatch(url.path)
         if not (found := api or resolve):
@@ -141,17 +146,20 @@ class StandInHub:
         path = unquote(resolve[3])
         if repo.access == "gated" and not allowed and path != "README.md":
             raise Refusal(403 if authorization else 401, "GatedRepo")
-        return self._resolve(repo.commits[commit], commit, path)
+        return self._resolve(repo.commits[commit], commit, path, headers.get("Range"))
 
-    def _resolve(self, files, commit, path):
+    def _resolve(self, files, commit, path, wanted):
         if path not in files:
             return 404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit}, b""
         blob, headers = files[path], {"X-Repo-Commit": commit}
         if path.endswith((".md", ".py", "config.json", "tokenizer.json")):
             return 200, headers | {"ETag": f'"{blob}"'}, self.blobs[blob]
         linked = {"X-Linked-Etag": f'"{blob}"', "X-Linked-Size": len(self.blobs[blob])}
+        # This server has no route for Xet's own protocol, so a client that follows these headers fails.
+        linked |= {"X-Xet-Hash": blob.ljust(64, "0"), "X-Xet-Refresh-Route": f"{self.url}/xet-read-token"}
         with self._lock:
             self._signed.append(0)
+            self._bound.append(wanted)
             location = f"{self.storage_url}/storage/{blob}?signature={len(self._signed) - 1}"
         return 302, headers | linked | {"Location": location}, b""
 

@@ -7,15 +7,18 @@ import socket
 import socketserver
 import struct
 import threading
+import time
 from contextlib import suppress
 from pathlib import Path
 
 import pytest
+from huggingface_hub import constants
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.export.run import export
 from corpusmill.hub import fetch as remote_files
 from corpusmill.hub.fetch import fetch as fetch_dataset
+from corpusmill.hub.models import download_model
 from corpusmill.settings.inputs import HubSource
 from corpusmill.settings.params import load_params
 from tests.helpers import folder_bytes
@@ -49,12 +52,15 @@ def test_a_conversion_is_read_by_config_and_split(hub, fetch):
             fetch(revision=commit, **settings)
 
 
-def test_a_partial_conversion_says_so_every_time(hub, fetch, capsys):
+def test_a_partial_conversion_is_read_only_if_a_part_is_asked_for(hub, fetch, capsys):
     commit = hub.publish("acme/web", conversion("plain_text/partial-train"), ref=CONVERTED)
-    for _ in range(2):
-        snapshot = fetch(revision=commit)
+    for _ in range(2):  # The second time, the listing is cached.
+        with pytest.raises(CorpusmillError, match=r"only its first 5 GB.*`split: partial-train`"):
+            fetch(revision=commit)
+    for part in ({"split": "partial-train"}, {"max_documents": 1}):
+        snapshot = fetch(revision=commit, **part)
         assert (column(snapshot), snapshot.manifest["partial"]) == (["plain_text/partial-train"], True)
-        assert "only the first 5 GB" in capsys.readouterr().err
+    assert "warning" not in capsys.readouterr().err
 
 
 def test_a_recorded_commit_gives_the_same_bytes_after_the_branch_has_moved(hub):
@@ -89,12 +95,36 @@ def long_file(hub, monkeypatch):
 
 
 def requests(hub, part):
-    return sum(entry.route.startswith("GET") and part in entry.route for entry in hub.log)
+    return sum(part in entry.route for entry in hub.log)
 
 
 def test_a_file_is_resolved_once(hub, fetch, long_file):
     assert column(fetch()) == long_file
     assert (requests(hub, "/train.jsonl"), requests(hub, "/storage/")) == (1, 12)
+
+
+def test_requests_for_different_ranges_share_a_link_at_the_same_time(hub, fetch, long_file, monkeypatch):
+    monkeypatch.setattr(remote_files, "_MOST_BLOCKS_AHEAD", 128)
+    hub.before_storage = lambda: time.sleep(0.05)
+    assert column(fetch()) == long_file
+    assert requests(hub, "/train.jsonl") == 1
+
+
+def test_a_models_large_files_come_through_our_client_and_xet_is_left_as_it_was(hub, monkeypatch):
+    hub.publish("acme/model", {"model.safetensors": b"weights"})
+    hub.faults.append(Fault(503, STORAGE, times=7))
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", False)
+    folder, _ = download_model("acme/model", "main", list, setting="model")
+    assert (folder / "model.safetensors").read_bytes() == b"weights"
+    assert (requests(hub, "xet"), constants.HF_HUB_DISABLE_XET) == (0, False)
+
+
+def test_secrets_are_dropped_as_from_files_on_disk(hub, fetch, capsys):
+    hub.publish("acme/web", {"train.jsonl": jsonl([{"text": "ghp_" + "a1" * 18}, {"text": "b"}]).encode()})
+    snapshot = fetch()
+    assert (column(snapshot), snapshot.manifest["listed"]) == (["b"], {"secret": ["train.jsonl, line 1"]})
+    assert "warning" not in capsys.readouterr().err
+    assert len(column(fetch(secrets="keep"))) == 2
 
 
 def test_an_expired_link_is_resolved_again(hub, fetch, long_file):
@@ -155,10 +185,21 @@ def test_a_card_with_an_unknown_encoding(hub, fetch):
     assert column(fetch(encoding="cp1252")) == ["é"]
 
 
-def test_a_setting_wins_over_the_card_and_an_option_not_followed_is_named(hub, fetch, capsys):
-    hub.publish("acme/web", with_card("a.csv", b"a,b\n", column_names=["id", "text"], skiprows=1))
-    assert column(fetch(header=["text", "id"])) == ["a"]
-    assert "not followed (skiprows: 1)" in capsys.readouterr().err
+@pytest.mark.parametrize("option", [{"skiprows": 1}, {"quotechar": "'"}])
+def test_an_option_not_followed_is_an_error_and_a_setting_wins_over_the_card(hub, fetch, option):
+    hub.publish("acme/web", with_card("a.csv", b"a,b\n", column_names=["id", "text"], **option))
+    with pytest.raises(
+        CorpusmillError, match=rf"can't be followed \({next(iter(option))}.*ignore_card_options"
+    ):
+        fetch()
+    assert column(fetch(header=["text", "id"], ignore_card_options=True)) == ["a"]
+
+
+def test_a_cards_filters_are_an_error(hub, fetch):
+    content = parquet({"text": ["a", "b"], "score": [0, 1]})
+    hub.publish("acme/web", with_card("a.parquet", content, filters=[["score", "==", 1]]))
+    with pytest.raises(CorpusmillError, match=r"can't be followed \(filters"):
+        fetch()
 
 
 def test_columns_and_conditions_download_only_what_they_need(hub, fetch):

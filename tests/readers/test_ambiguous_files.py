@@ -3,14 +3,21 @@
 import csv
 import gzip
 import json
+import sys
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+import corpusmill
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.project import init, revisions
 from corpusmill.readers.files import zstd
 from corpusmill.readers.formats import suffix_of
+from corpusmill.settings.params import parse_params
 from tests.readers.reading import column, jsonl, snapshot_of, texts_of, write
 from tests.readers.test_rows import CHAT, LINES, ROWS, TEXTS, saved, table
 
@@ -61,40 +68,126 @@ def test_a_bad_row_does_not_let_stray_marks_swallow_others():
     assert len(texts_of("a.tsv", content, max_bad_rows=1)) == 4
 
 
-@pytest.mark.parametrize(
-    ("name", "content", "setting", "settled"),
-    [
-        ("a.tsv", 'id\ttext\n1\t"Quoted speech"\n', "quoting", {"quoting": "none"}),
-        ("a.csv", 'id,text\n1,"Open\n2,6 ft 2"\n', "quoting", {"quoting": "none"}),
-        ("a.txt", "a" * 70_000 + "</s>b", "separator", {"separator": "</s>"}),
-        ("a.tsv", 'id\ttext\n1\t"Say \\"hi\\" now"\n', "quoting", {"quoting": "backslash"}),
-        ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"Open\n3\t6 ft 2"\n', "quoting", {"quoting": "none"}),
-        ("a.tsv", 'id\ttext\n1\t"a\nb"\n2\t"Open\n3\t6 ft 2"\n', "quoting", {"quoting": "double"}),
-        ("a.json", '{"version": 1, "text": ["a", "b"], "id": [1, 2]}', "rows_field", {"rows_field": "text"}),
-        ("a.txt", "id\tstory\n1\tOnce\n2\tTwice\n", "`format`", {"format": "csv", "text_field": "story"}),
-        ("a.txt", "id,text\nbroken\n1,Once\n2,Twice\n", "`format`", {"format": "text"}),
-        ("a.raw", "a<|EOT|>b", "separator", {"separator": "<|EOT|>"}),
-        ("a.txt", "a<end_of_turn>b", "separator", {"separator": "<end_of_turn>"}),
-        ("a.txt", "a<|endoftext|>b", "separator", {"separator": "<|endoftext|>"}),
-        ("a.eml", "From: Ann\n\nHi", "format: text", {"format": "text"}),
-        ("a.csv", 'text\n"Open, he said\n6 ft 2"\n', "quoting", {"quoting": "none"}),
-        ("a.txt", "To 東京".encode("iso-2022-jp"), "`encoding`", {"encoding": "iso-2022-jp"}),
-        ("a.html", "<p>Hello</p>", "html: main_text", {"format": "text"}),
-        ("page", "<!-- x -->\n<!DOCTYPE html><p>Hello", "html: main_text", {"html": "main_text"}),
-        ("a.log", '{"text": "a"}\n', "`format`", {"format": "json"}),
-        ("a.ipynb", '{\n "cells": []\n}', "`format`", {"format": "text"}),
-        ("a.xml", '<?xml version="1.0"?><a>b</a>', "format: text", {"format": "text"}),
-        ("a.rtf", r"{\rtf1 Hello}", "format: text", {"format": "text"}),
-        ("inbox", "From ann@example.org Mon Jan  1 00:00:00 2024\n\nHi", "format: text", {"format": "text"}),
-    ],
-    ids=lambda value: str(value)[:12],
+SKIPPED = [
+    ("a.txt", "a" * 70_000 + "</s>b", "separator", {"separator": "</s>"}),
+    ("a.txt", "id\tstory\n1\tOnce\n2\tTwice\n", "`format`", {"format": "csv", "text_field": "story"}),
+    ("a.txt", "id,text\nbroken\n1,Once\n2,Twice\n", "`format`", {"format": "text"}),
+    ("a.raw", "a<|EOT|>b", "separator", {"separator": "<|EOT|>"}),
+    ("a.txt", "a<end_of_turn>b", "separator", {"separator": "<end_of_turn>"}),
+    ("a.eml", "From: Ann\n\nHi", "format: text", {"format": "text"}),
+    ("a.html", '{% extends "base.html" %}<p>{{ title }}</p>', "format: text", {"format": "text"}),
+    ("a.log", '{"text": "a"}\n', "`format`", {"format": "json"}),
+    ("a.ipynb", '{\n "cells": []\n}', "`format`", {"format": "text"}),
+    ("a.xml", '<?xml version="1.0"?><a>b</a>', "format: text", {"format": "text"}),
+    ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\nHello\n", "format: text", {"format": "text"}),
+    ("a.rtf", r"{\rtf1 Hello}", "format: text", {"format": "text"}),
+    ("inbox", "From ann@example.org Mon Jan  1 00:00:00 2024\n\nHi", "format: text", {"format": "text"}),
+    ("a.csv", "id,text\n1,\"['a', 'b']\"\n", "format: csv", {"format": "csv"}),
+    ("config.json", '{"debug": true}', "text_field", {"format": "text"}),
+]
+REFUSED = [
+    ("a.tsv", 'id\ttext\n1\t"Quoted speech"\n', "quoting", {"quoting": "none"}),
+    ("a.csv", 'id,text\n1,"Open\n2,6 ft 2"\n', "quoting", {"quoting": "none"}),
+    ("a.tsv", 'id\ttext\n1\t"Say \\"hi\\" now"\n', "quoting", {"quoting": "backslash"}),
+    ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"Open\n3\t6 ft 2"\n', "quoting", {"quoting": "none"}),
+    ("a.tsv", 'id\ttext\n1\t"a\nb"\n2\t"Open\n3\t6 ft 2"\n', "quoting", {"quoting": "double"}),
+    ("a.csv", 'text\n"Open, he said\n6 ft 2"\n', "quoting", {"quoting": "none"}),
+    ("a.csv", 'text\n"Hi," she said\n', r"line's end expected.*quoting", {"quoting": "none"}),
+    ("a.json", '{"version": 1, "text": ["a", "b"], "id": [1, 2]}', "rows_field", {"rows_field": "text"}),
+    ("a.json", '{"version": 1, "text": ["a", "b", "c"]}', "format: json", {"format": "json"}),
+    ("a.txt", '{"a": 1} is an object.\n', "format: text", {"format": "text"}),
+    ("a.txt", "To 東京".encode("iso-2022-jp"), r"mine\.encoding", {"encoding": "iso-2022-jp"}),
+]
+each_case = partial(
+    pytest.mark.parametrize, ("name", "content", "setting", "settled"), ids=lambda value: str(value)[:12]
 )
-def test_a_doubt_is_a_warning_until_a_setting_settles_it(name, content, setting, settled, capsys):
-    snapshot_of(name, content)
-    warning = capsys.readouterr().err
-    assert name in warning and setting in warning
-    snapshot_of(name, **settled)
+
+
+@each_case(SKIPPED + REFUSED)
+def test_a_misreading_is_an_error_until_a_setting_settles_it(name, content, setting, settled, capsys):
+    with pytest.raises(CorpusmillError, match=setting) as raised:
+        snapshot_of(name, content)
+    assert name in str(raised.value)
+    assert texts_of(name, **settled)
     assert not capsys.readouterr().err
+
+
+@each_case(SKIPPED)
+def test_among_other_files_it_is_skipped_by_name(name, content, setting, settled, capsys):
+    write({f"p/{name}": content, "p/main.py": "pass"})
+    snapshot = snapshot_of("p")
+    ((listed,),) = snapshot.manifest["listed"].values()
+    assert column(snapshot) == ["pass"] and listed.startswith(f"p/{name}")
+    assert setting in capsys.readouterr().err
+
+
+def test_only_sound_json_without_documents_is_stray():
+    write({"p/a.py": "pass", "p/tsconfig.json": '{\n  // Strict.\n  "strict": true\n}', "p/n.json": "[1, 2]"})
+    write({"p/rows.json": json.dumps(ROWS), "p/lock.json": '{"a": [{"v": 1}], "b": [{"v": 2}]}'})
+    assert texts_of("p") == ["pass", *TEXTS]
+    for damaged in (json.dumps(ROWS)[:-9], '{"debug": tr', '[{"id": 1}, {"text": "a"}]'):
+        write({"p/rows.json": damaged})
+        with pytest.raises(CorpusmillError, match=r"p/rows\.json"):
+            snapshot_of("p")
+
+
+@pytest.mark.parametrize("between", ["\n<|endoftext|>\n", "<|endoftext|>", " <|endoftext|> "])
+def test_a_dump_is_cut_at_its_end_markers(between, capsys):
+    stories = ['Tom said, "Hi."', '"Bye," said Ann.', "The end."]
+    assert [text.strip() for text in texts_of("a.txt", between.join(stories))] == stories
+    assert texts_of("a.txt", format="text") == [between.join(stories)]
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.html", "page"])
+def test_html_gives_its_main_text(name, capsys):
+    page = "<!-- x -->\n<!DOCTYPE html><script>go()</script><nav>Home</nav><p>Hello</p>"
+    assert (texts_of(name, page), texts_of(name, format="text")) == (["Hello"], [page])
+    assert not capsys.readouterr().err
+
+
+def test_html_without_its_library_stops_only_a_source_that_has_nothing_else(monkeypatch, capsys):
+    monkeypatch.setitem(sys.modules, "resiliparse", None)
+    monkeypatch.setattr(revisions, "installed_version", lambda library: None)
+    write({"p/a.html": "<p>Hello</p>", "p/main.py": "pass"})
+    snapshot = snapshot_of("p")
+    assert (column(snapshot), snapshot.manifest["listed"]) == (["pass"], {"skipped_html": ["p/a.html"]})
+    assert "crawl" in capsys.readouterr().err
+    with pytest.raises(CorpusmillError, match=r"p/a\.html.*crawl"):
+        snapshot_of("p/a.html")
+    lacking = [
+        revisions.missing_extras(parse_params(b"sources: {local: {a: {path: %s}}}" % path))
+        for path in (b"p", b"p/a.html")
+    ]
+    assert list(map(len, lacking)) == [0, 1]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_rows_of_html_are_an_error_unless_they_are_rare(name, capsys):
+    def content(rows):
+        return jsonl(rows) if name == "a.jsonl" else saved(pq.write_table, pa.Table.from_pylist(rows))
+
+    page = {"text": "<!DOCTYPE html>\n<html><body><p>Hello</p></body></html>", "kind": "page"}
+    plain = {"text": "<html> is the root of a page.", "kind": "plain"}
+    with pytest.raises(CorpusmillError, match=r"line 2: the text is a whole page.*mine\.html"):
+        snapshot_of(name, content([plain, page]))
+    assert texts_of(name, html="main_text")[1] == "Hello"
+    assert texts_of(name, format="json")[1] == page["text"]
+    assert texts_of(name, where={"kind": "plain"}) == [plain["text"]]
+    manifest = snapshot_of(name, content([page] + [plain] * 999)).manifest
+    assert (manifest["kept"], manifest["listed"]) == (999, {"html_page": [f"{name}, line 1"]})
+    assert not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("name", "advice"), [("a.xlsx", "export it as CSV"), ("a.zip", "unpack it")])
+def test_a_kind_that_is_not_read_gets_advice(name, advice):
+    write({name: b"PK\x03\x04" + bytes(40)})
+    with pytest.raises(CorpusmillError, match=advice):
+        snapshot_of(name)
+    with pytest.raises(CorpusmillError, match=advice):
+        list(corpusmill.read(name))
+    with pytest.raises(CorpusmillError, match=advice):
+        init.run(Namespace(folder=Path("new"), recipe=None, data=[name], like=None))
 
 
 @pytest.mark.parametrize("quoted", ['"a, b"', '"a ""b"""'])
@@ -104,11 +197,10 @@ def test_a_writers_quoting_settles_a_table_of_one_column(quoted, capsys):
 
 
 @pytest.mark.parametrize(
-    ("cell", "warns"), [("['a', 'b']", True), ("['a' 'b']", True), ('["a"]', True), ("[1] See [2]", False)]
+    ("cell", "is_list"), [("['a', 'b']", True), ("['a' 'b']", True), ('["a"]', True), ("[1] See [2]", False)]
 )
-def test_a_list_in_a_cell_stays_as_typed_with_a_warning(cell, warns, capsys):
-    assert texts_of("a.csv", table([{"id": 1, "text": cell}])) == [cell]
-    assert ("stay as typed" in capsys.readouterr().err) == warns
+def test_a_list_in_a_cell_is_left_out(cell, is_list):
+    assert texts_of("a.csv", table([{"text": "a"}, {"text": cell}])) == (["a"] if is_list else ["a", cell])
 
 
 @pytest.mark.parametrize(
@@ -116,19 +208,25 @@ def test_a_list_in_a_cell_stays_as_typed_with_a_warning(cell, warns, capsys):
     [
         ("a.txt", "Well, well\nYes, he said\nNo, she said\n"),
         ("a.txt", "Dear Ann,\nall is well,\nBo\n"),
-        ("a.json", '{"text": ["a", "b"], "tags": ["x"], "id": 1}'),
+        ("a.md", '<div align="center">A logo</div>\n\n# Flask'),
+        ("a.vue", "<div>{{ count }}</div>"),
+        ("a.py", 'END = """\n<|endoftext|>\n"""'),
+        ("a.txt", 'GPT-2 puts <|endoftext|> between texts. Write "<|endoftext|>", not `</s>`.'),
         ("a.tsv", 'id\ttext\n1\t"a ""b"""\n2\t"two\nlines"\n'),
     ],
 )
-def test_an_ordinary_file_raises_no_doubt(name, content, capsys):
-    snapshot_of(name, content)
+def test_an_ordinary_file_is_read(name, content, capsys):
+    assert len(texts_of(name, content)) == (2 if name == "a.tsv" else 1)
     assert not capsys.readouterr().err
 
 
-def test_a_licence_among_tables_gets_a_warning(capsys):
-    write({"p/README.md": "About", "p/LICENSE": "Free", "p/a.jsonl": LINES})
-    snapshot_of("p")
-    assert capsys.readouterr().err.count("is read as a document") == 2
+def test_a_readme_and_a_licence_are_skipped_beside_rows_and_read_beside_text(capsys):
+    write({"p/README.md": "About", "p/more/LICENSE-MIT": "Free", "p/a.jsonl": LINES})
+    assert texts_of("p") == texts_of("p", include=["*", "!old/"]) == TEXTS
+    assert texts_of("p", include=["*.md", "*.jsonl"]) == ["About", *TEXTS]
+    write({"p/z.txt": "Last"})
+    assert texts_of("p") == ["About", *TEXTS, "Free", "Last"]
+    assert not capsys.readouterr().err
 
 
 def test_backslashes_for_quotation_marks():
@@ -175,9 +273,12 @@ def test_a_stated_encoding_wins(encoding, others):
 def test_a_file_that_is_valid_in_two_encodings(capsys):
     write({"p/a.txt": "学习".encode("gbk"), "p/b.txt": "b"})
     assert texts_of("p/a.txt", encoding="gbk") == ["学习"]
-    capsys.readouterr()
-    assert texts_of("p", encoding="gbk") == ["ѧϰ", "b"]
-    assert "valid in UTF-8 as well" in capsys.readouterr().err
+    with pytest.raises(CorpusmillError, match=r"p/a\.txt: valid both in UTF-8 and in gbk"):
+        snapshot_of("p", encoding="gbk")
+    for text, stated in [("café → thé", "cp1252"), ("学习", "gbk"), ("Καλημέρα κόσμε", "latin-1")]:
+        assert texts_of("p/a.txt", text, encoding=stated) == [text]
+        assert texts_of("p", encoding=stated) == [text, "b"]
+    assert not capsys.readouterr().err
 
 
 def test_zstd_with_a_long_window():
@@ -194,7 +295,11 @@ def test_json_that_is_one_value(indent):
     assert read(CHAT, text_field="content") == ["Hi", "Hello"]
     assert read([{"from": "Ann", "text": "a"}, {"from": "Bo", "text": "b"}]) == ["a", "b"]
     assert read({"id": [1, 2], "text": ["a", "b"]}) == read({"text": ["a", "b"]}) == ["a", "b"]
-    assert read({"id": 1, "text": ["a", "b"]}) == read({"text": ["a", "b"]}, "a.jsonl") == ["a\n\nb"]
+    assert (
+        read({"id": 1, "text": ["a", "b"]}, format="json")
+        == read({"text": ["a", "b"]}, "a.jsonl")
+        == ["a\n\nb"]
+    )
     splits = {"train": ROWS, "dev": [{"text": "held"}], "more": {"rows": ["inner"]}}
     with pytest.raises(CorpusmillError, match=r"several lists of rows \(train, dev\).*mine\.rows_field"):
         read(splits)

@@ -100,8 +100,8 @@ def test_hostile_pages_are_dropped_in_little_memory():
 def test_html_files_and_fields():
     latin = page("<p>Café</p>", '<meta charset="latin1">').encode("latin1")
     write({"p/a.html": page(), "p/b": latin, "p/c.md": "a <b>\nb", "p/d.htm": page().encode("utf-16")})
-    assert texts_of("p/a.html") == [page()]
-    assert texts_of("p", html="main_text") == [SENTENCE, "Café", "a <b>\nb", SENTENCE]
+    assert texts_of("p/a.html", format="text") == [page()]
+    assert texts_of("p") == texts_of("p", html="main_text") == [SENTENCE, "Café", "a <b>\nb", SENTENCE]
     assert texts_of("a.jsonl", jsonl([{"text": "x", "html": page()}]), html="main_text") == [SENTENCE]
     content = saved(pq.write_table, [{"raw": latin}, {"raw": None}])
     assert texts_of("a.parquet", content, html="main_text", text_field="raw") == ["Café"]

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.settings.params import load_params
+from corpusmill.settings.params import load_params, parse_params
 from stages import ingest as ingest_stage
 from tests.helpers import folder_bytes, run, write_params
 from tests.readers.reading import column, jsonl, snapshot_of, texts_of, write
@@ -99,7 +99,7 @@ def test_no_output_holds_an_absolute_path(tmp_path):
     assert (column(snapshot, "file"), snapshot.manifest["dataset"]) == (["notes/a.txt"], "notes")
 
 
-def test_save_to_disk_folders(capsys):
+def test_save_to_disk_folders():
     import datasets
 
     splits = {"train": ["a", "b", "c"], "test": ["d", "e"]}
@@ -109,9 +109,8 @@ def test_save_to_disk_folders(capsys):
     saved.save_to_disk("saved", num_shards={"train": 2, "test": 1})
     shutil.copy("saved/train/data-00000-of-00002.arrow", "saved/train/cache-1f.arrow")
     assert texts_of("saved/train") == ["a", "b", "c"]
-    assert "splits" not in capsys.readouterr().err
-    assert texts_of("saved") == ["d", "e", "a", "b", "c"]
-    assert "the splits test, train are read as one" in capsys.readouterr().err
+    assert texts_of("saved") == ["a", "b", "c"]
+    assert texts_of("saved", split="all") == ["d", "e", "a", "b", "c"]
     assert texts_of("saved", split="test") == ["d", "e"]
     Path("saved/train/data-00001-of-00002.arrow").unlink()
     with pytest.raises(CorpusmillError, match=r"data-00001-of-00002\.arrow is missing"):
@@ -174,3 +173,22 @@ def test_bad_settings_are_refused_by_key(setting):
     write_params(Path.cwd(), {"sources.local.chats": {"path": "a", **setting}})
     with pytest.raises(CorpusmillError, match=rf"sources\.local\.chats\.{next(iter(setting))}"):
         load_params()
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("path: s3://bucket/raw", "not a URL.*dvc import-url"),
+        ("path: p, text_field: [question, answer]", "one value, not a list"),
+    ],
+)
+def test_a_setting_of_the_wrong_form_is_explained(setting, message):
+    with pytest.raises(CorpusmillError, match=message):
+        parse_params(f"sources: {{local: {{web: {{{setting}}}}}}}".encode())
+
+
+def test_a_glob_as_a_path_is_spelled_out_as_include():
+    write({"p/2024/a.jsonl": jsonl([{"text": "a"}]), "p/b.jsonl": jsonl([{"text": "b"}])})
+    with pytest.raises(CorpusmillError, match=r'`path: p` and `include: \["/\*/\*\.jsonl"\]`'):
+        snapshot_of("p/*/*.jsonl")
+    assert texts_of("p", include=["/*/*.jsonl"]) == ["a"]

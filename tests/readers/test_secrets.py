@@ -16,6 +16,12 @@ SECRETS = [
     "AKIA" + FILL[:16].upper(),
     *(prefix + FILL[:length] for prefix, length in {"hf_": 34, "ghp_": 36, "AIza": 35, "sk-": 48}.items()),
     *(prefix + FILL for prefix in ("github_pat_", "glpat-", "sk-proj-", "sk-ant-", "xoxb-12-", "sk_live_")),
+    *(
+        f"{scheme}://app:{FILL[:12]}@db.internal/app"
+        for scheme in ("postgres", "mongodb+srv", "mysql+pymysql")
+    ),
+    "redis://" + ":hunter2@10.0.0.1:6379",
+    "AKIAIOSFODNN7EXAMPLE, and ours: AKIA" + FILL[:16].upper(),
 ]
 
 
@@ -36,7 +42,15 @@ def test_talk_about_secrets_is_kept():
         "export HF_TOKEN=hf_...",
         f"task-{FILL}",
         "hf_hub_download and sk-learn",
+        "AKIAIOSFODNN7EXAMPLE",
+        "aws_secret_access_key = wJalrXUtnFEMI/K7MDENG/bPxRfiCYEXAMPLEKEY",
+        "postgres://app@localhost:5432/app",
+        *(
+            f"postgres://app:{blank}@localhost/app"
+            for blank in ("password", "YOUR_PASSWORD", "${PW}", "<pw>", "{}", "%s", "****", "xxx", "app")
+        ),
     ]
+    assert texts_of("a.txt", "\n".join(talk), separator="\n") == talk
     assert texts_of("a.jsonl", jsonl({"text": text} for text in talk)) == talk
 
 

@@ -3,6 +3,7 @@
 import re
 import tempfile
 from collections.abc import Callable
+from importlib import import_module
 from typing import BinaryIO, NamedTuple
 
 from corpusmill.readers.files import (
@@ -14,11 +15,11 @@ from corpusmill.readers.files import (
     unpacked_blocks,
 )
 from corpusmill.readers.formats.csv import csv_rows, looks_like_table, may_be_table
-from corpusmill.readers.formats.json import json_rows
+from corpusmill.readers.formats.json import json_rows, lacks_documents
 from corpusmill.readers.formats.parquet import arrow_rows, parquet_rows
 from corpusmill.readers.formats.text import pdf_rows, text_rows
 from corpusmill.readers.formats.warc import html_rows, warc_rows
-from corpusmill.readers.rows import Doubt, Dropped, Note, Rows
+from corpusmill.readers.rows import Dropped, Note, Rows
 from corpusmill.settings.inputs import ReadSettings
 
 
@@ -65,9 +66,26 @@ _HTML_START = re.compile(
 _MARKUP_START = re.compile(
     r"\s*(<\?xml|<!DOCTYPE|<(doc|DOC|mediawiki|rss|feed)\b|\{\\rtf|From \S+ +\w{3} \w{3} |MIME-Version:"
     r"|Received:|Return-Path:|From: <Saved|WEBVTT|\d+\r?\n\d\d:\d\d:\d\d,\d+ -->|--\s+(My|Postgre)SQL"
-    r"|WARC/\d|filedesc://|%!PS|Delivered-To:|<(p|div|tmx|TEI)[ >])"
+    r"|WARC/\d|filedesc://|%!PS|Delivered-To:|<(tmx|TEI)[ >])"
 )
 _MARKUP_SUFFIXES = {".xml", ".tmx", ".sgm", ".sgml", ".eml", ".mbox", ".mht", ".mhtml", ".srt"}
+# Prose and code under these names may start with a tag or a brace.
+_TEXT_SUFFIXES = {".md", ".markdown", ".mdx", ".rst", ".py", ".js", ".jsx", ".ts", ".tsx"}
+_FRAGMENT_START = re.compile(r"\s*<(p|div)[ >]")
+# A program fills such a page in, so its own text is only blanks. A page about templates shows them as code.
+_TEMPLATE = re.compile(r"\{%-? *(?:extends|block) |<\?php")
+_SHOWS_CODE = re.compile(r"<(?:pre|code)\b")
+# What to do with a kind of file that holds text, and that no reader opens.
+_UNREAD = {
+    **dict.fromkeys([".xlsx", ".xls", ".xlsm", ".xlsb", ".ods", ".numbers"], "export it as CSV"),
+    **dict.fromkeys(
+        [".sqlite", ".sqlite3", ".db", ".duckdb", ".avro", ".orc"], "export it as CSV or parquet"
+    ),
+    **dict.fromkeys(
+        [".docx", ".doc", ".odt", ".pages", ".pptx", ".ppt", ".epub"], "export it as text or PDF"
+    ),
+    **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".rar"], "unpack it"),
+}
 _ISO_2022 = re.compile(rb"\x1b\$(?:[@B]|\)[AC])")  # Its escapes are ASCII, so it passes for UTF-8.
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
@@ -95,14 +113,32 @@ def is_packed_json(name: str) -> bool:
     return name.lower().endswith(tuple(_PACKED_SUFFIXES)) and _NAMED.get(suffix_of(name)) == "json"
 
 
-def file_rows(file: BinaryIO, name: str, settings: ReadSettings, *, is_alone: bool = False) -> Rows:
-    """Read a seekable file of any format. `is_alone` says that it is the only file of its source."""
+def unread_advice(file: BinaryIO, name: str) -> str | None:
+    """Say what to do with a spreadsheet, an archive or the like. Return None for any other file."""
+    if not (advice := _UNREAD.get(suffix_of(name))):
+        return None
+    head = next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
+    # A table that is saved as text under such a name is read, in UTF-16 too.
+    encoding = "utf-16" if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8"
+    return advice if _is_binary(head, head.decode(encoding, "replace"), encoding) else None
+
+
+def file_rows(
+    file: BinaryIO, name: str, settings: ReadSettings, *, is_alone: bool = False, may_be_stray: bool = False
+) -> Rows:
+    """Read a seekable file of any format.
+
+    `is_alone` says that it is the only file of its source. `may_be_stray` lets JSON without documents be
+    skipped, where it would otherwise be an error.
+    """
     start, suffix = file.read(16), suffix_of(name)
     # A Hub file is fetched as it is read, so a plain parquet file is known by its first bytes alone.
     head = start if start.startswith(b"PAR1\x15") else next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
     kind = next((kind for kind, pattern in _FIRST_BYTES.items() if pattern.match(head)), None)
-    if kind is None or (kind == "WARC" and settings.format != "auto"):
-        yield from _textual_rows(file, suffix, head, settings, is_alone)
+    if kind is None and (advice := unread_advice(file, name)):
+        yield Note("skipped_unread_format", detail=advice)
+    elif kind is None or (kind == "WARC" and settings.format != "auto"):
+        yield from _textual_rows(OpenFile(file, suffix, settings), head, is_alone, may_be_stray)
     elif _FORMATS[kind].seeks and is_compressed(start):
         with tempfile.TemporaryFile() as unpacked:
             unpacked.writelines(unpacked_blocks(file))
@@ -111,10 +147,11 @@ def file_rows(file: BinaryIO, name: str, settings: ReadSettings, *, is_alone: bo
         yield from _FORMATS[kind].read(OpenFile(file, suffix, settings))
 
 
-def _textual_rows(file: BinaryIO, suffix: str, head: bytes, settings: ReadSettings, is_alone: bool) -> Rows:
+def _textual_rows(source: OpenFile, head: bytes, is_alone: bool, may_be_stray: bool) -> Rows:
+    file, suffix, settings, _ = source
     if _LFS_POINTER.match(head):
         raise Unreadable("this is a Git LFS pointer, not the data. Get the data with `git lfs pull`.")
-    encoding, in_doubt = encoding_of(file, head, settings, is_alone)
+    encoding = encoding_of(file, head, settings, is_alone)
     sample = head.decode(encoding, "replace").lstrip("\ufeff")
     if not sample.strip() and len(head) < _HEAD_BYTES:
         yield Dropped("empty_file")
@@ -126,16 +163,22 @@ def _textual_rows(file: BinaryIO, suffix: str, head: bytes, settings: ReadSettin
             )
         yield Note("skipped_binary")
     else:
-        kind, doubt = _textual_format(sample, suffix, settings)
-        if _FORMATS[kind].first_bytes:
+        kind, source = _textual_format(sample, suffix, settings), source._replace(encoding=encoding)
+        if kind not in _FORMATS:
+            yield Note(kind)
+        elif _FORMATS[kind].first_bytes:
             raise damaged(kind, "it holds text, perhaps an error page")
-        if doubt:
-            yield Doubt(doubt)
-        if in_doubt:
-            yield Doubt("two_encodings")
-        if not settings.encoding and _ISO_2022.search(head):
-            yield Doubt("iso_2022")
-        yield from _FORMATS[kind].read(OpenFile(file, suffix, settings, encoding))
+        elif kind != "html" and not settings.encoding and _ISO_2022.search(head):
+            raise Unreadable(
+                "not UTF-8 (it has the escapes of ISO-2022). Save the file as UTF-8, or set "
+                f"{settings.key}.encoding to its encoding, such as iso-2022-jp."
+            )
+        elif (
+            may_be_stray and kind == "json" and settings.format == "auto" and lacks_documents(source, sample)
+        ):
+            yield Note("skipped_json")
+        else:
+            yield from _FORMATS[kind].read(source)
 
 
 def _is_binary(head: bytes, sample: str, encoding: str) -> bool:
@@ -145,26 +188,40 @@ def _is_binary(head: bytes, sample: str, encoding: str) -> bool:
     return head.startswith(_IMAGE_START) or controls > max(2, len(start) // 100)
 
 
-def _textual_format(sample: str, suffix: str, settings: ReadSettings) -> tuple[str, str | None]:
-    """Return the format, and what else a file that is taken for prose may be."""
+def _textual_format(sample: str, suffix: str, settings: ReadSettings) -> str:
+    """Return the format, or the count under which the file is skipped, since no reader would get it right."""
     named, neutral = _NAMED.get(suffix), suffix in _NEUTRAL_SUFFIXES
     if settings.format not in ("auto", "text") or (settings.format == "text" and not settings.html):
-        return settings.format, None
+        return settings.format
+    if suffix in _TEXT_SUFFIXES:
+        return "text"
     if named == "html" or (named is None and _HTML_START.match(sample)):
-        return ("html", None) if settings.html else ("text", "raw_html")
+        return "html" if settings.html else _unasked_html(sample)
     if settings.format == "text":
-        return "text", None
+        return "text"
     if named or (neutral and not settings.separator and not settings.section_chars):
         if _JSON_START.match(sample):
-            return "json", None
+            return "json"
         if named != "csv" and (
             (neutral and (settings.delimiter or settings.header)) or looks_like_table(sample, settings)
         ):
-            return "csv", None
+            return "csv"
         if not named and may_be_table(sample):
-            return "text", "raw_table"
+            return "skipped_table"
     if named:
-        return named, None
+        return named
     if _JSON_START.match(sample):
-        return "text", "raw_json"
-    return "text", "raw_markup" if suffix in _MARKUP_SUFFIXES or _MARKUP_START.match(sample) else None
+        return "skipped_json"
+    is_markup = _MARKUP_START.match(sample) or (neutral and _FRAGMENT_START.match(sample))
+    return "skipped_markup" if is_markup or suffix in _MARKUP_SUFFIXES else "text"
+
+
+def _unasked_html(sample: str) -> str:
+    """Decide on HTML that no setting speaks of, which must not stop a build that lacks its library."""
+    if _TEMPLATE.search(sample) and not _SHOWS_CODE.search(sample):
+        return "skipped_markup"
+    try:
+        import_module("resiliparse")
+    except ModuleNotFoundError:
+        return "skipped_html"
+    return "html"

@@ -9,7 +9,7 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, too_large
-from corpusmill.readers.rows import BadRow, Doubt, Note, Parsed, Rows, fields_to_read, no_text_field
+from corpusmill.readers.rows import BadRow, Dropped, Note, Parsed, Rows, fields_to_read, no_text_field
 from corpusmill.settings.inputs import ReadSettings
 
 _DELIMITERS = ",\t;|"
@@ -22,6 +22,7 @@ _DIGITS = re.compile(r"\d+")
 _TIGHT_DELIMITER = re.compile(f"[{_DELIMITERS}](?! )")
 _PLAIN_NAME = re.compile(r"[^\W\d][\w./-]{0,31}( [\w./-]{1,16}){0,2}|")
 _PRINTED_LIST = re.compile(r"""\[['"].*['"]\]""", re.DOTALL)
+_SPARK_CELL = re.compile(r'(?:^|\t)"[^\t]*\\"')
 _LONE_BACKSLASH = re.compile(r'(\\[\\"])|\\')
 
 
@@ -51,11 +52,10 @@ def csv_rows(source: OpenFile) -> Rows:
         if title.strip(f" \n{_DELIMITERS}"):
             yield Note("skipped_title_row", line)
     quoting: str = settings.quoting
-    in_doubt = False
     if quoting == "auto" and header.delimiter == "\t":
-        quoting, in_doubt = _tsv_quoting(source, header, top)
+        quoting = _tsv_quoting(source, header, top)
     # Stray quotation marks join rows silently, and only where each line would also pass for a row.
-    all_fit, joined = quoting == "auto", False
+    all_fit, joined = quoting == "auto", 0
     one_column = len(header.names) == 1 and source.suffix != ".tsv"
     # In a TSV, one properly quoted row does not prove that the others are quoted. A quoted header does.
     doubt_each_row = (
@@ -65,35 +65,44 @@ def csv_rows(source: OpenFile) -> Rows:
         and not (header.line and '"' in top[header.line - 1])
     )
     text_places = [header.names.index(name) for name in fields_to_read(header.names, settings)[0]]
-    has_lists = False
     for line, raw, cells in _records(source, header, quoting):
-        if doubt_each_row and len(raw) > 1 and all(map(header.fits_unquoted, raw)):
-            in_doubt = True
-        all_fit, joined = all_fit and all(map(header.fits_unquoted, raw)), joined or len(raw) > 1
+        if (
+            doubt_each_row
+            and len(raw) > 1
+            and all(map(header.fits_unquoted, raw))
+            and '""' not in "".join(raw)
+        ):
+            raise _unclear_quoting(line, settings)
+        all_fit = all_fit and all(map(header.fits_unquoted, raw))
+        joined = joined or (line if len(raw) > 1 else 0)
         if one_column and all_fit and raw[0].startswith('"'):  # Any line fits, so the escapes decide.
             all_fit = '""' not in "".join(raw) and (len(raw) > 1 or "," not in raw[0])
-        if settings.quoting == "auto" and quoting == "none" and '\\"' in raw[0]:  # Spark escapes so.
-            in_doubt = in_doubt or any(cell.startswith('"') for cell in raw[0].split("\t"))
+        if settings.quoting == "auto" and quoting == "none" and _SPARK_CELL.search(raw[0]):
+            raise Unreadable(
+                f"a backslash here may escape a quotation mark, or be text. Set {settings.key}.quoting to "
+                "backslash for the first, or to none for the second.",
+                line,
+            )
         if isinstance(cells, csv.Error):
-            yield _bad_row(line, f"not valid CSV ({cells})", raw, settings)
+            problem = str(cells).replace(f"'{_ONE_COLUMN}'", "the line's end")
+            yield _bad_row(line, f"not valid CSV ({problem})", raw, settings)
         elif header.names == _trimmed(cells):  # The header comes again where files were joined.
             yield Note("skipped_repeated_header", line)
         elif not any(cell.strip() for cell in cells):
             continue
         elif header.fits(cells):
-            for place in text_places:
-                if cells[place].startswith("[") and _PRINTED_LIST.fullmatch(cells[place]):
-                    has_lists = True
+            text = next((cells[place] for place in text_places if cells[place].strip()), "")
+            if text.startswith("[") and settings.format == "auto" and _PRINTED_LIST.fullmatch(text):
+                yield Dropped("list_in_cell", line)
+                continue
             # Of two columns with one name, the first counts.
             named = zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True)
             yield Parsed(line, dict(named))
         else:
             problem = f"the header has {len(header.names)} cells, but this row has {len(cells)}"
             yield _bad_row(line, problem, raw, settings)
-    if in_doubt or (all_fit and joined):
-        yield Doubt("quotation_marks")
-    if has_lists:
-        yield Doubt("list_in_cell")
+    if all_fit and joined:
+        raise _unclear_quoting(joined, settings)
 
 
 def looks_like_table(head: str, settings: ReadSettings) -> bool:
@@ -108,7 +117,7 @@ def looks_like_table(head: str, settings: ReadSettings) -> bool:
 
 
 def may_be_table(head: str) -> bool:
-    """Tell whether a warning is due: a first line of any names fits at least half of the next rows."""
+    """Tell whether text may be a table: a first line of any names fits at least half of the next rows."""
     lines = head[:_SAMPLE_CHARS].splitlines(keepends=True)
     for delimiter in _DELIMITERS:
         rows = filter(None, _lenient_rows(lines, delimiter, skip_spaces=False))
@@ -128,6 +137,14 @@ def _bad_row(line: int, problem: str, raw: list[str], settings: ReadSettings) ->
         line,
         f"{problem}. A cell with a delimiter or a line break in it needs quotation marks around it. "
         f"If the file's quotation marks are only text, set {key} to none.",
+    )
+
+
+def _unclear_quoting(line: int, settings: ReadSettings) -> Unreadable:
+    return Unreadable(
+        "a quotation mark here may open a quoted cell, or be part of the text. Set "
+        f"{settings.key}.quoting to double for the first, or to none for the second.",
+        line,
     )
 
 
@@ -165,22 +182,22 @@ def _records(
             yield line, raw, error
 
 
-def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> tuple[str, bool]:
-    """Choose a TSV's quoting, and say whether the choice is in doubt.
+def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> str:
+    """Choose a TSV's quoting, or refuse a file that fits two.
 
     Many TSV files have no quoting, so both readings are tried, and the one with fewer bad rows wins.
     """
-    misfits, opens_quote = 0, False
+    misfits, first_quote = 0, 0
     with suppress(Unreadable):  # It is raised again when the rows get that far.
-        for text in islice(_lines(source.parts()), header.line, None):
+        for line, text in enumerate(islice(_lines(source.parts()), header.line, None), header.line + 1):
             if not header.fits_unquoted(text):
                 misfits += 1
             if text.startswith('"') or '\t"' in text or (header.padded and '"' in text):
-                opens_quote = True
-    if not opens_quote:
-        return "none", False
+                first_quote = first_quote or line
+    if not first_quote:
+        return "none"
     faults, joined_at, proved = 0, None, header.line > 0 and '"' in top[header.line - 1]
-    with suppress(Unreadable):
+    try:
         for line, raw, cells in _records(source, header, "double"):
             if isinstance(cells, csv.Error) or (raw[0].strip() and not header.fits(cells)):
                 faults += 1
@@ -189,17 +206,11 @@ def _tsv_quoting(source: OpenFile, header: _Header, top: list[str]) -> tuple[str
                     '"' in cell and '"{}"'.format(cell.replace('"', '""')) in "".join(raw) for cell in cells
                 )
                 joined_at = joined_at or (line if len(raw) > 1 else None)
-        if faults < misfits or (faults == misfits and proved):
-            return "double", False
-        if faults == misfits and not joined_at:
-            return "double", True
-    if faults == misfits and joined_at:
-        raise Unreadable(
-            "a quotation mark here may open a cell of several lines, or be part of the text. Set "
-            f"{source.settings.key}.quoting to double for the first, or to none for the second.",
-            joined_at,
-        )
-    return "none" if faults or not misfits else "double", False
+    except Unreadable:
+        return "none" if faults or not misfits else "double"
+    if faults == misfits and not proved:
+        raise _unclear_quoting(joined_at or first_quote, source.settings)
+    return "double" if faults <= misfits else "none"
 
 
 def _lines(parts: Iterable[str]) -> Iterator[str]:

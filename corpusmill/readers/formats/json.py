@@ -17,6 +17,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.json
 
+from corpusmill.chat.layouts import is_messages
 from corpusmill.core.arrays import texts_from
 from corpusmill.readers.files import (
     BLOCK_BYTES,
@@ -30,8 +31,8 @@ from corpusmill.readers.files import (
 )
 from corpusmill.readers.formats.parquet import plain_texts
 from corpusmill.readers.rows import (
+    SPLITS,
     BadRow,
-    Doubt,
     JsonLines,
     Parsed,
     Rows,
@@ -44,11 +45,11 @@ from corpusmill.settings.inputs import ReadSettings
 
 # With these suffixes, a file's only object is read as one row, and not as a table of columns.
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
-_SPLIT_KEYS = ("train", "validation", "valid", "val", "dev", "test", "eval")
 _MOST_MESSAGES = 100_000
 _ROUNDING_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits.
 _EXACT_DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
+_COMMENT = re.compile(r"^[ \t]*/[/*]", re.M)
 _FIRST_LINES = re.compile(rb"\s*([^\n]*)\s*([^\n]*)")
 
 _LEAST_BYTES = 1 << 14  # For a smaller block, starting Arrow costs more than it saves.
@@ -71,6 +72,23 @@ def json_rows(source: OpenFile) -> Rows:
         if not second and isinstance(row, Parsed):
             row.line = number  # Where all rows share a line, a row's number stands for its line.
         yield row
+
+
+def lacks_documents(source: OpenFile, sample: str) -> bool:
+    """Tell whether a file is sound JSON in which no row has a text or a chat, as a program's settings are."""
+    if _COMMENT.search(sample):  # Only settings, such as tsconfig.json, have comments.
+        return True
+    settings = source.settings
+    try:
+        for each in json_rows(source):
+            for row in parse_lines(each, settings) if isinstance(each, JsonLines) else [each]:
+                if not isinstance(row, Parsed) or isinstance(value := row.value, str):
+                    return False
+                if is_messages(value) or (isinstance(value, dict) and any(fields_to_read(value, settings))):
+                    return False
+    except Unreadable:
+        return False
+    return True
 
 
 def parse_block(lines: JsonLines, settings: ReadSettings) -> TextBlock | None:
@@ -281,9 +299,8 @@ def _top_level(scanner: _Scanner, source: OpenFile) -> Rows:
                 yield from _items_under(_Scanner(iter([text]), line), [field], source)
             else:
                 _refuse_splits(row, settings)
+                _refuse_list_of_texts(row, source)
                 yield Parsed(line, row)
-                if _may_be_columns(row, source):
-                    yield Doubt("json_columns")
         is_first = False
 
 
@@ -362,16 +379,16 @@ def _table_rows(table: dict[str, Any], source: OpenFile) -> list[Any]:
     return [{name: cells.get(key) for name, cells in table.items()} for key in index]
 
 
-def _may_be_columns(row: dict[str, Any], source: OpenFile) -> bool:
-    """Tell whether texts stand beside another list of their length, and so may be a table's column."""
-    lengths = [len(value) for value in row.values() if isinstance(value, list)]
-    return source.suffix not in _LINES_SUFFIXES and any(
-        isinstance(texts := row[name], list)
-        and len(texts) > 1
-        and lengths.count(len(texts)) > 1
-        and isinstance(texts[0], str)
-        for name in fields_to_read(row, source.settings)[0]
-    )
+def _refuse_list_of_texts(row: dict[str, Any], source: OpenFile) -> None:
+    """Refuse a file's only object if its text is a list, which may hold documents or one's paragraphs."""
+    if source.suffix in _LINES_SUFFIXES or source.settings.format != "auto":
+        return
+    for name in fields_to_read(row, source.settings)[0][:1]:
+        if isinstance(texts := row[name], list) and len(texts) > 1 and isinstance(texts[0], str):
+            raise Unreadable(
+                f"{name!r} is a list of {len(texts):,} texts. If each is a document, set "
+                f"{source.settings.key}.rows_field to {name}. If they are paragraphs, set `format: json`."
+            )
 
 
 def _refuse_splits(row: dict[str, Any], settings: ReadSettings) -> None:
@@ -381,11 +398,11 @@ def _refuse_splits(row: dict[str, Any], settings: ReadSettings) -> None:
     has_rows = not settings.text_field and any(
         fields_to_read(row[key][0], settings)[0] for key in _lists_of_objects(row)
     )
-    if chat_like or (any(name.lower() not in _SPLIT_KEYS for name in texts) and not has_rows):
+    if chat_like or (any(name.lower() not in SPLITS for name in texts) and not has_rows):
         return
     inner = [(f"{key}.", value) for key, value in row.items() if isinstance(value, dict)]
     for prefix, fields in [("", row), *inner]:
-        names = [key for key in fields if key.lower() in _SPLIT_KEYS and isinstance(fields[key], list | dict)]
+        names = [key for key in fields if key.lower() in SPLITS and isinstance(fields[key], list | dict)]
         if len(names) > 1:
             raise _several_lists([prefix + name for name in names], settings)
 
@@ -407,7 +424,8 @@ def _wrapper_field(row: dict[str, Any], source: OpenFile) -> str | None:
         others = [key for key in others if key.lower() != "message"]
     if any(fields_to_read(others, settings)):
         return None
-    if len(lists) > 1:
+    named = (settings.text_field or "").partition(".")[0]
+    if len(lists) > 1 and any(key == named or any(fields_to_read(row[key][0], settings)) for key in lists):
         raise _several_lists(lists, settings)
     return lists[0]
 

@@ -23,6 +23,7 @@ from corpusmill.readers.files import (
 from corpusmill.readers.html import decoded_page
 from corpusmill.readers.rows import (
     RENDERED_START,
+    SPLIT_FIELDS,
     BadRow,
     BlockEnd,
     Parsed,
@@ -122,7 +123,19 @@ def plain_texts(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> Te
         texts = texts.take(to_arrow(rows))
     beside = fields_of_columns(batch.schema.names, settings)
     fields = batch.select(beside).to_pylist() if beside else []
-    return TextBlock(texts, rows + first, len(batch) - len(rows), fields and [fields[row] for row in rows])
+    splits = [
+        value
+        for name, column in zip(batch.schema.names, batch.columns, strict=True)
+        if name in SPLIT_FIELDS and column.type in _TEXT_TYPES
+        for value in pc.unique(column.cast(pa.large_binary())).drop_null().to_pylist()
+    ]
+    return TextBlock(
+        texts,
+        rows + first,
+        len(batch) - len(rows),
+        fields and [fields[row] for row in rows],
+        [value.decode(errors="replace") for value in splits],
+    )
 
 
 def _row_groups(

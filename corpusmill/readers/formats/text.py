@@ -4,12 +4,14 @@ import logging
 import re
 import unicodedata
 from bisect import bisect_right
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, damaged, size_of, too_large
-from corpusmill.readers.rows import Doubt, Dropped, Note, Prose, Rows
+from corpusmill.readers.rows import Dropped, Note, Prose, Rows
 from corpusmill.readers.secrets import secret_spans
 from corpusmill.settings.inputs import ReadSettings
 
@@ -22,8 +24,12 @@ _BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 _END_MARKER = re.compile(
     r"<(?i:[|｜]?(?:end|im_end|eo[dst](?![a-z]))[\w▁]*[|｜]|eo[dst]|end_of_\w+|/s)>|\[EOS\]"
 )
-# Under another name, such as .py or .md, an end marker is probably only mentioned.
+_DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>")  # Any other marker may end a sentence or a turn.
+# A marker, here a NUL, that stands in a sentence or in quotation marks is only mentioned.
+_MENTION = re.compile(r"""\w \0| \0 [a-z]|\n\0 [a-z]|[`(]\0|(?<![.!?])(["'])\0\1|\0[.,;:)`]""")
+# Under another name, such as .py or .md, an end marker is only mentioned, wherever it stands.
 _CORPUS_SUFFIXES = ("", ".txt", ".text", ".raw", ".tokens", ".dat")
+_PARTS_SEARCHED = 8
 
 # Radicals that stand in for Chinese characters, ligatures such as "fi", and shaped Hebrew and Arabic.
 _GLYPHS = re.compile("[\u2e80-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]+")
@@ -34,13 +40,17 @@ _PAGES_NAMED = 20
 
 
 def text_rows(source: OpenFile) -> Rows:
-    """Read a text file, and warn if it seems to hold many documents with markers between them."""
-    watching = source.settings.separator is None and source.suffix in _CORPUS_SUFFIXES
-    for row in prose_rows(source.parts, source.settings):
-        if watching and isinstance(row, Prose) and _END_MARKER.search(row.text):
-            watching = False
-            yield Doubt("end_markers")
-        yield row
+    """Read a text file. One that holds many documents is cut at the markers between them, or skipped."""
+    settings = source.settings
+    may_be_dump = (
+        settings.separator is None and settings.format == "auto" and source.suffix in _CORPUS_SUFFIXES
+    )
+    if may_be_dump and (markers := _end_markers(islice(source.parts(), _PARTS_SEARCHED))):
+        if not (marker := next((each for each in markers if each in _DOCUMENT_ENDS), None)):
+            yield Note("skipped_end_markers", detail=markers[0])
+            return
+        settings = settings.model_copy(update={"separator": marker})
+    yield from prose_rows(source.parts, settings)
 
 
 def pdf_rows(source: OpenFile) -> Rows:
@@ -65,6 +75,19 @@ def prose_rows(read: Callable[[], Iterable[str]], settings: ReadSettings) -> Row
         yield from _sections(read(), secrets, settings)
 
 
+def _end_markers(parts: Iterable[str]) -> list[str]:
+    """Return the markers that a text uses more often than it mentions them."""
+    uses = Counter[str]()
+    for part in parts:
+        for found in _END_MARKER.finditer(part):
+            before, after = (
+                part[max(0, found.start() - 2) : found.start()],
+                part[found.end() : found.end() + 2],
+            )
+            uses[found[0]] += -1 if _MENTION.search(f"{before}\0{after}") else 1
+    return list(+uses)
+
+
 def _whole(parts: Iterable[str], settings: ReadSettings) -> str:
     held, size = [], 0
     for part in parts:
@@ -83,7 +106,7 @@ def _sections(parts: Iterable[str], secrets: list[tuple[int, int]], settings: Re
         if len(section) > MAX_DOCUMENT_BYTES:
             raise too_large(line, f"Check {settings.key}.separator, or set section_chars beside it.")
         start = _BLANK_LINES.match(section).end()  # type: ignore[union-attr]
-        if text := section[start:].rstrip():
+        if (text := section[start:].rstrip()) and text not in _DOCUMENT_ENDS:
             after = bisect_right(secrets, offset, key=lambda span: span[1])
             is_secret = after < len(secrets) and secrets[after][0] < offset + len(section)
             first = line + section.count("\n", 0, start)
