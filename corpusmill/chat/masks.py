@@ -13,7 +13,7 @@ For a table of chats, `_examples_of` takes four steps:
 An answer's end marker is a target, or the model would never stop. The mask is stored unshifted.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyarrow as pa
@@ -88,8 +88,12 @@ def _examples_of(documents: pa.Table, encoder: ChatEncoder, settings: ChatSetSet
     if settings.too_long == "drop_turns" and (encoded.tokens.lengths > max_tokens).any():
         chats, lost_turns = _without_late_turns(chats, encoded, encoder, max_tokens, tally)
         if lost_turns.any():
-            unusable = cleaning.choose_targets(chats)[1] | unusable
-            encoded = encoder.encode(chats)
+            rows = np.flatnonzero(lost_turns)
+            cut = chats.take(to_arrow(rows))
+            unusable = {
+                int(rows[index]): why for index, why in cleaning.choose_targets(cut)[1].items()
+            } | unusable
+            encoded = _with_replaced(encoded, rows, encoder.encode(cut))
     starts, stops, targets = _target_spans(encoded, settings)
     mask = _fill_spans(len(encoded.tokens.ids), starts, stops)
 
@@ -179,13 +183,14 @@ def _without_late_turns(
     long_rows = encoded.rendered.rows[encoded.tokens.lengths > max_tokens]
     whole = dict(zip(long_rows.tolist(), chats_of(table.take(to_arrow(long_rows))), strict=True))
     trying, cut, rows = whole, {}, encoded.rendered.rows  # `rows` has each encoded chat's row of the table
-    while trying:
+    while True:
         tokens, shorter = encoded.tokens, {}
         fits = encoded.stops - tokens.offsets[encoded.owners] <= max_tokens
         fitting_answers = np.bincount(encoded.owners[fits], minlength=len(tokens))
-        for row, length, fitting in zip(rows.tolist(), tokens.lengths, fitting_answers, strict=True):
-            if row not in trying:
-                continue
+        own = np.isin(rows, list(trying))
+        for row, length, fitting in zip(
+            rows[own].tolist(), tokens.lengths[own], fitting_answers[own], strict=True
+        ):
             turns = trying[row]["turns"]
             if length <= max_tokens:
                 tally.note("late_turns_dropped", len(whole[row]["turns"]) - len(turns))
@@ -194,12 +199,39 @@ def _without_late_turns(
             answers = enumerate(answer_indices(turns[:-1]), 1)
             if counts := [count for count, index in answers if turns[index]["train"]][:fitting]:
                 shorter[row] = cleaning.through_answer(trying[row], counts[-1])
+        if not shorter:
+            break
         trying, encoded = shorter, encoder.encode(table_of(list(shorter.values())))
         rows = np.array(list(trying), np.int64)[encoded.rendered.rows]
     places = np.arange(len(table))
     places[list(cut)] = len(table) + np.arange(len(cut))
     joined = pa.concat_tables([table, table_of(list(cut.values()))])
     return joined.take(to_arrow(places)), places >= len(table)
+
+
+def _with_replaced(encoded: EncodedChats, rows: Ids, new: EncodedChats) -> EncodedChats:
+    """Put `new` in the place of the chats at these rows, which spares encoding all the others again.
+
+    Of `rendered`, only what says how each chat was written follows. Its texts have been used by now.
+    """
+    count, both = len(encoded.tokens), Ragged.concatenate([encoded.tokens, new.tokens])
+    taken = np.arange(count)  # for each chat, its row of `both`
+    taken[np.searchsorted(encoded.rendered.rows, rows)] = count + np.arange(len(rows))
+    tokens, places = both.take(taken), np.full(len(both), -1)
+    places[taken] = np.arange(count)
+    old_owners = np.concatenate([encoded.owners, count + new.owners])
+    answers = np.flatnonzero(places[old_owners] >= 0)
+    answers = answers[np.argsort(places[old_owners[answers]], kind="stable")]
+    owners = places[old_owners[answers]]
+    shift = tokens.offsets[owners] - both.offsets[old_owners[answers]]
+    starts, stops = (
+        np.concatenate([ours, len(encoded.tokens.ids) + theirs])[answers] + shift
+        for ours, theirs in ((encoded.starts, new.starts), (encoded.stops, new.stops))
+    )
+    notes = {row: new.rendered.notes.get(index, set()) for index, row in enumerate(rows.tolist())}
+    forms = np.concatenate([encoded.rendered.forms, new.rendered.forms])[taken]
+    rendered = replace(encoded.rendered, forms=forms, notes=encoded.rendered.notes | notes)
+    return EncodedChats(rendered, tokens, starts, stops, owners)
 
 
 def _choose_kept(

@@ -86,6 +86,14 @@ def test_by_default_no_answer_is_cut_before_its_end(tmp_path, ours):
     assert (counts["truncated"], counts["dropped"]) == (1, {"too_long": 1})
 
 
+def test_shortened_chats_among_whole_ones_equal_chats_that_were_written_so(tmp_path, ours):
+    short = [chat("Hi", "Yo"), chat("One", "Two", "Three", "Four"), chat("Why?", "So"), chat("Bye", "Now")]
+    long = [turns + chat("More", "word " * 99) if row % 2 else turns for row, turns in enumerate(short)]
+    for name, rows in {"short": short, "long": long}.items():
+        build(tmp_path / name, ours["chatml"], rows, block_size=64)
+    assert stored(tmp_path / "long") == stored(tmp_path / "short") and len(stored(tmp_path / "long")) == 4
+
+
 def test_transformers_is_foreseen_only_for_a_published_template(tmp_path, ours, published):
     snapshot_of(tmp_path / "data/raw/chats", [chat("Hi", "Yo")])
     snapshot_of(tmp_path / "data/raw/prose", ["Prose"])
