@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from corpusmill.artifacts.stream_order import repeat_sources, shuffle_documents, shuffle_tokens
     from corpusmill.artifacts.streams import read_base, read_documents, save_stream
     from corpusmill.artifacts.token_files import read_windows
+    from corpusmill.artifacts.validation import validation_chats, validation_text
     from corpusmill.artifacts.windows import encode_heads
     from corpusmill.ascii.bundle import write_bundle
     from corpusmill.ascii.learn import (

@@ -1,4 +1,4 @@
-"""Build the test split, or the small train split that is disjoint from it.
+"""Build the test split from the documents set aside for it, or the small train split that avoids it.
 
 They are two stages because the train split depends on `corpus.test_split`, which may be this
 test split or the user's own.
@@ -14,6 +14,7 @@ from corpusmill.steps import (
     load_tokenizer,
     open_source,
     read_windows,
+    validation_text,
 )
 
 
@@ -23,14 +24,17 @@ def main(split: str) -> None:
     source = open_source(settings.source)
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
 
-    heads = encode_heads(source, tokenizer, settings.seq_len - 1).add_bos()
-    if split == "test":  # nothing trains on this split, so held-out text may be in it
+    scored = load_scored(params)
+    if split == "test":
         path, rows = layout.TEST_SPLIT, holdout.test_rows
+        set_aside = validation_text("test", source, params, scored, tokenizer)
+        heads = encode_heads(set_aside, tokenizer, settings.seq_len - 1).add_bos()
     elif split == "train":
         path, rows = layout.TRAIN_SPLIT, holdout.train_rows
         test_split = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
         test = read_windows(test_split, tokenizer, seq_len=settings.seq_len)
-        heads = heads.drop_held_out(load_scored(params)).drop_test_rows(test, settings.max_test_overlap)
+        heads = encode_heads(source, tokenizer, settings.seq_len - 1).add_bos()
+        heads = heads.drop_held_out(scored).drop_test_rows(test, settings.max_test_overlap)
     else:
         raise CorpusmillError(f"There is no split {split!r}. Ask for test or train.")
     windows = heads.drop_repeats().take(rows, f"holdout.{split}_rows")

@@ -9,7 +9,7 @@ def main(name: str) -> None:
     settings, folder = params.shards[name], layout.shards_path(name)
     source = open_source(settings.source)
     tokenizer = load_tokenizer(settings.tokenizer, sample=source.sample())
-    manifest = write_shards(source, tokenizer, settings, folder, load_scored(params))
+    manifest = write_shards(source, tokenizer, settings, folder, params, load_scored(params))
     write_metrics(manifest, "shards", name)
 
 

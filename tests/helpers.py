@@ -1,9 +1,12 @@
 """Builders that tests share."""
 
+import importlib
 import json
 import os
+import shutil
 import subprocess
 import sys
+from contextlib import chdir
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -81,6 +84,25 @@ def run_module(folder, module, *arguments, env=None, check=True):
     return run(folder, sys.executable, "-m", module, *arguments, env=env, check=check)
 
 
+def run_stages(folder, *stages):
+    """Run stages such as "shards web" in this process. `set_aside` runs before those that depend on it."""
+    from corpusmill.core import layout
+    from corpusmill.settings.params import kinds, load_params
+
+    known = {stage.name: stage for kind in kinds().values() for stage in kind.STAGES}
+    with chdir(folder):
+        is_due = True
+        for name, *arguments in map(str.split, stages):
+            if name in ("ingest", "held_out"):
+                is_due = True
+            elif is_due and name in known and known[name].trains and not known[name].only_held_out:
+                is_due = False
+                shutil.rmtree(layout.SET_ASIDE, ignore_errors=True)
+                if layout.SET_ASIDE in load_params().scored_for(known[name]):
+                    importlib.import_module("stages.set_aside").main()
+            importlib.import_module(f"stages.{name}").main(*arguments)
+
+
 def folder_bytes(folder):
     """Each file's content by its path, but for the dates that a stage notes in .dvc/tmp."""
     files = {p.relative_to(folder).as_posix(): p for p in sorted(folder.rglob("*")) if p.is_file()}
@@ -94,6 +116,11 @@ def reference_encoder(folder):
     tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
     tokenizer.encode_special_tokens = True
     return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
+
+
+def stored_texts(folder):
+    """The texts of a snapshot, in order."""
+    return [text for piece in open_snapshot(Path(folder)).pieces for text in piece.texts().to_pylist()]
 
 
 def read_metrics(name, project=Path()):

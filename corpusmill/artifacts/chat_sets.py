@@ -1,4 +1,4 @@
-"""Build a chat set: make each source's examples, split them, mix by weight, pack and store.
+"""Build a chat set: make the examples of both splits, mix those to train on by weight, pack and store.
 
 chat/masks.py makes the ids and the loss masks. They wait in a spool on disk, and only a few numbers for each
 example stay in memory. So a set may be larger than memory, at the cost of writing its tokens twice.
@@ -7,7 +7,7 @@ example stay in memory. So a set may be larger than memory, at the cost of writi
 import tempfile
 from bisect import bisect_left, insort
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
@@ -18,8 +18,9 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.artifacts.validation import ValidationChats, count_as_used
 from corpusmill.chat.encoder import ChatEncoder, sorted_keys
-from corpusmill.chat.masks import make_examples
+from corpusmill.chat.masks import Examples, ValidationKeys, make_examples
 from corpusmill.chat.roles import warn_of_template_losses
 from corpusmill.core.arrays import (
     Flags,
@@ -28,7 +29,6 @@ from corpusmill.core.arrays import (
     earlier_copies,
     offsets_of,
     permutation,
-    random_numbers,
     scramble,
     to_numpy,
     weighted,
@@ -38,7 +38,7 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import atomic_folder
 from corpusmill.core.origins import ORIGINS, origins_of
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut
+from corpusmill.matching.held_out import HeldOut
 from corpusmill.settings.artifacts import ChatSetSettings, SFTSettings
 from corpusmill.sft import store
 from corpusmill.tokens.tokenizer import refuse_skipped_text, refuse_unknown
@@ -67,10 +67,10 @@ class _Index:
     lengths: Ids
     targets: Ids
     hashes: NDArray[np.uint64]
-    split_keys: NDArray[np.uint64]
     labels: Flags
     end_ids: set[int]
     groups: Mapping[str, Ids]  # by source, the numbers of its examples: a row for each one, or for each pair
+    validation: Mapping[str, int]  # by source, how many of its first groups are the validation split's
     counts: dict[str, dict[str, Any]]  # by source, for the metrics
 
 
@@ -79,7 +79,8 @@ def build_chat_set(
     sources: Mapping[str, Snapshot],
     encoder: ChatEncoder,
     folder: Path,
-    held_out: HeldOut = NOTHING_HELD_OUT,
+    held_out: HeldOut,
+    validation: ValidationChats,
 ) -> dict[str, Any]:
     """Write `folder`, and return the metrics."""
     settings, tokenizer = _as_chat_set(settings), encoder.markers.original
@@ -92,7 +93,7 @@ def build_chat_set(
     }
     with atomic_folder(folder) as unfinished, tempfile.TemporaryFile(dir=unfinished) as file:
         spool = store.Spool(unfinished, file)
-        index = _spool_examples(sources, encoder, settings, spool)
+        index = _spool_examples(sources, validation, encoder, settings, spool)
         for source in sources.values():
             refuse_skipped_text(tokenizer, source)
         unknown = sum(counts["unknown_tokens"] for counts in index.counts.values())
@@ -144,27 +145,43 @@ def _as_chat_set(settings: SFTSettings) -> ChatSetSettings:
 
 
 def _spool_examples(
-    sources: Mapping[str, Snapshot], encoder: ChatEncoder, settings: ChatSetSettings, spool: store.Spool
+    sources: Mapping[str, Snapshot],
+    validation: ValidationChats,
+    encoder: ChatEncoder,
+    settings: ChatSetSettings,
+    spool: store.Spool,
 ) -> _Index:
     """Make the examples of each source in turn, and append them to the spool."""
     origins, arrays, end_ids, groups, counts, first = [], [], set(), {}, {}, 0
     work = partial(make_examples, encoder=encoder, settings=settings)
     holds_gil = encoder.holds_gil or settings.kind != "sft" or bool(settings.default_system)
-    for name, snapshot in sources.items():
-        key = f"{settings.key}.sources.{name}"
-        # Rows that the snapshot left out count too, so that `read` is what the user's files hold.
-        tally = Tally(read=snapshot.manifest["read"] - snapshot.manifest["kept"])
-        tally.dropped.update(snapshot.manifest["dropped"])
+
+    def examples_of(source: Snapshot, avoided: ValidationKeys | None = None) -> Iterator[Examples]:
+        return chain.from_iterable(
+            source.map(partial(work, avoided=avoided), source.name, holds_gil=holds_gil)
+        )
+
+    held = {name: list(examples_of(chats)) for name, chats in validation.sources.items()}
+    avoided = _keys_of([examples for some in held.values() for examples in some], validation.prompts)
+    for name in dict.fromkeys([*sources, *held]):
+        key, tally, made = f"{settings.key}.validation", Tally(), iter(held.get(name, ()))
+        if name in sources:
+            key, snapshot = f"{settings.key}.sources.{name}", sources[name]
+            # Rows that the snapshot left out count too, so that `read` is what the user's files hold.
+            tally.read = snapshot.manifest["read"] - snapshot.manifest["kept"]
+            tally.dropped.update(snapshot.manifest["dropped"])
+            count_as_used(tally, len(validation.sources.get(name, ())))
+            made = chain(made, examples_of(snapshot, avoided))
         if settings.kind == "kto" and tally.dropped["rejected_answer"]:
             raise CorpusmillError(
                 f"params.yaml: {key} was read without its {tally.dropped['rejected_answer']} bad answers, "
                 "which a KTO set needs. Run `corpusmill build` to read it again with them."
             )
         sums = Counter(truncated=0, unknown_tokens=0)
-        for examples in chain.from_iterable(snapshot.map(work, name, holds_gil=holds_gil)):
+        for examples in made:
             spool.add(examples.tokens.ids, examples.mask, examples.chats)
             origins.append(origins_of(name, examples.origins, examples.tokens.lengths).cast(_HELD_ORIGINS))
-            arrays.append((examples.targets, examples.hashes, examples.split_keys, examples.labels))
+            arrays.append((examples.targets, examples.hashes, examples.labels))
             end_ids.update(examples.end_ids)
             sums.update(truncated=examples.truncated, unknown_tokens=examples.unknown)
             tally.add(examples.tally)
@@ -173,54 +190,30 @@ def _spool_examples(
         groups[name] = first + np.arange(tally.kept * store.group_size(settings.kind)).reshape(tally.kept, -1)
         first += groups[name].size
     table = pa.concat_tables(origins).unify_dictionaries().combine_chunks()
-    targets, hashes, split_keys, labels = map(np.concatenate, zip(*arrays, strict=True))
-    return _Index(
-        table, to_numpy(table["tokens"]), targets, hashes, split_keys, labels, end_ids, groups, counts
-    )
+    targets, hashes, labels = map(np.concatenate, zip(*arrays, strict=True))
+    sizes = {name: sum(examples.tally.kept for examples in held.get(name, ())) for name in groups}
+    return _Index(table, to_numpy(table["tokens"]), targets, hashes, labels, end_ids, groups, sizes, counts)
+
+
+def _keys_of(validation: list[Examples], prompts: NDArray[np.uint64]) -> ValidationKeys:
+    hashes = np.concatenate([prompts[:0], *(examples.hashes for examples in validation)])
+    split_keys = np.concatenate([prompts[:0], *(examples.split_keys for examples in validation)])
+    return ValidationKeys(prompts, hashes, split_keys)
 
 
 def _split_and_weigh(index: _Index, settings: ChatSetSettings) -> dict[str, dict[str, Ids]]:
     """Return each source's rows of `index.groups` for each split. Weights apply to `train` alone."""
-    size = store.group_size(settings.kind)
-    in_validation = _choose_validation(index, settings)
     train, validation = {}, {}
     for name, own in index.groups.items():
-        is_held = in_validation[own[:, 0] // size]
-        train[name] = own[weighted(np.flatnonzero(~is_held), settings.sources[name], settings.seed, name)]
-        validation[name] = own[is_held]
+        held, weight = index.validation[name], settings.sources.get(name, 0)
+        train[name] = own[weighted(np.arange(held, len(own)), weight, settings.seed, name)]
+        validation[name] = own[:held]
     if not any(map(len, train.values())):
         raise CorpusmillError(
             f"params.yaml: {settings.key} leaves no example to train on. Raise a weight in "
             f"{settings.key}.sources, or lower {settings.key}.validation_fraction."
         )
     return {"train": train, "validation": validation}
-
-
-def _choose_validation(index: _Index, settings: ChatSetSettings) -> Flags:
-    """Tell for each group of each source in turn whether it goes to the validation split.
-
-    Each source gives its share: the chats whose text hashes lowest. So copies of a chat, in any source, fall
-    on one side, and neither the weights nor the order of rows affect the choice.
-    """
-    salt = random_numbers(settings.seed, "validation", 1)
-    by_source = [scramble(index.split_keys[own[:, 0]] ^ salt) for own in index.groups.values()]
-    lowest = [np.sort(own)[: round(settings.validation_fraction * len(own))] for own in by_source]
-    # Each source keeps a chat to train on, even if another source would hold out a copy of it.
-    highest = np.array([own.max() for own in by_source], np.uint64)
-    keys = np.concatenate(by_source)
-    chosen = np.isin(keys, np.setdiff1d(np.concatenate(lowest), highest))
-
-    # Chats that differ can still give the same ids, once they are cut or normalized. Those must follow
-    # the chosen ones into validation. Each may bring along the other side of its pair, or the other chats
-    # with its prompt, and these may have copies in turn. So repeat until no more join.
-    hashes = index.hashes.reshape(len(keys), -1)
-    while True:
-        grown = np.asarray(np.isin(hashes, hashes[chosen]).any(axis=1))
-        if settings.split_by == "prompt":
-            grown = np.isin(keys, keys[grown])
-        if grown.sum() == chosen.sum():
-            return grown
-        chosen = grown
 
 
 def pack(lengths: Ids, capacity: int) -> Ragged:
@@ -263,7 +256,7 @@ def _source_metrics(index: _Index, settings: ChatSetSettings) -> dict[str, dict[
     is_copy = earlier_copies(scramble(hashes[:, 0]) + hashes[:, -1]) > 0  # one hash for both sides of a pair
     return {
         name: {
-            "weight": settings.sources[name],
+            "weight": settings.sources.get(name, 0),
             **index.counts[name],
             "duplicates": int(is_copy[own[:, 0] // size].sum()),
         }

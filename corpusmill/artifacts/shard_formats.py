@@ -86,7 +86,7 @@ def _missing_validation(trainer: str, settings: "ShardSettings", manifest: Manif
     if "val" not in manifest["splits"]:
         yield (
             f"{settings.key} has no validation part, and {trainer} needs one. "
-            f"Set {settings.key}.validation_tokens, or add a `held_out` section."
+            f"Set {settings.key}.validation_tokens, or name one of its sources in `held_out`."
         )
 
 

@@ -1,7 +1,6 @@
 """Stream a whole source into a trainer's files, in bounded memory.
 
-The validation part is the source's first documents, whose later copies are kept out of the train part.
-Without `validation_tokens` it is the project's held-out documents.
+The validation part is the documents that are set aside for the set, or else the held-out ones of its lineage.
 
 Each loop over parts ends with `del part`, so that a huge document's ids are freed before the next is encoded.
 """
@@ -12,7 +11,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -29,10 +28,10 @@ from corpusmill.artifacts.shard_formats import (
     ShardFormat,
 )
 from corpusmill.artifacts.streams import StreamPart, nothing_encoded, rows_of
+from corpusmill.artifacts.validation import count_as_used, held_out_text, set_aside_missed, validation_text
 from corpusmill.chat.chat import with_role_names
 from corpusmill.chat.roles import ChatWriter, chat_writer, warn_of_template_losses
 from corpusmill.core import layout
-from corpusmill.core.arrays import digests
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, file_hash, write_json
@@ -49,6 +48,7 @@ from corpusmill.matching.held_out import (
 )
 from corpusmill.matching.passages import COMPARED
 from corpusmill.settings.artifacts import ShardSettings
+from corpusmill.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
 
 Result = TypeVar("Result")
@@ -61,6 +61,7 @@ def write_shards(
     tokenizer: Tokenizer,
     settings: ShardSettings,
     folder: Path,
+    params: Params,
     held_out: HeldOut,
 ) -> dict[str, Any]:
     """Write the files and their origins, and return the manifest."""
@@ -72,7 +73,12 @@ def write_shards(
         )
     refuse_skipped_text(tokenizer, source)
     tokenizer.expect(source.manifest["text_bytes"])
-    chats = chat_writer(settings.chat_template, tokenizer, [source], settings.key)
+    set_name = settings.key if settings.validation_tokens or settings.validation else "held_out"
+    own = held_out.sets[set_name][settings.validation] if settings.validation else source
+    validation = validation_text(set_name, own, params, held_out, tokenizer)
+    chats = chat_writer(
+        settings.chat_template, tokenizer, [source, own] if settings.validation else [source], settings.key
+    )
     encoder, tally, checksums = _ShardEncoder(tokenizer, format, chats), Tally(), dict[str, str]()
     origins, about = layout.origins_path(folder), tokenizer.as_metrics()
     with (
@@ -81,13 +87,19 @@ def write_shards(
     ):
         shards = ShardFolder(unfinished, settings, format.dtype(tokenizer.vocab_size))
         writer = _ShardWriter(shards, encoder, append_origins)
-        held = {name: writer.held_out(snapshot, name) for name, snapshot in held_out.snapshots.items()}
-        has_held_out = any(entry["documents"] for entry in held.values())
-        splits = writer.splits(source, held_out, tally, validate_on_held_out=has_held_out)
+        held = {
+            name: writer.held_out(text, name)
+            for name, text in held_out_text(source, params, held_out).items()
+        }
+        splits = writer.splits(source, validation, held_out, tally)
         _refuse_lost_anneal(source, tally, settings)
         # Only the train part counts, as held-out text from other sources could hide its unknown tokens.
         unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
         refuse_unknown(tokenizer, unknown, tokens, f"{settings.key}.tokenizer")
+        if set_name != "held_out":
+            used = splits["val"]["documents"]
+            count_as_used(tally, 0 if settings.validation else used)
+            tally.add(Tally(read=used, kept=used))
         format.write_extras(unfinished, tokenizer)
         checksums |= _checksums(unfinished, writer.checksums, settings.key)
         manifest = {
@@ -101,8 +113,8 @@ def write_shards(
             **tally.as_metrics(),
             "unknown_tokens": writer.unknown_tokens.total(),
             "splits": splits,
-            **({"validation": "held_out"} if "val" in splits and not settings.validation_tokens else {}),
-            **({"held_out": held} if held_out else {}),
+            **({"validation": "held_out"} if "val" in splits and set_name == "held_out" else {}),
+            **({"held_out": held} if held else {}),
             **held_out.as_metrics(),
             "sha256": checksums,
         }
@@ -124,39 +136,33 @@ class _ShardWriter:
     checksums: dict[str, str] = field(default_factory=dict)  # of the files that hold ids and nothing else
 
     def splits(
-        self, source: Snapshot, held_out: HeldOut, tally: Tally, *, validate_on_held_out: bool
+        self, source: Snapshot, validation: Snapshot, held_out: HeldOut, tally: Tally
     ) -> dict[str, Any]:
-        """Write the validation part, if there is one, and then the train part."""
+        """Write the validation part, if there is one, and then the train part, which `tally` counts."""
         settings, key, splits = self.shards.settings, self.shards.settings.key, {}
-        validation, leftover = _ValidationDigests(), list[StreamPart]()
-
-        def drop_unused(rest: StreamPart) -> None:
-            tally.drop("past_train_tokens", len(rest.documents))
-
-        with closing(self.encoder.parts(source, held_out.screen_for(source), tally, key)) as encoded:
-            if (start := next(encoded, None)) is None:
-                raise _nothing_left(source, self.encoder.tokenizer, tally, key)
-            parts = chain(iter([start]), encoded)
-            del start  # so that it is freed once written
-            if settings.validation_tokens:
-                first = _up_to(parts, settings.validation_tokens, leftover.append, f"{key}.validation_tokens")
-                splits["val"] = self._split("val", validation.remember(first, tally))
-                tally.kept += splits["val"]["documents"]
-            elif validate_on_held_out:
-                each = (
-                    self.encoder.parts(held, Screen(), Tally(), key) for held in held_out.snapshots.values()
+        with closing(self.encoder.parts(validation, Screen(), Tally(), key)) as encoded:
+            if budget := settings.validation_tokens:
+                missed = partial(
+                    budget_missed if settings.validation else set_aside_missed, f"{key}.validation_tokens"
                 )
-                splits["val"] = self._split("val", chain.from_iterable(each))
-            train = validation.keep_out(chain(leftover, parts), tally)
+                splits["val"] = self._split("val", _up_to(encoded, budget, Tally(), missed))
+            elif parts := _unless_empty(encoded):
+                splits["val"] = self._split("val", parts)
+            elif settings.validation or settings.format == "nanochat":  # which would validate on a train file
+                raise CorpusmillError(
+                    f"params.yaml: {key} needs a validation part, and {validation.name} gives it none. "
+                    f"Set {key}.validation_tokens, or name other text in {key}.validation."
+                )
+        with closing(self.encoder.parts(source, held_out.screen_for(source), tally, key)) as encoded:
+            if not (train := _unless_empty(encoded)):
+                raise _nothing_left(source, self.encoder.tokenizer, tally, key)
             if settings.train_tokens is not None:
-                train = _up_to(train, settings.train_tokens, drop_unused, f"{key}.train_tokens")
+                train = _up_to(
+                    train, settings.train_tokens, tally, partial(budget_missed, f"{key}.train_tokens")
+                )
             splits["train"] = self._split("train", train)
-        tally.kept += splits["train"]["documents"]
-        if splits["train"]["documents"] == 0:
-            raise CorpusmillError(
-                f"params.yaml: {key}.validation_tokens is {settings.validation_tokens}, which leaves nothing "
-                "to train on. Lower it, or give it more text."
-            )
+        tally.kept = splits["train"]["documents"]
+        tally.read = tally.kept + tally.dropped.total()
         return splits
 
     def _split(self, name: str, parts: Iterable[StreamPart]) -> dict[str, Any]:
@@ -194,49 +200,27 @@ class _ShardWriter:
         return {**counts, **files}
 
 
+def _unless_empty(parts: Iterator[StreamPart]) -> Iterator[StreamPart] | None:
+    first = list(islice(parts, 1))
+    # An iterator lets go of its list at the end, so the first part is freed once it is written.
+    return chain(iter(first), parts) if first else None
+
+
 def _up_to(
-    parts: Iterator[StreamPart], budget: int, take_rest: Callable[[StreamPart], None], setting: str
+    parts: Iterator[StreamPart], budget: int, tally: Tally, missed: Callable[[int, int, str], CorpusmillError]
 ) -> Iterator[StreamPart]:
-    """Yield documents up to and with the one that reaches the budget, and pass on the rest of its part."""
+    """Yield documents up to and with the one that reaches the budget, and count the rest of its part."""
     spent = 0
     for part in parts:
         if spent + len(part.documents.ids) >= budget:
             count = int(np.searchsorted(part.documents.offsets, budget - spent))
-            take_rest(part.take(np.arange(count, len(part.documents))))
+            tally.drop("past_train_tokens", len(part.documents) - count)
             yield part.take(np.arange(count))
             return
         spent += len(part.documents.ids)
         yield part
         del part
-    raise budget_missed(setting, budget, spent, "tokens")
-
-
-class _ValidationDigests:
-    """The digests of the validation documents. Both methods count what they are given as read."""
-
-    def __init__(self) -> None:
-        self._digests: set[bytes] = set()
-        self._lengths: set[int] = set()
-
-    def remember(self, parts: Iterator[StreamPart], tally: Tally) -> Iterator[StreamPart]:
-        for part in parts:
-            tally.read += len(part.documents)
-            self._digests.update(digests(part.documents.ids, part.documents.offsets))
-            self._lengths.update(part.documents.lengths.tolist())
-            yield part
-            del part
-
-    def keep_out(self, parts: Iterator[StreamPart], tally: Tally) -> Iterator[StreamPart]:
-        """Drop the copies of recorded documents. Only those of a recorded length are hashed."""
-        lengths = np.array(sorted(self._lengths), np.int64)
-        for part in parts:
-            rows = np.flatnonzero(np.isin(part.documents.lengths, lengths))
-            suspects = part.documents.take(rows)
-            copies = rows[[digest in self._digests for digest in digests(suspects.ids, suspects.offsets)]]
-            tally.read += len(part.documents)
-            tally.drop("copy_of_validation", len(copies))
-            yield part.take(np.delete(np.arange(len(part.documents)), copies)) if len(copies) else part
-            del part, suspects
+    raise missed(budget, spent, "tokens")
 
 
 def _refuse_lost_anneal(source: Snapshot, tally: Tally, settings: ShardSettings) -> None:

@@ -17,6 +17,7 @@ import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
 from corpusmill.artifacts.token_files import write_windows
+from corpusmill.artifacts.validation import set_aside_missed
 from corpusmill.core import layout
 from corpusmill.core.arrays import Ids, as_text_array, digests, slices, text_buffers, to_arrow
 from corpusmill.core.documents import Tally
@@ -85,6 +86,9 @@ class LazyWindows:
 
     def take(self, rows: int | None, setting: str) -> "Windows":
         """Run the steps until `rows` windows have passed, or to the end. `setting` names that budget."""
+        missed = set_aside_missed if "set" in self.source.manifest else budget_missed
+        if not self.source.pieces:
+            raise missed(setting, rows or 1, 0, "windows")
         # A small split seldom needs a whole piece encoded, so try the first few documents alone.
         likely = 2 * (rows + self.test_rows) if rows else len(self.source)
         is_small = likely < self.source.pieces[0].documents
@@ -94,7 +98,7 @@ class LazyWindows:
         tally = windows.tally
         if rows is not None and tally.kept < rows:
             detail = f"windows ({tally.read} documents; dropped: {dict(+tally.dropped) or 'none'})"
-            raise budget_missed(setting, rows, tally.kept, detail)
+            raise missed(setting, rows, tally.kept, detail)
         if tally.kept == 0:
             raise CorpusmillError(
                 f"params.yaml: {self.source.name} gave no windows (dropped: {dict(+tally.dropped)}). "

@@ -41,6 +41,7 @@ from corpusmill.core.arrays import (
     text_buffers,
     text_hashes,
     to_arrow,
+    to_flags,
 )
 from corpusmill.core.documents import CHAT, Tally
 from corpusmill.core.origins import MIXED_FROM
@@ -63,6 +64,7 @@ class Examples:
     split_keys: NDArray[np.uint64]  # and of the text that decides its split, which no tokenizer changes
     labels: Flags  # in a KTO set
     origins: pa.Table  # `file` and `line`, and a mix's `source`
+    document_rows: Ids  # for each example, its row in the table
     chats: bytes  # a part of the stored chats
     end_ids: list[int]  # the markers that ended an answer
     truncated: int
@@ -70,13 +72,46 @@ class Examples:
     tally: Tally
 
 
-def make_examples(piece: Piece, *, encoder: ChatEncoder, settings: ChatSetSettings) -> list[Examples]:
+@dataclass(frozen=True)
+class ValidationKeys:
+    """The hashes that no example of a train split may have."""
+
+    prompts: NDArray[np.uint64]  # of its document, as the source has it
+    hashes: NDArray[np.uint64]
+    split_keys: NDArray[np.uint64]
+
+
+def make_examples(
+    piece: Piece, *, encoder: ChatEncoder, settings: ChatSetSettings, avoided: ValidationKeys | None = None
+) -> list[Examples]:
     """Turn one piece of a snapshot into ids and loss masks."""
     documents = piece.read(["turns", CHAT, "file", "line", MIXED_FROM])
     if documents["turns"].null_count:  # such a document may be a chat that is already rendered
         documents = documents.append_column("text", piece.texts())
-    firsts = range(0, len(documents), _CHATS_AT_ONCE)
-    return [_examples_of(documents.slice(first, _CHATS_AT_ONCE), encoder, settings) for first in firsts]
+    tables = (documents.slice(first, _CHATS_AT_ONCE) for first in range(0, len(documents), _CHATS_AT_ONCE))
+    if avoided is None:
+        return [_examples_of(table, encoder, settings) for table in tables]
+    return [_examples_apart(table, encoder, settings, avoided) for table in tables]
+
+
+def _examples_apart(
+    documents: pa.Table, encoder: ChatEncoder, settings: ChatSetSettings, avoided: ValidationKeys
+) -> Examples:
+    """Make the examples of the documents that share neither a prompt nor their ids with a validation chat."""
+    prompts, rows = prompts_of(documents["turns"]), np.arange(len(documents))
+    chats = rows[to_flags(prompts.is_valid())]
+    rows = np.delete(rows, chats[np.isin(text_hashes(prompts.drop_null()), avoided.prompts)])
+    examples = _examples_of(
+        documents.take(to_arrow(rows)) if len(rows) < len(documents) else documents, encoder, settings
+    )
+    # Chats that differ can become equal once they are cut or normalized. That is rare, so start again.
+    are_copies = np.isin(examples.hashes, avoided.hashes) | np.isin(examples.split_keys, avoided.split_keys)
+    if are_copies.any():
+        rows = np.delete(rows, examples.document_rows[are_copies])
+        examples = _examples_of(documents.take(to_arrow(rows)), encoder, settings)
+    examples.tally.read += len(documents) - len(rows)
+    examples.tally.drop("copy_of_validation", len(documents) - len(rows))
+    return examples
 
 
 def _examples_of(documents: pa.Table, encoder: ChatEncoder, settings: ChatSetSettings) -> Examples:
@@ -113,6 +148,7 @@ def _examples_of(documents: pa.Table, encoder: ChatEncoder, settings: ChatSetSet
         split_keys=text_hashes(prompts_of(turns)) if settings.split_by == "prompt" else _chat_hashes(turns),
         labels=labels[rows],
         origins=documents.select(["file", "line", MIXED_FROM]).take(to_arrow(document_rows[rows])),
+        document_rows=document_rows[rows],
         chats=store.chats_part(chats, encoded.rendered.forms[keep]),
         end_ids=np.unique(tokens.ids[encoded.stops - 1]).tolist(),
         truncated=int((tokens.lengths[keep] > max_tokens).sum() + lost_turns[rows].sum()),

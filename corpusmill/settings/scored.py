@@ -93,7 +93,7 @@ def sets_text_aside(params: "Params") -> bool:
 def set_aside_inputs(params: "Params") -> Iterator[Input]:
     """Yield what the stage `set_aside` reads."""
     named = [each for settings in _sets(params).values() for each in _sources_of(params, settings)]
-    if downstream := _downstream(params):
+    if downstream := downstream_sources(params):
         # A look-up could lead to a mix, and so to a cycle. With all that feeds one spelled out, an experiment
         # may point a set at any of these sources without a sync.
         names = {
@@ -114,7 +114,7 @@ def set_aside_keys(params: "Params") -> list[str]:
     if params.windows and (params.holdout or has_own_test_split(params)):
         watched.append((params.windows, ("source", "seq_len")))
     watched += [(each, ("test_rows", "source", *_VALIDATION)) for each in _sets(params).values()]
-    for name in _downstream(params) if _sets(params) else ():
+    for name in downstream_sources(params) if _sets(params) else ():
         if entry := params.source(name):
             watched.append((entry.settings, ("source", "sources", "anneal", "keep")))
     return [
@@ -136,7 +136,7 @@ def validation_problems(params: "Params", settings: SFTSettings | ShardSettings)
     if name is None:
         return
     trained = [settings.source] if isinstance(settings, ShardSettings) else settings.sources
-    if name in _downstream(params):
+    if name in downstream_sources(params):
         yield f"{key} names {name!r}, which comes from a selection or a mix. Name a source from before those."
     elif any(params.held_out.get(each, 0) is None for each in params.made_from(name)):
         yield f"{key} names {name!r}, which `held_out` makes a benchmark. Remove it from one of the two."
@@ -183,7 +183,7 @@ def _asked(params: "Params", set_name: str, settings: Kind) -> Iterator[Request]
         sources, setting, unit = [params.windows.source], "test_rows", "rows"
         amount, row_tokens = params.holdout.test_rows, params.windows.seq_len - 1
     shares, surpluses = defaultdict[str, float](float), defaultdict[str, float](float)
-    for name, share, surplus in (each for source in sources for each in _upstream(params, source)):
+    for name, share, surplus in (each for source in sources for each in upstream_of(params, source)):
         shares[name] += share
         surpluses[name] = max(surpluses[name], surplus)
     for name in sorted(shares) if amount else ():
@@ -204,14 +204,14 @@ def _asked(params: "Params", set_name: str, settings: Kind) -> Iterator[Request]
         )
 
 
-def _upstream(params: "Params", name: str) -> Iterator[tuple[str, float, float]]:
+def upstream_of(params: "Params", name: str) -> Iterator[tuple[str, float, float]]:
     """Yield the last upstream sources of a lineage, each with its share and the surplus that it needs."""
     entry = params.source(name)
-    if entry is None or name not in _downstream(params):
+    if entry is None or name not in downstream_sources(params):
         yield name, 1, 1
     elif isinstance(step := entry.settings, CuratedSource | CustomSource | SelectedSource):
         keep = (step.keep or _LIKELY_KEEP) if isinstance(step, SelectedSource) else 1
-        for source, share, surplus in _upstream(params, step.source):
+        for source, share, surplus in upstream_of(params, step.source):
             yield source, share, surplus * _FILTER_SURPLUS / keep
     else:
         mix = params.sources.mixed[name]
@@ -221,11 +221,11 @@ def _upstream(params: "Params", name: str) -> Iterator[tuple[str, float, float]]
             for parent in sorted(parent for parent in weights if weights[parent]):
                 part = length * weights[parent] / math.fsum(weights.values())
                 yield from (
-                    (each, share * part, surplus) for each, share, surplus in _upstream(params, parent)
+                    (each, share * part, surplus) for each, share, surplus in upstream_of(params, parent)
                 )
 
 
-def _downstream(params: "Params") -> list[str]:
+def downstream_sources(params: "Params") -> list[str]:
     """List the selections and mixes, and the sources that are made from them."""
     steps = {*params.sources.selected, *params.sources.mixed}
     return sorted(name for name in params.sources.names() if steps and params.made_from(name) & steps)

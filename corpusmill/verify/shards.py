@@ -73,10 +73,8 @@ def shape(subject: Subject) -> str:
     here = (file for pattern in ("*.bin", "*.parquet") for file in subject.path.rglob(pattern))
     strays = sorted({file.relative_to(subject.path).as_posix() for file in here} - listed)
     expect(not strays, f"It holds files that its manifest doesn't list: {', '.join(strays[:5])}.")
-    has_validation = bool(
-        settings.validation_tokens or held_out_sources(subject.params, subject.contents.held_out)
-    )
-    expect(has_validation == ("val" in manifest["splits"]), "Its splits are not as set.")
+    is_asked = settings.validation_tokens or settings.validation or manifest.get("validation") == "held_out"
+    expect(bool(is_asked) == ("val" in manifest["splits"]), "Its splits are not as set.")
     return f"{len(listed)} {settings.format} files, with {manifest['dtype']} ids"
 
 
@@ -124,12 +122,11 @@ def domains(subject: Subject) -> str:
     if not names and not contents.held_out:
         raise NotAsked
     expect_setting("held_out", names, sorted(contents.held_out))
-    if not subject.settings.validation_tokens:
+    doubted = {}  # the parts that are not the held-out documents as they stand, each with what that means
+    if contents.manifest.get("validation") == "held_out":
         joined = (batch.ids for name in names for batch in contents.held_out[name].batches())
-        is_same = _fingerprint(joined) == _fingerprint(
-            batch.ids for batch in contents.splits["val"].batches()
-        )
-        expect(is_same, "Its validation part is not its held_out/ files, one after another.")
+        if _fingerprint(joined) != _fingerprint(batch.ids for batch in contents.splits["val"].batches()):
+            doubted["Its validation part is not held-out documents of its source."] = contents.splits["val"]
     if contents.manifest.get("template"):
         raise Skipped("With a `template`, its held_out/ files are not compared with the documents.")
     for name in names:
@@ -137,12 +134,37 @@ def domains(subject: Subject) -> str:
         split, encoded = contents.held_out[name], (subject.fast_tokenizer.encode(p.texts()) for p in pieces)
         filled = (rows.take(np.flatnonzero(rows.lengths)) for rows in encoded)
         due = (rows.delimited(subject.tokenizer.eos_id, before=split.delimiter_first).ids for rows in filled)
-        expect(
-            _fingerprint(ids.astype(contents.manifest["dtype"]) for ids in due)
-            == _fingerprint(batch.ids for batch in split.batches()),
-            f"held_out/{name} is not the documents in {(layout.HELD_OUT / name).as_posix()}.",
-        )
+        stored = _fingerprint(batch.ids for batch in split.batches())
+        if _fingerprint(ids.astype(contents.manifest["dtype"]) for ids in due) != stored:
+            problem = f"held_out/{name} is not the documents in {(layout.HELD_OUT / name).as_posix()}."
+            expect(_may_rewrite(subject), problem)
+            doubted[problem] = split
+    known = _after_its_steps(subject, names) if doubted else set()
+    for problem, split in doubted.items():
+        rows = (row for batch in split.batches(subject.delimiter) for row in batch.to_lists())
+        expect(all(tuple(row[1:] if split.delimiter_first else row[:-1]) in known for row in rows), problem)
     return f"held_out/ has the ids of the held-out documents of {', '.join(names)}"
+
+
+def _may_rewrite(subject: Subject) -> bool:
+    sources = subject.params.sources
+    return bool(subject.params.made_from(subject.settings.source) & {*sources.curated, *sources.custom})
+
+
+def _after_its_steps(subject: Subject, names: list[str]) -> set[tuple[int, ...]]:
+    """Encode the documents of the set's source, or of its companion, that have a held-out origin."""
+    companion = pulled(layout.snapshot_path(subject.settings.source)) / "_set_aside"
+    source = open_snapshot(companion if companion.exists() else companion.parent)
+    held = (
+        piece.read(["file", "line"])
+        for name in names
+        for piece in open_snapshot(layout.HELD_OUT / name).pieces
+    )
+    origins, texts = {(row["file"], row["line"]) for table in held for row in table.to_pylist()}, []
+    for table in (piece.read(["file", "line", "text"]) for piece in source.pieces):
+        places = enumerate(zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True))
+        texts += [table["text"][row].as_py() for row, place in places if place in origins]
+    return set(map(tuple, subject.fast_tokenizer.encode(texts).to_lists()))
 
 
 def counts(subject: Subject) -> str:
@@ -153,7 +175,7 @@ def counts(subject: Subject) -> str:
         if part.scan:
             found[f"{part.key}.documents"] = part.scan.rows
     # Held-out documents come from no row of its source.
-    drawn = ["train", "val"] if settings.validation_tokens else ["train"]
+    drawn = ["train", "val"] if settings.validation_tokens or settings.validation else ["train"]
     found["kept"] = sum(scan.rows for name, scan in subject.scans.items() if name in drawn)
     for name, split in subject.contents.splits.items():
         setting = "train_tokens" if name == "train" else "validation_tokens"

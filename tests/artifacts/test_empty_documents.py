@@ -22,7 +22,7 @@ def bundle(tmp_path, monkeypatch, prose):
     sections = ("communication", "quality", "shards.pretrain")
     changes = {f"{section}.tokenizer": "data/vocab_bundle" for section in sections}
     changes |= {"communication.sources": {"chats": 1}, "quality.sources": {"chats": 1}}
-    changes |= {"shards.pretrain.source": "chats", "shards.pretrain.validation_tokens": 1}
+    changes |= {"shards.pretrain.source": "chats", "shards.pretrain.validation_tokens": 0}
     write_params(tmp_path, changes | {"vocab_bundle.vocab_size": 100, "quality.shuffle": "none"})
     vocab_bundle.main()
     return load_bundle("data/vocab_bundle")
@@ -35,8 +35,7 @@ def test_they_are_dropped_and_counted(bundle, prose):
     quality.main()
     shards.main("pretrain")
     assert torch.load("data/quality_corpus.pt").tolist() == (first + second) * 2
-    assert np.fromfile("data/shards/pretrain/val.bin", "<u2").tolist() == first
-    assert np.fromfile("data/shards/pretrain/train.bin", "<u2").tolist() == second
+    assert np.fromfile("data/shards/pretrain/train.bin", "<u2").tolist() == first + second
     streams = [read_metrics(name)["sources"]["chats"] for name in ("communication", "quality")]
     for counts in (*streams, read_metrics("shards_pretrain")):
         assert (counts["read"], counts["kept"], counts["dropped"]) == (4, 2, {"no_tokens": 2})

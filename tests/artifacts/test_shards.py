@@ -21,33 +21,35 @@ from corpusmill.artifacts.shard_formats import FORMATS
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_about, read_origins
 from corpusmill.loaders import TokenDataset
-from stages import held_out as held_out_stage
-from stages import shards
 from tests.helpers import (
     download_tokenizer,
     folder_bytes,
     make_snapshot,
     read_metrics,
     reference_encoder,
+    run_stages,
+    stored_texts,
     train_tokenizer,
 )
 
 END = 50256
 FOLDER = Path("data/shards/pretrain")
+SET_ASIDE = Path("data/set_aside/shards.pretrain/speeches")
 
 
-def build(texts, held_out=None, turns=None, **settings):
-    """`held_out` has the texts of each held-out source."""
+def build(texts, held_out=None, turns=None, mine=None, **settings):
+    """`held_out` has the texts of each benchmark, and `mine` those to validate on."""
     make_snapshot(Path("data/raw/speeches"), texts, turns)
     sources = {name: {"path": "input.jsonl"} for name in ["speeches", *(held_out or {})]}
+    if mine:
+        make_snapshot(Path("data/raw/mine"), mine)
+        sources["mine"], settings["validation"] = {"path": "mine.jsonl"}, "mine"
     usual = {"source": "speeches", "tokenizer": "data/pretrained/gpt2", "validation_tokens": 5000}
     params = {"sources": {"local": sources}, "shards": {"pretrain": usual | settings}}
     Path("params.yaml").write_text(json.dumps(params | {"held_out": dict.fromkeys(held_out or {})}))
     for name, held in (held_out or {}).items():
         make_snapshot(Path("data/raw", name), held)
-    if held_out:
-        held_out_stage.main()
-    shards.main("pretrain")
+    run_stages(Path(), *["held_out"] * bool(held_out), "shards pretrain")
     return json.loads((FOLDER / "shards.json").read_text())
 
 
@@ -57,10 +59,12 @@ def documents_until(documents, budget):
 
 @pytest.fixture
 def expected(workspace, prose, gpt2, small_pieces):
-    """The texts, with a copy of a validation document, and the documents of each split."""
-    documents = list(map(reference_encoder(gpt2), prose[:100]))
-    validation = documents_until(documents, 5000)
-    return [*prose[:50], prose[2], *prose[50:100]], {"val": validation, "train": documents[len(validation) :]}
+    """The texts, with a near copy of a validation document, and the documents of each split."""
+    build(prose[:100], format="megatron")
+    encode, aside = reference_encoder(gpt2), stored_texts(SET_ASIDE)
+    validation = documents_until(list(map(encode, aside)), 5000)
+    train = [encode(text) for text in prose[:100] if text not in aside]
+    return [*prose[:100], f"{aside[0]} Share this."], {"val": validation, "train": train}
 
 
 def read_megatron(prefix):
@@ -96,6 +100,8 @@ def test_a_huge_piece_is_freed_before_the_next_is_encoded(expected, format, monk
     encode, earlier, still_held = writing._ShardEncoder._encode, [], []
 
     def watched(encoder, source, screen, piece):
+        if piece.content:  # The validation documents are in memory in any case.
+            return encode(encoder, source, screen, piece)
         still_held.append(sum(ids() is not None for ids in earlier))
         part, drops = encode(encoder, source, screen, piece)
         ids = part.documents.ids.copy()  # it owns its memory, so any view of it keeps it alive
@@ -117,9 +123,16 @@ def test_nanogpt(expected):
         assert read_metrics("shards_pretrain")["splits"][split]["tokens"] == len(tokens)
     assert pickle.loads((FOLDER / "meta.pkl").read_bytes())["vocab_size"] == 50257
     manifest = json.loads((FOLDER / "shards.json").read_text())
-    assert (manifest["read"], manifest["kept"], manifest["dropped"]) == (101, 100, {"copy_of_validation": 1})
+    aside, used = stored_texts(SET_ASIDE), len(splits["val"])
+    dropped = {"held_out": len(aside) - used, "near_held_out": 1}
+    assert (manifest["read"], manifest["kept"], manifest["dropped"]) == (
+        101,
+        used + len(splits["train"]),
+        dropped,
+    )
     origins, _ = read_origins(Path("data/origins/shards/pretrain.parquet"))
-    assert origins["line"].to_pylist() == [*range(1, 51), *range(52, 102)]
+    trained = [text for text in texts[:100] if text not in aside]
+    assert [texts[line - 1] for line in origins["line"].to_pylist()] == aside[:used] + trained
 
 
 def test_llmc(expected):
@@ -149,8 +162,8 @@ def test_a_last_llmc_file_too_short_for_a_batch_joins_the_one_before(workspace, 
     ("settings", "warning"),
     [
         ({"validation_tokens": 0}, "no validation part, and nanoGPT needs one"),
-        ({"validation_tokens": 1}, "val.bin holds only 3 tokens"),
-        ({"validation_tokens": 1, "format": "llmc"}, "train_000000.bin holds only 2 tokens"),
+        ({"validation_tokens": 1}, "val.bin holds only 2 tokens"),
+        ({"validation_tokens": 1, "format": "llmc"}, "train_000000.bin holds only 3 tokens"),
         ({"validation_tokens": 1, "format": "nanochat"}, "wait forever on more than 1 ranks"),
         ({"validation_tokens": 1, "format": "llmc", "prefix": "fineweb"}, "two train files or more"),
     ],
@@ -235,19 +248,27 @@ def test_nanochat_has_row_groups_for_every_rank_in_every_file(expected, monkeypa
     *train, validation = map(pq.ParquetFile, sorted(FOLDER.glob("*.parquet")))
     assert len(train) > 2
     assert {file.num_row_groups % 4 for file in (*train, validation)} == {0}
-    first = len(splits["val"])
-    assert validation.read().to_pydict() == {"text": texts[:first]}
-    assert [row for file in train for row in file.read()["text"].to_pylist()] == texts[first:50] + texts[51:]
+    aside = stored_texts(SET_ASIDE)
+    assert validation.read().to_pydict() == {"text": aside[: len(splits["val"])]}
+    trained = [row for file in train for row in file.read()["text"].to_pylist()]
+    assert trained == [text for text in texts[:100] if text not in aside]
 
 
 @pytest.mark.parametrize("format", FORMATS)
-def test_held_out_documents_get_files_of_their_own_and_are_the_validation_part(expected, prose, gpt2, format):
+def test_held_out_documents_get_files_of_their_own(expected, prose, gpt2, format):
     held_out = {"exam": prose[:3], "exam_2": prose[200:202]}
     planted = [prose[1] + " Edited.", " ".join([*prose[300:304], prose[200]])]
-    manifest = build([*prose[:40], *planted], held_out, format=format, validation_tokens=0, shard_tokens=700)
+    manifest = build(
+        [*prose[:40], *planted],
+        held_out,
+        mine=prose[400:404],
+        format=format,
+        validation_tokens=0,
+        shard_tokens=700,
+    )
     assert manifest["dropped"] == {"held_out": 3, "near_held_out": 1, "contains_held_out": 1}
     encode, before = reference_encoder(gpt2), [END] * (format == "llmc")
-    wanted = {"train": prose[3:40], "val": prose[:3] + prose[200:202]}
+    wanted = {"train": prose[3:40], "val": prose[400:404]}
     for split, texts in (wanted | {f"held_out/{name}": texts for name, texts in held_out.items()}).items():
         ids = [
             token for text in texts for token in (before + encode(text) if before else [*encode(text), END])
@@ -257,7 +278,7 @@ def test_held_out_documents_get_files_of_their_own_and_are_the_validation_part(e
             : len(ids) // 101 * 101
         ]
     origins = Path("data/origins/shards/pretrain.parquet")
-    assert read_origins(origins)[0]["source"].to_pylist() == ["exam"] * 3 + ["exam_2"] * 2 + ["speeches"] * 37
+    assert read_origins(origins)[0]["source"].to_pylist() == ["mine"] * 4 + ["speeches"] * 37
     files = {name: hashlib.sha256(content).hexdigest() for name, content in folder_bytes(FOLDER).items()}
     del files["shards.json"]
     assert manifest["sha256"] == read_about(origins)["sha256"] == files
@@ -266,9 +287,9 @@ def test_held_out_documents_get_files_of_their_own_and_are_the_validation_part(e
 def test_validation_tokens_come_from_the_source_less_what_is_held_out(workspace, prose):
     manifest = build(prose[:9], {"exam": prose[:1]}, validation_tokens=1, format="megatron")
     lines = read_origins(Path("data/origins/shards/pretrain.parquet"))[0]["line"].to_pylist()
-    assert (lines, manifest["splits"]["val"]["documents"]) == (list(range(2, 10)), 1)
+    assert (sorted(lines), manifest["splits"]["val"]["documents"]) == (list(range(2, 10)), 1)
     with pytest.raises(CorpusmillError, match="held_out leaves nothing of speeches"):
-        build(prose[:1], {"exam": prose[:1]})
+        build(prose[:1], {"exam": prose[:1]}, validation_tokens=0)
 
 
 def test_megatron(expected, monkeypatch):
@@ -294,9 +315,12 @@ def test_the_document_that_crosses_the_train_budget_is_whole(expected):
     assert read_megatron(FOLDER / "train") == [[*ids, END] for ids in documents_until(splits["train"], 9000)]
 
 
-@pytest.mark.parametrize("budget", ["train_tokens", "validation_tokens"])
-def test_a_missed_budget_leaves_no_files(workspace, budget):
-    with pytest.raises(CorpusmillError, match=f"shards.pretrain.{budget} is 99, .* at 5 tokens"):
+@pytest.mark.parametrize(
+    ("budget", "advice"),
+    [("train_tokens", "at 5 tokens"), ("validation_tokens", "at 2 tokens.*set_aside.json")],
+)
+def test_a_missed_budget_leaves_no_files(workspace, budget, advice):
+    with pytest.raises(CorpusmillError, match=f"shards.pretrain.{budget} is 99, .* {advice}"):
         build(["one two", "three"], **{"validation_tokens": 0, budget: 99})
     assert list(FOLDER.parent.iterdir()) == []
 

@@ -12,8 +12,15 @@ from corpusmill.core.origins import read_origins
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.matching.ngrams import NgramIndex, token_ngrams
 from corpusmill.tokens.tokenizer import load_tokenizer
-from stages import corpus, held_out, holdout
-from tests.helpers import download_tokenizer, make_snapshot, read_metrics, reference_encoder, write_params
+from tests.helpers import (
+    download_tokenizer,
+    make_snapshot,
+    read_metrics,
+    reference_encoder,
+    run_stages,
+    stored_texts,
+    write_params,
+)
 
 AWKWARD = [" ", "  ", "\n", "\n\n", "\t", "\u00a0", "\u2003", "\u3000", "\x85", "'", "'s", "'ll", "é", "日本"]
 LONG_TOKENS = [" telecommunications", " responsibilities", "-" * 64, "=" * 32]
@@ -31,12 +38,9 @@ def tokenizer(gpt2):
 
 def build(texts, changes):
     make_snapshot(Path("data/raw/speeches"), texts)
-    write_params(Path(), {"holdout.test_rows": 1, "holdout.train_rows": 1, "corpus.rows": None} | changes)
-    if "held_out" in changes:
-        held_out.main()
-    holdout.main("test")
-    holdout.main("train")
-    corpus.main()
+    usual = {"holdout.test_rows": 1, "holdout.train_rows": 1, "corpus.rows": None, "sft": None, "shards": {}}
+    write_params(Path(), usual | changes)
+    run_stages(Path(), *["held_out"] * ("held_out" in changes), "holdout test", "holdout train", "corpus")
     return load("corpus_300k")
 
 
@@ -90,28 +94,32 @@ def test_the_splits_equal_a_naive_build(workspace, prose, encode, small_pieces):
     texts = [prose[0], "short", *prose[:100], "By A. Writer. " + prose[3], *prose[90:300]]
     rows = build(texts, {"holdout.test_rows": 40, "holdout.train_rows": 50, "corpus.rows": 200})
     distinct = [list(row) for row in dict.fromkeys(map(tuple, windows(encode, texts)))]
-    known = {ngram for row in distinct[:40] for ngram in ngrams(row[1:])}
-    clean = [row for row in distinct[40:] if sum(ngram in known for ngram in ngrams(row[1:])) < 115 / 2]
+    aside = stored_texts("data/set_aside/test/speeches")
+    assert aside == prose[: len(aside)] and 40 <= len(aside) <= 44
+    clean = [row for row in distinct[40:] if row not in windows(encode, [*aside, texts[102]])]
     assert (load("test_tokens"), load("train_tokens"), rows) == (distinct[:40], clean[:50], clean[:200])
     lines = read_origins(Path("data/origins/corpus_300k.parquet"))[0]["line"].to_pylist()
     assert windows(encode, [texts[line - 1] for line in lines]) == rows
     expected = {
-        **{"documents_pulled": lines[-1], "documents_too_short": 1, "dropped_dup_of_test": 41},
-        **{"dropped_near_test": 1, "dropped_dup_internal": 10, "sequences": 200, "read_positions": 25400},
+        **{"documents_pulled": lines[-1], "documents_too_short": 1, "dropped_held_out": len(aside) + 1},
+        **{"dropped_dup_of_test": 0, "dropped_near_test": 0, "dropped_near_held_out": 1},
+        **{"dropped_dup_internal": 10, "sequences": 200, "read_positions": 25400},
         **{"overlap_with_test": 0, "overlap_with_old_train": 50, "test_split": "data/test_tokens.npz"},
     }
     assert read_metrics("corpus").items() >= expected.items()
-    assert lines[-1] == 200 + 1 + 41 + 1 + 10
+    assert lines[-1] == 200 + 1 + len(aside) + 1 + 1 + 10
 
 
 def test_dropped_rows_do_not_count_toward_the_budget(workspace, prose, encode):
-    texts = [prose[0], prose[1], prose[0], prose[1], *prose[2:6]]
-    assert build(texts, {"corpus.rows": 4}) == windows(encode, prose[1:5])
+    texts = [prose[0], prose[1], prose[2], prose[0], prose[2], *prose[3:7]]
+    rows = build(texts, {"corpus.rows": 4})
+    aside = stored_texts("data/set_aside/test/speeches")
+    assert rows == windows(encode, prose[len(aside) :][:4])
 
 
 def test_too_few_documents_are_an_error_with_the_count(workspace, prose):
     with pytest.raises(CorpusmillError, match=r"corpus.rows is 100, but the source ran out at 1 windows"):
-        build(prose[:2], {"corpus.rows": 100})
+        build(prose[:3], {"corpus.rows": 100})
     assert not Path("data/corpus_300k.npz").exists()
 
 
@@ -142,17 +150,19 @@ def test_an_unusable_test_split_is_refused(workspace, prose, arrays, message):
 
 
 @pytest.mark.parametrize(("overlap", "kept"), [(0.5, 1), (None, 3)])
-def test_a_byline_or_a_changed_word_is_near_the_test_split(workspace, prose, overlap, kept):
+def test_a_byline_or_a_changed_word_is_near_the_test_split(tmp_path, tokenizer, prose, encode, overlap, kept):
     words = prose[0].split(" ")
     texts = [prose[0], "By Jane Doe\n" + prose[0], " ".join([*words[:40], "zebra", *words[41:]]), prose[1]]
-    assert len(build(texts, {"windows.max_test_overlap": overlap})) == kept
-    assert read_metrics("corpus")["dropped_near_test"] == 3 - kept
+    heads = encode_heads(make_snapshot(tmp_path / "source", texts), tokenizer, 127).add_bos()
+    built = heads.drop_test_rows(np.array(windows(encode, prose[:1]), np.int32), overlap).take(None, "rows")
+    assert len(built.tokens) == kept
+    assert (built.tally.dropped["dup_of_test"], built.tally.dropped["near_test"]) == (1, 3 - kept)
 
 
 def test_window_edges(workspace, prose, encode):
     texts = [" cat" * 127, " dog" * 126, "-" * 12800, "<|endoftext|>" + prose[1]]
     assert [len(encode(text)) for text in texts[:2]] == [127, 126]
-    rows = build([prose[0], *texts], {})
+    rows = build([prose[0], prose[2], *texts], {})
     assert rows == windows(encode, [texts[0], *texts[2:]])
     assert [row.count(50256) for row in rows] == [1, 1, 1]
 

@@ -1,20 +1,24 @@
 """Builders for the tests of chat data."""
 
+from contextlib import chdir
 from itertools import groupby
+from pathlib import Path
 from tempfile import TemporaryFile
 
 import numpy as np
 import pyarrow as pa
 
 from corpusmill.artifacts.chat_sets import build_chat_set
+from corpusmill.artifacts.validation import validation_chats
 from corpusmill.chat.chat import text_of_turns
 from corpusmill.chat.encoder import chat_encoder
 from corpusmill.chat.layouts import read_chat
 from corpusmill.core.documents import Tally, documents, with_chat
 from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.export.rows import chat_set_rows
-from corpusmill.matching.held_out import NOTHING_HELD_OUT
-from corpusmill.settings.artifacts import ChatSetSettings
+from corpusmill.matching.held_out import load_scored
+from corpusmill.matching.set_aside import write_held_out, write_set_aside
+from corpusmill.settings.params import Params
 from corpusmill.sft.store import open_split
 
 CHATML = ["<|im_start|>", "<|im_end|>"]
@@ -47,15 +51,33 @@ def snapshot_of(folder, rows):
     return open_snapshot(folder)
 
 
-def build(folder, tokenizer, sources, weights=None, held_out=NOTHING_HELD_OUT, **settings):
+def build(folder, tokenizer, sources, weights=None, exam=None, **settings):
     """Build folder/sft from one list of rows, or from several by name. Return the metrics."""
     sources = sources if isinstance(sources, dict) else {"chats": sources}
-    snapshots = {name: snapshot_of(folder / "raw" / name, rows) for name, rows in sources.items()}
+    exams = {"exam": exam} if exam else {}
+    raw = folder / "data/raw"
+    snapshots = {name: snapshot_of(raw / name, rows) for name, rows in (sources | exams).items()}
     weights = dict.fromkeys(sources, 1) | (weights or {})
-    settings = {"block_size": 4096, "validation_fraction": 0} | settings
-    settings = ChatSetSettings(sources=weights, tokenizer=str(tokenizer), **settings).at("sft")
-    encoder = chat_encoder(settings, snapshots.values())
-    return build_chat_set(settings, snapshots, encoder, folder / "sft", held_out)
+    settings = {
+        "sources": weights,
+        "tokenizer": str(tokenizer),
+        "block_size": 4096,
+        "validation_fraction": 0,
+    } | settings
+    local = {name: {"path": f"{name}.jsonl"} for name in snapshots}
+    params = Params.model_validate(
+        {"sources": {"local": local}, "held_out": dict.fromkeys(exams), "chat_sets": {"sft": settings}}
+    )
+    settings, snapshots = params.chat_sets["sft"], {name: snapshots[name] for name in sources}
+    with chdir(folder):
+        Path("set_aside.json").unlink(missing_ok=True)
+        if exam:
+            write_held_out(params)
+        write_set_aside(params)
+        scored = load_scored(params)
+        validation = validation_chats(settings, snapshots, params, scored)
+        encoder = chat_encoder(settings, snapshots.values())
+        return build_chat_set(settings, snapshots, encoder, folder / "sft", scored, validation)
 
 
 def stored(folder, split="train"):

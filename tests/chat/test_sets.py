@@ -1,20 +1,20 @@
 """The settings that shape examples, and sets of preferences."""
 
 import json
+from itertools import product
 from pathlib import Path
 
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.matching.held_out import HeldOut
 from corpusmill.settings.params import load_params
 from corpusmill.sft.store import SPLITS, open_split
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.verify.run import verify
 from stages import chat_sets, ingest
-from tests.chat.chats import build, chat, exported_table, snapshot_of, stored, target_runs
+from tests.chat.chats import build, chat, exported_table, stored, target_runs
 from tests.chat.published import ROWS, answer, user
-from tests.helpers import write_jsonl
+from tests.helpers import run_stages, write_jsonl
 
 END = "<|im_end|>"
 PAIRS = [
@@ -142,8 +142,7 @@ def test_a_label_judges_the_last_answer_and_no_other_set_trains_on_a_bad_one(run
 
 
 def test_held_out_text_in_a_rejected_answer_drops_the_pair(run, tmp_path, prose):
-    held = HeldOut({"exam": snapshot_of(tmp_path / "exam", prose[:1])})
-    _, metrics = run([*PAIRS, PAIRS[0] | {"rejected": prose[0]}], kind="dpo", held_out=held)
+    _, metrics = run([*PAIRS, PAIRS[0] | {"rejected": prose[0]}], kind="dpo", exam=prose[:1])
     assert metrics["kept"] == 8 and sum(metrics["dropped"].values()) == 1
 
 
@@ -153,7 +152,7 @@ def test_the_stages_build_each_kind_and_verify_checks_it(tmp_path, ours, monkeyp
     write_jsonl(Path("rows.jsonl"), labelled + PAIRS)
     shared = {"sources": {"mine": 1.5}, "tokenizer": str(ours["chatml"]), "validation_fraction": 0.2}
     sets = {kind: shared | {"kind": kind} for kind in ("dpo", "kto")}
-    sets |= {loss: shared | {"loss": loss, "split_by": "prompt"} for loss in ("all", "last_turn")}
+    sets |= {loss: shared | {"loss": loss} for loss in ("all", "last_turn")}
     params = {"sources": {"local": {"mine": {"path": "rows.jsonl"}}}, "chat_sets": sets}
     Path("params.yaml").write_text(json.dumps(params | {"chat_sets": {"dpo": sets["dpo"]}}))
     ingest.main("mine")
@@ -161,9 +160,42 @@ def test_the_stages_build_each_kind_and_verify_checks_it(tmp_path, ours, monkeyp
     with pytest.raises(CorpusmillError, match="was read without its 20 bad answers"):
         chat_sets.main("kto")
     ingest.main("mine")
-    for name in sets:
-        chat_sets.main(name)
+    run_stages(Path(), *(f"chat_sets {name}" for name in sets))
     results = list(verify(load_params(), [f"chat_sets/{name}" for name in sets]))
     assert [one for one in results if one.status == "failed"] == []
-    assert [(one.artifact, one.check) for one in results if one.warning] == [("chat_sets/kto", "prompts")]
+    assert [one for one in results if one.warning] == []
     assert ("chat_sets/dpo", "pairs", "passed") in {(one.artifact, one.check, one.status) for one in results}
+
+
+def test_no_set_trains_on_a_prompt_that_another_validates_on(tmp_path, ours, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    write_jsonl(Path("talk.jsonl"), [chat(f"Why {n % 40}?", f"Ask a{n}@example.com") for n in range(80)])
+    write_jsonl(Path("pairs.jsonl"), [PAIRS[1] | {"prompt": f"Why {n}?"} for n in range(20, 60)])
+    sources = {
+        "local": {name: {"path": f"{name}.jsonl"} for name in ("talk", "pairs")},
+        "mixed": {"blend": {"sources": {"talk": 1}}},
+        "curated": {"clean": {"source": "blend", "mask_emails": True}},
+    }
+    shared = {"tokenizer": str(ours["chatml"]), "validation_fraction": 0.25}
+    sets = {
+        "plain": shared | {"sources": {"clean": 1}},
+        "dpo": shared | {"sources": {"pairs": 1}, "kind": "dpo", "seed": 1},
+        "own": shared | {"sources": {"talk": 1}, "validation": "mine"},
+    }
+    sources["local"]["mine"] = {"path": str(write_jsonl(Path("mine.jsonl"), [chat("Why 0?", "No idea")]))}
+    Path("params.yaml").write_text(json.dumps({"sources": sources, "chat_sets": sets}))
+    stages = [*(f"ingest {name}" for name in sources["local"]), "mix blend", "curate clean"]
+    run_stages(Path(), *stages, *(f"chat_sets {name}" for name in sets))
+    decode, texts = load_tokenizer(ours["chatml"], fast=False).decode, {}
+    for name, split in product(sets, SPLITS):
+        data = open_split(Path("data/chat_sets", name), split, any_kind=True)
+        texts[name, split] = [decode(ids) for ids in data.tokens.to_lists()]
+    trained, scored = (
+        {text.split(END)[0] for name in sets for text in texts[name, split]} for split in SPLITS
+    )
+    assert trained and not trained & scored
+    assert [len(texts[name, "validation"]) for name in sets] == [20, 20, 1]
+    assert all("[EMAIL]" in text for text in texts["plain", "validation"])
+    assert capsys.readouterr().err == ""
+    results = verify(load_params(), [f"chat_sets/{name}" for name in sets])
+    assert [one for one in results if one.status == "failed" or one.warning] == []

@@ -3,15 +3,16 @@
 import json
 import shutil
 from collections import Counter
+from pathlib import Path
 
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.settings.params import load_params
 from corpusmill.sft.store import SPLITS, open_split
-from stages import ingest, sft
+from stages import sft
 from tests.chat.chats import answers, build, chat, numbered, snapshot_of, stored
-from tests.helpers import folder_bytes, run_module, write_jsonl, write_params
+from tests.helpers import folder_bytes, run_module, run_stages, write_jsonl, write_params
 
 
 def lines(folder, source, split="train"):
@@ -46,21 +47,30 @@ def test_the_validation_split_is_the_same_for_another_tokenizer(tmp_path, ours):
     assert held_out[0] == held_out[1] and len(held_out[0]) == 10
 
 
-def test_chats_that_are_cut_to_one_example_stay_on_one_side(tmp_path, ours):
-    rows = [chat(f"q{n % 10}", "the " * 200 + str(n)) for n in range(50)]
-    build(tmp_path, ours["chatml"], rows, block_size=64, validation_fraction=0.06, too_long="truncate")
+def brief(count):
+    """Chats so short that none is a near copy of another."""
+    return [chat(f"question {number}", "the answer") for number in range(count)]
+
+
+def test_chats_that_are_cut_to_one_example_stay_on_one_side(tmp_path, ours, prose, monkeypatch):
+    monkeypatch.setattr("corpusmill.chat.masks._CHATS_AT_ONCE", 1)
+    rows = [chat(f"q{n % 10}", "the " * 70 + prose[n]) for n in range(50)]
+    settings = {"block_size": 64, "too_long": "truncate", "split_by": "chat"}
+    metrics = build(tmp_path, ours["chatml"], rows, validation_fraction=0.06, **settings)
+    counts = metrics["sources"]["chats"]
+    assert counts["dropped"] == {"copy_of_validation": 50 - counts["kept"]} and counts["read"] == 50
     train, validation = ({tuple(ids) for ids, _ in stored(tmp_path, split)} for split in SPLITS)
     assert validation and len(train) + len(validation) == len(train | validation) == 10
 
 
 def test_validation_is_split_off_before_repeats(tmp_path, ours):
-    metrics = build(tmp_path, ours["chatml"], numbered(100), {"chats": 3}, validation_fraction=0.1)
+    metrics = build(tmp_path, ours["chatml"], brief(100), {"chats": 3}, validation_fraction=0.1)
     assert (metrics["train"]["examples"], metrics["validation"]["examples"]) == (270, 10)
     assert sorted([*lines(tmp_path, "chats"), *lines(tmp_path, "chats", "validation")]) == list(range(1, 101))
 
 
 def test_copies_of_a_chat_are_counted_and_stay_on_one_side(tmp_path, ours):
-    sources = {"a": numbered(40) + numbered(20), "b": numbered(50)}
+    sources = {"a": brief(40) + brief(20), "b": brief(50)}
     metrics = build(tmp_path, ours["chatml"], sources, validation_fraction=0.3)
     train, validation = ({tuple(ids) for ids, _ in stored(tmp_path, split)} for split in SPLITS)
     assert validation and len(train) + len(validation) == len(train | validation) == 50
@@ -133,10 +143,9 @@ def test_a_file_of_mixed_layouts_builds_with_counts_that_add_up(tmp_path, ours, 
     ]
     write_jsonl(tmp_path / "data/demo/chats.jsonl", rows)
     shutil.copytree(ours["chatml"], tmp_path / "data/tokenizer")
-    write_params(tmp_path)
+    write_params(tmp_path, {"holdout": None, "corpus": None, "shards": {}})
     monkeypatch.chdir(tmp_path)
-    ingest.main("chats")
-    sft.main()
+    run_stages(Path(), "ingest chats", "sft")
     counts = json.loads((tmp_path / "metrics/sft_info.json").read_text())["sources"]["chats"]
     assert (counts["read"], counts["kept"]) == (8, 5)
     assert counts["dropped"] == {"non_text_content": 1, "not_a_chat": 1, "rejected_answer": 1}

@@ -1,6 +1,5 @@
 """`corpusmill export`, read back by `datasets` and by the Hub's own reader of cards."""
 
-import importlib
 import json
 from pathlib import Path
 
@@ -17,7 +16,7 @@ from corpusmill.export import run
 from corpusmill.export.run import export
 from corpusmill.project.record import dvc_hash
 from corpusmill.settings.params import Params, load_params, parse_params
-from tests.helpers import folder_bytes, write_jsonl
+from tests.helpers import folder_bytes, run_stages, write_jsonl
 
 OUT = Path("out")
 
@@ -36,9 +35,7 @@ def build(rows, *stages, settings=None, **sections):
     }
     sources = {"local": local} | sections.pop("sources", {})
     Path("params.yaml").write_text(json.dumps({"sources": sources} | sections))
-    for stage in [*(f"ingest@{name}" for name in rows), *stages]:
-        script, *names = stage.split("@")
-        importlib.import_module(f"stages.{script}").main(*names)
+    run_stages(Path(), *(f"ingest {name}" for name in rows), *(stage.replace("@", " ") for stage in stages))
 
 
 def opens_in_datasets_4_4(kind):
@@ -319,7 +316,7 @@ def test_a_chat_set_carries_a_tokenizer_that_gives_its_ids_also_from_a_checkpoin
     # This class ignores how tokenizer.json splits text.
     config = Path("data/tokenizer/tokenizer_config.json")
     config.write_text(json.dumps(read_json(config) | {"tokenizer_class": "LlamaTokenizer"}))
-    importlib.import_module("stages.sft").main()
+    run_stages(Path(), "sft")
     [row] = exported("sft")["train"]
     AutoTokenizer.from_pretrained(OUT / "tokenizer").save_pretrained("checkpoint")
     LlamaConfig().save_pretrained("checkpoint")

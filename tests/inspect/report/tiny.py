@@ -1,6 +1,5 @@
 """A small project with awkward text in it, built by calling the stages in this process."""
 
-import importlib
 import shutil
 from contextlib import chdir
 
@@ -8,7 +7,7 @@ from tokenizers import Tokenizer
 
 from corpusmill.project.sync import sync
 from corpusmill.settings.params import load_params
-from tests.helpers import write_jsonl, write_params
+from tests.helpers import run_stages, write_jsonl, write_params
 
 MARKUP = '</pre></style><script>document.title = "ran"</script><img src="x.png"> \x1b[2J\u202e &amp;'
 CHATS_FILE = "input/it's <b>chats & more.jsonl"
@@ -55,12 +54,6 @@ def encoder(folder):
     """By `tokenizers` itself."""
     tokenizer = Tokenizer.from_file(str(folder / "data/tokenizer/tokenizer.json"))
     return lambda text: tokenizer.encode(text).ids
-
-
-def run_stages(folder, *stages):
-    with chdir(folder):
-        for name, *arguments in map(str.split, stages):
-            importlib.import_module(f"stages.{name}").main(*arguments)
 
 
 def change_params(folder, changes):
