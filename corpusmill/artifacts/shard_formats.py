@@ -42,7 +42,6 @@ _LLMC_MAGIC = 20240520
 _LLMC_HEADER_BYTES = 1024
 _LLMC_BATCH_TOKENS = 1 << 19  # of one step in llm.c's GPT-2 runs
 _GPT2_SIZE = 50257
-_MODDED_PREFIX = "fineweb"
 _MODDED_VALIDATION_TOKENS = 10_485_761  # what its validation pass reads
 
 _MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -74,6 +73,7 @@ class ShardFormat:
     delimiter_first: bool = False
     header_bytes: int = 0  # before the ids in each file
     needs_text: bool = False  # whether `write` wants a column `text` in each part's origins
+    packs_rows: bool = False  # whether the trainer fills its rows by best fit, which needs varied lengths
     write_extras: "Callable[[Path, Tokenizer], None]" = lambda folder, tokenizer: None
     # What the trainer would refuse in the finished files.
     warnings: Callable[["ShardSettings", Manifest], Iterable[str]] = lambda settings, manifest: ()
@@ -174,7 +174,7 @@ def _llmc_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[st
             f"{settings.key}.tokenizer has {manifest['vocab_size']} entries, but a new model in llm.c has "
             f"{_GPT2_SIZE} and refuses higher ids. Use a smaller tokenizer, or change its vocab_size."
         )
-    if (settings.prefix or "").removesuffix("_") == _MODDED_PREFIX:
+    if settings.is_for_modded_nanogpt:
         yield from _modded_warnings(settings, manifest)
 
 
@@ -290,6 +290,10 @@ FORMATS = {
     ),
     "megatron": ShardFormat(write=_write_megatron, int32_from=65500),  # Megatron's own threshold
     "nanochat": ShardFormat(
-        write=_write_nanochat, int32_from=UINT16_IDS + 1, needs_text=True, warnings=_nanochat_warnings
+        write=_write_nanochat,
+        int32_from=UINT16_IDS + 1,
+        needs_text=True,
+        packs_rows=True,
+        warnings=_nanochat_warnings,
     ),
 }

@@ -9,7 +9,7 @@ import hashlib
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -19,6 +19,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from corpusmill.artifacts.sections import cut_long
 from corpusmill.artifacts.shard_formats import (
     FORMAT_VERSION,
     FORMATS,
@@ -32,6 +33,7 @@ from corpusmill.artifacts.validation import count_as_used, held_out_text, set_as
 from corpusmill.chat.chat import with_role_names
 from corpusmill.chat.roles import ChatWriter, chat_writer, warn_of_template_losses
 from corpusmill.core import layout
+from corpusmill.core.arrays import Ragged, as_text_array, to_arrow, to_flags
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, file_hash, write_json
@@ -153,7 +155,8 @@ class _ShardWriter:
                     f"params.yaml: {key} needs a validation part, and {validation.name} gives it none. "
                     f"Set {key}.validation_tokens, or name other text in {key}.validation."
                 )
-        with closing(self.encoder.parts(source, held_out.screen_for(source), tally, key)) as encoded:
+        cutting = replace(self.encoder, most_tokens=settings.most_document_tokens)
+        with closing(cutting.parts(source, held_out.screen_for(source), tally, key)) as encoded:
             if not (train := _unless_empty(encoded)):
                 raise _nothing_left(source, self.encoder.tokenizer, tally, key)
             if settings.train_tokens is not None:
@@ -224,7 +227,8 @@ def _up_to(
 
 
 def _refuse_lost_anneal(source: Snapshot, tally: Tally, settings: ShardSettings) -> None:
-    is_cut = settings.train_tokens and (tally.read < len(source) or tally.dropped["past_train_tokens"])
+    read = tally.read - tally.noted["extra_sections"]
+    is_cut = settings.train_tokens and (read < len(source) or tally.dropped["past_train_tokens"])
     if is_cut and "anneal" in source.manifest:
         raise CorpusmillError(
             f"params.yaml: {settings.key}.train_tokens cuts off the end of {source.name}, which is its "
@@ -262,6 +266,7 @@ class _ShardEncoder:
     tokenizer: Tokenizer
     format: ShardFormat
     chats: ChatWriter | None
+    most_tokens: int | None = None  # of a document, past which it is cut
 
     def parts(
         self, source: Snapshot, screen: Screen, tally: Tally, label: str
@@ -294,9 +299,13 @@ class _ShardEncoder:
             rows, encoded = self.chats.encode(table, drops)
             table = rows_of(table, rows)
             documents = encoded.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
+        if self.chats and (self.format.needs_text or self.most_tokens):
+            table = with_role_names(table)
+        if self.most_tokens and (documents.lengths > self.most_tokens).any():
+            table, documents = self._cut(table, documents, self.most_tokens, screen, drops)
         origins = origins_of(source, table, documents.lengths)
         if self.format.needs_text:
-            origins = origins.append_column("text", (with_role_names(table) if self.chats else table)["text"])
+            origins = origins.append_column("text", table["text"])
         part = StreamPart(documents, origins)
         # Text in another script is only a delimiter to a vocab bundle.
         if len(rows := np.flatnonzero(documents.lengths > 1)) < len(documents):
@@ -304,6 +313,27 @@ class _ShardEncoder:
             part = part.take(rows)
         drops.read = drops.dropped.total()
         return part, drops
+
+    def _cut(
+        self, table: pa.Table, documents: Ragged, most: int, screen: Screen, drops: Tally
+    ) -> tuple[pa.Table, Ragged]:
+        """Put its sections in the place of each long document. Chats that have markers stay whole."""
+        has_markers = self.chats is not None and self.chats.encoder is not None
+        may_cut = to_flags(table["turns"].is_null()) if has_markers else np.ones(len(table), bool)
+        encode = partial(
+            self.tokenizer.encode_delimited, dtype=documents.ids.dtype, before=self.format.delimiter_first
+        )
+        texts = as_text_array(table["text"])
+        rows, texts, documents = cut_long(texts, documents, may_cut, most, self.format.packs_rows, encode)
+        drops.note("extra_sections", len(rows) - len(table))
+        # Scored text that is a small part of a long document can be most of one section.
+        sections = np.flatnonzero(np.bincount(rows)[rows] > 1)
+        likeness = screen.of_texts(texts.take(to_arrow(sections)))
+        count_drops(likeness, drops)
+        kept = np.delete(np.arange(len(rows)), sections[is_dropped(likeness)])
+        table = table.select([name for name in ("file", "line", MIXED_FROM) if name in table.column_names])
+        table = table.take(to_arrow(rows[kept])).append_column("text", texts.take(to_arrow(kept)))
+        return table, documents.take(kept)
 
 
 def _huge_pieces(source: Snapshot) -> set[Path]:

@@ -82,7 +82,7 @@ def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
     kept = _whole_lines(lines.distinct, cleaned, _LINE_END if end_punctuation else None)[lines.ids]
     if (in_foreign := foreign[lines.document]).any():
         own = to_arrow(lines.ids[in_foreign])
-        parted = spaced(lines.distinct.take(own), np.ones(len(own), bool))
+        parted = pc.utf8_rtrim_whitespace(spaced(lines.distinct.take(own), np.ones(len(own), bool)))
         end = rf"{SENTENCE_END}$|[\"']$" if end_punctuation else None
         kept[in_foreign] = _whole_lines(parted, cleaned.take(own), end)
 

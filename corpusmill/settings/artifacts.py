@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import Field, JsonValue, field_validator
+from pydantic import Field, JsonValue, TypeAdapter, field_validator
 
 from corpusmill.core import layout
 from corpusmill.settings.base import (
@@ -315,6 +315,9 @@ class ShardSettings(Kind):
     shard_tokens: Annotated[Count, Field(le=2**30 - 2**19)] = 10**8
     """The tokens in each file of `llmc`, and roughly of `nanochat`. llm.c can't seek past 2^30 tokens, and a
     last file may take 2^19 more than the others."""
+    document_tokens: Annotated[Count, Field(ge=16)] | Literal["auto"] | None = "auto"
+    """[Cut](artifacts.md#long-documents) longer documents of the train part into sections. `auto` is 1,024
+    for `nanochat`, 896 with modded-nanogpt's `prefix`, and else `null`, which cuts none."""
     prefix: Name | None = None
     """Starts the names of `llmc` files. modded-nanogpt needs `fineweb`."""
     template: Literal["auto", "chatml", "tags", "tokenizer", "plain"] | None = "auto"
@@ -325,6 +328,24 @@ class ShardSettings(Kind):
     def chat_template(self) -> str | None:
         """The `template` that applies. nanochat reads text, which can hold no markers."""
         return "plain" if self.format == "nanochat" and self.template == "auto" else self.template
+
+    @field_validator("document_tokens", mode="before")
+    @classmethod
+    def _is_a_count(cls, value: object) -> object:
+        count: TypeAdapter[int] = TypeAdapter(Annotated[Count, Field(ge=16)])  # A union gives two messages.
+        return value if value in ("auto", None) else count.validate_python(value, strict=True)
+
+    @property
+    def is_for_modded_nanogpt(self) -> bool:
+        """Whether the files have the names that modded-nanogpt looks for."""
+        return (self.prefix or "").removesuffix("_") == "fineweb"
+
+    @property
+    def most_document_tokens(self) -> int | None:
+        """The `document_tokens` that applies. The other trainers read across documents, and crop none."""
+        if self.document_tokens != "auto":
+            return self.document_tokens
+        return 1024 if self.format == "nanochat" else 896 if self.is_for_modded_nanogpt else None
 
     @property
     def _needs_markers(self) -> bool:

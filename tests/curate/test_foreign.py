@@ -10,7 +10,7 @@ from tests.curate.batches import verdicts
 
 # Each has a place for a number, by which its lines differ.
 SENTENCES = {
-    "de": "Die Fähre fährt am {}. Tag mit der Flut ab, und ein Lotse sagt: „Das ist nicht leicht.“",
+    "de": "Die Fähre fährt am {0}. Tag mit der Flut ab.\nEin Lotse sagt: „Tag {0} ist nicht leicht.“",
     "hi": "नाव {} तारीख़ को सुबह नदी के किनारे से चलती है और शाम तक गाँव लौट आती है।",
     "zh": "渡船在第{}天早上离开码头，傍晚才回到村里。",
     "ja": "渡し船は{}日の朝に港を出て、「夕方には村へ戻る。」",
