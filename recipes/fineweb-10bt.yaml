@@ -19,7 +19,7 @@ sources:
       config: sample-10BT           # which spans the crawls; the first rows of `default` are all from 2013
       split: train
       revision: main
-      max_documents: 52000          # more than tokenizer.documents, since held-out ones go
+      max_documents: 52000          # more than tokenizer.documents, to measure it on unseen text
     fineweb_10bt:
       dataset: HuggingFaceFW/fineweb-edu
       config: sample-10BT
@@ -41,9 +41,6 @@ sources:
     readme: {path: README.md}
   # Cleaned copies of other sources, such as clean: {source: openwebtext, dedup: near}
   curated: {}
-
-# Nothing trains on these documents or their near copies.
-held_out: {fineweb_10bt: 1000}
 
 # Published tokenizers, saved to data/pretrained/NAME.
 pretrained:
@@ -110,7 +107,7 @@ shards:
     tokenizer: data/pretrained/gpt2
     format: llmc                    # or nanogpt, megatron
     shard_tokens: 100000000
-    validation_tokens: 99000000     # under one file, so that its last document fits too
+    validation_tokens: 11000000     # llm.c's GPT-2 runs and modded-nanogpt validate on 10.5 million
 
 # Tiny training runs that score an artifact. None runs by default; see corpusmill's docs/reference/probe.md.
 probe: {}

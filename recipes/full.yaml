@@ -39,8 +39,8 @@ sources:
   # Cleaned copies of other sources, such as clean: {source: openwebtext, dedup: near}
   curated: {}
 
-# Nothing trains on these documents or their near copies. The first of openwebtext hold the test split.
-held_out: {openwebtext: 2500, fineweb_edu: 200}
+# The validation part of the shards. Nothing trains on these documents or their near copies.
+held_out: {fineweb_edu: 200}
 
 # Published tokenizers, saved to data/pretrained/NAME.
 pretrained:

@@ -1,0 +1,110 @@
+"""Every shipped recipe builds and verifies with no warning. Its stages run in this process."""
+
+import importlib
+import shutil
+
+import numpy as np
+import pytest
+from dvc.repo import Repo
+from networkx import dfs_postorder_nodes
+
+from corpusmill.project.editing import set_params
+from corpusmill.project.init import recipe_names
+from tests.helpers import read_metrics, write_jsonl
+from tests.hub.conftest import hub  # noqa: F401
+from tests.hub.repositories import publish_full_recipe
+from tests.readers.crawling import page, response
+
+SMALLER = {
+    "sources.hub.openwebtext.max_documents": 340,
+    "sources.hub.openwebtext.shuffle.buffer": 30,
+    "sources.hub.fineweb_edu.max_documents": 52,
+    "sources.hub.smoltalk.max_documents": 50,
+    "tokenizer.documents": 40,
+    "tokenizer.vocab_size": 600,
+    "vocab_bundle.vocab_size": 200,
+    "vocab_bundle.bpe_train_chars": 30_000,
+    "vocab_bundle.final_token_budget": 30_000,
+    "holdout.test_rows": 5,
+    "holdout.train_rows": 10,
+    "corpus.rows": 300,
+}
+HUB_RECIPES = {
+    "full": SMALLER | {"sources.hub.fineweb_10bt.max_documents": 80, "held_out.fineweb_edu": 6},
+    "fineweb-10bt": SMALLER | {"shards.fineweb_10bt.validation_tokens": 2000},
+}
+
+
+@pytest.fixture
+def build(command, capsys, gpt2, tmp_path, monkeypatch):
+    """Start a project with these arguments of `init`, build it, and verify it."""
+
+    def run(*arguments, changes=None):
+        assert command("init", tmp_path / "new", *arguments)[0] is None
+        monkeypatch.chdir(tmp_path / "new")
+        if changes:
+            set_params(changes)
+        with Repo() as repo:
+            stages = [stage.cmd.split()[2:] for stage in dfs_postorder_nodes(repo.index.graph)]
+        for module, *words in stages:
+            if module == "stages.pretrained":  # the stand-in has no models
+                shutil.copytree(gpt2, "data/pretrained/gpt2")
+            else:
+                importlib.import_module(module).main(*(word for word in words if not word.startswith("--")))
+        assert "warning" not in (errors := capsys.readouterr().err), errors
+        status, output, errors = command("verify")
+        assert not status and "WARNING" not in output and "warning" not in errors, output + errors
+
+    return run
+
+
+def test_these_are_all_the_recipes():
+    assert set(recipe_names()) == {"demo", "pretrain", "chat", "crawl", *HUB_RECIPES}
+
+
+@pytest.mark.parametrize("recipe", ["demo", "pretrain", "chat"])
+def test_a_recipe_on_the_demo_data(build, recipe):
+    build("--recipe", recipe)
+
+
+def test_one_long_file_gives_a_validation_part(build, prose, tmp_path):
+    (tmp_path / "book.txt").write_text("\n\n".join(prose[:150]), "utf-8")
+    build("--data", tmp_path / "book.txt")
+    splits = read_metrics("shards_pretrain")["splits"]
+    assert 1024 < splits["val"]["tokens"] < splits["train"]["tokens"] / 8
+
+
+@pytest.mark.parametrize("has_examples", [False, True])
+def test_a_crawl(build, prose, tmp_path, has_examples):
+    pages = (
+        response(page(f"<p>{one}</p><p>{two}</p>"))
+        for one, two in zip(prose[:200], prose[200:400], strict=True)
+    )
+    (tmp_path / "pages.warc").write_bytes(b"".join(pages))
+    examples = write_jsonl(tmp_path / "examples.jsonl", [{"text": text} for text in prose[500:]])
+    build(
+        "--recipe",
+        "crawl",
+        "--data",
+        tmp_path / "pages.warc",
+        *(["--like", examples] if has_examples else []),
+    )
+    assert read_metrics("shards_pretrain")["source"] == ("best" if has_examples else "clean")
+
+
+@pytest.mark.parametrize("recipe", HUB_RECIPES)
+def test_a_recipe_that_reads_the_hub(build, hub, prose, recipe, monkeypatch):  # noqa: F811
+    monkeypatch.setattr("corpusmill.artifacts.shard_formats._LLMC_BATCH_TOKENS", 1000)  # as small as the data
+    chats = [
+        [{"role": "user", "content": text[:100]}, {"role": "assistant", "content": text[100:400]}]
+        for text in prose[540:]
+    ]
+    publish_full_recipe(
+        hub, openwebtext=prose[:400], fineweb=prose[400:410], fineweb_sample=prose[410:540], chats=chats
+    )
+    build("--recipe", recipe, changes=HUB_RECIPES[recipe])
+    assert np.load("data/corpus_300k.npz")["tokens"].shape == (300, 128)
+    corpus = read_metrics("corpus")
+    assert (corpus["dataset"], corpus["seed"], corpus["shuffle_buffer"]) == ("Skylion007/openwebtext", 42, 30)
+    assert read_metrics("fetch_fineweb_10bt")["commit"] == hub.repos["HuggingFaceFW/fineweb-edu"].refs["main"]
+    assert read_metrics("fetch_smoltalk")["kept"] == 50
