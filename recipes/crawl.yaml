@@ -22,7 +22,7 @@ sources:
     best: {source: clean, like: examples, keep: 0.5}   # DCLM kept 0.1 of a large crawl
 
 # The validation part. Nothing trains on these documents or their near copies.
-held_out: {clean: auto}             # a twentieth of the documents, up to 200; or a number
+held_out: {clean: auto}             # a twentieth of the text, up to 200 documents; or a number
 
 tokenizer:
   source: best

@@ -8,7 +8,7 @@ sources:
       shuffle: {seed: 42, buffer: 30000}
 
 # The validation part. Nothing trains on these documents or their near copies.
-held_out: {text: auto}              # a twentieth of the documents, up to 200; or a number
+held_out: {text: auto}              # a twentieth of the text, up to 200 documents; or a number
 
 tokenizer:
   source: text

@@ -329,7 +329,7 @@ class _ShardEncoder:
         # Scored text that is a small part of a long document can be most of one section.
         sections = np.flatnonzero(np.bincount(rows)[rows] > 1)
         likeness = screen.of_texts(texts.take(to_arrow(sections)))
-        count_drops(likeness, drops)
+        screen.count_drops(likeness, drops)
         kept = np.delete(np.arange(len(rows)), sections[is_dropped(likeness)])
         table = table.select([name for name in ("file", "line", MIXED_FROM) if name in table.column_names])
         table = table.take(to_arrow(rows[kept])).append_column("text", texts.take(to_arrow(kept)))

@@ -7,20 +7,22 @@ from tokenizers import Tokenizer
 
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.core.origins import read_origins
-from stages import set_aside, shards
-from tests.helpers import make_snapshot
+from stages import ingest, set_aside, shards
+from tests.helpers import write_jsonl
 
 END = 50256
 FOLDER = Path("data/shards/pretrain")
 
 
 def build(texts, validation, **settings):
-    make_snapshot(Path("data/raw/text"), texts)
-    make_snapshot(Path("data/raw/mine"), [validation])
+    write_jsonl(Path("text.jsonl"), [{"text": text} for text in texts])
+    write_jsonl(Path("mine.jsonl"), [{"text": validation}])
     usual = {"source": "text", "tokenizer": "data/pretrained/gpt2", "validation": "mine"}
     sources = {name: {"path": f"{name}.jsonl"} for name in ("text", "mine")}
     params = {"sources": {"local": sources}, "shards": {"pretrain": usual | settings}}
     Path("params.yaml").write_text(json.dumps(params))
+    for name in sources:
+        ingest.main(name)
     set_aside.main()
     shards.main("pretrain")
     return json.loads((FOLDER / "shards.json").read_text())
