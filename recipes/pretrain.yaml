@@ -4,7 +4,7 @@ sources:
   local:
     text:
       path: data/demo/speeches.jsonl
-      section_chars: 16000          # cuts longer text files, between paragraphs or top-level definitions
+      section_chars: 8000           # cuts longer text files, between paragraphs or top-level definitions
       shuffle: {seed: 42, buffer: 30000}
 
 # The validation part. Nothing trains on these documents or their near copies.

@@ -170,7 +170,9 @@ def _automatic(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
         return earlier[: min(count, max(1, int(fitting)))]
     new = _boilerplate_last(pool, new[pool.sizes[new] <= total // _SPARED_ONE_IN], count)
     rows = _within(new, pool.sizes, total // _AUTO_ONE_IN, documents=count)
-    return rows if len(rows) else new[:1]
+    if len(new) and 2 * pool.sizes[rows].sum() < (typical := np.median(pool.sizes[new])):
+        return new[pool.sizes[new] >= typical][:1]  # Only scraps fit, such as the last section of a file.
+    return rows
 
 
 def _for_tokens(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:

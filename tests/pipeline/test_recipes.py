@@ -67,11 +67,12 @@ def test_a_recipe_on_the_demo_data(build, recipe):
     build("--recipe", recipe)
 
 
-def test_one_long_file_gives_a_validation_part(build, prose, tmp_path):
-    (tmp_path / "book.txt").write_text("\n\n".join(prose[:150]), "utf-8")
+@pytest.mark.parametrize("length", [70_000, 200_000])
+def test_one_long_file_gives_a_validation_part(build, prose, tmp_path, length):
+    (tmp_path / "book.txt").write_text("\n\n".join(prose)[:length], "utf-8")
     build("--data", tmp_path / "book.txt")
     splits = read_metrics("shards_pretrain")["splits"]
-    assert 1024 < splits["val"]["tokens"] < splits["train"]["tokens"] / 8
+    assert 1024 < splits["val"]["tokens"] < splits["train"]["tokens"] / 6
 
 
 @pytest.mark.parametrize("has_examples", [False, True])
