@@ -95,9 +95,10 @@ def write_shards(
         }
         splits = writer.splits(source, validation, held_out, tally)
         _refuse_lost_anneal(source, tally, settings)
-        # Only the train part counts, as held-out text from other sources could hide its unknown tokens.
-        unknown, tokens = writer.unknown_tokens["train"], splits["train"]["tokens"]
-        refuse_unknown(tokenizer, unknown, tokens, f"{settings.key}.tokenizer")
+        for name, split in splits.items():
+            refuse_unknown(
+                tokenizer, writer.unknown_tokens[name], split["tokens"], f"{settings.key}.tokenizer"
+            )
         if set_name != "held_out":
             used = splits["val"]["documents"]
             count_as_used(tally, 0 if settings.validation else used)
