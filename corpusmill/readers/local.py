@@ -344,7 +344,8 @@ def _notes(listing: _Listing) -> set[str]:
     """Find the files that only describe the data, unless a pattern of `include` asks for them."""
     notes = notes_among(listing.top, list(listing.versions))
     asking = [each for each in listing.settings.include or () if each.strip("*/") and each[0] != "!"]
-    return notes - set(filter(include_filter(asking), notes)) if asking else notes
+    is_asked_for = include_filter(asking)
+    return {path for path in notes if not (asking and is_asked_for(path))}
 
 
 def _open(path: str) -> BinaryIO:

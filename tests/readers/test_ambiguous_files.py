@@ -125,7 +125,12 @@ def test_only_sound_json_without_documents_is_stray():
     write({"p/a.py": "pass", "p/tsconfig.json": '{\n  // Strict.\n  "strict": true\n}', "p/n.json": "[1, 2]"})
     write({"p/rows.json": json.dumps(ROWS), "p/lock.json": '{"a": [{"v": 1}], "b": [{"v": 2}]}'})
     assert texts_of("p") == ["pass", *TEXTS]
-    for damaged in (json.dumps(ROWS)[:-9], '{"debug": tr', '[{"id": 1}, {"text": "a"}]'):
+    for damaged in (
+        json.dumps(ROWS)[:-9],
+        '{"debug": tr',
+        '// Rows.\n[{"text": "a"}]',
+        '[{"id": 1}, {"text": "a"}]',
+    ):
         write({"p/rows.json": damaged})
         with pytest.raises(CorpusmillError, match=r"p/rows\.json"):
             snapshot_of("p")

@@ -76,9 +76,9 @@ def json_rows(source: OpenFile) -> Rows:
 
 def lacks_documents(source: OpenFile, sample: str) -> bool:
     """Tell whether a file is sound JSON in which no row has a text or a chat, as a program's settings are."""
-    if _COMMENT.search(sample):  # Only settings, such as tsconfig.json, have comments.
-        return True
     settings = source.settings
+    if _COMMENT.search(sample):  # Settings such as tsconfig.json have comments, and so can't be parsed.
+        return not any(fields_to_read(re.findall(r'"([^"\n]*)"\s*:', sample), settings))
     try:
         for each in json_rows(source):
             for row in parse_lines(each, settings) if isinstance(each, JsonLines) else [each]:
