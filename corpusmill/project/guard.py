@@ -114,6 +114,20 @@ def _put_back(old: Path, path: Path) -> None:
             write_receipts(path, path)
 
 
+def damaged_with_cache(output: Path, md5: str) -> list[str]:
+    """Name each file of a locked output whose copy in DVC's cache is damaged, and that copy.
+
+    DVC trusts a read-only file in its cache, so neither a checkout nor a rebuild would replace it.
+    """
+    if not Path(".dvc").is_dir():
+        return []
+    cache, found = _Cache(), []
+    for file, locked in _locked_files(output, md5, cache):
+        if (copy := cache.path(locked)).is_file() and file_hash(copy, "md5") != locked:
+            found += [file.as_posix(), copy.as_posix()]
+    return found
+
+
 def remove_output(output: Path) -> list[Path]:
     """Remove what we wrote at an output path, and return the files that stay."""
     if output.is_symlink():

@@ -18,6 +18,7 @@ from corpusmill.core.files import file_hash, read_json
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import revisions
+from corpusmill.project.guard import damaged_with_cache
 from corpusmill.project.lock import Run, as_written, read_lock
 from corpusmill.settings.params import Output, Params
 
@@ -66,13 +67,15 @@ class LockChecks:
     def checksum(self, output: Output) -> str:
         """Check that each file that the output's stages wrote has its recorded hash."""
         written = {path: md5 for run in self._runs(output) for path, md5 in run.outs.items() if path.exists()}
-        changed = [path.as_posix() for path, md5 in written.items() if self._on_disk(path) != md5]
-        expect(
-            not changed,
-            f"The bytes of {_listed(changed)} are not those that dvc.lock records. Restore them with "
-            "`dvc checkout --force` (metrics with git). If that brings back the same bytes, DVC's cache is "
-            f"damaged too: run `dvc repro --force --single-item {output.stage}`.",
-        )
+        changed = {path: md5 for path, md5 in written.items() if self._on_disk(path) != md5}
+        advice = "Restore them with `dvc checkout --force` (metrics with git), or run `corpusmill build`."
+        if damaged := [file for path, md5 in changed.items() for file in damaged_with_cache(path, md5)]:
+            advice = (
+                f"DVC's cache is damaged, and would bring the damage back. Delete {', '.join(damaged)}. "
+                "Then run `dvc pull`, or `corpusmill build`."
+            )
+        names = _listed([path.as_posix() for path in changed])
+        expect(not changed, f"The bytes of {names} are not those that dvc.lock records. {advice}")
         return f"every byte of its {len(written)} outputs is as dvc.lock records"
 
     def is_unchanged(self, output: Output) -> bool:

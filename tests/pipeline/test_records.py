@@ -11,7 +11,8 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, remove_unfinished, write_bytes
 from corpusmill.project.carry_over import resolve_stages
 from corpusmill.project.checks import refuse_known_faults
-from corpusmill.project.lock import read_lock
+from corpusmill.project.lock import md5_of, read_lock
+from corpusmill.project.record import Failed, LockChecks
 from corpusmill.project.stanzas import pipeline
 from corpusmill.project.watch import Watch, _plan
 from corpusmill.settings.params import load_params
@@ -190,6 +191,24 @@ def test_dvc_keeps_no_wrong_pair_and_the_last_good_shards(new_project, command, 
         "but it was built with 500"
         in run_module(project, "corpusmill", "verify", "shards", check=False).stdout
     )
+
+
+def test_the_advice_for_a_damaged_cache_mends_it(new_project, prose):
+    project = new_project("sources: {local: {text: {path: text.jsonl}}}")
+    write_jsonl(project / "text.jsonl", [{"text": prose[0]}])
+    run(project, "dvc", "repro", "ingest")
+    piece = Path("data/raw/text/part-000000.parquet")
+    good, md5 = piece.read_bytes(), md5_of(piece.read_bytes())
+    cached = Path(".dvc/cache/files/md5", md5[:2], md5[2:])
+    for file in (piece, cached):
+        write_bytes(file, good[::-1])
+    cached.chmod(0o444)
+    with pytest.raises(Failed, match=f"Delete {piece}, {cached}. Then run"):
+        LockChecks(load_params()).checksum(load_params().outputs()[0])
+    piece.unlink()
+    cached.unlink()
+    run(project, "dvc", "repro", "ingest")
+    assert piece.read_bytes() == cached.read_bytes() == good
 
 
 @pytest.mark.parametrize(
