@@ -27,7 +27,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
-from corpusmill.matching.held_out import load_held_out
+from corpusmill.matching.held_out import load_scored
 from corpusmill.settings.params import Output
 from corpusmill.sft import store
 
@@ -66,7 +66,7 @@ class _Column(NamedTuple):
 
 def source_rows(output: Output) -> Export:
     """Export documents: `train` may be trained on, and `validation` is held out of the source or the mix."""
-    name, held_out, drops = output.path.name, load_held_out(output.entry.params), Tally()
+    name, held_out, drops = output.path.name, load_scored(output.entry.params), Tally()
     source = open_snapshot(output.path)
     own = [name, *(source.manifest["sources"] if output.entry.section == "sources.mixed" else ())]
     validation = {each: held for each, held in held_out.snapshots.items() if each in own}
@@ -78,7 +78,9 @@ def source_rows(output: Output) -> Export:
         names = ", ".join(f"`{each}`" for each in validation)
         summary += f" `validation` has the held-out documents of {names}."
     if drops.read:
-        summary += f" `train` leaves out {drops.read:,} documents that are held out, or near one that is."
+        summary += (
+            f" `train` leaves out {drops.read:,} documents that a model is scored on, or that are near one."
+        )
 
     def tables(sources: dict[str, Snapshot]) -> Iterator[pa.Table]:
         for each, snapshot in sources.items():

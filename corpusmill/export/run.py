@@ -84,8 +84,10 @@ def export(
 ) -> dict[str, int]:
     """Write the folder, and return the rows of each split."""
     output = _named(params, name)
-    made_from = _lineage(output)
-    _refuse_stale(output, made_from)
+    made_from = _lineage(output, ["held_out"])
+    # A project of an earlier release has set nothing aside.
+    scored = ["held_out", "set_aside"] if layout.SET_ASIDE_RECORD.exists() else ["held_out"]
+    _refuse_stale(output, _lineage(output, scored))
     _refuse_other_files(folder)
     if output.reader != "sft" and (packed or messages):
         raise CorpusmillError(
@@ -133,10 +135,10 @@ def _named(params: Params, word: str) -> Output:
     return meant[0]
 
 
-def _lineage(output: Output) -> list[Output]:
-    """List the output, the held-out text, and all that they come from, in the order of params.yaml."""
+def _lineage(output: Output, scored: Sequence[str]) -> list[Output]:
+    """List the output, these kinds of scored text, and all that they come from, in params.yaml's order."""
     outputs = output.entry.params.outputs()
-    pending = [output, *(each for each in outputs if each.reader == "held_out")]
+    pending = [output, *(each for each in outputs if each.reader in scored)]
     found = {each.name for each in pending}
     while pending:
         entry = pending.pop().entry

@@ -83,7 +83,11 @@ def test_a_mix_has_its_held_out_documents_for_validation_and_a_card_that_rebuild
     mixed = {"mixed": {"blend": {"sources": {"no": 2, "code": 1}}}}
     build(rows, "held_out", "mix@blend", sources=mixed, held_out={"no": 2, "code": 1})
     splits = exported("blend")
-    held = [("no", prose[0]), ("no", prose[1]), ("code", prose[30])]
+    texts = {
+        name: pq.read_table(f"data/held_out/{name}/part-000000.parquet")["text"].to_pylist() for name in rows
+    }
+    held = [(name, text) for name in rows for text in texts[name]]
+    assert len(held) == 3
     assert sorted((row["source"], row["text"]) for row in splits["validation"]) == sorted(held)
     assert all(row["text"] == rows[row["source"]][row["line"] - 1]["text"] for row in splits["train"])
     card = DatasetCard.load(OUT / "README.md")
@@ -94,8 +98,8 @@ def test_a_mix_has_its_held_out_documents_for_validation_and_a_card_that_rebuild
     assert parse_params(settings).sources.mixed == load_params().sources.mixed
     assert YAML().load(settings)["held_out"] == {"no": 2, "code": 1}
     assert {split: [row["text"] for row in rows] for split, rows in exported("no").items()} == {
-        "train": prose[2:30],
-        "validation": prose[:2],
+        "train": [text for text in prose[:30] if text not in texts["no"]],
+        "validation": texts["no"],
     }
     assert DatasetCard.load(OUT / "README.md").data["pretty_name"] == "no"
 
@@ -350,3 +354,11 @@ def test_the_loaders_refuse_ids_whose_tokenizer_has_changed(path, tmp_path_facto
             load(place)
     Path("data/tokenizer/tokenizer.json").unlink()
     assert len(load(path)) > 0
+
+
+def test_a_source_leaves_out_the_validation_text_of_any_set(prose):
+    shards = {"one": {"source": "web", "validation_tokens": 100}}
+    sections = {"tokenizer": {"source": "web", "vocab_size": 300}, "shards": shards}
+    build({"web": [{"text": text} for text in prose[:30]]}, "set_aside", **sections)
+    scored = set(pq.read_table("data/set_aside/shards.one/web/part-000000.parquet")["text"].to_pylist())
+    assert scored and {row["text"] for row in exported("web")["train"]} == set(prose[:30]) - scored
