@@ -50,9 +50,8 @@ class Watch:
         self.outs = plan.outs if plan else []
         deps, self._keys = (plan.deps, plan.keys) if plan else ([], [])
         # `ingest` watches the very files that it takes, and a second walk would cost as much as reading them.
-        own = (
-            [Path(parse_params(content).sources.local[str(name)].path)] if plan and script == "ingest" else []
-        )
+        source = parse_params(content).source(str(name)) if script == "ingest" else None
+        own = [each.path for each in source.inputs()] if source else []
         self._versions = {dep: _versions(dep) for dep in deps if dep not in own}
         self._values = self._read_values()
 

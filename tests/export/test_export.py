@@ -242,7 +242,10 @@ def test_whatever_changed_after_the_build_is_refused(file, text, named):
 
 
 def test_data_from_before_held_out_or_from_older_examples_is_refused(prose):
-    rows = {"web": [{"text": text} for text in prose[:10]], "wiki": [{"text": text} for text in prose[10:20]]}
+    rows = {
+        "web": [{"text": text} for text in prose[:10]],
+        "wiki": [{"text": f"x = f({n}) + y"} for n in range(10)],
+    }
     selected = {"selected": {"best": {"source": "web", "like": "wiki", "keep": 0.5}}}
     build(rows, "score@best", "selected@best", sources=selected)
     lock_as_built()
@@ -266,7 +269,10 @@ def test_the_card_takes_no_benchmark_for_an_origin_and_has_all_that_is_held_out(
 
 
 def test_the_card_has_the_commit_of_a_classifier(prose):
-    rows = {"web": [{"text": text} for text in prose[:10]], "wiki": [{"text": text} for text in prose[10:20]]}
+    rows = {
+        "web": [{"text": text} for text in prose[:10]],
+        "wiki": [{"text": f"x = f({n}) + y"} for n in range(10)],
+    }
     selected = {"selected": {"best": {"source": "web", "like": "wiki", "keep": 0.5}}}
     build(rows, "score@best", "selected@best", sources=selected)
     path = Path("metrics/selected_best_info.json")

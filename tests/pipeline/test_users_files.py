@@ -63,6 +63,7 @@ def test_a_built_project_tells_own_files_from_ordinary_states(new_project, comma
     put("data/tokenizer/.DS_Store")
     put("data/tokenizer/.vocab.unfinished/part")
     shutil.rmtree(".dvc/tmp/corpusmill-written")
+    run(project, "git", "add", "metrics/shards_one_info.json")  # DVC's run cache has the other metrics.
     Path("dvc.lock").rename("aside.lock")
     assert complaint() == ""
     Path("aside.lock").rename("dvc.lock")

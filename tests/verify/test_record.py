@@ -148,7 +148,8 @@ def test_a_source_that_changed_its_kind_fails(released):
 def test_a_changed_byte_in_any_output_fails(each_project):
     assert failures("checksum") == {}
     params = load_params()
-    for output in params.outputs():
+    # An earlier release has set nothing aside.
+    for output in (each for each in params.outputs() if each.name != "set_aside" or each.path.exists()):
         inside = [file for file in output.path.rglob("*") if file.is_file() and file.stat().st_size]
         for file in filter(None, [*(inside or [output.path]), output.origins, output.metrics]):
             with flipped(file), pytest.raises(Failed, match="are not those"):
