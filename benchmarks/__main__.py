@@ -19,6 +19,7 @@ BENCHMARKS = (
     "corpus",
     "streams",
     "shards",
+    "scored",
     "sft",
     "chat_tools",
     "curate",

@@ -12,6 +12,7 @@ class Run:
     seconds: float
     peak_mb: float  # resident memory of the process and its children
     output: str = ""
+    megabytes: float = 0  # of its input, where the table is to give a speed
 
     def __str__(self) -> str:
         return _summary([self])
@@ -45,6 +46,8 @@ def _cells(task: str, beside: str, pairs: Sequence[tuple[Run, Run | None]]) -> t
 
 def _summary(runs: Sequence[Run]) -> str:
     seconds = _spread([run.seconds for run in runs], " s")
+    if runs[0].megabytes:
+        seconds += f", {_figure(median(run.megabytes / run.seconds for run in runs))} MB/s"
     return f"{seconds}, {peak:,.0f} MB" if (peak := median(run.peak_mb for run in runs)) else seconds
 
 

@@ -89,10 +89,10 @@ class OwnedNgrams:
         starts = offsets_of([len(batch.hashes) for batch in shingles])
         for batch, first, start in zip(shingles, firsts, starts, strict=False):
             keys[start : start + len(batch.hashes)] |= (batch.rows() + first + 1).view(np.uint64)
-        index = NgramIndex.of(keys, spare)
-        del keys
-        numbers = (index.hashes & np.uint64(spare)).view(np.int64)
-        return cls(index, np.bincount(numbers, minlength=firsts[-1] + 1)[1:])
+        index, counts = NgramIndex.in_place(keys, spare), np.zeros(firsts[-1] + 1, np.int64)
+        for part in np.array_split(index.hashes, 1 + len(index) // _PAIRS_AT_ONCE):
+            counts += np.bincount((part & np.uint64(spare)).view(np.int64), minlength=len(counts))
+        return cls(index, counts[1:])
 
     def owner(self, entries: Ids) -> Ids:
         """Return the text of each entry, or -1 for the mark of boilerplate, which is an n-gram's first."""
@@ -137,7 +137,7 @@ class HeldTexts:
         """Index the texts. An n-gram among `boilerplate` counts only for a text that has no other."""
         parts = thread_map(partial(_held_batch, NgramIndex.of(boilerplate)), small_batches(texts))
         shingles, has_own, short, runs, prints, word_counts = zip(*parts, strict=True)
-        fragments = NgramIndex.of(np.concatenate(runs))
+        fragments = NgramIndex.in_place(np.concatenate(runs))
         del runs
         ngrams = OwnedNgrams.of(shingles, boilerplate)
         return cls(

@@ -85,7 +85,13 @@ def ngram_hashes(items: Hashes, size: int) -> Hashes:
 def distinct(values: NDArray[Any]) -> NDArray[Any]:
     """Sort values of any shape and drop the repeats, many times faster than `np.unique`."""
     ordered = np.sort(values, axis=None)
-    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+    return ordered[_firsts(ordered)]
+
+
+def _firsts(ordered: NDArray[Any]) -> Flags:
+    is_first = np.ones(len(ordered), bool)
+    is_first[1:] = ordered[1:] != ordered[:-1]
+    return is_first
 
 
 def token_ngrams(ids: Ids) -> Hashes:
@@ -137,9 +143,20 @@ class NgramIndex:
     spare: int = 0  # the mask of the bits that a search ignores
 
     @classmethod
-    def of(cls, hashes: Hashes, spare: int = 0) -> "NgramIndex":
+    def of(cls, hashes: Hashes) -> "NgramIndex":
         """Index these hashes, which may repeat and have any shape."""
-        ordered = distinct(hashes)
+        return cls.in_place(hashes.flatten())
+
+    @classmethod
+    def in_place(cls, hashes: Hashes, spare: int = 0) -> "NgramIndex":
+        """Index a flat array in its own memory, which the caller gives up."""
+        hashes.sort()
+        is_first, count = _firsts(hashes), 0
+        for start in range(0, len(hashes), _HASHES_AT_ONCE):
+            kept = hashes[start : start + _HASHES_AT_ONCE][is_first[start : start + _HASHES_AT_ONCE]]
+            hashes[count : count + len(kept)] = kept
+            count += len(kept)
+        ordered = hashes[:count]
         return cls(ordered, Sieve.of(ordered), spare)
 
     def __len__(self) -> int:
