@@ -4,14 +4,23 @@ An n-gram is boilerplate if several documents have it, and each has text of its 
 a scored one, whole or with some words changed, has its n-grams for another reason, and does not count.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
-import pyarrow as pa
 
-from corpusmill.core.arrays import Flags, Ids, Texts, as_text_array, offsets_of, text_hashes, to_arrow
+from corpusmill.core.arrays import (
+    Flags,
+    Ids,
+    Texts,
+    as_text_array,
+    earlier_copies,
+    offsets_of,
+    text_hashes,
+)
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
@@ -32,42 +41,46 @@ _SUSPECT_ONE_IN = 5  # a copy with fewer of a text's n-grams is never recognised
 
 def find_boilerplate(chosen: Snapshot, source: Snapshot) -> Hashes:
     """Return the sorted hashes of the n-grams of `chosen` that are boilerplate there or in `source`."""
-    texts = _unseen(pa.concat_arrays(list(map(_whole_texts, chosen.pieces))), NO_HASHES)
-    batches = list(thread_map(words_of, small_batches(texts)))
-    hashes, counts = np.unique(np.concatenate(list(thread_map(_own_ngrams, batches))), return_counts=True)
-    index, crowd = NgramIndex.of(hashes), NgramIndex.of(hashes[counts > _CROWD])
-    others = list(thread_map(partial(_sharing, index), _sample(source, texts)))
-    totals = counts + np.bincount(np.concatenate([entries for _, entries in others]), minlength=len(index))
-    is_frequent = (counts >= _SEVERAL_SCORED) | (totals >= _SEVERAL)
-    if not (is_frequent & (counts <= _CROWD)).any():
+    scored, sample = _Texts.of(chosen.pieces), _sample(source)
+    # Few n-grams repeat often enough in either, and only those are counted by document.
+    suspects = NgramIndex.of(np.concatenate([scored.repeated, sample.repeated]))
+    owners, others = scored.having(suspects), sample.having(suspects, without=scored)
+    counts = _documents_with(suspects, owners)
+    is_frequent = (counts > 0) & _are_several(counts, _documents_with(suspects, others))
+    frequent, crowd = (NgramIndex.of(suspects.hashes[flags]) for flags in (is_frequent, counts > _CROWD))
+    if len(frequent) == len(crowd):
         return crowd.hashes
 
-    # Count the frequent n-grams again, without the copies.
-    frequent = NgramIndex.of(hashes[is_frequent])
-    owners = _joined([_having(words, frequent) for words in batches])
+    owners, others = _having(owners, frequent), _having(others, frequent)
     copies = _Copies(owners, crowd)
-    scored = _tallied(frequent, owners.take(np.flatnonzero(~copies.among(owners, are_owners=True))))
-    totals = scored.copy()
-    for words, _ in others:
-        words = _having(words, frequent)
-        totals += _tallied(frequent, words.take(np.flatnonzero(~copies.among(words))))
-    return frequent.hashes[(scored >= _SEVERAL_SCORED) | (totals >= _SEVERAL) | crowd.has(frequent.hashes)]
+    counts = _documents_with(frequent, owners.take(np.flatnonzero(~copies.among_owners())))
+    witnesses = _documents_with(frequent, others.take(np.flatnonzero(~copies.among(others))))
+    return frequent.hashes[_are_several(counts, witnesses) | crowd.has(frequent.hashes)]
 
 
-def mostly_boilerplate(candidates: Texts, source: Snapshot) -> Flags:
-    """Flag the texts, each of a document of `source`, of which several documents have half or more.
+def mostly_boilerplate(candidates: Texts, source: Snapshot, share: float = 0.5) -> Flags:
+    """Flag the texts, each of a document of `source`, of which several documents have this share or more.
 
-    Such a text would take those documents along, whether they share its licence or quote all of it.
+    Such a text could take those documents along, whether they share its licence or quote all of it.
     """
-    texts = as_text_array(candidates)
-    hashes, rows, sizes = words_of(texts).search_ngrams(NGRAM)
-    index = NgramIndex.of(hashes)
-    batches = [*small_batches(_unseen(texts, NO_HASHES)), *_sample(source, texts)]
-    found = thread_map(lambda batch: _entries(index, words_of(batch), sizes), batches)
-    is_frequent = np.bincount(np.concatenate(list(found)), minlength=len(index)) >= _SEVERAL
-    is_common = NgramIndex.of(index.hashes[is_frequent]).has(hashes)
-    common = np.bincount(rows[is_common], minlength=len(texts))
-    return (common > 0) & (2 * common >= np.bincount(rows, minlength=len(texts)))
+    sample = _sample(source)
+
+    def flagged(words: Words) -> tuple[Flags, Words]:
+        shared = np.bincount(words.found_in(sample.common, NGRAM)[0], minlength=len(words.counts))
+        is_common = (shared > 0) & (shared >= share * (words.counts - NGRAM + 1))
+        return is_common, words.where(np.repeat(words.counts < NGRAM, words.counts))
+
+    flags, short = zip(
+        *thread_map(lambda batch: flagged(words_of(batch)), small_batches(candidates)), strict=True
+    )
+    is_common = np.concatenate(flags)
+    # A text that is shorter than an n-gram is sought whole.
+    hashes, rows, sizes = _joined(short).search_ngrams(NGRAM)
+    if sizes:
+        index = NgramIndex.of(hashes)
+        counts = sum(_documents_with(index, words, size) for words in sample.batches for size in sizes)
+        is_common[rows] = np.take(counts, index.find(hashes)[1]) >= _SEVERAL
+    return is_common
 
 
 def read_boilerplate(snapshot: Snapshot) -> Hashes:
@@ -83,28 +96,104 @@ def read_boilerplate(snapshot: Snapshot) -> Hashes:
     return hashes
 
 
+@dataclass(frozen=True)
+class _Texts:
+    """The words of some pieces' documents. Equal texts are there once."""
+
+    batches: list[Words]
+    hashes: Hashes  # of the texts
+
+    @classmethod
+    def of(cls, pieces: Sequence[Piece]) -> "_Texts":
+        batches, hashes = [], NO_HASHES
+        for found, words in thread_map(_read_piece, pieces):
+            is_new = (earlier_copies(found) == 0) & ~np.isin(found, hashes)
+            batches.append(words if is_new.all() else words.take(np.flatnonzero(is_new)))
+            hashes = np.concatenate([hashes, found[is_new]])
+        return cls(batches, hashes)
+
+    @cached_property
+    def repeated(self) -> Hashes:
+        """The n-grams that occur as often as the least of boilerplate, if only within one text."""
+        ordered = np.concatenate(list(thread_map(lambda words: words.shingles(NGRAM).hashes, self.batches)))
+        ordered.sort()
+        later = ordered[_SEVERAL_SCORED - 1 :]
+        return distinct(later[later == ordered[: len(later)]])
+
+    @cached_property
+    def common(self) -> NgramIndex:
+        """The n-grams that several of the texts have, be they copies or not."""
+        index = NgramIndex.of(self.repeated)
+        counts = sum(thread_map(partial(_documents_with, index), self.batches))
+        return NgramIndex.of(index.hashes[np.greater_equal(counts, _SEVERAL)])
+
+    def having(self, index: NgramIndex, without: "_Texts | None" = None) -> Words:
+        """Return the texts that have an indexed n-gram, except for those that `without` has too."""
+        is_wanted = ~np.isin(self.hashes, without.hashes if without else NO_HASHES)
+        firsts = offsets_of([len(words.counts) for words in self.batches])
+        found = thread_map(lambda words: distinct(words.found_in(index, NGRAM)[0]), self.batches)
+        parts = zip(self.batches, found, firsts, strict=False)
+        return _joined([words.take(rows[is_wanted[first + rows]]) for words, rows, first in parts])
+
+
+def _sample(source: Snapshot) -> _Texts:
+    """Read evenly spread pieces of a source."""
+    stride = max(1, -(-source.manifest["text_bytes"] // _SAMPLE_BYTES))
+    return _read_once(source.pieces[::stride], source.manifest.get("sha256"))
+
+
+@lru_cache(1)  # Each set asks twice, and the sets often have one source.
+def _read_once(pieces: tuple[Piece, ...], _sha256: str | None) -> _Texts:
+    return _Texts.of(pieces)
+
+
+def _read_piece(piece: Piece) -> tuple[Hashes, Words]:
+    """Return the hash and the words of each document's text, followed by its chat where that says more."""
+    texts, (rows, chats) = piece.texts(), chats_beside_text(piece)
+    if chats:
+        whole = texts.to_pylist()
+        for row, chat in zip(rows.tolist(), chats, strict=True):
+            whole[row] += f"\n{chat}"
+        texts = as_text_array(whole)
+    return text_hashes(texts), _joined(list(map(words_of, small_batches(texts))))
+
+
 class _Copies:
     """The judge of which texts hold one of the owners, whole or with some words changed."""
 
     def __init__(self, owners: Words, crowd: NgramIndex) -> None:
         shingles = owners.shingles(NGRAM)
-        self._owners, self._ngrams = owners, OwnedNgrams.of([shingles.where(~crowd.has(shingles.hashes))])
+        self._owners = owners
+        self._ngrams = OwnedNgrams.of([shingles.where(~crowd.has(shingles.hashes))], crowd.hashes)
 
-    def among(self, words: Words, *, are_owners: bool = False) -> Flags:
-        """Flag the copies. Of owners that copy each other, the first is none."""
-        suspects: dict[int, list[int]] = {}
-        for rows, owners, shared in self._ngrams.overlaps(*words.found_in(self._ngrams.index, NGRAM)):
-            is_suspect = shared * _SUSPECT_ONE_IN >= self._ngrams.counts[owners]
-            for row, owner in zip(rows[is_suspect].tolist(), owners[is_suspect].tolist(), strict=True):
-                suspects.setdefault(owner, []).append(row)
-        is_copy = np.zeros(len(words.counts), bool)
-        for owner, found in sorted(suspects.items()):
-            if are_owners and is_copy[owner]:
-                continue
-            rows = np.array([row for row in found if not is_copy[row] and not (are_owners and row == owner)])
-            if len(rows):
-                is_copy[rows] = _hold(words.take(rows), self._owners.take(np.array([owner])))
+    def among(self, words: Words) -> Flags:
+        """Flag the copies, and the excerpts, which have no n-gram of their own."""
+        rows, entries = words.found_in(self._ngrams.index, NGRAM)
+        is_copy = np.bincount(rows, minlength=len(words.counts)) == words.counts - NGRAM + 1
+        for owner, suspects in self._suspects(rows, entries):
+            self._judge(words, suspects, owner, is_copy)
         return is_copy
+
+    def among_owners(self) -> Flags:
+        """Flag the owners that hold another. Of those that hold each other, the first is not flagged."""
+        is_copy = np.zeros(len(self._owners.counts), bool)
+        for owner, suspects in self._suspects(*self._owners.found_in(self._ngrams.index, NGRAM)):
+            if not is_copy[owner]:
+                self._judge(self._owners, suspects[suspects != owner], owner, is_copy)
+        return is_copy
+
+    def _suspects(self, rows: Ids, entries: Ids) -> Iterator[tuple[int, Ids]]:
+        """Yield each owner with the rows that have enough of its n-grams to be copies."""
+        suspects = defaultdict[int, list[int]](list)
+        for found, owners, shared in self._ngrams.overlaps(rows, entries):
+            is_suspect = shared * _SUSPECT_ONE_IN >= self._ngrams.counts[owners]
+            for row, owner in zip(found[is_suspect].tolist(), owners[is_suspect].tolist(), strict=True):
+                suspects[owner].append(row)
+        return ((owner, np.array(suspects[owner])) for owner in sorted(suspects))
+
+    def _judge(self, words: Words, suspects: Ids, owner: int, is_copy: Flags) -> None:
+        if len(rows := suspects[~is_copy[suspects]]):
+            is_copy[rows] = _hold(words.take(rows), self._owners.take(np.array([owner])))
 
 
 def _hold(words: Words, original: Words) -> Flags:
@@ -121,61 +210,20 @@ def _hold(words: Words, original: Words) -> Flags:
     return np.array(flags)
 
 
-def _sample(source: Snapshot, known: pa.Array) -> Iterator[pa.Array]:
-    """Yield the texts of evenly spread pieces in batches, each text once, and none that is known."""
-    stride = max(1, -(-source.manifest["text_bytes"] // _SAMPLE_BYTES))
-    texts = pa.concat_arrays(list(thread_map(_whole_texts, source.pieces[::stride])))
-    yield from small_batches(_unseen(texts, text_hashes(known)))
+def _are_several(scored: Ids, others: Ids) -> Flags:
+    return (scored >= _SEVERAL_SCORED) | (scored + others >= _SEVERAL)
 
 
-def _whole_texts(piece: Piece) -> pa.Array:
-    """Return each document's text, followed by its chat where that says more."""
-    texts, (rows, chats) = piece.texts(), chats_beside_text(piece)
-    if not chats:
-        return texts
-    whole = texts.to_pylist()
-    for row, chat in zip(rows.tolist(), chats, strict=True):
-        whole[row] += f"\n{chat}"
-    return as_text_array(whole)
-
-
-def _unseen(texts: pa.Array, seen: Hashes) -> pa.Array:
-    """Keep the first of equal texts, unless its hash is among those seen."""
-    hashes, firsts = np.unique(text_hashes(texts), return_index=True)
-    return texts.take(to_arrow(np.sort(firsts[~NgramIndex.of(seen).has(hashes)])))
-
-
-def _sharing(index: NgramIndex, texts: pa.Array) -> tuple[Words, Ids]:
-    """Return the texts that have indexed n-grams and others too, and each one's distinct entries."""
-    words = words_of(texts)
-    shared = np.bincount(words.found_in(index, NGRAM)[0], minlength=len(texts))
-    words = words.take(np.flatnonzero((shared > 0) & (shared < words.counts - NGRAM + 1)))
-    return words, _entries(index, words, {NGRAM})
-
-
-def _entries(index: NgramIndex, words: Words, sizes: set[int]) -> Ids:
-    """Return each entry of the index once for every text that has it."""
-    found = (words.found_in(index, size) for size in sizes | {NGRAM})
-    return distinct(np.concatenate([rows * len(index) + entries for rows, entries in found])) % max(
-        1, len(index)
-    )
-
-
-def _tallied(index: NgramIndex, words: Words) -> Ids:
-    return np.bincount(_entries(index, words, {NGRAM}), minlength=len(index))
+def _documents_with(index: NgramIndex, words: Words, size: int = NGRAM) -> Ids:
+    """Count, for each entry of the index, the texts that have it."""
+    rows, entries = words.found_in(index, size)
+    return np.bincount(distinct(rows * len(index) + entries) % max(1, len(index)), minlength=len(index))
 
 
 def _having(words: Words, index: NgramIndex) -> Words:
     return words.take(distinct(words.found_in(index, NGRAM)[0]))
 
 
-def _own_ngrams(words: Words) -> Hashes:
-    """Return each n-gram once for every text that has it."""
-    shingles = words.shingles(NGRAM)
-    # With its text's number added, a hash repeats only within that text.
-    return shingles.hashes[np.unique(shingles.hashes + shingles.rows().view(np.uint64), return_index=True)[1]]
-
-
-def _joined(batches: list[Words]) -> Words:
+def _joined(batches: Sequence[Words]) -> Words:
     counts = np.concatenate([words.counts for words in batches])
     return Words(np.concatenate([words.hashes for words in batches]), offsets_of(counts))
