@@ -11,9 +11,11 @@ from functools import cached_property, lru_cache, partial
 from itertools import pairwise
 
 import numpy as np
+import pyarrow as pa
 
 from corpusmill.core.arrays import (
     Flags,
+    Floats,
     Ids,
     Texts,
     as_text_array,
@@ -58,29 +60,28 @@ def find_boilerplate(chosen: Snapshot, source: Snapshot) -> Hashes:
     return frequent.hashes[_are_several(counts, witnesses) | crowd.has(frequent.hashes)]
 
 
-def mostly_boilerplate(candidates: Texts, source: Snapshot, share: float = 0.5) -> Flags:
-    """Flag the texts, each of a document of `source`, of which several documents have this share or more.
+def common_shares(candidates: Texts, source: Snapshot) -> Floats:
+    """Return the share of each text's n-grams that several documents of its source have.
 
-    Such a text could take those documents along, whether they share its licence or quote all of it.
+    A text with a large share could take those documents along, whether they have its licence or quote it.
     """
     sample = _sample(source)
 
-    def flagged(words: Words) -> tuple[Flags, Words]:
-        shared = np.bincount(words.found_in(sample.common, NGRAM)[0], minlength=len(words.counts))
-        is_common = (shared > 0) & (shared >= share * (words.counts - NGRAM + 1))
-        return is_common, words.where(np.repeat(words.counts < NGRAM, words.counts))
+    def measured(batch: pa.Array) -> tuple[Floats, Words]:
+        words = words_of(batch)
+        shared = np.bincount(words.found_in(sample.common, NGRAM)[0], minlength=len(batch))
+        short = words.where(np.repeat(words.counts < NGRAM, words.counts))
+        return shared / np.maximum(1, words.counts - NGRAM + 1), short
 
-    flags, short = zip(
-        *thread_map(lambda batch: flagged(words_of(batch)), small_batches(candidates)), strict=True
-    )
-    is_common = np.concatenate(flags)
+    parts, short = zip(*thread_map(measured, small_batches(candidates)), strict=True)
+    shares = np.concatenate(parts)
     # A text that is shorter than an n-gram is sought whole.
     hashes, rows, sizes = _joined(short).search_ngrams(NGRAM)
     if sizes:
         index = NgramIndex.of(hashes)
         counts = sum(_documents_with(index, words, size) for words in sample.batches for size in sizes)
-        is_common[rows] = np.take(counts, index.find(hashes)[1]) >= _SEVERAL
-    return is_common
+        shares[rows] = np.take(counts, index.find(hashes)[1]) >= _SEVERAL
+    return shares
 
 
 def read_boilerplate(snapshot: Snapshot) -> Hashes:

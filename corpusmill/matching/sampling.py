@@ -32,11 +32,13 @@ from corpusmill.core.arrays import (
 from corpusmill.core.documents import CHAT, join_documents
 from corpusmill.core.errors import budget_missed
 from corpusmill.core.snapshots import Piece, Snapshot
-from corpusmill.matching.boilerplate import mostly_boilerplate
+from corpusmill.matching.boilerplate import common_shares
 from corpusmill.settings.scored import Request
 
 Hashes = NDArray[np.uint64]
 
+_ALL_BOILERPLATE = 0.9  # of a document's n-grams; all that have its licence would then be its copies
+_MOST_PASSED_OVER = 10_000  # for their boilerplate, since each candidate is read
 _AUTO_ONE_IN, _AUTO_MOST = 20, 200  # `auto` takes a twentieth of the documents and of the bytes, up to 200
 _SPARED_ONE_IN = 8  # It takes a single document of up to this share, if none is smaller.
 _SURPLUS = 0.1  # for documents that a later change of the cleaning rules drops
@@ -187,6 +189,8 @@ def _for_tokens(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
         return earlier[:needed]
     taken = int(pool.sizes[earlier].sum())
     room = int(pool.sizes[order].sum()) // 2 - taken
+    likely = int(np.searchsorted(np.cumsum(pool.sizes[new]), size - taken)) + documents
+    new = _boilerplate_last(pool, new, likely)
     more = _within(new, pool.sizes, room, documents=documents - len(earlier), size=size - taken)
     return np.concatenate([earlier, more])
 
@@ -194,7 +198,8 @@ def _for_tokens(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
 def _for_rows(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
     """Take the first documents that are long enough for a row. If too few surely are, take the longest."""
     tokens, rows = request.row_tokens, int(request.amount)
-    order = np.concatenate([earlier, new[pool.sizes[new] >= tokens - 1]])  # a tokenizer may add a space
+    new = new[pool.sizes[new] >= tokens - 1]  # a tokenizer may add a space
+    order = np.concatenate([earlier, _boilerplate_last(pool, new, rows)])
     if not len(order):
         return order
     if request.surplus > 1:
@@ -248,9 +253,10 @@ def _boilerplate_last(pool: Pool, rows: Ids, count: int) -> Ids:
     """Reorder the first rows, so that `count` of them take mostly boilerplate only as a last resort."""
     if count <= 0 or not len(rows):
         return rows
-    first, rest = np.split(rows, [2 * count + _AUTO_MOST])
-    is_boilerplate = mostly_boilerplate(pool.texts(first), pool.source)
-    return np.concatenate([first[~is_boilerplate], first[is_boilerplate], rest])
+    first, rest = np.split(rows, [count + min(count, _MOST_PASSED_OVER) + _AUTO_MOST])
+    shares = common_shares(pool.texts(first), pool.source)
+    is_mostly, is_all = shares >= 0.5, shares >= _ALL_BOILERPLATE
+    return np.concatenate([first[~is_mostly], first[is_mostly & ~is_all], rest, first[is_all]])
 
 
 def _scan(source: Snapshot, by_prompt: bool) -> tuple[Hashes, Hashes, Ids]:

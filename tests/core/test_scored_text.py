@@ -13,7 +13,7 @@ from corpusmill.core import layout
 from corpusmill.core.documents import Tally, documents
 from corpusmill.core.files import read_json, write_json
 from corpusmill.core.snapshots import MANIFEST
-from corpusmill.matching.boilerplate import BOILERPLATE, find_boilerplate, mostly_boilerplate
+from corpusmill.matching.boilerplate import BOILERPLATE, common_shares, find_boilerplate
 from corpusmill.matching.held_out import HeldOut, is_dropped, load_held_out
 from corpusmill.settings.params import parse_params
 from tests.helpers import make_snapshot
@@ -96,12 +96,12 @@ def test_a_document_that_is_all_boilerplate_takes_only_those_that_have_all_of_it
     assert drops(scored, [f"{licence} {fresh(30)}", f"{changed(licence, 1)} {fresh(30)}"]) == [True, False]
 
 
-def test_candidates_that_would_take_many_others_along_are_flagged(tmp_path):
+def test_the_share_that_could_take_others_along_is_measured(tmp_path):
     licence, phrase = fresh(90), fresh(9)
     candidates = [licence, f"{licence} {fresh(30)}", phrase, f"{licence} {fresh(300)}", fresh(9), fresh(2)]
     others = [f"{licence} {fresh(30)} {phrase}" for _ in range(5)]
     source = make_snapshot(tmp_path / "source", [*candidates, *others, *[candidates[4]] * 9])
-    assert mostly_boilerplate(candidates, source).tolist() == [True] * 3 + [False] * 3
+    assert common_shares(candidates, source).tolist() == [1, 78 / 108, 1, 78 / 378, 0, 0]
 
 
 def test_the_lines_of_a_scored_document_go_unless_they_are_tiny_or_boilerplate(drops):

@@ -108,6 +108,14 @@ def test_documents_of_mostly_boilerplate_are_a_last_resort(prose):
     assert manifest("held_out/text")["role"] == "held_out"
 
 
+def test_no_set_takes_a_file_that_is_only_a_licence(prose):
+    licence = prose[0][:600]
+    bare = [licence + "." * number for number in range(20)]
+    write([*bare, *(f"{licence} {text}" for text in prose[1:60])])
+    chosen = choose(**SETS)
+    assert len(chosen) == 3 and not {text for texts in chosen.values() for text in texts} & set(bare)
+
+
 def test_a_benchmark_is_whole_and_unrecorded_and_no_set_takes_its_text(prose):
     write(prose[:100])
     write(prose[:60], "exam")
