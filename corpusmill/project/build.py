@@ -17,6 +17,7 @@ from typing import Any
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import read_json
+from corpusmill.matching.held_out import BENCHMARK_REASON, REASONS
 from corpusmill.project import conflicts, revisions
 from corpusmill.project.checks import (
     refuse_known_faults,
@@ -37,14 +38,17 @@ _OUTCOMES = {
 _FILTERS = ("sources.curated", "sources.custom", "sources.selected")
 # Reasons for a drop that lose nothing. Any other reason is shown, so that a new one can't go unnoticed.
 _HARMLESS_DROPS = {
-    *("held_out", "near_held_out", "contains_held_out", "copy_of_validation", "dup_of_test", "near_test"),
+    *(*REASONS.values(), "copy_of_validation", "dup_of_test", "near_test"),
     *("past_max_documents", "past_train_tokens", "not_sampled", "too_short"),
     *("duplicate", "exact_duplicate", "near_duplicate", "dup_internal", "repeated_message"),
     *("blank", "empty_file", "not_a_page", "http_error", "no_main_text"),
     *("joined_into_chat", "other_branch", "rejected_answer"),
 }
-# What is noted of a row that was kept only in part.
-_PARTIAL_LOSSES = ("pdf_with_unread_pages", "late_turns_dropped", "turns_left_out")
+# What is noted of a row that was kept only in part, and of a file whose text could not be read.
+_NOTED_LOSSES = (
+    *("pdf_with_unread_pages", "late_turns_dropped", "turns_left_out"),
+    *(f"skipped_{kind}" for kind in ("unread_format", "html", "json", "markup", "table", "end_markers")),
+)
 _WIDTH = 100
 
 
@@ -225,7 +229,7 @@ def _losses(output: Output, metrics: Mapping[str, Any]) -> Counter[str]:
         return lost
     for part in [metrics] if "dropped" in metrics else metrics.get("sources", {}).values():
         lost.update({reason: count for reason, count in part.get("dropped", {}).items() if _is_loss(reason)})
-        lost.update({note: part.get("noted", {}).get(note, 0) for note in _PARTIAL_LOSSES})
+        lost.update({note: part.get("noted", {}).get(note, 0) for note in _NOTED_LOSSES})
         lost.update(truncated=part.get("truncated", 0))
     return +lost
 
@@ -233,7 +237,7 @@ def _losses(output: Output, metrics: Mapping[str, Any]) -> Counter[str]:
 def _is_loss(reason: str) -> bool:
     if reason.startswith("where_"):
         return reason.endswith("_not_a_number")
-    return reason not in _HARMLESS_DROPS
+    return reason not in _HARMLESS_DROPS and not reason.startswith(BENCHMARK_REASON)
 
 
 def _disk_size(path: Path) -> str:

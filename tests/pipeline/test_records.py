@@ -9,6 +9,7 @@ import pytest
 from corpusmill import stage
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, remove_unfinished, write_bytes
+from corpusmill.project import build
 from corpusmill.project.carry_over import resolve_stages
 from corpusmill.project.checks import refuse_known_faults
 from corpusmill.project.lock import md5_of, read_lock
@@ -281,3 +282,15 @@ def test_scratch_files_work_in_a_folder_that_the_locale_cannot_spell(tmp_path, p
     run_module(project, "stages.ingest", "text", env=ascii_only)
     run_module(project, "stages.mix", "blend", env=ascii_only)
     assert read_metrics("mix_blend", project)["kept"] == 5
+
+
+def test_the_summary_of_a_build_lists_only_real_losses(files):
+    dropped = {"benchmark.exam": 1, "contains_held_out": 2, "where_year": 3, "secret": 4}
+    noted = {
+        "skipped_other_split": 5,
+        "skipped_dataset_metadata": 6,
+        "skipped_binary": 7,
+        "skipped_markup": 8,
+    }
+    lost = build._losses(load_params().outputs()[0], {"dropped": dropped, "noted": noted})
+    assert lost == {"secret": 4, "skipped_markup": 8}
