@@ -86,8 +86,8 @@ def test_a_downloaded_dataset(capsys):
         }
     )
     write({f"d/data/{name}-0.jsonl": jsonl([{"text": name}]) for name in ("train", "val", "late")})
-    assert texts_of("d") == ["late", "train", "val"]
-    assert "the splits test, train, validation are read as one" in capsys.readouterr().err
+    assert (texts_of("d"), texts_of("d", split="all")) == (["train"], ["late", "train", "val"])
+    assert not capsys.readouterr().err
     assert [texts_of("d", split=split) for split in ("train", "validation", "test")] == [
         ["train"],
         ["val"],
@@ -112,7 +112,7 @@ def test_notes_and_code_are_no_dataset(capsys):
     assert not capsys.readouterr().err
 
 
-def test_a_plain_readme_among_tables_is_pointed_out(capsys):
+def test_a_plain_readme_among_tables_is_skipped_by_name():
     write({"p/README.md": "About", "p/a.jsonl": jsonl([{"text": "a"}])})
-    assert texts_of("p") == ["About", "a"]
-    assert "p/README.md is read as a document" in capsys.readouterr().err
+    manifest = snapshot_of("p").manifest
+    assert (manifest["kept"], manifest["listed"]) == (1, {"skipped_dataset_metadata": ["p/README.md"]})
