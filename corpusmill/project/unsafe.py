@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from corpusmill.core import layout
 from corpusmill.project.editing import inline
-from corpusmill.settings.artifacts import CommunicationSettings, SFTSettings
+from corpusmill.settings.artifacts import CommunicationSettings, SFTSettings, ShardSettings
 from corpusmill.settings.base import Kind
 from corpusmill.settings.inputs import ReadSettings
 from corpusmill.settings.params import Entry, Params
@@ -71,6 +71,13 @@ _UNSAFE = (
         lambda value, _: value == "keep",
         "lets keys and passwords into the training data",
         "Set it to drop",
+    ),
+    _Unsafe(
+        ShardSettings,
+        "validation_tokens",
+        lambda value, _: value == 99_000_000,
+        "sets aside over 400 MB of text, whose index takes gigabytes in every stage that keeps it out",
+        "Set it to 11000000, which is enough for llm.c and modded-nanogpt",
     ),
     _Unsafe(
         SelectedSource,

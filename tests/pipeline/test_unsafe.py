@@ -33,6 +33,10 @@ def named(sections):
         ({"communication": CHATS | {"min_chars": 40}}, ["communication.min_chars"]),
         ({"communication": CHATS | {"min_chars": 200}}, []),
         ({"sources": {"hub": {"web": {"dataset": "a/b", "secrets": "keep"}}}}, ["sources.hub.web.secrets"]),
+        (
+            {"shards": {"a": {"source": "text", "validation_tokens": 99_000_000}}},
+            ["shards.a.validation_tokens"],
+        ),
         (selection("text", like="speeches"), ["sources.selected.best.like"]),
         (selection("speeches", like="text"), []),
     ],

@@ -2,6 +2,7 @@
 
 import importlib
 import shutil
+from itertools import takewhile
 
 import numpy as np
 import pytest
@@ -50,7 +51,9 @@ def build(command, capsys, gpt2, tmp_path, monkeypatch):
             if module == "stages.pretrained":  # the stand-in has no models
                 shutil.copytree(gpt2, "data/pretrained/gpt2")
             else:
-                importlib.import_module(module).main(*(word for word in words if not word.startswith("--")))
+                importlib.import_module(module).main(
+                    *takewhile(lambda word: not word.startswith("--"), words)
+                )
         assert "warning" not in (errors := capsys.readouterr().err), errors
         status, output, errors = command("verify")
         assert not status and "WARNING" not in output and "warning" not in errors, output + errors
