@@ -2,7 +2,7 @@
 
 import importlib
 import shutil
-from itertools import takewhile
+from itertools import islice, takewhile
 
 import numpy as np
 import pytest
@@ -84,7 +84,8 @@ def test_a_crawl(build, prose, tmp_path, has_examples):
         response(page(f"<p>{one}</p><p>{two}</p>"))
         for one, two in zip(prose[:200], prose[200:400], strict=True)
     )
-    (tmp_path / "pages.warc").write_bytes(b"".join(pages))
+    (tmp_path / "a.warc").write_bytes(b"".join(islice(pages, 150)))
+    (tmp_path / "b.warc").write_bytes(b"".join(pages))
     examples = write_jsonl(tmp_path / "examples.jsonl", [{"text": text} for text in prose[500:]])
     build(
         "--recipe",

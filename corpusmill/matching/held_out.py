@@ -101,8 +101,11 @@ def _readings(params: Params) -> dict[str, str]:
         if settings := read_settings(params, name):
             about = settings.model_dump(include=_WHAT_A_LINE_IS)
             # Origins give only the last name of a path outside the project.
-            if isinstance(settings, LocalSource) and (path := Path(settings.path)).is_absolute():
-                about["folder"] = None if path.is_relative_to(Path.cwd()) else path.parent
+            if isinstance(settings, LocalSource):
+                absolute = (path for path, _ in settings.each_path() if path.is_absolute())
+                about["folders"] = [
+                    path.parent for path in absolute if not path.is_relative_to(Path.cwd())
+                ] or None
             readings[name] = repr({key: value for key, value in about.items() if value is not None})
     return readings
 

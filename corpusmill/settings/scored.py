@@ -238,5 +238,6 @@ def _root(params: "Params", name: str) -> str:
 
 def _place(params: "Params", root: str) -> str:
     if root in params.sources.local:
-        return params.sources.local[root].path
+        path = params.sources.local[root].path
+        return path if isinstance(path, str) else " + ".join(path)
     return params.sources.hub[root].dataset
