@@ -73,7 +73,7 @@ def labelled(table: pa.Table, labels: dict[str, str]) -> pa.Table:
 
 def _same_documents(source: Snapshot, held: Snapshot) -> Iterator[pa.Table]:
     """Yield the documents of `held` as a related source has them, in the order of `held`."""
-    key = ["file", "line"] if held.manifest.get("by_origin", True) else ["file", "line", "text"]
+    key = ["file", "line"] if held.manifest.get("by_origin") else ["file", "line", "text"]
     wanted = pa.concat_tables(piece.read(key) for piece in held.pieces)
     places = {each: place for place, each in enumerate(row_keys(wanted, key))}
     search = partial(_among, key, places, to_numpy(wanted["line"]))

@@ -30,7 +30,7 @@ from corpusmill.matching.leaks import NO_HASHES, OwnedNgrams
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, Words, distinct, small_batches, words_of
 from corpusmill.matching.passages import chats_beside_text
 
-BOILERPLATE = "boilerplate.npy"  # in a scored snapshot's folder
+BOILERPLATE = "_boilerplate.npy"  # in a scored snapshot's folder, where parquet readers must skip it
 
 _SEVERAL = 6  # documents, with the scored ones, that make an n-gram boilerplate
 _SEVERAL_SCORED = 3  # these suffice, as they are few among the source's

@@ -155,7 +155,7 @@ def selection(subject: Subject) -> str:
     rows = np.sort(best if settings.min_score is None else best[scores[best] >= settings.min_score])
     if "held_out_sha256" in snapshot.manifest:  # The scored text that passed the cut is left out.
         listed = map(json.loads, (subject.path / "_dropped.jsonl").read_bytes().splitlines())
-        rows = rows[~np.isin(rows, [each["row"] for each in listed if each["reason"].endswith("held_out")])]
+        rows = rows[~np.isin(rows, [each["row"] for each in listed if each["reason"] != "low_score"])]
     expect(
         len(snapshot) == len(rows), f"It has {len(snapshot):,} documents, and its cut leaves {len(rows):,}."
     )

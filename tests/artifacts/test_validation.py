@@ -57,7 +57,7 @@ def shard_texts():
 
 
 def failures():
-    return [each for each in verify(load_params(), []) if each.status == "failed"]
+    return [each for each in verify(load_params(), ["raw", "shards"]) if each.status == "failed"]
 
 
 @pytest.mark.parametrize("mixed", [False, True])

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 
 from corpusmill.artifacts.windows import count_rows_in, encode_heads, first_tokens
 from corpusmill.core.arrays import as_text_array
+from corpusmill.core.documents import Tally, documents
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import read_origins
-from corpusmill.core.snapshots import open_snapshot
+from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.matching.ngrams import NgramIndex, token_ngrams
 from corpusmill.tokens.tokenizer import load_tokenizer
 from tests.helpers import (
@@ -178,7 +179,9 @@ def test_held_out_text_stays_in_the_test_split_alone_even_as_the_head_of_a_page(
         f"{prose[30]} {prose[0]} {prose[31]} {prose[32]}",
         *prose[1:4],
     ]
-    assert build(texts, {"held_out": {"speeches": 2}, "corpus.rows": 2}) == windows(encode, prose[1:3])
+    held = documents(texts[:2], "held.jsonl", [1, 2])
+    write_snapshot(Path("data/raw/chats"), [held], tally=Tally(read=2), about={}, setting="chats")
+    assert build(texts, {"held_out": {"chats": 2}, "corpus.rows": 2}) == windows(encode, prose[1:3])
     assert (load("test_tokens"), load("train_tokens")) == (
         windows(encode, prose[:1]),
         windows(encode, prose[1:2]),

@@ -45,7 +45,9 @@ def snapshot_of(folder, rows):
     """A row is a chat in any layout, or a plain document."""
     chats = [read_chat(row, keep_rejected=True) for row in rows]
     texts = [text_of_turns(chat.turns) if chat else row for row, chat in zip(rows, chats, strict=True)]
-    table = documents(texts, "chats.jsonl", range(1, len(rows) + 1), [chat and chat.turns for chat in chats])
+    table = documents(
+        texts, f"{folder.name}.jsonl", range(1, len(rows) + 1), [chat and chat.turns for chat in chats]
+    )
     table = with_chat(table, [chat and chat.extra for chat in chats])
     write_snapshot(folder, [table], tally=Tally(read=len(rows)), about={"dataset": "chats"}, setting="chats")
     return open_snapshot(folder)
