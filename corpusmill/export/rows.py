@@ -70,7 +70,11 @@ def source_rows(output: Output) -> Export:
     source = open_snapshot(output.path)
     own = [name, *(source.manifest["sources"] if output.entry.section == "sources.mixed" else ())]
     validation = {each: held for each, held in held_out.snapshots.items() if each in own}
-    is_all_held_out = output.entry.params.held_out.get(name, 0) is None
+    params = output.entry.params
+    sets = filter(None, [params.sft, *params.chat_sets.values(), *params.shards.values()])
+    if is_validation := any(dict(each)["validation"] == name for each in sets):
+        validation = {name: source}
+    is_all_held_out = is_validation or params.held_out.get(name, 0) is None
     train = {} if is_all_held_out else {name: held_out.keep_out(source, drops)}
     columns = _source_columns([*train.values(), *validation.values()])
     summary = f"The documents of `{output.entry.key}`, exported by corpusmill."

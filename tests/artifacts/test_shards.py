@@ -30,6 +30,7 @@ from tests.helpers import (
     run_stages,
     stored_texts,
     train_tokenizer,
+    write_jsonl,
 )
 
 END = 50256
@@ -42,14 +43,14 @@ def build(texts, held_out=None, turns=None, mine=None, **settings):
     make_snapshot(Path("data/raw/speeches"), texts, turns)
     sources = {name: {"path": "input.jsonl"} for name in ["speeches", *(held_out or {})]}
     if mine:
-        make_snapshot(Path("data/raw/mine"), mine)
+        write_jsonl(Path("mine.jsonl"), [{"text": text} for text in mine])
         sources["mine"], settings["validation"] = {"path": "mine.jsonl"}, "mine"
     usual = {"source": "speeches", "tokenizer": "data/pretrained/gpt2", "validation_tokens": 5000}
     params = {"sources": {"local": sources}, "shards": {"pretrain": usual | settings}}
     Path("params.yaml").write_text(json.dumps(params | {"held_out": dict.fromkeys(held_out or {})}))
     for name, held in (held_out or {}).items():
         make_snapshot(Path("data/raw", name), held)
-    run_stages(Path(), *["held_out"] * bool(held_out), "shards pretrain")
+    run_stages(Path(), *["ingest mine"] * bool(mine), *["held_out"] * bool(held_out), "shards pretrain")
     return json.loads((FOLDER / "shards.json").read_text())
 
 
@@ -266,7 +267,7 @@ def test_held_out_documents_get_files_of_their_own(expected, prose, gpt2, format
         validation_tokens=0,
         shard_tokens=700,
     )
-    assert manifest["dropped"] == {"held_out": 3, "near_held_out": 1, "contains_held_out": 1}
+    assert manifest["dropped"] == {"benchmark.exam": 4, "benchmark.exam_2": 1}
     encode, before = reference_encoder(gpt2), [END] * (format == "llmc")
     wanted = {"train": prose[3:40], "val": prose[400:404]}
     for split, texts in (wanted | {f"held_out/{name}": texts for name, texts in held_out.items()}).items():

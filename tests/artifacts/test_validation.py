@@ -10,6 +10,7 @@ from tokenizers import Tokenizer
 
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.export.run import export
 from corpusmill.settings.params import load_params
 from corpusmill.verify.run import verify
 from tests.helpers import read_metrics, run_stages, stored_texts, write_jsonl
@@ -131,6 +132,10 @@ def test_a_set_validates_on_the_source_that_it_names(workspace):
     texts = {"mail": [*mail, f"{mine[0]} Share this."], "mine": mine}
     build(texts, "shards one", shards=shard_set("mail", validation="mine"))
     assert shard_texts() == {"train": mail, "val": mine}
+    assert [export(load_params(), name, Path(f"out_{name}")) for name in texts] == [
+        {"train": 30},
+        {"validation": 4},
+    ]
     assert failures() == []
 
 

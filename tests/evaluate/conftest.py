@@ -56,7 +56,8 @@ def sources(workspace, corpora):
     def write(made=None, *, texts=corpora, **sections):
         for name, each in texts.items():
             make_snapshot(workspace / "data/raw" / name, each)
-        local = {name: {"path": "input.jsonl"} for name in texts}
+        # Each reads another field, or equal lines of their one file would be the same document.
+        local = {name: {"path": "input.jsonl", "text_field": name} for name in texts}
         params = {"sources": {"local": local, **(made or {})}, **sections}
         YAML().dump(json.loads(json.dumps(params)), workspace / "params.yaml")
         if "held_out" in sections:

@@ -7,9 +7,18 @@ import pytest
 import torch
 
 from corpusmill.core.errors import CorpusmillError
-from stages import corpus, holdout, probe, quality, sft, shards, tokenizer, vocab_bundle
+from stages import probe, quality, sft, shards, tokenizer, vocab_bundle
 from tests.evaluate.conftest import SETTINGS, SMALL
-from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder, run, write_params
+from tests.helpers import (
+    folder_bytes,
+    make_snapshot,
+    read_metrics,
+    reference_encoder,
+    run,
+    run_stages,
+    stored_texts,
+    write_params,
+)
 
 
 def run_probe(artifact="data/quality_corpus.pt", *, changes=None, **settings):
@@ -60,18 +69,15 @@ def test_every_kind_of_artifact_is_read_and_loses_the_scored_documents(streams):
     entry = {"source": "speeches", "tokenizer": "data/tokenizer", "shard_tokens": 30_000}
     changes = {"shards": {name: entry | {"format": name} for name in formats}, "corpus.rows": None}
     changes |= {"windows.tokenizer": "data/tokenizer", "holdout": {"test_rows": 2, "train_rows": 20}}
-    write_params(streams, SETTINGS | changes)
-    holdout.main("test")
-    holdout.main("train")
-    corpus.main()
-    for name in formats:
-        shards.main(name)
+    write_params(streams, SETTINGS | changes | {"sft": None})
+    run_stages(streams, "holdout test", "holdout train", "corpus", *(f"shards {name}" for name in formats))
     torch.save(torch.load("data/communication_corpus.pt").long(), "mine.pt")
-    streams_like = ["data/communication_corpus.pt", "mine.pt", *(f"data/shards/{name}" for name in formats)]
-    read = dict.fromkeys(streams_like, 200) | {"data/corpus_300k.npz": 198, "data/train_tokens.npz": 20}
+    aside = len(stored_texts("data/set_aside/test/speeches"))
+    read = dict.fromkeys(["data/corpus_300k.npz", *(f"data/shards/{name}" for name in formats)], 200 - aside)
+    read |= {"data/communication_corpus.pt": 200, "mine.pt": 200, "data/train_tokens.npz": 20}
     for artifact, documents in read.items():
         metrics = run_probe(artifact, changes=changes, steps=1, batch_size=256, context=32, seeds=10)
-        scored = metrics["scored"]["documents"] - (2 if artifact.endswith(".npz") else 0)
+        scored = metrics["scored"]["documents"] - (0 if artifact.endswith(".pt") else aside)
         assert scored > 0
         expected = {"read": documents, "kept": documents - scored, "dropped": {"shares_scored_text": scored}}
         assert metrics["training"]["documents"] == expected, artifact
@@ -110,7 +116,9 @@ def test_the_result_is_the_same_at_any_worker_count(streams, monkeypatch):
 
 def test_a_lossy_tokenizer_and_a_small_artifact_are_pointed_out(streams, capsys):
     changes = {"vocab_bundle.vocab_size": 100, "shards.pretrain.tokenizer": "data/vocab_bundle"}
-    write_params(streams, changes | {"shards.pretrain.train_tokens": 500})
+    write_params(
+        streams, changes | {"shards.pretrain.train_tokens": 500, "shards.pretrain.validation_tokens": 0}
+    )
     vocab_bundle.main()
     shards.main("pretrain")
     metrics = run_probe("data/shards/pretrain", tokenizer="data/vocab_bundle", steps=50)

@@ -22,7 +22,7 @@ from corpusmill.mix import count
 from corpusmill.mix.plan import plan_mix
 from corpusmill.settings.sources import MixedSource
 from stages import held_out, mix, shards
-from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder
+from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder, stored_texts
 
 BLEND = Path("data/raw/blend")
 GPT2 = "data/pretrained/gpt2"
@@ -115,10 +115,14 @@ def test_the_smaller_source_keeps_a_copy(build, prose, dedup, dropped):
 
 
 def test_held_out_text_is_dropped_from_every_source_counted_and_listed(build, prose):
-    copies = [prose[0], prose[1].replace(" the ", " a ", 1), " ".join([prose[50], prose[2], *prose[51:56]])]
-    sources = {"web": prose[:20], "other": [*copies, *prose[20:37]]}
-    texts = build({"sources": {"web": 1, "other": 1}, "bytes": 120_000}, sources, held={"web": 3})["text"]
-    assert set(texts.to_pylist()) == set(prose[3:37])
+    build({"sources": {"web": 1}}, {"web": prose[:20]}, held={"web": 3})
+    held = stored_texts("data/held_out/web")
+    copies = [held[0], held[1].replace(" the ", " a ", 1), " ".join([prose[50], held[2], *prose[51:56]])]
+    other = documents([*copies, *prose[20:37]], "other.jsonl", range(1, 21))
+    write_snapshot(Path("data/raw/other"), [other], tally=Tally(read=20), about={}, setting="other")
+    texts = build({"sources": {"web": 1, "other": 1}, "bytes": 120_000}, held={"web": 3})["text"]
+    assert set(texts.to_pylist()) == set(prose[:37]) - set(held)
+    assert stored_texts(BLEND / "_set_aside") == held
     reasons = {"held_out": 4, "near_held_out": 1, "contains_held_out": 1}
     assert read_metrics("mix_blend")["dropped"] == reasons
     assert Counter(entry["reason"] for entry in read_dropped(BLEND)) == reasons
@@ -159,7 +163,7 @@ def test_a_mix_of_a_mix_names_its_own_sources(build, sentences):
         ({"sources": {"blend": 1}}, None, "blend"),
         ({"bytes": 10**6}, None, "blend.bytes is 1000000, but a ran out"),
         ({"sources": {"a": 1, "b": 1}}, None, r"nothing left to take from b \(dropped: 2 exact_duplicate\)"),
-        ({}, {"b": None}, r"nothing left to take from a \(dropped: 2 held_out\)"),
+        ({}, {"b": None}, r"nothing left to take from a \(dropped: 2 benchmark.b\)"),
         ({}, {"blend": 1}, "held_out.blend can't be held out"),
         ({}, {"a": 3}, "held_out.a is 3, but the source ran out at 2 distinct documents"),
     ],
@@ -170,11 +174,12 @@ def test_what_cannot_be_built_is_explained(build, prose, settings, held, message
     assert not list(Path("data").rglob(".*")) and not BLEND.exists()
 
 
-@pytest.mark.parametrize(("distinct", "held"), [(1, 0), (2, 1), (30, 1), (79, 3), (4100, 200)])
+@pytest.mark.parametrize(("distinct", "held"), [(1, 0), (2, 0), (30, 1), (79, 3), (4100, 200)])
 def test_auto_holds_out_a_twentieth_and_leaves_something_to_train_on(build, capsys, distinct, held):
     texts = [f"Note {number}" for number in range(distinct)]
     mixed = build({"sources": {"a": 1}}, {"a": texts * 2}, {"a": "auto"})["text"].to_pylist()
-    assert sorted(mixed) == sorted(texts[held:])
+    aside = stored_texts("data/held_out/a") if held else []
+    assert sorted(mixed + aside) == sorted(texts) and len(aside) == held
     assert ("holds nothing out" in capsys.readouterr().err) == (held == 0)
 
 
