@@ -67,7 +67,7 @@ def updated(page: str) -> str:
 
 def _blocks() -> Iterator[str]:
     first_seen: dict[tuple[type, str], str] = {}  # the heading under which each field was described
-    for key in sorted(kinds().keys() - {"set_aside"}, key=_place):
+    for key in sorted((key for key in kinds() if key != "set_aside"), key=_place):
         prefix, _, section = key.rpartition(".")
         parent: type[BaseModel] = Sources if prefix else Params
         annotation = parent.model_fields[section].annotation

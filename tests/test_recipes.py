@@ -87,13 +87,9 @@ def test_a_crawl(build, prose, tmp_path, has_examples):
     (tmp_path / "a.warc").write_bytes(b"".join(islice(pages, 150)))
     (tmp_path / "b.warc").write_bytes(b"".join(pages))
     examples = write_jsonl(tmp_path / "examples.jsonl", [{"text": text} for text in prose[500:]])
-    build(
-        "--recipe",
-        "crawl",
-        "--data",
-        tmp_path / "pages.warc",
-        *(["--like", examples] if has_examples else []),
-    )
+    data = ["--data", tmp_path / "a.warc", "--data", tmp_path / "b.warc"]
+    build("--recipe", "crawl", *data, *(["--like", examples] if has_examples else []))
+    assert read_metrics("ingest_crawl")["kept"] == 200
     assert read_metrics("shards_pretrain")["source"] == ("best" if has_examples else "clean")
 
 

@@ -56,7 +56,7 @@ def test_the_page_has_the_sections_that_apply_and_needs_only_its_deps(tmp_path, 
 
 @pytest.mark.parametrize("trainer", ["nanogpt", "llmc", "megatron", "nanochat"])
 def test_shards_of_every_format_are_measured_from_their_ids(tmp_path, prose, trainer):
-    shards = {"source": "web", "format": trainer, "validation_tokens": 1}
+    shards = {"source": "web", "format": trainer, "validation_tokens": 1, "document_tokens": None}
     texts = [prose[0], *prose[1:19], f"A line before it.{prose[0]}"]
     folder = build(
         tmp_path, texts, SOURCES | TOKENIZER | {"shards": {"all": shards}}, ["tokenizer", "shards all"]
