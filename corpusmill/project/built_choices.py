@@ -1,5 +1,6 @@
 """Record the scored text that an earlier release built, from its origins, so that an upgrade keeps it."""
 
+import math
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
@@ -13,10 +14,12 @@ from corpusmill.core.arrays import Ids, earlier_copies, scramble
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import open_snapshot, open_source
 from corpusmill.matching.choices import Choice, entry_name, unit_name
-from corpusmill.matching.sampling import Pool, content_hashes, origin_hashes, places_in, pool_of
+from corpusmill.matching.sampling import Pool, content_hashes, origin_hashes, pick, places_in, pool_of
 from corpusmill.project.lock import Run
 from corpusmill.settings.params import Output, Params
 from corpusmill.settings.scored import Request
+
+_SURPLUS, _SPARE_ONE_IN = 1.5, 50
 
 
 def built_choices(requests: list[Request], params: Params, lock: Mapping[str, Run]) -> dict[str, Choice]:
@@ -32,14 +35,29 @@ def built_choices(requests: list[Request], params: Params, lock: Mapping[str, Ru
         _refuse_absent([path for path in needed if path and not path.exists()])
         pool = pool_of(opened(request.source), opened(request.root), by_prompt=request.unit == "prompts")
         rows = _held_rows(request, pool) if request.role == "held_out" else _rows(request, pool, output)
-        if hashes := list(dict.fromkeys(pool.keys[rows].tolist())):
-            # Rows and tokens are left open, so that the stage adds a surplus behind these documents.
-            run = lock.get(output.stage)
-            changed = [change.key for change in run.changes(params)] if run else [request.setting]
-            is_served = request.unit not in ("rows", "tokens") and request.setting not in changed
-            asked = {unit_name(request): (request.amount, len(hashes))} if is_served else {}
-            choices[entry_name(request)] = Choice(request.place, asked, hashes)
+        if not len(rows):
+            continue
+        # An entry that has served no request is a start, which the stage adds to as far as it needs.
+        run = lock.get(output.stage)
+        is_changed = not run or request.setting in (change.key for change in run.changes(params))
+        is_served = request.unit != "rows" and not is_changed
+        if is_served and request.unit == "tokens":
+            rows = _with_surplus(request, pool, rows)
+        hashes = list(dict.fromkeys(pool.keys[rows].tolist()))
+        asked = {unit_name(request): (request.amount, len(hashes))} if is_served else {}
+        choices[entry_name(request)] = Choice(request.place, asked, hashes)
     return choices
+
+
+def _with_surplus(request: Request, pool: Pool, rows: Ids) -> Ids:
+    """Add documents behind a validation part, in case it now gives fewer tokens.
+
+    The built part shows how many documents are enough. That spares a small source the usual cautious guess.
+    """
+    new = np.setdiff1d(pool.distinct(np.ones(len(pool.keys), bool)), rows)
+    picked = pick(request, pool, rows, new[np.argsort(pool.keys[new])])
+    most = max(math.ceil(_SURPLUS * request.surplus * len(rows)), len(pool.keys) // _SPARE_ONE_IN)
+    return np.concatenate([rows, picked[len(rows) : most]])
 
 
 def _refuse_absent(paths: list[Path]) -> None:

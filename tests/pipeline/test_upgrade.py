@@ -1,6 +1,7 @@
 """Revisions, and `corpusmill upgrade` of the projects of every release."""
 
 import json
+import shutil
 from hashlib import md5
 from pathlib import Path
 
@@ -13,9 +14,9 @@ from corpusmill.project.lock import lock_bytes, read_locked_stages
 from corpusmill.project.sync import fingerprint
 from corpusmill.settings.params import load_params
 from stages import check
-from tests.helpers import folder_bytes, run, run_module, write_jsonl, write_params
+from tests.helpers import ROOT, folder_bytes, run, run_module, write_jsonl, write_params
 from tests.projects import commit, stages_run
-from tests.released.frozen import SECOND, unpack
+from tests.released.frozen import SECOND, scored_text, unpack
 
 SHARDS = "sources: {local: {text: {path: text.jsonl}}}\ntokenizer: {source: text, vocab_size: 300}\n"
 OWN_STAGE = (
@@ -137,8 +138,8 @@ def test_another_version_of_a_pinned_library_is_refused(new_project, command, tm
     assert "pyarrow is 1.0, not " in command("sync")
 
 
-def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command):
-    before = folder_bytes(old / "data")
+def test_a_first_release_project_becomes_small_and_keeps_its_scored_text(old, command):
+    before, scored = folder_bytes(old / "data"), scored_text()
     with Path("dvc.yaml").open("a") as file:
         file.write(OWN_STAGE)
     Path("mine.py").write_text("import corpusmill\nassert next(corpusmill.Project().documents('tales')).text")
@@ -172,8 +173,8 @@ def test_a_first_release_project_becomes_small_and_keeps_its_tokens(old, command
     assert {"mine", "ingest@tales", "corpus"} <= set(ran)
     assert "0 failed" in command("verify")
     after = folder_bytes(old / "data")
-    tokens = [name for name in before if name.endswith((".npz", ".pt", ".bin", ".npy", "tokenizer.json"))]
-    assert len(tokens) > 20 and [name for name in tokens if after[name] != before[name]] == []
+    assert scored_text() == scored
+    assert all(after[name] == before[name] for name in ("tokenizer/tokenizer.json", "test_tokens.npz"))
 
 
 def test_a_first_release_download_is_kept_with_its_commit(old, command):
@@ -233,10 +234,10 @@ def test_a_second_release_project_stops_every_build_and_loses_nothing(second, co
     assert Path("data/mentions.txt").read_text() == "new"
 
 
-def test_a_second_release_project_is_upgraded_without_building_its_data_again(second, command):
-    before = folder_bytes(second / "data")
+def test_a_second_release_project_is_upgraded_and_keeps_its_scored_text(second, command):
+    before, scored = folder_bytes(second / "data"), scored_text()
     said = command("upgrade")
-    assert foreseen(said) <= {"report"}
+    assert "held_out.json keeps the documents of held_out/clean" in said and "shards.nanogpt/clean" in said
     assert "corpusmill build" in Path("Makefile").read_text() + Path("README.md").read_text()
     assert "* -text" in Path(".gitattributes").read_text()
     assert not Path("stages/stamp.py").exists() and not Path("before-upgrade").exists()
@@ -244,29 +245,56 @@ def test_a_second_release_project_is_upgraded_without_building_its_data_again(se
     assert {path.name for path in Path("data/cards").iterdir()} == {"ignored.txt", "sources"}
     assert "# This stage is the user's own.\n  mentions:" in Path("dvc.yaml").read_text()
 
-    assert set(stages_run(build(second))) == {"check", *foreseen(said)}
+    assert set(stages_run(build(second))) - {"mentions"} == {"check", *foreseen(said)}
     assert " 0 failed" in command("verify")
     after = folder_bytes(second / "data")
-    assert {name for name in before if after.get(name) != before[name] and "cards/" not in name} <= {
-        "report.html"
-    }
+    assert scored_text() == scored
+    assert all(after[name] == before[name] for name in ("tokenizer/tokenizer.json", "test_tokens.npz"))
     assert command("upgrade").startswith("This project is up to date.")
+
+
+def test_an_upgrade_needs_the_built_data_unless_it_may_choose_anew(second, command):
+    shutil.rmtree("data/sft")
+    before = files_of(second)
+    assert "data/sft is not here" in (said := command("upgrade")) and "dvc pull" in said
+    assert files_of(second) == before
+    assert "Upgraded" in command("upgrade", "--choose-anew")
+    assert json.loads(Path("set_aside.json").read_text()) == {"format_version": 1}
+
+
+def test_a_second_release_download_is_kept_although_its_revision_rose(second, command):
+    write_params(second, {"sources.hub": {"web": {"dataset": "a/b"}}}, start=second / "params.yaml")
+    edit("revisions.yaml", "\ningest:", "\nfetch: 2\ningest:")
+    lock, script = read_locked_stages(), (ROOT / "stages/fetch.py").read_bytes()
+    Path("stages/fetch.py").write_bytes(script)
+    fetched = {
+        "cmd": "python -m stages.fetch web",
+        "deps": [*lock["check"]["outs"], {"path": "stages/fetch.py", "md5": md5(script).hexdigest()}],
+        "params": {"params.yaml": {"sources.hub.web": {"dataset": "a/b"}}, "revisions.yaml": {"fetch": 2}},
+    }
+    Path("dvc.lock").write_bytes(lock_bytes(lock | {"fetch@web": fetched}))
+    said = command("upgrade")
+    assert revisions.installed()["fetch"] > 2 and "web stays as it was downloaded" in said
+    assert "fetch@web" not in foreseen(said) and "ingest@tales" in foreseen(said)
 
 
 def test_what_was_stale_or_built_by_an_edited_script_is_built_again(second, command):
     lock = read_locked_stages()
-    with Path("stages/shards.py").open("a") as file:
+    for entry in lock.values():  # As if no revision had risen, which would rerun every stage anyway.
+        ran = entry.get("params", {}).get("revisions.yaml", {})
+        ran |= {stage: revisions.installed()[stage] for stage in ran if stage in revisions.installed()}
+    with Path("stages/tokenizer.py").open("a") as file:
         file.write("# Mine.\n")
-    # As if `ingest@tasks` and `ingest@exam` had run again, and the build had stopped there.
-    for out in (*lock["ingest@tasks"]["outs"], *lock["ingest@exam"]["outs"]):
+    # As if `ingest@exam` had run again, and the build had stopped there.
+    for out in lock["ingest@exam"]["outs"]:
         out["md5"] = "0" * 32 + out["md5"][32:]
     Path("dvc.lock").write_bytes(lock_bytes(lock))
     Path("README.md").write_text("Mine.")
 
     said = command("upgrade")
-    shards = {name for name in lock if name.startswith("shards@")}
-    assert foreseen(said) - {"report"} == {"sft", "curate@clean", "probe@tiny", *shards}
-    assert Path("before-upgrade/stages/shards.py.edited").read_text().endswith("# Mine.\n")
+    stale, current = {"tokenizer", "curate@clean", "probe@tiny"}, {"vocab_bundle", "custom@renamed"}
+    assert stale <= foreseen(said) and not foreseen(said) & {"ingest@tales", "ingest@exam", *current}
+    assert Path("before-upgrade/stages/tokenizer.py.edited").read_text().endswith("# Mine.\n")
     assert Path("README.md").read_text() == "Mine."
     status = json.loads(run(second, "dvc", "status", "--json").stdout)
-    assert {"sft", "curate@clean", *shards} <= set(status) and "communication" not in status
+    assert {"tokenizer", "curate@clean"} <= set(status) and not current & set(status)

@@ -5,6 +5,12 @@ import shutil
 import tarfile
 from pathlib import Path
 
+import numpy as np
+
+from corpusmill.artifacts.open import open_artifact
+from corpusmill.core.snapshots import open_snapshot
+from corpusmill.settings.params import load_params
+
 HERE = Path(__file__).parent
 RELEASES = FIRST, SECOND = "3d181c2", "5c2bea2"
 
@@ -39,6 +45,26 @@ def start_again(project, folder):
         if (project / name).exists():
             shutil.copytree(project / name, folder / name)
     return folder
+
+
+def scored_text():
+    """The test rows of the project here, and the origins of its held-out text and its validation parts."""
+
+    def places(table):
+        return list(zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True))
+
+    found = {"test": np.load("data/test_tokens.npz")["tokens"].tolist()}
+    for manifest in Path("data/held_out").glob("*/_snapshot.json"):
+        pieces = open_snapshot(manifest.parent).pieces
+        found[f"held_out/{manifest.parent.name}"] = [
+            each for piece in pieces for each in places(piece.read())
+        ]
+    for folder in (Path("data/sft"), *Path("data/chat_sets").glob("*")):
+        found[folder.name] = set(places(open_artifact(folder).splits["validation"].origins.table()))
+    for name, settings in load_params().shards.items():
+        if settings.validation_tokens:
+            found[name] = places(open_artifact(Path("data/shards", name)).splits["val"].origins.table())
+    return found
 
 
 def differences(old, new, where=""):

@@ -12,6 +12,16 @@ BUILDING_STAGES = {
     *("vocab_bundle", "holdout", "corpus", "communication", "quality", "sft", "chat_sets", "shards"),
     *("compare", "report", "probe"),
 }
+# Each of these has its line in CHANGELOG.md.
+SAFER_DEFAULTS = {
+    "min_chars was 40, and is 0",
+    "secrets was 'keep', and is 'drop'",
+    "split was 'gpt2', and is 'auto'",
+    "split_by was 'chat', and is 'prompt'",
+    "template was 'chatml', and is 'auto'",
+    "template was None, and is 'auto'",
+    "too_long was 'truncate', and is 'drop_turns'",
+}
 
 
 def test_commands_take_the_same_arguments(release):
@@ -27,7 +37,8 @@ def test_commands_take_the_same_arguments(release):
 
 def test_its_settings_and_their_defaults_mean_the_same(released, release):
     old = recorded("settings", release)
-    assert differences(old, {file: observe.settings(file) for file in old}) == []
+    changed = differences(old, {file: observe.settings(file) for file in old})
+    assert {each.rpartition("/")[2] for each in changed} <= SAFER_DEFAULTS
 
 
 def test_the_stages_that_build_data_keep_their_names(released, tmp_path, monkeypatch):

@@ -1,14 +1,23 @@
-"""What each release stored opens whole, and the same settings give the same content."""
+"""What each release stored opens whole, and a rebuild keeps its sources and its scored text."""
 
 import json
 from pathlib import Path
 
+from corpusmill.matching.choices import write_choices
+from corpusmill.project.built_choices import built_choices
+from corpusmill.project.lock import read_lock
+from corpusmill.settings.params import load_params
+from corpusmill.settings.scored import held_out_requests, set_aside_requests
 from tests.pipeline.everything import kind_of, run_script, stages_in_order
 from tests.released import observe
-from tests.released.frozen import differences, recorded, start_again
+from tests.released.frozen import differences, recorded, scored_text, start_again
 
 # One downloads, one gives floats that depend on the processor, and the others make no data.
 NOT_REBUILT = ("pretrained", "probe", "report", "check", "demo")
+# Training data now lacks all scored text, and so do selections and mixes. The rest is built as it was.
+SAME_CONTENT = ("/raw/", "/tokenizer", "/vocab_bundle", "/test_tokens.npz", "/data/origins/test_tokens")
+DOWNSTREAM = ("/raw/best/", "/raw/blend/")
+SAME_METRICS = ("/ingest", "/curate", "/custom", "/held_out", "/vocab_bundle", "/holdout_test")
 # What the releases had in their metrics, and is in the outputs' own records, in dvc.lock or in params.yaml.
 MOVED_ANYWHERE = {"sha256", "source_sha256", "tokenizer_sha256", "held_out_sha256"}
 MOVED_BY_STAGE = {
@@ -61,14 +70,25 @@ def test_commands_print_the_same_json(released, release):
     assert differences(old, {command: observe.json_output(command) for command in old}) == []
 
 
-def test_the_same_settings_give_the_same_content(released, release, tmp_path, monkeypatch):
+def test_a_rebuild_keeps_the_sources_and_the_scored_text(released, release, tmp_path, monkeypatch):
+    before, params, lock = scored_text(), load_params(), read_lock()
+    records = {
+        "held_out.json": built_choices(held_out_requests(params), params, lock),
+        "set_aside.json": built_choices(set_aside_requests(params), params, lock),
+    }
     old_metrics = {name: without_moved_keys(name, old) for name, old in metrics().items()}
     monkeypatch.chdir(start_again(released, tmp_path / "again"))
+    for name, choices in records.items():
+        write_choices(Path(name), choices)
     assert observe.command_line("sync")[0] == 0
     for stage in stages_in_order():
         if kind_of(stage.addressing) not in NOT_REBUILT:
             run_script(stage.cmd)
-    assert differences(recorded("content", release), observe.content()) == []
-    assert differences(old_metrics, metrics()) == []
+    assert scored_text() == before
+    changed = differences(recorded("content", release), observe.content())
+    assert [
+        each for each in changed if each.startswith(SAME_CONTENT) and not each.startswith(DOWNSTREAM)
+    ] == []
+    assert [each for each in differences(old_metrics, metrics()) if each.startswith(SAME_METRICS)] == []
     assert "sha256" not in json.dumps(metrics())
     assert failed_checks() == []
