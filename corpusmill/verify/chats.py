@@ -33,7 +33,9 @@ _OLD_MANIFEST = {"kind": "sft", "loss": "assistant", "split_by": "chat", "templa
 def shape(subject: Subject) -> str:
     """Check the manifest against the settings, and the dtypes and lengths of the examples."""
     manifest, settings, key = _manifest(subject), subject.settings, subject.output.entry.key
-    names = ["block_size", "template_args", "split_by", "kind"]
+    names = ["block_size", "template_args", "kind"]
+    if "split_by" in settings.model_fields_set:  # Earlier releases had another default.
+        names.append("split_by")
     if settings.template != "auto":
         names.append("template")
     if manifest["kind"] == "sft":
