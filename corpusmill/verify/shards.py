@@ -3,22 +3,25 @@
 import io
 import pickle
 import struct
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
 from corpusmill.artifacts.open import TokenSplit
 from corpusmill.artifacts.token_files import StoredIds
+from corpusmill.chat.roles import chat_writer
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, Texts
+from corpusmill.core.arrays import Ids, Ragged, Texts, to_arrow
+from corpusmill.core.documents import Tally
 from corpusmill.core.files import file_hash
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.snapshots import open_snapshot
+from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import Failed, NotAsked, Skipped, expect, leaks, pulled
 from corpusmill.verify.corpora import reads_as_text
@@ -127,11 +130,11 @@ def domains(subject: Subject) -> str:
         joined = (batch.ids for name in names for batch in contents.held_out[name].batches())
         if _fingerprint(joined) != _fingerprint(batch.ids for batch in contents.splits["val"].batches()):
             doubted["Its validation part is not held-out documents of its source."] = contents.splits["val"]
-    if contents.manifest.get("template"):
-        raise Skipped("With a `template`, its held_out/ files are not compared with the documents.")
     for name in names:
-        pieces = open_snapshot(pulled(layout.HELD_OUT) / name).pieces
-        split, encoded = contents.held_out[name], (subject.fast_tokenizer.encode(p.texts()) for p in pieces)
+        split, encoded = (
+            contents.held_out[name],
+            _as_written(subject, open_snapshot(pulled(layout.HELD_OUT) / name)),
+        )
         filled = (rows.take(np.flatnonzero(rows.lengths)) for rows in encoded)
         due = (rows.delimited(subject.tokenizer.eos_id, before=split.delimiter_first).ids for rows in filled)
         stored = _fingerprint(batch.ids for batch in split.batches())
@@ -139,11 +142,23 @@ def domains(subject: Subject) -> str:
             problem = f"held_out/{name} is not the documents in {(layout.HELD_OUT / name).as_posix()}."
             expect(_may_rewrite(subject), problem)
             doubted[problem] = split
+    if doubted and subject.has_delimiters_in_chats:
+        raise Skipped("Its template writes the delimiter, so its rewritten documents can't be told apart.")
     known = _after_its_steps(subject, names) if doubted else set()
     for problem, split in doubted.items():
         rows = (row for batch in split.batches(subject.delimiter) for row in batch.to_lists())
         expect(all(tuple(row[1:] if split.delimiter_first else row[:-1]) in known for row in rows), problem)
     return f"held_out/ has the ids of the held-out documents of {', '.join(names)}"
+
+
+def _as_written(
+    subject: Subject, snapshot: Snapshot, chosen: Callable[[pa.Table], pa.Table] = lambda table: table
+) -> Iterator[Ragged]:
+    """Encode each piece's `chosen` documents, with the roles of chats if the shards have them."""
+    template = subject.settings.chat_template if subject.contents.manifest.get("template") else None
+    chats = chat_writer(template, subject.fast_tokenizer, [snapshot], subject.settings.key)
+    for table in filter(len, (chosen(piece.read()) for piece in snapshot.pieces)):
+        yield chats.encode(table, Tally())[1] if chats else subject.fast_tokenizer.encode(table["text"])
 
 
 def _may_rewrite(subject: Subject) -> bool:
@@ -160,11 +175,13 @@ def _after_its_steps(subject: Subject, names: list[str]) -> set[tuple[int, ...]]
         for name in names
         for piece in open_snapshot(layout.HELD_OUT / name).pieces
     )
-    origins, texts = {(row["file"], row["line"]) for table in held for row in table.to_pylist()}, []
-    for table in (piece.read(["file", "line", "text"]) for piece in source.pieces):
-        places = enumerate(zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True))
-        texts += [table["text"][row].as_py() for row, place in places if place in origins]
-    return set(map(tuple, subject.fast_tokenizer.encode(texts).to_lists()))
+    origins = {(row["file"], row["line"]) for table in held for row in table.to_pylist()}
+
+    def chosen(table: pa.Table) -> pa.Table:
+        places = zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True)
+        return table.take(to_arrow(np.flatnonzero([place in origins for place in places])))
+
+    return {tuple(row) for rows in _as_written(subject, source, chosen) for row in rows.to_lists()}
 
 
 def counts(subject: Subject) -> str:

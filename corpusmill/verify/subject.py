@@ -18,6 +18,7 @@ from corpusmill.core.origins import Origins, read_about
 from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.project.record import LockChecks
+from corpusmill.settings.base import REQUIRED_MARKERS
 from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 from corpusmill.verify import Failed, Skipped, expect, pulled
@@ -112,9 +113,18 @@ class Subject:
         return _scan(self.contents.splits, self.delimiter, self.name)
 
     @cached_property
+    def has_delimiters_in_chats(self) -> bool:
+        """Whether the template of shards may write the delimiter, as one does whose turns end with it."""
+        if (template := self.contents.manifest.get("template")) in (None, "plain"):
+            return False
+        if template == "tokenizer" or not self.tokenizer_path.exists():
+            return True
+        return self.delimiter in map(self.tokenizer.markers.get, REQUIRED_MARKERS[template])
+
+    @cached_property
     def held_out_scans(self) -> dict[str, Scan]:
         """The scan of each held_out/ file of shards, if the delimiter marks their documents."""
-        if self.contents.manifest.get("template"):
+        if self.has_delimiters_in_chats:
             return {}
         parts = self.contents.held_out.items()
         return {name: _scan({name: ids}, self.delimiter, self.name)[name] for name, ids in parts}

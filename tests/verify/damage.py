@@ -359,7 +359,7 @@ def example_without_targets(name):
 @noticed("sft", "shape", "longer than the block")
 def example_past_the_block(name):
     with edited(SFT / "offsets.npy") as offsets:
-        offsets[np.diff(offsets)[:-1].argmax() + 1] += 1
+        offsets[1:-1] = offsets[-1] - np.arange(len(offsets) - 2, 0, -1)  # the first takes nearly all
 
 
 @noticed("sft", "packing", "each example once")

@@ -91,7 +91,7 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
         *("StoredIds", "npz_array", "Origin", "Origins", "read_about", "MIXED_FROM"),
         *("MANIFEST", "Piece", "Snapshot", "open_snapshot", "CHAT", "COLUMN_PREFIX", "chat_values"),
         *("column_values", "ROLES", "prompts_of", "Conversation", "stored_conversations"),
-        *("apply_reference", "reference_for", "chat_template_for", "ChatWriter", "chat_writer"),
+        *("apply_reference", "reference_for", "chat_template_for", "ChatWriter", "chat_writer", "Tally"),
         *("Ids", "Ragged", "Texts", "as_text_array", "digests", "offsets_of", "text_buffers", "texts_from"),
         *("to_arrow", "to_numpy", "JoinedIds", "StoredIds", "FORMATS", "FORMAT_VERSION"),
         *("open_stream", "open_windows"),

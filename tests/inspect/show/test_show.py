@@ -32,7 +32,9 @@ def original(origin):
     if origin["line"] == 0:
         return f"\n\n# === FILE: {origin['file']} ===\n\n{content}"
     row = json.loads(content.split("\n")[origin["line"] - 1])
-    return row.get("text") or "\n".join(turn["content"] for turn in row["messages"])
+    return row.get("text") or "\n".join(
+        f"{turn['role'].title()}: {turn['content']}" for turn in row["messages"]
+    )
 
 
 def encode(text):
