@@ -145,7 +145,7 @@ def domains(subject: Subject) -> str:
     if doubted and subject.has_delimiters_in_chats:
         raise Skipped("Its template writes the delimiter, so its rewritten documents can't be told apart.")
     known = _after_its_steps(subject, names) if doubted else set()
-    for problem, split in doubted.items():
+    for problem, split in reversed(doubted.items()):  # a source's own file says the most
         rows = (row for batch in split.batches(subject.delimiter) for row in batch.to_lists())
         expect(all(tuple(row[1:] if split.delimiter_first else row[:-1]) in known for row in rows), problem)
     return f"held_out/ has the ids of the held-out documents of {', '.join(names)}"

@@ -171,9 +171,14 @@ def one_id_changed(name):
 
 
 @noticed("shards/nanogpt", "files", "held_out/web.bin")
-@noticed("shards/nanogpt", "domains", "validation part is not")
+@noticed("shards/nanogpt", "domains", "held_out/web is not")
 def held_out_id_changed(name):
     flip_byte(Path("data/shards/nanogpt/held_out/web.bin"), 20)
+
+
+@noticed("shards/nanogpt", "domains", "validation part is not")
+def validation_id_changed(name):
+    flip_byte(Path("data/shards/nanogpt/val.bin"), 20)
 
 
 @noticed("shards/llmc", "layout", "held_out/web_000000.bin")
