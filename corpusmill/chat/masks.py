@@ -123,12 +123,11 @@ def _examples_of(documents: pa.Table, encoder: ChatEncoder, settings: ChatSetSet
     if settings.too_long == "drop_turns" and (encoded.tokens.lengths > max_tokens).any():
         chats, lost_turns = _without_late_turns(chats, encoded, encoder, max_tokens, tally)
         if lost_turns.any():
-            rows = np.flatnonzero(lost_turns)
-            cut = chats.take(to_arrow(rows))
-            unusable = {
-                int(rows[index]): why for index, why in cleaning.choose_targets(cut)[1].items()
-            } | unusable
-            encoded = _with_replaced(encoded, rows, encoder.encode(cut))
+            cut_rows = np.flatnonzero(lost_turns)
+            cut = chats.take(to_arrow(cut_rows))
+            _, reasons, _ = cleaning.choose_targets(cut)
+            unusable = {int(cut_rows[index]): reason for index, reason in reasons.items()} | unusable
+            encoded = _with_replaced(encoded, cut_rows, encoder.encode(cut))
     starts, stops, targets = _target_spans(encoded, settings)
     mask = _fill_spans(len(encoded.tokens.ids), starts, stops)
 
