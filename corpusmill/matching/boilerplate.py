@@ -143,7 +143,7 @@ def _sample(source: Snapshot) -> _Texts:
     return _read_once(source.pieces[::stride], source.manifest.get("sha256"))
 
 
-@lru_cache(1)  # Each set asks twice, and the sets often have one source.
+@lru_cache(2)  # Each set asks twice, and the sets often have one source.
 def _read_once(pieces: tuple[Piece, ...], _sha256: str | None) -> _Texts:
     return _Texts.of(pieces)
 

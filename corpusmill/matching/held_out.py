@@ -1,8 +1,8 @@
-"""Set held-out documents aside, and keep them out of every mix, artifact and tokenizer.
+"""Keep scored documents out of every mix, selection, artifact and tokenizer.
 
-The stage `held_out` sets them aside with `write_held_out`. Every other stage opens them with `load_held_out`,
-and then either reads its source through `HeldOut.keep_out`, or applies a `Screen` to the pieces that it reads
-anyway. leaks.py decides what is too like them, and docs/reference/mixing.md gives the rule.
+set_aside.py chooses them. A stage opens them with `load_scored`, or with `load_held_out` if it makes a
+tokenizer. It then either reads its source through `HeldOut.keep_out`, or applies a `Screen` to the pieces
+that it reads anyway. leaks.py decides what is too like them, and docs/reference/mixing.md gives the rule.
 """
 
 import hashlib
@@ -25,7 +25,9 @@ from corpusmill.core.arrays import (
     as_text_array,
     offsets_of,
     row_hashes,
+    row_sums,
     scramble,
+    text_buffers,
     text_hashes,
     to_arrow,
     to_numpy,
@@ -326,8 +328,10 @@ def _piece_likeness(screen: Screen, piece: Piece) -> NDArray[np.uint8]:
 
 def _prompt_hashes(prompts: pa.Array) -> tuple[Ids, Hashes]:
     """Return the places of the prompts that are too long to be everyday phrases, and hash their words."""
-    words = words_of(prompts)
-    places = np.flatnonzero(words.counts >= FEWEST_WORDS)
+    words, (data, offsets) = words_of(prompts), text_buffers(prompts)
+    # A Chinese or Japanese character is a word, but says about half as much. Its first byte tells it.
+    characters = row_sums((data >= 0xE3) & (data <= 0xE9), offsets)
+    places = np.flatnonzero(words.counts - characters // 2 >= FEWEST_WORDS)
     return places, row_hashes(words.hashes, words.offsets)[places]
 
 

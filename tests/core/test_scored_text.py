@@ -127,6 +127,15 @@ def test_a_chat_goes_for_its_prompt_unless_that_is_an_everyday_one(tmp_path):
     assert dropped(held_out, plain) == [True, False, False]
 
 
+@pytest.mark.parametrize(
+    ("prompt", "goes"),
+    [("ジョークを教えてください", False), ("ハンガリーの首都を流れる川の名前は何ですか", True)],
+)
+def test_an_everyday_prompt_may_have_many_characters(tmp_path, prompt, goes):
+    held_out = HeldOut({"val": chat_snapshot(tmp_path / "val", [chat(prompt, fresh(40))])})
+    assert dropped(held_out, chat_snapshot(tmp_path / "chats", [chat(prompt, fresh(40))])) == [goes]
+
+
 def held_out_of(params, **manifest):
     """Open the held-out folders of a project, with more keys in their manifests."""
     for path in layout.HELD_OUT.glob(f"*/{MANIFEST}"):
