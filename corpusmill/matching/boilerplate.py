@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise
 
 import numpy as np
 import pyarrow as pa
@@ -107,7 +107,7 @@ class _Texts:
     @classmethod
     def of(cls, pieces: Sequence[Piece]) -> "_Texts":
         batches, hashes = [], NO_HASHES
-        for found, words in thread_map(_read_piece, pieces):
+        for found, words in chain.from_iterable(thread_map(_read_piece, pieces)):
             is_new = (earlier_copies(found) == 0) & ~np.isin(found, hashes)
             batches.append(words if is_new.all() else words.take(np.flatnonzero(is_new)))
             hashes = np.concatenate([hashes, found[is_new]])
@@ -148,15 +148,15 @@ def _read_once(pieces: tuple[Piece, ...], _sha256: str | None) -> _Texts:
     return _Texts.of(pieces)
 
 
-def _read_piece(piece: Piece) -> tuple[Hashes, Words]:
-    """Return the hash and the words of each document's text, followed by its chat where that says more."""
+def _read_piece(piece: Piece) -> list[tuple[Hashes, Words]]:
+    """Return batches of the hashes and the words of the texts, each with its chat where that says more."""
     texts, (rows, chats) = piece.texts(), chats_beside_text(piece)
     if chats:
         whole = texts.to_pylist()
         for row, chat in zip(rows.tolist(), chats, strict=True):
             whole[row] += f"\n{chat}"
         texts = as_text_array(whole)
-    return text_hashes(texts), _joined(list(map(words_of, small_batches(texts))))
+    return [(text_hashes(batch), words_of(batch)) for batch in small_batches(texts)]
 
 
 class _Copies:
@@ -170,7 +170,7 @@ class _Copies:
     def among(self, words: Words) -> Flags:
         """Flag the copies, and the excerpts, which have no n-gram of their own."""
         rows, entries = words.found_in(self._ngrams.index, NGRAM)
-        is_copy = np.bincount(rows, minlength=len(words.counts)) == words.counts - NGRAM + 1
+        is_copy: Flags = np.bincount(rows, minlength=len(words.counts)) == words.counts - NGRAM + 1
         for owner, suspects in self._suspects(rows, entries):
             self._judge(words, suspects, owner, is_copy)
         return is_copy

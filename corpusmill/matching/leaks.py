@@ -251,7 +251,7 @@ class ReferenceIndex:
 
 def index_references(references: Sequence[Snapshot], size: int) -> ReferenceIndex:
     """Index the texts of these sources, whose documents are numbered through all of them."""
-    batches, documents, first = [], [], 0
+    batches, documents, first = list[Words](), [], 0
     for snapshot in references:
         for piece in snapshot.pieces:
             rows, texts = zip(*reference_texts(snapshot, piece), strict=True)
