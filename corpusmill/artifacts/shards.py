@@ -39,7 +39,7 @@ from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, file_hash, write_json
 from corpusmill.core.origins import MIXED_FROM, ORIGINS, origins_of, origins_writer
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.snapshots import PIECE_BYTES, Piece, Snapshot
+from corpusmill.core.snapshots import PIECE_BYTES, Piece, Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.matching.held_out import (
     HeldOut,
@@ -76,7 +76,7 @@ def write_shards(
     refuse_skipped_text(tokenizer, source)
     tokenizer.expect(source.manifest["text_bytes"])
     set_name = settings.key if settings.validation_tokens or settings.validation else "held_out"
-    own = held_out.sets[set_name][settings.validation] if settings.validation else source
+    own = open_snapshot(layout.SET_ASIDE / set_name / settings.validation) if settings.validation else source
     validation = validation_text(set_name, own, params, held_out, tokenizer)
     chats = chat_writer(
         settings.chat_template, tokenizer, [source, own] if settings.validation else [source], settings.key

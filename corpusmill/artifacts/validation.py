@@ -9,10 +9,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.chat.chat import prompts_of
+from corpusmill.core import layout
 from corpusmill.core.arrays import text_hashes, to_arrow, to_numpy
 from corpusmill.core.documents import Tally, join_documents
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.snapshots import Snapshot, in_memory
+from corpusmill.core.snapshots import Snapshot, in_memory, open_snapshot
 from corpusmill.curate.companion import SET_ASIDE_AS, UPSTREAM, row_keys, scored_part
 from corpusmill.matching.held_out import REASONS, HeldOut
 from corpusmill.matching.leaks import Likeness
@@ -59,7 +60,7 @@ def validation_chats(
 ) -> ValidationChats:
     """Find the validation chats of each of a set's sources, or of the source that `validation` names."""
     if settings.validation:
-        sources = scored.sets[settings.key]
+        sources = {settings.validation: open_snapshot(layout.SET_ASIDE / settings.key / settings.validation)}
     prompts = [np.zeros(0, np.uint64)]
     for chat_set in filter(None, [params.sft, *params.chat_sets.values()]):
         if chat_set.split_by == "prompt":

@@ -24,6 +24,7 @@ STAGES = [
         "ingest private",
         "held_out",
         "curate web",
+        "set_aside",
         "score best",
         "selected best",
         "custom loud",

@@ -121,6 +121,7 @@ def build_locally(inputs, project, workers):
 def with_one_worker(inputs, tmp_path_factory):
     built = build_locally(inputs, tmp_path_factory.mktemp("one") / "project", 1)
     assert {"raw/blend/_dropped.jsonl", "held_out/speeches/_snapshot.json"} < built.keys()
+    assert {"raw/blend/_set_aside/_snapshot.json", "set_aside/test/clean/_snapshot.json"} < built.keys()
     assert {"corpus_300k.npz", "sft/train/mask.npy", "shards/pretrain/train.bin"} < built.keys()
     return built
 

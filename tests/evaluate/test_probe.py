@@ -121,7 +121,7 @@ def test_a_lossy_tokenizer_and_a_small_artifact_are_pointed_out(streams, capsys)
     )
     vocab_bundle.main()
     shards.main("pretrain")
-    metrics = run_probe("data/shards/pretrain", tokenizer="data/vocab_bundle", steps=50)
+    metrics = run_probe("data/shards/pretrain", tokenizer="data/vocab_bundle", source="docs", steps=50)
     assert metrics["scored"]["changed_by_tokenizer"] == metrics["scored"]["documents"]
     assert metrics["training"]["tokens"] == 50 * 4 * 16 and metrics["training"]["passes"] > 1
     warnings = capsys.readouterr().err

@@ -1,5 +1,6 @@
 import json
 import shutil
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -7,7 +8,7 @@ from tokenizers import Tokenizer
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.stage import write_metrics
-from tests.helpers import folder_bytes, run, run_module, write_jsonl
+from tests.helpers import folder_bytes, run, run_module, stored_texts, write_jsonl
 from tests.inspect.report import tiny
 from tests.projects import commit
 
@@ -15,6 +16,15 @@ from tests.projects import commit
 def change(folder, settings, *stages):
     tiny.change_params(folder, settings)
     tiny.run_stages(folder, *stages)
+
+
+def set_aside(source):
+    """The texts of a source that some set is scored on."""
+    return {text for folder in Path("data/set_aside").glob(f"*/{source}") for text in stored_texts(folder)}
+
+
+def scored():
+    return len(set_aside("speeches") | set_aside("chats"))
 
 
 def vocabulary(path):
@@ -34,7 +44,8 @@ def test_more_rows_are_added_rows_and_nothing_on_disk_changes(folder, diff, pros
     assert list(found) == ["settings", "corpus"] and "corpus" not in diff.unchanged
     assert found["settings"][0] == "corpus.rows: 40 -> 43"
     assert found["corpus"][0] == "rows: 3 added, 0 removed, 40 in both"
-    assert found["corpus"][1].startswith(f"+ input/speeches.jsonl:51  <|bos|>{prose[50][:40]}")
+    line = [line for line, text in enumerate(prose[:80], 1) if text not in set_aside("speeches")][40]
+    assert found["corpus"][1].startswith(f"+ input/speeches.jsonl:{line}  <|bos|>{prose[line - 1][:40]}")
     rows = np.load("data/corpus_300k.npz")["tokens"]
     gained = len(np.setdiff1d(rows[40:], rows[:40]))
     assert any(line.startswith(f"vocabulary in use: {gained} gained, 0 lost") for line in found["corpus"])
@@ -51,7 +62,10 @@ def test_rows_of_different_tokenizers_are_matched_by_their_documents(folder, dif
     assert found["tokenizer"][0] == f"vocabulary: {counts}"
     assert found["raw/speeches"][0] == "documents: 1 added, 0 removed, 80 in both"
     assert found["corpus"][0] == "rows, by source document: 1 added, 1 removed, 39 in both"
-    assert found["communication"][0] == "documents, by source document: 1 added, 0 removed, 110 in both"
+    assert (
+        found["communication"][0]
+        == f"documents, by source document: 1 added, 0 removed, {110 - scored()} in both"
+    )
     assert found["sft"][0].startswith("train examples, by source document: ")
     [rates] = [line.split()[3::2] for line in found["shards/pretrain"] if line.startswith("bytes per token")]
     assert float(rates[0]) > float(rates[1]) > 1
@@ -70,25 +84,30 @@ def test_shards_in_another_format_hold_the_same_documents(folder, diff, trainer)
     held_out = json.loads((folder / "data/shards/pretrain/shards.json").read_text())["splits"]["val"][
         "documents"
     ]
+    aside, test = (stored_texts(f"data/set_aside/{name}/speeches") for name in ("shards.pretrain", "test"))
+    trained = 80 - len({*aside, *test})
     change(
         folder, {"shards.pretrain.format": trainer, "shards.pretrain.shard_tokens": 5000}, "shards pretrain"
     )
     assert diff("HEAD")["shards/pretrain"][:2] == [
-        f"train documents: the same {80 - held_out}",
+        f"train documents: the same {trained}",
         f"val documents: the same {held_out}",
     ]
     change(folder, {"shards.pretrain.validation_tokens": 0}, "shards pretrain")
     assert diff("HEAD", "--examples", "0")["shards/pretrain"][:2] == [
-        f"train documents: {held_out} added, 0 removed, {80 - held_out} in both",
+        f"train documents: {len({*aside} - {*test})} added, 0 removed, {trained} in both",
         f"val documents: 0 added, {held_out} removed, 0 in both",
     ]
 
 
 def test_order_repeats_shares_and_drop_reasons(folder, diff):
     change(folder, {"quality.seed": 1}, "quality")
-    assert diff("HEAD")["quality"] == ["documents: the same 116, in another order"]
+    assert diff("HEAD")["quality"] == [f"documents: the same {116 - scored()}, in another order"]
     change(folder, {"quality.shuffle": "tokens"}, "quality")
-    assert "documents, by source document: the same 116, in another order" in diff("HEAD")["quality"]
+    assert (
+        f"documents, by source document: the same {116 - scored()}, in another order"
+        in diff("HEAD")["quality"]
+    )
     settings = {"quality.shuffle": "none", "quality.sources.notes": 50, "communication.min_chars": 200}
     change(folder, settings, "communication", "quality")
     found = diff("HEAD")
@@ -226,7 +245,7 @@ def test_sources_whose_files_have_one_name_are_told_apart(folder, diff):
     commit(folder)
     change(folder, {"quality.sources": {"left": 1, "right": 2}}, "quality")
     counts = [line for line in diff("HEAD")["quality"] if line.startswith("documents")]
-    assert counts == ["documents: 1 added, 1 removed, 112 in both"]
+    assert counts == [f"documents: 1 added, 1 removed, {112 - scored()} in both"]
 
 
 def test_a_damaged_artifact_is_named_and_the_rest_goes_on(folder, diff):
@@ -273,8 +292,9 @@ def test_a_users_own_files_and_unused_sources_suit_the_diff_and_the_report(folde
         "sources.local.spare": {"path": tiny.CHATS_FILE},
         "sft.sources.spare": 0.0,
     }
+    left = 116 - scored() - 5  # Nothing trains on the user's five test rows any more.
     change(folder, settings, "ingest spare", *tiny.TOKEN_STAGES[1:-1], "report")
     found = diff("HEAD")
-    assert found["quality"][0] == "documents: the same 116, in another order"
-    assert found["corpus"][0] == "rows: 10 added, 10 removed, 30 in both"
+    assert found["quality"][0] == f"documents: 0 added, 5 removed, {left} in both"
+    assert found["corpus"][0] == "rows: 5 added, 5 removed, 35 in both"
     assert "equal a row of test.npz" in (folder / "data/report.html").read_text("utf-8")

@@ -4,6 +4,8 @@ import json
 import random
 from functools import cache
 
+from corpusmill.core.arrays import text_hashes
+from corpusmill.matching.choices import Choice, write_choices
 from tests.helpers import write_jsonl
 from tests.inspect.report import tiny
 
@@ -86,6 +88,9 @@ def build(folder, prose):
     write_jsonl(folder / "votes.jsonl", map(vote, range(9)))
     (folder / "mine.py").write_text(SCRIPT)
     (folder / "params.yaml").write_text(json.dumps(SETTINGS))
+    # The record makes the first notes the held-out ones, so that tests know which they are.
+    first = Choice("notes.jsonl", {"documents": (12, 12)}, text_hashes(prose[100:113]).tolist())
+    write_choices(folder / "held_out.json", {"held_out/notes": first})
     sources = [f"ingest {name}" for name in ("pages", "notes", "noise", "exam")]
     cleaning = ["curate clean", "custom mine"]
     tiny.run_stages(folder, *sources, *cleaning, *TRAINING, "score best", "selected best", *CHATS)
