@@ -26,7 +26,8 @@ def prepare(inputs: Inputs) -> Path:
         "holdout.test_rows": rows // 150 + 1,
         "holdout.train_rows": rows // 30 + 1,
     }
-    project(folder, changes)
+    project(folder, changes | {"sft": None, "shards": {}})
+    stage(folder, "set_aside")
     for split in ("test", "train"):
         stage(folder, "holdout", split)
     return folder
@@ -39,7 +40,7 @@ def run(inputs: Inputs) -> None:
     part = min(PEER_DOCUMENTS, metrics["documents_pulled"])
     theirs = peer(folder, "windows_loop", "data/raw/speeches", "data/pretrained/gpt2", part, "theirs.npy")
 
-    # Our windows from the same documents are theirs, less the test split and the repeats.
+    # Our windows from the same documents are theirs, less the scored text and the repeats.
     origins, _ = read_origins(folder / "data/origins/corpus_300k.parquet")
     early = [
         file == origins["file"][0] and line.as_py() <= part

@@ -8,8 +8,8 @@ from benchmarks.inputs import Inputs
 
 MEGABYTES = 85
 STAGES = (
-    *("ingest speeches", "curate clean", "tokenizer", "vocab_bundle", "holdout test", "corpus"),
-    "shards pretrain",
+    *("ingest speeches", "curate clean", "set_aside", "tokenizer", "vocab_bundle"),
+    *("holdout test", "corpus", "shards pretrain"),
 )
 
 
@@ -28,6 +28,7 @@ def _repro(inputs: Inputs) -> tuple[Path, Run]:
     folder = inputs.work / "pipeline"
     shutil.rmtree(folder, ignore_errors=True)
     copy_working_tree(folder)
+    (folder / "set_aside.json").unlink()  # which has the demo's choice
     shutil.copytree(inputs.text(MEGABYTES), folder / "text")
     project(folder, _settings(Path("text")) | {"sources.local.chats.path": str(inputs.chats)})
     return folder, measure(folder, "dvc", "repro")
@@ -39,6 +40,7 @@ def _settings(text: Path) -> dict[str, object]:
 
 def _stages(folder: Path, text: Path) -> dict[str, Run]:
     project(folder, _settings(text) | {"sources.curated.clean": {"source": "speeches", "dedup": "near"}})
+    (folder / "set_aside.json").unlink()  # so that both sizes pay for a first choice
     runs = {}
     for command in STAGES:
         if command == "corpus":

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from benchmarks.harness import LAST_RELEASE, Run, agree, check_out, copy_working_tree, measure, report
 from benchmarks.inputs import Inputs
+from corpusmill.artifacts.open import open_artifact
+from corpusmill.core.arrays import row_hashes
 from corpusmill.core.files import atomic_folder
 from corpusmill.project.editing import inline
 
@@ -20,14 +22,23 @@ TIMEFORMAT="%R $DVC_STAGE"
 def run(inputs: Inputs) -> None:
     ours, theirs = _projects(inputs.work / "repro-demo", _DEMO_SOURCE)
     _beside("the demo", ours, theirs)
-    for name in ("corpus_300k.npz", "communication_corpus.pt", "tokenizer/tokenizer.json"):
+    # The rest differs on purpose, since the release trained on scored text.
+    for name in ("test_tokens.npz", "tokenizer/tokenizer.json"):
         agree((ours / "data" / name).read_bytes() == (theirs / "data" / name).read_bytes(), name)
 
     source = inline({"path": str(inputs.json_lines(MEGABYTES))})
     ours, theirs = _projects(inputs.work / "repro-text", source, "shards@pretrain")
     _beside(f"{MEGABYTES * inputs.scale:.0f} MB of JSON Lines", ours, theirs, "shards@pretrain")
-    name = "data/shards/pretrain/train.bin"
-    agree((ours / name).read_bytes() == (theirs / name).read_bytes(), name)
+    agree(_documents(ours) <= _documents(theirs), "the documents of the shards")
+
+
+def _documents(project: Path) -> set[int]:
+    """Hash the ids of each document in the shards, whichever split has it."""
+    shards = open_artifact(project / "data/shards/pretrain")
+    batches = (
+        batch for split in shards.splits.values() for batch in split.batches(shards.manifest["delimiter_id"])
+    )
+    return {each for batch in batches for each in row_hashes(batch.ids, batch.offsets).tolist()}
 
 
 def _projects(folder: Path, source: str, *targets: str) -> tuple[Path, Path]:
@@ -40,6 +51,8 @@ def _projects(folder: Path, source: str, *targets: str) -> tuple[Path, Path]:
             settings = (theirs / "params.yaml").read_text().replace(_DEMO_SOURCE, source)
             for project in (ours, theirs):
                 (project / "params.yaml").write_text(settings)
+            (ours / "set_aside.json").unlink()  # which has the demo's choice
+        measure(folder / "ours", "python", "-m", "corpusmill", "sync")
         for name in ("ours", "theirs"):
             measure(folder / name, "dvc", "repro", *targets)
     return folder / "ours", folder / "theirs"

@@ -40,7 +40,7 @@ def _runs(inputs: Inputs, megabytes: int) -> dict[str, Run]:
 
 @cache  # one round is enough
 def _check_against_release(inputs: Inputs) -> None:
-    """Stop unless the last release writes the same streams."""
+    """Stop unless the last release writes the same streams. Nothing is set aside here."""
     folder = _project(inputs, MEGABYTES)
     digests: dict[str, list[bytes]] = {"documents": [], "tokens": []}
     for run_stage in (stage, released_stage):

@@ -10,7 +10,16 @@ from benchmarks.corpus import prepare
 from benchmarks.harness import Run, agree, measure, project, report, stage, total
 from benchmarks.inputs import GPT2, Inputs
 from corpusmill.core.files import read_json, write_json
-from corpusmill.core.layout import CORPUS, HELD_OUT, LOCK, TEST_SPLIT, TRAIN_SPLIT, origins_path, shards_path
+from corpusmill.core.layout import (
+    CORPUS,
+    HELD_OUT,
+    LOCK,
+    SET_ASIDE,
+    TEST_SPLIT,
+    TRAIN_SPLIT,
+    origins_path,
+    shards_path,
+)
 from corpusmill.project.record import dvc_hash
 
 SHARD_MEGABYTES = 200
@@ -26,7 +35,8 @@ def run(inputs: Inputs) -> None:
     def command(*arguments: str) -> Run:
         return measure(folder, sys.executable, "-m", "corpusmill", *arguments, "--json")
 
-    with _recorded(folder, {"holdout@test": TEST_SPLIT, "holdout@train": TRAIN_SPLIT, "corpus": CORPUS}):
+    outputs = {"holdout@test": TEST_SPLIT, "holdout@train": TRAIN_SPLIT, "corpus": CORPUS}
+    with _recorded(folder, outputs, SET_ASIDE):
         ours = command("verify", "test", "train", "corpus")
     agree(json.loads(ours.output)["skipped"] == 0, "a check was skipped")
     task = f"`verify`, {rows:,} windows and both splits"
@@ -43,10 +53,14 @@ def run(inputs: Inputs) -> None:
 def _shards(inputs: Inputs) -> None:
     folder = inputs.snapshot(SHARD_MEGABYTES)
     shards = {"pretrain": {"source": "speeches", "tokenizer": GPT2}}
-    project(folder, {"held_out": {"speeches": HELD_OUT_DOCUMENTS}, "shards": shards})
+    project(
+        folder,
+        {"held_out": {"speeches": HELD_OUT_DOCUMENTS}, "shards": shards}
+        | dict.fromkeys(["holdout", "corpus", "sft"]),
+    )
     stage(folder, "held_out")
     build = stage(folder, "shards", "pretrain")
-    with _recorded(folder, {"shards@pretrain": shards_path("pretrain")}, held_out=True):
+    with _recorded(folder, {"shards@pretrain": shards_path("pretrain")}, HELD_OUT):
         ours = measure(folder, sys.executable, "-m", "corpusmill", "verify", "shards", "--json")
     agree(json.loads(ours.output)["skipped"] == 0, "a check was skipped")
     tokens = read_json(folder / "metrics/shards_pretrain_info.json")["splits"]["train"]["tokens"]
@@ -56,18 +70,18 @@ def _shards(inputs: Inputs) -> None:
 
 
 @contextmanager
-def _recorded(folder: Path, outputs: dict[str, Path], *, held_out: bool = False) -> Iterator[None]:
+def _recorded(folder: Path, outputs: dict[str, Path], scored: Path) -> Iterator[None]:
     """The benchmarks build without DVC. This dvc.lock makes `verify` hash the outputs, as in a project."""
 
     def hashed(*paths: Path) -> list[dict[str, str]]:
         return [{"path": path.as_posix(), "md5": dvc_hash(folder / path)} for path in paths]
 
-    deps = hashed(Path(GPT2), *[HELD_OUT] * held_out)
+    deps = hashed(Path(GPT2), scored)
     stages = {
         name: {"cmd": name, "deps": deps, "outs": hashed(path, origins_path(path))}
         for name, path in outputs.items()
     }
-    write_json(folder / LOCK, {"stages": stages})
+    write_json(folder / LOCK, SET_ASIDE, {"stages": stages})
     try:
         yield
     finally:

@@ -115,5 +115,5 @@ class TestReleased:
         assert diff("HEAD") == {}
         tiny.run_stages(folder, "shards llmc", "sft")
         found = diff("HEAD")
-        assert set(found) <= {"shards/llmc", "sft"}
+        assert set(found) <= {"set_aside", "shards/llmc", "sft"}
         assert all(": the same " in line for name in found for line in found[name][:2])
