@@ -10,6 +10,7 @@ own source is sent along, so the workers run the same code as the driver, and ne
 
 import math
 import os
+import pickle
 import signal
 import sys
 import threading
@@ -19,6 +20,7 @@ from contextlib import suppress
 from functools import cache, partial
 from itertools import chain, islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -103,9 +105,13 @@ def ordered_map(
         from concurrent.futures import ProcessPoolExecutor
 
         workers = min(worker_count(), _MOST_ON_WINDOWS) if sys.platform == "win32" else worker_count()
-        # Not fork: it would copy locks held by the threads of Arrow and the tokenizers.
-        pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
-        yield from _pool_map(pool, function, chain(first, pieces))
+        # The function may hold a large index, so each process reads it once, and not with every piece.
+        with TemporaryDirectory(ignore_cleanup_errors=True) as folder:
+            with (path := Path(folder, "function.pickle")).open("wb") as file:
+                pickle.dump(function, file, pickle.HIGHEST_PROTOCOL)
+            # Not fork: it would copy locks held by the threads of Arrow and the tokenizers.
+            pool = ProcessPoolExecutor(workers, multiprocessing.get_context("spawn"), _follow_parent)
+            yield from _pool_map(pool, partial(_apply_saved, path), chain(first, pieces))
     else:
         yield from thread_map(function, chain(first, pieces))
 
@@ -129,6 +135,16 @@ def streamed_map(
     """
     with _Cluster(address, partial(_stored, function)) as cluster:
         yield from map(cluster.fetch, _in_order(cluster.submit, cluster.collect, pieces, cluster.in_flight))
+
+
+def _apply_saved(path: Path, piece: Any) -> Any:
+    return _saved_function(path)(piece)
+
+
+@cache
+def _saved_function(path: Path) -> Any:
+    with path.open("rb") as file:
+        return pickle.load(file)
 
 
 def _follow_parent() -> None:
