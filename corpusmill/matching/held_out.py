@@ -86,7 +86,7 @@ def load_scored(params: Params) -> "HeldOut":
     """Open all that a model is scored on: `held_out`, the test split and every set's validation text."""
     set_aside: dict[str, dict[str, Snapshot]] = {}
     # A project of an earlier release has no record, and has set nothing aside.
-    if sets_text_aside(params) and layout.SET_ASIDE_RECORD.exists():
+    if sets_text_aside(params) and (layout.SET_ASIDE_RECORD.exists() or layout.SET_ASIDE.exists()):
         for name in read_json(layout.SET_ASIDE / layout.SET_ASIDE_LIST)["snapshots"]:
             set_name, _, source = name.partition("/")
             set_aside.setdefault(set_name, {})[source] = open_snapshot(layout.SET_ASIDE / name)

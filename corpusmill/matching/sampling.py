@@ -79,7 +79,7 @@ class Pool:
         """Return the first usable row of each document or prompt, in the source's order."""
         rows = np.flatnonzero(is_usable)
         rows = rows[earlier_copies(self.keys[rows]) == 0]
-        return rows[earlier_copies(self.own[rows]) == 0]
+        return np.asarray(rows[earlier_copies(self.own[rows]) == 0])
 
 
 def pool_of(source: Snapshot, root: Snapshot, *, by_prompt: bool = False) -> Pool:

@@ -24,7 +24,7 @@ from corpusmill.matching.boilerplate import BOILERPLATE, find_boilerplate
 from corpusmill.matching.choices import Choice, entry_name, read_choices, unit_name, write_choices
 from corpusmill.matching.held_out import HeldOut, is_dropped, load_held_out
 from corpusmill.matching.passages import COMPARED
-from corpusmill.matching.sampling import Pool, pick, places_in, pool_of
+from corpusmill.matching.sampling import Hashes, Pool, pick, places_in, pool_of
 from corpusmill.settings.params import Params
 from corpusmill.settings.scored import OWN_TEST, Request, held_out_requests, set_aside_requests
 
@@ -32,6 +32,13 @@ FORMAT_VERSION = 2
 MANIFEST = "_held_out.json"
 MAX_BYTES = 256 << 20  # of all held-out text; its index takes about 15 times as much memory to build
 
+_OWN_TEST_ROWS: dict[str, Any] = {
+    "dataset": None,
+    "source": "rows",
+    "role": "test",
+    "roots": [],
+    "by_origin": False,
+}
 _FRACTIONS = ("prompts", "chats")
 _PARTIAL_SEARCHES = 3  # of the chosen documents for benchmarks, before the whole source is searched
 
@@ -81,9 +88,8 @@ def write_set_aside(params: Params, own_test_rows: Sequence[str] = ()) -> dict[s
         if own_test_rows:
             (folder / OWN_TEST).mkdir()
             table = documents(own_test_rows, "corpus.test_split", np.arange(len(own_test_rows)) + 1)
-            about = {"dataset": None, "source": "rows", "role": "test", "roots": [], "by_origin": False}
             name = f"{OWN_TEST}/rows"
-            metrics[name] = _write(folder / name, table, about, None)
+            metrics[name] = _write(folder / name, table, _OWN_TEST_ROWS, None)
         write_json(folder / layout.SET_ASIDE_LIST, {"format_version": 1, "snapshots": list(metrics)})
         chooser.save()
     return metrics
@@ -226,7 +232,7 @@ class _Chooser:
         is_new = ~np.isin(pool.keys[rows], np.array([each for some in others for each in some], np.uint64))
         return rows[np.lexsort((pool.keys[rows], is_new))]
 
-    def _with_all_chats(self, chosen: _Chosen, prompts: Ids) -> _Chosen:
+    def _with_all_chats(self, chosen: _Chosen, prompts: Hashes) -> _Chosen:
         """Widen a choice to every chat that has one of these prompts, in their order."""
         places = places_in(prompts, chosen.pool.own)
         rows = np.flatnonzero(places >= 0)

@@ -47,10 +47,11 @@ def test_this_repositorys_pipeline_is_in_sync(monkeypatch):
         {"sft.sources.chats": 2, "quality.sources.docs": 0},
         {"sources.curated": {"a": {"source": "docs"}, "b": {"source": "a"}}},
         {"sources.local.speeches.path": "mine"},
-        {"shards": {}},
+        {"shards.pretrain.validation_tokens": 0, "sft.validation_fraction": 0, "holdout.test_rows": 9},
+        {"shards.pretrain.source": "docs", "windows.seq_len": 64},
         {"shards.more": {"source": "chats", "tokenizer": "data/vocab_bundle", "format": "llmc"}},
         {"pretrained.other": {"repo": "a/b"}, "sft.tokenizer": "data/pretrained/other"},
-        {"corpus.test_split": "mine.npz", "quality.base": "mine.pt", "windows.source": "docs"},
+        {"quality.base": "mine.pt", "windows.source": "docs"},
         {"probe.p": {"artifact": "data/sft", "tokenizer": "data/tokenizer", "source": "docs"}},
     ],
 )
@@ -304,24 +305,32 @@ def test_pruning_clears_the_stamps_of_an_earlier_release(new_project, command):
 
 
 @pytest.mark.parametrize(
-    ("key", "value"),
+    ("key", "value", "stages"),
     [
-        ("communication.sources.docs", 1),
-        ("quality.sources.chats", 1),
-        ("sft.sources.docs", 1),
-        ("sources.curated.clean", {"source": "docs", "decontaminate": "chats"}),
+        ("communication.sources.docs", 1, "communication"),
+        ("quality.sources.chats", 1, "quality"),
+        ("sft.sources.docs", 1, "set_aside sft"),
+        (
+            "shards.more",
+            {"source": "docs", "tokenizer": "data/tokenizer", "validation_tokens": 9},
+            "set_aside",
+        ),
+        ("corpus.test_split", "mine.npz", "set_aside"),
+        ("sources.curated.clean", {"source": "docs", "decontaminate": "chats"}, "curate"),
     ],
 )
-def test_a_new_source_of_a_stage_needs_a_sync(key, value):
+def test_a_new_source_of_a_stage_needs_a_sync(key, value, stages):
     demo = (ROOT / "recipes/demo.yaml").read_bytes()
     wanted = pipeline(parse_params(with_changes(demo, {key: value})))["stages"]
     before = pipeline(parse_params(demo))["stages"]
-    assert len([name for name in wanted if wanted[name] != before[name]]) == 1
+    changed = {name for name in wanted if wanted[name] != before[name]}
+    assert changed == {*stages.split()}
 
 
 def test_check_comes_first_even_if_a_source_is_misspelt_or_frozen():
     stages = pipeline(load_params(ROOT / "recipes/demo.yaml"))["stages"]
     others = {"data/pretrained/gpt2", "data/train_tokens.npz", "data/origins/communication_corpus.parquet"}
+    others.add("data/set_aside")
     for name in stages.keys() - {"check"}:
         assert {"data/checked", *others} & set(body_of(stages[name])["deps"]), name
 
