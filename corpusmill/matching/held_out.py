@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ from corpusmill.matching.passages import (
     read_settings,
     scored_texts,
 )
-from corpusmill.settings.inputs import LocalSource
+from corpusmill.settings.inputs import LocalSource, ReadSettings
 from corpusmill.settings.params import Params
 from corpusmill.settings.scored import sets_text_aside
 
@@ -79,7 +80,7 @@ def load_held_out(params: Params) -> "HeldOut":
         if params.held_out[name] is None:  # An earlier release recorded no role.
             held = as_reference(snapshots[name], params)
             snapshots[name] = replace(held, manifest=held.manifest | {"role": "benchmark"})
-    return HeldOut(snapshots, readings=_readings(params))
+    return HeldOut(snapshots, readings={name: read_settings(params, name) for name in params.sources.names()})
 
 
 def load_scored(params: Params) -> "HeldOut":
@@ -93,23 +94,24 @@ def load_scored(params: Params) -> "HeldOut":
     return replace(load_held_out(params), set_aside=set_aside)
 
 
-def _readings(params: Params) -> dict[str, str]:
-    """Describe how each source's files were read, so that equal descriptions make equal origins one document.
+def _read_alike(one: ReadSettings | None, other: ReadSettings | None) -> bool:
+    """Tell whether equal origins mean one document in two sources, given how each was read.
 
-    A mix of several is left out. It has been screened, and so has all that is made from it.
+    A mix of several has no such settings. It has been screened, and so has all that is made from it.
     """
-    readings = {}
-    for name in params.sources.names():
-        if settings := read_settings(params, name):
-            about = settings.model_dump(include=_WHAT_A_LINE_IS)
-            # Origins give only the last name of a path outside the project.
-            if isinstance(settings, LocalSource):
-                absolute = (path for path, _ in settings.each_path() if path.is_absolute())
-                about["folders"] = [
-                    path.parent for path in absolute if not path.is_relative_to(Path.cwd())
-                ] or None
-            readings[name] = repr({key: value for key, value in about.items() if value is not None})
-    return readings
+    if (
+        not one
+        or not other
+        or one.model_dump(include=_WHAT_A_LINE_IS) != other.model_dump(include=_WHAT_A_LINE_IS)
+    ):
+        return False
+    if not (isinstance(one, LocalSource) and isinstance(other, LocalSource)):
+        return True
+    # Origins give only the last name of a path outside the project, so equal names prove nothing.
+    paths = ([path.resolve() for path, _ in each.each_path()] for each in (one, other))
+    return any(
+        first.is_relative_to(second) or second.is_relative_to(first) for first, second in product(*paths)
+    )
 
 
 def open_held_out(folder: Path, names: Sequence[str]) -> "HeldOut":
@@ -122,7 +124,7 @@ class HeldOut:
 
     snapshots: dict[str, Snapshot] = field(default_factory=dict)  # those of `held_out`, by their source
     set_aside: dict[str, dict[str, Snapshot]] = field(default_factory=dict)  # by their set, then their source
-    readings: Mapping[str, str] = field(default_factory=dict)  # by source, as `_readings` gives them
+    readings: Mapping[str, ReadSettings | None] = field(default_factory=dict)  # how each source was read
 
     def __bool__(self) -> bool:
         return any(self.sets.values())
@@ -172,7 +174,7 @@ class HeldOut:
         origins = [
             _origin_hashes(piece.read(["file", "line"]))
             for each in self.scored
-            if reading and reading == self.readings.get(each.name) and each.manifest.get("by_origin")
+            if each.manifest.get("by_origin") and _read_alike(reading, self.readings.get(each.name))
             for piece in each.pieces
         ]
         return (

@@ -105,7 +105,7 @@ def test_held_out_text_leaves_the_sources_the_cut_texts_and_the_users_own_base(b
     make_snapshot(Path("data/raw/chats"), [" ".join([long[:500], *prose[110:114]]), prose[0], prose[1]])
     torch.save(torch.tensor(stream_of([prose[2], prose[0], prose[3]])), "base.pt")
     changes = {
-        "held_out": {"readme": None},
+        "held_out": {"readme": 2},
         "communication.sources": {"chats": 1},
         "communication.max_chars": 600,
     }
@@ -154,7 +154,7 @@ def test_a_base_that_its_origins_do_not_describe_is_refused(build, count, shuffl
 def test_a_base_that_is_all_held_out_needs_a_source_beside_it(build, stream_of, prose):
     make_snapshot(Path("data/raw/readme"), [prose[0]])
     torch.save(torch.tensor(stream_of([prose[0]])), "base.pt")
-    changes = {"held_out": {"readme": None}, "quality.base": "base.pt", "quality.shuffle": "none"}
+    changes = {"held_out": {"readme": 2}, "quality.base": "base.pt", "quality.shuffle": "none"}
     with pytest.raises(CorpusmillError, match=r"held_out leaves nothing of base\.pt"):
         build(changes | {"quality.sources": {"speeches": 0}})
     assert not Path("data/quality_corpus.pt").exists()
