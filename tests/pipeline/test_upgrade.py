@@ -245,7 +245,8 @@ def test_a_second_release_project_is_upgraded_and_keeps_its_scored_text(second, 
     assert {path.name for path in Path("data/cards").iterdir()} == {"ignored.txt", "sources"}
     assert "# This stage is the user's own.\n  mentions:" in Path("dvc.yaml").read_text()
 
-    assert set(stages_run(build(second))) - {"mentions"} == {"check", *foreseen(said)}
+    ran = set(stages_run(build(second))) - {"check"}
+    assert foreseen(said) <= ran and all(stage in said.partition("will rerun")[2] for stage in ran)
     assert " 0 failed" in command("verify")
     after = folder_bytes(second / "data")
     assert scored_text() == scored
