@@ -1,6 +1,7 @@
 """Check chat data: its shapes, masks, pairs, packing and counts."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -9,9 +10,10 @@ from numpy.typing import NDArray
 from corpusmill.chat.chat import prompts_of
 from corpusmill.chat.rendering import chat_template_for
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.sft import store
 from corpusmill.verify import Failed, NotAsked, Skipped, Warned, expect
-from corpusmill.verify.leaks import held_out_of_tokens
+from corpusmill.verify.leaks import REBUILD_OLD, held_out_of_tokens, within_scored
 from corpusmill.verify.masks import Headers, compare_with_transformers
 from corpusmill.verify.subject import (
     Check,
@@ -127,20 +129,32 @@ def pairs(subject: Subject) -> str:
 
 def prompts(subject: Subject) -> str:
     """Check that no validation prompt is in the train split. Only warn if the split is by chat."""
-    splits = _splits(subject)
-    if len(splits["validation"]) == 0:
+    if len(_splits(subject)["validation"]) == 0:
         raise NotAsked
-    if "sources" not in subject.contents.manifest:
-        raise Skipped("It was built before chat data held its chats. `dvc repro -f` builds it again.")
-    parts = (digests(*text_buffers(prompts_of(chats["turns"]))) for chats in store.stored_chats(subject.path))
-    hashes = np.frombuffer(b"".join(map(b"".join, parts)), "<u8")[::2]
-    held, trained = (np.unique(hashes[splits[name].chat_numbers()]) for name in ("validation", "train"))
-    if shared := len(np.intersect1d(held, trained)):
+    held = _prompt_hashes(subject, "validation")
+    if shared := len(held & _prompt_hashes(subject, "train")):
         found = f"{shared:,} of its {len(held):,} validation prompts are in the train split too"
-        if subject.settings.split_by == "prompt":
-            raise Failed(f"{found}.")
-        raise Warned(f"{found}, with other answers. Set {subject.output.entry.key}.split_by: prompt.")
+        expect(_manifest(subject)["split_by"] != "prompt", f"{found}.")
+        raise Warned(f"{found}, with other answers. Build it with `split_by: prompt`, the default.")
     return f"none of its {len(held):,} validation prompts is in the train split"
+
+
+def other_prompts(subject: Subject) -> str:
+    """Check that the train split has no validation prompt of another chat set that is split by prompt."""
+    others = []
+    for other in subject.others("sft"):
+        with suppress(Skipped, CorpusmillError):  # Its own checks say what is wrong.
+            if _manifest(other)["split_by"] == "prompt" and (held := _prompt_hashes(other, "validation")):
+                others.append((other.name, held))
+    if not others:
+        raise NotAsked
+    trained = _prompt_hashes(subject, "train")
+    for name, held in others:
+        if shared := len(held & trained):
+            found = f"It trains on {shared:,} of the {len(held):,} validation prompts of {name}"
+            expect(subject.record.predates_set_aside, f"{found}.")
+            raise Warned(f"{found}, {REBUILD_OLD}")
+    return f"it trains on no validation prompt of {', '.join(name for name, _ in others)}"
 
 
 def packing(subject: Subject) -> str:
@@ -183,6 +197,14 @@ def counts(subject: Subject) -> str:
         there = found[f"sources.{source}.train.examples"]
         expect(due == there, f"At weight {weight}, {source} should give {due} examples, not {there}.")
     return subject.expect_metrics(found)
+
+
+def _prompt_hashes(subject: Subject, split: str) -> set[int]:
+    if "sources" not in subject.contents.manifest:
+        raise Skipped("It was built before chat data held its chats. `dvc repro -f` builds it again.")
+    parts = (digests(*text_buffers(prompts_of(chats["turns"]))) for chats in store.stored_chats(subject.path))
+    hashes = np.frombuffer(b"".join(map(b"".join, parts)), "<u8")[::2]
+    return set(hashes[_splits(subject)[split].chat_numbers()].tolist())
 
 
 def _examples_by_source(split: store.ChatSplit) -> dict[str, int]:
@@ -243,7 +265,9 @@ CHECKS: dict[str, Check] = {
     "pairs": pairs,
     "packing": packing,
     "validation": validation_apart,
+    "scored": within_scored,
     "prompts": prompts,
+    "other_sets": other_prompts,
     "origins": origin_lengths,
     "counts": counts,
     "held_out": held_out_of_tokens,

@@ -17,8 +17,9 @@ from corpusmill.core.arrays import Ids, digests, to_numpy
 from corpusmill.settings.artifacts import WindowSettings
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import Failed, NotAsked, Skipped, expect, pulled
-from corpusmill.verify.leaks import held_out_of_tokens, is_lossless
+from corpusmill.verify.leaks import held_out_of_tokens, within_scored
 from corpusmill.verify.matcher import NGRAM, among, blocks, ngram_shares, repeats
+from corpusmill.verify.scored import is_lossless
 from corpusmill.verify.subject import (
     Check,
     Subject,
@@ -316,6 +317,7 @@ ROWS: dict[str, Check] = {
     "origins": origin_lengths,
     "counts": split_counts,
 }
+TEST: dict[str, Check] = {"scored": within_scored}
 TRAIN: dict[str, Check] = {
     "test_overlap": test_overlap,
     "test_ngrams": test_ngrams,

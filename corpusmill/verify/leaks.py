@@ -2,91 +2,126 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import takewhile
 
 import numpy as np
 import pyarrow as pa
 
-from corpusmill.chat.chat import ROLES
+from corpusmill.artifacts.open import TokenSplit
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, offsets_of, texts_from
+from corpusmill.core.arrays import Ids, Ragged, as_text_array, offsets_of, to_numpy
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.origins import Origin
+from corpusmill.core.origins import MIXED_FROM, Origin
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, open_snapshot
 from corpusmill.core.terminal import progress
-from corpusmill.tokens.tokenizer import Spelling, Tokenizer
-from corpusmill.verify import Failed, NotAsked, Skipped, Warned, pulled
-from corpusmill.verify.matcher import Leak, LeakFinder, Lexicon, NgramSet, expanded, ngrams
-from corpusmill.verify.subject import Subject, expect_no_documents, held_out_sources, pulled_source
+from corpusmill.verify import Failed, NotAsked, Skipped, Warned, expect, pulled
+from corpusmill.verify.matcher import NGRAM, Leak, LeakFinder, Lexicon, NgramSet, distinct, ngrams
+from corpusmill.verify.scored import Decoder, ScoredPart, Search, places_of, reference_texts
+from corpusmill.verify.subject import Subject, expect_no_documents, pulled_source
+
+REBUILD_OLD = "as an earlier release built it. Run `corpusmill upgrade` and `corpusmill build`."
 
 _BATCH_TOKENS = 1 << 19
 
 _MOST_TRACED = 10_000  # So many rows are looked up in their sources. More are a leak in any case.
-_EXPLAINED = 0.9  # of a row's held-out n-grams: a template or a cut makes the rest
+_EXPLAINED = 0.9  # of a row's scored n-grams: a template or a cut makes the rest
 _VALIDATION_TOKENS = 1 << 21  # So many of each other set of shards are searched for.
 
-# Characters and spacing that a tokenizer may fold, normalize or drop.
-_EASILY_LOST = "".join(map(chr, range(0x800))) + "  e\u0301 ﬁ Ａ 日本語 \u200b\u2028 𝐇👩\U000f0000\r\n\n\n "
 
+def held_out_of_source(subject: Subject) -> str:
+    """Check that no document of a mix or a selection is scored text, by its words or by its origin."""
+    _require_scored(subject)
+    search, is_mix = subject.scored.search(), subject.output.entry.section == "sources.mixed"
 
-def held_out_of_mix(subject: Subject) -> str:
-    """Check that no document of a mix holds held-out text."""
-    texts = _held_out_texts(subject)
-    finder, snapshot = LeakFinder(texts), subject.snapshot
+    def leaks(piece: Piece) -> dict[int, bool]:
+        table = piece.read(["text", "file", "line", MIXED_FROM])
+        sources = table[MIXED_FROM] if is_mix else [subject.settings.source] * len(table)
+        found = {leak.row: leak.is_certain for leak in search.leaks(table["text"])}
+        found |= dict.fromkeys(subject.scored.by_origin(sources, table), True)
+        return {piece.first + row: is_certain for row, is_certain in found.items()}
 
-    def leaks(piece: Piece) -> list[int]:
-        return [piece.first + match.row for match in finder.matches(piece.texts())]
-
-    found = [row for rows in thread_map(leaks, snapshot.pieces) for row in rows]
-    expect_no_documents(found, "hold held-out text")
-    return f"none of {len(snapshot):,} documents is like one of the {len(texts):,} that are held out"
+    found = {row: each for some in thread_map(leaks, subject.snapshot.pieces) for row, each in some.items()}
+    expect_no_documents(sorted(row for row, is_certain in found.items() if is_certain), "hold scored text")
+    return _all_clear(subject, search, len(found), f"none of its {len(subject.snapshot):,} documents is")
 
 
 def held_out_of_tokens(subject: Subject) -> str:
-    """Check that the decoded train split holds no held-out text."""
-    texts = _held_out_texts(subject)
+    """Check that the train split holds no scored text, by its decoded words or by its origins."""
+    _require_scored(subject)
     if getattr(subject.settings, "shuffle", None) == "tokens":
         raise Skipped("quality.shuffle is `tokens`, which leaves no documents.")
-    decoder = _Decoder(subject.tokenizer)
-    # A template writes the roles between the turns, where they would break the n-grams.
-    has_roles = subject.kind == "stream" or subject.contents.manifest.get("template")  # streams name them too
-    finder = LeakFinder(decoder.as_stored(texts), ROLES if has_roles else ())
-    found, count = dict[int, Leak](), 0
-    for count, (position, match) in enumerate(_matches(subject, decoder, finder), 1):
-        if count <= _MOST_TRACED:
-            found[position] = match
-    cleared = set(_cleared(subject, found, LeakFinder(texts), decoder, finder)) if found else set()
-    if count > len(cleared):
-        first = min(found.keys() - cleared, default=max(found))
-        raise Failed(f"{count - len(cleared):,} training {_first_of(subject, first)}")
-    return f"nothing that it trains on is like one of the {len(texts):,} held-out documents"
+    decoder, search = _search_of(subject)
+    found, count, doubted = dict[int, Leak](), 0, 0
+    for position, leak in _leaks(subject, decoder, search):
+        if not leak.is_certain:
+            doubted += 1
+        elif (count := count + 1) <= _MOST_TRACED:
+            found[position] = leak
+    cleared = set(_cleared(subject, found, decoder, search.finder)) if found else set()
+    rows = (found.keys() - cleared) | set(_scored_origins(subject))
+    if rows or count > len(found):
+        total = max(len(rows), count - len(cleared))
+        raise Failed(f"{total:,} training {_first_of(subject, min(rows or found))}")
+    return _all_clear(subject, search, doubted, "nothing that it trains on is")
+
+
+def within_scored(subject: Subject) -> str:
+    """Check that the test split or the validation part is text that was set aside for it.
+
+    The other checks search for what was set aside, and would miss a leak of anything else.
+    """
+    split = subject.contents.splits.get({"windows": "train", "shards": "val"}.get(subject.kind, "validation"))
+    if not split or (subject.record.predates_set_aside and not _parts_of(subject)):
+        raise NotAsked
+    _require_pulled(subject)
+    parts, lineage = _parts_of(subject), _lineage(subject)
+    if any(part.role is None for part in parts):
+        raise NotAsked  # An earlier release held them out, and validated on them all.
+    own = [part for part in parts if part.role != "benchmark"]
+    own = [part for part in own if subject.scored.roots(part.snapshot.name) <= lineage]
+    known = {place for part in own for place in part.places}
+    assert split.origins
+    pulled(split.origins.path)
+    places = [place for table in split.origins.parts(["file", "line"]) for place in places_of(table)]
+    if strays := [place for place in places if place not in known]:
+        is_exam = any(strays[0] in part.places for part in subject.scored.parts if part.role == "benchmark")
+        what = "a benchmark's" if is_exam else "not among those set aside for it from its own sources"
+        raise Failed(
+            f"{len(strays):,} of the documents that it is scored on are {what}. "
+            f"The first is from {strays[0][0]}, line {strays[0][1]}."
+        )
+    before = {name for part in own for name in subject.params.made_from(part.snapshot.name)}
+    rewriting = (lineage - before) & {*subject.params.sources.curated, *subject.params.sources.custom}
+    if rewriting or subject.contents.manifest.get("template"):
+        return f"its {len(places):,} scored documents were set aside for it, by their origins"
+    unknown = _unknown_rows(subject, split)
+    expect(not unknown, f"{unknown:,} of the documents that it is scored on are not the text set aside.")
+    return f"its {len(places):,} scored documents were set aside for it, by their origins and their words"
 
 
 def other_sets(subject: Subject) -> str:
-    """Warn if shards train on the validation part of other shards.
+    """Warn if shards of an earlier release train on the validation part of other shards.
 
-    Without `held_out`, each set of shards chooses its validation part by itself.
+    Each set then chose its validation part by itself. For newer shards, `held_out` fails on this.
     """
     others = [other for other in subject.others("shards") if getattr(other.settings, "validation_tokens", 0)]
-    if not others:
+    if not others or not subject.record.predates_set_aside:
         raise NotAsked
-    decoder = _Decoder(subject.tokenizer)
+    decoder = Decoder(subject.tokenizer)
     texts = {other.name: found for other in others if (found := _validation_texts(other))}
     if not texts:
         raise Skipped(f"The validation part of {others[0].name} can't be read, or its tokenizer can't.")
     owners = [name for name, some in texts.items() for _ in some]
     finder = LeakFinder(decoder.as_stored([text for some in texts.values() for text in some]))
-    rows = {row for _, match in _matches(subject, decoder, finder) for row in match.references}
+    rows = {row for _, leak in _leaks(subject, decoder, Search(finder, (), None)) for row in leak.references}
     if counts := Counter(owners[row] for row in sorted(rows)):
         parts = (
             f"{n:,} of {len(texts[name]):,} validation documents of {name}" for name, n in counts.items()
         )
-        raise Warned(
-            f"Its train part has {', and '.join(parts)}. Don't score its models on those. To keep one text "
-            "out of every set, use `held_out` and no `validation_tokens`."
-        )
+        raise Warned(f"Its train part has {', and '.join(parts)}, {REBUILD_OLD}")
     return f"its train part has no validation document of {', '.join(texts)}"
 
 
@@ -96,70 +131,88 @@ def decontaminated(subject: Subject) -> str:
     if not settings.decontaminate:
         raise Skipped("It has no `decontaminate` setting.")
     size, names = settings.decontaminate_words, ", ".join(settings.decontaminate)
-    references = as_text_array([text for name in settings.decontaminate for text in _reference_texts(name)])
+    pieces = (piece for name in settings.decontaminate for piece in pulled_source(name).pieces)
+    rows = (row for piece in pieces for row in piece.read(["text", "turns"]).to_pylist())
+    references = as_text_array([reference_texts(row)[0] for row in rows])
     lexicon = Lexicon.of(references)
     known = NgramSet.of(ngrams(lexicon.numbered(references), size)[1])
     if len(known.hashes) == 0:
         raise Skipped(f"No text of {names} has {size} words.")
 
     def overlapping(piece: Piece) -> Ids:
-        return piece.first + np.unique(known.found_in(lexicon.numbered(piece.texts()), size)[0])
+        return piece.first + distinct(known.found_in(lexicon.numbered(piece.texts()), size)[0])
 
     found = np.concatenate(list(thread_map(overlapping, subject.snapshot.pieces)))
     expect_no_documents(found, f"share {size} words in a row with {names}")
     return f"no document shares {size} words in a row with {names}"
 
 
-def is_lossless(tokenizer: Tokenizer) -> bool:
-    """Tell whether a tokenizer keeps different texts apart."""
-    return tokenizer.decode(tokenizer.encode([_EASILY_LOST]).ids) == _EASILY_LOST
-
-
-class _Decoder:
-    """A decoder that is fast enough for a whole artifact. Markers and unknown tokens become spaces."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        spelling = Spelling(tokenizer)
-        silent = spelling.unknown_ids | set(tokenizer.markers.values())
-        pieces = [b" " if token in silent else piece for token, piece in enumerate(spelling.pieces)]
-        self._bytes = Ragged(np.frombuffer(b"".join(pieces), np.uint8), offsets_of(list(map(len, pieces))))
-        self._tokenizer = tokenizer
-        self._is_lossless = is_lossless(tokenizer)
-
-    def texts(self, rows: Ragged) -> pa.Array:
-        """Decode each row. A text may be cut inside a character."""
-        spelled = expanded(rows, self._bytes)
-        return texts_from(spelled.ids.view(np.uint8), spelled.offsets)
-
-    def as_stored(self, texts: Texts) -> Texts:
-        """Return what would be left of the texts in an artifact of this tokenizer."""
-        return texts if self._is_lossless else self.texts(self._tokenizer.encode(texts))
-
-
-def _held_out_texts(subject: Subject) -> list[str]:
-    if not subject.params.held_out:
-        raise NotAsked
-    names = held_out_sources(subject.params, [folder.name for folder in pulled(layout.HELD_OUT).iterdir()])
-    if not names:
+def _require_scored(subject: Subject) -> None:
+    """Go on if any scored text is here. A clone that has pulled some of it is searched for that."""
+    if subject.scored.parts:
+        return
+    _require_pulled(subject)
+    if subject.params.held_out:
         raise Skipped("No source has enough documents to hold one out.")
-    return [text for name in names for text in _texts_to_protect(name)]
+    raise NotAsked
 
 
-def _texts_to_protect(source: str) -> Iterator[str]:
-    """Yield a source's held-out texts, without any system turn that several of its chats share."""
-    pieces = open_snapshot(layout.HELD_OUT / source).pieces
-    rows = [row for piece in pieces for row in piece.read(["text", "turns"]).to_pylist()]
-    prompts = ({turn["content"] for turn in row["turns"] or () if turn["role"] == "system"} for row in rows)
-    uses = Counter(prompt for some in prompts for prompt in some)
-    for row in rows:
-        turns = row["turns"] or ()
-        own = [turn["content"] for turn in turns if turn["role"] != "system" or uses[turn["content"]] == 1]
-        yield "\n".join(own) if own else row["text"]
+def _require_pulled(subject: Subject) -> None:
+    if subject.params.held_out:
+        pulled(layout.HELD_OUT)
+    if subject.scored.has_set_aside and not subject.record.predates_set_aside:
+        pulled(layout.SET_ASIDE)
+
+
+def _all_clear(subject: Subject, search: Search, doubted: int, what: str) -> str:
+    """Word a search that found no leak, or skip the check if this clone lacks what would settle it."""
+    _require_pulled(subject)
+    if doubted:
+        folder = search.absent[0].as_posix()
+        raise Skipped(
+            f"{doubted:,} of its texts share much with scored text, which may be boilerplate. "
+            f"{folder} would tell. Get it with `dvc pull {folder}`."
+        )
+    return f"{what} like one of the {len(subject.scored):,} scored documents"
+
+
+def _search_of(subject: Subject) -> tuple[Decoder, Search]:
+    # A template writes the roles between the turns, where they would break the n-grams.
+    decoder, with_roles = Decoder(subject.tokenizer), bool(subject.contents.manifest.get("template"))
+    return decoder, subject.scored.search(decoder, with_roles=with_roles)
+
+
+def _parts_of(subject: Subject) -> list[ScoredPart]:
+    """Return what was set aside for an artifact. Shards that ask for nothing validate on `held_out`."""
+    name = "test" if subject.kind == "windows" else subject.output.entry.key
+    if subject.kind == "shards" and subject.contents.manifest.get("validation") == "held_out":
+        name = "held_out"
+    return [part for part in subject.scored.parts if part.set_name == name]
+
+
+def _lineage(subject: Subject) -> set[str]:
+    """Return the sources whose documents an artifact may be scored on."""
+    sources = (each.value for each in subject.output.entry.inputs() if each.role == "source")
+    return {name for source in sources for name in subject.params.made_from(source)}
+
+
+def _unknown_rows(subject: Subject, split: TokenSplit) -> int:
+    """Count the rows of a split that the search for scored text would not know again."""
+    decoder, search = _search_of(subject)
+
+    def unknown(rows: Ragged) -> int:
+        texts = decoder.texts(rows)
+        # A window's last word may be cut, and a row that has no whole n-gram says nothing.
+        is_unknown = search.finder.word_counts(texts) > NGRAM
+        is_unknown[[leak.row for leak in search.finder.matches(texts)]] = False
+        return int(is_unknown.sum())
+
+    return sum(thread_map(unknown, split.batches(subject.delimiter, _BATCH_TOKENS)))
 
 
 def _validation_texts(other: Subject) -> list[str]:
     try:
-        decoder = _Decoder(other.tokenizer)
+        decoder = Decoder(other.tokenizer)
         batches = other.contents.splits["val"].placed_batches(other.delimiter, _BATCH_TOKENS)
         first = (batch for _, batch in takewhile(lambda part: part[0] < _VALIDATION_TOKENS, batches))
         texts = (text for batch in first for text in decoder.texts(batch).view(pa.large_binary()).to_pylist())
@@ -168,24 +221,32 @@ def _validation_texts(other: Subject) -> list[str]:
         return []
 
 
-def _matches(subject: Subject, decoder: _Decoder, finder: LeakFinder) -> Iterator[tuple[int, Leak]]:
+def _leaks(subject: Subject, decoder: Decoder, search: Search) -> Iterator[tuple[int, Leak]]:
     """Yield each row of the train split that leaks, with its position."""
 
-    def search(part: tuple[int, Ragged]) -> tuple[int, list[tuple[int, Leak]]]:
+    def in_batch(part: tuple[int, Ragged]) -> tuple[int, list[tuple[int, Leak]]]:
         first, rows = part
-        matches = finder.matches(decoder.texts(rows))
-        return len(rows.ids), [(first + int(rows.offsets[match.row]), match) for match in matches]
+        leaks = search.leaks(decoder.texts(rows))
+        return len(rows.ids), [(first + int(rows.offsets[leak.row]), leak) for leak in leaks]
 
     split = subject.contents.splits["train"]
     with progress(subject.name, total=len(split), unit="token") as bar:
-        for tokens, found in thread_map(search, split.placed_batches(subject.delimiter, _BATCH_TOKENS)):
+        for tokens, found in thread_map(in_batch, split.placed_batches(subject.delimiter, _BATCH_TOKENS)):
             bar.update(tokens)
             yield from found
 
 
-def _cleared(
-    subject: Subject, found: dict[int, Leak], rule: LeakFinder, decoder: _Decoder, finder: LeakFinder
-) -> Iterator[int]:
+def _scored_origins(subject: Subject) -> Iterator[int]:
+    """Yield the position of each row of the train split whose origin is a scored document's."""
+    first = 0
+    with suppress(Skipped, CorpusmillError):  # The check `origins` says that they are absent or damaged.
+        for table in subject.origins("train").parts():
+            starts = first + offsets_of(to_numpy(table["tokens"]))
+            yield from starts[subject.scored.by_origin(table["source"], table)].tolist()
+            first = int(starts[-1])
+
+
+def _cleared(subject: Subject, found: dict[int, Leak], decoder: Decoder, finder: LeakFinder) -> Iterator[int]:
     """Yield the rows that match only because they are a cut or folded form of an allowed document."""
     try:
         origins = subject.origins("train").at(list(found))
@@ -193,11 +254,11 @@ def _cleared(
     except (Skipped, CorpusmillError):
         return
     texts = list({text: None for some in documents.values() for text in some})
-    dropped = {texts[match.row] for match in rule.matches(texts)}
+    dropped = {texts[leak.row] for leak in subject.scored.search().leaks(texts)}
     shared = dict(zip(texts, finder.shared(decoder.as_stored(texts)), strict=True))
-    for (position, match), origin in zip(found.items(), origins, strict=True):
+    for (position, leak), origin in zip(found.items(), origins, strict=True):
         allowed = (shared[text] for text in documents[origin] if text not in dropped)
-        if any(len(match.shared & each) >= _EXPLAINED * len(match.shared) for each in allowed):
+        if any(len(leak.shared & each) >= _EXPLAINED * len(leak.shared) for each in allowed):
             yield position
 
 
@@ -219,13 +280,4 @@ def _first_of(subject: Subject, position: int) -> str:
     split = subject.contents.splits["train"]
     unit = {"windows": "rows", "sft": "examples"}.get(subject.kind, "documents")
     index = position if unit == "documents" else split.around(range(position, position), None, 0)[0]
-    return f"{unit} hold held-out text. See the first with `corpusmill show {subject.name} {index}`."
-
-
-def _reference_texts(name: str) -> Iterator[str]:
-    for piece in pulled_source(name).pieces:
-        for row in piece.read(["text", "turns"]).to_pylist():
-            if row["turns"] is None:
-                yield row["text"]
-            else:
-                yield "\n".join(turn["content"] for turn in row["turns"] if turn["role"] != "system")
+    return f"{unit} hold scored text. See the first with `corpusmill show {subject.name} {index}`."

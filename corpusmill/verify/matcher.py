@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,6 +12,7 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from corpusmill.core.arrays import (
+    Flags,
     Ids,
     Ragged,
     Texts,
@@ -42,61 +43,73 @@ _MARK_ENDS_A_WORD = ("THAI", "LAO", "MYANMAR", "KHMER")
 _IGNORED = frozenset(map(chr, [*range(0x300, 0x370), 0x3099, 0x309A, *range(0xFE00, 0xFE10)]))
 
 _FEWEST_WORDS = 8  # A shorter text would be found inside others by chance.
+_FEW_OWNERS = 16
 
+_TEXTS_AT_ONCE = 4096
 _TOKENS_A_TASK = 1 << 21  # Enough work to be worth handing to a thread.
 
 
 @dataclass(frozen=True)
 class Leak:
-    """A searched text that the held-out rule would drop."""
+    """A searched text that is too like a sought one."""
 
     row: int  # among the texts that were searched
-    references: Sequence[int]  # those of which it holds half, if any
+    references: Sequence[int]  # the sought texts of which it holds half, if any
     shared: frozenset[int]  # the n-grams that it shares
+    is_certain: bool  # False if boilerplate could explain it
 
 
 class LeakFinder:
-    """The held-out rule, written again: a text leaks if it copies a reference or holds half of one.
+    """The rule for scored text, written again.
 
-    A reference of 8 to 12 words is one n-gram. A shorter one matches only a text with the same words.
+    A text leaks if it shares one n-gram with a `strict` text, or holds the whole of any other. It also leaks
+    if it is half made of them or holds half of one, unless boilerplate explains that. A sought text of 8 to
+    12 words is one n-gram. A shorter one matches only a text with the same words.
     """
 
-    def __init__(self, texts: Texts, skipped_words: Collection[str] = ()) -> None:
-        self._lexicon = Lexicon.of(texts, skipped_words)
-        words = self._lexicon.numbered(texts)
-        sizes = np.minimum(words.lengths, NGRAM)
-        self._sizes = {size for size in sizes.tolist() if size >= _FEWEST_WORDS} | {NGRAM}
-        owners, hashes = [], []
-        for size in self._sizes:
-            chosen = np.flatnonzero(sizes == size)
-            rows, found = ngrams(words.take(chosen), size)
-            owners.append(chosen[rows])
-            hashes.append(found)
-        self._known = NgramSet.of(np.concatenate(hashes))
-        places = self._known.hashes.searchsorted(np.concatenate(hashes))
-        places, owner = np.divmod(np.unique(places * len(words) + np.concatenate(owners)), max(1, len(words)))
-        self._owners = Ragged(owner, offsets_of(np.bincount(places)))
-        self._ngram_counts = np.bincount(owner)
+    def __init__(self, texts: Texts, strict: Texts = (), skipped_words: Collection[str] = ()) -> None:
+        sought = pa.concat_arrays([as_text_array(texts), as_text_array(strict)])
+        self._lexicon = Lexicon.of(sought, skipped_words)
+        words = Ragged.concatenate([self._lexicon.numbered(part) for part in _parts(sought)])
         self._short: dict[bytes, list[int]] = {}
-        for row, numbers in _short_rows(words):
+        for row, numbers in _short_rows(words.rows(0, len(texts))):
             self._short.setdefault(numbers, []).append(row)
+        self._sizes, owners, hashes = _sought_ngrams(words)
+        del words
+        self._known = NgramSet.of(hashes)
+        places = np.empty(len(hashes), np.int64)
+        order = np.argsort(hashes)  # A search for hashes in their order stays in the processor's cache.
+        places[order] = self._known.hashes.searchsorted(hashes[order])
+        del hashes, order
+        self._is_strict = np.zeros(len(self._known.hashes), bool)
+        self._is_strict[places[owners >= len(texts)]] = True
+        self._ngrams = _grouped(owners, places, len(sought))
+        del owners, places
+        self._owners, self._listed = _telling_owners(self._ngrams, len(self._known.hashes))
 
-    def matches(self, texts: Texts) -> list[Leak]:
-        """Find the texts that the rule would drop, in order."""
+    def matches(self, texts: Texts, boilerplate: Flags | None = None) -> list[Leak]:
+        """Find the texts that leak, in order. `boilerplate` flags n-grams, as `counts` lists them."""
         words = self._lexicon.numbered(texts)
         found = [
-            Leak(row, self._short[numbers], frozenset([hash(numbers)]))
+            Leak(row, self._short[numbers], frozenset([hash(numbers)]), True)
             for row, numbers in (_short_rows(words) if self._short else ())
             if numbers in self._short
         ]
+        lengths = words.lengths
         for row, places, long_ones in self._hits(words):
-            distinct = np.unique(places)
-            owners, counts = np.unique(self._owners.take(distinct).ids, return_counts=True)
-            held = owners[2 * counts >= self._ngram_counts[owners]].tolist()
-            length = int(words.offsets[row + 1] - words.offsets[row])
-            if held or (long_ones and 2 * long_ones >= length - NGRAM + 1):
-                found.append(Leak(row, held, frozenset(distinct.tolist())))
+            shared = distinct(places)
+            held, is_whole = self._held(shared, boilerplate)
+            copied = len(long_ones) if boilerplate is None else np.count_nonzero(~boilerplate[long_ones])
+            is_near = copied > 0 and copied >= lengths[row] - NGRAM + 1 - len(long_ones)
+            is_certain = is_whole or bool(self._is_strict[shared].any())
+            if is_certain or held or is_near:
+                found.append(Leak(row, held, frozenset(shared.tolist()), is_certain))
         return sorted(found, key=lambda match: match.row)
+
+    def counts(self, texts: Texts) -> Ids:
+        """Count, for each of the sought n-grams, the texts that have it."""
+        rows, places = self._known.found_in(self._lexicon.numbered(texts), NGRAM)
+        return np.bincount(_grouped(rows, places, len(texts)).ids, minlength=len(self._is_strict))
 
     def shared(self, texts: Texts) -> list[set[int]]:
         """Return, for each text, all that `Leak.shared` could hold for a part that is cut from it."""
@@ -108,15 +121,79 @@ class LeakFinder:
             shared[row].update(places.tolist())
         return shared
 
-    def _hits(self, words: Ragged) -> Iterator[tuple[int, Ids, int]]:
-        """Yield each row that has known n-grams, their places, and how many of them have 13 words."""
-        hits = {size: self._known.found_in(words, size) for size in self._sizes}
-        long_ones = np.bincount(hits[NGRAM][0], minlength=len(words))
+    def word_counts(self, texts: Texts) -> Ids:
+        return self._lexicon.numbered(texts).lengths
+
+    def _held(self, shared: Ids, boilerplate: Flags | None) -> tuple[list[int], bool]:
+        """Return the sought texts of which these n-grams are half, and whether they are all of one."""
+        owners, counts = np.unique(self._owners.take(shared).ids, return_counts=True)
+        held, is_whole = [], False
+        for owner in owners[2 * counts >= self._listed[owners]].tolist():
+            own = self._ngrams.rows(owner, owner + 1).ids
+            found = own[shared.take(shared.searchsorted(own), mode="clip") == own]
+            missing = len(own) - len(found)
+            copied = len(found) if boilerplate is None else np.count_nonzero(~boilerplate[found])
+            if copied >= missing:
+                held.append(owner)
+                is_whole |= missing == 0
+        return held, is_whole
+
+    def _hits(self, words: Ragged) -> Iterator[tuple[int, Ids, Ids]]:
+        """Yield each row that has known n-grams, their places, and the places of those of 13 words."""
+        hits = {size: self._known.found_in(words, size) for size in self._sizes | {NGRAM}}
+        long_ones = Ragged(hits[NGRAM][1], offsets_of(np.bincount(hits[NGRAM][0], minlength=len(words))))
         rows, places = (np.concatenate(parts) for parts in zip(*hits.values(), strict=True))
-        order = np.argsort(rows, kind="stable")
-        distinct, starts = np.unique(rows[order], return_index=True)
-        for row, (start, stop) in zip(distinct.tolist(), pairwise([*starts, len(rows)]), strict=True):
-            yield row, places[order[start:stop]], int(long_ones[row])
+        by_row = Ragged(places[np.argsort(rows, kind="stable")], offsets_of(np.bincount(rows)))
+        for row in distinct(rows).tolist():
+            yield row, by_row.rows(row, row + 1).ids, long_ones.rows(row, row + 1).ids
+
+
+def _sought_ngrams(words: Ragged) -> tuple[set[int], Ids, Hashes]:
+    """Return the sizes of the n-grams by which texts are sought, and the text and the hash of each.
+
+    A text that is shorter than 13 words is one n-gram, unless it is so short as to match by chance.
+    """
+    lengths = np.minimum(words.lengths, NGRAM)
+    sizes = {length for length in lengths.tolist() if length >= _FEWEST_WORDS}
+    owners, hashes = [np.zeros(0, np.int32)], [np.zeros(0, np.uint64)]
+    for each in sizes:
+        chosen = np.flatnonzero(lengths == each).astype(np.int32)
+        rows, found = ngrams(words.take(chosen), each)
+        owners.append(chosen[rows])
+        hashes.append(found)
+    return sizes, np.concatenate(owners), np.concatenate(hashes)
+
+
+def distinct(values: NDArray[Any]) -> NDArray[Any]:
+    """Sort the values and drop the repeats. On millions, `np.unique` hashes, and is many times slower."""
+    ordered = np.sort(values)
+    return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))
+
+
+def _grouped(rows: Ids, values: Ids, count: int) -> Ragged:
+    """Gather each of `count` rows' distinct values, which are below 2^32, in order."""
+    pairs = distinct(rows.astype(np.int64) << 32 | values)
+    return Ragged(pairs.astype(np.uint32), pairs.searchsorted(np.arange(count + 1, dtype=np.int64) << 32))
+
+
+def _telling_owners(by_text: Ragged, count: int) -> tuple[Ragged, Ids]:
+    """Return the texts that each of `count` n-grams points to, and how many n-grams point to each text.
+
+    An n-gram of many texts points only to those that have no rarer one. Otherwise each page with a licence
+    would be compared with every sought text that has it.
+    """
+    texts = np.repeat(np.arange(len(by_text), dtype=np.int32), by_text.lengths)
+    owners = np.bincount(by_text.ids, minlength=count).astype(np.int32)[by_text.ids]
+    rarest = np.full(len(by_text), len(by_text), np.int32)
+    np.minimum.at(rarest, texts, owners)
+    is_telling = owners <= rarest.clip(min=_FEW_OWNERS)[texts]
+    texts = texts[is_telling]
+    return _grouped(by_text.ids[is_telling], texts, count), np.bincount(texts, minlength=len(by_text))
+
+
+def _parts(texts: pa.Array) -> Iterator[pa.Array]:
+    """Cut texts into at least one part, so that what is made of a part takes little memory."""
+    return (texts.slice(start, _TEXTS_AT_ONCE) for start in range(0, max(1, len(texts)), _TEXTS_AT_ONCE))
 
 
 @dataclass(frozen=True)
@@ -133,12 +210,13 @@ class Lexicon:
 
     @classmethod
     def of(cls, texts: Texts, skipped: Collection[str] = ()) -> "Lexicon":
-        return cls(pc.unique(_words_of_runs(_runs(texts)[1])[0]), frozenset(skipped))
+        words = [_words_of_runs(_runs(part)[1])[0] for part in _parts(as_text_array(texts))]
+        return cls(pc.unique(pa.concat_arrays(words)), frozenset(skipped))
 
     def numbered(self, texts: Texts) -> Ragged:
         """Return the numbers of each text's words. The texts may be cut inside a character."""
-        runs, distinct = _runs(texts)
-        words, offsets = _words_of_runs(distinct)
+        runs, spellings = _runs(texts)
+        words, offsets = _words_of_runs(spellings)
         numbers = _places(words, self.words) + 1
         is_read = _places(words, as_text_array(["", *self.skipped])) < 0
         return expanded(runs, Ragged(numbers[is_read], offsets_of(is_read)[offsets]))
@@ -154,9 +232,9 @@ class NgramSet:
 
     @classmethod
     def of(cls, hashes: Hashes) -> "NgramSet":
-        # 64 slots or more for each hash, in at most 256 MB.
-        bits = min(28, len(hashes).bit_length() + 6)
-        known = cls(np.unique(hashes), np.zeros(1 << bits, bool), np.uint64(64 - bits))
+        # 16 slots or more for each hash, in at most 256 MB.
+        bits = min(28, max(20, len(hashes).bit_length() + 4))
+        known = cls(distinct(hashes), np.zeros(1 << bits, bool), np.uint64(64 - bits))
         known.occupied[known.hashes >> known.shift] = True
         return known
 
@@ -166,7 +244,8 @@ class NgramSet:
         for start in _block_starts(rows, size):
             hashes = _hashes(rows.ids, start, size)
             likely = np.flatnonzero(self.occupied.take((hashes >> self.shift).view(np.int64)))
-            place = self.hashes.searchsorted(hashes[likely]).clip(max=len(self.hashes) - 1)
+            order, place = np.argsort(hashes[likely]), np.empty(len(likely), np.int64)
+            place[order] = self.hashes.searchsorted(hashes[likely[order]]).clip(max=len(self.hashes) - 1)
             is_known = self.hashes[place] == hashes[likely]
             starts.append(start + likely[is_known])
             places.append(place[is_known])
@@ -177,8 +256,9 @@ class NgramSet:
 def ngrams(rows: Ragged, size: int) -> tuple[Ids, Hashes]:
     """Return the row and the hash of each run of `size` numbers within a row."""
     hashes = np.concatenate([_hashes(rows.ids, start, size) for start in _block_starts(rows, size)])
-    row, inside = _rows_at(rows, np.arange(len(hashes)), size)
-    return row[inside], hashes[inside]
+    row = np.repeat(np.arange(len(rows), dtype=np.int32), rows.lengths)
+    inside = row[: len(hashes)] == row[size - 1 :]
+    return row[: len(hashes)][inside], hashes[inside]
 
 
 def ngram_shares(rows: Ids, test: Ids) -> NDArray[np.float64]:

@@ -24,6 +24,7 @@ from corpusmill.verify import (
     sources,
     tokenizers,
 )
+from corpusmill.verify.scored import Scored
 from corpusmill.verify.subject import Check, Subject
 
 Status = Literal["passed", "failed", "skipped"]
@@ -48,6 +49,7 @@ BY_KIND: dict[str, dict[str, Check]] = {
     "sources.selected": sources.SELECTED,
     "sources.mixed": sources.MIXED,
     "tokenizer": tokenizers.TRAINED,
+    "test": corpora.TEST,
     "train": corpora.TRAIN,
     "corpus": corpora.CORPUS,
     "communication": corpora.COMMUNICATION,
@@ -121,9 +123,10 @@ def verify(params: Params, names: Sequence[str] = ()) -> Iterator[Result]:
     if not names and not any(output.path.exists() for output in data.values()):
         outputs = data  # Metrics come with git, and must not make an empty clone pass.
     paths, record = {name: output.path for name, output in outputs.items()}, LockChecks(params)
+    scored = Scored(params)
     chosen = dict.fromkeys(name for word in names for name in names_meant(word, paths))
     for name in chosen or paths:
-        subject = Subject(outputs[name], record)
+        subject = Subject(outputs[name], record, scored)
         try:
             pulled(subject.path)
         except Skipped as absent:

@@ -340,6 +340,7 @@ CHECKS: dict[str, Check] = {
     "delimiters": delimiters,
     "text": reads_as_text,
     "validation": validation_apart,
+    "scored": leaks.within_scored,
     "other_sets": leaks.other_sets,
     "held_out": leaks.held_out_of_tokens,
     "domains": domains,

@@ -32,7 +32,7 @@ from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
 from corpusmill.settings.sources import scores_path
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import NotAsked, Skipped, expect, pulled
-from corpusmill.verify.leaks import decontaminated, held_out_of_mix
+from corpusmill.verify.leaks import decontaminated, held_out_of_source
 from corpusmill.verify.subject import (
     Check,
     Subject,
@@ -404,12 +404,12 @@ CURATED = DERIVED | {
     "urls": urls,
     "lines": lines,
 }
-SELECTED: dict[str, Check] = {"selection": selection}
+SELECTED: dict[str, Check] = {"selection": selection, "held_out": held_out_of_source}
 MIXED: dict[str, Check] = {
     "shares": mix_shares,
     "passes": mix_passes,
     "origins": mix_origins,
-    "held_out": held_out_of_mix,
+    "held_out": held_out_of_source,
 }
 HELD_OUT: dict[str, Check] = {
     "intact": held_out_intact,

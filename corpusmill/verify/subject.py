@@ -22,6 +22,7 @@ from corpusmill.settings.base import REQUIRED_MARKERS
 from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 from corpusmill.verify import Failed, Skipped, expect, pulled
+from corpusmill.verify.scored import Scored
 
 Check = Callable[["Subject"], str]
 
@@ -43,6 +44,7 @@ class Subject:
 
     output: Output
     record: LockChecks
+    scored: Scored
 
     def __post_init__(self) -> None:
         self.name, self.path, self.kind = self.output.name, self.output.path, self.output.reader
@@ -53,7 +55,7 @@ class Subject:
     def others(self, kind: str) -> list["Subject"]:
         """Return the project's other outputs of a kind, if they are here."""
         outputs = (each for each in self.params.outputs() if each.reader == kind and each.name != self.name)
-        return [Subject(output, self.record) for output in outputs if output.path.exists()]
+        return [Subject(output, self.record, self.scored) for output in outputs if output.path.exists()]
 
     @cached_property
     def contents(self) -> Contents:

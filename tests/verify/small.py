@@ -11,6 +11,7 @@ from corpusmill.project.record import LockChecks, dvc_hash
 from corpusmill.settings.params import load_params
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.verify.run import RECORDED, checks_of, run_check, verify
+from corpusmill.verify.scored import Scored
 from corpusmill.verify.subject import Subject
 from tests.helpers import write_jsonl, write_params
 
@@ -127,7 +128,7 @@ def outcome(name, check):
     """The result of one check alone."""
     params = load_params()
     [output] = (output for output in params.outputs() if output.name == name)
-    return run_check(Subject(output, LockChecks(params)), check, checks_of(output)[check])
+    return run_check(Subject(output, LockChecks(params), Scored(params)), check, checks_of(output)[check])
 
 
 def with_status(status, *names):

@@ -1,0 +1,219 @@
+"""Read the text that a project is scored on, and search for it by words and by origin.
+
+One `Scored` serves a whole run of `verify`, so that each index is built once.
+"""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from threading import Lock
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from corpusmill.chat.chat import ROLES
+from corpusmill.core import layout
+from corpusmill.core.arrays import (
+    Flags,
+    Ragged,
+    Texts,
+    as_text_array,
+    offsets_of,
+    texts_from,
+    to_arrow,
+    to_numpy,
+)
+from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot
+from corpusmill.settings.params import Params
+from corpusmill.tokens.tokenizer import Spelling, Tokenizer
+from corpusmill.verify.matcher import Leak, LeakFinder, expanded
+
+Place = tuple[str, int]  # a file and a line
+
+_SHARED_BY = 4  # An n-gram that so many documents of one source have is boilerplate.
+# Characters and spacing that a tokenizer may fold, normalize or drop.
+_EASILY_LOST = "".join(map(chr, range(0x800))) + "  e\u0301 ﬁ Ａ 日本語 \u200b\u2028 𝐇👩\U000f0000\r\n\n\n "
+
+
+@dataclass(frozen=True)
+class ScoredPart:
+    """The documents that one set took from one source."""
+
+    set_name: str  # held_out, test, shards.NAME, sft or chat_sets.NAME
+    snapshot: Snapshot
+
+    @property
+    def role(self) -> str | None:
+        """What the documents are for. Earlier releases recorded no role, and promised nothing by origin."""
+        return self.snapshot.manifest.get("role")
+
+    @cached_property
+    def places(self) -> set[Place]:
+        tables = (piece.read(["file", "line"]) for piece in self.snapshot.pieces)
+        return {place for table in tables for place in places_of(table)}
+
+    def rows(self) -> list[dict[str, Any]]:
+        return [row for piece in self.snapshot.pieces for row in piece.read(["text", "turns"]).to_pylist()]
+
+
+class Scored:
+    """The scored documents that are here: `held_out`, the test split's, and those of validation parts."""
+
+    def __init__(self, params: Params) -> None:
+        self._params = params
+        self._searches: dict[tuple[str | None, bool], Search] = {}
+
+    @cached_property
+    def parts(self) -> list[ScoredPart]:
+        held = (layout.HELD_OUT / name for name in sorted(self._params.held_out))
+        parts = [ScoredPart("held_out", open_snapshot(folder)) for folder in held if folder.exists()]
+        if self.has_set_aside:
+            for folder in sorted(path.parent for path in layout.SET_ASIDE.glob(f"*/*/{MANIFEST}")):
+                parts.append(ScoredPart(folder.parent.name, open_snapshot(folder)))
+        return parts
+
+    @cached_property
+    def has_set_aside(self) -> bool:
+        """Whether the settings ask for a test split or a validation part."""
+        return any(output.path == layout.SET_ASIDE for output in self._params.outputs())
+
+    def __len__(self) -> int:
+        return sum(len(part.snapshot) for part in self.parts)
+
+    def roots(self, source: str) -> set[str]:
+        """Return the local and Hub sources whose documents can reach a source."""
+        sources = self._params.sources
+        return self._params.made_from(source) & {*sources.local, *sources.hub}
+
+    def by_origin(self, sources: Texts, table: pa.Table) -> list[int]:
+        """Return the rows that are scored documents, by the source that each was read from and its place."""
+        found, names = [], as_text_array(sources).dictionary_encode()
+        for number, source in enumerate(names.dictionary.to_pylist()):
+            # Behind a mix, two datasets may have files of the same name. The mix has its own check.
+            if len(roots := self.roots(source)) == 1 and (known := self._places.get(roots.pop())):
+                is_alike = np.isin(to_numpy(table["line"]), [line for _, line in known])
+                rows = np.flatnonzero(is_alike & (to_numpy(names.indices) == number))
+                places = places_of(table.select(["file", "line"]).take(to_arrow(rows)))
+                found += [row for row, place in zip(rows.tolist(), places, strict=True) if place in known]
+        return sorted(found)
+
+    def search(self, decoder: "Decoder | None" = None, *, with_roles: bool = False) -> "Search":
+        """Return the search for plain texts, or for those of a decoder. A template writes roles into them."""
+        if decoder and decoder.is_lossless:
+            decoder = None
+        key = (decoder.tokenizer.sha256 if decoder else None, with_roles)
+        if key not in self._searches:
+            texts, strict = (decoder.as_stored(each) if decoder else each for each in self._texts)
+            sources = sorted({part.snapshot.name for part in self.parts if part.role != "benchmark"})
+            finder = LeakFinder(texts, strict, ROLES if with_roles else ())
+            self._searches[key] = Search(finder, sources, decoder)
+        return self._searches[key]
+
+    @cached_property
+    def _places(self) -> dict[str, set[Place]]:
+        places: dict[str, set[Place]] = {}
+        for part in self.parts:
+            if part.snapshot.manifest.get("by_origin"):
+                for root in self.roots(part.snapshot.name):
+                    places.setdefault(root, set()).update(part.places)
+        return places
+
+    @cached_property
+    def _texts(self) -> tuple[pa.Array, pa.Array]:
+        """The distinct texts of the scored documents, and the passages of the benchmarks among them."""
+        texts, strict = dict[str, None](), dict[str, None]()
+        for part in self.parts:
+            rows = part.rows()
+            if part.role == "benchmark":
+                strict |= dict.fromkeys(text for row in rows for text in reference_texts(row))
+            texts |= dict.fromkeys(_whole_texts(rows))
+        return as_text_array(list(texts)), as_text_array(list(strict))
+
+
+class Search:
+    """A finder that sets boilerplate aside.
+
+    It counts the boilerplate in the sources, and never reads the stages' list of it, so a wrong list can hide
+    nothing. The count takes a pass over those sources, and waits until a match depends on it.
+    """
+
+    def __init__(self, finder: LeakFinder, sources: Iterable[str], decoder: "Decoder | None") -> None:
+        self.finder, self._decoder, self._lock = finder, decoder, Lock()
+        self._folders = [layout.snapshot_path(name) for name in sources]
+        self.absent = [folder for folder in self._folders if not folder.exists()]
+
+    def leaks(self, texts: Texts) -> list[Leak]:
+        """Find the texts that leak. One is in doubt only while a source of scored text is `absent`."""
+        found = self.finder.matches(texts, vars(self).get("_boilerplate"))
+        if all(leak.is_certain for leak in found):
+            return found
+        with self._lock:  # Several threads search at once.
+            boilerplate = self._boilerplate
+        found = self.finder.matches(texts, boilerplate)
+        return found if self.absent else [replace(leak, is_certain=True) for leak in found]
+
+    @cached_property
+    def _boilerplate(self) -> Flags:
+        nothing = self.finder.counts([])
+        flags = nothing > 0
+        for folder in set(self._folders) - set(self.absent):
+            texts = (piece.texts() for piece in open_snapshot(folder).pieces)
+            stored = map(self._decoder.as_stored, texts) if self._decoder else texts
+            flags |= sum(map(self.finder.counts, stored), nothing) >= _SHARED_BY
+        return flags
+
+
+class Decoder:
+    """A decoder that is fast enough for a whole artifact. Markers and unknown tokens become spaces."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        spelling = Spelling(tokenizer)
+        silent = spelling.unknown_ids | set(tokenizer.markers.values())
+        pieces = [b" " if token in silent else piece for token, piece in enumerate(spelling.pieces)]
+        self._bytes = Ragged(np.frombuffer(b"".join(pieces), np.uint8), offsets_of(list(map(len, pieces))))
+        self.tokenizer, self.is_lossless = tokenizer, is_lossless(tokenizer)
+
+    def texts(self, rows: Ragged) -> pa.Array:
+        """Decode each row. A text may be cut inside a character."""
+        spelled = expanded(rows, self._bytes)
+        return texts_from(spelled.ids.view(np.uint8), spelled.offsets)
+
+    def as_stored(self, texts: Texts) -> Texts:
+        """Return what would be left of the texts in an artifact of this tokenizer."""
+        return texts if self.is_lossless or not len(texts) else self.texts(self.tokenizer.encode(texts))
+
+
+def is_lossless(tokenizer: Tokenizer) -> bool:
+    """Tell whether a tokenizer keeps different texts apart."""
+    return tokenizer.decode(tokenizer.encode([_EASILY_LOST]).ids) == _EASILY_LOST
+
+
+def places_of(table: pa.Table) -> list[Place]:
+    return list(zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True))
+
+
+def reference_texts(row: dict[str, Any]) -> list[str]:
+    """Return the passages by which a benchmark's or a reference's document is sought, the whole first.
+
+    A text of its own, such as the one that `text_field` names, goes before the row's chat.
+    """
+    turns = row["turns"] or ()
+    if row["text"] != "\n".join(turn["content"] for turn in turns):
+        return [row["text"]]
+    spoken = [turn["content"] for turn in turns if turn["role"] != "system"]
+    return ["\n".join(spoken), *spoken]
+
+
+def _whole_texts(rows: list[dict[str, Any]]) -> Iterator[str]:
+    """Yield the texts of one source's documents, without any system turn that several of its chats share."""
+    prompts = ({turn["content"] for turn in row["turns"] or () if turn["role"] == "system"} for row in rows)
+    uses = Counter(prompt for some in prompts for prompt in some)
+    for row in rows:
+        turns = row["turns"] or ()
+        own = [turn["content"] for turn in turns if turn["role"] != "system" or uses[turn["content"]] == 1]
+        if own:
+            yield "\n".join(own)
+        if not own or row["text"] != "\n".join(turn["content"] for turn in turns):
+            yield row["text"]
