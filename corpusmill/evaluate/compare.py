@@ -40,7 +40,7 @@ from corpusmill.evaluate.targets import (
     draw,
     training_passages,
 )
-from corpusmill.matching.held_out import load_held_out
+from corpusmill.matching.held_out import load_scored
 from corpusmill.project.lock import read_lock
 from corpusmill.settings.base import suggestion
 from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS, MOST_TOKENS, CompareSettings
@@ -147,7 +147,7 @@ def run(arguments: argparse.Namespace) -> None:
     if len(names) < 2:
         raise CorpusmillError(f"Name a second source to compare: corpusmill compare {names[0]} OTHER")
     candidates = open_sources(params, names)
-    warn_if_stale(params, [*names, *on])
+    refuse_changed(params, [*names, *on])
     encoding = open_encoding(arguments.tokenizer or built_tokenizer(params, names), candidates)
     targets = open_targets(params, on, names, encoding)
     comparison = compare(candidates, targets, tokens=arguments.tokens, model=arguments.model)
@@ -261,41 +261,43 @@ def open_encoding(path: str, sources: Mapping[str, Snapshot]) -> Encoding:
 
 
 def open_targets(params: Params, names: Sequence[str], trained: Iterable[str], encoding: Encoding) -> Targets:
-    """Choose the scored text from the named sources, or by default from all of `held_out`.
+    """Choose the scored text from the named sources, or by default from `held_out` without its benchmarks.
 
     `trained` names the sources that the models will read.
     """
-    held_out, sources = load_held_out(params).snapshots, {}
-    if not names and not held_out:
-        raise CorpusmillError(
-            "There is no text to score, as `held_out` in params.yaml sets none aside. Name the sources "
-            f"that the model should be good at, such as `--on {params.sources.names()[-1]}`."
-        )
+    scored, sources = load_scored(params), {}
     require_sources(params, names)
+    # A recipe that is chosen by a benchmark's score spoils that score, so only the user may name one.
+    names = names or sorted(name for name in scored.snapshots if params.held_out[name] is not None)
+    if not names:
+        raise CorpusmillError(
+            "There is no text to score, as `held_out` in params.yaml sets none aside, benchmarks apart. "
+            f"Name the sources that the model should be good at, such as `--on {params.sources.names()[-1]}`."
+        )
     trained_on = {source for name in trained for source in params.made_from(name)}
-    for name in names or sorted(held_out):
-        if name in held_out:
-            sources[name] = TargetSource(held_out[name])
+    for name in names:
+        if name in scored.snapshots:
+            sources[name] = TargetSource(scored.snapshots[name])
         else:
-            _warn_if_selected_by(params, name, trained_on)
+            _refuse_if_selected_by(params, name, trained_on)
             share = _SCORED_SHARE if params.made_from(name) & trained_on else 1
             sources[name] = TargetSource(open_source(name), share)
-    return choose_targets(sources, encoding, held_out=held_out.values())
+    return choose_targets(sources, encoding, kept_out=scored)
 
 
-def _warn_if_selected_by(params: Params, target: str, trained_on: set[str]) -> None:
-    """Warn if a selection learned from the scored text, which the leak check can't undo."""
+def _refuse_if_selected_by(params: Params, target: str, trained_on: set[str]) -> None:
+    """Refuse a target that a selection learned from, which the leak check can't undo."""
     for name, selected in params.sources.selected.items():
         examples = params.made_from(selected.like) if selected.like else set()
         if name in trained_on and examples & params.made_from(target):
-            warn(
+            raise CorpusmillError(
                 f"{name} was selected by examples that may be among the scored text of {target}, which "
                 f"flatters it. Add {target} to `held_out` in params.yaml, and run `corpusmill build`."
             )
 
 
-def warn_if_stale(params: Params, names: Iterable[str]) -> None:
-    """Warn if params.yaml has changed since these sources were built."""
+def refuse_changed(params: Params, names: Iterable[str]) -> None:
+    """Refuse sources whose settings have changed since they were built."""
     sources = {source for name in names for source in params.made_from(name)}
     entries = [entry for name in sorted(sources) if (entry := params.source(name))]
     stages = [f"{stage.name}@{entry.name}" for entry in entries for stage in entry.settings.STAGES]
@@ -307,9 +309,9 @@ def warn_if_stale(params: Params, names: Iterable[str]) -> None:
         for change in lock[stage].changes(params)
     ]
     if changes:
-        warn(
-            f"{changes[0]} has changed since the last build, and this measures the old data. "
-            "Run `corpusmill build`."
+        raise CorpusmillError(
+            f"params.yaml: {changes[0]} has changed since the last build, so this would measure the old "
+            "data. Run `corpusmill build`, or undo the change."
         )
 
 
@@ -321,7 +323,7 @@ def add_shared_arguments(parser: argparse.ArgumentParser, *, tokens: str) -> Non
         type=lambda names: names.replace(",", " ").split(),
         default=[],
         metavar="SOURCE,...",
-        help="the sources whose held-out text is scored (default: all of held_out)",
+        help="the sources whose held-out text is scored (default: held_out, but for benchmarks)",
     )
     parser.add_argument(
         "--tokens", type=_token_count, metavar="N", help=f"for each model (default: {tokens})"

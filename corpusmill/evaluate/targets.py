@@ -5,7 +5,7 @@ the same ones, and what differs between them is what their recipes changed. Copi
 together, so that a sample repeats itself as much as the whole source does.
 """
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -33,6 +33,7 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.core.terminal import progress
+from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut, Screen, is_dropped
 from corpusmill.matching.leaks import LeakCheck, can_be_checked
 from corpusmill.matching.ngrams import MULTIPLIER, NGRAM, Hashes
 from corpusmill.settings.evaluation import BYTES
@@ -114,23 +115,26 @@ class Passages:
         """Return the first passages, up to and including the one that reaches this size."""
         return self[: int(np.searchsorted(np.cumsum(self.sizes), text_bytes)) + 1]
 
-    def read(self) -> pa.Array:
-        """Read the passages' texts, opening each piece of the source once."""
+    def read(self, screen: Screen | None = None) -> pa.Array:
+        """Read the texts, opening each piece once. Those of documents that `screen` drops are empty."""
         order = np.lexsort((self.parts, self.rows))
         stored = self[order]
         bounds = np.searchsorted(
             stored.rows, [*(piece.first for piece in self.source.pieces), len(self.source)]
         )
         wanted = [(piece, stored[bounds[n] : bounds[n + 1]]) for n, piece in enumerate(self.source.pieces)]
-        texts = thread_map(lambda pair: _read_passages(*pair), [pair for pair in wanted if len(pair[1])])
+        read = partial(_read_passages, screen or Screen())
+        texts = thread_map(lambda pair: read(*pair), [pair for pair in wanted if len(pair[1])])
         return pa.concat_arrays([pa.array([], pa.large_string()), *texts]).take(to_arrow(np.argsort(order)))
 
-    def batches(self, expected_bytes: float) -> Iterator[tuple["Passages", pa.Array]]:
+    def batches(
+        self, expected_bytes: float, screen: Screen | None = None
+    ) -> Iterator[tuple["Passages", pa.Array]]:
         """Yield the passages with their texts, in order. Each `expected_bytes` reads the source once."""
         rest = self
         while len(rest):
             block = rest.reaching(max(expected_bytes, _BYTES_AT_ONCE))
-            rest, texts = rest[len(block) :], block.read()
+            rest, texts = rest[len(block) :], block.read(screen)
             while len(block):
                 batch = block.reaching(_BYTES_AT_ONCE)
                 yield batch, texts[: len(batch)]
@@ -165,10 +169,13 @@ def _hash_documents(piece: Piece) -> tuple[Hashes, Ids]:
     return row_hashes(data, offsets), np.diff(offsets)
 
 
-def _read_passages(piece: Piece, passages: Passages) -> pa.Array:
-    data, offsets = text_buffers(piece.texts())
-    starts = offsets[passages.rows - piece.first] + passages.parts * passages.length
-    bounds = np.stack([starts, starts + passages.sizes])
+def _read_passages(screen: Screen, piece: Piece, passages: Passages) -> pa.Array:
+    table = piece.read() if screen.held else piece.read(["text"])
+    data, offsets = text_buffers(table["text"])
+    rows, places = np.unique(passages.rows - piece.first, return_inverse=True)
+    is_scored = is_dropped(screen.of_documents(table.take(to_arrow(rows))))[places]
+    starts = offsets[rows[places]] + passages.parts * passages.length
+    bounds = np.stack([starts, starts + np.where(is_scored, 0, passages.sizes)])
     # A cut may fall inside a UTF-8 character, which has up to three continuation bytes. Move it past them.
     for _ in range(3):
         bounds += (bounds < len(data)) & (data.take(bounds, mode="clip") & 0xC0 == 0x80)
@@ -197,7 +204,8 @@ class Targets:
     target_of_unit: Ids
     document_of_unit: Hashes
     unit_bytes: Floats  # of the source's own text, whatever the tokenizer makes of it
-    reserved: Hashes  # documents that nothing may train on
+    reserved: Hashes  # the scored documents of both halves
+    kept_out: HeldOut  # all that the project is scored on
     leaks: LeakCheck
 
     def by_unit(self, passage_bits: Floats) -> Floats:
@@ -238,9 +246,9 @@ class Targets:
 
 
 def choose_targets(
-    sources: Mapping[str, TargetSource], encoding: Encoding, *, held_out: Iterable[Snapshot] = ()
+    sources: Mapping[str, TargetSource], encoding: Encoding, *, kept_out: HeldOut = NOTHING_HELD_OUT
 ) -> Targets:
-    """Choose the passages to score. No model will train on their documents, or on those of `held_out`."""
+    """Choose the passages to score. No model will train on their documents, or on those of `kept_out`."""
     scored, guarded, documents, units = zip(
         *(_choose_passages(*each) for each in sources.items()), strict=True
     )
@@ -257,7 +265,8 @@ def choose_targets(
         np.repeat(np.arange(len(sources)), unit_counts),
         np.concatenate(documents),
         np.bincount(unit_of_passage, np.diff(text_buffers(texts)[1])).astype(np.float64),
-        np.concatenate([*documents, *(_hashes_and_sizes(snapshot)[0] for snapshot in held_out)]),
+        np.concatenate(documents),
+        kept_out,
         LeakCheck.against(pa.concat_arrays(guarded)),
     )
 
@@ -366,7 +375,9 @@ def training_passages(source: Snapshot) -> Passages:
 def draw(passages: Passages, targets: Targets, tokens: int) -> Sample:
     """Draw the first `tokens` tokens of these passages, or all if there are fewer."""
     bytes_per_token = targets.unit_bytes.sum() / len(targets.passages.ids)
-    batches = passages.batches(tokens * bytes_per_token * _READ_AHEAD)
+    batches = passages.batches(
+        tokens * bytes_per_token * _READ_AHEAD, targets.kept_out.screen_for(passages.source)
+    )
     parts, drawn = [], 0
     with (
         progress(f"draw {passages.source.name}", total=tokens, unit="token") as bar,
@@ -383,9 +394,10 @@ def draw(passages: Passages, targets: Targets, tokens: int) -> Sample:
 def _encode(targets: Targets, batch: tuple[Passages, pa.Array]) -> Sample:
     """Encode a batch of passages, leaving out the text that is scored or held out."""
     passages, texts = batch
-    free: Ids = np.flatnonzero(~np.isin(passages.documents, targets.reserved))
+    sizes = np.diff(text_buffers(texts)[1])
+    free: Ids = np.flatnonzero((sizes > 0) & ~np.isin(passages.documents, targets.reserved))
     cleaned, rows = targets.leaks.clean(texts.take(to_arrow(free)))
-    kept, drawn_bytes = passages[free[rows]], len(text_buffers(texts)[0])
+    kept, drawn_bytes = passages[free[rows]], int(np.where(sizes > 0, sizes, passages.sizes).sum())
     leaked_bytes = drawn_bytes - len(text_buffers(cleaned)[0])
     encoded = targets.encoding.encode(cleaned) if len(cleaned) else Ragged.from_lists([])
     return Sample(encoded, kept.documents, kept.hashes, drawn_bytes, leaked_bytes, len(encoded.ids))

@@ -20,8 +20,8 @@ from corpusmill.evaluate.compare import (
     open_targets,
     print_comparison,
     print_table,
+    refuse_changed,
     require_sources,
-    warn_if_stale,
 )
 from corpusmill.evaluate.search import PRESENT, TUNED, TunedKeep, TunedMix, demand_on, tune_keep, tune_mix
 from corpusmill.project.editing import set_params
@@ -83,7 +83,7 @@ def _propose_weights(params: Params, name: str, on: list[str], tokens: int | Non
             f"params.yaml: {mix.key} has one source, so there are no weights to tune. Add another."
         )
     sources = open_sources(params, list(mix.sources | (mix.anneal.sources if mix.anneal else {})))
-    warn_if_stale(params, [*sources, *on])
+    refuse_changed(params, [*sources, *on])
     targets = open_targets(params, on, sources, open_encoding(mix.tokenizer or BYTES, sources))
     built = open_snapshot(path).manifest.get("sources") if (path / MANIFEST).exists() else None
     tuned = tune_mix(mix, sources, targets, tokens=tokens, built=built, template=params.template_of_mix(name))
@@ -109,7 +109,7 @@ def _propose_keep(params: Params, name: str, on: list[str], tokens: int | None) 
     selected = params.sources.selected[name]
     sources, demand = open_sources(params, [selected.source]), demand_on(params, name)
     scores = read_scores(scores_path(name), sources[selected.source])
-    warn_if_stale(params, [*sources, *on])
+    refuse_changed(params, [*sources, *on])
     encoding = open_encoding(demand.tokenizer if demand else built_tokenizer(params, [name]), sources)
     targets = open_targets(params, on, sources, encoding)
     tuned = tune_keep(selected, sources[selected.source], scores, targets, demand=demand, tokens=tokens)

@@ -54,7 +54,7 @@ class CompareSettings(Kind):
     candidates: Annotated[Names, AfterValidator(_several)]
     """Two or more sources to train on. The first is the baseline."""
     targets: Names = []
-    """The sources to score. Each counts equally in the mean. `[]` is all of `held_out`."""
+    """The sources to score. Each counts equally in the mean. `[]` is `held_out` without its benchmarks."""
     tokens: Annotated[Count, Field(ge=FEWEST_TOKENS, le=MOST_TOKENS)] | None = None
     """What each candidate trains on. `null` is what the smallest has, up to 5 million tokens (1 million for
     the transformer) or 10 million bytes. A candidate with over 2% fewer is an error."""

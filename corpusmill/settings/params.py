@@ -427,8 +427,8 @@ def _linked_problems(entry: Entry) -> Iterator[str]:
                 f"{key}.format is nanochat, which validates on the last file. "
                 f"Set {key}.validation_tokens, or add a `held_out` section."
             )
-        case CompareSettings(targets=[]) if not params.held_out:
-            yield f"{key} has no text to score. Set {key}.targets, or add `held_out`."
+        case CompareSettings(targets=[]) if not any(params.held_out.values()):
+            yield f"{key} has no text to score. Set {key}.targets, or hold out text that is no benchmark."
 
 
 def _held_out_problems(params: Params) -> Iterator[str]:

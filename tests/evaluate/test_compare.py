@@ -42,13 +42,14 @@ def test_without_held_out_a_source_that_is_trained_on_gives_a_fifth_of_its_docum
     assert "50,000 bytes" in table and "speeches is better than code, and equals it with" in table
 
 
-def test_a_selection_by_the_scored_text_gets_a_warning(sources, command, corpora):
+def test_a_selection_by_the_scored_text_is_refused(sources, command, corpora):
     made = {"selected": {"best": {"source": "speeches", "like": "more", "keep": 0.5}}}
     sources(made)
     make_snapshot(Path("data/raw/best"), corpora["speeches"][:90])
-    assert "flatters" in command("compare speeches best --on more --tokens 2e4")
+    with pytest.raises(CorpusmillError, match="flatters"):
+        command("compare speeches best --on more --tokens 2e4")
     sources(made, held_out={"more": 40})
-    assert "flatters" not in command("compare speeches best --on more --tokens 2e4")
+    assert "95% interval" in command("compare speeches best --on more --tokens 2e4")
 
 
 def test_the_stage_gives_the_figures_of_the_command_at_any_worker_count(
@@ -94,11 +95,32 @@ def test_a_lossy_tokenizer_a_small_target_and_a_single_document_get_warnings(sou
     assert "warning" not in command("compare code speeches --on code --tokenizer bytes")
 
 
-def test_a_source_that_was_built_with_other_settings_gets_a_warning(sources, corpora, command):
+def test_a_source_that_was_built_with_other_settings_is_refused(sources, corpora, command):
     sources()
     lock = "stages: {ingest@code: {cmd: x, params: {params.yaml: {sources.local.code: {path: old}}}}}"
     Path("dvc.lock").write_text(lock)
-    assert "sources.local.code.path has changed" in command("compare code speeches --on more")
+    with pytest.raises(CorpusmillError, match=r"sources\.local\.code\.path has changed"):
+        command("compare code speeches --on more")
+
+
+def test_a_benchmark_is_a_target_only_if_it_is_named(sources, command):
+    sources(held_out={"more": None, "speeches": 40})
+    assert list(command("compare code speeches --tokens 2e4 --json")["targets"]) == ["speeches"]
+    assert list(command("compare code speeches --tokens 2e4 --on more --json")["targets"]) == ["more"]
+    sources(held_out={"more": None})
+    with pytest.raises(CorpusmillError, match="benchmarks apart"):
+        command("compare code speeches")
+
+
+def test_no_candidate_trains_on_scored_text_that_is_no_target(sources, command, corpora):
+    """Every other page quotes a line of the benchmark."""
+    exam = corpora["more"][:90]
+    quoting = [
+        f"{text} {exam[n // 2][:200]}" if n % 2 else text for n, text in enumerate(corpora["speeches"])
+    ]
+    sources(held_out={"exam": None, "code": 40}, texts=corpora | {"exam": exam, "quoting": quoting})
+    plain, quoted = command("compare speeches quoting --json")["candidates"]
+    assert plain["leaked_share"] < 0.1 < 0.5 < quoted["leaked_share"] < 0.65
 
 
 @pytest.mark.parametrize(

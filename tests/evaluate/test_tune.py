@@ -107,4 +107,4 @@ def test_keep_goes_to_the_share_that_is_like_the_target_unless_the_budget_needs_
 def test_mistakes_say_how_to_mend_them(sources, command, name, settings, message):
     sources(blend(**settings), held_out={"more": None})
     with pytest.raises(CorpusmillError, match=message):
-        command(f"tune {name}")
+        command(f"tune {name} --on more")
