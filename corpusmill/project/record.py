@@ -64,13 +64,6 @@ class LockChecks:
             return bool(self._lock) and output.stage not in self._lock
         return False
 
-    @cached_property
-    def predates_set_aside(self) -> bool:
-        """Whether the project was built before it set its test split and validation text aside."""
-        with suppress(CorpusmillError):
-            return bool(self._lock) and "set_aside" not in self._lock and not layout.SET_ASIDE.exists()
-        return False
-
     def checksum(self, output: Output) -> str:
         """Check that each file that the output's stages wrote has its recorded hash."""
         written = {path: md5 for run in self._runs(output) for path, md5 in run.outs.items() if path.exists()}

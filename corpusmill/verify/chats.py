@@ -152,7 +152,7 @@ def other_prompts(subject: Subject) -> str:
     for name, held in others:
         if shared := len(held & trained):
             found = f"It trains on {shared:,} of the {len(held):,} validation prompts of {name}"
-            expect(subject.record.predates_set_aside, f"{found}.")
+            expect(subject.scored.predates_set_aside, f"{found}.")
             raise Warned(f"{found}, {REBUILD_OLD}")
     return f"it trains on no validation prompt of {', '.join(name for name, _ in others)}"
 

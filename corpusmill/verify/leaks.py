@@ -74,7 +74,7 @@ def within_scored(subject: Subject) -> str:
     The other checks search for what was set aside, and would miss a leak of anything else.
     """
     split = subject.contents.splits.get({"windows": "train", "shards": "val"}.get(subject.kind, "validation"))
-    if not split or (subject.record.predates_set_aside and not _parts_of(subject)):
+    if not split or (subject.scored.predates_set_aside and not _parts_of(subject)):
         raise NotAsked
     _require_pulled(subject)
     parts, lineage = _parts_of(subject), _lineage(subject)
@@ -108,7 +108,7 @@ def other_sets(subject: Subject) -> str:
     Each set then chose its validation part by itself. For newer shards, `held_out` fails on this.
     """
     others = [other for other in subject.others("shards") if getattr(other.settings, "validation_tokens", 0)]
-    if not others or not subject.record.predates_set_aside:
+    if not others or not subject.scored.predates_set_aside:
         raise NotAsked
     decoder = Decoder(subject.tokenizer)
     texts = {other.name: found for other in others if (found := _validation_texts(other))}
@@ -160,7 +160,7 @@ def _require_scored(subject: Subject) -> None:
 def _require_pulled(subject: Subject) -> None:
     if subject.params.held_out:
         pulled(layout.HELD_OUT)
-    if subject.scored.has_set_aside and not subject.record.predates_set_aside:
+    if subject.scored.has_set_aside and not subject.scored.predates_set_aside:
         pulled(layout.SET_ASIDE)
 
 

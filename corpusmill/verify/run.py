@@ -32,8 +32,8 @@ Status = Literal["passed", "failed", "skipped"]
 # The checks of each kind of file. The first is always `intact`, and the others run only if that passes.
 BY_READER: dict[str, dict[str, Check]] = {
     "snapshot": sources.SNAPSHOT,
-    "held_out": sources.HELD_OUT,
-    "set_aside": {},
+    "held_out": sources.SCORED,
+    "set_aside": sources.SCORED,
     "tokenizer": tokenizers.PRETRAINED,
     "bundle": tokenizers.BUNDLE,
     "windows": corpora.ROWS,

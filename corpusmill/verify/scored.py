@@ -27,6 +27,7 @@ from corpusmill.core.arrays import (
 )
 from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot
 from corpusmill.settings.params import Params
+from corpusmill.settings.scored import OWN_TEST, sets_text_aside
 from corpusmill.tokens.tokenizer import Spelling, Tokenizer
 from corpusmill.verify.matcher import Leak, LeakFinder, expanded
 
@@ -77,7 +78,12 @@ class Scored:
     @cached_property
     def has_set_aside(self) -> bool:
         """Whether the settings ask for a test split or a validation part."""
-        return any(output.path == layout.SET_ASIDE for output in self._params.outputs())
+        return sets_text_aside(self._params)
+
+    @property
+    def predates_set_aside(self) -> bool:
+        """Whether an earlier release built the project, and so kept only `held_out` out of training."""
+        return not (layout.SET_ASIDE_RECORD.exists() or layout.SET_ASIDE.exists())
 
     def __len__(self) -> int:
         return sum(len(part.snapshot) for part in self.parts)
@@ -106,7 +112,9 @@ class Scored:
         key = (decoder.tokenizer.sha256 if decoder else None, with_roles)
         if key not in self._searches:
             texts, strict = (decoder.as_stored(each) if decoder else each for each in self._texts)
-            sources = sorted({part.snapshot.name for part in self.parts if part.role != "benchmark"})
+            # The rows of the user's own test split come from no source.
+            sourced = (part for part in self.parts if part.role != "benchmark" and part.set_name != OWN_TEST)
+            sources = sorted({part.snapshot.name for part in sourced})
             finder = LeakFinder(texts, strict, ROLES if with_roles else ())
             self._searches[key] = Search(finder, sources, decoder)
         return self._searches[key]

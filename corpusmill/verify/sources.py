@@ -1,4 +1,4 @@
-"""Check the snapshots of every kind of source, and those of the held-out text.
+"""Check the snapshots of every kind of source, and those of the scored text.
 
 The checks of a curated source judge only the plain cases of each rule, so they find less than the stage
 drops. Those of a mix go by its documents and settings, and use none of the plan that drew it.
@@ -11,7 +11,7 @@ import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import islice, zip_longest
+from itertools import islice
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
@@ -29,6 +29,7 @@ from corpusmill.core.files import file_hash
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
+from corpusmill.settings.scored import OWN_TEST
 from corpusmill.settings.sources import scores_path
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import NotAsked, Skipped, expect, pulled
@@ -230,35 +231,44 @@ def mix_origins(subject: Subject) -> str:
     return f"each of {len(keys):,} documents is in its source, at its file and line"
 
 
-def held_out_intact(subject: Subject) -> str:
-    folders = sorted(path for path in subject.path.iterdir() if path.is_dir())
+def scored_intact(subject: Subject) -> str:
+    folders = _scored_folders(subject).values()
     for folder in folders:
         _checked_hash(folder)
-    return f"the snapshots of {len(folders)} sources have their recorded hashes"
+    return f"its {len(folders)} snapshots have their recorded hashes"
 
 
-def held_out_documents(subject: Subject) -> str:
-    """Check that the held-out documents are the first distinct ones of each source."""
-    for name in _held_sources(subject):
-        held, source = open_snapshot(subject.path / name), pulled_source(name)
-        wanted = subject.params.held_out[name]
-        count = len(held) if wanted == "auto" else wanted
-        pairs = zip_longest(_contents(held), islice(_distinct(source), count))
-        problem = f"Its {name} is not the first distinct documents of that source."
-        expect(all(ours == theirs for ours, theirs in pairs), problem)
-    return "it has the first distinct documents of each source"
+def scored_documents(subject: Subject) -> str:
+    """Check that each scored document is in its source, and that a benchmark lacks none."""
+    for name, folder in _scored_folders(subject).items():
+        if folder.parent.name == OWN_TEST:
+            continue
+        held, source = open_snapshot(folder), pulled_source(folder.name)
+        strays = np.flatnonzero(~np.isin(_document_keys(held), _document_keys(source)))
+        expect_no_documents(strays, f"of {name} are not in {source.name} at their file and line")
+        if subject.kind == "held_out" and subject.params.held_out.get(name, 0) is None:
+            missing = len(set(_contents(source)) - set(_contents(held)))
+            expect(not missing, f"{name} is a benchmark, but {missing:,} of its documents are not held out.")
+    return "each document is in its source, at its file and line"
 
 
-def held_out_counts(subject: Subject) -> str:
-    """Check how many documents are held out against the settings and the metrics."""
-    found, hashes = {}, {}
-    for name in _held_sources(subject):
-        snapshot, count = open_snapshot(subject.path / name), subject.params.held_out[name]
-        if isinstance(count, int):
-            expect_setting(f"held_out.{name}", count, len(snapshot))
-        found[f"sources.{name}.kept"] = len(snapshot)
-        hashes[f"sources.{name}.sha256"] = snapshot.manifest["sha256"]
-    return subject.expect_metrics(found, hashes)
+def scored_counts(subject: Subject) -> str:
+    """Check how many documents are set aside against the settings and the metrics."""
+    folders, recorded, where = _scored_folders(subject), subject.metrics["sources"], subject.metrics_path
+    wanted = subject.params.held_out if subject.kind == "held_out" else {}
+    if wanted:
+        expect_setting("held_out", held_out_sources(subject.params, folders), list(folders))
+    expect(recorded.keys() == folders.keys(), f"{where.as_posix()} lists other snapshots than are here.")
+    for name, folder in folders.items():
+        manifest = open_snapshot(folder).manifest
+        found = {"kept": sum(manifest["pieces"])}
+        # A recorded document that has left its source is not replaced.
+        if isinstance(wanted.get(name), int) and not manifest.get("gone"):
+            expect_setting(f"held_out.{name}", wanted[name], found["kept"])
+        if "sha256" in recorded[name]:  # as earlier releases wrote
+            found["sha256"] = manifest["sha256"]
+        compare(where, recorded[name], found)
+    return f"its {len(folders)} snapshots have as many documents as {where.as_posix()} says"
 
 
 def _checked_hash(folder: Path) -> str:
@@ -332,10 +342,10 @@ def _lines_of_distinct_texts(subject: Subject) -> Iterator[int]:
                 yield from (xxh3_64_intdigest(line.encode()) for line in distinct if _WORDY_LINE.match(line))
 
 
-def _held_sources(subject: Subject) -> list[str]:
-    here = sorted(path.name for path in subject.path.iterdir() if path.is_dir())
-    expect_setting("held_out", held_out_sources(subject.params, here), here)
-    return here
+def _scored_folders(subject: Subject) -> dict[str, Path]:
+    """Find the snapshots of `held_out` or `set_aside`, by their paths within it."""
+    folders = subject.path.glob("*/" if subject.kind == "held_out" else "*/*/")
+    return dict(sorted((folder.relative_to(subject.path).as_posix(), folder) for folder in folders))
 
 
 def _contents(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
@@ -343,14 +353,6 @@ def _contents(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     for piece in snapshot.pieces:
         for row in piece.read(["text", "turns"]).to_pylist():
             yield row["text"], "\n".join(turn["content"] for turn in row["turns"] or ())
-
-
-def _distinct(source: Snapshot) -> Iterator[tuple[str, str]]:
-    seen = set()
-    for content in _contents(source):
-        if content not in seen:
-            seen.add(content)
-            yield content
 
 
 def _expect_shares(
@@ -411,8 +413,4 @@ MIXED: dict[str, Check] = {
     "origins": mix_origins,
     "held_out": held_out_of_source,
 }
-HELD_OUT: dict[str, Check] = {
-    "intact": held_out_intact,
-    "documents": held_out_documents,
-    "counts": held_out_counts,
-}
+SCORED: dict[str, Check] = {"intact": scored_intact, "documents": scored_documents, "counts": scored_counts}
