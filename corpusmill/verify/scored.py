@@ -4,9 +4,9 @@ One `Scored` serves a whole run of `verify`, so that each index is built once.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from threading import Lock
 from typing import Any
 
@@ -17,6 +17,7 @@ from corpusmill.chat.chat import ROLES
 from corpusmill.core import layout
 from corpusmill.core.arrays import (
     Flags,
+    Ids,
     Ragged,
     Texts,
     as_text_array,
@@ -33,7 +34,8 @@ from corpusmill.verify.matcher import Leak, LeakFinder, expanded
 
 Place = tuple[str, int]  # a file and a line
 
-_SHARED_BY = 4  # An n-gram that so many documents of one source have is boilerplate.
+# An n-gram is boilerplate if so many documents of one source have it, or so many of one set's scored ones.
+_IN_A_SOURCE, _AMONG_SCORED = 6, 3
 # Characters and spacing that a tokenizer may fold, normalize or drop.
 _EASILY_LOST = "".join(map(chr, range(0x800))) + "  e\u0301 ﬁ Ａ 日本語 \u200b\u2028 𝐇👩\U000f0000\r\n\n\n "
 
@@ -112,11 +114,8 @@ class Scored:
         key = (decoder.tokenizer.sha256 if decoder else None, with_roles)
         if key not in self._searches:
             texts, strict = (decoder.as_stored(each) if decoder else each for each in self._texts)
-            # The rows of the user's own test split come from no source.
-            sourced = (part for part in self.parts if part.role != "benchmark" and part.set_name != OWN_TEST)
-            sources = sorted({part.snapshot.name for part in sourced})
             finder = LeakFinder(texts, strict, ROLES if with_roles else ())
-            self._searches[key] = Search(finder, sources, decoder)
+            self._searches[key] = Search(finder, self.parts, decoder)
         return self._searches[key]
 
     @cached_property
@@ -147,10 +146,12 @@ class Search:
     nothing. The count takes a pass over those sources, and waits until a match depends on it.
     """
 
-    def __init__(self, finder: LeakFinder, sources: Iterable[str], decoder: "Decoder | None") -> None:
+    def __init__(self, finder: LeakFinder, parts: Sequence[ScoredPart], decoder: "Decoder | None") -> None:
         self.finder, self._decoder, self._lock = finder, decoder, Lock()
-        self._folders = [layout.snapshot_path(name) for name in sources]
-        self.absent = [folder for folder in self._folders if not folder.exists()]
+        # A benchmark has no boilerplate, and the rows of the user's own test split come from no source.
+        self._parts = [part for part in parts if part.role != "benchmark" and part.set_name != OWN_TEST]
+        self._sources = sorted({layout.snapshot_path(part.snapshot.name) for part in self._parts})
+        self.absent = [folder for folder in self._sources if not folder.exists()]
 
     def leaks(self, texts: Texts) -> list[Leak]:
         """Find the texts that leak. One is in doubt only while a source of scored text is `absent`."""
@@ -164,13 +165,17 @@ class Search:
 
     @cached_property
     def _boilerplate(self) -> Flags:
-        nothing = self.finder.counts([])
-        flags = nothing > 0
-        for folder in set(self._folders) - set(self.absent):
-            texts = (piece.texts() for piece in open_snapshot(folder).pieces)
-            stored = map(self._decoder.as_stored, texts) if self._decoder else texts
-            flags |= sum(map(self.finder.counts, stored), nothing) >= _SHARED_BY
+        flags = self.finder.counts([]) > 0
+        for part in self._parts:
+            flags |= self._counts(part.snapshot) >= _AMONG_SCORED
+        for folder in set(self._sources) - set(self.absent):
+            flags |= self._counts(open_snapshot(folder)) >= _IN_A_SOURCE
         return flags
+
+    def _counts(self, snapshot: Snapshot) -> Ids:
+        texts = (piece.texts() for piece in snapshot.pieces)
+        stored = map(self._decoder.as_stored, texts) if self._decoder else texts
+        return reduce(np.add, map(self.finder.counts, stored))
 
 
 class Decoder:
