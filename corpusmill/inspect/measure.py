@@ -14,11 +14,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from corpusmill.artifacts.open import BATCH_TOKENS, Contents, TokenSplit, open_artifact
-from corpusmill.artifacts.token_files import read_windows
-from corpusmill.core import layout
 from corpusmill.core.arrays import (
     Ids,
     Ragged,
+    as_text_array,
     doubling_counts,
     offsets_of,
     random_numbers,
@@ -30,9 +29,13 @@ from corpusmill.core.files import file_hash, read_json, require
 from corpusmill.core.origins import Origin, Origins, read_about
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot
+from corpusmill.matching.boilerplate import read_boilerplate
 from corpusmill.matching.held_out import HeldOut
+from corpusmill.matching.leaks import LeakCheck
 from corpusmill.matching.ngrams import NGRAM, Hashes, NgramIndex, token_ngrams
-from corpusmill.settings.params import Output, Params
+from corpusmill.matching.passages import scored_texts
+from corpusmill.settings.params import Output
+from corpusmill.settings.scored import OWN_TEST
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import Tokenizer
 
@@ -49,10 +52,8 @@ _SPLIT_CHARACTERS = 110
 Overlap = dict[str, int] | str  # the texts in each of `_SHARES`, or why they were not counted
 
 _SHARES = ("none", "under_half", "half_or_more", "all")
-_TEST_SPLIT = "the test split"
 # Only the first texts of a large set are searched for, as the index takes about 60 bytes a token.
-_VALIDATION_TOKENS = 1_000_000
-_HELD_OUT_CHARACTERS = 2_000_000
+_SCORED_CHARACTERS = 1_000_000
 _TOKENS_AT_ONCE = 1 << 15  # so that the hashes stay in the processor's cache
 _BLOCK = (NGRAM + 1) // 2  # See `_near_known_blocks`.
 _BLOCK_WEIGHTS = scramble(np.arange(1, _BLOCK + 1, dtype=np.uint64))
@@ -157,25 +158,30 @@ def measure_usage(splits: Iterable[TokenSplit], tokenizer: Tokenizer) -> Usage:
 
 
 def measure_overlaps(
-    params: Params, held_out: HeldOut, artifacts: Mapping[str, ArtifactFacts]
+    scored: HeldOut, artifacts: Mapping[str, ArtifactFacts]
 ) -> dict[str, dict[str, Overlap]]:
-    """Measure how much of each scored text each artifact trains on, by 13-token n-grams."""
-    scored = dict(_scored_ids(params, artifacts))
-    held_texts, held_ids = _held_texts(held_out), dict[str, Ragged]()
-    overlaps: dict[str, dict[str, Overlap]] = {}
-    for name, facts in artifacts.items():
-        if not facts.usage or facts.output.path == layout.TEST_SPLIT:
-            continue
-        sha256 = facts.tokenizer.sha256
-        wanted = {label: ids for label, (tokenizer, ids) in scored.items() if tokenizer.sha256 == sha256}
-        if held_texts:
-            if sha256 not in held_ids:
-                held_ids[sha256] = facts.tokenizer.encode(held_texts)
-            wanted["held_out"] = held_ids[sha256]
-        counted = count_by_overlap(wanted, facts.contents)
-        for label in [*scored, "held_out"] if held_texts else scored:
-            overlaps.setdefault(label, {})[name] = counted.get(label, "it has another tokenizer")
+    """Measure how much of each set of scored text each artifact trains on, by 13-token n-grams."""
+    measured = {name: facts for name, facts in artifacts.items() if facts.usage and name != "test"}
+    texts = {label: _first_texts(snapshots) for label, snapshots in scored_sets(scored).items() if measured}
+    encoded, overlaps = dict[str, dict[str, Ragged]](), {label: dict[str, Overlap]() for label in texts}
+    for name, facts in measured.items():
+        if (sha256 := facts.tokenizer.sha256) not in encoded:
+            encoded[sha256] = {label: facts.tokenizer.encode(each) for label, each in texts.items()}
+        for label, overlap in count_by_overlap(encoded[sha256], facts.contents).items():
+            overlaps[label][name] = overlap
     return overlaps
+
+
+def scored_sets(scored: HeldOut) -> dict[str, list[Snapshot]]:
+    """Group the scored snapshots under the names that the page gives them. Each benchmark stands alone."""
+    labels = {"held_out": "the held-out documents", "test": "the test split", OWN_TEST: "your own test split"}
+    sets: dict[str, list[Snapshot]] = {}
+    for set_name, snapshots in scored.sets.items():
+        for name, snapshot in snapshots.items():
+            label = labels.get(set_name, f"the validation text of {set_name.replace('.', '/', 1)}")
+            is_benchmark = snapshot.manifest.get("role") == "benchmark"
+            sets.setdefault(f"the benchmark {name}" if is_benchmark else label, []).append(snapshot)
+    return sets
 
 
 def count_by_overlap(sets: Mapping[str, Ragged], contents: Contents) -> dict[str, Overlap]:
@@ -297,31 +303,18 @@ def _hashes(path: Path, contents: Contents) -> dict[str, str]:
     return {file.as_posix(): file_hash(file) for file in files}
 
 
-def _scored_ids(
-    params: Params, artifacts: Mapping[str, ArtifactFacts]
-) -> Iterator[tuple[str, tuple[Tokenizer, Ragged]]]:
-    if windows := next((facts for facts in artifacts.values() if facts.contents.seq_len), None):
-        assert params.windows
-        path = Path(params.corpus.test_split) if params.corpus else layout.TEST_SPLIT
-        test = read_windows(path, windows.tokenizer, seq_len=params.windows.seq_len)[:, 1:]
-        yield _TEST_SPLIT, (windows.tokenizer, Ragged(test.ravel(), np.arange(len(test) + 1) * test.shape[1]))
-    for name, facts in artifacts.items():
-        if "val" in facts.contents.splits and facts.metrics.get("validation") != "held_out":
-            ids = facts.contents.splits["val"].read(0, _VALIDATION_TOKENS)
-            is_text = ids != facts.metrics["delimiter_id"]
-            offsets = np.unique([0, *offsets_of(is_text)[np.flatnonzero(~is_text)], is_text.sum()])
-            yield f"the validation part of {name}", (facts.tokenizer, Ragged(ids[is_text], offsets))
-
-
-def _held_texts(held_out: HeldOut) -> list[str]:
-    """Return the first held-out documents of each source."""
+def _first_texts(snapshots: list[Snapshot]) -> list[str]:
+    """Return the first texts of each snapshot, without the lines that have boilerplate."""
     texts = []
-    for snapshot in held_out.snapshots.values():
-        room = _HELD_OUT_CHARACTERS // len(held_out.snapshots)
-        for text in snapshot.pieces[0].texts():
-            texts.append(text.as_py()[:_HELD_OUT_CHARACTERS])
-            if (room := room - len(texts[-1])) <= 0:
+    for snapshot in snapshots:
+        room, own = _SCORED_CHARACTERS // len(snapshots), []
+        for text in scored_texts(snapshot.head(snapshot.pieces[0].documents))[0]:
+            own.append(text.as_py()[:_SCORED_CHARACTERS])
+            if (room := room - len(own[-1])) <= 0:
                 break
+        boilerplate = NgramIndex.of(read_boilerplate(snapshot))
+        lines = LeakCheck(boilerplate, np.ones(len(boilerplate), bool))
+        texts += lines.clean(as_text_array(own))[0].to_pylist() if len(boilerplate) else own
     return texts
 
 

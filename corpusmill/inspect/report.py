@@ -13,8 +13,8 @@ import jinja2
 from markupsafe import Markup
 
 from corpusmill.core.errors import printable
-from corpusmill.inspect.measure import piece_label
-from corpusmill.inspect.report_facts import Facts, funnel, held_out_drops
+from corpusmill.inspect.measure import piece_label, scored_sets
+from corpusmill.inspect.report_facts import Facts, benchmark_hits, funnel, held_out_drops
 
 _POINTS_A_DECADE = 12  # on a line of the rank plot
 
@@ -101,6 +101,8 @@ def render(facts: Facts) -> str:
         "score_plot": _score_plot,
         "funnel": partial(funnel, facts),
         "held_out_drops": held_out_drops(facts),
+        "benchmark_hits": benchmark_hits(facts),
+        "scored_sets": scored_sets(facts.held_out),
     }
     environment.globals["parts"] = environment.get_template("parts.html").module
     bodies = {name: environment.get_template(f"{name}.html").render().strip() for name in _sections(facts)}

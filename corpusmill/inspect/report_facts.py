@@ -38,7 +38,7 @@ from corpusmill.inspect.measure import (
     measure_overlaps,
     split_text,
 )
-from corpusmill.matching.held_out import REASONS, HeldOut, load_held_out
+from corpusmill.matching.held_out import BENCHMARK_REASON, REASONS, HeldOut, load_scored
 from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
@@ -114,7 +114,7 @@ class Facts:
     outputs: dict[str, Output]  # all that the report covers
     sources: dict[str, Snapshot]  # the largest first
     cuts: dict[str, list[Cut]]  # of each source that is made from one other
-    held_out: HeldOut
+    held_out: HeldOut  # all scored text
     artifacts: dict[str, ArtifactFacts]
     metrics: dict[str, dict[str, Any]]  # of every output; a source's are its manifest
     tokenizers: list[TokenizerFacts]
@@ -144,7 +144,7 @@ def gather(params: Params) -> Facts:
     snapshots = [open_snapshot(output.path) for output in outputs if output.reader == "snapshot"]
     snapshots.sort(key=lambda snapshot: (-snapshot.manifest["text_bytes"], snapshot.name))
     sources = {snapshot.name: snapshot for snapshot in snapshots}
-    held_out = load_held_out(params)
+    held_out = load_scored(params)
     artifacts = _describe_artifacts(params, outputs, tokenizers)
     known = {name: facts.metrics for name, facts in artifacts.items()}
     known |= {f"raw/{name}": snapshot.manifest for name, snapshot in sources.items()}
@@ -157,7 +157,7 @@ def gather(params: Params) -> Facts:
         artifacts,
         {each.name: known.get(each.name) or read_json(each.metrics) for each in outputs},
         _compare_tokenizers(tokenizers, sources, params.tokenizer.source if params.tokenizer else None),
-        measure_overlaps(params, held_out, artifacts),
+        measure_overlaps(held_out, artifacts),
     )
 
 
@@ -167,14 +167,25 @@ def funnel(facts: Facts, source: str) -> list[FunnelStep]:
 
 
 def held_out_drops(facts: Facts) -> dict[str, list[int]]:
-    """Return, for each output that keeps held-out text out, its drops under each of the rule's reasons."""
-    drops = {}
+    """Return, for each output that keeps scored text out, its drops under each of the rule's reasons."""
+    return {name: [each.get(reason, 0) for reason in REASONS.values()] for name, each in _screened(facts)}
+
+
+def benchmark_hits(facts: Facts) -> dict[str, dict[str, int]]:
+    """Return, for each benchmark, how many documents each output dropped for holding some of its text."""
+    return {
+        benchmark: {name: each.get(BENCHMARK_REASON + benchmark, 0) for name, each in _screened(facts)}
+        for benchmark, count in sorted(facts.params.held_out.items())
+        if count is None
+    }
+
+
+def _screened(facts: Facts) -> Iterator[tuple[str, Mapping[str, int]]]:
+    """Yield the name and the drops of each output that keeps scored text out."""
     for name, output in facts.outputs.items():
         is_scored = output.reader == "metrics" or output.path == layout.TEST_SPLIT
-        if output.entry.settings.STAGES[-1].trains and not is_scored:
-            dropped = _dropped(facts.metrics[name])
-            drops[name] = [dropped.get(reason, 0) for reason in REASONS.values()]
-    return drops
+        if facts.params.scored_for(output.entry.settings.STAGES[-1]) and not is_scored:
+            yield name, _dropped(facts.metrics[name])
 
 
 def _cuts(snapshot: Snapshot) -> list[Cut]:

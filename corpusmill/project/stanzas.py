@@ -13,6 +13,7 @@ from corpusmill.core import layout
 from corpusmill.project import revisions
 from corpusmill.settings.base import Input, Kind, Stage
 from corpusmill.settings.params import Entry, Params
+from corpusmill.settings.scored import sets_text_aside
 
 Stanza = dict[str, Any]
 # What an entry adds to its stanza: `deps`, `keys` of params.yaml, and `words` that end the command.
@@ -220,6 +221,8 @@ def _report(params: Params) -> Stanza:
                 keys += [
                     each.key for each in entry.inputs() if each.is_written and each.key.startswith(section)
                 ]
+    if sets_text_aside(params):
+        deps.append(layout.SET_ASIDE.as_posix())
     plot = {"title": "Token coverage of sft", **_AXES, "y": "sft"} if params.sft else _AXES
     stage = Stage(name="report", outs=(layout.REPORT.as_posix(),), plots={layout.COVERAGE.as_posix(): plot})
     words = [_options(dict.fromkeys(covered))]
