@@ -178,7 +178,8 @@ def _all_clear(subject: Subject, search: Search, doubted: int, what: str) -> str
 
 def _search_of(subject: Subject) -> tuple[Decoder, Search]:
     # A template writes the roles between the turns, where they would break the n-grams.
-    decoder, with_roles = Decoder(subject.tokenizer), bool(subject.contents.manifest.get("template"))
+    with_roles = subject.kind == "stream" or bool(subject.contents.manifest.get("template"))
+    decoder = Decoder(subject.tokenizer)
     return decoder, subject.scored.search(decoder, with_roles=with_roles)
 
 

@@ -91,7 +91,8 @@ def make_project(folder, prose, gpt2):
     write_json(folder / "metrics/pretrained_gpt2_info.json", load_tokenizer(gpt2, fast=False).as_metrics())
     write_params(folder, SETTINGS)
     with chdir(folder):
-        build(*INGEST, "curate clean", "tokenizer", "vocab_bundle", *WINDOWS, *STREAMS, "sft", *ALL_SHARDS)
+        build(*INGEST, "curate clean", "set_aside", "tokenizer", "vocab_bundle")
+        build(*WINDOWS, *STREAMS, "sft", *ALL_SHARDS)
     return folder
 
 
