@@ -1,11 +1,13 @@
 """A small project with `held_out` and a mix, with the dvc.yaml of `sync` and a dvc.lock that DVC wrote."""
 
+import shutil
 from contextlib import chdir
 
 from dvc.repo import Repo
 from networkx import dfs_postorder_nodes
 from ruamel.yaml import YAML
 
+from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project.sync import sync
 from corpusmill.settings.params import load_params
 from tests.helpers import write_jsonl
@@ -60,12 +62,18 @@ NOTHING_HELD_OUT = {"held_out": {}, "shards.nanochat.validation_tokens": 1}  # n
 
 def make_project(folder, prose):
     texts = [text[:600] for text in prose[:150]]
-    copies = [texts[0], texts[1].replace(" the ", " a ", 1), f"{prose[200]} {texts[2]} {prose[201]}"]
     write_jsonl(folder / "web.jsonl", [{"text": text} for text in texts[:70]])
-    write_jsonl(folder / "books.jsonl", [{"text": text} for text in texts[70:80] + copies + texts[80:110]])
+    YAML().dump(SETTINGS, folder / "params.yaml")
     write_jsonl(folder / "chats.jsonl", chats_from(prose[150:180]))
+    with chdir(folder):
+        build("ingest web", "ingest chats", "held_out")
+    held = open_snapshot(folder / "data/held_out/web").sample()
+    for written in ("data", "metrics"):  # The record of the choice stays.
+        shutil.rmtree(folder / written)
+    copies = [held[0], held[1].replace(" the ", " a ", 1), f"{prose[200]} {held[2]} {prose[201]}"]
+    write_jsonl(folder / "books.jsonl", [{"text": text} for text in texts[70:80] + copies + texts[80:110]])
     write_jsonl(folder / "exam.jsonl", [{"text": texts[100][100:300]}])
-    answers = zip([*texts[140:], texts[139][:300]], [*texts[130:140], texts[4]], strict=True)
+    answers = zip([*texts[140:], texts[139][:300]], [*texts[130:140], held[4]], strict=True)
     pairs = ({"prompt": f"Say {n}.", "chosen": a[:300], "rejected": b} for n, (a, b) in enumerate(answers))
     write_jsonl(folder / "pairs.jsonl", pairs)
     pages = (
@@ -79,7 +87,6 @@ def make_project(folder, prose):
     )
     write_jsonl(folder / "pages.jsonl", pages)
     (folder / "upper.py").write_text("def process(document):\n    return document.text.upper()\n")
-    YAML().dump(SETTINGS, folder / "params.yaml")
     with chdir(folder):
         Repo.init(no_scm=True).close()
         build_and_record()

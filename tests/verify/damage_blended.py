@@ -46,7 +46,8 @@ def rewrite(folder, edit):
     table = pa.concat_tables(piece.read() for piece in snapshot.pieces)
     rows = table.to_pylist()
     edit(rows)
-    about = {key: snapshot.manifest[key] for key in ("dataset", "anneal") if key in snapshot.manifest}
+    kept = ("dataset", "anneal", "role", "by_origin")
+    about = {key: snapshot.manifest[key] for key in kept if key in snapshot.manifest}
     tables = [pa.Table.from_pylist(rows, table.schema)]
     write_snapshot(folder, tables, tally=Tally(read=len(rows)), about=about, setting="test")
 
@@ -58,7 +59,7 @@ def held_out_copy(name):
 
 @noticed(["corpus", "shards/llmc"], "held_out", "1 training")
 def edited_copy(name):
-    plant(name, "BY OUR STAFF: " + held_out_text().replace(",", ";").replace(" the ", " a ", 1))
+    plant(name, "BY OUR STAFF: " + held_out_text().replace(",", ";").replace(" ", " so ", 1))
 
 
 @noticed("quality", "held_out", "1 training")
@@ -157,11 +158,37 @@ def flipped_bit(name):
     flip_byte(Path("data/held_out/web/part-000000.parquet"), 100)
 
 
-@noticed("held_out", "documents", "first distinct")
 @noticed("held_out", "counts", "held_out.web is 5")
 @noticed(SHARDS, "domains", "held_out/web is not")
 def held_out_document_lost(name):
     rewrite(Path("data/held_out/web"), list.pop)
+
+
+@noticed("held_out", "documents", "not in web")
+def held_out_document_of_no_source(name):
+    rewrite(Path("data/held_out/web"), lambda rows: rows[1].update(text="Something else."))
+
+
+@noticed("held_out", "documents", "web is a benchmark, but 65")
+def benchmark_held_out_in_part(name):
+    change(Path(), {"held_out.web": None})
+
+
+@noticed("test", "scored", "1 of the documents")
+@noticed("set_aside", "counts", "kept is")
+def document_of_the_test_split_not_set_aside(name):
+    rewrite(Path("data/set_aside/test/books"), lambda rows: rows.pop(0))
+
+
+@noticed("test", "scored", "not the text set aside")
+def other_text_in_the_test_split(name):
+    with edited(main_file(name)) as ids:
+        ids[1] = load(main_file("corpus"))[0]
+
+
+@noticed(TRAINED_ON, "held_out", "1 training")
+def copy_of_a_test_document(name):
+    plant(name, open_snapshot(Path("data/set_aside/test/books")).sample()[0])
 
 
 @noticed(SHARDS, "files", "train")

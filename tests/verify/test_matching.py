@@ -61,12 +61,21 @@ text = st.lists(stretch, min_size=1, max_size=3).map(
 @given(st.lists(text, min_size=1, max_size=4), st.lists(text, min_size=1, max_size=12))
 def test_it_finds_what_the_builders_drop(held, texts):
     texts += [held[0].upper(), f"x {held[-1]} y"]
+    texts = [text for text in texts if not 8 <= len(text.split()) < 13]  # The builders drop fragments too.
     dropped = np.flatnonzero(is_dropped(HeldTexts.of(held).likeness(texts))).tolist()
     # The builders also drop the fragments that are too short for an n-gram, and hold no whole text.
     sought = [f" {one} " for one in held if len(one.split()) >= 8]
     short = {row for row in dropped if 8 <= len(texts[row].split()) < 13}
     fragments = {row for row in short if not any(one in f" {texts[row].lower()} " for one in sought)}
     assert [match.row for match in LeakFinder(held).matches(texts)] == sorted(set(dropped) - fragments)
+
+
+@given(st.lists(text, min_size=1, max_size=40), st.lists(text, min_size=1, max_size=12))
+def test_ngrams_of_many_texts_hide_no_whole_one(held, others):
+    finder = LeakFinder(held)
+    pages = [f"{other} {text} {other}" for text in held for other in others[:2] if len(text.split()) >= 8]
+    found = finder.matches(pages, np.ones(len(finder.counts([])), bool))
+    assert [(leak.row, leak.is_certain) for leak in found] == [(row, True) for row in range(len(pages))]
 
 
 def words(start, stop):
