@@ -308,11 +308,11 @@ def _first_texts(snapshots: list[Snapshot]) -> list[str]:
     texts = []
     for snapshot in snapshots:
         room, own = _SCORED_CHARACTERS // len(snapshots), []
-        for text in scored_texts(snapshot.head(snapshot.pieces[0].documents))[0]:
+        boilerplate = NgramIndex.of(read_boilerplate(snapshot))
+        for text in scored_texts(snapshot.head(snapshot.pieces[0].documents), boilerplate.hashes)[0]:
             own.append(text.as_py()[:_SCORED_CHARACTERS])
             if (room := room - len(own[-1])) <= 0:
                 break
-        boilerplate = NgramIndex.of(read_boilerplate(snapshot))
         lines = LeakCheck(boilerplate, np.ones(len(boilerplate), bool))
         texts += lines.clean(as_text_array(own))[0].to_pylist() if len(boilerplate) else own
     return texts

@@ -157,7 +157,8 @@ class HeldOut:
         """The screen for these documents. Its index is built on first use."""
         if not self:
             return Screen()
-        texts, prompts = map(pa.concat_arrays, zip(*map(scored_texts, self.scored), strict=True))
+        sought = (scored_texts(snapshot, read_boilerplate(snapshot)) for snapshot in self.scored)
+        texts, prompts = map(pa.concat_arrays, zip(*sought, strict=True))
         held = HeldTexts.of(texts, np.concatenate([read_boilerplate(snapshot) for snapshot in self.scored]))
         hashes = _prompt_hashes(prompts)[1]
         benchmarks = [each for each in self.snapshots.values() if each.manifest.get("role") == "benchmark"]

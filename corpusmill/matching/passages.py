@@ -9,7 +9,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from itertools import takewhile
+from itertools import compress, takewhile
 from typing import Any
 
 import numpy as np
@@ -17,9 +17,10 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.chat.chat import has_role, prompts_of, text_of_turns, turn_offsets
-from corpusmill.core.arrays import Ids, as_text_array, offsets_of, to_arrow, to_flags
+from corpusmill.core.arrays import Ids, as_text_array, offsets_of, row_sums, to_arrow, to_flags
 from corpusmill.core.documents import CHAT, TURNS, Turn, chat_values
 from corpusmill.core.snapshots import Piece, Snapshot
+from corpusmill.matching.ngrams import NGRAM, Hashes, words_of
 from corpusmill.settings.inputs import ReadSettings
 from corpusmill.settings.params import Params
 
@@ -77,8 +78,8 @@ def chats_beside_text(piece: Piece) -> tuple[Ids, list[str]]:
 # What is sought of a scored document.
 
 
-def scored_texts(snapshot: Snapshot) -> tuple[pa.Array, pa.Array]:
-    """Return the texts to search for, and the prompts. A system turn that several documents share goes."""
+def scored_texts(snapshot: Snapshot, boilerplate: Hashes) -> tuple[pa.Array, pa.Array]:
+    """Return the texts to search for, and the prompts. A system turn that other documents share goes."""
     plain, rows = [], []
     for piece in snapshot.pieces:
         table = piece.read(COMPARED)
@@ -92,12 +93,16 @@ def scored_texts(snapshot: Snapshot) -> tuple[pa.Array, pa.Array]:
         for each in chats
         for text in {turn["content"] for chat in each for turn in chat if _is_system(turn)}
     )
+    lone = [text for text, count in uses.items() if count == 1]
+    shingles = words_of(lone).shingles(NGRAM)
+    common = row_sums(np.isin(shingles.hashes, boilerplate), shingles.offsets)
+    secret = set(compress(lone, (common == 0) | (common < shingles.counts)))
     texts, prompts = [], []
     for row, each in zip(rows, chats, strict=True):
         if row["text"] != text_of_turns(row["turns"] or []):
             texts.append(row["text"])
         for chat in each:
-            own = [turn for turn in chat if not _is_system(turn) or uses[turn["content"]] == 1]
+            own = [turn for turn in chat if not _is_system(turn) or turn["content"] in secret]
             texts.append(text_of_turns(own or chat))
             prompts.append(_prompt(own))
     return pa.concat_arrays([*plain, as_text_array(texts)]), as_text_array(prompts)
