@@ -35,6 +35,8 @@ def held_out_of_source(subject: Subject) -> str:
     """Check that no document of a mix or a selection is scored text, by its words or by its origin."""
     _require_scored(subject)
     search, is_mix = subject.scored.search(), subject.output.entry.section == "sources.mixed"
+    if not is_mix and not any(part.role for part in subject.scored.parts):
+        raise NotAsked  # An earlier release kept nothing out of a selection.
 
     def leaks(piece: Piece) -> dict[int, bool]:
         table = piece.read(["text", "file", "line", MIXED_FROM])

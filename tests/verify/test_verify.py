@@ -53,6 +53,7 @@ def pieces(tmp_path_factory, prose):
     model = io.BytesIO()
     sentencepiece.SentencePieceTrainer.train(
         sentence_iterator=iter(prose[:60]),
+        character_coverage=1.0,
         model_writer=model,
         vocab_size=600,
         user_defined_symbols=[*TAGS, "<|im_start|>", "<|im_end|>"],
@@ -85,7 +86,8 @@ def test_the_default_build_passes_without_torch(built):
 
 def test_it_imports_none_of_the_filters_masks_or_formulas():
     """Beyond settings and the readers of files, each name that the checks import is listed here."""
-    whole = ("verify", "settings", "project.lock", "artifacts.open", "tokens.tokenizer", "sft.store")
+    whole = ("verify", "settings", "project.lock", "project.record")
+    whole += ("artifacts.open", "tokens.tokenizer", "sft.store")
     whole += tuple(f"core.{name}" for name in ("errors", "files", "layout", "parallel", "terminal"))
     allowed = {
         *("StoredIds", "npz_array", "Origin", "Origins", "read_about", "MIXED_FROM"),
@@ -94,7 +96,7 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
         *("apply_reference", "reference_for", "chat_template_for", "ChatWriter", "chat_writer", "Tally"),
         *("Ids", "Ragged", "Texts", "as_text_array", "digests", "offsets_of", "text_buffers", "texts_from"),
         *("to_arrow", "to_numpy", "JoinedIds", "StoredIds", "FORMATS", "FORMAT_VERSION"),
-        *("open_stream", "open_windows"),
+        *("open_stream", "open_windows", "Flags"),
     }
     files = [*(ROOT / "corpusmill/verify").glob("*.py"), ROOT / "corpusmill/artifacts/open.py"]
     trees = [ast.parse(file.read_text("utf-8")) for file in files]
@@ -158,12 +160,11 @@ def test_other_settings_pass(small):
             "shards.megatron.validation_tokens": 0,
         },
     )
-    build("vocab_bundle", *WINDOWS, *STREAMS, "sft", *ALL_SHARDS)
+    build("set_aside", "vocab_bundle", *WINDOWS, *STREAMS, "sft", *ALL_SHARDS)
     assert with_status("failed") == {}
     assert set(with_status("skipped")) == {
         *((name, "test_ngrams") for name in ("train", "corpus")),
         *((name, "validation") for name in ("sft", "shards/megatron")),
-        ("shards/megatron", "other_sets"),
     }
 
 
@@ -174,7 +175,7 @@ def test_the_users_own_test_split_and_base(small, dtype, ends):
     torch.save(torch.from_numpy(base if ends else base[base != damage.EOS]).long(), "mine.pt")
     change(small, {"corpus.test_split": "mine.npz", "quality.base": "mine.pt"})
     assert ("corpus", "test_overlap") in with_status("failed", "corpus")
-    build("holdout train", "corpus", "quality")
+    build("set_aside", *WINDOWS, *STREAMS, "sft", *ALL_SHARDS)
     assert with_status("failed") == {}
 
 
@@ -193,6 +194,7 @@ def test_a_tiny_corpus_passes_unless_it_is_shuffled(small):
         "これは短い文書です。",
         "x = [1, 2, 3]",
         "Fine, thanks!",
+        *(f"Note number {number} is here." for number in range(4)),
     ]
     write_jsonl(small / "speeches.jsonl", [{"text": text} for text in texts])
     (small / "notes/odd.md").write_text("A note.")
@@ -201,7 +203,8 @@ def test_a_tiny_corpus_passes_unless_it_is_shuffled(small):
     settings |= {"communication.sources": {"speeches": 1}, "communication.min_chars": 0, "corpus.rows": 2}
     change(small, settings | {"windows.seq_len": 4, "holdout": {"test_rows": 1, "train_rows": 1}})
     change(small, {"sources.curated": {}})
-    build(*INGEST, *WINDOWS, *STREAMS, *ALL_SHARDS)
+    Path("set_aside.json").unlink()
+    build(*INGEST, "set_aside", *WINDOWS, *STREAMS, *ALL_SHARDS)
     assert with_status("failed") == {}
     assert "too short" in with_status("skipped")["corpus", "text"]
     assert "equal ids" in with_status("skipped")["communication", "duplicates"]

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 
 import numpy as np
@@ -62,6 +63,15 @@ def test_held_out_drops_are_counted_for_each_reader(folder):
         r"With the held-out documents .* shards/blend \d+ \d+ 0 0 shards/plain",
         words(section(folder, "overlap")),
     )
+
+
+def test_each_benchmark_has_its_hits_by_stage(folder, tmp_path):
+    folder = shutil.copytree(folder, tmp_path / "project")
+    tiny.change_params(folder, {"held_out.exam": None, "shards.plain.source": "pages"})
+    tiny.run_stages(folder, "held_out", "shards plain", "report")
+    hits = words(section(folder, "held_out")).partition("Hits of the benchmark exam")[2]
+    assert "shards/plain 1" in hits and "shards/blend 0" in hits
+    assert "With the benchmark exam" in words(section(folder, "overlap"))
 
 
 def test_the_funnel_is_in_the_order_of_the_rules(folder):

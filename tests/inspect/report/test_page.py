@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 from tokenizers import Tokenizer
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.matching.held_out import HeldOut, Screen
 from tests.helpers import run_module
 from tests.inspect.report import tiny
 from tests.inspect.report.pages import OUTPUTS, copy_deps, section, words
@@ -29,11 +30,12 @@ def test_the_deps_alone_give_the_same_bytes_in_another_folder(reported, tmp_path
 
 def test_funnels_follow_a_source_into_each_artifact(reported):
     text = words(section(reported, "sources"))
-    assert (
-        "snapshot 80 of 80 test 10 of 10 train 10 of 20 dup_of_test 10 corpus 40 of 50 dup_of_test 10" in text
-    )
+    assert "snapshot 80 of 80 test 10 of 10 train 10 of " in text
+    [(read, dropped)] = re.findall(r"corpus 40 of (\d+) held_out (\d+)", text)
+    assert int(read) - 40 == int(dropped) > 10
     assert "snapshot 3 of 3 curated as clean 2 of 3 exact_duplicate 1 quality 3 of 3" in text
-    assert "shards/pretrain 80 of 80" in text and "sft 30 of 30" in text and "left_out_by_weight" not in text
+    assert re.search(r"shards/pretrain \d+ of 80 held_out \d+", text)
+    assert "sft 30 of 30" in text and "left_out_by_weight" not in text
 
 
 def test_length_histograms_count_the_documents(reported, prose):
@@ -69,9 +71,24 @@ def test_tokenizers_are_compared_on_each_source(reported):
     assert f"notes {rates[0]:.2f} {rates[1]:.2f}" in words(section(reported, "tokenizers"))
 
 
-def test_overlap_shows_that_the_streams_hold_the_test_documents(reported):
-    text = words(section(reported, "overlap"))
-    assert re.search(r"corpus \d+ \d+ 0 0 communication 0 0 0 10 quality 0 0 0 10 sft 10 0 0 0", text)
+def test_no_artifact_overlaps_with_any_scored_text(reported):
+    _, *tables = words(section(reported, "overlap")).split("With ")
+    titles = [table.partition(" Artifact")[0] for table in tables]
+    assert titles == [
+        "the test split",
+        "the validation text of sft",
+        "the validation text of shards/pretrain",
+    ]
+    for name in ("corpus", "communication", "quality", "shards/pretrain"):
+        assert re.search(rf"{name} [1-9]\d* \d+ 0 0", tables[0])
+        assert re.search(rf"{name} [1-9]\d* \d+ 0 0", tables[2])
+
+
+def test_overlap_shows_scored_text_that_a_stream_holds(reported, tmp_path, monkeypatch):
+    folder = shutil.copytree(reported, tmp_path / "project")
+    monkeypatch.setattr(HeldOut, "screen_for", lambda *_: Screen())
+    tiny.run_stages(folder, "communication", "report")
+    assert re.search(r"corpus \d+ \d+ 0 0 communication 0 0 0 11 ", words(section(folder, "overlap")))
 
 
 def test_packing_fill_is_that_of_the_stored_rows(reported):
@@ -120,8 +137,7 @@ def test_unusual_settings_still_give_a_page(reported, tmp_path):
     )
     tiny.run_stages(folder, *tiny.TOKEN_STAGES[:-1], "report")
     overlap = words(section(folder, "overlap"))
-    assert "corpus not measured: the texts are too short" in overlap
-    assert "sft not measured: it has another tokenizer" in overlap
+    assert "corpus 11 0 0 0" in overlap and "sft 11 0 0 0" in overlap  # whatever their tokenizers
     assert "sft 6 of 30 left_out_by_weight 24" in words(section(folder, "sources"))
     assert "shuffled token by token" in section(folder, "samples")
     assert "vocab_bundle 150 entries" in words(section(folder, "tokenizers"))

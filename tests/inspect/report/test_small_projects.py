@@ -2,10 +2,12 @@
 
 import hashlib
 import json
+import re
 
 import numpy as np
 import pytest
 
+from corpusmill.core.snapshots import open_snapshot
 from tests.helpers import write_jsonl
 from tests.inspect.report import tiny
 from tests.inspect.report.pages import OUTPUTS, copy_deps, page, section, sections, words
@@ -30,7 +32,7 @@ PROJECTS = {
     "splits": (
         SOURCES | TOKENIZER | {"windows": {"source": "web"}, "holdout": {"test_rows": 3, "train_rows": 3}},
         ["tokenizer", "holdout test", "holdout train"],
-        f"{MEASURED} overlap",
+        f"{MEASURED} held_out overlap",
     ),
 }
 
@@ -57,19 +59,20 @@ def test_the_page_has_the_sections_that_apply_and_needs_only_its_deps(tmp_path, 
 @pytest.mark.parametrize("trainer", ["nanogpt", "llmc", "megatron", "nanochat"])
 def test_shards_of_every_format_are_measured_from_their_ids(tmp_path, prose, trainer):
     shards = {"source": "web", "format": trainer, "validation_tokens": 1, "document_tokens": None}
-    texts = [prose[0], *prose[1:19], f"A line before it.{prose[0]}"]
+    texts = prose[:20]
     folder = build(
         tmp_path, texts, SOURCES | TOKENIZER | {"shards": {"all": shards}}, ["tokenizer", "shards all"]
     )
     encode = tiny.encoder(folder)
-    ids = np.concatenate([encode(text) for text in texts[1:]])
-    tokens, validation = len(ids) + 19, len(encode(texts[0])) + 1
+    [held] = open_snapshot(folder / "data/set_aside/shards.all/web").sample()
+    ids = np.concatenate([encode(text) for text in texts if text != held])
+    tokens, validation = len(ids) + 19, len(encode(held)) + 1
     used = len(np.unique(ids)) + 1
     assert f"shards/all 19 {tokens:,} {validation:,} 300 {used} " in words(section(folder, "artifacts"))
     assert f"{np.bincount(ids).max() / tokens:.1%}" in section(folder, "frequencies")
-    assert "shards/all 0 0 0 1" in words(section(folder, "overlap"))
+    assert re.search(r"shards/all (1 0|0 1) 0 0", words(section(folder, "overlap")))
     shown = words(section(folder, "samples"))
-    lines = [line for line in range(2, 21) if f"web.jsonl, line {line} " in shown]
+    lines = [line for line in range(1, 21) if f"web.jsonl, line {line} " in shown]
     assert lines and all(" ".join(texts[line - 1][:30].split()) in shown for line in lines)
     for file in (folder / "data/shards/all").rglob("*.bin"):
         assert hashlib.sha256(file.read_bytes()).hexdigest() in section(folder, "cite")
