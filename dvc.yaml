@@ -250,6 +250,7 @@ stages:
       - ${sft.tokenizer}
       - data/sft
       - metrics/sft_info.json
+      - data/set_aside
     params:
       - pretrained
       - tokenizer.source
