@@ -51,7 +51,7 @@ def run(inputs: Inputs) -> None:
 
 def _shards(folder: Path, tokenizer: str, format: str = "nanogpt") -> Run:
     project(folder, {"shards.pretrain": {"source": "speeches", "tokenizer": tokenizer, "format": format}})
-    shutil.rmtree(folder / "data/set_aside", ignore_errors=True)  # The peers leave nothing out.
+    (folder / "set_aside.json").unlink(missing_ok=True)  # The peers leave nothing out.
     shutil.rmtree(folder / SHARDS, ignore_errors=True)  # as DVC does before a stage
     return stage(folder, "shards", "pretrain")
 

@@ -81,7 +81,7 @@ def _recorded(folder: Path, outputs: dict[str, Path], scored: Path) -> Iterator[
         name: {"cmd": name, "deps": deps, "outs": hashed(path, origins_path(path))}
         for name, path in outputs.items()
     }
-    write_json(folder / LOCK, SET_ASIDE, {"stages": stages})
+    write_json(folder / LOCK, {"stages": stages})
     try:
         yield
     finally:
