@@ -7,7 +7,12 @@ from collections import Counter
 import pyarrow.parquet as pq
 import pytest
 
+from corpusmill.core import layout
+from corpusmill.matching.choices import write_choices
+from corpusmill.project.built_choices import built_choices
+from corpusmill.project.lock import read_lock
 from corpusmill.settings.params import load_params
+from corpusmill.settings.scored import set_aside_requests
 from tests.helpers import run, write_jsonl
 from tests.inspect.report import blended, tiny
 from tests.released import frozen
@@ -113,6 +118,8 @@ class TestReleased:
 
     def test_a_rebuild_holds_the_same_rows(self, folder, diff):
         assert diff("HEAD") == {}
+        params = load_params()  # As `upgrade` does, keep the text that the release is scored on.
+        write_choices(layout.SET_ASIDE_RECORD, built_choices(set_aside_requests(params), params, read_lock()))
         tiny.run_stages(folder, "shards llmc", "sft")
         found = diff("HEAD")
         assert set(found) <= {"set_aside", "shards/llmc", "sft"}
