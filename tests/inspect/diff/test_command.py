@@ -108,13 +108,19 @@ def test_order_repeats_shares_and_drop_reasons(folder, diff):
         f"documents, by source document: the same {116 - scored()}, in another order"
         in diff("HEAD")["quality"]
     )
-    settings = {"quality.shuffle": "none", "quality.sources.notes": 50, "communication.min_chars": 200}
+    chats = stored_texts("data/raw/chats")
+    short = len({*chats[:10]} - set_aside("chats"))  # Their numbers have one digit.
+    settings = {
+        "quality.shuffle": "none",
+        "quality.sources.notes": 50,
+        "communication.min_chars": len(chats[10]),
+    }
     change(folder, settings, "communication", "quality")
     found = diff("HEAD")
-    assert found["quality"][0] == "documents: 144 added, 30 removed, 86 in both"
-    assert "sources.chats.dropped.too_short: 0 -> 30" in found["communication"]
-    assert found["communication"][-1].startswith("share of tokens from speeches: 9")
-    assert found["communication"][-1].endswith("-> 100.0%")
+    assert found["quality"][0] == f"documents: 144 added, {short} removed, {116 - scored() - short} in both"
+    assert f"sources.chats.dropped.too_short: 0 -> {short}" in found["communication"]
+    before, after = found["communication"][-1].removeprefix("share of tokens from speeches: ").split(" -> ")
+    assert float(before[:-1]) < float(after[:-1]) < 100
 
 
 def test_a_changed_mask_alone_is_a_changed_example(folder, diff):

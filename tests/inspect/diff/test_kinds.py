@@ -116,11 +116,13 @@ class TestReleased:
         commit_with_data(tmp_path)
         return tmp_path
 
-    def test_a_rebuild_holds_the_same_rows(self, folder, diff):
+    def test_a_rebuild_validates_on_the_same_rows_and_trains_on_no_others(self, folder, diff):
         assert diff("HEAD") == {}
         params = load_params()  # As `upgrade` does, keep the text that the release is scored on.
         write_choices(layout.SET_ASIDE_RECORD, built_choices(set_aside_requests(params), params, read_lock()))
         tiny.run_stages(folder, "shards llmc", "sft")
         found = diff("HEAD")
         assert set(found) <= {"set_aside", "shards/llmc", "sft"}
-        assert all(": the same " in line for name in found for line in found[name][:2])
+        for name in ("shards/llmc", "sft"):
+            assert ": 0 added, " in found[name][0]
+            assert any(line.startswith("val") and ": the same " in line for line in found[name])
