@@ -3,12 +3,14 @@
 import importlib
 import shutil
 from itertools import islice, takewhile
+from pathlib import Path
 
 import numpy as np
 import pytest
 from dvc.repo import Repo
 from networkx import dfs_postorder_nodes
 
+from corpusmill.core.files import read_json
 from corpusmill.project.editing import set_params
 from corpusmill.project.init import recipe_names
 from tests.helpers import read_metrics, write_jsonl
@@ -90,7 +92,9 @@ def test_a_crawl(build, prose, tmp_path, has_examples):
     data = ["--data", tmp_path / "a.warc", "--data", tmp_path / "b.warc"]
     build("--recipe", "crawl", *data, *(["--like", examples] if has_examples else []))
     assert read_metrics("ingest_crawl")["kept"] == 200
-    assert read_metrics("shards_pretrain")["source"] == ("best" if has_examples else "clean")
+    assert read_json(Path("data/shards/pretrain/shards.json"))["source"] == (
+        "best" if has_examples else "clean"
+    )
 
 
 @pytest.mark.parametrize("recipe", HUB_RECIPES)

@@ -89,7 +89,8 @@ def matching(texts: pa.Array, pattern: str) -> Flags:
 def occurrences(texts: pa.Array, pattern: str, among: Flags) -> Ids:
     """Count a pattern in the texts that `among` flags. The others get 0."""
     counts = np.zeros(len(texts), np.int64)
-    counts[among] = to_numpy(pc.count_substring_regex(texts.take(to_arrow(np.flatnonzero(among))), pattern))
+    if len(places := np.flatnonzero(among)):  # Arrow would compile the pattern even for no text.
+        counts[places] = to_numpy(pc.count_substring_regex(texts.take(to_arrow(places)), pattern))
     return counts
 
 
