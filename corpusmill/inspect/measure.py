@@ -305,7 +305,7 @@ def _hashes(path: Path, contents: Contents) -> dict[str, str]:
 
 def _first_texts(snapshots: list[Snapshot]) -> list[str]:
     """Return the first texts of each snapshot, without the lines that have boilerplate."""
-    texts = []
+    texts: list[str] = []
     for snapshot in snapshots:
         room, own = _SCORED_CHARACTERS // len(snapshots), []
         boilerplate = NgramIndex.of(read_boilerplate(snapshot))

@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -26,6 +26,7 @@ from corpusmill.core.arrays import (
 from corpusmill.core.parallel import thread_map
 
 Hashes = NDArray[np.uint64]
+Integer = TypeVar("Integer", bound=np.integer[Any])
 
 NGRAM = 13
 _BASE = 0xD1342543DE82EF95  # odd, so that it has an inverse modulo 2^64
@@ -164,7 +165,7 @@ def _sought_ngrams(words: Ragged) -> tuple[set[int], Ids, Hashes]:
     return sizes, np.concatenate(owners), np.concatenate(hashes)
 
 
-def distinct(values: NDArray[Any]) -> NDArray[Any]:
+def distinct(values: NDArray[Integer]) -> NDArray[Integer]:
     """Sort the values and drop the repeats. On millions, `np.unique` hashes, and is many times slower."""
     ordered = np.sort(values)
     return np.delete(ordered, np.flatnonzero(ordered[1:] == ordered[:-1]))

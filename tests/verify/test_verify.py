@@ -194,7 +194,7 @@ def test_a_tiny_corpus_passes_unless_it_is_shuffled(small):
         "これは短い文書です。",
         "x = [1, 2, 3]",
         "Fine, thanks!",
-        *(f"Note number {number} is here." for number in range(4)),
+        *(case(f"Note {word} is here.") for word in ("one", "two", "six") for case in (str, str.upper)),
     ]
     write_jsonl(small / "speeches.jsonl", [{"text": text} for text in texts])
     (small / "notes/odd.md").write_text("A note.")
