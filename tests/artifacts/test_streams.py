@@ -154,7 +154,7 @@ def test_a_base_that_its_origins_do_not_describe_is_refused(build, count, shuffl
 def test_a_base_that_is_all_held_out_needs_a_source_beside_it(build, stream_of, prose):
     make_snapshot(Path("data/raw/readme"), [prose[0]])
     torch.save(torch.tensor(stream_of([prose[0]])), "base.pt")
-    changes = {"held_out": {"readme": 2}, "quality.base": "base.pt", "quality.shuffle": "none"}
+    changes = {"held_out": {"readme": 1}, "quality.base": "base.pt", "quality.shuffle": "none"}
     with pytest.raises(CorpusmillError, match=r"held_out leaves nothing of base\.pt"):
         build(changes | {"quality.sources": {"speeches": 0}})
     assert not Path("data/quality_corpus.pt").exists()

@@ -23,7 +23,7 @@ def data(tmp_path_factory, ours):
     """Read-only, as DVC may leave it. One chat is longer than the block."""
     folder = tmp_path_factory.mktemp("project") / "data"
     rows = [*numbered(30), chat("Go on", "and on " * 99)]
-    build(folder, ours["chatml"], rows, block_size=BLOCK, validation_fraction=0.1)
+    build(folder, ours["chatml"], rows, block_size=BLOCK, too_long="truncate", validation_fraction=0.1)
     for file in (folder / "sft").rglob("*.*"):
         file.chmod(0o444)
     return folder / "sft"

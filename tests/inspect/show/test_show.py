@@ -11,7 +11,7 @@ import pytest
 import tokenizers
 import torch
 
-from tests.helpers import download_tokenizer
+from tests.helpers import download_tokenizer, stored_texts
 from tests.verify import damage
 from tests.verify.small import ALL_SHARDS, INGEST, STREAMS, WINDOWS, build, change
 
@@ -126,16 +126,26 @@ def test_controls_are_escaped_and_characters_stay_whole(small, command, argument
     assert not re.search("[\x1b\x07\u202e]", output)
 
 
+def trained_lines(texts):
+    """The lines of speeches.jsonl that nothing is scored on."""
+    aside = {text for folder in Path("data/set_aside").glob("*/*/") for text in stored_texts(folder)}
+    return [line for line, text in enumerate(texts[:100], 1) if text[:1000] not in aside]
+
+
 def test_find_gives_every_place_however_the_text_is_cut(small, command):
     texts = [json.loads(line)["text"] for line in Path("speeches.jsonl").read_text().splitlines()]
-    for line, start, stop in [(21, 3, 40), (33, 7, 23), (52, 18, 61), (70, 501, 509), (99, 941, 1000)]:
-        wanted = texts[line - 1][start:stop].strip()
+    trained = trained_lines(texts)
+    for place, start, stop in [(3, 3, 40), (12, 7, 23), (25, 18, 61), (-20, 501, 509), (-2, 941, 1000)]:
+        wanted = texts[trained[place] - 1][start:stop].strip()
         found = json.loads(command("show", "--find", f"  {wanted}", "--json", "--limit", 999)[1])
-        lines = [number for number, text in enumerate(texts[:100], 1) for _ in range(text.count(wanted))]
+        lines = [line for line in trained for _ in range(texts[line - 1].count(wanted))]
         for name in ("quality", *damage.SHARDS):
             origins = [e["origin"] for e in found["excerpts"] if e["artifact"] == name]
             assert found["matches"][name] == len(origins)
-            assert sorted(o["line"] for o in origins if o["source"] == "speeches") == lines
+            in_train = (
+                e["origin"] for e in found["excerpts"] if e["artifact"] == name and e["split"] != "val"
+            )
+            assert sorted(o["line"] for o in in_train if o["source"] == "speeches") == lines
         assert all(wanted in excerpt["text"] for excerpt in found["excerpts"])
         assert (found["matches"]["corpus"] > 0) == (stop < 100)
 
@@ -151,13 +161,14 @@ def test_find_folds_the_text_as_the_tokenizer_did(small, show, command, prose, r
     path = str(download_tokenizer(repo)) if repo else "data/vocab_bundle"
     change(small, {f"{section}.tokenizer": path for section in ("windows", "communication", "quality")})
     build(*WINDOWS, *STREAMS)
-    wanted = prose[30][3:50]
+    line = trained_lines(prose)[10]
+    wanted = prose[line - 1][3:50]
     for text in (
         wanted,
         wanted.replace(" ", "\n  "),
         wanted.replace("e", "ｅ" if repo and "t5" in repo else "É"),
     ):
-        assert [excerpt["origin"]["line"] for excerpt in show("corpus", "--find", text)] == [31]
+        assert [excerpt["origin"]["line"] for excerpt in show("corpus", "--find", text)] == [line]
     status, _, warnings = command("show", "quality", "--find", "🙂")
     assert status == 1
     assert "can't hold" in warnings
