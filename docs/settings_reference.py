@@ -18,7 +18,8 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from corpusmill.settings.base import LARGEST, Location, Name, model_in
-from corpusmill.settings.params import Params, Sources, kinds
+from corpusmill.settings.params import Params, kinds
+from corpusmill.settings.sections import Sources
 
 PAGE = Path("docs/reference/settings.md")
 MARK = "<!-- `python -m docs.settings_reference` writes the rest of this page. -->\n"

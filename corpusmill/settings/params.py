@@ -1,10 +1,10 @@
 """Read params.yaml as DVC does (YAML 1.2), and relate its sections to each other.
 
-`Sources` and `Params` are the table of kinds. What one section needs of another is decided here, so that
-each kind stays a plain model.
+sections.py has the table of kinds. What one section needs of another is decided here, so that each kind stays
+a plain model.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
@@ -18,31 +18,26 @@ from ruamel.yaml.error import YAMLError
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.settings.artifacts import (
-    ChatSetSettings,
-    CommunicationSettings,
     CorpusSettings,
     HoldoutSettings,
     QualitySettings,
     SFTSettings,
     ShardSettings,
     TokenArtifact,
-    WindowSettings,
 )
 from corpusmill.settings.base import (
     OUR_TOKENIZER,
     Input,
     Kind,
-    Name,
     Reader,
-    Section,
     Stage,
     explain,
     model_in,
     refuse,
     suggestion,
 )
-from corpusmill.settings.evaluation import BYTES, CompareSettings, ProbeSettings
-from corpusmill.settings.inputs import HubSource, LocalSource, ReadSettings
+from corpusmill.settings.evaluation import BYTES, CompareSettings
+from corpusmill.settings.inputs import ReadSettings
 from corpusmill.settings.scored import (
     SetAsideSettings,
     set_aside_inputs,
@@ -51,82 +46,17 @@ from corpusmill.settings.scored import (
     sets_text_aside,
     validation_problems,
 )
+from corpusmill.settings.sections import Sections, Sources
 from corpusmill.settings.sources import (
     CuratedSource,
-    CustomSource,
-    HeldOutCount,
     HeldOutSettings,
     MixedSource,
-    SelectedSource,
 )
-from corpusmill.settings.tokenizers import PretrainedSettings, TokenizerSettings, VocabBundleSettings
+from corpusmill.settings.tokenizers import TokenizerSettings
 
 
-class Sources(Section):
-    """The `sources` section, with a mapping of names for each kind of source."""
-
-    hub: dict[Name, HubSource] = {}
-    """A dataset on the Hugging Face Hub, saved to `data/raw/NAME`. See [Hub datasets](hub.md)."""
-    local: dict[Name, LocalSource] = {}
-    """Your own file or folder, saved to `data/raw/NAME`. See [file formats](formats.md)."""
-    curated: dict[Name, CuratedSource] = {}
-    """A cleaned copy of a source. Every rule is off by default. See [cleaning rules](curate.md)."""
-    custom: dict[Name, CustomSource] = {}
-    """A source that your own script makes from another. See [your own code](custom.md)."""
-    selected: dict[Name, SelectedSource] = {}
-    """The documents that a classifier scores highest. Give `like` or `model`, and `keep` or `min_score`.
-    See [the learned filter](select.md)."""
-    mixed: dict[Name, MixedSource] = {}
-    """A source that draws on several, by shares of tokens. See [mixes](mixing.md)."""
-
-    def names(self) -> list[str]:
-        """Return the names of the sources of all kinds."""
-        return [name for _, group in self for name in group]
-
-
-class Params(Section):
+class Params(Sections):
     """All of params.yaml, in the order that data flows. Every section is optional."""
-
-    sources: Sources = Sources.model_construct()
-    """Lists of documents. A setting that asks for a source takes the name of one of any kind."""
-    held_out: dict[Name, HeldOutCount] = {}
-    """For each source named, how many distinct documents to keep out of all training data. They are sampled
-    once, and recorded in `held_out.json`. A source with fewer is an error. `auto` takes up to a twentieth of
-    the text, and up to 200 documents. `null` takes all, as a benchmark.
-    See [held-out text](mixing.md#held-out-text)."""
-    pretrained: dict[Name, PretrainedSettings] = {}
-    """A published tokenizer, saved to `data/pretrained/NAME`. If one is named `gpt2`, the metrics of
-    `tokenizer` compare with it."""
-    tokenizer: TokenizerSettings | None = None
-    """The byte-level BPE to train, saved to `data/tokenizer`. See [the tokenizer](artifacts.md#tokenizer)."""
-    vocab_bundle: VocabBundleSettings | None = None
-    """A lower-case ASCII vocabulary with priors, saved to `data/vocab_bundle`.
-    See [the vocab bundle](vocab-bundle.md)."""
-    windows: WindowSettings | None = None
-    """What `holdout` and `corpus` share. It builds nothing by itself. See [windows](artifacts.md#windows)."""
-    holdout: HoldoutSettings | None = None
-    """A test split and a small train split of windows: `data/test_tokens.npz` and `data/train_tokens.npz`."""
-    corpus: CorpusSettings | None = None
-    """Training windows that avoid the test split: `data/corpus_300k.npz`."""
-    communication: CommunicationSettings | None = None
-    """Sources joined into one tensor, `data/communication_corpus.pt`. See [streams](artifacts.md#streams)."""
-    quality: QualitySettings | None = None
-    """A stream with more sources added, `data/quality_corpus.pt`."""
-    sft: SFTSettings | None = None
-    """Chats as token ids with loss masks, saved to `data/sft`. See [chats](chat.md)."""
-    chat_sets: dict[Name, ChatSetSettings] = {}
-    """More chat data, for SFT, DPO or KTO, saved to `data/chat_sets/NAME`.
-    See [preferences](chat.md#preferences)."""
-    shards: dict[Name, ShardSettings] = {}
-    """Token files in one trainer's layout, saved to `data/shards/NAME`.
-    See [trainers](../guides/trainers.md)."""
-    compare: dict[Name, CompareSettings] = {}
-    """`corpusmill compare` as a stage, so that git tracks its verdicts.
-    See [compare and tune](compare.md)."""
-    probe: dict[Name, ProbeSettings] = {}
-    """Tiny training runs that score a finished artifact. See [the probe](probe.md)."""
-    user: Any = None
-    """Anything, for [your own stages](custom.md#a-stage-of-your-own)."""
 
     def model_post_init(self, _: Any) -> None:
         """Tell each kind its key."""
@@ -172,56 +102,6 @@ class Params(Section):
         """Return the entry of the source with this name, of whatever kind."""
         groups = ((kind, group) for kind, group in self.sources if name in group)
         return next((Entry(f"sources.{kind}", name, group[name], self) for kind, group in groups), None)
-
-    def made_from(self, name: str) -> set[str]:
-        """Return a source's name, and the name of every source whose documents can reach it."""
-        found, pending = set(), {name}
-        while pending:
-            found.add(name := pending.pop())
-            if entry := self.source(name):
-                feeds = (f"{entry.key}.source", f"{entry.key}.anneal.")
-                pending |= {each.value for each in entry.inputs() if each.key.startswith(feeds)} - found
-        return found
-
-    def feeds_kto(self, source: str | None) -> bool:
-        """Tell whether a KTO set reads a source's documents. Only then does it keep the bad answers."""
-        names = (name for each in self.chat_sets.values() if each.kind == "kto" for name in each.sources)
-        return any(source in self.made_from(name) for name in names)
-
-    def template_of_mix(self, name: str) -> str | None:
-        """Return the template in which a mix counts its chats: that of the first artifact that writes them.
-
-        Shards come before streams, and only those with the mix's own tokenizer count.
-        """
-        streams: list[CommunicationSettings | QualitySettings | None] = [self.communication, self.quality]
-        readers = [
-            (each.tokenizer, [each.source], each.chat_template) for _, each in sorted(self.shards.items())
-        ]
-        readers += [(each.tokenizer, list(each.sources), each.template) for each in streams if each]
-        counter = self.sources.mixed[name].tokenizer
-        for tokenizer, sources, template in readers:
-            if (
-                counter
-                and Path(counter) == Path(tokenizer)
-                and any(name in self.made_from(s) for s in sources)
-            ):
-                return template
-        return "auto"
-
-    def usual_tokenizers(self, sources: Sequence[str]) -> list[str]:
-        """List the tokenizers, from the likeliest to be trained with on these sources. Bytes come last."""
-        mixes = [mix for name, mix in self.sources.mixed.items() if name in sources]
-        shards = sorted(self.shards.items(), key=lambda pair: (pair[1].source not in sources, pair[0]))
-        paths = [mix.tokenizer for mix in mixes if mix.tokenizer] + [each.tokenizer for _, each in shards]
-        if self.tokenizer:
-            paths.append(OUR_TOKENIZER)
-        paths += [layout.pretrained_path(name).as_posix() for name in sorted(self.pretrained)]
-        # The vocab bundle is lossy, so scores with it mean nothing.
-        return [path for path in [*paths, BYTES] if not Path(path).is_relative_to(layout.VOCAB_BUNDLE)]
-
-    def tokenizer_of(self, comparison: CompareSettings) -> str:
-        """Return the tokenizer that a comparison names, or else the usual one for its candidates."""
-        return comparison.tokenizer or self.usual_tokenizers(comparison.candidates)[0]
 
 
 @dataclass(frozen=True)

@@ -9,15 +9,13 @@ import zlib
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from corpusmill.core import layout
 from corpusmill.settings.artifacts import SFTSettings, ShardSettings
 from corpusmill.settings.base import Input, Kind, Product, Stage
+from corpusmill.settings.sections import Sections
 from corpusmill.settings.sources import CuratedSource, CustomSource, SelectedSource
-
-if TYPE_CHECKING:
-    from corpusmill.settings.params import Params
 
 OWN_TEST = "own_test"  # the set that holds the rows of the user's own `corpus.test_split`
 
@@ -58,7 +56,7 @@ class Request:
     is_direct: bool = True  # whether the set reads this very source
 
 
-def held_out_requests(params: "Params") -> list[Request]:
+def held_out_requests(params: Sections) -> list[Request]:
     """List what `held_out` asks for. Benchmarks come first, since no sample may take their text."""
     return [
         Request(
@@ -75,22 +73,22 @@ def held_out_requests(params: "Params") -> list[Request]:
     ]
 
 
-def set_aside_requests(params: "Params") -> list[Request]:
+def set_aside_requests(params: Sections) -> list[Request]:
     """List what the test split, the shards and the chat sets ask for."""
     return [request for name, settings in _sets(params).items() for request in _asked(params, name, settings)]
 
 
-def has_own_test_split(params: "Params") -> bool:
+def has_own_test_split(params: Sections) -> bool:
     """Tell whether the corpus avoids a file of the user's, whose rows are then scored text too."""
     return bool(params.corpus and params.corpus.test_split != layout.TEST_SPLIT.as_posix())
 
 
-def sets_text_aside(params: "Params") -> bool:
+def sets_text_aside(params: Sections) -> bool:
     """Tell whether the project has the stage `set_aside`."""
     return bool(_sets(params)) or has_own_test_split(params)
 
 
-def set_aside_inputs(params: "Params") -> Iterator[Input]:
+def set_aside_inputs(params: Sections) -> Iterator[Input]:
     """Yield what the stage `set_aside` reads."""
     named = [each for settings in _sets(params).values() for each in _sources_of(params, settings)]
     if downstream := downstream_sources(params):
@@ -108,21 +106,21 @@ def set_aside_inputs(params: "Params") -> Iterator[Input]:
         yield from params.windows.named_by("tokenizer", "tokenizer")
 
 
-def set_aside_keys(params: "Params") -> list[str]:
+def set_aside_keys(params: Sections) -> list[str]:
     """List the keys of params.yaml that decide what is set aside. DVC can watch only those written out."""
     watched: list[tuple[Kind, tuple[str, ...]]] = []
     if params.windows and (params.holdout or has_own_test_split(params)):
         watched.append((params.windows, ("source", "seq_len")))
     watched += [(each, ("test_rows", "source", *_VALIDATION)) for each in _sets(params).values()]
     for name in downstream_sources(params) if _sets(params) else ():
-        if entry := params.source(name):
-            watched.append((entry.settings, ("source", "sources", "anneal", "keep")))
+        if step := params.sources.named(name):
+            watched.append((step, ("source", "sources", "anneal", "keep")))
     return [
         f"{each.key}.{name}" for each, names in watched for name in names if name in each.model_fields_set
     ]
 
 
-def set_aside_remark(params: "Params") -> str:
+def set_aside_remark(params: Sections) -> str:
     """Return a hash of the stage's sets, keys and deps, since DVC misses one that leaves a stanza."""
     spelled = sorted(each.value for each in set_aside_inputs(params) if not each.is_written)
     chats = [sorted(each.sources) for each in _sets(params).values() if isinstance(each, SFTSettings)]
@@ -130,7 +128,7 @@ def set_aside_remark(params: "Params") -> str:
     return f"sets-{zlib.crc32(repr(words).encode()):08x}"
 
 
-def validation_problems(params: "Params", settings: SFTSettings | ShardSettings) -> Iterator[str]:
+def validation_problems(params: Sections, settings: SFTSettings | ShardSettings) -> Iterator[str]:
     """Yield what keeps the source that `validation` names from being a set's validation text."""
     name, key = settings.validation, f"{settings.key}.validation"
     if name is None:
@@ -144,7 +142,7 @@ def validation_problems(params: "Params", settings: SFTSettings | ShardSettings)
         yield f"{key} names {name!r}, which the set trains on. Name a source with other text."
 
 
-def _sets(params: "Params") -> dict[str, Kind]:
+def _sets(params: Sections) -> dict[str, Kind]:
     """Return the settings of each set that has scored text, or could get it from an experiment's `-S`."""
     sets: dict[str, Kind] = {"test": params.holdout} if params.holdout and params.windows else {}
     sets |= {"sft": params.sft} if params.sft else {}
@@ -153,7 +151,7 @@ def _sets(params: "Params") -> dict[str, Kind]:
     return sets | {f"shards.{name}": each for name, each in shards if each.model_fields_set & {*_VALIDATION}}
 
 
-def _sources_of(params: "Params", settings: Kind) -> Iterator[Input]:
+def _sources_of(params: Sections, settings: Kind) -> Iterator[Input]:
     if isinstance(settings, SFTSettings | ShardSettings):
         yield from settings.named_by("source" if isinstance(settings, ShardSettings) else "sources", "source")
         yield from settings.named_by("validation", "source")
@@ -161,7 +159,7 @@ def _sources_of(params: "Params", settings: Kind) -> Iterator[Input]:
         yield from params.windows.named_by("source", "source")
 
 
-def _asked(params: "Params", set_name: str, settings: Kind) -> Iterator[Request]:
+def _asked(params: Sections, set_name: str, settings: Kind) -> Iterator[Request]:
     """Yield one set's request to each upstream source that it draws on."""
     unit: Literal["all", "rows", "tokens", "prompts", "chats"]
     amount: float
@@ -204,12 +202,12 @@ def _asked(params: "Params", set_name: str, settings: Kind) -> Iterator[Request]
         )
 
 
-def upstream_of(params: "Params", name: str) -> Iterator[tuple[str, float, float]]:
+def upstream_of(params: Sections, name: str) -> Iterator[tuple[str, float, float]]:
     """Yield the last upstream sources of a lineage, each with its share and the surplus that it needs."""
-    entry = params.source(name)
-    if entry is None or name not in downstream_sources(params):
+    step = params.sources.named(name)
+    if step is None or name not in downstream_sources(params):
         yield name, 1, 1
-    elif isinstance(step := entry.settings, CuratedSource | CustomSource | SelectedSource):
+    elif isinstance(step, CuratedSource | CustomSource | SelectedSource):
         keep = (step.keep or _LIKELY_KEEP) if isinstance(step, SelectedSource) else 1
         for source, share, surplus in upstream_of(params, step.source):
             yield source, share, surplus * _FILTER_SURPLUS / keep
@@ -225,18 +223,18 @@ def upstream_of(params: "Params", name: str) -> Iterator[tuple[str, float, float
                 )
 
 
-def downstream_sources(params: "Params") -> list[str]:
+def downstream_sources(params: Sections) -> list[str]:
     """List the selections and mixes, and the sources that are made from them."""
     steps = {*params.sources.selected, *params.sources.mixed}
     return sorted(name for name in params.sources.names() if steps and params.made_from(name) & steps)
 
 
-def _root(params: "Params", name: str) -> str:
+def _root(params: Sections, name: str) -> str:
     """Return the local or Hub source of an upstream source. There is one, as only a mix has more parents."""
     return min(params.made_from(name) & {*params.sources.local, *params.sources.hub})
 
 
-def _place(params: "Params", root: str) -> str:
+def _place(params: Sections, root: str) -> str:
     if root in params.sources.local:
         path = params.sources.local[root].path
         return path if isinstance(path, str) else " + ".join(path)

@@ -144,7 +144,7 @@ def test_the_design_pages_steps_add_a_kind_of_source(tmp_path):
     row = "    first: dict[Name, FirstSource] = {}\n"
     additions = {
         "settings/sources.py": (r"\Z", module),
-        "settings/params.py": (r"(?=    hub: dict)", row),
+        "settings/sections.py": (r"(?=    hub: dict)", row),
         "project/revisions.yaml": (r"\Z", "first: 1\n"),
         "steps.py": (r"(?<=\nif TYPE_CHECKING:\n)", "    from corpusmill.curate.step import run_step\n"),
     }
