@@ -46,7 +46,7 @@ _HARMLESS_DROPS = {
 }
 # What is noted of a row that was kept only in part, and of a file whose text could not be read.
 _NOTED_LOSSES = (
-    *("pdf_with_unread_pages", "late_turns_dropped", "turns_left_out"),
+    *("pdf_with_unread_pages", "turns_left_out"),
     *(f"skipped_{kind}" for kind in ("unread_format", "html", "json", "markup", "table", "end_markers")),
 )
 _WIDTH = 100
@@ -230,7 +230,11 @@ def _losses(output: Output, metrics: Mapping[str, Any]) -> Counter[str]:
     for part in [metrics] if "dropped" in metrics else metrics.get("sources", {}).values():
         lost.update({reason: count for reason, count in part.get("dropped", {}).items() if _is_loss(reason)})
         lost.update({note: part.get("noted", {}).get(note, 0) for note in _NOTED_LOSSES})
-        lost.update(truncated=part.get("truncated", 0))
+        # Chat sets count both kinds of cut as `truncated`, and only `drop_turns` notes the turns that went.
+        ends_whole = "late_turns_dropped" in part.get("noted", {})
+        lost["chats ended at their last whole answer" if ends_whole else "truncated"] += part.get(
+            "truncated", 0
+        )
     return +lost
 
 

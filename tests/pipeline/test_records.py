@@ -294,3 +294,12 @@ def test_the_summary_of_a_build_lists_only_real_losses(files):
     }
     lost = build._losses(load_params().outputs()[0], {"dropped": dropped, "noted": noted})
     assert lost == {"secret": 4, "skipped_markup": 8}
+
+
+@pytest.mark.parametrize(
+    ("noted", "words"),
+    [({"late_turns_dropped": 296}, "chats ended at their last whole answer"), ({}, "truncated")],
+)
+def test_the_summary_names_the_cut_of_long_chats_once(files, noted, words):
+    metrics = {"sources": {"chats": {"dropped": {}, "noted": noted, "truncated": 37}}}
+    assert build._losses(load_params().outputs()[0], metrics) == {words: 37}
