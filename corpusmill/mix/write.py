@@ -221,8 +221,9 @@ def _warn_of_missed_shares(metrics: Mapping[str, Any], setting: str) -> None:
     if any(abs(source["share"] - source["target"]) > _TOLERANCE for source in sources.values()):
         share, target = sources[name]["share"], sources[name]["target"]
         warn(
-            f"{setting}: {name} has {share:.1%} of the mix and not {target:.1%}, since documents are taken "
-            "whole. Raise the budget, or cut long ones with `section_chars`."
+            f"{setting}: {name} has {share:.1%} of the mix and not {target:.1%}. That is the rounding to "
+            f"whole documents, of which it gives {sources[name]['documents']:,}. Raise the budget, or cut "
+            "long ones with `section_chars`."
         )
 
 

@@ -185,7 +185,8 @@ def test_auto_holds_out_a_twentieth_and_leaves_something_to_train_on(build, caps
 
 def test_a_share_that_whole_documents_cannot_meet_gets_a_warning(build, sentences, capsys):
     build({"sources": {"web": 9, "book": 1}, "bytes": 20_000}, {**sentences, "book": ["word " * 3600]})
-    assert re.search(r"blend: book has 49\.\d% of the mix and not 10\.0%", capsys.readouterr().err)
+    said = r"blend: book has 49\.\d% of the mix and not 10\.0%.* whole documents, of which it gives 1\."
+    assert re.search(said, capsys.readouterr().err)
 
 
 def test_shards_that_would_stop_before_the_anneal_are_refused(build, prose):
