@@ -30,12 +30,14 @@ from corpusmill.core.arrays import (
     to_numpy,
 )
 from corpusmill.core.documents import CHAT, join_documents
-from corpusmill.core.errors import budget_missed
+from corpusmill.core.errors import CorpusmillError, budget_missed
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.matching.boilerplate import common_shares
 from corpusmill.settings.scored import Request
 
 Hashes = NDArray[np.uint64]
+
+MAX_SET_ASIDE_BYTES = 1 << 30  # Every stage that trains needs about seven times as much memory for its index.
 
 _ALL_BOILERPLATE = 0.9  # of a document's n-grams; all that have its licence would then be its copies
 _MOST_PASSED_OVER = 10_000  # for their boilerplate, since each candidate is read
@@ -136,6 +138,17 @@ def pick(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
     return rules.get(request.unit, _for_chats)(request, pool, earlier, new)
 
 
+def refuse_too_large(request: Request, size: int) -> None:
+    """Stop if a request brings the test split and the validation text to more bytes than the limit."""
+    if size > MAX_SET_ASIDE_BYTES:
+        remedy = "Name a smaller source, or set its max_documents" if request.unit == "all" else "Lower it"
+        raise CorpusmillError(
+            f"params.yaml: {request.setting} takes the test and validation text to {size >> 20:,} MB, "
+            f"over the limit of {MAX_SET_ASIDE_BYTES >> 20:,} MB, as every stage holds an index of it. "
+            f"{remedy}: a few million tokens are enough for a loss."
+        )
+
+
 def least_tokens(texts: pa.Array) -> Ids:
     """Count tokens from below, for any usual tokenizer and any script.
 
@@ -189,6 +202,7 @@ def _for_tokens(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
         return earlier[:needed]
     taken = int(pool.sizes[earlier].sum())
     room = int(pool.sizes[order].sum()) // 2 - taken
+    refuse_too_large(request, min(size, taken + room))  # before so much is read
     likely = int(np.searchsorted(np.cumsum(pool.sizes[new]), size - taken)) + documents
     new = _boilerplate_last(pool, new, likely)
     more = _within(new, pool.sizes, room, documents=documents - len(earlier), size=size - taken)

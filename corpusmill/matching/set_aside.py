@@ -24,7 +24,7 @@ from corpusmill.matching.boilerplate import BOILERPLATE, find_boilerplate
 from corpusmill.matching.choices import Choice, entry_name, read_choices, unit_name, write_choices
 from corpusmill.matching.held_out import HeldOut, is_dropped, load_held_out
 from corpusmill.matching.passages import COMPARED
-from corpusmill.matching.sampling import Hashes, Pool, pick, places_in, pool_of
+from corpusmill.matching.sampling import Hashes, Pool, pick, places_in, pool_of, refuse_too_large
 from corpusmill.settings.params import Params
 from corpusmill.settings.scored import OWN_TEST, Request, held_out_requests, set_aside_requests
 
@@ -56,7 +56,7 @@ def write_held_out(params: Params) -> dict[str, Any]:
                     f"it. To cut them up, set section_chars on the source {request.root}."
                 )
                 continue
-            if (room := room - int(chosen.pool.sizes[chosen.rows].sum())) < 0:
+            if (room := room - chosen.size) < 0:
                 raise CorpusmillError(
                     f"params.yaml: held_out.{name} takes the held-out text over the limit of "
                     f"{MAX_BYTES >> 20} MB. Hold out fewer documents: a few hundred are enough for a loss."
@@ -79,12 +79,16 @@ def write_set_aside(params: Params, own_test_rows: Sequence[str] = ()) -> dict[s
     held = load_held_out(params).snapshots
     benchmarks = HeldOut({name: held[name] for name in held if params.held_out[name] is None})
     chooser = _Chooser(layout.SET_ASIDE_RECORD, requests, benchmarks)
+    choices, size = dict[str, _Chosen](), 0
+    for set_name, group in groupby(requests, lambda request: request.set_name):
+        for chosen in chooser.choose_together(list(group)):
+            size += chosen.size
+            refuse_too_large(chosen.request, size)
+            choices[f"{set_name}/{chosen.request.source}"] = chosen
     with atomic_folder(layout.SET_ASIDE) as folder:
-        for set_name, group in groupby(requests, lambda request: request.set_name):
-            for chosen in chooser.choose_together(list(group)):
-                (folder / set_name).mkdir(exist_ok=True)
-                name = f"{set_name}/{chosen.request.source}"
-                metrics[name] = _write_chosen(folder / name, chosen)
+        for name, chosen in choices.items():
+            (folder / name).parent.mkdir(exist_ok=True)
+            metrics[name] = _write_chosen(folder / name, chosen)
         if own_test_rows:
             (folder / OWN_TEST).mkdir()
             table = documents(own_test_rows, "corpus.test_split", np.arange(len(own_test_rows)) + 1)
@@ -103,6 +107,11 @@ class _Chosen:
     pool: Pool
     rows: Ids  # in the order of use
     gone: int = 0  # recorded documents that the source no longer has
+
+    @property
+    def size(self) -> int:
+        """The bytes of their text."""
+        return int(self.pool.sizes[self.rows].sum())
 
 
 @dataclass
@@ -145,6 +154,7 @@ class _Chooser:
         if request.role == "benchmark":
             return _Chosen(request, pool, pool.distinct(np.ones(len(pool.own), bool)))
         if request.unit == "all":
+            refuse_too_large(request, int(pool.sizes.sum()))  # before it is searched for benchmarks
             rows = np.arange(len(pool.own))
             return _Chosen(request, pool, rows[~self._has_benchmark(pool, rows)])
         recorded, is_usable = self._recorded(request, pool), np.ones(len(pool.own), bool)

@@ -133,6 +133,24 @@ def test_too_much_held_out_text_is_refused(prose, monkeypatch):
         choose(held_out={"text": None})
 
 
+@pytest.mark.parametrize(
+    ("sets", "advice"),
+    [
+        ({"a": {"validation_tokens": 10**9}}, r"shards\.a\.validation_tokens takes .* Lower it"),
+        ({"a": {"validation": "dev"}}, r"shards\.a\.validation takes .* Name a smaller source"),
+        ({name: {"validation_tokens": 500} for name in "abc"}, r"shards\.[bc]\.validation_tokens takes"),
+    ],
+)
+def test_too_much_validation_text_is_refused_before_any_is_written(prose, monkeypatch, sets, advice):
+    monkeypatch.setattr("corpusmill.matching.sampling.MAX_SET_ASIDE_BYTES", 5000)
+    write([text[:200] for text in prose[:200]])
+    write([text[:200] for text in prose[200:300]], "dev")
+    shards = {name: {"source": "text", "tokenizer": GPT2, **each} for name, each in sets.items()}
+    with pytest.raises(CorpusmillError, match=advice):
+        choose({"local": {**TEXT["local"], "dev": {"path": "dev.jsonl"}}}, shards=shards)
+    assert not Path("data/set_aside").exists() and not Path("set_aside.json").exists()
+
+
 def test_more_files_another_shuffle_and_a_cleaning_step_keep_the_choice(prose, small_pieces):
     texts = [f"{text} Write to writer{number}@example.com." for number, text in enumerate(prose[:300])]
     write(texts[:150])
