@@ -301,8 +301,9 @@ def is_scored_reason(reason: str) -> bool:
 def all_held_out(source: str) -> CorpusmillError:
     """Return the error for a source of which nothing is left to train on."""
     return CorpusmillError(
-        f"params.yaml: held_out leaves nothing of {source} to train on, as each of its documents is held out "
-        "or near one that is. Hold out fewer documents, or train on another source."
+        f"params.yaml: scored text leaves nothing of {source} to train on, as each of its documents is in "
+        "held_out, the test split or a validation part, or is near one that is. Set fewer documents aside, "
+        "or train on another source."
     )
 
 

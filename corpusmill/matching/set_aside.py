@@ -53,7 +53,7 @@ def write_held_out(params: Params) -> dict[str, Any]:
             if not len(chosen.rows):
                 warn(
                     f"held_out.{name} holds nothing out, since each of its documents is too large a part of "
-                    f"it. To cut them up, set section_chars on the source {request.root}."
+                    f"it. {_how_to_cut(request)}."
                 )
                 continue
             if (room := room - chosen.size) < 0:
@@ -264,6 +264,13 @@ def _fewest(request: Request, recorded: int, is_larger: bool) -> float:
     return 1
 
 
+def _how_to_cut(request: Request) -> str:
+    return (
+        f"Give it more documents, or set section_chars on the source {request.root} to a tenth of its text "
+        "or less. That cuts text files and pages, and no row of JSON, CSV or parquet"
+    )
+
+
 def _nothing_to_spare(requests: list[Request]) -> CorpusmillError:
     first, sources = requests[0], ", ".join(request.source for request in requests)
     if first.unit == "all":
@@ -271,7 +278,7 @@ def _nothing_to_spare(requests: list[Request]) -> CorpusmillError:
     elif first.unit == "rows":
         fault = "has no document that is long enough for a row. Lower windows.seq_len, or give it more text"
     else:
-        fault = f"has no document to spare. To cut long ones up, set section_chars on the source {first.root}"
+        fault = f"has no document to spare. {_how_to_cut(first)}"
     return CorpusmillError(f"params.yaml: {first.setting} can't be met, as {sources} {fault}.")
 
 

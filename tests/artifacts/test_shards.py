@@ -289,7 +289,7 @@ def test_validation_tokens_come_from_the_source_less_what_is_held_out(workspace,
     manifest = build(prose[:9], {"exam": prose[:1]}, validation_tokens=1, format="megatron")
     lines = read_origins(Path("data/origins/shards/pretrain.parquet"))[0]["line"].to_pylist()
     assert (sorted(lines), manifest["splits"]["val"]["documents"]) == (list(range(2, 10)), 1)
-    with pytest.raises(CorpusmillError, match="held_out leaves nothing of speeches"):
+    with pytest.raises(CorpusmillError, match="scored text leaves nothing of speeches"):
         build(prose[:1], {"exam": prose[:1]}, validation_tokens=0)
 
 

@@ -155,7 +155,7 @@ def test_a_base_that_is_all_held_out_needs_a_source_beside_it(build, stream_of, 
     make_snapshot(Path("data/raw/readme"), [prose[0]])
     torch.save(torch.tensor(stream_of([prose[0]])), "base.pt")
     changes = {"held_out": {"readme": 1}, "quality.base": "base.pt", "quality.shuffle": "none"}
-    with pytest.raises(CorpusmillError, match=r"held_out leaves nothing of base\.pt"):
+    with pytest.raises(CorpusmillError, match=r"scored text leaves nothing of base\.pt"):
         build(changes | {"quality.sources": {"speeches": 0}})
     assert not Path("data/quality_corpus.pt").exists()
     assert build(changes | {"quality.sources": {"speeches": 1}})[1] == stream_of(prose[1:60])

@@ -89,7 +89,8 @@ def test_auto_is_capped_by_bytes(prose, capsys):
     Path("held_out.json").unlink()
     write(prose[:1])
     assert choose(held_out={"text": "auto"}) == {}
-    assert "set section_chars on the source text" in capsys.readouterr().err
+    advice = capsys.readouterr().err
+    assert "set section_chars on the source text to a tenth" in advice and "no row of JSON" in advice
 
 
 def test_sections_of_one_line_are_told_apart_by_their_text(prose):
