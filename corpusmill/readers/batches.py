@@ -28,7 +28,8 @@ from corpusmill.core.where import NOT_A_NUMBER, where_failures
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, too_large
 from corpusmill.readers.formats import holds_rows
 from corpusmill.readers.formats.text import prose_rows
-from corpusmill.readers.html import UnusablePage, page_text
+from corpusmill.readers.html import page_text
+from corpusmill.readers.responses import UnusablePage
 from corpusmill.readers.rows import (
     SPLIT_FIELDS,
     SPLITS,

@@ -20,7 +20,7 @@ from corpusmill.readers.files import (
     damaged,
     size_of,
 )
-from corpusmill.readers.html import decoded_page
+from corpusmill.readers.responses import decoded_page
 from corpusmill.readers.rows import (
     RENDERED_START,
     SPLIT_FIELDS,

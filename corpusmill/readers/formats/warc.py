@@ -7,7 +7,7 @@ from typing import Any
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.readers.files import OpenFile, Unreadable, damaged, unpacked_blocks
-from corpusmill.readers.html import MAX_PAGE_BYTES, PAGE_TYPES
+from corpusmill.readers.responses import MAX_PAGE_BYTES, PAGE_TYPES
 from corpusmill.readers.rows import Dropped, Html, Note, Rows, WebPage
 
 _SKIP_BYTES = 1 << 20
