@@ -41,7 +41,7 @@ RECORD = Path("revisions.yaml")
 # Another version of one of these could change an output. That of any other library is not checked.
 DECIDE_BYTES = frozenset(
     {"pyarrow", "tokenizers", "gigatoken", "sentencepiece", "rensa", "pycld2"}
-    | {"fastwarc", "resiliparse", "trafilatura", "pypdf"}
+    | {"fastwarc", "resiliparse", "turbohtml", "trafilatura", "pypdf"}
 )
 
 _BPE = ("tokenizers", "gigatoken")
@@ -57,8 +57,8 @@ _ALWAYS_USED = {
 # The optional libraries that read a kind of file, by its suffix before any for compression.
 _READERS = {
     "pdf": ("pypdf",),
-    **dict.fromkeys(["html", "htm", "xhtml"], ("resiliparse",)),
-    **dict.fromkeys(["warc", "wet"], ("fastwarc", "resiliparse")),
+    **dict.fromkeys(["html", "htm", "xhtml"], ("turbohtml",)),
+    **dict.fromkeys(["warc", "wet"], ("fastwarc", "turbohtml")),
 }
 _SUFFIX = re.compile(r"\.(\w+?)(?:\.(?:gz|zst|bz2|xz))?$")
 _MOST_FILES_SEEN = 10_000  # of a source, so that a huge folder does not hold every stage up
@@ -242,7 +242,7 @@ def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
     if source.html == "careful":
         yield "trafilatura"
     if source.html or source.format == "html":
-        yield "resiliparse"
+        yield "turbohtml"
     # Another `format` reads a page or a crawl as it stands.
     if not isinstance(source, LocalSource) or source.format not in ("auto", "html"):
         return
@@ -257,7 +257,7 @@ def _readers(source: ReadSettings, root: Path) -> Iterator[str]:
             files = file_names(source.model_copy(update={"path": str(path)}))
             # Pages among other files are skipped where their library is missing, unless the project pins it.
             others = [name for name in files if _readers_of([name]) != list(_READERS["html"])]
-            has_library = installed_version("resiliparse") or "resiliparse" in project_pins()
+            has_library = installed_version("turbohtml") or "turbohtml" in project_pins()
             yield from _readers_of(others if others and not has_library else files)
 
 

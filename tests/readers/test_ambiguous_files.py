@@ -152,7 +152,7 @@ def test_html_gives_its_main_text(name, capsys):
 
 
 def test_html_without_its_library_stops_only_a_source_that_has_nothing_else(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "resiliparse", None)
+    monkeypatch.setitem(sys.modules, "turbohtml", None)
     monkeypatch.setattr(revisions, "installed_version", lambda library: None)
     write({"p/a.html": "<p>Hello</p>", "p/main.py": "pass"})
     snapshot = snapshot_of("p")

@@ -74,7 +74,7 @@ def test_a_cut_off_warc_is_an_error(pack):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads the peak memory from /proc")
-def test_hostile_pages_are_dropped_in_little_memory():
+def test_hostile_pages_take_little_memory():
     with gzip.open("a.warc.gz", "wb", 1) as file:
         for hostile in (
             response(b"<p>" + b"a " * 50_000_000),
@@ -93,7 +93,8 @@ def test_hostile_pages_are_dropped_in_little_memory():
     counts, peak_kb = run(
         Path.cwd(), sys.executable, "-c", script, env={"CORPUSMILL_WORKERS": "1", "PYTHONPATH": str(ROOT)}
     ).stdout.rsplit(" ", 1)
-    assert counts == "7 {'page_too_deep': 3, 'page_too_large': 4}"
+    # The parser is quick with many attributes and with many unclosed tags, so those two pages are kept.
+    assert counts == "9 {'page_too_deep': 2, 'page_too_large': 3}"
     assert int(peak_kb) < 500_000
 
 
@@ -124,11 +125,12 @@ def test_lists_tables_and_code_stay_readable():
         f"<div><p>{SENTENCE} <i class=date>Now</i>.</p></div>"
         "<ul><li>gate<ul><li>hinge</ul></ul><ol><li>fill<li>open</ol>"
         "<table><tr><th>lock<th>drop<tr><td>upper<td>2 m</table>"
-        "<pre>def fill():\n    <a class=headerlink>return</a></pre><p class=share>Share</p></main>"
+        "<pre>def fill():\n    <i aria-hidden=true>return</i></pre>"
+        "<p class=share>Share</p></main>"
     )
     assert main_text(html).split("\n") == [
-        *["Locks", "", f"{SENTENCE} Now.", "", "  • gate", "    • hinge", "  1. fill", "  2. open"],
-        *["lock\t\tdrop", "upper\t\t2 m", "def fill():", "    return"],
+        *["Locks", "", f"{SENTENCE} Now.", "", "  • gate", "    • hinge", "", "  1. fill", "  2. open"],
+        *["", "lock\tdrop", "upper\t2 m", "", "```", "def fill():", "    return", "```"],
     ]
 
 
@@ -144,7 +146,7 @@ def test_what_holds_the_pages_text_stays_whatever_it_is_called(wrapper):
 def test_links_and_copies_go_from_prose_but_code_keeps_its_repeats():
     links = "<ul><li><a href=/a>Older</a><li><a href=/b>Newer</a></ul>"
     assert main_text(page(f"<p>{SENTENCE}</p>{links}<p>{SENTENCE}</p>")) == SENTENCE
-    assert main_text(page(f"<pre>{SENTENCE}\n{SENTENCE}</pre>")) == f"{SENTENCE}\n{SENTENCE}"
+    assert main_text(page(f"<pre>{SENTENCE}\n{SENTENCE}</pre>")) == f"```\n{SENTENCE}\n{SENTENCE}\n```"
 
 
 def test_the_same_bytes_in_one_process_and_in_several(monkeypatch):

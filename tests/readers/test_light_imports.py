@@ -12,7 +12,7 @@ from tests.readers.reading import snapshot_of, write
 
 pytestmark = pytest.mark.usefixtures("in_project")
 
-OPTIONAL = {"fastwarc", "resiliparse", "trafilatura", "pypdf", "datasets", "ray"}
+OPTIONAL = {"fastwarc", "resiliparse", "turbohtml", "trafilatura", "pypdf", "datasets", "ray"}
 
 
 def modules_after(code):
@@ -35,7 +35,7 @@ def test_the_demos_text_needs_no_arrow():
     [
         ("pypdf", "a.pdf", b"%PDF-1.7\n%%EOF\n"),
         ("fastwarc.warc", "a.warc", response("<p>A page.</p>")),
-        ("resiliparse.extract.html2text", "a.html", b"<html><p>A page.</p></html>"),
+        ("turbohtml", "a.html", b"<html><p>A page.</p></html>"),
     ],
     ids=["pdf", "warc", "html"],
 )

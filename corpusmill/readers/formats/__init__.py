@@ -221,7 +221,7 @@ def _unasked_html(sample: str) -> str:
     if _TEMPLATE.search(sample) and not _SHOWS_CODE.search(sample):
         return "skipped_markup"
     try:
-        import_module("resiliparse")
+        import_module("turbohtml")
     except ModuleNotFoundError:
         return "skipped_html"
     return "html"
