@@ -24,8 +24,8 @@ from corpusmill.hub.client import FileLink, HubClient, explained, hub_client
 from corpusmill.hub.datasets import PARTIAL, Listing, list_files, with_card_options
 from corpusmill.readers.files import SourceFile
 from corpusmill.readers.formats.parquet import RowGroupBytes
-from corpusmill.readers.local import include_filter
-from corpusmill.readers.source import documents_needed, in_reading_order, snapshot_files
+from corpusmill.readers.source import documents_needed, snapshot_files
+from corpusmill.readers.splits import in_reading_order, include_filter
 from corpusmill.settings.inputs import HubSource
 
 BLOCK = 256 << 10
@@ -58,7 +58,7 @@ def fetch(
         settings = with_card_options(settings, listing.card_options)
         downloads = _Downloads(client, listing, names, settings, tally)
         files = [
-            SourceFile(name, partial(downloads.open, index), listing.sizes[name])
+            SourceFile(name, partial(downloads.open, index), listing.sizes[name], place=name)
             for index, name in enumerate(names)
         ]
         about = settings.model_dump(include={"dataset", "config", "split", "revision"})

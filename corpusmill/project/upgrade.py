@@ -45,7 +45,7 @@ from corpusmill.project.sync import (
     script_path,
 )
 from corpusmill.project.unsafe import unsafe_values
-from corpusmill.readers.local import include_filter
+from corpusmill.readers.splits import include_filter
 from corpusmill.settings.params import Params, load_params, parse_params
 from corpusmill.settings.scored import held_out_requests, set_aside_requests, sets_text_aside
 

@@ -57,6 +57,7 @@ class SourceFile:
     open: Callable[[], BinaryIO]
     size: int
     path: str = ""  # The absolute path, if the file is on disk.
+    place: str = ""  # The path from the source's top, which `include` sees.
 
 
 class OpenFile(NamedTuple):
@@ -97,11 +98,12 @@ def damaged(kind: str, error: object) -> Unreadable:
     return Unreadable(f"this {kind} file is cut off or damaged ({detail}). Copy or download it again.")
 
 
-def check_expansion(unpacked: int, packed: int) -> None:
+def check_expansion(unpacked: int, packed: int, allowance: int | None = None) -> None:
     """Refuse a decompression bomb."""
-    if unpacked > max(_UNPACKED_ALLOWANCE, _MAX_EXPANSION * packed):
+    allowance = allowance or _UNPACKED_ALLOWANCE
+    if unpacked > max(allowance, _MAX_EXPANSION * packed):
         raise Unreadable(
-            f"unpacks past the limit of {_UNPACKED_ALLOWANCE >> 20} MiB or {_MAX_EXPANSION} times its size, "
+            f"unpacks past the limit of {allowance >> 20} MiB or {_MAX_EXPANSION} times its size, "
             "whichever is more. If it really is your data, store it without compression."
         )
 

@@ -7,9 +7,8 @@ does not watch, since an edit to it would leave a stale snapshot.
 
 import json
 import os
-import re
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import permutations
@@ -21,20 +20,17 @@ import pyarrow as pa
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.snapshots import within_budget
+from corpusmill.readers.archives import members_of_other_splits
 from corpusmill.readers.files import SourceFile, Unreadable
-from corpusmill.readers.formats import suffix_of, unread_advice
-from corpusmill.readers.source import in_reading_order, read_documents, snapshot_files
-from corpusmill.readers.splits import canonical_split, evaluation_files, notes_among, splits_of
+from corpusmill.readers.formats import is_archive, unread_advice
+from corpusmill.readers.source import read_documents, snapshot_files
+from corpusmill.readers.splits import CLUTTER, in_reading_order, include_filter, left_out
 from corpusmill.settings.inputs import LocalSource, pattern_advice
 
 if TYPE_CHECKING:
     from pathspec import GitIgnoreSpec
 
 _CLOCK_STEP = 3 * 10**9  # No file system rounds its times by more nanoseconds than this.
-_CLUTTER = re.compile(
-    r"(?is)\..*|~\$.*|.*\.dvc|__pycache__|__macosx|thumbs\.db|desktop\.ini|_snapshot\.json"
-    r"|_success|_(common_|spark_)?metadata|_temporary|_(started|committed)_\d+"  # From Spark and Dask.
-)
 
 # Each ignore file's rules, outermost first, with the folder that they are relative to.
 _Ignores = tuple[tuple[str, "GitIgnoreSpec"], ...]
@@ -108,8 +104,12 @@ def files_of_other_splits(settings: LocalSource) -> list[str]:
     names: list[str] = []
     for _, alone in settings.each_path():
         listing = _Listing(alone, in_dvc=Path(".dvc").is_dir())
-        data = sorted(listing.versions.keys() - _notes(listing))
-        names += sorted(map(listing.name, evaluation_files(listing.top, data)))
+        unsplit = alone.model_copy(update={"split": None})
+        skipped, _ = left_out(list(listing.versions), listing.card, unsplit)
+        names += sorted(listing.name(path) for path, reason in skipped.items() if reason == "other_split")
+        for file in map(listing.file, listing.versions):
+            with suppress(OSError, Unreadable):  # Reading it will report the fault.
+                names += members_of_other_splits(file, unsplit) if is_archive(file.name) else []
     return names
 
 
@@ -120,17 +120,6 @@ def refuse_unread_file(path: Path) -> None:
     with suppress(OSError, Unreadable), path.open("rb") as file:  # Reading it will report any other fault.
         if advice := unread_advice(file, path.name):
             raise CorpusmillError(f"{printable(path.name)} is in a format that is not read. First {advice}.")
-
-
-def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
-    """Return a test of paths against patterns as in .gitignore, in any letter case. The last match wins."""
-    if not patterns:
-        return lambda _: True
-    from pathspec import PathSpec
-
-    lines = [pattern.lower().removeprefix("./") for pattern in patterns]
-    spec = PathSpec.from_lines("gitignore", ["*", *lines] if lines[0].startswith("!") else lines)
-    return lambda path: spec.match_file(path.lower())
 
 
 class _Listing:
@@ -158,6 +147,15 @@ class _Listing:
     def absolute(self, path: str) -> str:
         """Return where a file is on disk."""
         return f"{self.top}/{path}" if path else str(self.top)
+
+    def file(self, path: str) -> SourceFile:
+        """Return a listed file as the readers take it."""
+        absolute = self.absolute(path)
+        return SourceFile(self.name(path), partial(_open, absolute), self.versions[path][0], absolute, path)
+
+    def card(self, path: str) -> bytes:
+        """Return the content of a dataset's card, or nothing if there is none."""
+        return (self.top / path).read_bytes() if (self.top / path).is_file() else b""
 
     def skip(self, path: str, reason: str) -> None:
         """Count and list a file or a folder that is not read."""
@@ -225,7 +223,7 @@ class _Listing:
                 continue
             if saved is not None and not is_folder and name not in saved:
                 self.skip(path, "dataset_metadata")
-            elif _CLUTTER.fullmatch(name):
+            elif CLUTTER.fullmatch(name):
                 self.skip(path, "hidden")
             elif not is_added and self._is_gitignored(whole, git):
                 self.skip(path, "ignored")
@@ -309,28 +307,14 @@ def _choose_files(listing: _Listing) -> tuple[list[SourceFile], LocalSource]:
             f"params.yaml: {settings.key}.path is {label}, but there is no such file or folder. "
             + (pattern_advice(str(settings.path)) or "Check the path, or get it with `dvc pull`.")
         )
-    skipped = dict.fromkeys(_notes(listing), "dataset_metadata")
-    data = [path for path in paths if path not in skipped]
-    if settings.split is None:
-        skipped |= dict.fromkeys(evaluation_files(listing.top, data), "other_split")
-    elif settings.split != "all":
-        splits = splits_of(listing.top, [path or listing.top.name for path in data], settings.split)
-        if (split := canonical_split(settings.split)) in splits.values():
-            skipped |= {path: "other_split" for path in data if path and splits.get(path) != split}
-        elif not settings.rows_field and all(suffix_of(path or label) == ".json" for path in data):
-            settings = settings.model_copy(update={"rows_field": settings.split})
-        else:
-            found = ", ".join(sorted(set(splits.values()))) or "none"
-            raise CorpusmillError(
-                f"params.yaml: {settings.key}.split is {settings.split}, but no file's name or folder says "
-                f"so (splits found: {found}). If a column holds the split, use `where`."
-            )
+    if paths != [""]:
+        skipped, settings = left_out(paths, listing.card, settings)
+    else:
+        skipped, settings = {}, left_out([listing.top.name], listing.card, settings)[1]
     for path, reason in sorted(skipped.items()):
         listing.skip(path, reason)
-    files = []
-    for path in in_reading_order([path for path in data if path not in skipped], settings):
-        absolute, size = listing.absolute(path), listing.versions[path][0]
-        files.append(SourceFile(listing.name(path), partial(_open, absolute), size, absolute))
+    data = [path for path in paths if path not in skipped]
+    files = list(map(listing.file, in_reading_order(data, settings)))
     if not files:
         counts = [f"{count} {kind.replace('_', ' ')}" for kind, count in sorted(listing.tally.noted.items())]
         raise CorpusmillError(
@@ -338,14 +322,6 @@ def _choose_files(listing: _Listing) -> tuple[list[SourceFile], LocalSource]:
             f"({', '.join(counts) or 'none found'}). Check its `path`, `include` and `gitignore`."
         )
     return files, settings
-
-
-def _notes(listing: _Listing) -> set[str]:
-    """Find the files that only describe the data, unless a pattern of `include` asks for them."""
-    notes = notes_among(listing.top, list(listing.versions))
-    asking = [each for each in listing.settings.include or () if each.strip("*/") and each[0] != "!"]
-    is_asked_for = include_filter(asking)
-    return {path for path in notes if not (asking and is_asked_for(path))}
 
 
 def _open(path: str) -> BinaryIO:

@@ -3,7 +3,8 @@
 A document takes this way:
 
 1. `local.py` or `hub/fetch.py` lists the files.
-2. `_read_file` opens each one. `files.py` unpacks and decodes it, and `formats/` parses it into rows.
+2. `_read_file` opens each one, or through `archives.py` each of its members. `files.py` unpacks and decodes
+   it, and `formats/` parses it into rows.
 3. `_gather` sorts the rows by their type (`rows.py`) into batches of documents (`batches.py`).
 4. `_filter` applies `where`, extracts the main text of pages and drops secrets, on any core or node.
 5. `_count` adds up what was dropped.
@@ -21,21 +22,22 @@ from functools import partial
 from itertools import chain, groupby, islice
 from math import inf
 from pathlib import Path
-from typing import Any, assert_never
+from typing import Any, BinaryIO, assert_never
 
 import pyarrow as pa
 
 from corpusmill.chat.dataset_layouts import join_trees
-from corpusmill.core.arrays import keep_freed_memory, permutation
+from corpusmill.core.arrays import keep_freed_memory
 from corpusmill.core.documents import Tally, shuffle_documents
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import cluster_address, ordered_map, streamed_map, thread_map
 from corpusmill.core.snapshots import write_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.core.where import require_columns
+from corpusmill.readers.archives import Member, members
 from corpusmill.readers.batches import BatchBuilder, RowBatch, filter_batch, place
 from corpusmill.readers.files import BLOCK_BYTES, SourceFile, Unreadable
-from corpusmill.readers.formats import file_rows, is_packed_json, suffix_of
+from corpusmill.readers.formats import archive_kind, file_rows, is_packed_json, suffix_of
 from corpusmill.readers.formats.json import parse_block, parse_lines
 from corpusmill.readers.omissions import refuse_all_skipped, refuse_mixed_rows, warn_of_omissions
 from corpusmill.readers.rows import (
@@ -67,13 +69,6 @@ _Fingerprint = tuple[int, int, bytes]
 
 class _FileFault(Exception):
     """A fault that ends the reading, with the file, the line, the problem and its fix."""
-
-
-def in_reading_order(names: Sequence[str], settings: ReadSettings) -> list[str]:
-    """Return the sorted names of files as they are, or permuted if the source is shuffled."""
-    if settings.shuffle is None:
-        return list(names)
-    return [names[index] for index in permutation(len(names), settings.shuffle.seed, "files")]
 
 
 def documents_needed(settings: ReadSettings) -> float:
@@ -167,6 +162,9 @@ def _read_file(
     reported, may_be_stray = 0, is_mixed and file.name.lower().endswith(".json")
     try:
         with file.open() as stream:
+            if archive_kind(stream, file.name):
+                yield from _read_archive(stream, file, settings, advance, is_alone, is_mixed)
+                return
             rows = file_rows(stream, file.name, settings, is_alone=is_alone, may_be_stray=may_be_stray)
             for count, row in enumerate(rows, 1):
                 if count % _ROWS_BETWEEN_REPORTS == 0 or isinstance(row, (JsonLines, TextBlock)):
@@ -181,6 +179,26 @@ def _read_file(
     advance(max(0, file.size - reported))
     if settings.max_documents:
         yield file, FileEnd()
+
+
+def _read_archive(
+    stream: BinaryIO,
+    file: SourceFile,
+    settings: ReadSettings,
+    advance: _Advance,
+    is_alone: bool,
+    is_mixed: bool,
+) -> Iterator[_FileRow]:
+    reported = 0
+    for each in members(stream, file, settings):
+        if not isinstance(each, Member):
+            yield each
+            continue
+        alone, mixed = is_alone and each.is_alone, is_mixed or len(each.beside) > 1
+        yield from _read_file(each.file, each.settings, lambda _: None, is_alone=alone, is_mixed=mixed)
+        advance(step := max(0, stream.tell() - reported))
+        reported += step
+    advance(max(0, file.size - reported))
 
 
 def _parse_blocks(rows: Iterator[_FileRow], settings: ReadSettings) -> Generator[_FileRow, None, None]:

@@ -1,14 +1,20 @@
-"""Tell from a dataset's names and its card which files are notes, and which are of a split."""
+"""Choose among the files of a folder or an archive: by `include`, by their names and by a dataset's card."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
-from pathlib import Path
 from typing import Any
 
-from corpusmill.readers.formats import holds_rows, is_crawl, suffix_of
+from corpusmill.core.arrays import permutation
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.readers.formats import holds_rows, is_archive, is_crawl, suffix_of
 from corpusmill.readers.rows import SPLITS
+from corpusmill.settings.inputs import LocalSource, ReadSettings
 
+CLUTTER = re.compile(
+    r"(?is)\..*|~\$.*|.*\.dvc|__pycache__|__macosx|thumbs\.db|desktop\.ini|_snapshot\.json"
+    r"|_success|_(common_|spark_)?metadata|_temporary|_(started|committed)_\d+"  # From Spark and Dask.
+)
 _FRONT_MATTER = re.compile(r"---\n(.*?)\n---", re.DOTALL)
 _CARD_KEY = re.compile(
     r"^(configs|dataset_info|task_categories|size_categories|pretty_name|license|language):", re.M
@@ -19,12 +25,80 @@ _SPLIT_WORD = re.compile(f"(?<![a-z])({'|'.join(SPLITS)})(?![a-z])")
 _TEXT_SUFFIXES = ("", ".txt", ".text", ".raw", ".tokens")
 _NUMBERING = re.compile(r"(?<![a-z])(?:of|part|shard|chunk)(?![a-z])|[0-9a-f]{16}|[\W\d_]")
 
+_Cards = Callable[[str], bytes]  # It gives the content of a README.md by its path.
 
-def notes_among(top: Path, names: list[str]) -> set[str]:
+
+def in_reading_order(names: Sequence[str], settings: ReadSettings) -> list[str]:
+    """Return the sorted names of files as they are, or permuted if the source is shuffled."""
+    if settings.shuffle is None:
+        return list(names)
+    return [names[index] for index in permutation(len(names), settings.shuffle.seed, "files")]
+
+
+def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
+    """Return a test of paths against patterns as in .gitignore, in any letter case. The last match wins.
+
+    An archive passes unless a pattern rules it out, since the patterns then choose among its members.
+    """
+    if not patterns:
+        return lambda _: True
+    from pathspec import PathSpec
+
+    lines = [pattern.lower().removeprefix("./") for pattern in patterns]
+    spec = PathSpec.from_lines("gitignore", ["*", *lines] if lines[0].startswith("!") else lines)
+    # A pattern with a folder in it can only match in that folder.
+    starts = [
+        re.split(r"[*?\[]", line.lstrip("/"))[0] if "/" in line.rstrip("/") else ""
+        for line in lines
+        if not line.startswith("!")
+    ]
+
+    def is_included(path: str) -> bool:
+        if spec.match_file(path := path.lower()):
+            return True
+        if not is_archive(path) or spec.check_file(path).include is False:
+            return False
+        return any(path.startswith(start) or start.startswith(f"{path}/") for start in starts)
+
+    return is_included
+
+
+def left_out(
+    paths: list[str], read: _Cards, settings: LocalSource, above: str = ""
+) -> tuple[dict[str, str], LocalSource]:
+    """Find a dataset's notes and other splits. Return each with its reason, and how to read the rest.
+
+    `above` is the path of the archive that holds the files, which may name their split.
+    """
+    asking = [each for each in settings.include or () if each.strip("*/") and each[0] != "!"]
+    is_asked_for = include_filter(asking)
+    notes = (path for path in _notes_among(read, paths) if not (asking and is_asked_for(path)))
+    skipped = dict.fromkeys(notes, "dataset_metadata")
+    data = [path for path in paths if path not in skipped]
+    if settings.split is None:
+        return skipped | dict.fromkeys(_evaluation_files(read, data), "other_split"), settings
+    if settings.split == "all":
+        return skipped, settings
+    splits, split = _splits_of(read, data, settings.split, above), canonical_split(settings.split)
+    unopened = {path for path in data if is_archive(path) and path not in splits}
+    if split not in splits.values() and not unopened:
+        if not settings.rows_field and all(suffix_of(path) == ".json" for path in data):
+            return skipped, settings.model_copy(update={"rows_field": settings.split})
+        if not above:
+            found = ", ".join(sorted(set(splits.values()))) or "none"
+            raise CorpusmillError(
+                f"params.yaml: {settings.key}.split is {settings.split}, but no file's name or folder says "
+                f"so (splits found: {found}). If a column holds the split, use `where`."
+            )
+    others = (path for path in data if splits.get(path) != split and path not in unopened)
+    return skipped | dict.fromkeys(others, "other_split"), settings
+
+
+def _notes_among(read: _Cards, names: list[str]) -> set[str]:
     """Find the files that describe a dataset: its card, and a README, a licence or a script beside it."""
     found: set[str] = set()
     for card in (name for name in names if name.rpartition("/")[2] == "README.md"):
-        if not _CARD_KEY.search(front_matter := _front_matter(top / card)):
+        if not _CARD_KEY.search(front_matter := _front_matter(read(card))):
             continue
         folder = card.removesuffix("README.md")
         inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
@@ -38,22 +112,22 @@ def notes_among(top: Path, names: list[str]) -> set[str]:
     return found | notes if others and all(map(_is_data, others)) else found
 
 
-def splits_of(top: Path, names: list[str], wanted: str) -> dict[str, str]:
+def _splits_of(read: _Cards, names: list[str], wanted: str, above: str) -> dict[str, str]:
     """Find each file's split, if it has one: by the card, else by the last such word in its path."""
     known = SPLITS | {wanted.lower(): canonical_split(wanted)}
     word = re.compile(f".*(?<![a-z])({'|'.join(map(re.escape, known))})(?![a-z])", re.DOTALL)
-    named = {name: known[found[1]] for name in names if (found := word.match(name.lower()))}
-    return named | _splits_by_card(top, names)
+    named = {name: known[found[1]] for name in names if (found := word.match((above + name).lower()))}
+    return named | _splits_by_card(read, names)
 
 
-def evaluation_files(top: Path, names: list[str]) -> set[str]:
+def _evaluation_files(read: _Cards, names: list[str]) -> set[str]:
     """Find the test and validation files that lie beside other data. A benchmark's folder has no other.
 
     Nobody has said that the folder has splits, so a word in a path is not enough: `the-acid-test.txt` is a
     book. A file counts by the card, by a bare name such as `val.txt`, or by a twin that says `train` in the
     same place. A table also counts beside any training table, or among tables if its name ends in the word.
     """
-    by_card = _splits_by_card(top, names)
+    by_card = _splits_by_card(read, names)
     words = {name: list(_split_words(name)) for name in names if name not in by_card}
     training = {name for name, found in words.items() if any(split == "train" for split, _ in found)}
     twins = {place for name in training for split, place in words[name] if split == "train"}
@@ -80,7 +154,7 @@ def _split_words(name: str) -> Iterator[tuple[str, tuple[str, str, str]]]:
     """Yield each split that a path names, with its place: the folder, and the letters before and after it."""
     if not _SPLIT_WORD.search(path := name.lower()):
         return
-    if not _is_data(name) and suffix_of(name) not in _TEXT_SUFFIXES:
+    if not _is_data(name) and not is_archive(name) and suffix_of(name) not in _TEXT_SUFFIXES:
         return
     if suffix := suffix_of(name):
         path = path[: path.rindex(suffix)]
@@ -94,9 +168,9 @@ def _is_data(name: str) -> bool:
     return holds_rows(name) or is_crawl(name)
 
 
-def _splits_by_card(top: Path, names: list[str]) -> dict[str, str]:
+def _splits_by_card(read: _Cards, names: list[str]) -> dict[str, str]:
     """Give each file the split of the first pattern in the card that it fits."""
-    listed = reversed(_card_patterns(top / "README.md"))
+    listed = reversed(_card_patterns(read("README.md")))
     return {
         name: canonical_split(split)
         for pattern, split in listed
@@ -105,12 +179,12 @@ def _splits_by_card(top: Path, names: list[str]) -> dict[str, str]:
     }
 
 
-def _front_matter(card: Path) -> str:
-    found = _FRONT_MATTER.match(card.read_text("utf-8-sig", "replace")) if card.is_file() else None
+def _front_matter(card: bytes) -> str:
+    found = _FRONT_MATTER.match(card.decode("utf-8-sig", "replace").replace("\r\n", "\n"))
     return found[1] if found else ""
 
 
-def _card_patterns(card: Path) -> list[tuple[str, str]]:
+def _card_patterns(card: bytes) -> list[tuple[str, str]]:
     """Return each (pattern, split) under the card's `configs`. A card that can't be understood has none."""
     if "data_files" not in (text := _front_matter(card)):
         return []

@@ -184,9 +184,9 @@ def test_rows_of_html_are_an_error_unless_they_are_rare(name, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "advice"), [("a.xlsx", "export it as CSV"), ("a.zip", "unpack it")])
+@pytest.mark.parametrize(("name", "advice"), [("a.xls", "export it as CSV"), ("a.7z", "unpack it")])
 def test_a_kind_that_is_not_read_gets_advice(name, advice):
-    write({name: b"PK\x03\x04" + bytes(40)})
+    write({name: b"\xd0\xcf" + bytes(40)})
     with pytest.raises(CorpusmillError, match=advice):
         snapshot_of(name)
     with pytest.raises(CorpusmillError, match=advice):

@@ -19,6 +19,7 @@ from corpusmill.readers.formats.json import json_rows, lacks_documents
 from corpusmill.readers.formats.parquet import arrow_rows, parquet_rows
 from corpusmill.readers.formats.text import pdf_rows, text_rows
 from corpusmill.readers.formats.warc import html_rows, warc_rows
+from corpusmill.readers.formats.zip import ZIP_START, document_kind, opened_zip
 from corpusmill.readers.rows import Dropped, Note, Rows
 from corpusmill.settings.inputs import ReadSettings
 
@@ -53,11 +54,12 @@ _TAIL = (
     r"[-_.](?:gz|gzip|zstd?|bz2|xz|bak|orig|old|of|\d++|(?:part|shard|chunk)\d*+(?:of\d++)?)(?![a-z0-9])"
     r"|[-_][a-z]{2}|~"
 )
-_SUFFIX = re.compile(rf"(\.[a-z][a-z0-9]*+)(?:{_TAIL})*+/")
+_SUFFIX = re.compile(rf"(\.[a-z][a-z0-9]*+|\.7z)(?:{_TAIL})*+/")
 _SPLIT_PART = re.compile(r"(\.(?:jsonl?|[ct]sv))\.a[a-z]$")  # GNU split names its parts so.
 # Names that say nothing of what is inside. Under any other, such as .py or .md, text is just text.
 _NEUTRAL_SUFFIXES = {"", ".txt", ".text", ".dat", ".data", ".bin", ".out", ".bak"}
 _PACKED_SUFFIXES = {".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz"}
+_ARCHIVE_SUFFIXES = {".zip", ".tar", ".tgz", ".tbz", ".tbz2", ".txz", ".tzst"}
 _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _HTML_START = re.compile(
     r"\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,5}+<(!doctype html|html|head|body)\b", re.I | re.S
@@ -84,7 +86,7 @@ _UNREAD = {
     **dict.fromkeys(
         [".docx", ".doc", ".odt", ".pages", ".pptx", ".ppt", ".epub"], "export it as text or PDF"
     ),
-    **dict.fromkeys([".zip", ".tar", ".tgz", ".7z", ".rar"], "unpack it"),
+    **dict.fromkeys([".7z", ".rar"], "unpack it"),
 }
 _ISO_2022 = re.compile(rb"\x1b\$(?:[@B]|\)[AC])")  # Its escapes are ASCII, so it passes for UTF-8.
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
@@ -111,6 +113,34 @@ def is_crawl(name: str) -> bool:
 def is_packed_json(name: str) -> bool:
     """Tell whether the name is that of a compressed JSON file."""
     return name.lower().endswith(tuple(_PACKED_SUFFIXES)) and _NAMED.get(suffix_of(name)) == "json"
+
+
+def is_archive(name: str) -> bool:
+    """Tell whether the name is that of a zip or tar archive."""
+    return suffix_of(name) in _ARCHIVE_SUFFIXES
+
+
+def archive_kind(file: BinaryIO, name: str) -> str | None:
+    """Tell a zip or tar archive by its content. A .jar, a .whl or a model's .bin counts as none."""
+    suffix, kind = suffix_of(name), None
+    is_named = suffix in _ARCHIVE_SUFFIXES
+    if not is_named and (suffix == ".bin" or not (suffix in _NEUTRAL_SUFFIXES or suffix in _NAMED)):
+        return None
+    file.seek(0)
+    head = file.read(512)
+    if head.startswith(ZIP_START):
+        with opened_zip(file, "zip") as package:
+            kind = None if document_kind(package) else "zip"
+    else:
+        if is_compressed(head) and suffix not in _NAMED:
+            head = next(unpacked_blocks(file), b"")
+        # The oldest tar files have no mark, and one that is damaged must still be an error.
+        if head[257:263] in (b"ustar\0", b"ustar ") or (is_named and suffix != ".zip" and head):
+            kind = "tar"
+        elif is_named and head and not _LFS_POINTER.match(head):
+            raise damaged("zip", "it does not start as one")
+    file.seek(0)
+    return None if _LFS_POINTER.match(head) else kind
 
 
 def unread_advice(file: BinaryIO, name: str) -> str | None:
