@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from corpusmill.chat.chat import UnusableChat
 from corpusmill.chat.questions import COUNTS_FROM_ONE
-from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
+from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow, to_numpy
 from corpusmill.core.documents import (
     COLUMN_PREFIX,
     TURNS,
@@ -29,7 +29,7 @@ from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, t
 from corpusmill.readers.formats import holds_rows
 from corpusmill.readers.formats.text import prose_rows
 from corpusmill.readers.html import page_text
-from corpusmill.readers.responses import UnusablePage
+from corpusmill.readers.responses import UnusablePage, page_content
 from corpusmill.readers.rows import (
     SPLIT_FIELDS,
     SPLITS,
@@ -52,6 +52,8 @@ from corpusmill.settings.inputs import ReadSettings
 UNLISTED = ("not_a_page", "http_error", "no_main_text", "skipped_record")
 _WHOLE_PAGE = r"(?is)^\s*(<\?xml[^>]*>\s*|<!--[^>]*-->\s*)*<(!doctype html|html)(\s[^>]*)?>\s*<"
 _ROW_BYTES = 64  # Each row adds this to a batch's size, so that rows with little text fill a batch too.
+# A page may have one U+FFFD in so many characters, or a few in all unless it has little else.
+_CHARS_A_BAD_ONE, _STRAY_CHARS = 500, 2
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 _COUNTS_FROM_ONE = (
@@ -259,10 +261,12 @@ def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
         texts = table["text"].to_pylist()
         for row in batch.html.keys() - dropped:
             try:
-                texts[row] = page_text(batch.html[row], settings)
+                texts[row] = _text_of(batch.html[row], settings)
             except UnusablePage as error:
                 dropped[row] = str(error)
         table, batch.html = table.set_column(0, "text", as_text_array(texts)), {}
+    if batch.page_rows:
+        dropped = dict.fromkeys(_garbled_rows(table) & batch.page_rows, "garbled_page") | dropped
     if not settings.html and settings.format == "auto":
         dropped = dict.fromkeys(_rows_with_pages(table, batch), "html_page") | dropped
     if settings.secrets == "drop":
@@ -284,6 +288,24 @@ def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
 def place(name: str, line: int | None) -> str:
     """Name a file, and the line if there is one."""
     return name if line in (None, WHOLE_FILE) else f"{name}, line {line}"
+
+
+def _text_of(page: Html, settings: ReadSettings) -> str:
+    if isinstance(content := page_content(page, settings.encoding), Html):
+        return page_text(content, settings)
+    if not content.strip():
+        raise UnusablePage("no_main_text")
+    return content
+
+
+def _garbled_rows(table: pa.Table) -> set[int]:
+    """Find the texts in which more than a stray character could not be decoded."""
+    bad, length = (
+        to_numpy(pc.count_substring(table["text"], "\ufffd")),
+        to_numpy(pc.utf8_length(table["text"])),
+    )
+    allowed = np.maximum(length // _CHARS_A_BAD_ONE, np.minimum(_STRAY_CHARS, length // 5))
+    return set(np.flatnonzero(bad > allowed).tolist())
 
 
 def _rows_with_pages(table: pa.Table, batch: RowBatch) -> set[int]:

@@ -31,6 +31,8 @@ _UNPACKED_ALLOWANCE = 256 << 20
 _PACKED_BYTES = 1 << 18  # The compressed input that is read at a time.
 _LONG_WINDOW: dict[int, int] = {zstd.DecompressionParameter.window_log_max: 31}  # For `zstd --long=31`.
 _LETTERS_PAST_CHANCE = 10
+_DICTIONARY_FRAME = b"\x5d\x2a\x4d\x18"
+_MAX_DICTIONARY_BYTES = 16 << 20
 _GZIP = rb"\x1f\x8b\x08"
 # The other kinds of compression, by their first bytes.
 _DECOMPRESSORS: dict[bytes, Callable[[], Any]] = {
@@ -129,6 +131,8 @@ def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
         from zlib_ng import gzip_ng  # It is three times as fast as gzip.
 
         blocks = iter(partial(gzip_ng.open(file).read, BLOCK_BYTES), b"")
+    elif head.startswith(_DICTIONARY_FRAME):
+        blocks = _zstd_with_dictionary(file)
     elif magic := next((magic for magic in _DECOMPRESSORS if re.match(magic, head)), None):
         blocks = _joined_streams(file, _DECOMPRESSORS[magic])
     else:
@@ -142,6 +146,16 @@ def unpacked_blocks(file: BinaryIO) -> Iterator[bytes]:
             yield block
     except _DAMAGE as error:
         raise damaged("compressed", error) from None
+
+
+def _zstd_with_dictionary(file: BinaryIO) -> Iterator[bytes]:
+    """Unpack a file whose first frame has the dictionary of the others, as IIPC's warc-zstd lays down."""
+    stored = file.read(min(int.from_bytes(file.read(8)[4:], "little"), _MAX_DICTIONARY_BYTES))
+    if stored.startswith(b"\x28\xb5\x2f\xfd"):  # The dictionary may be compressed itself.
+        stored = zstd.ZstdDecompressor().decompress(stored, _MAX_DICTIONARY_BYTES)
+    dictionary = zstd.ZstdDict(stored) if stored.startswith(b"\x37\xa4\x30\xec") and stored[8:] else None
+    file.seek(0)
+    yield from _joined_streams(file, partial(zstd.ZstdDecompressor, dictionary, _LONG_WINDOW))
 
 
 def _joined_streams(file: BinaryIO, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:

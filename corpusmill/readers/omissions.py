@@ -31,6 +31,8 @@ _LOST = {
     "page_too_large": "left out, as pages past the limit of size",
     "page_too_deep": "left out, as pages past the limit of nesting",
     "undecodable_page": "left out, as responses that can't be unpacked",
+    "garbled_page": "left out, as pages with characters that can't be decoded (`encoding` may help)",
+    "incomplete_page": "left out, as records whose further segments are not in their file (join the files)",
     "skipped_ignored": "skipped, as .gitignore lists them (`gitignore: false` reads them)",
     "skipped_dvcignored": "skipped, as DVC does not watch what .dvcignore lists, nor another DVC project",
 }

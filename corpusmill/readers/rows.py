@@ -83,7 +83,7 @@ class Html:
 
     body: bytes | str
     is_response: bool = False  # Whether the body is an HTTP response, with its headers.
-    media_type: str = ""
+    media_type: str = ""  # For a response, the type that the crawler identified, if it did.
 
 
 @dataclass(slots=True)

@@ -11,8 +11,11 @@ def page(content=f"<p>{SENTENCE}</p>", head=""):
     )
 
 
-def record(body, kind="response", media="application/http; msgtype=response", url="https://example.org/"):
+def record(
+    body, kind="response", media="application/http; msgtype=response", url="https://example.org/", **more
+):
     fields = f"WARC-Type: {kind}\r\nWARC-Target-URI: {url}\r\nWARC-Date: 2024-05-06T07:08:09Z\r\n"
+    fields += "".join(f"WARC-{name.replace('_', '-')}: {value}\r\n" for name, value in more.items())
     head = f"WARC/1.0\r\n{fields}Content-Type: {media}\r\nContent-Length: {len(body)}\r\n\r\n"
     return head.encode() + body + b"\r\n\r\n"
 
