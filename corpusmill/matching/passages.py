@@ -70,7 +70,7 @@ def chats_beside_text(piece: Piece) -> tuple[Ids, list[str]]:
     """Return the rows whose turns say more than their text, and those turns, which `sft` trains on."""
     table = piece.read(["text", "turns"])
     rows, chats = _chats_in(table)
-    rows, texts = _unlike_text(table, rows, _joined(chats))
+    rows, texts = _unlike_text(table, rows, joined_turns(chats))
     return rows, texts.to_pylist()
 
 
@@ -117,7 +117,7 @@ def _prompt(turns: list[Turn]) -> str:
 def other_texts(table: pa.Table) -> Iterator[TextsByRow]:
     """Yield the rows' chats, with and without their system turns, and all the strings in `chat` cells."""
     for rows, chats in _chat_forms(table):
-        yield _unlike_text(table, rows, _joined(chats))
+        yield _unlike_text(table, rows, joined_turns(chats))
     if CHAT not in table.column_names or table[CHAT].null_count == len(table):
         return
     found = []
@@ -157,7 +157,7 @@ def _chats_in(table: pa.Table) -> tuple[Ids, pa.Array]:
     return np.flatnonzero(to_flags(chats.is_valid())), chats.drop_null()
 
 
-def _joined(chats: pa.Array) -> pa.Array:
+def joined_turns(chats: pa.Array) -> pa.Array:
     """Return `text_of_turns` of each chat."""
     contents = pa.LargeListArray.from_arrays(to_arrow(turn_offsets(chats)), chats.flatten().field("content"))
     return pc.binary_join(contents, as_text_array(["\n"])[0])

@@ -11,12 +11,14 @@ EMAILS += [
     f"bo{at}example.net" for at in ("%40", "&#64;", "&#x40;", "＠", " [at] ", "(AT)", "\\@", "@\u200b")
 ]
 EMAILS += ["bo [at] example [dot] net", "li@163.com", "kim@example.zip", "gitte@example.dk"]
+EMAILS += ["bo@exam-\nple.net", "bo.lind-\r\n  qvist@example.net", "bo@example.n\xad\net"]
 PHONES = [
     *("(212) 555-0100", "212-555-0100", "212.555.0100", "1-800-555-0100", "+1 212 555 0100", "+12125550100"),
     *("+44 (0)20 7946 0958", "020 7946 0958", "07700 900123", "(02) 5550 1234"),
     *("01 99 00 12 34", "+33.1.99.00.12.34"),
     *("312\u2011555\u20110177", "312–555–0177", "(312)\xa0555-0177", "(312)&nbsp;555&#8209;0177"),
     *("+44\u202f20\u202f7946\u202f0958", "%2B1%20312%20555%200177", "０９０－５５５０－１２３４"),
+    *("+34 612 345 678", "+351 912 345 000", "+298 201 234", "+4520123456", "+86 138 001 380 00"),
 ]
 FRAMES = ["{}", "Try {}.", "<{}>, or", "'{}'", "联系{}谢谢", "to:{} {}\n{},{}", r'{{"body": "Hi\n{}"}}']
 
@@ -40,6 +42,10 @@ def test_only_the_address_or_number_is_replaced(secret):
         "$1,234,567.89 or 1 234 567 890, up +12.3456789",
         "ISBN 978-0-306-40615-7, 192.168.100.200, v1.212.555.0100",
         "id 2125550100, part 212-555-0100-7, sum 5+123456789, sizes 200 300 1000",
+        "y = a@b.reshape(2, 3) + u@v.to(d) + (h@fc.weight) + w@z.shape[0] + p@q.mT - x@net.out_proj",
+        'out = x@model.embedding, "a\\n@pytest.fixture"',
+        "up +25 400 000. Then +3\u202f250\u202f125\u202f500 euros",
+        "+12.500.000.000.000, +45000000, 7 020 300 400 t",
         "CA 93241-1413, MA 02139-4307",
         "icon@3x.4f2a.webp, url(hero%402x.JPG), getty@tty1.service and vue@3.4.1-beta.one or x@self.weight",
         "git@example.org:me/app.git, ssh://deploy@example.org/srv, scp a pi@example.org:~/b me@a.org:/c",
@@ -56,6 +62,11 @@ def test_look_alikes_are_left(text):
         ("Tel/312.555.0177 or 312-555-0177/312-555-0178", "Tel/[PHONE] or [PHONE]/[PHONE]"),
         ("logo@2x.png by bo@example.net:hunter2", "logo@2x.png by [EMAIL]:hunter2"),
         ("bo@example.net.pdf from m.git@example.net", "[EMAIL] from [EMAIL]"),
+        (
+            "bo@example.net(work), to = bo@example.de, bo@example.org[1]",
+            "[EMAIL](work), to = [EMAIL], [EMAIL][1]",
+        ),
+        ("Tel: +25 400 000, bo@example.net-\nthen", "Tel: [PHONE], [EMAIL]-\nthen"),
         ("bo@example.net: see a/b", "[EMAIL]: see a/b"),
     ],
 )
@@ -93,6 +104,11 @@ def test_turns_are_masked_with_their_text_and_keep_roles_and_targets(curate, sma
     assert result.table["turns"].to_pylist() == expected
     assert result.texts == list(map(text, expected))
     assert result.metrics["noted"] == {"documents_with_masked_emails": 1, "documents_with_masked_phones": 1}
+
+
+def test_a_hyphen_does_not_join_two_turns(curate):
+    turns = [{"role": "user", "content": content, "train": False} for content in ("I am-", "bo@example.net")]
+    assert curate(["I am-\nbo@example.net"], turns=[turns], mask_emails=True).texts == ["I am-\n[EMAIL]"]
 
 
 def test_a_mask_in_the_turns_alone_is_counted(curate):
