@@ -36,7 +36,9 @@ def run(inputs: Inputs) -> None:
 
 
 def _to_shards(inputs: Inputs, warcs: Path) -> Path:
-    sources = {"local": {"crawl": {"path": warcs}}, "curated": {"clean": {"source": "crawl", **_FINEWEB}}}
+    """Our side cleans with the rules of the crawl recipe."""
+    recipe = YAML(typ="safe").load(ROOT / "recipes/crawl.yaml")
+    sources = {"local": {"crawl": {"path": warcs}}, "curated": recipe["sources"]["curated"]}
     shards = {"pretrain": {"source": "clean", "tokenizer": GPT2}}
     folder = bare_project(inputs.work / "crawl", sources=sources, shards=shards)
     shutil.copytree(require(ROOT / GPT2), folder / GPT2, dirs_exist_ok=True)

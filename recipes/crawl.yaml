@@ -11,6 +11,7 @@ sources:
   curated:
     clean:
       source: crawl
+      keep_code: true  # the rules judge only prose, and leave code, formulas and paragraphs as they are
       language: [en]
       gopher_quality: true
       gopher_repetition: true

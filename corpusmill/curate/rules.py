@@ -33,6 +33,7 @@ from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, deduplication
 from corpusmill.curate.gopher import gopher, huge_word_count
 from corpusmill.curate.masking import mask
 from corpusmill.curate.parts import joined_lines, lengths_of
+from corpusmill.curate.prose import around_code, on_prose
 from corpusmill.curate.step import (
     QUOTED_CHARS,
     Batch,
@@ -46,7 +47,14 @@ from corpusmill.curate.step import (
     found,
     run_step,
 )
-from corpusmill.curate.web import DEFAULT_DOCUMENTS, boilerplate_removal, c4, fineweb_quality, url_blocking
+from corpusmill.curate.web import (
+    DEFAULT_DOCUMENTS,
+    boilerplate_removal,
+    c4,
+    c4_lines,
+    fineweb_quality,
+    url_blocking,
+)
 from corpusmill.matching.leaks import ReferenceIndex, index_references
 from corpusmill.matching.ngrams import FEWEST_WORDS, words_of
 from corpusmill.matching.passages import chats_beside_text
@@ -75,6 +83,14 @@ class Curation:
     references: Sequence[Snapshot]  # the sources that `decontaminate` names
     tally: Tally = field(default_factory=Tally)
     about: dict[str, Any] = field(default_factory=dict)
+
+    def judging(self, rule: Rule) -> Rule:
+        """Make a rule judge only prose, if code is to be kept."""
+        return partial(on_prose, rule) if self.settings.keep_code else rule
+
+    def editing(self, rule: Rule) -> Rule:
+        """Make a rule change only prose, if code is to be kept."""
+        return partial(around_code, rule) if self.settings.keep_code else rule
 
 
 RuleMaker = Callable[[Curation], Iterator[Rule]]
@@ -129,7 +145,7 @@ def _block_urls(job: Curation) -> Iterator[Rule]:
 @in_order(drops=["language"])
 def _language(job: Curation) -> Iterator[Rule]:
     if job.settings.language:
-        yield partial(_wrong_language, job.settings.language)
+        yield job.judging(partial(_wrong_language, job.settings.language))
 
 
 @in_order(drops=["where_"])
@@ -143,15 +159,17 @@ def _where(job: Curation) -> Iterator[Rule]:
 @in_order(drops=["only_recurring_lines"])
 def _dedup_lines(job: Curation) -> Iterator[Rule]:
     if documents := job.settings.dedup_lines:
-        yield boilerplate_removal(job.source, DEFAULT_DOCUMENTS if documents is True else documents)
+        yield job.editing(
+            boilerplate_removal(job.source, DEFAULT_DOCUMENTS if documents is True else documents)
+        )
 
 
 @in_order()
 def _masks(job: Curation) -> Iterator[Rule]:
     if job.settings.mask_emails:
-        yield partial(mask, "emails")
+        yield job.editing(partial(mask, "emails"))
     if job.settings.mask_phones:
-        yield partial(mask, "phones")
+        yield job.editing(partial(mask, "phones"))
 
 
 @in_order(drops=["too_short", "too_long"])
@@ -166,15 +184,17 @@ def _gopher(job: Curation) -> Iterator[Rule]:
     if quality:
         yield huge_word_count
     if quality or repetition:
-        yield partial(
-            gopher, quality=quality, repetition=repetition, has_language=bool(job.settings.language)
-        )
+        has_language = bool(job.settings.language)
+        yield job.judging(partial(gopher, quality=quality, repetition=repetition, has_language=has_language))
 
 
 @in_order(drops=["c4_"])
 def _c4(job: Curation) -> Iterator[Rule]:
     if job.settings.c4:
-        yield partial(c4, end_punctuation=job.settings.c4 != "fineweb")
+        end_punctuation = job.settings.c4 != "fineweb"
+        yield job.judging(partial(c4, end_punctuation=end_punctuation))
+        if job.settings.keep_code:
+            yield job.editing(partial(c4_lines, end_punctuation=end_punctuation))
         if job.settings.min_chars:  # C4 removes lines, and the minimum holds for the text that is stored
             yield partial(_wrong_length, job.settings.min_chars, None)
 
@@ -182,7 +202,7 @@ def _c4(job: Curation) -> Iterator[Rule]:
 @in_order(drops=["fineweb_"])
 def _fineweb_quality(job: Curation) -> Iterator[Rule]:
     if job.settings.fineweb_quality:
-        yield fineweb_quality
+        yield job.judging(fineweb_quality)
 
 
 @in_order(drops=["contaminated"])

@@ -1,7 +1,7 @@
 """Apply the rules for web pages: C4's, FineWeb's, recurring lines and blocked domains."""
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryFile
@@ -36,7 +36,8 @@ from corpusmill.curate.foreign import (
     in_another_script,
     spaced,
 )
-from corpusmill.curate.parts import SPACES, joined_lines, lengths_of, lines_of, matching, occurrences
+from corpusmill.curate.parts import SPACES, Lines, joined_lines, lengths_of, lines_of, matching, occurrences
+from corpusmill.curate.prose import HIDDEN
 from corpusmill.curate.step import QUOTED_CHARS, Batch, Failure, Findings, Note, Rule, found, new_texts, over
 from corpusmill.matching.ngrams import Hashes
 from corpusmill.settings.sources import blocked_domain, canonical_host
@@ -58,6 +59,10 @@ _CITATION = r"\[\d*\]|\[edit\]|\[citation needed\]"
 _ENOUGH_WORDS = f"^(?:[^{SPACES}]+[{SPACES}]+){{{_FEWEST_LINE_WORDS - 1}}}"  # of a trimmed line
 _LINE_END = r"""[.?!"']$"""
 _POLICY = "(?i)terms of use|privacy policy|cookie policy|use(?:s| of)? cookies"
+_NOTICE = (
+    _POLICY + "|(?:enable|turn on|requires) javascript|javascript (?:is|must be) (?:disabled|enabled|req)"
+)
+_SURE_CITATION = r"""([.,;:!?"”])(?:\[\d+\])+|\[edit\]|\[citation needed\]"""  # and not an index, as in a[0]
 _NEXT_SENTENCE = rf"""[.!?]["'”’)\]]*[{SPACES}]+[^{SPACES}]"""
 
 _WORD_OR_MARK = rf"[\pL\pN\pM]+|[^\pL\pN\pM{SPACES}]"
@@ -78,13 +83,8 @@ def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
     is_chat = to_flags(batch.table["turns"].is_valid())
     lines = lines_of(batch.texts)
     cleaned = pc.replace_substring_regex(lines.distinct, _CITATION, "")
-    foreign = in_another_script(batch.texts)
-    kept = _whole_lines(lines.distinct, cleaned, _LINE_END if end_punctuation else None)[lines.ids]
-    if (in_foreign := foreign[lines.document]).any():
-        own = to_arrow(lines.ids[in_foreign])
-        parted = pc.utf8_rtrim_whitespace(spaced(lines.distinct.take(own), np.ones(len(own), bool)))
-        end = rf"{SENTENCE_END}$|[\"']$" if end_punctuation else None
-        kept[in_foreign] = _whole_lines(parted, cleaned.take(own), end)
+    in_foreign = in_another_script(batch.texts)[lines.document]
+    kept = _passing_lines(lines, cleaned, in_foreign, end_punctuation)
 
     def page_failure(reason: str, bad: Flags) -> Failure:
         places = np.flatnonzero(bad)[::-1]  # backwards, so that a page's first bad line stays
@@ -112,6 +112,44 @@ def c4(batch: Batch, *, end_punctuation: bool) -> Findings:
     texts = as_text_array(pc.utf8_trim_whitespace(joined_lines(left, counts)))
     yield new_texts(batch, pc.if_else(to_booleans(is_chat), batch.texts, texts))
     yield Note("lines_removed_by_c4", np.where(is_chat, 0, lines.counts - counts))
+
+
+def c4_lines(batch: Batch, *, end_punctuation: bool) -> Findings:
+    """Remove lines as C4 does, from texts whose code is hidden, and keep their paragraphs and tables.
+
+    A text with code loses only its notices, since its short lines are headings, and it may be on JavaScript.
+    """
+    is_text = to_flags(batch.table["turns"].is_null())
+    texts = pc.if_else(
+        to_booleans(is_text), pc.replace_substring_regex(batch.texts, _SURE_CITATION, r"\1"), batch.texts
+    )
+    lines = lines_of(texts)
+    in_foreign = in_another_script(texts)[lines.document]
+    is_code, suspect = lines.matching(HIDDEN), matching(lines.distinct, f"{_POLICY}|javascript")
+    is_notice = (occurrences(lines.distinct, _NOTICE, suspect) > 0)[lines.ids]
+    passes = _passing_lines(lines, lines.distinct, in_foreign, end_punctuation) | lines.matching("\t")
+    has_code = lines.total(is_code) > 0
+    removed = np.where(has_code[lines.document], is_notice & ~is_code, ~passes | suspect[lines.ids])
+    removed &= is_text[lines.document]
+
+    def among_all(trimmed: pa.Array, _: Ids) -> Flags:
+        flags = np.zeros(len(trimmed), bool)
+        flags[to_numpy(pc.binary_length(trimmed)) > 0] = removed
+        return flags
+
+    yield new_texts(batch, _without_lines(texts, among_all)[0])
+    yield Note("lines_removed_by_c4", lines.total(removed))
+
+
+def _passing_lines(lines: Lines, cleaned: pa.Array, in_foreign: Flags, end_punctuation: bool) -> Flags:
+    """Flag the lines that are whole, by the words and the sentence marks of their text's script."""
+    kept: Flags = _whole_lines(lines.distinct, cleaned, _LINE_END if end_punctuation else None)[lines.ids]
+    if in_foreign.any():
+        own = to_arrow(lines.ids[in_foreign])
+        parted = pc.utf8_rtrim_whitespace(spaced(lines.distinct.take(own), np.ones(len(own), bool)))
+        end = rf"{SENTENCE_END}$|[\"']$" if end_punctuation else None
+        kept[in_foreign] = _whole_lines(parted, cleaned.take(own), end)
+    return kept
 
 
 def _whole_lines(lines: pa.Array, cleaned: pa.Array, end: str | None) -> Flags:
@@ -221,24 +259,35 @@ def _frequent(pairs: np.ndarray, documents: int) -> Hashes:
 def _remove_lines(recurring: Hashes, batch: Batch) -> Findings:
     if not len(recurring):
         return
-    split = pc.split_pattern(batch.texts, "\n")
+
+    def recurs(trimmed: pa.Array, document: Ids) -> Flags:
+        hashes = text_hashes(trimmed)
+        is_found: Flags = recurring.take(np.searchsorted(recurring, hashes), mode="clip") == hashes
+        return is_found & to_flags(batch.table["turns"].is_null())[document]
+
+    texts, lost, left = _without_lines(batch.texts, recurs)
+    if lost.any():
+        yield new_texts(batch, texts)
+        yield Note("recurring_lines_removed", lost)
+        described = found(lambda place: f"{lost[place]} lines")
+        yield Failure("only_recurring_lines", (lost > 0) & (left == 0), described)
+
+
+def _without_lines(texts: pa.Array, choose: Callable[[pa.Array, Ids], Flags]) -> tuple[pa.Array, Ids, Ids]:
+    """Remove the lines that `choose` flags, given each one trimmed and its text's place.
+
+    Return the texts, and how many lines each has lost and has left.
+    """
+    split = pc.split_pattern(texts, "\n")
     lines, document = split.flatten(), to_numpy(pc.list_parent_indices(split))
     trimmed = pc.utf8_trim_whitespace(lines)
-    hashes = text_hashes(trimmed)
-    removed = recurring.take(np.searchsorted(recurring, hashes), mode="clip") == hashes
-    removed &= to_flags(batch.table["turns"].is_null())[document]
-    if not removed.any():
-        return
+    removed = choose(trimmed, document)
     content = (to_numpy(pc.binary_length(trimmed)) > 0) & ~removed
     kept = content | _blanks_to_keep(content, removed, document)
     lost, left, counts = (
-        np.bincount(document[flags], minlength=len(batch)) for flags in (removed, content, kept)
+        np.bincount(document[flags], minlength=len(texts)) for flags in (removed, content, kept)
     )
-    yield new_texts(batch, joined_lines(lines.take(to_arrow(np.flatnonzero(kept))), counts))
-    yield Note("recurring_lines_removed", lost)
-    yield Failure(
-        "only_recurring_lines", (lost > 0) & (left == 0), found(lambda place: f"{lost[place]} lines")
-    )
+    return joined_lines(lines.take(to_arrow(np.flatnonzero(kept))), counts), lost, left
 
 
 def _blanks_to_keep(content: Flags, removed: Flags, document: Ids) -> Flags:

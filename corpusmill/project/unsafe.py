@@ -13,7 +13,7 @@ from corpusmill.settings.artifacts import CommunicationSettings, SFTSettings, Sh
 from corpusmill.settings.base import Kind
 from corpusmill.settings.inputs import ReadSettings
 from corpusmill.settings.params import Entry, Params
-from corpusmill.settings.sources import SelectedSource
+from corpusmill.settings.sources import CuratedSource, SelectedSource
 
 
 class _Unsafe(NamedTuple):
@@ -78,6 +78,13 @@ _UNSAFE = (
         lambda value, _: value == 99_000_000,
         "sets aside over 400 MB of text, whose index takes gigabytes in every stage that keeps it out",
         "Set it to 11000000, which is enough for llm.c and modded-nanogpt",
+    ),
+    _Unsafe(
+        CuratedSource,
+        "c4",
+        lambda value, entry: value == "fineweb" and "keep_code" not in entry.settings.model_fields_set,
+        "strips indentation, short lines and paragraph breaks, and so corrupts code in the pages it keeps",
+        "Add `keep_code: true` beside it, or `keep_code: false` for the rules as published",
     ),
     _Unsafe(
         SelectedSource,

@@ -123,6 +123,8 @@ class CuratedSource(Kind):
     """Apply [C4's rules](curate.md#c4-rules). `fineweb` keeps lines that end without punctuation."""
     fineweb_quality: bool = False
     """Apply [FineWeb's own rules](curate.md#fineweb-rules)."""
+    keep_code: bool = False
+    """Let the rules [judge and change only prose](curate.md#code-and-formulas), and keep paragraphs."""
 
     # These three check first, since pydantic would give a message for each type of a union.
     @field_validator("block_urls", mode="before")

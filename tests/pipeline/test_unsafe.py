@@ -15,6 +15,10 @@ def selection(source, like):
     return {"sources": {"local": LOCAL, "selected": {"best": {"source": source, "like": like, "keep": 0.5}}}}
 
 
+def cleaning(**rules):
+    return {"sources": {"local": LOCAL, "curated": {"a": {"source": "text", **rules}}}}
+
+
 def named(sections):
     settings = {"sources": {"local": LOCAL}, "pretrained": {"model": {"repo": "acme/model"}}} | sections
     return [line.split()[1] for line in unsafe_values(parse_params(json.dumps(settings)))]
@@ -37,6 +41,8 @@ def named(sections):
             {"shards": {"a": {"source": "text", "validation_tokens": 99_000_000}}},
             ["shards.a.validation_tokens"],
         ),
+        (cleaning(c4="fineweb"), ["sources.curated.a.c4"]),
+        (cleaning(c4="fineweb", keep_code=False), []),
         (selection("text", like="speeches"), ["sources.selected.best.like"]),
         (selection("speeches", like="text"), []),
     ],
