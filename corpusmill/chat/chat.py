@@ -33,6 +33,8 @@ ROLES = ("system", "user", "assistant", "tool")
 # These arguments of some published templates hold what other templates need in the system prompt.
 _TOOL_ARGS = ("xml_tools", "python_tools")
 SYSTEM_ARGS = ("custom_instructions", *_TOOL_ARGS)
+# How the texts that `sft` parses as chats begin. Python and Arrow both read this pattern.
+RENDERED_START = r"(?i)^[^!-~]*(<[\w|]+>[^!-~]*)?<\|(im_start|system|developer|user|assistant|tool)\|>"
 
 Message: TypeAlias = dict[str, Any]  # in OpenAI's form
 _Entry = TypeVar("_Entry", Turn, Message)
@@ -227,6 +229,9 @@ def whole_characters(text: str) -> str:
 
 def from_string(value: Any) -> Any:
     """Parse a list or an object that was saved as JSON, or as Python or NumPy prints it. Leave all else."""
+    if isinstance(value, str) and value.startswith(('"[', '"{')):  # it may have been saved as JSON twice
+        with suppress(ValueError):
+            return inner if isinstance(inner := from_string(json.loads(value)), list | dict) else value
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     if "\\u" not in value and value.isascii():  # then it can hold no half of a surrogate pair

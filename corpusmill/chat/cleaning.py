@@ -14,6 +14,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.chat.chat import (
+    RENDERED_START,
     Chat,
     UnusableChat,
     answer_indices,
@@ -23,7 +24,7 @@ from corpusmill.chat.chat import (
     turn_offsets,
 )
 from corpusmill.chat.layouts import read_chat
-from corpusmill.core.arrays import Flags, Ids, to_arrow, to_booleans, to_flags, to_numpy
+from corpusmill.core.arrays import Flags, Ids, as_text_array, to_arrow, to_booleans, to_flags, to_numpy
 from corpusmill.core.documents import CHAT, TURNS, Turn
 
 # These read a document that is a chat already rendered, in ChatML or `tags`.
@@ -34,6 +35,9 @@ _ANY_HEADER = r"<\|(?!(?:im_)?end\|)[\w -]+\|>"
 _FORMATS = (
     (re.compile(r"<\|im_start\|> ?(\w+) ?\r?\n"), "<|im_end|>"),
     (re.compile(r"<\|(system|developer|user|assistant|tool)\|>", re.IGNORECASE), "<|end|>"),
+)
+_NOT_SPEECH = r"(?s)" + "|".join(
+    [*(f"<{tag}>.*?</{tag}>" for tag in ("think", "tools", "tool_call", "tool_response")), "```.*?```"]
 )
 
 
@@ -75,6 +79,24 @@ def parse_rendered(text: str) -> list[Turn]:
         chat = read_chat(messages)
         return chat.turns if chat else []
     raise UnusableChat("not_a_chat")
+
+
+def spoken_texts(documents: pa.Table) -> pa.Array:
+    """Return each document's text, and for a chat only what its user and its assistant say to each other."""
+    texts = as_text_array(documents["text"])
+    is_chat = to_flags(documents["turns"].is_valid()) | to_flags(
+        pc.match_substring_regex(texts, RENDERED_START)
+    )
+    if not is_chat.any():
+        return texts
+    chats = chats_in(documents.filter(to_booleans(is_chat)))[0]["turns"].to_pylist()
+    said = [
+        [turn["content"] for turn in turns or () if turn["role"] in ("user", "assistant")] for turns in chats
+    ]
+    spoken = pc.replace_substring_regex(as_text_array(["\n".join(parts) for parts in said]), _NOT_SPEECH, " ")
+    has_words = to_flags(pc.match_substring_regex(spoken, r"\S"))  # without any, the whole text decides
+    is_chat[is_chat] = has_words
+    return pc.replace_with_mask(texts, to_booleans(is_chat), spoken.filter(to_booleans(has_words)))
 
 
 def rows_marked_bad(chats: pa.Table) -> list[int]:
@@ -198,6 +220,8 @@ def _judged(side: Chat, count: int) -> Chat:
     """Make the last `count` assistant turns the only targets, and drop whatever follows them."""
     answers = answer_indices(side["turns"])
     if not answers or any(not side["turns"][index]["content"].strip() for index in answers[-count:]):
+        raise UnusableChat("no_answer")
+    if not side["turns"][answers[-1]]["train"]:  # its own mark says that it is not to be learned
         raise UnusableChat("no_answer")
     side, first = through_answer(side, len(answers)), answers[-count]
     side["turns"] = [

@@ -24,6 +24,8 @@ from corpusmill.chat.chat import (
     lowered,
     text_of_turns,
 )
+from corpusmill.chat.exports import EXPORT_LAYOUTS
+from corpusmill.chat.marks import MARK_FIELDS
 from corpusmill.chat.messages import standard_tools
 from corpusmill.chat.questions import QUESTION_LAYOUTS, question_layout, readable_parts
 from corpusmill.core.arrays import as_text_array, to_arrow
@@ -37,6 +39,7 @@ LAYOUT_FIELDS = (
     {"query", "answers", "tools"},
     *({"contents", other} for other in ("tools", *_GEMINI_SYSTEM_FIELDS)),
     *QUESTION_LAYOUTS,
+    *EXPORT_LAYOUTS,
 )
 
 _FIRST_SPEAKER = re.compile(r"\s*(Human|User|System):")
@@ -89,7 +92,7 @@ def named_layout(row: dict[str, Any], fields: Mapping[str, str | None]) -> dict[
     found = lowered({role: row.get(fields[role] or "", values.get(name)) for role, name in names.items()})
     if first_filled(found, ["user"]) is None:
         raise UnusableChat("no_prompt")
-    beside = ("system", "system_prompt", "rejected", "label", "kto_tag", "tools", "chat_template_kwargs")
+    beside = ("system", "system_prompt", "rejected", *MARK_FIELDS, "tools", "chat_template_kwargs")
     kept = {name: values.get(name) for name in beside if name not in names.values()}
     kept |= readable_parts(lowered({name: values[name] for name in values.keys() - names.values()}))
     system = {"system": found.get("system"), "system_prompt": None} if "system" in names else {}

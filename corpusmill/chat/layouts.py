@@ -37,17 +37,20 @@ from corpusmill.chat.dataset_layouts import (
     root_of,
     size_of_tree,
 )
+from corpusmill.chat.exports import exported_messages
+from corpusmill.chat.marks import MARK_FIELDS, require_weight, verdict_of
 from corpusmill.chat.messages import (
     MEDIA_FIELDS,
     ParsedMessage,
     listed_tools,
     plain_turns,
-    read_message,
+    read_messages,
     role_name,
     standard_tools,
     text_of,
     without_tags,
 )
+from corpusmill.chat.prompts import refuse_rendered_turn, without_template
 from corpusmill.chat.questions import QUESTION_PARTS, require_question_parts, with_question_parts
 from corpusmill.core.documents import Turn
 
@@ -63,13 +66,12 @@ _MAX_DEPTH = 200  # of tools, arguments and results
 
 _SYSTEM_FIELDS = ("system", "system_prompt")
 _TOOL_FIELDS = ("tools", "functions")
-VERDICT_FIELDS = ("label", "kto_tag")
 
 # The fields that a chat may use up. Outside Gemini's layout, `contents` and `text` are plain text.
 CHAT_FIELDS = frozenset().union(
     *(_MESSAGE_FIELDS, _PROMPT_FIELDS, _QUESTION_FIELDS),
     *(_CONTEXT_FIELDS, _ANSWER_FIELDS, _REJECTED_FIELDS, QUESTION_PARTS),
-    *(_SYSTEM_FIELDS, _TOOL_FIELDS, VERDICT_FIELDS, MEDIA_FIELDS, ("history", "chat_template_kwargs")),
+    *(_SYSTEM_FIELDS, _TOOL_FIELDS, MARK_FIELDS, MEDIA_FIELDS, ("history", "chat_template_kwargs")),
     *(*LAYOUT_FIELDS, {*NODE_FIELDS, *JUDGING_FIELDS} - {"text"}),
 ) - {"contents"}
 
@@ -108,50 +110,49 @@ def read_chat(
     if not isinstance(row, dict):
         return None
     if not fields and len(row) == 1 and (turns := plain_turns(row.get("messages"))):
+        _refuse_rendered(turns)
         return ParsedChat(turns)
     try:
         if fields:
             row = named_layout({key: _without_nulls(row[key]) for key in row} if null_filled else row, fields)
-            return None if row is None else _parse_row(row, keep_rejected)
+            return None if row is None else _parse_row(row, keep_rejected, Counter())
         is_chat = may_be_chat(row)  # asked before the null fields are dropped
         row = lowered(_without_nulls(row) if null_filled else row)
         if (root := root_of(row)) is not None:
             turns = best_path(root)
             return ParsedChat(turns, None, {"other_branch": size_of_tree(root) - len(turns)})
+        notes: Counter[str] = Counter()
+        if messages := exported_messages(row, notes):
+            return _parse_row(row | {"messages": messages}, keep_rejected, notes)
         common = common_layout(row)
-        return _parse_row(common, keep_rejected) if is_chat or common is not row else None
+        return _parse_row(common, keep_rejected, notes) if is_chat or common is not row else None
     except RecursionError:
         raise UnusableChat("nested_too_deep") from None
 
 
-def verdict_of(row: dict[str, Any]) -> bool | None:
-    """Tell whether a row marks its answer as good. Outside KTO's layout, `label: 0` may name a class."""
-    row = lowered(row)
-    verdicts = []
-    for field in VERDICT_FIELDS:
-        value = str(row.get(field)).strip().lower()
-        if field == "kto_tag" or ("prompt" in row and "completion" in row):
-            value = {"0": "false", "1": "true"}.get(value.removesuffix(".0"), value)
-        verdicts.append(value)
-    if "false" in verdicts:
-        return False
-    return True if "true" in verdicts else None
+def _refuse_rendered(turns: Iterable[Turn]) -> None:
+    refuse_rendered_turn(next((turn["content"] for turn in turns if turn["role"] == "user"), ""))
 
 
-def _parse_row(row: dict[str, Any], keep_rejected: bool) -> ParsedChat | None:
+def _parse_row(row: dict[str, Any], keep_rejected: bool, notes: Counter[str]) -> ParsedChat | None:
     """Read a row that has a common layout and lower-case field names."""
-    notes: Counter[str] = Counter()
+    if (listed := first_filled(row, _MESSAGE_FIELDS)) is None:
+        row = without_template(row, _PROMPT_FIELDS, (*_ANSWER_FIELDS, *_REJECTED_FIELDS))
+    elif is_messages(listed) and (tools := first_filled(listed[0], _TOOL_FIELDS)):
+        row = {"functions": tools} | row  # OLMo's data defines them in the first message
     if not (parsed := _read_messages(row, notes)):
         return None
+    _refuse_rendered(one.turn for one in parsed)
     is_plain = not any(one.structured for one in parsed) and "<tools>" not in parsed[0].turn["content"]
     if is_plain and len(CHAT_FIELDS.intersection(row)) == 1:
         return ParsedChat([one.turn for one in parsed], None, +notes if notes else {})  # `+` drops zeros
-    verdict = verdict_of(row)
+    require_weight(row)
+    verdict = verdict_of(row, parsed[-1].turn["content"])
     if verdict is False and not keep_rejected:
         raise UnusableChat("rejected_answer")
     if first_filled(row, MEDIA_FIELDS) is not None:
         raise UnusableChat("non_text_content")
-    if first_filled(row, _MESSAGE_FIELDS) is not None or is_messages(_decoded(row.get("prompt"))):
+    if listed is not None or is_messages(_decoded(row.get("prompt"))):
         texts = [text_of(first_filled(row, _SYSTEM_FIELDS)), *(one.turn["content"] for one in parsed)]
         require_question_parts(texts, row)
     chat = _as_chat(parsed, row, notes)
@@ -284,7 +285,7 @@ def _read(value: Any, role: str) -> list[ParsedMessage]:
     if value is None:
         return []
     messages = as_list(value) if isinstance(value, list | dict) else [{"role": role, "content": value}]
-    return [parsed for message in messages for parsed in read_message(message)]
+    return read_messages(messages)
 
 
 def _as_chat(parsed: list[ParsedMessage], row: dict[str, Any], notes: Counter[str]) -> Chat:

@@ -5,7 +5,9 @@ them. A published template gets OpenAI's form instead, and writes them in its ow
 snapshot serve any template, at the cost of storing such messages twice.
 """
 
+import ast
 import re
+import warnings
 from typing import Any, NamedTuple
 
 from corpusmill.chat.chat import (
@@ -20,18 +22,28 @@ from corpusmill.chat.chat import (
     with_call,
     with_reasoning,
 )
+from corpusmill.chat.marks import has_weight
 from corpusmill.core.documents import Turn
 
-_WEIGHT_FIELDS = ("weight", "loss_weight", "train", "training")
 MEDIA_FIELDS = ("image", "images", "audio", "audios", "video", "videos")
 _PASSED_ON = ("name", "tool_call_id", "tool_plan")  # fields that templates read
+_CALL_FIELDS = ("tool_calls", "function_call", "function_calls", "tool_call", "toolcalls", "functioncall")
+_REASONING_FIELDS = (
+    *("reasoning_content", "reasoning", "thinking", "reasoning_details", "reasoning_text"),
+    *("reasoningcontent", "thinking_content", "thinking_blocks", "think", "thought", "thoughts"),
+)
+_READ_FIELDS = {"content", "value", "text", "parts", *_PASSED_ON, *_CALL_FIELDS, *_REASONING_FIELDS}
+# The name of a field that holds a call or reasoning, and of one that only tells of them.
+_HOLDS_MORE = re.compile(r"call|tool_?use|reasoning|think|thought|rationale|scratchpad|^(cot|analysis)$")
+_ONLY_TELLS = re.compile(r"(ids?|signatures?|effort|mode|level|type|tokens|time|status|format)$")
+_ARGUMENT_FIELDS = ("arguments", "input", "args", "parameters")
 
 _CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", *_CALL_ROLES), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response"), "tool"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "tool_response", "environment"), "tool"),
 }
 
 _BLOCKS = {
@@ -71,13 +83,42 @@ def plain_turns(messages: Any) -> list[Turn]:
     return turns
 
 
-def read_message(message: Any) -> list[ParsedMessage]:
+def read_messages(messages: list[Any]) -> list[ParsedMessage]:
+    """Read a list of messages. Those in Harmony's channel `analysis` are the next answer's reasoning."""
+    parsed: list[ParsedMessage] = []
+    thoughts: list[Message] = []
+    for message in messages:
+        if not thoughts and (turns := plain_turns([message])):
+            parsed.append(ParsedMessage(turns[0]))
+            continue
+        if not isinstance(message := from_string(message), dict):
+            raise UnusableChat("malformed_turn")
+        message = lowered(message)
+        if _ROLES.get(role_name(message)) != "assistant":
+            parsed += _unanswered(thoughts)
+        elif message.get("channel") == "analysis" and not _recipient(message):
+            thoughts.append(message)
+            continue
+        elif thoughts:
+            message = _with_thoughts(message, thoughts)
+        parsed += _read_message(message)
+        thoughts = []
+    return parsed + _unanswered(thoughts)
+
+
+def _with_thoughts(answer: Message, thoughts: list[Message]) -> Message:
+    texts = [*(text_of(thought.get("content")) for thought in thoughts), _reasoning_of(answer)]
+    marks = {} if all(map(has_weight, thoughts)) else {"train": False}
+    return answer | marks | {"reasoning_content": "\n\n".join(filter(None, texts))}
+
+
+def _unanswered(thoughts: list[Message]) -> list[ParsedMessage]:
+    """Keep reasoning that led to no answer as context."""
+    return _read_message(_with_thoughts({"role": "assistant", "train": False}, thoughts)) if thoughts else []
+
+
+def _read_message(message: Message) -> list[ParsedMessage]:
     """Read one message. The results of tools that a user's message carries become turns of their own."""
-    if turns := plain_turns([message]):
-        return [ParsedMessage(turns[0])]
-    if not isinstance(message := from_string(message), dict):
-        raise UnusableChat("malformed_turn")
-    message = lowered(message)
     name = role_name(message)
     if name not in _ROLES:
         raise UnusableChat("unknown_role" if name else "malformed_turn")
@@ -111,15 +152,58 @@ def text_of(content: Any) -> str:
 
 
 def _read_answer(message: dict[str, Any], content: Any, fields: Message) -> ParsedMessage:
-    calls = first_filled(message, ("tool_calls", "function_call"))
+    if any(_is_unread(name, message[name]) for name in message.keys() - _READ_FIELDS):
+        raise UnusableChat("unread_call_or_reasoning")
+    calls = first_filled(message, _CALL_FIELDS)
     if role_name(message) in _CALL_ROLES:
         content, calls = None, calls or content
-    reasoning = first_filled(message, ("reasoning_content", "reasoning", "thinking"))
-    thought = [("reasoning", text_of(reasoning))] if reasoning else []
+    elif not calls and (tool := _recipient(message)):
+        written = text_of(content)
+        arguments = given if isinstance(given := from_string(written), dict) else {"input": written}
+        content, calls = None, {"name": tool, "arguments": arguments}
+    thought = [("reasoning", reasoning)] if (reasoning := _reasoning_of(message)) else []
     parsed = _from_parts("assistant", [*thought, *_read_parts(content), *_read_calls(calls)], fields)
     # Training on an empty answer would teach the model to say nothing.
-    parsed.turn["train"] = bool(parsed.turn["content"].strip()) and _has_weight(message)
+    parsed.turn["train"] = bool(parsed.turn["content"].strip()) and has_weight(message)
     return parsed
+
+
+def _recipient(answer: Message) -> str:
+    """Return the tool to which an answer is addressed, as Harmony and ChatGPT write a call."""
+    name = str(answer.get("recipient", ""))
+    is_tool = name.startswith("functions.") or ("channel" in answer and name not in ("all", "user"))
+    return name.removeprefix("functions.") if is_tool else ""
+
+
+def _reasoning_of(answer: Message) -> str:
+    """Return the reasoning, which providers give as text or as blocks. An encrypted block has no text."""
+    for name in _REASONING_FIELDS:
+        texts = []
+        for block in as_list(answer.get(name)):
+            if isinstance(block, dict):
+                text = first_filled(block, ("text", "thinking", "content", "value", "summary"))
+                if text is None and "type" not in block and any(block.values()):
+                    raise UnusableChat("unread_call_or_reasoning")
+                texts.append(_reasoning_of({name: text}))
+            elif isinstance(block, str):
+                texts.append(block)
+        if (reasoning := "\n\n".join(filter(None, texts))).strip():
+            return reasoning
+    return ""
+
+
+def _is_unread(name: str, value: Any) -> bool:
+    """Tell whether a field that no reader takes holds a call or reasoning, by its name or by its shape."""
+    if not isinstance(value, str | list | dict) or not value or value in ("[]", "{}"):
+        return False
+    if _HOLDS_MORE.search(name) and not _ONLY_TELLS.search(name):
+        return True
+    return any(
+        ("name" in inner and not inner.keys().isdisjoint(_ARGUMENT_FIELDS))
+        or any(_is_unread(key, item) for key, item in lowered(inner).items())
+        for inner in as_list(value)
+        if isinstance(inner, dict)
+    )
 
 
 def _from_parts(role: str, parts: list[_Part], fields: Message) -> ParsedMessage:
@@ -175,13 +259,6 @@ def _is_data(reply: Any) -> bool:
     )
 
 
-def _has_weight(message: dict[str, Any]) -> bool:
-    weight = next((message[key] for key in _WEIGHT_FIELDS if key in message), 1)
-    if weight not in (0, 1):  # a mask has no other values
-        raise UnusableChat("unsupported_weight")
-    return bool(weight) and message.get("masked") is not True
-
-
 def _read_parts(content: Any) -> list[_Part]:
     if content is None:
         return []
@@ -216,7 +293,26 @@ def _gemini_field(fields: dict[str, Any], what: str) -> Any:
 
 
 def _read_calls(calls: Any) -> list[_Part]:
-    return [] if calls is None else [("call", call) for call in as_list(from_string(calls))]
+    if calls is None:
+        return []
+    calls = from_string(calls)
+    return [("call", call) for call in (_python_calls(calls) if isinstance(calls, str) else as_list(calls))]
+
+
+def _python_calls(text: str) -> list[Message]:
+    """Parse calls such as `search(city="Oslo")`, one on each line or in a list. Nothing is run."""
+    calls = []
+    try:
+        with warnings.catch_warnings(action="ignore"):  # Python warns of odd escapes in the user's text
+            lines: list[Any] = ast.parse(text.strip()).body
+        for call in (call for line in lines for call in getattr(line.value, "elts", [line.value])):
+            arguments = {keyword.arg: ast.literal_eval(keyword.value) for keyword in call.keywords}
+            if call.args or None in arguments:
+                raise ValueError("an argument has no name")
+            calls.append({"name": ast.unparse(call.func), "arguments": from_string(as_json(arguments))})
+    except (SyntaxError, ValueError, TypeError, AttributeError, MemoryError):
+        raise UnusableChat("malformed_tool_call") from None
+    return calls
 
 
 def _standard_call(call: Any) -> Message:
@@ -224,9 +320,7 @@ def _standard_call(call: Any) -> Message:
     function = call.get("function") or call if isinstance(call, dict) else None
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
         raise UnusableChat("malformed_tool_call")
-    arguments: Any = next(
-        (function[key] for key in ("arguments", "input", "args", "parameters") if function.get(key)), {}
-    )
+    arguments: Any = next((function[key] for key in _ARGUMENT_FIELDS if function.get(key)), {})
     if function is not call:  # a template may print it whole, so its keys keep their order
         return {key: value for key, value in call.items() if value is not None} | {
             "function": function | {"arguments": arguments}

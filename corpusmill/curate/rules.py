@@ -24,6 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from corpusmill.chat.cleaning import spoken_texts
 from corpusmill.core.arrays import ranks_within, slices, text_buffers, to_arrow, to_flags
 from corpusmill.core.documents import Tally, column_values, with_column
 from corpusmill.core.errors import CorpusmillError, warn
@@ -247,7 +248,7 @@ def _quoted(values: list[Any], place: int) -> str:
 
 
 def _wrong_language(wanted: Collection[str], batch: Batch) -> Findings:
-    codes = languages_of(batch.texts)
+    codes = languages_of(spoken_texts(batch.table))
     kept = {member for code in wanted for member in _GROUPS.get(code, [code])}
     yield Histogram("languages", codes)
     yield Rewrite(with_column(batch.table, "language", codes))

@@ -39,7 +39,7 @@ _LOST = {
 _NOT_A_NUMBER = "left out, as `where` found text that is no plain number (write 1200.5, not 1,200.5)"
 _ROUTINE = (
     *("blank", "empty_file", "past_max_documents", "joined_into_chat", "other_branch", "html_page"),
-    "rejected_answer",  # The dataset itself marks these as bad.
+    *("rejected_answer", "zero_weight"),  # The dataset itself marks these as not to be learned.
     *UNLISTED,
 )
 _MOST_NAMED = 5

@@ -17,16 +17,15 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.chat import dataset_layouts as trees
-from corpusmill.chat.chat import UnusableChat, lowered, text_of_turns, whole_characters
+from corpusmill.chat.chat import RENDERED_START, UnusableChat, lowered, text_of_turns, whole_characters
 from corpusmill.chat.layouts import (
     CHAT_FIELDS,
-    VERDICT_FIELDS,
     ParsedChat,
     is_messages,
     may_be_chat,
     read_chat,
-    verdict_of,
 )
+from corpusmill.chat.marks import MARK_FIELDS, require_weight, verdict_of
 from corpusmill.core.documents import WHOLE_FILE, Tally, Turn
 from corpusmill.readers.files import Unreadable
 from corpusmill.settings.inputs import ChatFields, ReadSettings
@@ -39,8 +38,6 @@ SPLITS = {
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
 SPLIT_FIELDS = ("split", "Split", "SPLIT")
-# How the texts that `sft` parses as chats begin. Python and Arrow both read this pattern.
-RENDERED_START = r"(?i)^[^!-~]*(<[\w|]+>[^!-~]*)?<\|(im_start|system|developer|user|assistant|tool)\|>"
 
 _ChatParser = Callable[[object], ParsedChat | None]
 _Found = tuple[str | None, ParsedChat | None]  # A chat with no text of its own gets that of its turns.
@@ -168,7 +165,7 @@ def fields_needed(fields: tuple[str, ...], settings: ReadSettings) -> list[str]:
     names, chat_like = fields_to_read(fields, settings)
     if not names and (settings.text_field or not chat_like) and not (settings.chat_fields and chat_like):
         raise no_text_field(fields, settings)
-    beside = {*(CHAT_FIELDS if chat_like else VERDICT_FIELDS), *_named_fields(settings.chat_fields).values()}
+    beside = {*(CHAT_FIELDS if chat_like else MARK_FIELDS), *_named_fields(settings.chat_fields).values()}
     needed = [name for name in fields if name in names or name.strip().lower() in beside]
     needed += [name for name in fields if name in SPLIT_FIELDS]
     return list(dict.fromkeys(needed + fields_of_columns(fields, settings)))
@@ -332,7 +329,10 @@ def _beside_text(text: str, row: dict[str, Any], chat_of: _ChatParser | None) ->
         if _RENDERED.match(text):
             raise
         return text, None
-    if _RENDERED.match(text) and verdict_of(row) is False:
+    if not _RENDERED.match(text):
+        return text, chat
+    require_weight(lowered(row))
+    if verdict_of(row) is False:
         if chat is None:
             raise UnusableChat("rejected_answer")
         return None, chat

@@ -10,7 +10,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from corpusmill.chat.layouts import VERDICT_FIELDS
+from corpusmill.chat.chat import RENDERED_START
+from corpusmill.chat.marks import MARK_FIELDS
 from corpusmill.core.arrays import to_arrow, to_numpy
 from corpusmill.readers.files import (
     BLOCK_BYTES,
@@ -22,7 +23,6 @@ from corpusmill.readers.files import (
 )
 from corpusmill.readers.responses import decoded_page
 from corpusmill.readers.rows import (
-    RENDERED_START,
     SPLIT_FIELDS,
     BadRow,
     BlockEnd,
@@ -112,8 +112,8 @@ def plain_texts(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> Te
         return None
     if (pc.max(pc.binary_length(texts)).as_py() or 0) > MAX_DOCUMENT_BYTES:
         return None
-    has_verdict = any(name.lower() in VERDICT_FIELDS for name in batch.schema.names)
-    if has_verdict and pc.match_substring_regex(texts, RENDERED_START).true_count:
+    has_mark = any(name.lower() in MARK_FIELDS for name in batch.schema.names)
+    if has_mark and pc.match_substring_regex(texts, RENDERED_START).true_count:
         return None
     filled = pc.and_(pc.invert(pc.utf8_is_space(texts)), pc.binary_length(texts).cast(pa.bool_()))
     rows = to_numpy(pc.indices_nonzero(filled)).astype(np.int64)
