@@ -17,7 +17,7 @@ EXTRAS = {
     "torch": ("torch",),
     "chat": ("transformers>=4.57.1,<6",),
     "hub": ("datasets>=4.0,<6", "socksio>=1"),
-    "crawl": ("fastwarc>=2.1,<3", "resiliparse>=2.1,<3", "turbohtml>=1.16.5,<2"),
+    "crawl": ("fastwarc>=2.1,<3", "turbohtml>=1.16.5,<2"),
     "language": ("pycld2>=0.42",),
     "pdf": ("pypdf>=7.4.2",),
     "sentencepiece": ("sentencepiece>=0.2.3", "protobuf>=5.29"),

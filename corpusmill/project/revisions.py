@@ -41,7 +41,7 @@ RECORD = Path("revisions.yaml")
 # Another version of one of these could change an output. That of any other library is not checked.
 DECIDE_BYTES = frozenset(
     {"pyarrow", "tokenizers", "gigatoken", "sentencepiece", "rensa", "pycld2"}
-    | {"fastwarc", "resiliparse", "turbohtml", "trafilatura", "pypdf"}
+    | {"fastwarc", "turbohtml", "trafilatura", "pypdf"}
 )
 
 _BPE = ("tokenizers", "gigatoken")
