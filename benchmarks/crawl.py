@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from ruamel.yaml import YAML
 
-from benchmarks.harness import ROOT, peer, report, stage
+from benchmarks.harness import ROOT, agree, peer, report, stage
 from benchmarks.inputs import GPT2, Inputs
 from benchmarks.steps import bare_project, in_turn, reasons_of, report_fact, texts_of
 from benchmarks.warc import write_warcs
@@ -38,12 +38,15 @@ def run(inputs: Inputs) -> None:
 def _to_shards(inputs: Inputs, warcs: Path) -> Path:
     """Our side cleans with the rules of the crawl recipe."""
     recipe = YAML(typ="safe").load(ROOT / "recipes/crawl.yaml")
-    sources = {"local": {"crawl": {"path": warcs}}, "curated": recipe["sources"]["curated"]}
+    local = {"crawl": {"path": warcs, "split": "all"}}  # The names of some sets end in dev or test.
+    sources = {"local": local, "curated": recipe["sources"]["curated"]}
     shards = {"pretrain": {"source": "clean", "tokenizer": GPT2}}
     folder = bare_project(inputs.work / "crawl", sources=sources, shards=shards)
     shutil.copytree(require(ROOT / GPT2), folder / GPT2, dirs_exist_ok=True)
     shutil.rmtree(folder / "theirs", ignore_errors=True)  # it would skip the tasks that it has logged as done
     ours = in_turn(folder, "ingest crawl", "curate clean", "shards pretrain")
+    read = json.loads((folder / "metrics/ingest_crawl_info.json").read_bytes())["files"]
+    agree(read == len(list(warcs.iterdir())), f"we read only {read} of the WARC files")
     theirs = peer(folder, "datatrove_crawl", warcs, "theirs", worker_count(), f"{GPT2}/tokenizer.json")
     our_tokens, their_tokens = (
         sum(file.stat().st_size for file in folder.glob(pattern)) // 2

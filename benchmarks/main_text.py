@@ -26,7 +26,7 @@ def run(inputs: Inputs) -> None:
     copies = max(1, round(3 * inputs.scale))
     for copy in range(copies):
         shutil.copytree(inputs.pages, folder / "pages" / str(copy))
-    project(folder, {"sources.local.speeches": {"path": "pages", "html": "main_text"}})
+    project(folder, {"sources.local.speeches": {"path": "pages", "html": "main_text", "split": "all"}})
     ours = stage(folder, "ingest", "speeches")
     theirs = peer(folder, "trafilatura_pages", "pages", "theirs.jsonl", worker_count())
     pages = copies * sum(pq.read_metadata(file).num_rows for file in files)
