@@ -29,6 +29,7 @@ from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, t
 from corpusmill.readers.formats import holds_rows
 from corpusmill.readers.formats.text import prose_rows
 from corpusmill.readers.html import page_text
+from corpusmill.readers.junk import without_base64
 from corpusmill.readers.responses import UnusablePage, page_content
 from corpusmill.readers.rows import (
     SPLIT_FIELDS,
@@ -41,6 +42,7 @@ from corpusmill.readers.rows import (
     Prose,
     TextBlock,
     WebPage,
+    decoded_again,
     document_of,
     pick_columns,
     wanted_columns,
@@ -95,6 +97,11 @@ class BatchBuilder:
     def add_parsed(self, name: str, row: Parsed) -> None:
         """Add the text or the chat that a row's fields hold."""
         settings = self._settings
+        if (values := decoded_again(row.value, settings)) is not None:
+            self.batch.tally.note("json_decoded_twice")
+            for value in values:
+                self.add_parsed(name, Parsed(row.line, value, row.null_filled))
+            return
         if settings.html and isinstance(row.value, str):  # A bare string of JSON is a page too.
             row = Parsed(row.line, {settings.text_field or "text": row.value})
         if isinstance(row.value, dict) and not row.value.keys().isdisjoint(SPLIT_FIELDS):
@@ -250,7 +257,7 @@ class BatchBuilder:
 
 
 def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
-    """Apply `where`, extract the pages' text and drop secrets. Work in place, to free the HTML."""
+    """Apply `where`, extract pages' text, and drop secrets and base64. Work in place, to free the HTML."""
     if (table := batch.table) is None:
         return batch
     failures = where_failures(table, settings.where) if settings.where else []
@@ -271,6 +278,13 @@ def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
         dropped = dict.fromkeys(_rows_with_pages(table, batch), "html_page") | dropped
     if settings.secrets == "drop":
         dropped = dict.fromkeys(rows_with_secrets(table), "secret") | dropped
+    if settings.base64 == "drop":  # Secrets come first, since a private key is base64 too.
+        table, changed = without_base64(table)
+        for row in (row for row in changed if row not in dropped):
+            batch.tally.note("base64_removed")
+            batch.tally.name("base64_removed", place(table["file"][row].as_py(), table["line"][row].as_py()))
+            if not table["text"][row].as_py().strip():
+                dropped[row] = "blank"
     for row, reason in sorted(dropped.items()):
         batch.tally.drop(reason)
         if reason.startswith("where_") and not reason.endswith(NOT_A_NUMBER):

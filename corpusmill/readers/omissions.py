@@ -20,10 +20,12 @@ _SKIPPED = {
     "skipped_table": "skipped, as they look like tables (set `format` to csv or to text)",
     "skipped_end_markers": "skipped, as they hold a model's markers (set `separator` to cut them there, or "
     "`format: text`)",
+    "skipped_minified": "skipped, as minified scripts or style sheets (`format: text` reads them)",
     "list_in_cell": "left out, as cells such as ['a', 'b'] (to join them as paragraphs, save the table as "
     "JSON Lines or parquet; `format: csv` keeps them as typed)",
 }
 _LOST = {
+    "base64_removed": "read without their base64, such as a pasted picture (`base64: keep` keeps it)",
     "secret": "left out, for a private key, a token or a password (`secrets: keep` keeps them)",
     "bad_row": "left out as bad rows",
     "pdf_without_text": "left out, as PDFs without text that can be read (they need OCR, as a scan does)",
@@ -52,7 +54,7 @@ def warn_of_omissions(tally: Tally, settings: ReadSettings) -> None:
     if tally.read > tally.dropped.total():  # Otherwise the error names them.
         kinds |= {kind: what for kind, what in _SKIPPED.items() if kind != "skipped_binary"}
     if isinstance(settings, HubSource):  # A key in the user's own files is news. Any large crawl has some.
-        del kinds["secret"]
+        del kinds["secret"], kinds["base64_removed"]
     for line in _describe(tally, kinds):
         warn(f"{settings.key}: {line}")
     others = sorted(kind for kind in +tally.dropped if kind not in (*_SKIPPED, *_LOST, *_ROUTINE))

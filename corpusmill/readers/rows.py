@@ -6,6 +6,7 @@ of the row or the record stands for it.
 
 import datetime
 import decimal
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -37,12 +38,14 @@ SPLITS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+JSON_ENDS = ("{}", "[]", '""')  # The first and the last character of a text that may be JSON.
 SPLIT_FIELDS = ("split", "Split", "SPLIT")
 
 _ChatParser = Callable[[object], ParsedChat | None]
 _Found = tuple[str | None, ParsedChat | None]  # A chat with no text of its own gets that of its turns.
 
 _RENDERED = re.compile(RENDERED_START)
+_ESCAPE = re.compile(r'\\["nu]')
 _KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
 
@@ -158,6 +161,46 @@ def document_of(
     if chat.notes:
         tally.noted.update(chat.notes)
     return text or text_of_turns(chat.turns), chat.turns or None, chat.extra
+
+
+def decoded_again(value: object, settings: ReadSettings) -> list[Any] | None:
+    """Return the rows that a row stands for, if it or its text was encoded as JSON twice."""
+    if isinstance(value, str):
+        if isinstance(inner := _json_in(value), dict | str) or is_messages(inner):
+            return [inner]
+        is_rows = isinstance(inner, list) and inner and all(isinstance(item, dict | str) for item in inner)
+        return inner if is_rows else None
+    if not isinstance(value, dict) or settings.format != "auto":
+        return None
+    for name in fields_to_read(value, settings)[0][:1]:
+        if (inner := document_in_cell(value[name], settings)) is not None:
+            own = {key: cell for key, cell in value.items() if key != name}
+            return [own | inner if isinstance(inner, dict) else own | {name: inner}]
+    return None
+
+
+def document_in_cell(cell: object, settings: ReadSettings) -> Any:
+    """Return the text or the row that a cell holds as JSON. Other JSON is a text of its own."""
+    inner = _json_in(cell) if isinstance(cell, str) else None
+    if isinstance(inner, list) and inner and starts_chat(inner[0], settings):
+        return {"messages": inner}
+    if not isinstance(inner, dict):
+        return inner if isinstance(inner, str) else None
+    names, _ = fields_to_read(inner, settings)
+    # A `message` is more often a log's or an error's than a document.
+    has_text = any(isinstance(inner[name], str) and name.lower() != "message" for name in names)
+    has_chat = not settings.text_field and any(map(is_messages, inner.values())) and may_be_chat(inner)
+    return inner if has_text or has_chat else None
+
+
+def _json_in(text: str) -> Any:
+    """Parse a text that is JSON as a whole. Without an escape, a string is only a quotation."""
+    if text[:1] + text[-1:] not in JSON_ENDS or (text[0] == '"' and not _ESCAPE.search(text)):
+        return None
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
 
 
 def fields_needed(fields: tuple[str, ...], settings: ReadSettings) -> list[str]:

@@ -148,6 +148,8 @@ class ReadSettings(Kind):
     secrets: Literal["drop", "keep"] = "drop"
     """What to do with a document that holds a
     [private key, an access token or a database's password](formats.md#keys-and-tokens)."""
+    base64: Literal["drop", "keep"] = "drop"
+    """Whether to take [pictures and other data in base64](formats.md#junk) out of the text."""
 
 
 class LocalSource(ReadSettings):

@@ -20,6 +20,7 @@ from corpusmill.readers.formats.parquet import arrow_rows, parquet_rows
 from corpusmill.readers.formats.text import pdf_rows, text_rows
 from corpusmill.readers.formats.warc import html_rows, warc_rows
 from corpusmill.readers.formats.zip import ZIP_START, document_kind, opened_zip
+from corpusmill.readers.junk import is_minified
 from corpusmill.readers.rows import Dropped, Note, Rows
 from corpusmill.settings.inputs import ReadSettings
 
@@ -223,6 +224,8 @@ def _textual_format(sample: str, suffix: str, settings: ReadSettings) -> str:
     named, neutral = _NAMED.get(suffix), suffix in _NEUTRAL_SUFFIXES
     if settings.format not in ("auto", "text") or (settings.format == "text" and not settings.html):
         return settings.format
+    if settings.format == "auto" and is_minified(sample, suffix):
+        return "skipped_minified"
     if suffix in _TEXT_SUFFIXES:
         return "text"
     if named == "html" or (named is None and _HTML_START.match(sample)):

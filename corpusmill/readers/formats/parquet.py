@@ -2,8 +2,9 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from itertools import chain, islice, product
-from typing import BinaryIO, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +13,7 @@ import pyarrow.parquet as pq
 
 from corpusmill.chat.chat import RENDERED_START
 from corpusmill.chat.marks import MARK_FIELDS
-from corpusmill.core.arrays import to_arrow, to_numpy
+from corpusmill.core.arrays import text_buffers, to_arrow, to_numpy
 from corpusmill.readers.files import (
     BLOCK_BYTES,
     MAX_DOCUMENT_BYTES,
@@ -23,12 +24,14 @@ from corpusmill.readers.files import (
 )
 from corpusmill.readers.responses import decoded_page
 from corpusmill.readers.rows import (
+    JSON_ENDS,
     SPLIT_FIELDS,
     BadRow,
     BlockEnd,
     Parsed,
     Rows,
     TextBlock,
+    document_in_cell,
     fields_needed,
     fields_of_columns,
     fields_to_read,
@@ -43,14 +46,8 @@ _DICTIONARY_HEADER = re.compile(
     rb"\x15\x04(?:\x15[\x80-\xff]*[\0-\x7f]){2,3}[\x3c\x4c]\x15([\x80-\xff]*[\0-\x7f])"
 )
 _DAMAGE = (pa.ArrowException, OSError, UnicodeDecodeError, OverflowError)
-_TEXT_TYPES = {
-    pa.string(),
-    pa.large_string(),
-    pa.string_view(),
-    pa.binary(),
-    pa.large_binary(),
-    pa.binary_view(),
-}
+_VIEW_TYPES = {pa.string_view(), pa.binary_view()}
+_TEXT_TYPES = {pa.string(), pa.large_string(), pa.binary(), pa.large_binary(), *_VIEW_TYPES}
 
 
 class RowGroupBytes(NamedTuple):
@@ -121,6 +118,8 @@ def plain_texts(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> Te
         if len(names) > 1:
             return None
         texts = texts.take(to_arrow(rows))
+    if settings.format == "auto" and _has_json_cells(texts, settings):
+        return None
     beside = fields_of_columns(batch.schema.names, settings)
     fields = batch.select(beside).to_pylist() if beside else []
     splits = [
@@ -136,6 +135,16 @@ def plain_texts(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> Te
         fields and [fields[row] for row in rows],
         [value.decode(errors="replace") for value in splits],
     )
+
+
+def _has_json_cells(texts: pa.Array, settings: ReadSettings) -> bool:
+    """Tell whether any of these texts, none of them empty, is a document that was encoded twice."""
+    data, offsets = text_buffers(texts)
+    first, last = data[offsets[:-1]], data[offsets[1:] - 1]
+    rows = np.flatnonzero(
+        np.any([(first == ord(ends[0])) & (last == ord(ends[1])) for ends in JSON_ENDS], axis=0)
+    )
+    return any(document_in_cell(texts[row].as_py(), settings) is not None for row in rows.tolist())
 
 
 def _row_groups(
@@ -190,12 +199,18 @@ def _rows_that_fit(batch: pa.RecordBatch) -> int:
 
 
 def _longest_entry(array: pa.Array) -> int:
-    """Return the size of the longest text in the array's dictionaries."""
-    if isinstance(array, pa.DictionaryArray) and array.dictionary.type in _TEXT_TYPES:
-        return pc.max(pc.binary_length(array.dictionary.cast(pa.large_binary()))).as_py() or 0
+    """Return the size of the longest text that an encoding may repeat: a dictionary, a run or a view."""
+    if isinstance(array, pa.DictionaryArray | pa.RunEndEncodedArray):
+        values = array.dictionary if isinstance(array, pa.DictionaryArray) else array.values
+        if values.type in _TEXT_TYPES - _VIEW_TYPES:
+            return pc.max(pc.binary_length(values)).as_py() or 0
+        return _longest_entry(values)
+    if array.type in _VIEW_TYPES and len(array):  # A view has 16 bytes, of which the first four are its size.
+        sizes = np.frombuffer(array.buffers()[1], np.int32)[4 * array.offset :: 4]
+        return int(sizes[: len(array)].max())
     if isinstance(array, pa.StructArray):
         return sum(map(_longest_entry, array.flatten()))
-    return _longest_entry(array.values) if isinstance(array, pa.ListArray | pa.LargeListArray) else 0
+    return _longest_entry(array.values) if hasattr(array, "values") else 0
 
 
 def _slices(stored: Iterable[pa.RecordBatch], columns: list[str]) -> Iterator[pa.RecordBatch]:
@@ -205,22 +220,36 @@ def _slices(stored: Iterable[pa.RecordBatch], columns: list[str]) -> Iterator[pa
         yield from (batch.slice(start, step) for start in range(0, len(batch), step))
 
 
-def _without_dictionaries(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
-    """Decode categorical columns, a few rows at a time, so that their real size counts."""
+def _without_encodings(batch: pa.RecordBatch) -> Iterator[pa.RecordBatch]:
+    """Decode the columns, a few rows at a time, so that their real size counts."""
     step = _rows_that_fit(batch)
     for start in range(0, len(batch), step):
-        columns = [
-            column.dictionary_decode() if isinstance(column, pa.DictionaryArray) else column
-            for column in batch.slice(start, step).columns
-        ]
-        yield pa.RecordBatch.from_arrays(columns, batch.schema.names)
+        yield pa.RecordBatch.from_arrays(
+            list(map(_decoded, batch.slice(start, step).columns)), batch.schema.names
+        )
+
+
+def _decoded(column: pa.Array) -> pa.Array:
+    """Give a column its plain type. Arrow can't pick rows from views, so those are cast first."""
+    if isinstance(column, pa.ExtensionArray) and column.type.storage_type in _TEXT_TYPES:
+        return _decoded(column.storage)
+    if isinstance(column, pa.DictionaryArray):
+        return _decoded(column.dictionary).take(column.indices)
+    if isinstance(column, pa.RunEndEncodedArray):
+        rows = np.arange(column.offset, column.offset + len(column))
+        return _decoded(column.values).take(
+            to_arrow(np.searchsorted(to_numpy(column.run_ends), rows, "right"))
+        )
+    if column.type in _VIEW_TYPES or pa.types.is_fixed_size_binary(column.type):
+        return column.cast(pa.large_string() if column.type == pa.string_view() else pa.large_binary())
+    return column
 
 
 def _rows(
     stored: Iterable[pa.RecordBatch], fields: tuple[str, ...], size: int, settings: ReadSettings
 ) -> Rows:
     first, unpacked = 1, 0
-    for batch in chain.from_iterable(map(_without_dictionaries, stored)):
+    for batch in chain.from_iterable(map(_without_encodings, stored)):
         unpacked += batch.nbytes  # A dictionary can stand for far more than its size.
         check_expansion(unpacked, size)
         texts = plain_texts(batch, first, settings)
@@ -232,11 +261,14 @@ def _rows(
 def _python_rows(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> list[Parsed | BadRow]:
     """Convert a batch to dictionaries. If some text is not UTF-8, go row by row to find it."""
     names, _ = fields_to_read(batch.schema.names, settings)
+    types = {field.name: str(field.type) for field in batch.schema}  # The spelling shows nested types too.
     try:
-        rows = batch.to_pylist()
+        rows = batch.to_pylist(maps_as_pydicts="lossy" if "map<" in "".join(types.values()) else None)
         for name, row in product(names, rows):
             if isinstance(value := row[name], bytes):
                 row[name] = decoded_page(value, settings.encoding) if settings.html else value.decode()
+        for name, row in product([name for name in types if "binary" in types[name]], rows):
+            row[name] = _with_texts(row[name])
     except UnicodeDecodeError as error:
         if len(batch) == 1:
             return [BadRow(first, f"not UTF-8 (byte 0x{error.object[error.start]:02X}). Fix the row.")]
@@ -244,3 +276,13 @@ def _python_rows(batch: pa.RecordBatch, first: int, settings: ReadSettings) -> l
             _python_rows(batch.slice(index, 1), first + index, settings)[0] for index in range(len(batch))
         ]
     return [Parsed(line, row, null_filled=True) for line, row in enumerate(rows, first)]
+
+
+def _with_texts(value: Any) -> Any:
+    """Decode the bytes in a value that are UTF-8. Others, such as a picture, are for the chat to refuse."""
+    if isinstance(value, bytes):
+        with suppress(UnicodeDecodeError):
+            return value.decode()
+    if isinstance(value, dict):
+        return {_with_texts(key): _with_texts(item) for key, item in value.items()}
+    return list(map(_with_texts, value)) if isinstance(value, list) else value

@@ -11,6 +11,7 @@ from typing import Any
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, damaged, size_of, too_large
+from corpusmill.readers.junk import end_of_base64
 from corpusmill.readers.rows import Dropped, Note, Prose, Rows
 from corpusmill.readers.secrets import secret_spans
 from corpusmill.settings.inputs import ReadSettings
@@ -117,17 +118,17 @@ def _sections(parts: Iterable[str], secrets: list[tuple[int, int]], settings: Re
 
 def _cut(parts: Iterable[str], settings: ReadSettings) -> Iterator[tuple[str, str]]:
     """Yield each section with the separator after it. The cuts don't depend on where the parts end."""
-    separator, length = re.sub(r"\r\n?", "\n", settings.separator or ""), settings.section_chars
+    separator = re.sub(r"\r\n?", "\n", settings.separator or "")
     rest = ""
     for part in parts:
         *ended, rest = (rest + part).split(separator) if separator else [rest + part]
         for text in ended:
-            last = yield from _leading_sections(text, length, 0)
+            last = yield from _leading_sections(text, settings, 0)
             yield last, separator
-        rest = yield from _leading_sections(rest, length, len(separator))
+        rest = yield from _leading_sections(rest, settings, len(separator))
         if len(rest) > MAX_DOCUMENT_BYTES:
             break
-    yield (yield from _leading_sections(rest, length, 0)), ""
+    yield (yield from _leading_sections(rest, settings, 0)), ""
 
 
 def section_end(text: str, start: int, length: int) -> int:
@@ -136,11 +137,17 @@ def section_end(text: str, start: int, length: int) -> int:
     return next((found.end() for found in ends if found), start + length)
 
 
-def _leading_sections(text: str, length: int | None, margin: int) -> Generator[tuple[str, str], None, str]:
+def _leading_sections(
+    text: str, settings: ReadSettings, margin: int
+) -> Generator[tuple[str, str], None, str]:
     """Cut sections off while more than `length + margin` characters remain, and return those."""
-    start = 0
+    start, length = 0, settings.section_chars
     while length and len(text) - start > length + margin:
         end = section_end(text, start, length)
+        if (
+            settings.base64 == "drop"
+        ):  # It is removed later, and a short piece of it could not be told from text.
+            end = end_of_base64(text, end)
         yield text[start:end], ""
         start = end
     return text[start:]
