@@ -6,6 +6,7 @@ import stat
 import tarfile
 import tempfile
 import unicodedata
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class Member(NamedTuple):
 
     file: SourceFile
     settings: ReadSettings
-    beside: set[str]  # The suffixes of the members that are read, its own among them.
+    beside: Counter[str]  # The suffixes of the members that are read, its own among them.
     is_alone: bool
 
 
@@ -82,7 +83,7 @@ def members(
     paths, skipped, chosen = _choose(stream, archive, settings, expansion)
     for path, reason in sorted(skipped.items()):
         yield SourceFile(_name(archive, path), io.BytesIO, 0), Note(f"skipped_{reason}")
-    suffixes = set(map(suffix_of, paths))
+    suffixes = Counter(map(suffix_of, paths))
     with _entries(stream, settings) as entries:
         for entry in entries:
             if entry.path not in paths or entry.blocks is None:

@@ -1,6 +1,7 @@
 """Find what is stored as text and is none: base64, and the files that come with saved pages and exports."""
 
 import re
+from collections import Counter
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ import pyarrow.compute as pc
 from corpusmill.chat.chat import map_chat_texts, text_of_turns
 from corpusmill.core.arrays import as_text_array, text_buffers, to_numpy
 from corpusmill.core.documents import CHAT
+from corpusmill.settings.inputs import ReadSettings
 
 _LEAST_RUN = 400  # Without `data:` before it, a shorter run may be a hash or an id.
 _DIGIT = "[A-Za-z0-9+/_-]"
@@ -46,22 +48,31 @@ _PAGE_FOLDER = re.compile(
 )
 _ASSET = re.compile(r"(?i).*\.(?:m?js|css)(?:[?@][^/]*|\.download)?")
 _CODE = re.compile(r"(?:.*/)?package\.json|.*\.(?:py|[jt]sx|ts|vue|go|rs|rb|php|java|kt|c|cpp|cs|s[ac]ss)")
+# Such settings may have fields named `input` and `output`, or `content`, and need not be sound JSON.
+_SETTINGS = re.compile(r"(?:.*/)?(?:(?:ts|js|.*\.)?config|package(?:-lock)?|composer)\.json")
+_ABOUT_DATA = re.compile(
+    r"(?i)(?:.*[/._-])?(?:meta(?:data)?|manifest|info|index|schema|settings|stats)\.json"
+)
 _MINIFIED_LINE = 250  # The mean length of a line, which people keep far shorter.
 
 
-def companions_among(names: list[str], wants_pages: bool) -> dict[str, str]:
-    """Find the files that came with an assistant's export or with saved pages, and say which each did."""
+def companions_among(names: list[str], settings: ReadSettings) -> dict[str, str]:
+    """Find the files that only come with an export, with saved pages or with code. Give each its reason."""
     found = {}
+    if settings.format == "auto" and not (settings.text_field or settings.chat_fields or settings.rows_field):
+        found = dict.fromkeys(filter(_SETTINGS.fullmatch, names), "json") if len(names) > 1 else {}
     for folder in {match[1] for name in names if (match := _CONVERSATIONS.fullmatch(name))}:
-        inside = (name for name in names if name.startswith(folder))
-        found |= {
-            name: "export_file" for name in inside if _BESIDE_CONVERSATIONS.fullmatch(name, len(folder))
-        }
-    if not (pages := {match[1] for name in names if (match := _PAGE.fullmatch(name))}):
+        inside = [name.removeprefix(folder) for name in names if name.startswith(folder)]
+        beside = list(filter(_BESIDE_CONVERSATIONS.fullmatch, inside))
+        if len(beside) > 1:  # It is plainly an export, and those gain new files of JSON all the time.
+            beside += [name for name in inside if name.endswith(".json") and "/" not in name]
+        found |= {folder + name: "export_file" for name in beside if not _CONVERSATIONS.fullmatch(name)}
+    pages = {match[1] for name in names if name not in found and (match := _PAGE.fullmatch(name))}
+    if not pages or (settings.format == "text" and not settings.html):
         return found
     assets = set(filter(_ASSET.fullmatch, names))
     # A mirror of a site is mostly pages. In a repository, scripts and style sheets are what people wrote.
-    is_site = wants_pages or (len(pages) > len(assets) and not any(map(_CODE.fullmatch, names)))
+    is_site = settings.html or (len(pages) > len(assets) and not any(map(_CODE.fullmatch, names)))
     for name in names:
         is_saved = any(name[: folder.start()] in pages for folder in _PAGE_FOLDER.finditer(name))
         if is_saved or (is_site and name in assets):
@@ -69,9 +80,14 @@ def companions_among(names: list[str], wants_pages: bool) -> dict[str, str]:
     return found
 
 
-def is_exported(name: str) -> bool:
-    """Tell whether the name is that of an assistant's exported conversations."""
-    return bool(_CONVERSATIONS.fullmatch(name))
+def may_be_stray(name: str, suffix: str, suffixes: Counter[str]) -> bool:
+    """Tell whether a table with no text may be skipped, given the suffixes of all of its source's files.
+
+    Where such files are the bulk of a source, they are meant, and the error that lists their fields helps.
+    """
+    if name.lower().endswith(".json"):
+        return len(suffixes) > 1 or (suffixes.total() > 1 and bool(_ABOUT_DATA.fullmatch(name)))
+    return 2 * suffixes[suffix] < suffixes.total()
 
 
 def is_minified(sample: str, suffix: str) -> bool:

@@ -20,6 +20,7 @@ _SKIPPED = {
     "skipped_table": "skipped, as they look like tables (set `format` to csv or to text)",
     "skipped_end_markers": "skipped, as they hold a model's markers (set `separator` to cut them there, or "
     "`format: text`)",
+    "skipped_no_text": "skipped, as tables with no known text field (set `text_field`)",
     "skipped_minified": "skipped, as minified scripts or style sheets (`format: text` reads them)",
     "list_in_cell": "left out, as cells such as ['a', 'b'] (to join them as paragraphs, save the table as "
     "JSON Lines or parquet; `format: csv` keeps them as typed)",

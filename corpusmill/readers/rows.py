@@ -49,6 +49,10 @@ _ESCAPE = re.compile(r'\\["nu]')
 _KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
 
 
+class NoTextField(Unreadable):
+    """The fault of a sound row or table whose fields hold no document."""
+
+
 @dataclass(slots=True)
 class Parsed:
     """A row of JSON, CSV or a table, whose text or chat has yet to be found."""
@@ -230,15 +234,15 @@ def fields_to_read(fields: Iterable[str], settings: ReadSettings) -> tuple[tuple
     return _fields_to_read(tuple(fields), settings.text_field, settings.html, settings.chat_fields)
 
 
-def no_text_field(fields: Iterable[str], settings: ReadSettings, line: int | None = None) -> Unreadable:
+def no_text_field(fields: Iterable[str], settings: ReadSettings, line: int | None = None) -> NoTextField:
     """Return the fault of a row or a table whose fields hold no document."""
     found = listed_fields(fields)
     if settings.chat_fields:
         wanted = " and ".join(map(repr, [settings.chat_fields.user, settings.chat_fields.assistant]))
         fix = f"Name the right ones in {settings.key}.chat_fields."
-        return Unreadable(f"it needs the fields {wanted} (fields found: {found}). {fix}", line)
+        return NoTextField(f"it needs the fields {wanted} (fields found: {found}). {fix}", line)
     missing = f"no field {settings.text_field!r}" if settings.text_field else "no known text field"
-    return Unreadable(
+    return NoTextField(
         f"{missing} (fields found: {found}). Set {settings.key}.text_field to the one with the text, "
         f"or leave the file out with {settings.key}.include. `format: text` reads files as they are. "
         f"For chats, set {settings.key}.chat_fields: {{user: FIELD, assistant: FIELD}}.",

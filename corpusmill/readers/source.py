@@ -16,6 +16,7 @@ The steps are generators, so that a budget ends the reading, and with it any dow
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -39,6 +40,7 @@ from corpusmill.readers.batches import BatchBuilder, RowBatch, filter_batch, pla
 from corpusmill.readers.files import BLOCK_BYTES, SourceFile, Unreadable
 from corpusmill.readers.formats import archive_kind, file_rows, is_packed_json, suffix_of
 from corpusmill.readers.formats.json import parse_block, parse_lines
+from corpusmill.readers.junk import may_be_stray
 from corpusmill.readers.omissions import refuse_all_skipped, refuse_mixed_rows, warn_of_omissions
 from corpusmill.readers.rows import (
     BadRow,
@@ -47,6 +49,7 @@ from corpusmill.readers.rows import (
     FileEnd,
     JsonLines,
     Note,
+    NoTextField,
     Parsed,
     Prose,
     Row,
@@ -138,10 +141,8 @@ def _read_rows(
     files: Sequence[SourceFile], settings: ReadSettings, advance: _Advance
 ) -> Generator[tuple[SourceFile, Row], None, None]:
     """Yield the rows of one file after another. They are the same wherever they are parsed."""
-    suffixes = {suffix_of(file.name) for file in files}
-    read = partial(
-        _read_file, settings=settings, advance=advance, is_alone=len(files) == 1, is_mixed=len(suffixes) > 1
-    )
+    suffixes = Counter(suffix_of(file.name) for file in files)
+    read = partial(_read_file, settings=settings, advance=advance, is_alone=len(files) == 1, beside=suffixes)
     # A cluster's workers read whole files, far ahead of where a budget may end.
     if cluster_address() and not settings.max_documents and sum(map(_suits_cluster, files)) > 1:
         unparsed = _read_on_cluster(files, settings, advance, read)
@@ -156,23 +157,26 @@ def _read_rows(
 
 
 def _read_file(
-    file: SourceFile, settings: ReadSettings, advance: _Advance, *, is_alone: bool, is_mixed: bool
+    file: SourceFile, settings: ReadSettings, advance: _Advance, *, is_alone: bool, beside: Counter[str]
 ) -> Iterator[_FileRow]:
-    # Among files of other kinds, a .json file may be a program's settings.
-    reported, may_be_stray = 0, is_mixed and file.name.lower().endswith(".json")
+    # Compressed JSON is always data, as it is to a cluster's workers.
+    is_stray = may_be_stray(file.name, suffix_of(file.name), beside) and not is_packed_json(file.name)
+    reported = 0
     try:
         with file.open() as stream:
             if archive_kind(stream, file.name):
-                yield from _read_archive(stream, file, settings, advance, is_alone, is_mixed)
+                yield from _read_archive(stream, file, settings, advance, is_alone, beside)
                 return
-            rows = file_rows(stream, file.name, settings, is_alone=is_alone, may_be_stray=may_be_stray)
+            rows = file_rows(stream, file.name, settings, is_alone=is_alone, may_be_stray=is_stray)
             for count, row in enumerate(rows, 1):
                 if count % _ROWS_BETWEEN_REPORTS == 0 or isinstance(row, (JsonLines, TextBlock)):
                     advance(step := max(0, stream.tell() - reported))
                     reported += step
                 yield file, row
     except Unreadable as fault:
-        raise _FileFault(f"{place(file.name, fault.line)}: {fault}") from None
+        if not (is_stray and isinstance(fault, NoTextField) and settings.format == "auto"):
+            raise _FileFault(f"{place(file.name, fault.line)}: {fault}") from None
+        yield file, Note("skipped_no_text")
     except OSError as error:
         problem = error.strerror or error
         raise _FileFault(f"{file.name}: can't be read ({problem}). Fix or remove it.") from None
@@ -187,15 +191,15 @@ def _read_archive(
     settings: ReadSettings,
     advance: _Advance,
     is_alone: bool,
-    is_mixed: bool,
+    beside: Counter[str],
 ) -> Iterator[_FileRow]:
     reported = 0
     for each in members(stream, file, settings):
         if not isinstance(each, Member):
             yield each
             continue
-        alone, mixed = is_alone and each.is_alone, is_mixed or len(each.beside) > 1
-        yield from _read_file(each.file, each.settings, lambda _: None, is_alone=alone, is_mixed=mixed)
+        alone, all_beside = is_alone and each.is_alone, beside - Counter([suffix_of(file.name)]) + each.beside
+        yield from _read_file(each.file, each.settings, lambda _: None, is_alone=alone, beside=all_beside)
         advance(step := max(0, stream.tell() - reported))
         reported += step
     advance(max(0, file.size - reported))

@@ -8,6 +8,7 @@ from typing import Any
 from corpusmill.core.arrays import permutation
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.readers.formats import holds_rows, is_archive, is_crawl, suffix_of
+from corpusmill.readers.junk import companions_among
 from corpusmill.readers.rows import SPLITS
 from corpusmill.settings.inputs import LocalSource, ReadSettings
 
@@ -73,7 +74,7 @@ def left_out(
     asking = [each for each in settings.include or () if each.strip("*/") and each[0] != "!"]
     is_asked_for = include_filter(asking)
     notes = (path for path in _notes_among(read, paths) if not (asking and is_asked_for(path)))
-    skipped = dict.fromkeys(notes, "dataset_metadata")
+    skipped = dict.fromkeys(notes, "dataset_metadata") | companions_among(paths, settings)
     data = [path for path in paths if path not in skipped]
     if settings.split is None:
         return skipped | dict.fromkeys(_evaluation_files(read, data), "other_split"), settings

@@ -3,6 +3,7 @@
 import base64
 import json
 import random
+import shutil
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -142,3 +143,66 @@ def test_a_repository_keeps_its_scripts_but_not_its_bundles():
     snapshot = snapshot_of("app")
     assert column(snapshot) == ["let a = 1;\n", "a {}\n"]
     assert snapshot.manifest["listed"]["skipped_minified"] == ["app/dist/x.js"]
+
+
+def page(words):
+    return f"<!DOCTYPE html><html><body><p>{words}</p></body></html>"
+
+
+@pytest.mark.parametrize(
+    ("files", "skipped"),
+    [
+        ({"Birne-Dateien/ad.html": page("Buy."), "Birne-Dateien/a.js.Download": "f()"}, 2),
+        ({"b.html": page("Pears."), "c.html": page("Pears."), "a.css?ver=3": "a {}", "js/a.js": "f()"}, 2),
+        ({"app.js": "Pears.", "other_files/a.css": "Pears."}, 0),
+    ],
+)
+def test_what_comes_with_saved_pages(files, skipped):
+    write({f"site/{name}": content for name, content in (files | {"Birne.html": page("Pears.")}).items()})
+    snapshot = snapshot_of("site")
+    assert set(column(snapshot)) == {"Pears."}
+    assert len(snapshot.manifest.get("listed", {}).get("skipped_page_asset", [])) == skipped
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_an_export_gives_its_chats_alone(is_packed):
+    said = [{"sender": "human", "text": "Ripe?"}, {"sender": "assistant", "text": "Not yet."}]
+    files = {
+        "conversations-000.json": json.dumps([{"chat_messages": said}]),
+        "user.json": '{"id": 1}',
+        "message_feedback.json": '[{"content": "{}"}]',
+        "newer.json": '[{"id": 1}]',
+        "chat.html": page("All of it again."),
+        f"file-{'a1' * 11}-notes.txt": "An upload.",
+    }
+    write({f"export/{name}": content for name, content in files.items()})
+    snapshot = snapshot_of(shutil.make_archive("export", "zip", "export") if is_packed else "export")
+    assert column(snapshot) == ["Ripe?\nNot yet."]
+    assert len(snapshot.manifest["listed"]["skipped_export_file"]) == 5
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("config.json", '{"input": "src", "output": "dist",}'),
+        ("theme.json", '{"body": {"color": "red"}}'),
+        *((name, save([{"x": 1, "y": 2}, {"x": 3, "y": 4}])) for name, save in SAVERS.items()),
+    ],
+)
+def test_a_stray_file_is_named_and_stops_nothing(name, content, capsys):
+    write({"code/a.py": "a = 1\n", "code/b.py": "b = 2\n", f"code/{name}": content})
+    assert texts_of("code") == ["a = 1\n", "b = 2\n"]
+    assert f"code/{name}" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_a_cut_off_file_among_code_is_still_an_error(name):
+    write(
+        {
+            "code/a.py": "a = 1\n",
+            "code/b.py": "b = 2\n",
+            f"code/{name}": SAVERS[name]([{"text": "Pear"}])[:-4],
+        }
+    )
+    with pytest.raises(CorpusmillError, match=name):
+        snapshot_of("code")

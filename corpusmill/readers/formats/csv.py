@@ -9,7 +9,16 @@ from itertools import islice, takewhile
 from typing import NamedTuple
 
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, too_large
-from corpusmill.readers.rows import BadRow, Dropped, Note, Parsed, Rows, fields_to_read, no_text_field
+from corpusmill.readers.rows import (
+    BadRow,
+    Dropped,
+    Note,
+    NoTextField,
+    Parsed,
+    Rows,
+    fields_to_read,
+    no_text_field,
+)
 from corpusmill.settings.inputs import ReadSettings
 
 _DELIMITERS = ",\t;|"
@@ -242,7 +251,7 @@ def _header(top: list[str], settings: ReadSettings) -> _Header:
         problem = "no header was found, only a row that looks like one"
         raise Unreadable(f"{problem}. {fix} If it has, set `text_field`.", header.line)
     widest: list[str] = max((_cells(line, mark) for line in top[:3] for mark in marks), key=len, default=[])
-    raise Unreadable(f"{no_text_field(widest, settings)} {fix}", 1)
+    raise NoTextField(f"{no_text_field(widest, settings)} {fix}", 1)
 
 
 def _is_row(header: _Header, top: list[str], settings: ReadSettings) -> bool:

@@ -84,11 +84,17 @@ def lacks_documents(source: OpenFile, sample: str) -> bool:
             for row in parse_lines(each, settings) if isinstance(each, JsonLines) else [each]:
                 if not isinstance(row, Parsed) or isinstance(value := row.value, str):
                     return False
-                if is_messages(value) or (isinstance(value, dict) and any(fields_to_read(value, settings))):
+                if is_messages(value) or (isinstance(value, dict) and _may_be_document(value, settings)):
                     return False
     except Unreadable:
         return False
     return True
+
+
+def _may_be_document(row: dict[str, Any], settings: ReadSettings) -> bool:
+    """Tell a document from settings such as `{"body": {"color": "red"}}`, whose text field is an object."""
+    names, chat_like = fields_to_read(row, settings)
+    return chat_like or any(settings.text_field or not isinstance(row[name], dict | bool) for name in names)
 
 
 def parse_block(lines: JsonLines, settings: ReadSettings) -> TextBlock | None:
