@@ -8,6 +8,8 @@ own source is sent along, so the workers run the same code as the driver, and ne
 `ingest` uses one, if it is there.
 """
 
+import atexit
+import gc
 import math
 import os
 import signal
@@ -140,6 +142,7 @@ def _follow_parent() -> None:
             parent.join()
             os._exit(1)
 
+    atexit.register(gc.freeze)  # or the stage waits while Python searches the worker for cycles, only to exit
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     threading.Thread(target=wait, daemon=True).start()
 

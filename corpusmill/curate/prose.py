@@ -4,6 +4,7 @@ They are known by Markdown's marks, which the main text of a page has too: fence
 """
 
 import re
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -51,13 +52,16 @@ def around_code(rule: Rule, batch: Batch) -> Findings:
             yield finding
 
 
-def on_prose(rule: Rule, batch: Batch) -> Findings:
-    """Let a rule judge the prose of each text, and change no text."""
-    for finding in rule(_with_texts(batch, _prose(batch.texts))):
-        if isinstance(finding, Rewrite):
-            yield Rewrite(with_field(finding.table, "text", batch.texts))
-        elif not isinstance(finding, Note):
-            yield finding
+def on_prose(rules: Sequence[Rule], batch: Batch) -> Findings:
+    """Let rules judge the prose of each text in turn. What one changes in it, only the next ones see."""
+    prose = _with_texts(batch, _prose(batch.texts))
+    for rule in rules:
+        for finding in rule(prose):
+            if isinstance(finding, Rewrite):
+                prose = replace(prose, table=finding.table)
+                yield Rewrite(with_field(finding.table, "text", batch.texts))
+            elif not isinstance(finding, Note):
+                yield finding
 
 
 def _prose(texts: pa.Array) -> pa.Array:

@@ -85,9 +85,9 @@ class Curation:
     tally: Tally = field(default_factory=Tally)
     about: dict[str, Any] = field(default_factory=dict)
 
-    def judging(self, rule: Rule) -> Rule:
-        """Make a rule judge only prose, if code is to be kept."""
-        return partial(on_prose, rule) if self.settings.keep_code else rule
+    def judging(self, *rules: Rule) -> Sequence[Rule]:
+        """Make rules judge only prose, if code is to be kept."""
+        return [partial(on_prose, rules)] if rules and self.settings.keep_code else rules
 
     def editing(self, rule: Rule) -> Rule:
         """Make a rule change only prose, if code is to be kept."""
@@ -146,7 +146,7 @@ def _block_urls(job: Curation) -> Iterator[Rule]:
 @in_order(drops=["language"])
 def _language(job: Curation) -> Iterator[Rule]:
     if job.settings.language:
-        yield job.judging(partial(_wrong_language, job.settings.language))
+        yield from job.judging(partial(_wrong_language, job.settings.language))
 
 
 @in_order(drops=["where_"])
@@ -179,31 +179,27 @@ def _length(job: Curation) -> Iterator[Rule]:
         yield partial(_wrong_length, job.settings.min_chars, job.settings.max_chars)
 
 
-@in_order(drops=["gopher_"])
-def _gopher(job: Curation) -> Iterator[Rule]:
-    quality, repetition = job.settings.gopher_quality, job.settings.gopher_repetition
+@in_order(drops=["gopher_", "c4_", "fineweb_"])
+def _published(job: Curation) -> Iterator[Rule]:
+    settings, rules = job.settings, list[Rule]()
+    quality, repetition = settings.gopher_quality, settings.gopher_repetition
+    end_punctuation = settings.c4 != "fineweb"
+    # C4 removes lines, and the minimum holds for the text that is stored.
+    minimum = [partial(_wrong_length, settings.min_chars, None)] if settings.c4 and settings.min_chars else []
     if quality:
         yield huge_word_count
     if quality or repetition:
-        has_language = bool(job.settings.language)
-        yield job.judging(partial(gopher, quality=quality, repetition=repetition, has_language=has_language))
-
-
-@in_order(drops=["c4_"])
-def _c4(job: Curation) -> Iterator[Rule]:
-    if job.settings.c4:
-        end_punctuation = job.settings.c4 != "fineweb"
-        yield job.judging(partial(c4, end_punctuation=end_punctuation))
-        if job.settings.keep_code:
-            yield job.editing(partial(c4_lines, end_punctuation=end_punctuation))
-        if job.settings.min_chars:  # C4 removes lines, and the minimum holds for the text that is stored
-            yield partial(_wrong_length, job.settings.min_chars, None)
-
-
-@in_order(drops=["fineweb_"])
-def _fineweb_quality(job: Curation) -> Iterator[Rule]:
-    if job.settings.fineweb_quality:
-        yield job.judging(fineweb_quality)
+        rules += [
+            partial(gopher, quality=quality, repetition=repetition, has_language=bool(settings.language))
+        ]
+    if settings.c4:
+        rules += [partial(c4, end_punctuation=end_punctuation), *([] if settings.keep_code else minimum)]
+    if settings.fineweb_quality:
+        rules += [fineweb_quality]
+    yield from job.judging(*rules)
+    if settings.c4 and settings.keep_code:
+        yield job.editing(partial(c4_lines, end_punctuation=end_punctuation))
+        yield from minimum
 
 
 @in_order(drops=["contaminated"])
