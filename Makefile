@@ -49,7 +49,7 @@ bench: .venv/.installed-dev .venv-peers/.installed
 	grep -oE '"[[:alnum:]._-]+>=[[:alnum:].]+' pyproject.toml | sed 's/"//; s/>=/==/' > $(@D)/lowest.txt
 	$(@D)/bin/pip install --quiet $(if $(TORCH_INDEX),--index-url $(TORCH_INDEX)) $$(grep ^torch== requirements.txt)
 	$(@D)/bin/pip install --quiet --constraint $(@D)/lowest.txt accelerate hypothesis pytest trl \
-		--editable ".[chat,hub,crawl,language,pdf,sentencepiece,careful]"
+		--editable ".[chat,hub,crawl,language,pdf,wiki,sentencepiece,careful]"
 	touch $@
 
 # The S3 server of the tests needs a botocore that dvc-s3 refuses.

@@ -20,6 +20,7 @@ EXTRAS = {
     "crawl": ("fastwarc>=2.1,<3", "turbohtml>=1.16.5,<2"),
     "language": ("pycld2>=0.42",),
     "pdf": ("pypdf>=7.4.2",),
+    "wiki": ("mwparserfromhell>=0.7.2,<0.8",),
     "sentencepiece": ("sentencepiece>=0.2.3", "protobuf>=5.29"),
     "careful": ("trafilatura>=2.4,<3",),
     "ray": ("ray[client]>=2.61,<3",),

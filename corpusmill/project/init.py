@@ -78,7 +78,9 @@ Commit everything that git does not ignore. `dvc push` stores the data, once you
 }
 
 _DATA_SUFFIX = re.compile(
-    r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip)$", re.I
+    r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip"
+    r"|tar|tgz|epub|docx|xlsx|ipynb|srt|vtt|xml)$",
+    re.I,
 )
 _HUB_PREFIX = re.compile(r"^(hf://|https://huggingface\.co/)datasets/")
 # A build replaces these, so a user's files must not be there either.

@@ -41,7 +41,7 @@ RECORD = Path("revisions.yaml")
 # Another version of one of these could change an output. That of any other library is not checked.
 DECIDE_BYTES = frozenset(
     {"pyarrow", "tokenizers", "gigatoken", "sentencepiece", "rensa", "pycld2"}
-    | {"fastwarc", "turbohtml", "trafilatura", "pypdf"}
+    | {"fastwarc", "turbohtml", "trafilatura", "pypdf", "mwparserfromhell"}
 )
 
 _BPE = ("tokenizers", "gigatoken")
@@ -57,10 +57,12 @@ _ALWAYS_USED = {
 # The optional libraries that read a kind of file, by its suffix before any for compression.
 _READERS = {
     "pdf": ("pypdf",),
-    **dict.fromkeys(["html", "htm", "xhtml"], ("turbohtml",)),
+    **dict.fromkeys(["html", "htm", "xhtml", "epub"], ("turbohtml",)),
+    "dump": ("mwparserfromhell",),
     **dict.fromkeys(["warc", "wet"], ("fastwarc", "turbohtml")),
 }
 _SUFFIX = re.compile(r"\.(\w+?)(?:\.(?:gz|zst|bz2|xz))?$")
+_DUMP = re.compile(r"wik\w+-\w+-pages-.*\.xml")  # As Wikimedia names them.
 _MOST_FILES_SEEN = 10_000  # of a source, so that a huge folder does not hold every stage up
 _IN_LIBRARY = Path("corpusmill/project/revisions.yaml")
 _NOTHING_LOST = "`dvc checkout` brings back any output that DVC has just removed."
@@ -267,7 +269,11 @@ def _is_for_one_plain_suffix(pattern: str) -> bool:
 
 
 def _readers_of(names: Iterable[str]) -> list[str]:
-    suffixes = {found[1] for name in names if (found := _SUFFIX.search(name.lower()))}
+    suffixes = {
+        "dump" if _DUMP.search(name) else found[1]
+        for name in names
+        if (found := _SUFFIX.search(name.lower()))
+    }
     return [library for suffix in _READERS if suffix in suffixes for library in _READERS[suffix]]
 
 

@@ -28,6 +28,7 @@ from corpusmill.core.where import NOT_A_NUMBER, where_failures
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, too_large
 from corpusmill.readers.formats import holds_rows
 from corpusmill.readers.formats.text import prose_rows
+from corpusmill.readers.formats.wikipedia import WIKITEXT, article_text
 from corpusmill.readers.html import page_text
 from corpusmill.readers.junk import without_base64
 from corpusmill.readers.responses import UnusablePage, page_content
@@ -305,7 +306,9 @@ def place(name: str, line: int | None) -> str:
 
 
 def _text_of(page: Html, settings: ReadSettings) -> str:
-    if isinstance(content := page_content(page, settings.encoding), Html):
+    is_wikitext = page.media_type == WIKITEXT and isinstance(page.body, str)
+    content = article_text(str(page.body)) if is_wikitext else page_content(page, settings.encoding)
+    if isinstance(content, Html):
         return page_text(content, settings)
     if not content.strip():
         raise UnusablePage("no_main_text")

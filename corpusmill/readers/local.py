@@ -114,12 +114,12 @@ def files_of_other_splits(settings: LocalSource) -> list[str]:
 
 
 def refuse_unread_file(path: Path) -> None:
-    """Refuse a spreadsheet, an archive or the like, before a project is made for it."""
+    """Refuse a kind of file that no reader opens, before a project is made for it."""
     if not path.is_file():
         return
     with suppress(OSError, Unreadable), path.open("rb") as file:  # Reading it will report any other fault.
         if advice := unread_advice(file, path.name):
-            raise CorpusmillError(f"{printable(path.name)} is in a format that is not read. First {advice}.")
+            raise CorpusmillError(f"{printable(path.name)} is in a format that is not read ({advice}).")
 
 
 class _Listing:

@@ -12,10 +12,11 @@ from corpusmill.settings.inputs import HubSource, ReadSettings
 _SKIPPED = {
     "skipped_binary": "skipped, as not text",
     "skipped_unread_format": "skipped, as in a format that is not read",
+    "skipped_sheet": "skipped, as hidden sheets or ones with no text column (set `text_field` or `header`)",
     "skipped_html": "skipped, as HTML (`format: text` keeps the markup)",
-    "skipped_json": "skipped, as JSON that is no table of texts, such as settings or a notebook (set "
+    "skipped_json": "skipped, as JSON that is no table of texts, such as settings (set "
     "`format` to text, or to json with `text_field`)",
-    "skipped_markup": "skipped, as XML, subtitles, mail, a page's template or the like (convert them, or "
+    "skipped_markup": "skipped, as XML, mail, a page's template or the like (convert them, or "
     "set `format: text`)",
     "skipped_table": "skipped, as they look like tables (set `format` to csv or to text)",
     "skipped_end_markers": "skipped, as they hold a model's markers (set `separator` to cut them there, or "

@@ -12,7 +12,7 @@ from tests.readers.reading import snapshot_of, write
 
 pytestmark = pytest.mark.usefixtures("in_project")
 
-OPTIONAL = {"fastwarc", "turbohtml", "trafilatura", "pypdf", "datasets", "ray"}
+OPTIONAL = {"fastwarc", "turbohtml", "trafilatura", "pypdf", "mwparserfromhell", "datasets", "ray"}
 
 
 def modules_after(code):

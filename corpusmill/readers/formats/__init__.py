@@ -15,10 +15,16 @@ from corpusmill.readers.files import (
     unpacked_blocks,
 )
 from corpusmill.readers.formats.csv import csv_rows, looks_like_table, may_be_table
+from corpusmill.readers.formats.docx import docx_rows
+from corpusmill.readers.formats.epub import epub_rows
 from corpusmill.readers.formats.json import json_rows, lacks_documents
+from corpusmill.readers.formats.notebook import NOTEBOOK_START, notebook_rows
 from corpusmill.readers.formats.parquet import arrow_rows, parquet_rows
+from corpusmill.readers.formats.subtitles import SUBTITLES_START, subtitle_rows
 from corpusmill.readers.formats.text import pdf_rows, text_rows
 from corpusmill.readers.formats.warc import html_rows, warc_rows
+from corpusmill.readers.formats.wikipedia import DUMP_START, dump_rows
+from corpusmill.readers.formats.xlsx import xlsx_rows
 from corpusmill.readers.formats.zip import ZIP_START, document_kind, opened_zip
 from corpusmill.readers.junk import is_minified
 from corpusmill.readers.rows import Dropped, Note, Rows
@@ -32,6 +38,7 @@ class _Format(NamedTuple):
     read: Callable[[OpenFile], Rows]
     first_bytes: bytes | None = None  # A pattern, for the formats that are not text.
     seeks: bool = False  # Whether a compressed file must be unpacked to disk first.
+    first_text: re.Pattern[str] | None = None  # For the text formats that their start gives away.
 
 
 _FORMATS = {
@@ -39,12 +46,19 @@ _FORMATS = {
     "Arrow": _Format(".arrow .feather", arrow_rows, rb"ARROW1\0\0|\xff\xff\xff\xff...\0", seeks=True),
     "PDF": _Format(".pdf", pdf_rows, rb"\s*%PDF-\d", seeks=True),
     "WARC": _Format(".warc .wet", warc_rows, rb"WARC/\d\.\d+\r?\n"),
+    "EPUB": _Format(".epub", epub_rows),
+    "DOCX": _Format(".docx .docm", docx_rows),
+    "xlsx": _Format(".xlsx .xlsm", xlsx_rows),
+    "notebook": _Format(".ipynb", notebook_rows, first_text=NOTEBOOK_START),
+    "subtitles": _Format(".srt .vtt", subtitle_rows, first_text=SUBTITLES_START),
+    "MediaWiki": _Format("", dump_rows, first_text=DUMP_START),
     "json": _Format(".json .jsonl .ndjson .jsonlines .jl", json_rows),
     "csv": _Format(".csv .tsv .tab .psv", csv_rows),
     "html": _Format(".html .htm .xhtml", html_rows),
     "text": _Format("", text_rows),
 }
 
+_ZIPPED = ("EPUB", "DOCX", "xlsx")
 _HEAD_BYTES = 1 << 16
 _NAMED = {suffix: kind for kind, entry in _FORMATS.items() for suffix in entry.suffixes.split()}
 _FIRST_BYTES = {
@@ -65,13 +79,13 @@ _JSON_START = re.compile(r'\s*(\[\s*){0,2}\{\s*"')
 _HTML_START = re.compile(
     r"\s*(<\?xml[^>]*>\s*|<!--.*?-->\s*){0,5}+<(!doctype html|html|head|body)\b", re.I | re.S
 )
-# XML, RTF, a mailbox, a saved web page, subtitles, a database dump, an old crawl, a wiki's extracts.
+# XML, a mailbox, a saved web page, styled subtitles, a database dump, an old crawl, a wiki's extracts.
 _MARKUP_START = re.compile(
-    r"\s*(<\?xml|<!DOCTYPE|<(doc|DOC|mediawiki|rss|feed)\b|\{\\rtf|From \S+ +\w{3} \w{3} |MIME-Version:"
-    r"|Received:|Return-Path:|From: <Saved|WEBVTT|\d+\r?\n\d\d:\d\d:\d\d,\d+ -->|--\s+(My|Postgre)SQL"
+    r"\s*(<\?xml|<!DOCTYPE|<(doc|DOC|rss|feed)\b|From \S+ +\w{3} \w{3} |MIME-Version:"
+    r"|Received:|Return-Path:|From: <Saved|\[Script Info\]|--\s+(My|Postgre)SQL"
     r"|WARC/\d|filedesc://|%!PS|Delivered-To:|<(tmx|TEI)[ >])"
 )
-_MARKUP_SUFFIXES = {".xml", ".tmx", ".sgm", ".sgml", ".eml", ".mbox", ".mht", ".mhtml", ".srt"}
+_MARKUP_SUFFIXES = {".xml", ".tmx", ".sgm", ".sgml", ".eml", ".mbox", ".mht", ".mhtml", ".ass", ".ssa"}
 # Prose and code under these names may start with a tag or a brace.
 _TEXT_SUFFIXES = {".md", ".markdown", ".mdx", ".rst", ".py", ".js", ".jsx", ".ts", ".tsx"}
 _FRAGMENT_START = re.compile(r"\s*<(p|div)[ >]")
@@ -80,15 +94,29 @@ _TEMPLATE = re.compile(r"\{%-? *(?:extends|block) |<\?php")
 _SHOWS_CODE = re.compile(r"<(?:pre|code)\b")
 # What to do with a kind of file that holds text, and that no reader opens.
 _UNREAD = {
-    **dict.fromkeys([".xlsx", ".xls", ".xlsm", ".xlsb", ".ods", ".numbers"], "export it as CSV"),
-    **dict.fromkeys(
-        [".sqlite", ".sqlite3", ".db", ".duckdb", ".avro", ".orc"], "export it as CSV or parquet"
-    ),
-    **dict.fromkeys(
-        [".docx", ".doc", ".odt", ".pages", ".pptx", ".ppt", ".epub"], "export it as text or PDF"
-    ),
-    **dict.fromkeys([".7z", ".rar"], "unpack it"),
+    suffix: advice
+    for advice, suffixes in {
+        "save it as xlsx, or export it as CSV": ".xls .xlsb .ods .numbers",
+        "export it as CSV or parquet": ".sqlite .sqlite3 .db .duckdb .avro .orc .mdb .accdb",
+        "save it as DOCX": ".doc .odt .rtf .pages .wpd",
+        "export it as PDF": ".pptx .ppt .odp .djvu .xps",
+        "convert it to EPUB, as Calibre can": ".mobi .azw .azw3 .fb2 .chm",
+        "unpack it": ".7z .rar .lz4",
+    }.items()
+    for suffix in suffixes.split()
 }
+# A zip file under one of these names may be a document. Under any other it is some program's package.
+_DOCUMENT_NAMES = {*_NAMED, *_NEUTRAL_SUFFIXES, ".zip", ".doc", ".xls"} - {".bin"}
+_OLD_OFFICE = b"\xd0\xcf\x11\xe0\xa1\xb1\x1a\xe1"  # Office also wraps an encrypted file in this format.
+# The same kinds under any name, by their first bytes.
+_UNREAD_STARTS = {
+    rb"7z\xbc\xaf\x27\x1c": ".7z",
+    rb"Rar!\x1a\x07": ".rar",
+    rb"\{\\rtf\d": ".rtf",
+    rb".{60}BOOKMOBI": ".mobi",
+    rb"SQLite format 3\0": ".db",
+}
+_UNREAD_START = re.compile(b"|".join(b"(%s)" % start for start in _UNREAD_STARTS), re.DOTALL)
 _ISO_2022 = re.compile(rb"\x1b\$(?:[@B]|\)[AC])")  # Its escapes are ASCII, so it passes for UTF-8.
 _LFS_POINTER = re.compile(rb"version https://git-lfs\.github\.com/spec/v1\s+oid ")
 _CONTROLS = bytes([*range(9), *range(14, 26), *range(28, 32)])
@@ -103,7 +131,7 @@ def suffix_of(name: str) -> str:
 
 def holds_rows(name: str) -> bool:
     """Tell whether the name is that of a table or a file of rows."""
-    return _NAMED.get(suffix_of(name)) in ("parquet", "Arrow", "json", "csv")
+    return _NAMED.get(suffix_of(name)) in ("parquet", "Arrow", "json", "csv", "xlsx")
 
 
 def is_crawl(name: str) -> bool:
@@ -125,13 +153,12 @@ def archive_kind(file: BinaryIO, name: str) -> str | None:
     """Tell a zip or tar archive by its content. A .jar, a .whl or a model's .bin counts as none."""
     suffix, kind = suffix_of(name), None
     is_named = suffix in _ARCHIVE_SUFFIXES
-    if not is_named and (suffix == ".bin" or not (suffix in _NEUTRAL_SUFFIXES or suffix in _NAMED)):
+    if not is_named and suffix not in _DOCUMENT_NAMES:
         return None
     file.seek(0)
     head = file.read(512)
     if head.startswith(ZIP_START):
-        with opened_zip(file, "zip") as package:
-            kind = None if document_kind(package) else "zip"
+        kind = None if _zipped_document(file, suffix) else "zip"
     else:
         if is_compressed(head) and suffix not in _NAMED:
             head = next(unpacked_blocks(file), b"")
@@ -144,14 +171,36 @@ def archive_kind(file: BinaryIO, name: str) -> str | None:
     return None if _LFS_POINTER.match(head) else kind
 
 
+def _zipped_document(file: BinaryIO, suffix: str) -> str | None:
+    """Return the usual suffix of the document that a zip file is, or None if it is no document."""
+    named = _NAMED.get(suffix, "")
+    with opened_zip(file, named if named in _ZIPPED else "zip") as package:
+        return document_kind(package) or (suffix if named in _ZIPPED else None)
+
+
 def unread_advice(file: BinaryIO, name: str) -> str | None:
-    """Say what to do with a spreadsheet, an archive or the like. Return None for any other file."""
-    if not (advice := _UNREAD.get(suffix_of(name))):
-        return None
-    head = next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
-    # A table that is saved as text under such a name is read, in UTF-16 too.
-    encoding = "utf-16" if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8"
-    return advice if _is_binary(head, head.decode(encoding, "replace"), encoding) else None
+    """Say what a file is and what to do with it, if it is of a kind with text that no reader opens."""
+    return _advice(file, suffix_of(name), next(unpacked_blocks(file), b"")[:_HEAD_BYTES])
+
+
+def _advice(file: BinaryIO, suffix: str, head: bytes) -> str | None:
+    if found := _UNREAD_START.match(head):
+        suffix = list(_UNREAD_STARTS.values())[(found.lastindex or 1) - 1]
+    elif head.startswith(_OLD_OFFICE) and suffix not in _UNREAD:
+        if "EncryptedPackage".encode("utf-16-le") in head or suffix in _NAMED:
+            raise Unreadable(
+                "this Office file is encrypted, or in the format of before 2007. Save a copy as DOCX or "
+                "xlsx, without a password."
+            )
+        suffix = ".doc" if suffix in _NEUTRAL_SUFFIXES else suffix
+    elif head.startswith(ZIP_START) and suffix in _DOCUMENT_NAMES:
+        suffix = _zipped_document(file, suffix) or suffix
+    elif suffix in _UNREAD and suffix != ".fb2":
+        # A table that is saved as text under such a name is read, in UTF-16 too.
+        encoding = "utf-16" if head.startswith((b"\xff\xfe", b"\xfe\xff")) else "utf-8"
+        if not _is_binary(head, head.decode(encoding, "replace"), encoding):
+            return None
+    return f"{suffix[1:]}: {_UNREAD[suffix]}" if suffix in _UNREAD else None
 
 
 def file_rows(
@@ -166,14 +215,20 @@ def file_rows(
     # A Hub file is fetched as it is read, so a plain parquet file is known by its first bytes alone.
     head = start if start.startswith(b"PAR1\x15") else next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
     kind = next((kind for kind, pattern in _FIRST_BYTES.items() if pattern.match(head)), None)
-    if kind is None and (advice := unread_advice(file, name)):
+    if is_compressed(start) and (_FORMATS[kind].seeks if kind else head.startswith(ZIP_START)):
+        with tempfile.TemporaryFile() as unpacked:
+            unpacked.writelines(unpacked_blocks(file))
+            unpacked.seek(0)
+            yield from file_rows(unpacked, name, settings)
+        return
+    if head.startswith(ZIP_START) and suffix in _DOCUMENT_NAMES:
+        suffix = _zipped_document(file, suffix) or suffix
+        kind = _NAMED[suffix] if _NAMED.get(suffix) in _ZIPPED else None
+    is_kept_raw = settings.format != "auto" and not _is_binary(head, "", "utf-8")
+    if kind is None and not is_kept_raw and (advice := _advice(file, suffix, head)):
         yield Note("skipped_unread_format", detail=advice)
     elif kind is None or (kind == "WARC" and settings.format != "auto"):
         yield from _textual_rows(OpenFile(file, suffix, settings), head, is_alone, may_be_stray)
-    elif _FORMATS[kind].seeks and is_compressed(start):
-        with tempfile.TemporaryFile() as unpacked:
-            unpacked.writelines(unpacked_blocks(file))
-            yield from _FORMATS[kind].read(OpenFile(unpacked, suffix, settings))
     else:
         yield from _FORMATS[kind].read(OpenFile(file, suffix, settings))
 
@@ -190,14 +245,14 @@ def _textual_rows(source: OpenFile, head: bytes, is_alone: bool, may_be_stray: b
         if _NAMED.get(suffix, "html") != "html" or is_compressed(head):
             raise Unreadable(
                 "its name promises data, but its content is in no format that can be read. "
-                "It may be damaged, or an archive: copy it again, or unpack it."
+                "It may be damaged: copy or download it again."
             )
         yield Note("skipped_binary")
     else:
         kind, source = _textual_format(sample, suffix, settings), source._replace(encoding=encoding)
         if kind not in _FORMATS:
             yield Note(kind)
-        elif _FORMATS[kind].first_bytes:
+        elif _FORMATS[kind].first_bytes or kind in _ZIPPED:
             raise damaged(kind, "it holds text, perhaps an error page")
         elif kind != "html" and not settings.encoding and _ISO_2022.search(head):
             raise Unreadable(
@@ -228,10 +283,18 @@ def _textual_format(sample: str, suffix: str, settings: ReadSettings) -> str:
         return "skipped_minified"
     if suffix in _TEXT_SUFFIXES:
         return "text"
+    if settings.format == "auto":
+        for kind, entry in _FORMATS.items():
+            if entry.first_text and (named == kind or entry.first_text.match(sample)):
+                return kind
+    if named == "xlsx" and not _HTML_START.match(sample):  # Many programs export a CSV under such a name.
+        return "csv"
     if named == "html" or (named is None and _HTML_START.match(sample)):
         return "html" if settings.html else _unasked_html(sample)
     if settings.format == "text":
         return "text"
+    if named in _ZIPPED:
+        return named
     if named or (neutral and not settings.separator and not settings.section_chars):
         if _JSON_START.match(sample):
             return "json"

@@ -5,7 +5,7 @@ import io
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import islice, takewhile
+from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, too_large
@@ -95,23 +95,45 @@ def csv_rows(source: OpenFile) -> Rows:
         if isinstance(cells, csv.Error):
             problem = str(cells).replace(f"'{_ONE_COLUMN}'", "the line's end")
             yield _bad_row(line, f"not valid CSV ({problem})", raw, settings)
-        elif header.names == _trimmed(cells):  # The header comes again where files were joined.
-            yield Note("skipped_repeated_header", line)
         elif not any(cell.strip() for cell in cells):
             continue
         elif header.fits(cells):
-            text = next((cells[place] for place in text_places if cells[place].strip()), "")
-            if text.startswith("[") and settings.format == "auto" and _PRINTED_LIST.fullmatch(text):
-                yield Dropped("list_in_cell", line)
-                continue
-            # Of two columns with one name, the first counts.
-            named = zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True)
-            yield Parsed(line, dict(named))
+            yield _row(line, cells, header, text_places, settings)
         else:
             problem = f"the header has {len(header.names)} cells, but this row has {len(cells)}"
             yield _bad_row(line, problem, raw, settings)
     if all_fit and joined:
         raise _unclear_quoting(joined, settings)
+
+
+def sheet_rows(rows: Iterator[tuple[int, list[str]]], settings: ReadSettings) -> Rows:
+    """Find the header among a spreadsheet's numbered rows as in a CSV, and yield those under it."""
+    if not (first := dict(islice(rows, 2 * _HEADER_SEARCH))):
+        return
+    # The empty rows above count for nothing, but one under a title sets it apart from the header.
+    numbers = [each for line in first for each in ([line] if line - 1 in first else [0, line])]
+    cells = ([" ".join(cell[:200].split()) for cell in first.get(line, [])] for line in numbers)
+    csv.writer(top := io.StringIO(), lineterminator="\n").writerows(cells)
+    header = _header(top.getvalue().splitlines(True), settings.model_copy(update={"delimiter": ","}))
+    start = numbers[header.line - 1] if header.line else 0
+    text_places = [header.names.index(name) for name in fields_to_read(header.names, settings)[0]]
+    for line, row in chain(first.items(), rows):
+        if line < start:
+            yield Note("skipped_title_row", line)
+        elif line > start:
+            yield _row(line, row + [""] * (len(header.names) - len(row)), header, text_places, settings)
+
+
+def _row(
+    line: int, cells: list[str], header: _Header, text_places: list[int], settings: ReadSettings
+) -> Parsed | Dropped | Note:
+    if header.names == _trimmed(cells):  # The header comes again where files were joined.
+        return Note("skipped_repeated_header", line)
+    text = next((cells[place] for place in text_places if cells[place].strip()), "")
+    if text.startswith("[") and settings.format == "auto" and _PRINTED_LIST.fullmatch(text):
+        return Dropped("list_in_cell", line)
+    # Of two columns with one name, the first counts.
+    return Parsed(line, dict(zip(reversed(header.names), reversed(cells[: len(header.names)]), strict=True)))
 
 
 def looks_like_table(head: str, settings: ReadSettings) -> bool:

@@ -69,7 +69,7 @@ def pdf_rows(source: OpenFile) -> Rows:
 def prose_rows(read: Callable[[], Iterable[str]], settings: ReadSettings) -> Rows:
     """Yield a text whole or in sections. Each call of `read` must give it in parts, from its start."""
     if settings.separator is None and settings.section_chars is None:
-        yield Prose(WHOLE_FILE, _whole(read(), settings))
+        yield Prose(WHOLE_FILE, whole_text(read(), settings))
     else:
         # Secrets are found first, since a cut could leave a key's body in a section without its first line.
         secrets = secret_spans(read()) if settings.secrets == "drop" else []
@@ -89,7 +89,8 @@ def _end_markers(parts: Iterable[str]) -> list[str]:
     return list(+uses)
 
 
-def _whole(parts: Iterable[str], settings: ReadSettings) -> str:
+def whole_text(parts: Iterable[str], settings: ReadSettings) -> str:
+    """Join a text's parts, up to the limit for one document."""
     held, size = [], 0
     for part in parts:
         held.append(part)

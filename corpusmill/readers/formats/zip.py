@@ -3,31 +3,31 @@
 import bz2
 import copy
 import lzma
+import posixpath
 import zipfile
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import BinaryIO
-from xml.etree import ElementTree
+from xml.etree.ElementTree import Element
 from xml.parsers import expat
 
 from corpusmill.readers.files import (
     BLOCK_BYTES,
-    MAX_DOCUMENT_BYTES,
     Unreadable,
     check_expansion,
     damaged,
     size_of,
-    too_large,
 )
+from corpusmill.readers.formats.xml import xml_elements
 
 ZIP_START = (b"PK\x03\x04", b"PK\x05\x06")  # The second is an archive with no members.
 ARCHIVE_ALLOWANCE = 16 << 20
 _SMALL_READ = 4096
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, ElementTree.ParseError),
+    *(zipfile.BadZipFile, zlib.error, lzma.LZMAError, expat.ExpatError),
     *(EOFError, OSError, ValueError, LookupError, NotImplementedError),
 )
 
@@ -40,8 +40,6 @@ def opened_zip(file: BinaryIO, kind: str) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(file) as package:
             check_expansion(declared_size(package), size, ARCHIVE_ALLOWANCE)
             yield package
-    except RecursionError:
-        raise Unreadable("its XML is nested deeper than the limit of about 300 levels. Remove it.") from None
     except _DAMAGE as error:
         raise damaged(kind, error) from None
 
@@ -96,45 +94,39 @@ def member_blocks(package: zipfile.ZipFile, member: zipfile.ZipInfo | str) -> It
             yield block
 
 
-def xml_bytes(package: zipfile.ZipFile, name: str) -> bytes:
-    """Return a part of a document that is XML, unless it is too large or a bomb."""
-    member = package.NameToInfo.get(name) or next(
-        (each for each in package.infolist() if member_name(each).lower() == name.lower()), None
-    )
-    if member is None:
+def part_named(package: zipfile.ZipFile, name: str) -> zipfile.ZipInfo | None:
+    """Find a document's part, in any letter case."""
+    others = (each for each in package.infolist() if member_name(each).lower() == name.lower())
+    return package.NameToInfo.get(name) or next(others, None)
+
+
+def part_blocks(package: zipfile.ZipFile, name: str) -> Iterator[bytes]:
+    """Yield the content of a part that the document must have."""
+    if (member := part_named(package, name)) is None:
         raise ValueError(f"it lacks {name}")
-    if member.file_size > MAX_DOCUMENT_BYTES:
-        raise too_large()
-    content = b"".join(member_blocks(package, member))
-    refuse_entities([content])
-    return content
+    return member_blocks(package, member)
 
 
-def xml_tree(package: zipfile.ZipFile, name: str) -> ElementTree.Element:
-    """Parse a part, and drop the namespaces, which differ between the versions of a format."""
-    root = ElementTree.fromstring(xml_bytes(package, name))
-    for element in root.iter():
-        element.tag = element.tag.rpartition("}")[2]
-        if element.attrib:
-            element.attrib = {key.rpartition("}")[2]: value for key, value in element.items()}
+def xml_tree(package: zipfile.ZipFile, name: str) -> Element:
+    """Parse a part whole."""
+    [root] = xml_elements(part_blocks(package, name))
     return root
 
 
-def refuse_entities(blocks: Iterable[bytes]) -> None:
-    """Refuse XML that defines an entity of more than one character. Read only up to its first element."""
+def related_parts(package: zipfile.ZipFile, name: str) -> dict[str, tuple[str, str]]:
+    """Return, by their ids, the kind and the path of the parts that one of an Office file refers to."""
+    folder, file = posixpath.split(name)
+    index = posixpath.join(folder, "_rels", f"{file}.rels")
+    return {
+        link.attrib["Id"]: (
+            link.attrib["Type"].rpartition("/")[2],
+            posixpath.normpath(posixpath.join(folder, link.attrib["Target"])).lstrip("/"),
+        )
+        for link in (xml_tree(package, index) if part_named(package, index) else ())
+    }
 
-    def check(name: str, _is_parameter: bool, value: str | None, *_: object) -> None:
-        if value is not None and len(value) > 1:
-            raise Unreadable(
-                f"its XML defines the entity {name[:40]!r}, which could expand without limit. Remove the "
-                "file, or save it again with the program that made it."
-            )
 
-    def stop(*_: object) -> None:
-        raise EOFError
-
-    parser = expat.ParserCreate()
-    parser.EntityDeclHandler, parser.StartElementHandler = check, stop
-    with suppress(EOFError, expat.ExpatError, ValueError, LookupError):  # Its reader reports any damage.
-        for block in blocks:
-            parser.Parse(block)
+def main_part(package: zipfile.ZipFile) -> str:
+    """Return the path of an Office file's document or workbook, which programs name differently."""
+    usual = "xl/workbook.xml" if part_named(package, "xl/workbook.xml") else "word/document.xml"
+    return dict(related_parts(package, "").values()).get("officeDocument", usual)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from turbohtml import Element, Text
 
+from corpusmill.readers.notation import numeral, scripted
 from corpusmill.readers.pages.formulas import FORMULA
 
 # What each element of the HTML standard, obsolete ones included, means for text. Any other is `inline`.
@@ -46,15 +47,10 @@ _GUTTERS = (
 )
 _NUMBERS = re.compile(r"[\d\s]*\d[\s.:|]*")
 _EMBEDDED = re.compile(r"(data:[\w/+.;=-]{0,100};base64,)[A-Za-z0-9+/=]{100,}")
-# Raised text that reads the same on the line: the ends of ordinals, signs such as ®, and [1].
-_LEVEL = re.compile(r"st|nd|rd|th|er|re|ème|TM|SM|[^\w+−-]+|\[.*\]")
-_ROMAN = {"m": 1000, "cm": 900, "d": 500, "cd": 400, "c": 100, "xc": 90, "l": 50, "xl": 40}
-_ROMAN |= {"x": 10, "ix": 9, "v": 5, "iv": 4, "i": 1}
 _MOST_INDENTED = 10  # Deeper lists are indented no further.
 _MOST_SPANNED = 1 << 20  # The characters that spanning cells may add to a page.
 _LONGEST_CELL = 1000  # A cell with several lines and more characters is a column of the page's layout.
 _LONGEST_MARKED = 10_000  # Longer text follows a tag that was left open.
-_LONGEST_SCRIPT = 40  # Longer raised text is small print.
 
 
 @dataclass(slots=True)
@@ -220,7 +216,7 @@ class Layout:
         for child in node:
             if node.tag == "ol" and type(child) is Element and child.tag == "li":
                 number = _integer(child.attr("value"), number)
-                self._item(child, _numeral(number, node.attr("type")) + ".")
+                self._item(child, numeral(number, node.attr("type")) + ".")
                 number += step
             else:
                 self._visit([child])
@@ -335,15 +331,8 @@ def _with_marks(node: Element, text: str) -> str:
         return text if text[0] in "\"'“„«" else f"“{text}”"
     if node.tag in ("s", "strike"):
         return f"~~{text}~~"
-    if len(text) > _LONGEST_SCRIPT:
-        return f" {text} "
-    if _LEVEL.fullmatch(text):
-        return text
-    if node.tag == "sup" and (node.select_one("a") or node.closest("a[href^='#']")):
-        return f"[{text}]"  # A footnote's number is no exponent.
-    return ("^" if node.tag == "sup" else "_") + (
-        text if len(text) == 1 or text.isdecimal() else f"{{{text}}}"
-    )
+    is_linked = node.tag == "sup" and bool(node.select_one("a") or node.closest("a[href^='#']"))
+    return scripted("^" if node.tag == "sup" else "_", text, is_linked=is_linked)
 
 
 def _is_column(lines: list[Line]) -> bool:
@@ -356,18 +345,3 @@ def _is_column(lines: list[Line]) -> bool:
 def _integer(value: str | None, default: int) -> int:
     found = re.match(r"\s*-?[0-9]{1,9}", value) if value else None
     return int(found[0]) if found else default
-
-
-def _numeral(number: int, style: str | None) -> str:
-    """Write an item's number as the list's `type` says: in digits, letters or Roman numerals."""
-    if style not in ("a", "A", "i", "I") or not 0 < number < 4000:
-        return str(number)
-    text = ""
-    if style in "aA":
-        while number:
-            number, letter = divmod(number - 1, 26)
-            text = chr(ord("a") + letter) + text
-    for letters, value in _ROMAN.items():
-        count, number = divmod(number, value)
-        text += letters * count
-    return text.upper() if style in "AI" else text
