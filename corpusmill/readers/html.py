@@ -66,12 +66,13 @@ def _careful_text(html: str) -> str:
 
 def _prepared(html: str, is_xhtml: bool) -> "Element":
     """Return a page's body with its formulas and code marked, and without what is never text."""
-    from corpusmill.readers.pages.formulas import mark_formulas
+    from corpusmill.readers.pages.formulas import mark_delimited, mark_formulas
     from corpusmill.readers.pages.layout import NEVER_TEXT, mark_code
 
     body = _parsed(_as_html(html) if is_xhtml else html)
-    mark_formulas(body, html)
+    mark_formulas(body)
     mark_code(body.remove(NEVER_TEXT))
+    mark_delimited(body, html)
     return body
 
 

@@ -2,97 +2,197 @@
 
 1. Remove the boilerplate. A tag, a role or a name makes a block a suspect, and what it holds decides.
 2. Narrow to the element that the page marks as its content, and then to the one around its prose.
-3. Drop runs of links and repeated paragraphs.
+3. Drop lines of links, and repeated paragraphs.
 
 The words and thresholds were chosen on half of two public sets, which docs/performance.md names.
 """
 
 import re
-from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import lru_cache
 from itertools import accumulate
 
-from turbohtml import Element, Node
+from turbohtml import Element, Node, Text
 
 from corpusmill.readers.pages.formulas import FORMULA
 from corpusmill.readers.pages.layout import Layout, Line
 
-_BOILERPLATE = (
-    "nav,noscript,dialog,header,footer,aside,form,button,label,figcaption,search,[hidden],[aria-hidden=true],"
-    "[style*='display:none'],[style*='display: none'],[role=dialog],[role=navigation],[role=contentinfo],"
-    "[role=complementary],[role=banner],[role=search],[role=menu],[role=tooltip],[role=alert]"
+_HIDDEN = "[hidden],[aria-hidden=true],[style*='display:none'],[style*='display: none']"
+_SUSPECTS = (
+    "nav,noscript,dialog,header,footer,aside,form,button,label,figcaption,search,[role=dialog],"
+    "[role=navigation],[role=contentinfo],[role=complementary],[role=banner],[role=search],[role=menu],"
+    f"[role=tooltip],[role=alert],{_HIDDEN}"
 )
-_NAMED = "div,ul,section,article,ol,p,table"
-_BOILERPLATE_WORDS = """
-    footer foot colophon copyright masthead topbar menu submenu megamenu nav navbar subnav navigation
-    breadcrumb breadcrumbs pagination pager toc sidebar rail modal popup dialog drawer flyout dropdown
-    tooltip popover overlay lightbox cookie cookies consent gdpr privacy legal disclaimer newsletter signup
-    subscribe subscription optin login search share sharing sharedaddy social related recommended popular
-    trending recent promo cta advert advertisement ad ads sponsored banner author byline bio meta metadata
-    date tags categories caption credit feedback reviews ratings filter filters btn buttons actions
-    signature skip headerlink comments commentlist respond disqus
+_NAMED = ("div", "ul", "section", "article", "ol", "p", "table", "span", "li")
+# Words for the parts of a site.
+_FURNITURE = """
+    footer foot colophon copyright masthead topbar menu submenu megamenu nav navbar subnav navigation navbox
+    breadcrumb breadcrumbs pagination pager toc sidebar modal popup dialog drawer flyout dropdown tooltip
+    popover rollover overlay lightbox cookie cookies consent gdpr newsletter signup optin sharedaddy promo cta
+    advert advertisement ad ads sponsored byline btn editsection catlinks printfooter noprint comments
+    commentlist respond disqus related
 """
-_BOILERPLATE_NAMES = frozenset(_BOILERPLATE_WORDS.split())
+# Words that a text may also be about.
+_TOPICS = """
+    rail privacy legal disclaimer subscribe subscription login search share sharing social recommended popular
+    trending recent banner author bio meta metadata date tags categories caption credit feedback reviews
+    ratings buttons actions signature skip profile extras gallery visually sr
+"""
+_FURNITURE_WORDS = frozenset(_FURNITURE.split())
+_SUSPECT_WORDS = _FURNITURE_WORDS | frozenset(_TOPICS.split())
 # A class such as has-sidebar names a state of the element, not the element.
 _STATE = re.compile(r"(?:has|with|no|is|tag|category|js|show)[-_].*|.*[:\[].*")
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+")
+_COMMENTS = frozenset({"comments", "commentlist", "respond", "disqus"})
+_ASIDE_FROM_A_SENTENCE = frozenset({"tooltip", "popover", "rollover", "editsection", "noprint", "visually"})
+
 _ARTICLE_BODY = (
     "[itemprop=articleBody],.entry-content,.post-content,.post-body,.article-content,.article-body,"
-    ".article__body,.article__content,.story-body"
+    ".article__body,.article__content,.story-body,.articleBody"
 )
 _CONTENT = "main,[role=main],article,#content,#main,#main-content,.markdown-body"
-_NOTES = ".note,.warning,.tip,.callout,.footnote,.footnote-list,[role=note],[class*=admonition]"
-_HEADINGS = "h1,h2,h3,h4,h5,h6"
-_CONTROLS = "form,button,label"
+_NOTES = ".note,.warning,.tip,.callout,.footnote,.footnote-list,[role=note],[role=doc-footnote],[class*=admonition]"
+# What a click unfolds.
+_FOLDED = (
+    "[role=tabpanel],[role=region],[hidden=until-found],[aria-labelledby]:not([role],nav,aside),"
+    "[class*=accordion i],[class*=panel i],[class*=faq i],[class*=answer i]"
+)
+_NOTICES = "dialog,[role$=dialog],[aria-modal],[id*=consent],[class*=consent],[id*=cookie],[class*=cookie]"
+_HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
+_HEADING = ",".join(_HEADINGS)
+_VERBATIM = ("pre", FORMULA)
 _PARAGRAPH = 80  # A line with fewer characters is not prose.
-_LEAST_SPARED = 400  # Boilerplate with fewer characters is always removed.
-_MOST_MEASURED = 30  # Measuring only so many large elements bounds the time that nested ones take.
+_LEAST_TEXT = 400  # Fewer characters are not a page's whole text.
+_MOST_MEASURED = 30  # Measuring a page's text only so often bounds the time that nested elements take.
 
 
 def main_lines(body: Element) -> list[Line]:
     """Return the lines of a page's main content. The tree loses its boilerplate."""
     title = body.select_one("main h1,article h1")
-    _remove(body, [[node] for node in body.select(_BOILERPLATE) if not _is_in_the_flow(node)])
+    article = _article_body(body)
+    _remove(body, ([node] for node in body.select(_SUSPECTS)), article, _is_tagged_text)
     content, alike = _marked_content(body), defaultdict(list)
-    for node in content.select(_NAMED):
-        if _is_boilerplate(name := node.attr("class")) or (
-            _is_boilerplate(name := node.attr("id")) and not _is_section(node)
-        ):
+    for node in content.iter_elements(_NAMED):
+        if _suspect_words(name := node.attr("class")) or _suspect_words(name := node.attr("id")):
             alike[name].append(node)
-    _remove(content, alike.values())
-    content = _around_prose(_article_body(content))
-    lines = _without_noise(Layout(content).lines)
-    if title is not None and not _contains(content, title) and not _contains(title, content):
-        if lines:
-            lines[0].is_apart = True
-        lines[:0] = Layout(title).lines
-    return lines
+    _remove(content, alike.values(), article, _is_named_text)
+    if (article := _article_body(content)) and _size(article) >= 0.25 * _size(content):
+        content = article
+    lines = _without_noise(_around_prose(Layout(content)))
+    heading = Layout(title).lines if title else []
+    if heading and lines and all(line.text != heading[0].text for line in lines):
+        lines[0].is_apart = True
+        return heading + lines
+    return lines or heading
 
 
-def _is_in_the_flow(node: Element) -> bool:
-    """Tell a note or a heading of the text that has a tag or a role of boilerplate."""
-    if node.tag == "button":
-        return node.closest(f"{_HEADINGS},dt,summary") is not None or node.text.rstrip().endswith("?")
-    return node.matches(_NOTES) and _linked_share(node) < 0.5
+def _remove(
+    root: Element,
+    groups: Iterable[list[Element]],
+    article: Element | None,
+    is_text: Callable[[Element], bool],
+) -> None:
+    """Remove groups of suspects, unless they prove to be text.
+
+    A group with half of the text, or nearly all that is left, is spared: a <form> may wrap a whole page.
+    """
+    left = whole = _size(root)
+    if article is not None and _size(article) < _LEAST_TEXT:
+        article = None
+    marked = (root.select_one("main,[itemprop=articleBody]"), article)
+    around_main = {each for node in marked if node for each in (node, *node.ancestors)}
+    allowance = _MOST_MEASURED * whole
+    for group in groups:
+        nodes = [node for node in group if root in node.ancestors]
+        sizes = []
+        for node in nodes:
+            sizes.append(_size(node))
+            if (allowance := allowance - sizes[-1]) < 0:
+                return
+        is_large = sum(sizes) >= max(_LEAST_TEXT, min(whole / 2, 0.9 * left))
+        if is_large and not _is_beside_text(nodes[0], left - sum(sizes), article):
+            continue
+        for node, size in zip(nodes, sizes, strict=True):
+            if node not in around_main and not (size and is_text(node)):
+                node.extract()
+                left -= size
 
 
-def _is_section(node: Element) -> bool:
-    """Tell a part of the text, whose id may be made from any heading."""
-    return (
-        node.select_one(_HEADINGS) is not None
-        and node.select_one(_CONTROLS) is None
-        and _linked_share(node) < 0.5
+def _is_beside_text(node: Element, others: int, article: Element | None) -> bool:
+    """Tell comments, a notice or a hidden copy, which are boilerplate however long if the page has text."""
+    if _suspect_words(node.attr("class")) & _COMMENTS or node.matches("footer,#comments"):
+        return article is not None and article not in node.ancestors
+    return others > _LEAST_TEXT and node.matches(f"{_NOTICES},{_HIDDEN}")
+
+
+def _is_tagged_text(node: Element) -> bool:
+    """Tell a part of the text that has the tag or the role of boilerplate, or is hidden."""
+    match node.tag:
+        case "button":
+            return node.closest(f"{_HEADING},dt,summary") is not None or node.text.rstrip().endswith("?")
+        case "figcaption":
+            return _is_text_caption(node)
+        case "header" if node.closest("main,article,section") and not node.select_one("h1"):
+            return node.select_one(_HEADING) is not None and _is_plain(node)
+        case "nav" | "dialog":
+            return False
+    if node.matches(_HIDDEN):
+        return node.matches(_FOLDED)
+    if node.matches(_NOTES) or node.matches(":is(p,pre,h2,h3)+:is(aside,[role=alert])"):
+        return _linked_share(node) < 0.5 and node.select_one("form") is None
+    return node.tag == "aside" and (node.has_class("quote") or node.select_one("pre") is not None)
+
+
+def _is_text_caption(node: Element) -> bool:
+    """Tell a caption that belongs to the text. That of a news photo describes what is no longer there."""
+    if node.parent and node.parent.select_one("pre,table,blockquote"):
+        return True
+    page = node.closest("html")
+    return page is None or page.select_one("meta[property='og:type'][content=article]") is None
+
+
+def _is_named_text(node: Element) -> bool:
+    """Tell a part of the text that has a suspect word in its class or its id."""
+    in_class = _suspect_words(node.attr("class"))
+    name = node.attr("class" if in_class else "id") or ""
+    words = _suspect_words(name)
+    if node.tag == "span" and (node.closest(f"p,code,{_HEADING}") or _has_text_beside(node)):
+        return words.isdisjoint(_ASIDE_FROM_A_SENTENCE)
+    heading = node.select_one(_HEADING)
+    if heading and _words(name) - {"section"} <= _words(heading.text[:1000].title()) and _is_plain(node):
+        return True  # The name was made from the heading.
+    if words & _COMMENTS:
+        return False
+    if node.select_one(f"pre,{FORMULA},:scope>blockquote"):
+        return True
+    if not words.isdisjoint(_FURNITURE_WORDS):
+        return not in_class and heading is not None and "footer" not in words and _is_plain(node)
+    if words == {"caption"} and (figure := node.closest("figcaption")):
+        return _is_text_caption(figure)
+    if node.matches("td>:only-child,th>:only-child") and len(node.text) < _PARAGRAPH:
+        return True
+    if in_class:  # Then it must stand between two paragraphs, and have its own.
+        is_between = node.matches("p+*:has(+p)") and node.select_one("img") is None
+        return is_between and node.select_one("p,tr,li") is not None and _is_plain(node)
+    has_text = node.tag in ("p", "table") or node.select_one(f"p,dl,table,{_HEADING}") is not None
+    return has_text and _is_plain(node)
+
+
+def _has_text_beside(node: Element) -> bool:
+    return any(
+        type(each) is Text and not each.data.isspace() for each in (node.previous_sibling, node.next_sibling)
     )
 
 
+def _is_plain(node: Element) -> bool:
+    """Tell a block that is there to be read: it has no controls, and is not mostly links."""
+    return node.select_one("form,button,label") is None and _linked_share(node) < 0.5
+
+
 def _linked_share(node: Element) -> float:
-    return sum(map(_size, node.select("a[href]"))) / max(1, _size(node))
-
-
-def _contains(outer: Node, node: Node) -> bool:
-    return node == outer or outer in node.ancestors
+    links = node.select("a[href]:not(.headerlink,.toc-backref,.header,a a)")
+    return sum(map(_size, links)) / max(1, _size(node))
 
 
 def _size(node: Node) -> int:
@@ -100,87 +200,88 @@ def _size(node: Node) -> int:
     return len(text) - text.count(" ") - text.count("\n") - text.count("\t")
 
 
-def _remove(root: Element, groups: Iterable[list[Element]]) -> None:
-    """Remove groups of elements.
-
-    A group with half of the text, or nearly all that is left, is spared: a <form> may wrap a whole page.
-    """
-    left = whole = _size(root)
-    spared = 0
-    main = root.select_one("main,[itemprop=articleBody]")
-    around_main = {main, *main.ancestors} if main else set()
-    for group in groups:
-        nodes = [node for node in group if _contains(root, node)]
-        size = sum(map(_size, nodes[: 10 * _MOST_MEASURED]))
-        if size >= max(_LEAST_SPARED, min(whole / 2, 0.9 * left)):
-            if (spared := spared + 1) == _MOST_MEASURED:
-                return
-            continue
-        left -= size
-        for node in nodes:
-            if node not in around_main:
-                node.extract()
+def _words(text: str) -> set[str]:
+    return set(map(str.lower, _WORDS.findall(text)))
 
 
 @lru_cache(maxsize=1 << 14)
-def _is_boilerplate(attribute: str | None) -> bool:
+def _suspect_words(attribute: str | None) -> frozenset[str]:
     names = (attribute or "")[:1000].split()
-    words = _WORDS.findall(" ".join(name for name in names if not _STATE.fullmatch(name)))
-    return not _BOILERPLATE_NAMES.isdisjoint(map(str.lower, words))
+    return _SUSPECT_WORDS & _words(" ".join(name for name in names if not _STATE.fullmatch(name)))
 
 
 def _marked_content(body: Element) -> Element:
     """Return the innermost element that is marked as content and holds much of the text around it."""
     best, size = body, _size(body)
     for node in body.select(_CONTENT)[:_MOST_MEASURED]:
-        if _contains(best, node) and (inner := _size(node)) >= (0.3 if node.tag == "main" else 0.6) * size:
+        if best in node.ancestors and (inner := _size(node)) >= (0.3 if node.tag == "main" else 0.6) * size:
             best, size = node, inner
     return best
 
 
-def _article_body(content: Element) -> Element:
-    """Return the article's marked body, unless it is small or there are several, as on a forum."""
-    found = content.select(_ARTICLE_BODY)
-    is_one = found and all(_contains(found[0], node) for node in found)
-    return found[0] if is_one and _size(found[0]) >= 0.25 * _size(content) else content
+def _article_body(root: Element) -> Element | None:
+    """Return the element that is marked as the article's body, unless there are several, as on a forum."""
+    found = root.select(_ARTICLE_BODY)
+    return found[0] if found and all(found[0] in node.ancestors for node in found[1:]) else None
 
 
-def _around_prose(content: Element) -> Element:
-    """Narrow to the smallest element with 90% of the prose, code and lists, if those are much of the page."""
-    blocks = content.select("p,pre,td:not(:has(a,p,td)),li:not(:has(a,p,li))")
-    sized = [(node, size) for node in blocks if (size := _size(node)) >= _PARAGRAPH or node.tag != "p"]
-    ends = list(accumulate(size for _, size in sized))
-    if not ends or ends[-1] < 0.35 * _size(content):
-        return content
-    # Any such element contains the middle block, so search upward from there.
-    node = sized[bisect_left(ends, ends[-1] / 2)][0].parent
-    for _ in range(_MOST_MEASURED):
-        if node == content or not isinstance(node, Element):
-            break
-        if node.tag in ("div", "section", "article"):
-            inside = set(node.iter_elements(("p", "pre", "td", "li")))
-            if sum(size for block, size in sized if block in inside) >= 0.9 * ends[-1]:
-                return node
-        node = node.parent
-    return content
+def _worth(line: Line) -> int:
+    """Count a line's characters if it is prose, code, a formula, a row or an item with no link."""
+    size = len(line.text)
+    is_text = size >= _PARAGRAPH or line.tag in (*_VERBATIM, "tr") or (line.tag == "li" and not line.linked)
+    return size if is_text and line.linked <= 0.8 * size else 0
+
+
+def _around_prose(layout: Layout) -> list[Line]:
+    """Narrow to the smallest division with most of the prose and all of the code, if those are the page."""
+    lines = layout.lines
+    worth = [0, *accumulate(map(_worth, lines))]
+    size = [0, *accumulate(len(line.text) for line in lines)]
+    verbatim = [place for place, line in enumerate(lines) if line.tag in _VERBATIM]
+    for start, end in layout.spans:
+        inside = worth[end] - worth[start]
+        has_code = not verbatim or (start <= verbatim[0] and verbatim[-1] < end)
+        if inside >= 0.85 * worth[-1] and has_code and end - start > 1:
+            is_article = inside >= max(1000, 0.6 * (size[end] - size[start]))
+            if not is_article and worth[-1] < 0.25 * size[-1]:
+                break
+            # The division may be a manual's longest section, so the sections beside it stay.
+            if lines[start].tag in _HEADINGS[1:] and _has_few_links(lines[:start]):
+                start = 0
+            if end < len(lines) and lines[end].tag in _HEADINGS and _has_few_links(lines[end:]):
+                end = len(lines)
+            return lines[start:end]
+    return lines
+
+
+def _has_few_links(lines: list[Line]) -> bool:
+    return sum(line.linked for line in lines) < 0.1 * sum(len(line.text) for line in lines)
 
 
 def _without_noise(lines: list[Line]) -> list[Line]:
-    """Drop a paragraph's copies for other screen sizes, and on a page of prose also runs of links."""
-    sizes = [len(line.text) for line in lines]
-    is_prose = 2 * sum(size for size in sizes if size >= _PARAGRAPH) > sum(sizes)
+    """Drop a paragraph's copies for other screen sizes, and on a page of prose also the lines of links."""
+    prose = sum(size for line in lines if (size := len(line.text)) >= _PARAGRAPH and line.linked < size / 2)
+    is_prose = prose > 0.4 * sum(len(line.text) for line in lines)
     is_link = [
         False,
-        *(is_prose and line.tag not in ("p", "tr") and line.linked >= len(line.text) > 0 for line in lines),
+        *(is_prose and line.tag != "tr" and line.linked >= len(line.text) > 0 for line in lines),
         False,
     ]
-    kept, seen, is_apart = [], set(), False
+    kept: list[Line] = []
+    seen, is_apart, is_announced = set(), False, False
     for place, line in enumerate(lines, 1):
         is_apart = is_apart or line.is_apart
-        if line.text in seen or (is_link[place] and (is_link[place - 1] or is_link[place + 1])):
+        is_in_run = is_link[place - 1] or is_link[place + 1]
+        if not is_link[place]:
+            is_announced = line.tag == "p" and line.text.endswith(":") and len(line.text) > 20
+        elif not is_announced and (is_in_run or line.tag not in (*_HEADINGS, "li", "dt")):
             continue
-        if len(line.text) >= _PARAGRAPH and line.tag not in ("pre", "tr", FORMULA):
+        if line.text in seen:
+            continue
+        if len(line.text) >= _PARAGRAPH and line.tag not in (*_VERBATIM, "tr"):
             seen.add(line.text)
         line.is_apart, is_apart = is_apart, False
         kept.append(line)
+    while is_prose and len(kept) > 1 and kept[-1].tag in _HEADINGS:  # What it headed has been removed.
+        kept.pop()
     return kept

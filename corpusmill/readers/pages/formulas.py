@@ -19,6 +19,8 @@ _WRAPPERS = (
 )
 # These hold LaTeX that a script has yet to draw, or else one of the wrappers.
 _UNDRAWN = ".math,.arithmatex,.math-container"
+# A search for these finds all of the above, in a fraction of the time.
+_CANDIDATES = "math,mjx-container,script[type],img,[class*=ath],[class*=katex],.MJXc-display"
 _DISPLAYED = (
     "[display=block],[display=true],[type*='mode=display'],.katex-display,.MathJax_Display,.MathJax_SVG_Display,"
     ".MJXc-display,.mwe-math-fallback-image-display,.ql-img-displayed-equation,div.math,div.arithmatex,.math.display"
@@ -63,9 +65,10 @@ _NEEDLESS_SPACE = re.compile(r"(\\[a-zA-Z]+) (?![a-zA-Z])")
 _ATOM = re.compile(r"\\[a-zA-Z]+ ?|[\d.]+|\\?.")
 
 
-def mark_formulas(body: Element, html: str) -> None:
+def mark_formulas(body: Element) -> None:
     """Replace each formula by an element `FORMULA` that holds its LaTeX between dollar signs."""
-    found = body.select(f"{_SOURCES},{_PICTURES},{_WRAPPERS},{_UNDRAWN}")
+    wanted = f"{_SOURCES},{_PICTURES},{_WRAPPERS},{_UNDRAWN}"
+    found = [node for node in body.select(_CANDIDATES) if node.matches(wanted)]
     done: set[Element] = set()
     for node in found:
         if node in done or (
@@ -79,8 +82,6 @@ def mark_formulas(body: Element, html: str) -> None:
             done.update(node.iter_elements())
             is_block = node.matches(_DISPLAYED) or node.select_one(_DISPLAYED) is not None
             node.replace_with(_formula(latex, is_block))
-    if ("\\(" in html or "\\[" in html) and any(name in html for name in ("athJax", "athjax", "katex")):
-        _mark_delimited(body)
 
 
 def _formula(latex: str, is_block: bool) -> Element:
@@ -93,12 +94,14 @@ def _formula(latex: str, is_block: bool) -> Element:
     return Element(FORMULA, None, [Text(f"{sign}{latex}{sign}" if latex else "")])
 
 
-def _mark_delimited(body: Element) -> None:
-    """Mark the formulas that stand in plain text, where a script would find them."""
+def mark_delimited(body: Element, html: str) -> None:
+    """Mark the formulas that stand in plain text, if the page loads a script that would find them."""
+    if not _DELIMITED.search(body.text) or not re.search("(?i)mathjax|katex", html):
+        return
     for node in [node for node in body.descendants if isinstance(node, Text)]:
         if not _DELIMITED.search(node.data):
             continue
-        if node.parent and not node.parent.closest(f"pre,code,kbd,samp,tt,script,style,textarea,{FORMULA}"):
+        if node.parent and not node.parent.closest(f"pre,code,kbd,samp,tt,{FORMULA}"):
             first, *parts = _DELIMITED.split(node.data)
             nodes: list[Element | Text] = [Text(first)]
             for inline, block, after in zip(parts[::3], parts[1::3], parts[2::3], strict=True):

@@ -135,6 +135,7 @@ class Layout:
 
     def __init__(self, root: Element) -> None:
         self.lines: list[Line] = []
+        self.spans: list[tuple[int, int]] = []  # The range of lines of each division, inner ones first.
         self._parts: list[str] = []
         self._tag, self._marker, self._depth = "", "", 0
         self._linked, self._spanned = 0, 0
@@ -154,8 +155,9 @@ class Layout:
 
     def _end_line(self) -> None:
         if self._parts:
-            if text := " ".join("".join(self._parts).replace("\xad", "").replace("\u200b", "").split()):
-                self._add(text, self._tag, self._linked)
+            text = "".join(self._parts)
+            if not text.isspace() and (words := text.replace("\xad", "").replace("\u200b", "").split()):
+                self._add(" ".join(words), self._tag, self._linked)
             self._parts.clear()
             self._linked = 0
 
@@ -173,10 +175,12 @@ class Layout:
 
     def _line(self, node: Element) -> None:
         self._end_line()
-        outer, self._tag = self._tag, node.tag
+        outer, self._tag, start = self._tag, node.tag, len(self.lines)
         self._visit(node)
         self._end_line()
         self._tag = outer
+        if len(self.lines) > start:
+            self.spans.append((start, len(self.lines)))
 
     def _paragraph(self, node: Element) -> None:
         self._part()
@@ -279,7 +283,7 @@ class Layout:
     def _row(self, row: Element, above: dict[int, tuple[str, int]]) -> None:
         """Make a row a line. `above` has, by column, the text that spans down and its rows to come."""
         start, is_apart, marker = len(self.lines), self._is_apart, self._marker
-        cells = []
+        cells, spans = [], len(self.spans)
         for cell in row:
             if type(cell) is Element:
                 count = len(self.lines)
@@ -301,7 +305,7 @@ class Layout:
             self._spanned += max(0, min(across, 1000) - 1)
         self._fill_from(above, texts)
         linked = sum(line.linked for line in self.lines[start:])
-        del self.lines[start:]
+        del self.lines[start:], self.spans[spans:]
         self._is_apart, self._marker = is_apart, marker
         if text := "\t".join(texts).rstrip("\t"):
             self._add(text, "tr" if len(texts) > 1 else "td", linked)
