@@ -52,11 +52,11 @@ _ARTICLE_BODY = (
     ".article__body,.article__content,.story-body,.articleBody"
 )
 _CONTENT = "main,[role=main],article,#content,#main,#main-content,.markdown-body"
-_NOTES = ".note,.warning,.tip,.callout,.footnote,.footnote-list,[role=note],[role=doc-footnote],[class*=admonition]"
-# What a click unfolds.
+_NOTES = ".note,.warning,.tip,.callout,.footnote,.footnote-list,[role=note],[class*=admonition]"
+# What a click unfolds, and the parts of a page that React sends later.
 _FOLDED = (
     "[role=tabpanel],[role=region],[hidden=until-found],[aria-labelledby]:not([role],nav,aside),"
-    "[class*=accordion i],[class*=panel i],[class*=faq i],[class*=answer i]"
+    "[class*=accordion i],[class*=panel i],[class*=faq i],[class*=answer i],[id^='S:']"
 )
 _NOTICES = "dialog,[role$=dialog],[aria-modal],[id*=consent],[class*=consent],[id*=cookie],[class*=cookie]"
 _HEADINGS = ("h1", "h2", "h3", "h4", "h5", "h6")
@@ -69,7 +69,7 @@ _MOST_MEASURED = 30  # Measuring a page's text only so often bounds the time tha
 
 def main_lines(body: Element) -> list[Line]:
     """Return the lines of a page's main content. The tree loses its boilerplate."""
-    title = body.select_one("main h1,article h1")
+    title = body.select_one(":is(main,article,[role=main],#content) h1")
     article = _article_body(body)
     _remove(body, ([node] for node in body.select(_SUSPECTS)), article, _is_tagged_text)
     content, alike = _marked_content(body), defaultdict(list)
@@ -93,14 +93,14 @@ def _remove(
     article: Element | None,
     is_text: Callable[[Element], bool],
 ) -> None:
-    """Remove groups of suspects, unless they prove to be text.
+    """Empty groups of suspects, unless they prove to be text.
 
     A group with half of the text, or nearly all that is left, is spared: a <form> may wrap a whole page.
     """
     left = whole = _size(root)
     if article is not None and _size(article) < _LEAST_TEXT:
         article = None
-    marked = (root.select_one("main,[itemprop=articleBody]"), article)
+    marked = (root.select_one("main,[role=main],[itemprop=articleBody]"), article)
     around_main = {each for node in marked if node for each in (node, *node.ancestors)}
     allowance = _MOST_MEASURED * whole
     for group in groups:
@@ -115,15 +115,15 @@ def _remove(
             continue
         for node, size in zip(nodes, sizes, strict=True):
             if node not in around_main and not (size and is_text(node)):
-                node.extract()
+                node.clear()
                 left -= size
 
 
 def _is_beside_text(node: Element, others: int, article: Element | None) -> bool:
-    """Tell comments, a notice or a hidden copy, which are boilerplate however long if the page has text."""
+    """Tell comments or a notice, which are boilerplate however long if the page has text."""
     if _suspect_words(node.attr("class")) & _COMMENTS or node.matches("footer,#comments"):
         return article is not None and article not in node.ancestors
-    return others > _LEAST_TEXT and node.matches(f"{_NOTICES},{_HIDDEN}")
+    return others > _LEAST_TEXT and node.matches(_NOTICES)
 
 
 def _is_tagged_text(node: Element) -> bool:
@@ -176,7 +176,7 @@ def _is_named_text(node: Element) -> bool:
         is_between = node.matches("p+*:has(+p)") and node.select_one("img") is None
         return is_between and node.select_one("p,tr,li") is not None and _is_plain(node)
     has_text = node.tag in ("p", "table") or node.select_one(f"p,dl,table,{_HEADING}") is not None
-    return has_text and _is_plain(node)
+    return has_text and node.select_one(":scope>button") is None and _is_plain(node)
 
 
 def _has_text_beside(node: Element) -> bool:
@@ -186,8 +186,8 @@ def _has_text_beside(node: Element) -> bool:
 
 
 def _is_plain(node: Element) -> bool:
-    """Tell a block that is there to be read: it has no controls, and is not mostly links."""
-    return node.select_one("form,button,label") is None and _linked_share(node) < 0.5
+    """Tell a block that is there to be read: it has no form, and is not mostly links."""
+    return node.select_one("form") is None and _linked_share(node) < 0.5
 
 
 def _linked_share(node: Element) -> float:

@@ -20,7 +20,7 @@ _WRAPPERS = (
 # These hold LaTeX that a script has yet to draw, or else one of the wrappers.
 _UNDRAWN = ".math,.arithmatex,.math-container"
 # A search for these finds all of the above, in a fraction of the time.
-_CANDIDATES = "math,mjx-container,script[type],img,[class*=ath],[class*=katex],.MJXc-display"
+_CANDIDATES = "math,mjx-container,script[type],img,[class*=ath],[class*=atex],.MJXc-display"
 _DISPLAYED = (
     "[display=block],[display=true],[type*='mode=display'],.katex-display,.MathJax_Display,.MathJax_SVG_Display,"
     ".MJXc-display,.mwe-math-fallback-image-display,.ql-img-displayed-equation,div.math,div.arithmatex,.math.display"
