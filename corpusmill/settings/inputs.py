@@ -142,7 +142,7 @@ class ReadSettings(Kind):
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The encoding of files with no byte order mark, such as `windows-1252`. `null` is UTF-8."""
     separator: Text | None = None
-    """Cut text files, PDFs and pages into documents at this string, which is removed."""
+    """Cut text files, PDFs, books and pages into documents at this string, which is removed."""
     section_chars: Annotated[Whole, Field(ge=16)] | None = None
     """Cut them into documents of at most this many characters."""
     secrets: Literal["drop", "keep"] = "drop"
