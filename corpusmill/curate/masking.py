@@ -27,7 +27,9 @@ _DASH = rf"(?:[{_DASHES}]|&ndash;|&#820[89];|&#821[01];|&#[xX]201[0-3];|\\u201[0
 _LATIN = r"0-9A-Za-zÀ-ÖØ-öø-ɏ"  # not every script, or an address would swallow a sentence without spaces
 _SPLIT = r"[-\x{ad}\x{2010}] ?\r?\n *"  # where a PDF or a mail has broken a word at a line's end
 _LABEL = rf"[{_LATIN}{_UNSEEN}\x{{2010}}\x{{2011}}-]+"
-_HOST = rf"(?:{_LABEL}(?:{_SPLIT}{_LABEL})?{_DOT})+(?:[a-z]{{1,2}}{_SPLIT}[a-z]{{1,2}}\b|[A-Za-z]{{2,}})"
+# No label of a host ends in a hyphen, so there one before a space is a break too, in lines that were joined.
+_SPLIT_LABEL = rf"{_LABEL}(?:(?:{_SPLIT}|- [a-z]){_LABEL})?"
+_HOST = rf"(?:{_SPLIT_LABEL}{_DOT})+(?:[a-z]{{1,2}}{_SPLIT}[a-z]{{1,2}}\b|[A-Za-z]{{2,}})"
 _LOCAL = rf"[{_LATIN}_](?:[{_LATIN}{_UNSEEN}\x{{2010}}\x{{2011}}_%+'-]|{_DOT})*"
 # The group spares the n of a `\n` in JSON, as in a tool call.
 _EMAIL = rf"(\\[nrt])?(?:{_LOCAL}{_SPLIT})?{_LOCAL}{_AT}{_HOST}"

@@ -4,6 +4,7 @@ import codecs
 import io
 import re
 from contextlib import suppress
+from typing import Any
 
 from zlib_ng import zlib_ng
 
@@ -29,6 +30,7 @@ _PAGE_FIRST = re.compile(  # The tags are those of the WHATWG MIME Sniffing Stan
 _NOT_TEXT = re.compile(
     rb"%PDF-|\x89PNG|\xff\xd8\xff|GIF8[79]a|\{\\rtf|[\s\[]*\{\s*\"|(?!\xff\xfe|\xfe\xff)[^<]{0,512}[\0-\x08]"
 )
+_ZLIB_ERROR: Any = zlib_ng.error  # Its stub calls it an instance.
 _META_BYTES = 1 << 14  # Only so much is parsed for a <meta>, since the page's limits are not yet checked.
 _LETTERS_A_BAD_BYTE = 3  # Text in another encoding has fewer UTF-8 letters than bad bytes, by chance.
 
@@ -134,7 +136,7 @@ def _payload(response: bytes, identified: str) -> Html:
             continue
         is_unpacked = decoding == "all"
         if decoding in ("transfer", "none") and (headers.get("Content-Encoding") or "").lower() == "deflate":
-            with suppress(zlib_ng.error):  # Browsers also take it without its zlib header.
+            with suppress(_ZLIB_ERROR):  # Browsers also take it without its zlib header.
                 inflated = zlib_ng.decompressobj(-zlib_ng.MAX_WBITS).decompress(body, MAX_PAGE_BYTES + 1)
                 body, is_unpacked = inflated or body, bool(inflated)
         if is_unpacked or _TAG_FIRST.match(body):

@@ -11,7 +11,7 @@ EMAILS += [
     f"bo{at}example.net" for at in ("%40", "&#64;", "&#x40;", "＠", " [at] ", "(AT)", "\\@", "@\u200b")
 ]
 EMAILS += ["bo [at] example [dot] net", "li@163.com", "kim@example.zip", "gitte@example.dk"]
-EMAILS += ["bo@exam-\nple.net", "bo.lind-\r\n  qvist@example.net", "bo@example.n\xad\net"]
+EMAILS += ["bo@exam- ple.net", "bo@exam-\nple.net", "bo.lind-\r\n  qvist@example.net", "bo@example.n\xad\net"]
 PHONES = [
     *("(212) 555-0100", "212-555-0100", "212.555.0100", "1-800-555-0100", "+1 212 555 0100", "+12125550100"),
     *("+44 (0)20 7946 0958", "020 7946 0958", "07700 900123", "(02) 5550 1234"),
