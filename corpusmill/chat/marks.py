@@ -22,9 +22,9 @@ _KTO_VERDICTS = _VERDICTS | _SWITCHES | {"negative": False, "positive": True}
 def verdict_of(row: dict[str, Any], answer: str = "") -> bool | None:
     """Tell whether a row marks its answer as good. A word that is the answer itself is a class."""
     row, verdicts = lowered(row), set()
-    for field in VERDICT_FIELDS:
+    for field in row.keys() & VERDICT_FIELDS:
         is_kto = field == "kto_tag" or ("prompt" in row and "completion" in row)
-        word = _word(row.get(field))
+        word = _word(row[field])
         if field == "kto_tag" or word in ("true", "false", "0", "1") or word != _word(answer).rstrip("."):
             verdicts.add((_KTO_VERDICTS if is_kto else _VERDICTS).get(word))
     if False in verdicts:
@@ -40,6 +40,8 @@ def require_weight(row: dict[str, Any]) -> None:
 
 def has_weight(message: dict[str, Any]) -> bool:
     """Tell whether an answer may be a target. A mask covers whole turns, so a mark on one part decides."""
+    if len(message) == 2 and not isinstance(message.get("content"), list | dict):  # A role and a text.
+        return True
     parts = [*as_list(message.get("content")), *as_list(from_string(message.get("train_detail")))]
     marked = [message, *(lowered(part) for part in parts if isinstance(part, dict))]
     words = [_word(fields[name]) for fields in marked for name in _WEIGHTS if name in fields]

@@ -32,7 +32,8 @@ _REASONING_FIELDS = (
     *("reasoning_content", "reasoning", "thinking", "reasoning_details", "reasoning_text"),
     *("reasoningcontent", "thinking_content", "thinking_blocks", "think", "thought", "thoughts"),
 )
-_READ_FIELDS = {"content", "value", "text", "parts", *_PASSED_ON, *_CALL_FIELDS, *_REASONING_FIELDS}
+_TURN_FIELDS = ("role", "from", "content", "value", "text", "parts")
+_READ_FIELDS = {*_TURN_FIELDS, *_PASSED_ON, *_CALL_FIELDS, *_REASONING_FIELDS}
 # The name of a field that holds a call or reasoning, and of one that only tells of them.
 _HOLDS_MORE = re.compile(r"call|tool_?use|reasoning|think|thought|rationale|scratchpad|^(cot|analysis)$")
 _ONLY_TELLS = re.compile(r"(ids?|signatures?|effort|mode|level|type|tokens|time|status|format)$")
@@ -177,9 +178,9 @@ def _recipient(answer: Message) -> str:
 
 def _reasoning_of(answer: Message) -> str:
     """Return the reasoning, which providers give as text or as blocks. An encrypted block has no text."""
-    for name in _REASONING_FIELDS:
+    for name in filter(answer.__contains__, _REASONING_FIELDS):
         texts = []
-        for block in as_list(answer.get(name)):
+        for block in as_list(answer[name]):
             if isinstance(block, dict):
                 text = first_filled(block, ("text", "thinking", "content", "value", "summary"))
                 if text is None and "type" not in block and any(block.values()):

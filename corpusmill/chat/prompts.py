@@ -26,6 +26,8 @@ _ROLES = {"INST": "user", "/INST": "assistant", "model": "assistant"}
 
 def without_template(row: dict[str, Any], prompts: Iterable[str], answers: Iterable[str]) -> dict[str, Any]:
     """Rewrite a row's rendered prompt and answers as messages. Return any other row as it is."""
+    if not any(map(_is_rendered, row.values())):
+        return row
     texts = {name: row[name] for name in answers if isinstance(row.get(name), str)}
     field = next((name for name in prompts if _is_rendered(row.get(name))), None)
     if field is None:  # Each side of a pair may still be a whole chat.
@@ -50,14 +52,14 @@ def without_template(row: dict[str, Any], prompts: Iterable[str], answers: Itera
 
 def refuse_rendered_turn(text: str) -> None:
     """Refuse a turn that holds a whole prompt: it opens with a header, and ends with the assistant's."""
-    if _START.match(text) and len(messages := _messages(text)) > 1:
+    if _is_rendered(text) and len(messages := _messages(text)) > 1:
         last = messages[-1]
         if last["role"] == "assistant" and last["content"].strip() in ("", "<think>"):
             raise UnusableChat("rendered_prompt")
 
 
 def _is_rendered(value: object) -> bool:
-    return isinstance(value, str) and bool(_START.match(value))
+    return isinstance(value, str) and value.lstrip().startswith(("<", "[")) and bool(_START.match(value))
 
 
 def _messages(text: str) -> list[Message]:

@@ -129,7 +129,7 @@ def without_base64(table: pa.Table) -> tuple[pa.Table, list[int]]:
 
 
 def _document_without_base64(document: dict[str, Any]) -> dict[str, Any]:
-    after = document | {"text": _stripped(document["text"])}
+    after: dict[str, Any] = document | {"text": _stripped(document["text"])}
     if turns := document["turns"]:
         after["turns"] = [turn | {"content": _stripped(turn["content"])} for turn in turns]
         if document["text"] == text_of_turns(turns):
