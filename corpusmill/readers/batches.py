@@ -123,7 +123,7 @@ class BatchBuilder:
             if not text or text.isspace():
                 self._drop("blank")
             elif settings.html and isinstance(row.value, dict) and not turns:
-                self._mark_page(Html(self._without_surrogates(text, None)))
+                self._mark_page(Html(text if _is_encodable(text) else self._without_surrogates(text, None)))
                 self._hold("", name, row.line, columns, turns, chat)
             else:
                 self._hold(text, name, row.line, columns, turns, chat)
@@ -323,6 +323,14 @@ def _garbled_rows(table: pa.Table) -> set[int]:
     )
     allowed = np.maximum(length // _CHARS_A_BAD_ONE, np.minimum(_STRAY_CHARS, length // 5))
     return set(np.flatnonzero(bad > allowed).tolist())
+
+
+def _is_encodable(text: str) -> bool:
+    """Tell a text with no lone surrogates, several times as fast as a search for them."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
 def _rows_with_pages(table: pa.Table, batch: RowBatch) -> set[int]:

@@ -100,7 +100,7 @@ def _remove(
     left = whole = _size(root)
     if article is not None and _size(article) < _LEAST_TEXT:
         article = None
-    marked = (root.select_one("main,[role=main],[itemprop=articleBody]"), article)
+    marked = (root.select_one("main,[role=main]"), article)
     around_main = {each for node in marked if node for each in (node, *node.ancestors)}
     allowance = _MOST_MEASURED * whole
     for group in groups:
@@ -120,10 +120,11 @@ def _remove(
 
 
 def _is_beside_text(node: Element, others: int, article: Element | None) -> bool:
-    """Tell comments or a notice, which are boilerplate however long if the page has text."""
+    """Tell comments, a notice or a hidden copy, which are boilerplate however long if the page has text."""
     if _suspect_words(node.attr("class")) & _COMMENTS or node.matches("footer,#comments"):
         return article is not None and article not in node.ancestors
-    return others > _LEAST_TEXT and node.matches(_NOTICES)
+    is_for_robots = node.matches(_HIDDEN) and node.select_one(":scope>[itemprop]") is not None
+    return others > _LEAST_TEXT and (is_for_robots or node.matches(_NOTICES))
 
 
 def _is_tagged_text(node: Element) -> bool:
@@ -221,7 +222,7 @@ def _marked_content(body: Element) -> Element:
 
 def _article_body(root: Element) -> Element | None:
     """Return the element that is marked as the article's body, unless there are several, as on a forum."""
-    found = root.select(_ARTICLE_BODY)
+    found = [node for node in root.select(_ARTICLE_BODY) if node.closest(_HIDDEN) is None]
     return found[0] if found and all(found[0] in node.ancestors for node in found[1:]) else None
 
 
