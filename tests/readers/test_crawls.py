@@ -114,6 +114,9 @@ def test_careful_is_trafilatura(monkeypatch):
     assert (
         texts_of("a.warc", response(html), html="careful") == [trafilatura.extract(html)] != [main_text(html)]
     )
+    crowded = "<p " + " ".join(f"a{number}=1" for number in range(5001)) + ">x"
+    snapshot = snapshot_of("a.warc", response(crowded) + response(html), html="careful")
+    assert snapshot.manifest["dropped"] == {"page_too_large": 1}
     monkeypatch.setitem(sys.modules, "trafilatura", None)
     with pytest.raises(ModuleNotFoundError, match="trafilatura"):
         snapshot_of("a.warc", html="careful")

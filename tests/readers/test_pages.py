@@ -229,6 +229,17 @@ def test_long_comments_and_notices_do_not_pass_for_the_article():
         assert main_text(article + other) == "\n\n".join(paragraphs)
 
 
+def test_an_article_is_told_from_unnamed_teasers_and_from_its_hidden_copy():
+    paragraphs = [f"{BEFORE} {number}" for number in range(6)]
+    story = f"<div><p>{'<p>'.join(paragraphs)}</div>"
+    teasers = "".join(
+        f"<h4><a href=/{day}>A day on the water</a></h4><div>May</div><p>{AFTER} {day}" for day in range(5)
+    )
+    copy = f"<div hidden><div itemprop=articleBody>{' '.join(paragraphs * 3)}</div></div>"
+    html = f"<meta property=og:type content=article>{story}<div>{teasers}</div>{copy}"
+    assert main_text(html) == "\n\n".join(paragraphs)
+
+
 def test_a_long_section_does_not_push_out_the_short_ones():
     long = "".join(f"<p>{AFTER} {number}</p>" for number in range(40))
     text = main_text(
@@ -300,9 +311,11 @@ def test_nesting_is_read_up_to_the_limit(tags):
         main_text(tags * 400 + "deep")
 
 
-def test_spanning_cells_and_nested_suspects_are_cheap():
+def test_spanning_cells_and_nested_or_countless_suspects_are_cheap():
     start = time.process_time()
     spans = "<table><tr>" + "<td rowspan=0 colspan=1000>cell" * 200 + "<tr><td>x" * 2000
     assert len(main_text(spans)) < 2_000_000
     assert main_text("<div id=share><h2>a</h2>" * 390 + "word " * 200_000).count("word") == 200_000
+    assert main_text("<figure>" + "<figcaption>x</figcaption>" * 20_000).count("x") == 20_000
+    assert main_text("<table><tr>" + "<td><pre>x</pre>" * 20_000).count("x") == 20_000
     assert time.process_time() - start < 5

@@ -10,7 +10,7 @@ The words and thresholds were chosen on half of two public sets, which docs/perf
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import accumulate
 
 from turbohtml import Element, Node, Text
@@ -70,8 +70,11 @@ _MOST_MEASURED = 30  # Measuring a page's text only so often bounds the time tha
 def main_lines(body: Element) -> list[Line]:
     """Return the lines of a page's main content. The tree loses its boilerplate."""
     title = body.select_one(":is(main,article,[role=main],#content) h1")
+    head = body.parent and body.parent.find("head")
+    is_article = bool(head and head.select_one("meta[property='og:type'][content=article]"))
     article = _article_body(body)
-    _remove(body, ([node] for node in body.select(_SUSPECTS)), article, _is_tagged_text)
+    suspects = ([node] for node in body.select(_SUSPECTS))
+    _remove(body, suspects, article, partial(_is_tagged_text, is_article=is_article))
     content, alike = _marked_content(body), defaultdict(list)
     for node in content.iter_elements(_NAMED):
         if _suspect_words(name := node.attr("class")) or _suspect_words(name := node.attr("id")):
@@ -79,7 +82,7 @@ def main_lines(body: Element) -> list[Line]:
     _remove(content, alike.values(), article, _is_named_text)
     if (article := _article_body(content)) and _size(article) >= 0.25 * _size(content):
         content = article
-    lines = _without_noise(_around_prose(Layout(content)))
+    lines = _without_noise(_around_prose(Layout(content), is_article))
     heading = Layout(title).lines if title else []
     if heading and lines and all(line.text != heading[0].text for line in lines):
         lines[0].is_apart = True
@@ -127,13 +130,15 @@ def _is_beside_text(node: Element, others: int, article: Element | None) -> bool
     return others > _LEAST_TEXT and (is_for_robots or node.matches(_NOTICES))
 
 
-def _is_tagged_text(node: Element) -> bool:
+def _is_tagged_text(node: Element, is_article: bool) -> bool:
     """Tell a part of the text that has the tag or the role of boilerplate, or is hidden."""
     match node.tag:
         case "button":
             return node.closest(f"{_HEADING},dt,summary") is not None or node.text.rstrip().endswith("?")
         case "figcaption":
-            return _is_text_caption(node)
+            # A news photo's caption describes what is no longer there, but a table's belongs to the text.
+            figure = node.parent if node.matches("figure>:is(:first-child,:last-child)") else None
+            return not is_article or bool(figure and figure.select_one("pre,table,blockquote"))
         case "header" if node.closest("main,article,section") and not node.select_one("h1"):
             return node.select_one(_HEADING) is not None and _is_plain(node)
         case "nav" | "dialog":
@@ -143,14 +148,6 @@ def _is_tagged_text(node: Element) -> bool:
     if node.matches(_NOTES) or node.matches(":is(p,pre,h2,h3)+:is(aside,[role=alert])"):
         return _linked_share(node) < 0.5 and node.select_one("form") is None
     return node.tag == "aside" and (node.has_class("quote") or node.select_one("pre") is not None)
-
-
-def _is_text_caption(node: Element) -> bool:
-    """Tell a caption that belongs to the text. That of a news photo describes what is no longer there."""
-    if node.parent and node.parent.select_one("pre,table,blockquote"):
-        return True
-    page = node.closest("html")
-    return page is None or page.select_one("meta[property='og:type'][content=article]") is None
 
 
 def _is_named_text(node: Element) -> bool:
@@ -169,8 +166,8 @@ def _is_named_text(node: Element) -> bool:
         return True
     if not words.isdisjoint(_FURNITURE_WORDS):
         return not in_class and heading is not None and "footer" not in words and _is_plain(node)
-    if words == {"caption"} and (figure := node.closest("figcaption")):
-        return _is_text_caption(figure)
+    if words == {"caption"} and node.closest("figcaption"):
+        return True  # It has been judged by its tag.
     if node.matches("td>:only-child,th>:only-child") and len(node.text) < _PARAGRAPH:
         return True
     if in_class:  # Then it must stand between two paragraphs, and have its own.
@@ -233,26 +230,36 @@ def _worth(line: Line) -> int:
     return size if is_text and line.linked <= 0.8 * size else 0
 
 
-def _around_prose(layout: Layout) -> list[Line]:
-    """Narrow to the smallest division with most of the prose and all of the code, if those are the page."""
+def _clutter(line: Line) -> int:
+    """Price a line that is not prose, as the names, dates and links among comments and teasers are."""
+    return line.linked + (0 if line.tag in ("p", "h2", "h3") and not line.linked else 60)
+
+
+def _around_prose(layout: Layout, is_article: bool) -> list[Line]:
+    """Narrow to the smallest division with most of the prose and all of the code, if those are the page.
+
+    An article is narrowed further, to where its prose most outweighs the clutter.
+    """
     lines = layout.lines
     worth = [0, *accumulate(map(_worth, lines))]
     size = [0, *accumulate(len(line.text) for line in lines)]
-    verbatim = [place for place, line in enumerate(lines) if line.tag in _VERBATIM]
-    for start, end in layout.spans:
-        inside = worth[end] - worth[start]
-        has_code = not verbatim or (start <= verbatim[0] and verbatim[-1] < end)
-        if inside >= 0.85 * worth[-1] and has_code and end - start > 1:
-            is_article = inside >= max(1000, 0.6 * (size[end] - size[start]))
-            if not is_article and worth[-1] < 0.25 * size[-1]:
-                break
-            # The division may be a manual's longest section, so the sections beside it stay.
-            if lines[start].tag in _HEADINGS[1:] and _has_few_links(lines[:start]):
-                start = 0
-            if end < len(lines) and lines[end].tag in _HEADINGS and _has_few_links(lines[end:]):
-                end = len(lines)
-            return lines[start:end]
-    return lines
+    code = [place for place, line in enumerate(lines) if line.tag in _VERBATIM]
+    spans = [(a, b) for a, b in layout.spans if b - a > 1 and (not code or a <= code[0] <= code[-1] < b)]
+    start, end = next(((a, b) for a, b in spans if worth[b] - worth[a] >= 0.85 * worth[-1]), (0, len(lines)))
+    is_dense = worth[end] - worth[start] >= max(1000, 0.6 * (size[end] - size[start]))
+    if not is_dense and worth[-1] < 0.25 * size[-1]:
+        start, end = 0, len(lines)
+    if is_article and spans:
+        net = [0, *accumulate(_worth(line) or -_clutter(line) for line in lines)]
+        a, b = max(spans, key=lambda span: net[span[1]] - net[span[0]])
+        if 2 < b - a < end - start and worth[b] - worth[a] >= max(500, 0.3 * worth[-1]):
+            start, end = a, b
+    # The division may be a manual's longest section, so the sections beside it stay.
+    if start and lines[start].tag in _HEADINGS[1:] and _has_few_links(lines[:start]):
+        start = 0
+    if end < len(lines) and lines[end].tag in _HEADINGS and _has_few_links(lines[end:]):
+        end = len(lines)
+    return lines[start:end]
 
 
 def _has_few_links(lines: list[Line]) -> bool:

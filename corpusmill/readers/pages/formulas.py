@@ -28,7 +28,7 @@ _DISPLAYED = (
 _DELIMITED = re.compile(r"\\\(((?:[^\\]|\\[^()])++)\\\)|\\\[((?:[^\\]|\\[^\[\]])++)\\\]")
 _WHOLLY_DELIMITED = re.compile(r"(\$\$|\\\[|\$|\\\()(.*?)(?:\$\$|\\\]|\$|\\\))", re.DOTALL)
 _STYLED = re.compile(r"\{\\(?:display|text)style\s(.*)\}", re.DOTALL)
-_COMMENT = re.compile(r"(?<!\\)%.*\n")
+_COMMENT = re.compile(r"(?<!\\)%.*")
 
 _SHAPES = {
     "msup": "{0}^{{{1}}}",
@@ -89,7 +89,8 @@ def _formula(latex: str, is_block: bool) -> Element:
         latex, is_block = delimited[2], is_block or delimited[1] in ("$$", "\\[")
     if styled := _STYLED.fullmatch(latex):  # Wikipedia wraps every formula so.
         latex = styled[1]
-    latex = " ".join(_COMMENT.sub(" ", latex).split())
+    # On one line, a comment would swallow all that follows it.
+    latex = " ".join((_COMMENT.sub("", latex) if "\n" in latex else latex).split())
     sign = "$$" if is_block else "$"
     return Element(FORMULA, None, [Text(f"{sign}{latex}{sign}" if latex else "")])
 

@@ -77,7 +77,7 @@ def mark_code(body: Element) -> None:
     for node in body.select(f"pre,listing,plaintext,xmp,code,{_OTHER_CODE}"):
         if (node.tag == "code" and not _is_block(node)) or node.closest("body") is None:
             continue
-        if (cell := node.closest("td:nth-child(2)")) and cell not in cells:
+        if (cell := node.closest("td:first-child+td")) and cell not in cells:
             cells.add(cell)
             before = next(each for each in cell.previous_siblings if isinstance(each, Element))
             if _is_gutter(before):
