@@ -24,6 +24,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from corpusmill.chat.cleaning import spoken_texts
 from corpusmill.core.arrays import ranks_within, slices, text_buffers, to_arrow, to_flags
 from corpusmill.core.documents import Tally, column_values, with_column
 from corpusmill.core.errors import CorpusmillError, warn
@@ -33,6 +34,7 @@ from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, deduplication
 from corpusmill.curate.gopher import gopher, huge_word_count
 from corpusmill.curate.masking import mask
 from corpusmill.curate.parts import joined_lines, lengths_of
+from corpusmill.curate.prose import around_code, on_prose
 from corpusmill.curate.step import (
     QUOTED_CHARS,
     Batch,
@@ -46,7 +48,14 @@ from corpusmill.curate.step import (
     found,
     run_step,
 )
-from corpusmill.curate.web import DEFAULT_DOCUMENTS, boilerplate_removal, c4, fineweb_quality, url_blocking
+from corpusmill.curate.web import (
+    DEFAULT_DOCUMENTS,
+    boilerplate_removal,
+    c4,
+    c4_lines,
+    fineweb_quality,
+    url_blocking,
+)
 from corpusmill.matching.leaks import ReferenceIndex, index_references
 from corpusmill.matching.ngrams import FEWEST_WORDS, words_of
 from corpusmill.matching.passages import chats_beside_text
@@ -75,6 +84,14 @@ class Curation:
     references: Sequence[Snapshot]  # the sources that `decontaminate` names
     tally: Tally = field(default_factory=Tally)
     about: dict[str, Any] = field(default_factory=dict)
+
+    def judging(self, *rules: Rule) -> Sequence[Rule]:
+        """Make rules judge only prose, if code is to be kept."""
+        return [partial(on_prose, rules)] if rules and self.settings.keep_code else rules
+
+    def editing(self, rule: Rule) -> Rule:
+        """Make a rule change only prose, if code is to be kept."""
+        return partial(around_code, rule) if self.settings.keep_code else rule
 
 
 RuleMaker = Callable[[Curation], Iterator[Rule]]
@@ -129,7 +146,7 @@ def _block_urls(job: Curation) -> Iterator[Rule]:
 @in_order(drops=["language"])
 def _language(job: Curation) -> Iterator[Rule]:
     if job.settings.language:
-        yield partial(_wrong_language, job.settings.language)
+        yield from job.judging(partial(_wrong_language, job.settings.language))
 
 
 @in_order(drops=["where_"])
@@ -143,15 +160,17 @@ def _where(job: Curation) -> Iterator[Rule]:
 @in_order(drops=["only_recurring_lines"])
 def _dedup_lines(job: Curation) -> Iterator[Rule]:
     if documents := job.settings.dedup_lines:
-        yield boilerplate_removal(job.source, DEFAULT_DOCUMENTS if documents is True else documents)
+        yield job.editing(
+            boilerplate_removal(job.source, DEFAULT_DOCUMENTS if documents is True else documents)
+        )
 
 
 @in_order()
 def _masks(job: Curation) -> Iterator[Rule]:
     if job.settings.mask_emails:
-        yield partial(mask, "emails")
+        yield job.editing(partial(mask, "emails"))
     if job.settings.mask_phones:
-        yield partial(mask, "phones")
+        yield job.editing(partial(mask, "phones"))
 
 
 @in_order(drops=["too_short", "too_long"])
@@ -160,29 +179,27 @@ def _length(job: Curation) -> Iterator[Rule]:
         yield partial(_wrong_length, job.settings.min_chars, job.settings.max_chars)
 
 
-@in_order(drops=["gopher_"])
-def _gopher(job: Curation) -> Iterator[Rule]:
-    quality, repetition = job.settings.gopher_quality, job.settings.gopher_repetition
+@in_order(drops=["gopher_", "c4_", "fineweb_"])
+def _published(job: Curation) -> Iterator[Rule]:
+    settings, rules = job.settings, list[Rule]()
+    quality, repetition = settings.gopher_quality, settings.gopher_repetition
+    end_punctuation = settings.c4 != "fineweb"
+    # C4 removes lines, and the minimum holds for the text that is stored.
+    minimum = [partial(_wrong_length, settings.min_chars, None)] if settings.c4 and settings.min_chars else []
     if quality:
         yield huge_word_count
     if quality or repetition:
-        yield partial(
-            gopher, quality=quality, repetition=repetition, has_language=bool(job.settings.language)
-        )
-
-
-@in_order(drops=["c4_"])
-def _c4(job: Curation) -> Iterator[Rule]:
-    if job.settings.c4:
-        yield partial(c4, end_punctuation=job.settings.c4 != "fineweb")
-        if job.settings.min_chars:  # C4 removes lines, and the minimum holds for the text that is stored
-            yield partial(_wrong_length, job.settings.min_chars, None)
-
-
-@in_order(drops=["fineweb_"])
-def _fineweb_quality(job: Curation) -> Iterator[Rule]:
-    if job.settings.fineweb_quality:
-        yield fineweb_quality
+        rules += [
+            partial(gopher, quality=quality, repetition=repetition, has_language=bool(settings.language))
+        ]
+    if settings.c4:
+        rules += [partial(c4, end_punctuation=end_punctuation), *([] if settings.keep_code else minimum)]
+    if settings.fineweb_quality:
+        rules += [fineweb_quality]
+    yield from job.judging(*rules)
+    if settings.c4 and settings.keep_code:
+        yield job.editing(partial(c4_lines, end_punctuation=end_punctuation))
+        yield from minimum
 
 
 @in_order(drops=["contaminated"])
@@ -227,7 +244,7 @@ def _quoted(values: list[Any], place: int) -> str:
 
 
 def _wrong_language(wanted: Collection[str], batch: Batch) -> Findings:
-    codes = languages_of(batch.texts)
+    codes = languages_of(spoken_texts(batch.table))
     kept = {member for code in wanted for member in _GROUPS.get(code, [code])}
     yield Histogram("languages", codes)
     yield Rewrite(with_column(batch.table, "language", codes))

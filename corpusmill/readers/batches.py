@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 
 from corpusmill.chat.chat import UnusableChat
 from corpusmill.chat.questions import COUNTS_FROM_ONE
-from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow
+from corpusmill.core.arrays import as_text_array, offsets_of, to_arrow, to_numpy
 from corpusmill.core.documents import (
     COLUMN_PREFIX,
     TURNS,
@@ -28,7 +28,10 @@ from corpusmill.core.where import NOT_A_NUMBER, where_failures
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, too_large
 from corpusmill.readers.formats import holds_rows
 from corpusmill.readers.formats.text import prose_rows
-from corpusmill.readers.html import UnusablePage, page_text
+from corpusmill.readers.formats.wikipedia import WIKITEXT, article_text
+from corpusmill.readers.html import page_text
+from corpusmill.readers.junk import without_base64
+from corpusmill.readers.responses import UnusablePage, page_content
 from corpusmill.readers.rows import (
     SPLIT_FIELDS,
     SPLITS,
@@ -40,6 +43,7 @@ from corpusmill.readers.rows import (
     Prose,
     TextBlock,
     WebPage,
+    decoded_again,
     document_of,
     pick_columns,
     wanted_columns,
@@ -51,6 +55,8 @@ from corpusmill.settings.inputs import ReadSettings
 UNLISTED = ("not_a_page", "http_error", "no_main_text", "skipped_record")
 _WHOLE_PAGE = r"(?is)^\s*(<\?xml[^>]*>\s*|<!--[^>]*-->\s*)*<(!doctype html|html)(\s[^>]*)?>\s*<"
 _ROW_BYTES = 64  # Each row adds this to a batch's size, so that rows with little text fill a batch too.
+# A page may have one U+FFFD in so many characters, or a few in all unless it has little else.
+_CHARS_A_BAD_ONE, _STRAY_CHARS = 500, 2
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
 _COUNTS_FROM_ONE = (
@@ -92,6 +98,11 @@ class BatchBuilder:
     def add_parsed(self, name: str, row: Parsed) -> None:
         """Add the text or the chat that a row's fields hold."""
         settings = self._settings
+        if (values := decoded_again(row.value, settings)) is not None:
+            self.batch.tally.note("json_decoded_twice")
+            for value in values:
+                self.add_parsed(name, Parsed(row.line, value, row.null_filled))
+            return
         if settings.html and isinstance(row.value, str):  # A bare string of JSON is a page too.
             row = Parsed(row.line, {settings.text_field or "text": row.value})
         if isinstance(row.value, dict) and not row.value.keys().isdisjoint(SPLIT_FIELDS):
@@ -112,7 +123,7 @@ class BatchBuilder:
             if not text or text.isspace():
                 self._drop("blank")
             elif settings.html and isinstance(row.value, dict) and not turns:
-                self._mark_page(Html(self._without_surrogates(text, None)))
+                self._mark_page(Html(text if _is_encodable(text) else self._without_surrogates(text, None)))
                 self._hold("", name, row.line, columns, turns, chat)
             else:
                 self._hold(text, name, row.line, columns, turns, chat)
@@ -247,7 +258,7 @@ class BatchBuilder:
 
 
 def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
-    """Apply `where`, extract the pages' text and drop secrets. Work in place, to free the HTML."""
+    """Apply `where`, extract pages' text, and drop secrets and base64. Work in place, to free the HTML."""
     if (table := batch.table) is None:
         return batch
     failures = where_failures(table, settings.where) if settings.where else []
@@ -258,14 +269,23 @@ def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
         texts = table["text"].to_pylist()
         for row in batch.html.keys() - dropped:
             try:
-                texts[row] = page_text(batch.html[row], settings)
+                texts[row] = _text_of(batch.html[row], settings)
             except UnusablePage as error:
                 dropped[row] = str(error)
         table, batch.html = table.set_column(0, "text", as_text_array(texts)), {}
+    if batch.page_rows:
+        dropped = dict.fromkeys(_garbled_rows(table) & batch.page_rows, "garbled_page") | dropped
     if not settings.html and settings.format == "auto":
         dropped = dict.fromkeys(_rows_with_pages(table, batch), "html_page") | dropped
     if settings.secrets == "drop":
         dropped = dict.fromkeys(rows_with_secrets(table), "secret") | dropped
+    if settings.base64 == "drop":  # Secrets come first, since a private key is base64 too.
+        table, changed = without_base64(table)
+        for row in (row for row in changed if row not in dropped):
+            batch.tally.note("base64_removed")
+            batch.tally.name("base64_removed", place(table["file"][row].as_py(), table["line"][row].as_py()))
+            if not table["text"][row].as_py().strip():
+                dropped[row] = "blank"
     for row, reason in sorted(dropped.items()):
         batch.tally.drop(reason)
         if reason.startswith("where_") and not reason.endswith(NOT_A_NUMBER):
@@ -283,6 +303,34 @@ def filter_batch(settings: ReadSettings, batch: RowBatch) -> RowBatch:
 def place(name: str, line: int | None) -> str:
     """Name a file, and the line if there is one."""
     return name if line in (None, WHOLE_FILE) else f"{name}, line {line}"
+
+
+def _text_of(page: Html, settings: ReadSettings) -> str:
+    is_wikitext = page.media_type == WIKITEXT and isinstance(page.body, str)
+    content = article_text(str(page.body)) if is_wikitext else page_content(page, settings.encoding)
+    if isinstance(content, Html):
+        return page_text(content, settings)
+    if not content.strip():
+        raise UnusablePage("no_main_text")
+    return content
+
+
+def _garbled_rows(table: pa.Table) -> set[int]:
+    """Find the texts in which more than a stray character could not be decoded."""
+    bad, length = (
+        to_numpy(pc.count_substring(table["text"], "\ufffd")),
+        to_numpy(pc.utf8_length(table["text"])),
+    )
+    allowed = np.maximum(length // _CHARS_A_BAD_ONE, np.minimum(_STRAY_CHARS, length // 5))
+    return set(np.flatnonzero(bad > allowed).tolist())
+
+
+def _is_encodable(text: str) -> bool:
+    """Tell a text with no lone surrogates, several times as fast as a search for them."""
+    try:
+        return text.isascii() or bool(text.encode())
+    except UnicodeEncodeError:
+        return False
 
 
 def _rows_with_pages(table: pa.Table, batch: RowBatch) -> set[int]:

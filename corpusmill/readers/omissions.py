@@ -12,18 +12,22 @@ from corpusmill.settings.inputs import HubSource, ReadSettings
 _SKIPPED = {
     "skipped_binary": "skipped, as not text",
     "skipped_unread_format": "skipped, as in a format that is not read",
+    "skipped_sheet": "skipped, as hidden sheets or ones with no text column (set `text_field` or `header`)",
     "skipped_html": "skipped, as HTML (`format: text` keeps the markup)",
-    "skipped_json": "skipped, as JSON that is no table of texts, such as settings or a notebook (set "
+    "skipped_json": "skipped, as JSON that is no table of texts, such as settings (set "
     "`format` to text, or to json with `text_field`)",
-    "skipped_markup": "skipped, as XML, subtitles, mail, a page's template or the like (convert them, or "
+    "skipped_markup": "skipped, as XML, mail, a page's template or the like (convert them, or "
     "set `format: text`)",
     "skipped_table": "skipped, as they look like tables (set `format` to csv or to text)",
     "skipped_end_markers": "skipped, as they hold a model's markers (set `separator` to cut them there, or "
     "`format: text`)",
+    "skipped_no_text": "skipped, as tables with no known text field (set `text_field`)",
+    "skipped_minified": "skipped, as minified scripts or style sheets (`format: text` reads them)",
     "list_in_cell": "left out, as cells such as ['a', 'b'] (to join them as paragraphs, save the table as "
     "JSON Lines or parquet; `format: csv` keeps them as typed)",
 }
 _LOST = {
+    "base64_removed": "read without their base64, such as a pasted picture (`base64: keep` keeps it)",
     "secret": "left out, for a private key, a token or a password (`secrets: keep` keeps them)",
     "bad_row": "left out as bad rows",
     "pdf_without_text": "left out, as PDFs without text that can be read (they need OCR, as a scan does)",
@@ -31,13 +35,15 @@ _LOST = {
     "page_too_large": "left out, as pages past the limit of size",
     "page_too_deep": "left out, as pages past the limit of nesting",
     "undecodable_page": "left out, as responses that can't be unpacked",
+    "garbled_page": "left out, as pages with characters that can't be decoded (`encoding` may help)",
+    "incomplete_page": "left out, as records whose further segments are not in their file (join the files)",
     "skipped_ignored": "skipped, as .gitignore lists them (`gitignore: false` reads them)",
     "skipped_dvcignored": "skipped, as DVC does not watch what .dvcignore lists, nor another DVC project",
 }
 _NOT_A_NUMBER = "left out, as `where` found text that is no plain number (write 1200.5, not 1,200.5)"
 _ROUTINE = (
     *("blank", "empty_file", "past_max_documents", "joined_into_chat", "other_branch", "html_page"),
-    "rejected_answer",  # The dataset itself marks these as bad.
+    *("rejected_answer", "zero_weight"),  # The dataset itself marks these as not to be learned.
     *UNLISTED,
 )
 _MOST_NAMED = 5
@@ -50,7 +56,7 @@ def warn_of_omissions(tally: Tally, settings: ReadSettings) -> None:
     if tally.read > tally.dropped.total():  # Otherwise the error names them.
         kinds |= {kind: what for kind, what in _SKIPPED.items() if kind != "skipped_binary"}
     if isinstance(settings, HubSource):  # A key in the user's own files is news. Any large crawl has some.
-        del kinds["secret"]
+        del kinds["secret"], kinds["base64_removed"]
     for line in _describe(tally, kinds):
         warn(f"{settings.key}: {line}")
     others = sorted(kind for kind in +tally.dropped if kind not in (*_SKIPPED, *_LOST, *_ROUTINE))

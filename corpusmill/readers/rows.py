@@ -6,6 +6,7 @@ of the row or the record stands for it.
 
 import datetime
 import decimal
+import json
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -17,16 +18,15 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.chat import dataset_layouts as trees
-from corpusmill.chat.chat import UnusableChat, lowered, text_of_turns, whole_characters
+from corpusmill.chat.chat import RENDERED_START, UnusableChat, lowered, text_of_turns, whole_characters
 from corpusmill.chat.layouts import (
     CHAT_FIELDS,
-    VERDICT_FIELDS,
     ParsedChat,
     is_messages,
     may_be_chat,
     read_chat,
-    verdict_of,
 )
+from corpusmill.chat.marks import MARK_FIELDS, require_weight, verdict_of
 from corpusmill.core.documents import WHOLE_FILE, Tally, Turn
 from corpusmill.readers.files import Unreadable
 from corpusmill.settings.inputs import ChatFields, ReadSettings
@@ -38,15 +38,19 @@ SPLITS = {
     **dict.fromkeys(["validation", "valid", "val", "dev"], "validation"),
     **dict.fromkeys(["test", "testing", "eval", "evaluation"], "test"),
 }
+JSON_ENDS = ("{}", "[]", '""')  # The first and the last character of a text that may be JSON.
 SPLIT_FIELDS = ("split", "Split", "SPLIT")
-# How the texts that `sft` parses as chats begin. Python and Arrow both read this pattern.
-RENDERED_START = r"(?i)^[^!-~]*(<[\w|]+>[^!-~]*)?<\|(im_start|system|developer|user|assistant|tool)\|>"
 
 _ChatParser = Callable[[object], ParsedChat | None]
 _Found = tuple[str | None, ParsedChat | None]  # A chat with no text of its own gets that of its turns.
 
 _RENDERED = re.compile(RENDERED_START)
+_ESCAPE = re.compile(r'\\["nu]')
 _KINDS = {bool: "true or false", int: "a number", float: "a number", list: "a list", dict: "an object"}
+
+
+class NoTextField(Unreadable):
+    """The fault of a sound row or table whose fields hold no document."""
 
 
 @dataclass(slots=True)
@@ -83,7 +87,7 @@ class Html:
 
     body: bytes | str
     is_response: bool = False  # Whether the body is an HTTP response, with its headers.
-    media_type: str = ""
+    media_type: str = ""  # For a response, the type that the crawler identified, if it did.
 
 
 @dataclass(slots=True)
@@ -163,12 +167,52 @@ def document_of(
     return text or text_of_turns(chat.turns), chat.turns or None, chat.extra
 
 
+def decoded_again(value: object, settings: ReadSettings) -> list[Any] | None:
+    """Return the rows that a row stands for, if it or its text was encoded as JSON twice."""
+    if isinstance(value, str):
+        if isinstance(inner := _json_in(value), dict | str) or is_messages(inner):
+            return [inner]
+        is_rows = isinstance(inner, list) and inner and all(isinstance(item, dict | str) for item in inner)
+        return inner if is_rows else None
+    if not isinstance(value, dict) or settings.format != "auto":
+        return None
+    for name in fields_to_read(value, settings)[0][:1]:
+        if (inner := document_in_cell(value[name], settings)) is not None:
+            own = {key: cell for key, cell in value.items() if key != name}
+            return [own | inner if isinstance(inner, dict) else own | {name: inner}]
+    return None
+
+
+def document_in_cell(cell: object, settings: ReadSettings) -> Any:
+    """Return the text or the row that a cell holds as JSON. Other JSON is a text of its own."""
+    inner = _json_in(cell) if isinstance(cell, str) else None
+    if isinstance(inner, list) and inner and starts_chat(inner[0], settings):
+        return {"messages": inner}
+    if not isinstance(inner, dict):
+        return inner if isinstance(inner, str) else None
+    names, _ = fields_to_read(inner, settings)
+    # A `message` is more often a log's or an error's than a document.
+    has_text = any(isinstance(inner[name], str) and name.lower() != "message" for name in names)
+    has_chat = not settings.text_field and any(map(is_messages, inner.values())) and may_be_chat(inner)
+    return inner if has_text or has_chat else None
+
+
+def _json_in(text: str) -> Any:
+    """Parse a text that is JSON as a whole. Without an escape, a string is only a quotation."""
+    if text[:1] + text[-1:] not in JSON_ENDS or (text[0] == '"' and not _ESCAPE.search(text)):
+        return None
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError):
+        return None
+
+
 def fields_needed(fields: tuple[str, ...], settings: ReadSettings) -> list[str]:
     """Return the fields of a table that hold its documents and the user's columns."""
     names, chat_like = fields_to_read(fields, settings)
     if not names and (settings.text_field or not chat_like) and not (settings.chat_fields and chat_like):
         raise no_text_field(fields, settings)
-    beside = {*(CHAT_FIELDS if chat_like else VERDICT_FIELDS), *_named_fields(settings.chat_fields).values()}
+    beside = {*(CHAT_FIELDS if chat_like else MARK_FIELDS), *_named_fields(settings.chat_fields).values()}
     needed = [name for name in fields if name in names or name.strip().lower() in beside]
     needed += [name for name in fields if name in SPLIT_FIELDS]
     return list(dict.fromkeys(needed + fields_of_columns(fields, settings)))
@@ -190,15 +234,15 @@ def fields_to_read(fields: Iterable[str], settings: ReadSettings) -> tuple[tuple
     return _fields_to_read(tuple(fields), settings.text_field, settings.html, settings.chat_fields)
 
 
-def no_text_field(fields: Iterable[str], settings: ReadSettings, line: int | None = None) -> Unreadable:
+def no_text_field(fields: Iterable[str], settings: ReadSettings, line: int | None = None) -> NoTextField:
     """Return the fault of a row or a table whose fields hold no document."""
     found = listed_fields(fields)
     if settings.chat_fields:
         wanted = " and ".join(map(repr, [settings.chat_fields.user, settings.chat_fields.assistant]))
         fix = f"Name the right ones in {settings.key}.chat_fields."
-        return Unreadable(f"it needs the fields {wanted} (fields found: {found}). {fix}", line)
+        return NoTextField(f"it needs the fields {wanted} (fields found: {found}). {fix}", line)
     missing = f"no field {settings.text_field!r}" if settings.text_field else "no known text field"
-    return Unreadable(
+    return NoTextField(
         f"{missing} (fields found: {found}). Set {settings.key}.text_field to the one with the text, "
         f"or leave the file out with {settings.key}.include. `format: text` reads files as they are. "
         f"For chats, set {settings.key}.chat_fields: {{user: FIELD, assistant: FIELD}}.",
@@ -332,7 +376,10 @@ def _beside_text(text: str, row: dict[str, Any], chat_of: _ChatParser | None) ->
         if _RENDERED.match(text):
             raise
         return text, None
-    if _RENDERED.match(text) and verdict_of(row) is False:
+    if not _RENDERED.match(text):
+        return text, chat
+    require_weight(lowered(row))
+    if verdict_of(row) is False:
         if chat is None:
             raise UnusableChat("rejected_answer")
         return None, chat

@@ -3,7 +3,8 @@
 A document takes this way:
 
 1. `local.py` or `hub/fetch.py` lists the files.
-2. `_read_file` opens each one. `files.py` unpacks and decodes it, and `formats/` parses it into rows.
+2. `_read_file` opens each one, or through `archives.py` each of its members. `files.py` unpacks and decodes
+   it, and `formats/` parses it into rows.
 3. `_gather` sorts the rows by their type (`rows.py`) into batches of documents (`batches.py`).
 4. `_filter` applies `where`, extracts the main text of pages and drops secrets, on any core or node.
 5. `_count` adds up what was dropped.
@@ -15,28 +16,31 @@ The steps are generators, so that a budget ends the reading, and with it any dow
 
 import hashlib
 import os
+from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from functools import partial
 from itertools import chain, groupby, islice
 from math import inf
 from pathlib import Path
-from typing import Any, assert_never
+from typing import Any, BinaryIO, assert_never
 
 import pyarrow as pa
 
 from corpusmill.chat.dataset_layouts import join_trees
-from corpusmill.core.arrays import keep_freed_memory, permutation
+from corpusmill.core.arrays import keep_freed_memory
 from corpusmill.core.documents import Tally, shuffle_documents
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import cluster_address, ordered_map, streamed_map, thread_map
 from corpusmill.core.snapshots import write_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.core.where import require_columns
+from corpusmill.readers.archives import Member, members
 from corpusmill.readers.batches import BatchBuilder, RowBatch, filter_batch, place
 from corpusmill.readers.files import BLOCK_BYTES, SourceFile, Unreadable
-from corpusmill.readers.formats import file_rows, is_packed_json, suffix_of
+from corpusmill.readers.formats import archive_kind, file_rows, is_packed_json, suffix_of
 from corpusmill.readers.formats.json import parse_block, parse_lines
+from corpusmill.readers.junk import may_be_stray
 from corpusmill.readers.omissions import refuse_all_skipped, refuse_mixed_rows, warn_of_omissions
 from corpusmill.readers.rows import (
     BadRow,
@@ -45,6 +49,7 @@ from corpusmill.readers.rows import (
     FileEnd,
     JsonLines,
     Note,
+    NoTextField,
     Parsed,
     Prose,
     Row,
@@ -67,13 +72,6 @@ _Fingerprint = tuple[int, int, bytes]
 
 class _FileFault(Exception):
     """A fault that ends the reading, with the file, the line, the problem and its fix."""
-
-
-def in_reading_order(names: Sequence[str], settings: ReadSettings) -> list[str]:
-    """Return the sorted names of files as they are, or permuted if the source is shuffled."""
-    if settings.shuffle is None:
-        return list(names)
-    return [names[index] for index in permutation(len(names), settings.shuffle.seed, "files")]
 
 
 def documents_needed(settings: ReadSettings) -> float:
@@ -143,10 +141,8 @@ def _read_rows(
     files: Sequence[SourceFile], settings: ReadSettings, advance: _Advance
 ) -> Generator[tuple[SourceFile, Row], None, None]:
     """Yield the rows of one file after another. They are the same wherever they are parsed."""
-    suffixes = {suffix_of(file.name) for file in files}
-    read = partial(
-        _read_file, settings=settings, advance=advance, is_alone=len(files) == 1, is_mixed=len(suffixes) > 1
-    )
+    suffixes = Counter(suffix_of(file.name) for file in files)
+    read = partial(_read_file, settings=settings, advance=advance, is_alone=len(files) == 1, beside=suffixes)
     # A cluster's workers read whole files, far ahead of where a budget may end.
     if cluster_address() and not settings.max_documents and sum(map(_suits_cluster, files)) > 1:
         unparsed = _read_on_cluster(files, settings, advance, read)
@@ -161,26 +157,52 @@ def _read_rows(
 
 
 def _read_file(
-    file: SourceFile, settings: ReadSettings, advance: _Advance, *, is_alone: bool, is_mixed: bool
+    file: SourceFile, settings: ReadSettings, advance: _Advance, *, is_alone: bool, beside: Counter[str]
 ) -> Iterator[_FileRow]:
-    # Among files of other kinds, a .json file may be a program's settings.
-    reported, may_be_stray = 0, is_mixed and file.name.lower().endswith(".json")
+    # Compressed JSON is always data, as it is to a cluster's workers.
+    is_stray = may_be_stray(file.name, suffix_of(file.name), beside) and not is_packed_json(file.name)
+    reported = 0
     try:
         with file.open() as stream:
-            rows = file_rows(stream, file.name, settings, is_alone=is_alone, may_be_stray=may_be_stray)
+            if archive_kind(stream, file.name):
+                yield from _read_archive(stream, file, settings, advance, is_alone, beside)
+                return
+            rows = file_rows(stream, file.name, settings, is_alone=is_alone, may_be_stray=is_stray)
             for count, row in enumerate(rows, 1):
                 if count % _ROWS_BETWEEN_REPORTS == 0 or isinstance(row, (JsonLines, TextBlock)):
                     advance(step := max(0, stream.tell() - reported))
                     reported += step
                 yield file, row
     except Unreadable as fault:
-        raise _FileFault(f"{place(file.name, fault.line)}: {fault}") from None
+        if not (is_stray and isinstance(fault, NoTextField) and settings.format == "auto"):
+            raise _FileFault(f"{place(file.name, fault.line)}: {fault}") from None
+        yield file, Note("skipped_no_text")
     except OSError as error:
         problem = error.strerror or error
         raise _FileFault(f"{file.name}: can't be read ({problem}). Fix or remove it.") from None
     advance(max(0, file.size - reported))
     if settings.max_documents:
         yield file, FileEnd()
+
+
+def _read_archive(
+    stream: BinaryIO,
+    file: SourceFile,
+    settings: ReadSettings,
+    advance: _Advance,
+    is_alone: bool,
+    beside: Counter[str],
+) -> Iterator[_FileRow]:
+    reported = 0
+    for each in members(stream, file, settings):
+        if not isinstance(each, Member):
+            yield each
+            continue
+        alone, all_beside = is_alone and each.is_alone, beside - Counter([suffix_of(file.name)]) + each.beside
+        yield from _read_file(each.file, each.settings, lambda _: None, is_alone=alone, beside=all_beside)
+        advance(step := max(0, stream.tell() - reported))
+        reported += step
+    advance(max(0, file.size - reported))
 
 
 def _parse_blocks(rows: Iterator[_FileRow], settings: ReadSettings) -> Generator[_FileRow, None, None]:

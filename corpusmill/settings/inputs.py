@@ -142,12 +142,14 @@ class ReadSettings(Kind):
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The encoding of files with no byte order mark, such as `windows-1252`. `null` is UTF-8."""
     separator: Text | None = None
-    """Cut text files, PDFs and pages into documents at this string, which is removed."""
+    """Cut text files, PDFs, books and pages into documents at this string, which is removed."""
     section_chars: Annotated[Whole, Field(ge=16)] | None = None
     """Cut them into documents of at most this many characters."""
     secrets: Literal["drop", "keep"] = "drop"
     """What to do with a document that holds a
     [private key, an access token or a database's password](formats.md#keys-and-tokens)."""
+    base64: Literal["drop", "keep"] = "drop"
+    """Whether to take [pictures and other data in base64](formats.md#junk) out of the text."""
 
 
 class LocalSource(ReadSettings):

@@ -77,10 +77,8 @@ SKIPPED = [
     ("a.eml", "From: Ann\n\nHi", "format: text", {"format": "text"}),
     ("a.html", '{% extends "base.html" %}<p>{{ title }}</p>', "format: text", {"format": "text"}),
     ("a.log", '{"text": "a"}\n', "`format`", {"format": "json"}),
-    ("a.ipynb", '{\n "cells": []\n}', "`format`", {"format": "text"}),
     ("a.xml", '<?xml version="1.0"?><a>b</a>', "format: text", {"format": "text"}),
-    ("a.srt", "1\n00:00:01,000 --> 00:00:02,000\nHello\n", "format: text", {"format": "text"}),
-    ("a.rtf", r"{\rtf1 Hello}", "format: text", {"format": "text"}),
+    ("a.rtf", r"{\rtf1 Hello}", "save it as DOCX", {"format": "text"}),
     ("inbox", "From ann@example.org Mon Jan  1 00:00:00 2024\n\nHi", "format: text", {"format": "text"}),
     ("a.csv", "id,text\n1,\"['a', 'b']\"\n", "format: csv", {"format": "csv"}),
     ("config.json", '{"debug": true}', "text_field", {"format": "text"}),
@@ -152,7 +150,7 @@ def test_html_gives_its_main_text(name, capsys):
 
 
 def test_html_without_its_library_stops_only_a_source_that_has_nothing_else(monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "resiliparse", None)
+    monkeypatch.setitem(sys.modules, "turbohtml", None)
     monkeypatch.setattr(revisions, "installed_version", lambda library: None)
     write({"p/a.html": "<p>Hello</p>", "p/main.py": "pass"})
     snapshot = snapshot_of("p")
@@ -184,9 +182,9 @@ def test_rows_of_html_are_an_error_unless_they_are_rare(name, capsys):
     assert not capsys.readouterr().err
 
 
-@pytest.mark.parametrize(("name", "advice"), [("a.xlsx", "export it as CSV"), ("a.zip", "unpack it")])
+@pytest.mark.parametrize(("name", "advice"), [("a.xls", "export it as CSV"), ("a.7z", "unpack it")])
 def test_a_kind_that_is_not_read_gets_advice(name, advice):
-    write({name: b"PK\x03\x04" + bytes(40)})
+    write({name: b"\xd0\xcf" + bytes(40)})
     with pytest.raises(CorpusmillError, match=advice):
         snapshot_of(name)
     with pytest.raises(CorpusmillError, match=advice):

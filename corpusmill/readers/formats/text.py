@@ -11,6 +11,7 @@ from typing import Any
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, damaged, size_of, too_large
+from corpusmill.readers.junk import end_of_base64
 from corpusmill.readers.rows import Dropped, Note, Prose, Rows
 from corpusmill.readers.secrets import secret_spans
 from corpusmill.settings.inputs import ReadSettings
@@ -68,7 +69,7 @@ def pdf_rows(source: OpenFile) -> Rows:
 def prose_rows(read: Callable[[], Iterable[str]], settings: ReadSettings) -> Rows:
     """Yield a text whole or in sections. Each call of `read` must give it in parts, from its start."""
     if settings.separator is None and settings.section_chars is None:
-        yield Prose(WHOLE_FILE, _whole(read(), settings))
+        yield Prose(WHOLE_FILE, whole_text(read(), settings))
     else:
         # Secrets are found first, since a cut could leave a key's body in a section without its first line.
         secrets = secret_spans(read()) if settings.secrets == "drop" else []
@@ -88,7 +89,8 @@ def _end_markers(parts: Iterable[str]) -> list[str]:
     return list(+uses)
 
 
-def _whole(parts: Iterable[str], settings: ReadSettings) -> str:
+def whole_text(parts: Iterable[str], settings: ReadSettings) -> str:
+    """Join a text's parts, up to the limit for one document."""
     held, size = [], 0
     for part in parts:
         held.append(part)
@@ -117,17 +119,17 @@ def _sections(parts: Iterable[str], secrets: list[tuple[int, int]], settings: Re
 
 def _cut(parts: Iterable[str], settings: ReadSettings) -> Iterator[tuple[str, str]]:
     """Yield each section with the separator after it. The cuts don't depend on where the parts end."""
-    separator, length = re.sub(r"\r\n?", "\n", settings.separator or ""), settings.section_chars
+    separator = re.sub(r"\r\n?", "\n", settings.separator or "")
     rest = ""
     for part in parts:
         *ended, rest = (rest + part).split(separator) if separator else [rest + part]
         for text in ended:
-            last = yield from _leading_sections(text, length, 0)
+            last = yield from _leading_sections(text, settings, 0)
             yield last, separator
-        rest = yield from _leading_sections(rest, length, len(separator))
+        rest = yield from _leading_sections(rest, settings, len(separator))
         if len(rest) > MAX_DOCUMENT_BYTES:
             break
-    yield (yield from _leading_sections(rest, length, 0)), ""
+    yield (yield from _leading_sections(rest, settings, 0)), ""
 
 
 def section_end(text: str, start: int, length: int) -> int:
@@ -136,11 +138,17 @@ def section_end(text: str, start: int, length: int) -> int:
     return next((found.end() for found in ends if found), start + length)
 
 
-def _leading_sections(text: str, length: int | None, margin: int) -> Generator[tuple[str, str], None, str]:
+def _leading_sections(
+    text: str, settings: ReadSettings, margin: int
+) -> Generator[tuple[str, str], None, str]:
     """Cut sections off while more than `length + margin` characters remain, and return those."""
-    start = 0
+    start, length = 0, settings.section_chars
     while length and len(text) - start > length + margin:
         end = section_end(text, start, length)
+        if (
+            settings.base64 == "drop"
+        ):  # It is removed later, and a short piece of it could not be told from text.
+            end = end_of_base64(text, end)
         yield text[start:end], ""
         start = end
     return text[start:]
