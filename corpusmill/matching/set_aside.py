@@ -180,11 +180,12 @@ class _Chooser:
 
         if name not in self._choices:
             # The set may have named another source with the same root, such as `text` before `clean`.
+            # If the path changed in the same edit, the root is known by having most of the documents.
             others = {
                 other: found(choice)
                 for other, choice in sorted(self._choices.items())
                 if other.startswith(f"{request.set_name}/") and other not in in_use
-                if choice.place == request.place
+                if choice.place == request.place or 2 * found(choice) >= len(choice.hashes)
             }
             if any(others.values()):
                 self._choices[name] = self._choices.pop(max(others, key=others.__getitem__))

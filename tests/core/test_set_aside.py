@@ -171,6 +171,21 @@ def test_more_files_another_shuffle_and_a_cleaning_step_keep_the_choice(prose, s
     assert (about["role"], about["roots"], about["by_origin"]) == ("test", ["text"], True)
 
 
+def test_another_path_and_another_source_name_in_one_edit_keep_the_choice(prose):
+    def named(name, path):
+        sections = json.loads(json.dumps(SETS).replace('"text"', f'"{name}"'))
+        chosen = choose({"local": {name: {"path": path}}}, **sections)
+        return {folder.partition("/")[0]: texts for folder, texts in chosen.items()}
+
+    write(prose[:150])
+    write(prose[150:300], "more")
+    first = named("text", "text.jsonl")
+    assert named("both", ["more.jsonl", "text.jsonl"]) == first
+    # One shared document does not make another dataset the same one.
+    write([*prose[150:300], first["test"][0]], "other")
+    assert named("other", "other.jsonl")["test"] == prose[150:161]
+
+
 def test_a_larger_request_adds_to_a_choice_and_a_smaller_takes_its_first_part(prose):
     def asking(factor):
         shards = {"web": SETS["shards"]["web"] | {"validation_tokens": 1000 * factor}}
