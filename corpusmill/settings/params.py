@@ -189,18 +189,23 @@ def load_params(path: Path = layout.PARAMS) -> Params:
     return parse_params(path.read_bytes(), path.as_posix())
 
 
-@lru_cache(1)  # A stage asks several times, and the models are frozen.
 def parse_params(content: bytes | str, name: str = "params.yaml") -> Params:
     """Check settings that are given as YAML, and raise one error with every problem."""
+    params, problems = _checked(content)
+    refuse(problems, name)
+    assert params
+    return params
+
+
+@lru_cache(1)  # A stage asks several times, and the models are frozen.
+def _checked(content: bytes | str) -> tuple[Params | None, list[str]]:
     try:
         params = Params.model_validate(YAML(typ="safe").load(content))
-        problems = list(_problems(params))
+        return params, list(_problems(params))
     except ValidationError as error:
-        problems = [explain(detail, Params) for detail in error.errors()]
+        return None, [explain(detail, Params) for detail in error.errors()]
     except (YAMLError, ValueError, RecursionError) as error:
-        problems = [f"not valid YAML. Fix the line named below.\n{error}"]
-    refuse(problems, name)
-    return params
+        return None, [f"not valid YAML. Fix the line named below.\n{error}"]
 
 
 @cache
