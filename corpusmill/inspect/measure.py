@@ -37,7 +37,7 @@ from corpusmill.matching.passages import scored_texts
 from corpusmill.settings.params import Output
 from corpusmill.settings.scored import OWN_TEST
 from corpusmill.sft.store import open_split
-from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.tokens.tokenizer import Tokenizer, on_fast_engine
 
 Runs = list[tuple[str, bool]]  # text, and whether it is a target
 
@@ -45,6 +45,7 @@ _ROWS = {"windows": 2, "stream": 1, "sft": 4, "shards": 2}  # the samples of eac
 _MOST_RUNS = 8
 _RUN_TOKENS = 100  # The middle of a longer run is left out.
 # Tokenizers are compared on the starts of some documents, and each shows how it splits one line.
+_WORTH_THE_FAST_ENGINE = 300_000  # characters, which take as long to encode as gigatoken takes to start
 _COMPARED_DOCUMENTS = 64
 _COMPARED_CHARACTERS = 2000
 _SPLIT_CHARACTERS = 110
@@ -164,9 +165,13 @@ def measure_overlaps(
     measured = {name: facts for name, facts in artifacts.items() if facts.usage and name != "test"}
     texts = {label: _first_texts(snapshots) for label, snapshots in scored_sets(scored).items() if measured}
     encoded, overlaps = dict[str, dict[str, Ragged]](), {label: dict[str, Overlap]() for label in texts}
+    size = sum(len(text) for each in texts.values() for text in each)
     for name, facts in measured.items():
         if (sha256 := facts.tokenizer.sha256) not in encoded:
-            encoded[sha256] = {label: facts.tokenizer.encode(each) for label, each in texts.items()}
+            tokenizer = facts.tokenizer
+            if tokenizer.kind == "huggingface" and size > _WORTH_THE_FAST_ENGINE:
+                tokenizer = on_fast_engine(tokenizer, [text for each in texts.values() for text in each[:4]])
+            encoded[sha256] = {label: tokenizer.encode(each) for label, each in texts.items()}
         for label, overlap in count_by_overlap(encoded[sha256], facts.contents).items():
             overlaps[label][name] = overlap
     return overlaps
