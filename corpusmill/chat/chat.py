@@ -78,10 +78,19 @@ def chats_of(table: pa.Table) -> list[Chat]:
 
 
 def table_of(chats: Sequence[Chat]) -> pa.Table:
-    """Convert chats to a table with the columns `turns` and `chat`."""
+    """Convert chats to a table with the columns `turns` and `chat`. `pa.array` would import pandas."""
+    flat = [turn for chat in chats for turn in chat["turns"]]
+    parts = [
+        as_text_array([turn["role"] for turn in flat]).cast(pa.string()),
+        as_text_array([turn["content"] for turn in flat]),
+        to_booleans([turn["train"] for turn in flat]),
+    ]
+    offsets = to_arrow(offsets_of([len(chat["turns"]) for chat in chats]).astype(np.int32))
+    turns = pa.StructArray.from_arrays(parts, fields=list(TURNS.value_type))
     extras = [{key: value for key, value in chat.items() if key != "turns"} for chat in chats]
-    cells = pa.array([as_json(extra) if extra else None for extra in extras], pa.large_string())
-    return pa.table({"turns": pa.array([chat["turns"] for chat in chats], TURNS), CHAT: cells})
+    cells = as_text_array([as_json(extra) if extra else "" for extra in extras])
+    cells = pc.if_else(to_booleans(list(map(bool, extras))), cells, pa.nulls(len(cells), cells.type))
+    return pa.table({"turns": pa.ListArray.from_arrays(offsets, turns, TURNS), CHAT: cells})
 
 
 def text_of_turns(turns: list[Turn]) -> str:
