@@ -302,3 +302,9 @@ def test_a_dump_gives_its_articles_as_plain_text():
     ]
     assert column(snapshot, "line") == [3]
     assert texts_of("a.xml-p1p9.bz2", where={"url": "https://example.org/wiki/Spring_tide"})
+
+
+def test_an_article_of_unclosed_markup_is_dropped_by_name():
+    snapshot = snapshot_of("a.xml", dump(article("A", "<ref>[[a {{b|" * 100), article("B", "Sound.")))
+    assert column(snapshot) == ["B\n\nSound."]
+    assert snapshot.manifest["listed"] == {"page_too_deep": ["a.xml, line 1"]}

@@ -15,6 +15,8 @@ from corpusmill.readers.rows import Dropped, Html, Note, Rows, WebPage
 WIKITEXT = "text/x-wiki"
 DUMP_START = re.compile(r"\s*(<\?xml[^>]*>\s*)?(<!DOCTYPE.*?)?<mediawiki\b", re.DOTALL)
 _MOST_CHARS = 4 << 20  # MediaWiki's own limit is half of this.
+_PAIRS = (("{{", "}}"), ("[[", "]]"), ("{|", "|}"), ("<ref>", "</ref>"))
+_MOST_UNCLOSED = 200  # The parser searches the rest of the page for the end of each.
 _REDIRECT = re.compile(r"\s*#redirect", re.I)
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 # A link that shows nothing in the text: to a category, to a file under any language's name for one, or to
@@ -63,6 +65,8 @@ def dump_rows(source: OpenFile) -> Rows:
                     yield Note("skipped_record", number)
                 elif len(text) > _MOST_CHARS:
                     yield Dropped("page_too_large", number)
+                elif sum(max(0, text.count(a) - text.count(b)) for a, b in _PAIRS) > _MOST_UNCLOSED:
+                    yield Dropped("page_too_deep", number)
                 else:
                     url = f"{site}/{quote(title.replace(' ', '_'), safe=':/(),')}" if site else None
                     fields = {"url": url, "title": title, "id": element.findtext("id")}
