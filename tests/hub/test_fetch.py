@@ -12,6 +12,7 @@ from corpusmill.hub.fetch import BLOCK
 from tests.helpers import folder_bytes
 from tests.hub.repositories import card, noise, parquet, shards
 from tests.hub.standin import TOKEN
+from tests.readers.packing import zipped
 from tests.readers.reading import column, jsonl
 
 TEXTS = noise(70)
@@ -54,6 +55,13 @@ def test_config_split_and_include_choose_the_files(hub, fetch):
 def test_other_formats_give_the_same_rows(hub, fetch, name, content):
     hub.publish("acme/web", {name: content})
     assert column(fetch()) == TEXTS
+
+
+def test_a_zip_file_gives_its_members(hub, fetch):
+    members = {f"{name}.jsonl": jsonl([{"text": name}]) for name in "ab"}
+    hub.publish("acme/web", {"train.zip": zipped(members)})
+    assert column(fetch(), "file") == ["train.zip/a.jsonl", "train.zip/b.jsonl"]
+    assert column(fetch(include=["b.jsonl"])) == ["b"]
 
 
 def test_chats_keep_their_turns(hub, fetch):

@@ -117,7 +117,7 @@ class _Writer:
             case "HTMLEntity":
                 return re.sub("[\0-\x08]", "", html.unescape(str(node)))
             case "Heading":
-                return "\x04" * node.level + self.text(node.title).strip()
+                return "\x04" * int(node.level) + self.text(node.title).strip()
             case "Wikilink":
                 target = str(node.title).strip()
                 if _UNSHOWN_LINK.match(target) or (_LANGUAGE_LINK.match(target) and not node.text):
@@ -176,7 +176,7 @@ class _Writer:
 
     def _rows(self, parent: Any) -> Iterator[str]:
         """Yield a table's rows. The cells of the first may stand in the table itself."""
-        cells, rows = [], list[str]()
+        cells, rows = list[str](), list[str]()
         for node in parent.contents.filter_tags(recursive=False):
             if str(node.tag).lower() in ("td", "th", "caption"):
                 cell = " ".join(re.sub("[\x01-\x04\x06]", " ", self.text(node.contents)).split())
