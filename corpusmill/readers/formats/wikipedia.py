@@ -15,6 +15,8 @@ from corpusmill.readers.rows import Dropped, Html, Note, Rows, WebPage
 WIKITEXT = "text/x-wiki"
 DUMP_START = re.compile(r"\s*(<\?xml[^>]*>\s*)?(<!DOCTYPE.*?)?<mediawiki\b", re.DOTALL)
 _MOST_CHARS = 4 << 20  # MediaWiki's own limit is half of this.
+_PAIRS = (("{{", "}}"), ("[[", "]]"), ("{|", "|}"), ("<ref>", "</ref>"))
+_MOST_UNCLOSED = 200  # The parser searches the rest of the page for the end of each.
 _REDIRECT = re.compile(r"\s*#redirect", re.I)
 _COMMENT = re.compile(r"<!--.*?(?:-->|\Z)", re.DOTALL)
 # A link that shows nothing in the text: to a category, to a file under any language's name for one, or to
@@ -63,6 +65,8 @@ def dump_rows(source: OpenFile) -> Rows:
                     yield Note("skipped_record", number)
                 elif len(text) > _MOST_CHARS:
                     yield Dropped("page_too_large", number)
+                elif sum(max(0, text.count(a) - text.count(b)) for a, b in _PAIRS) > _MOST_UNCLOSED:
+                    yield Dropped("page_too_deep", number)
                 else:
                     url = f"{site}/{quote(title.replace(' ', '_'), safe=':/(),')}" if site else None
                     fields = {"url": url, "title": title, "id": element.findtext("id")}
@@ -113,7 +117,7 @@ class _Writer:
             case "HTMLEntity":
                 return re.sub("[\0-\x08]", "", html.unescape(str(node)))
             case "Heading":
-                return "\x04" * node.level + self.text(node.title).strip()
+                return "\x04" * int(node.level) + self.text(node.title).strip()
             case "Wikilink":
                 target = str(node.title).strip()
                 if _UNSHOWN_LINK.match(target) or (_LANGUAGE_LINK.match(target) and not node.text):
@@ -172,7 +176,7 @@ class _Writer:
 
     def _rows(self, parent: Any) -> Iterator[str]:
         """Yield a table's rows. The cells of the first may stand in the table itself."""
-        cells, rows = [], list[str]()
+        cells, rows = list[str](), list[str]()
         for node in parent.contents.filter_tags(recursive=False):
             if str(node.tag).lower() in ("td", "th", "caption"):
                 cell = " ".join(re.sub("[\x01-\x04\x06]", " ", self.text(node.contents)).split())
