@@ -68,7 +68,9 @@ def warn_of_omissions(tally: Tally, settings: ReadSettings) -> None:
 
 def refuse_all_skipped(tally: Tally, settings: ReadSettings) -> None:
     """Refuse a source that gave no document, with the way to read each kind of file that was skipped."""
-    if tally.read == tally.dropped.total() and (lines := _describe(tally, _SKIPPED)):
+    # Only reading an archive shows that none of its members is of the split.
+    kinds = _SKIPPED | ({} if tally.read else {"skipped_other_split": "left out, as not of its `split`"})
+    if tally.read == tally.dropped.total() and (lines := _describe(tally, kinds)):
         raise CorpusmillError("\n".join([f"params.yaml: {settings.key} gave no documents.", *lines]))
 
 

@@ -77,6 +77,11 @@ def test_splits_and_notes_are_left_out(name):
     assert files_of_other_splits(LocalSource(path=name)) == [f"{name}/set/test.jsonl"]
 
 
+def test_a_split_that_no_member_has_is_an_error():
+    with pytest.raises(CorpusmillError, match=r"not of its `split`: a\.zip/a\.txt"):
+        snapshot_of("a.zip", zipped({"a.txt": "a"}), split="train")
+
+
 def test_an_archives_own_name_gives_its_split():
     write({f"p/{split}.zip": zipped({"1.txt": split}) for split in ("test", "train")})
     assert (texts_of("p"), texts_of("p", split="test")) == (["train"], ["test"])
@@ -105,6 +110,7 @@ FAULTS = {
     "cut.zip": (lambda: zipped(TWO)[:-30], "cut off"),
     "changed.zip": (lambda: zipped(TWO, zipfile.ZIP_STORED).replace(b"first", b"worst"), "CRC"),
     "page.zip": (lambda: "<html>Not found</html>", "damaged"),
+    "twice.zip.gz": (lambda: gzip.compress(zipped(TWO)), "gunzip"),
     "cut.tar": (lambda: tarred(TWO)[:1024], "cut off"),
     "cut.tgz": (lambda: tarred(TWO, "gz")[:-4], "cut off"),
     "row.zip": (lambda: zipped({"a.jsonl": '{"text": "a"}\n{"te\n'}), r"/a\.jsonl, line 2"),
