@@ -78,6 +78,8 @@ def _code_and_formulas(file: Path) -> Iterator[tuple[int, str, str]]:
                 yield line, "Code blocks", code
         html = re.sub(r"(?s)<code\b.*?</code>", "", _CODE.sub("", html))
         for found in _FORMULA.finditer(html):
+            if html.rfind("<", 0, found.start()) > html.rfind(">", 0, found.start()):
+                continue  # It is in an attribute, such as a field's pattern.
             paragraph = html[html.rfind("<p", 0, found.start()) : found.start()]
             if (
                 start := _letters(unescape(_TAG.sub("", paragraph.partition("<math")[0])))[:15]

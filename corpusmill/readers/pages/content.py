@@ -244,7 +244,7 @@ def _around_prose(layout: Layout, is_article: bool) -> list[Line]:
     worth = [0, *accumulate(map(_worth, lines))]
     size = [0, *accumulate(len(line.text) for line in lines)]
     code = [place for place, line in enumerate(lines) if line.tag in _VERBATIM]
-    spans = [(a, b) for a, b in layout.spans if b - a > 1 and (not code or a <= code[0] <= code[-1] < b)]
+    spans = [(a, b) for a, b in layout.spans if not code or a <= code[0] <= code[-1] < b]
     start, end = next(((a, b) for a, b in spans if worth[b] - worth[a] >= 0.85 * worth[-1]), (0, len(lines)))
     is_dense = worth[end] - worth[start] >= max(1000, 0.6 * (size[end] - size[start]))
     if not is_dense and worth[-1] < 0.25 * size[-1]:

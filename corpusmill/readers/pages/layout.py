@@ -135,7 +135,9 @@ class Layout:
 
     def __init__(self, root: Element) -> None:
         self.lines: list[Line] = []
-        self.spans: list[tuple[int, int]] = []  # The range of lines of each division, inner ones first.
+        self.spans: list[
+            tuple[int, int]
+        ] = []  # The range of lines of each longer division, inner ones first.
         self._parts: list[str] = []
         self._tag, self._marker, self._depth = "", "", 0
         self._linked, self._spanned = 0, 0
@@ -144,9 +146,12 @@ class Layout:
         self._end_line()
 
     def _visit(self, nodes: Iterable[object]) -> None:
+        parts = self._parts
         for node in nodes:
             if type(node) is Text:
-                self._parts.append(node.data)
+                # Most texts are only the markup's own indentation, which starts no line.
+                if not (text := node.data).isspace() or parts:
+                    parts.append(text)
             elif type(node) is Element:
                 if method := _METHODS.get(node.tag):
                     method(self, node)
@@ -156,7 +161,7 @@ class Layout:
     def _end_line(self) -> None:
         if self._parts:
             text = "".join(self._parts)
-            if not text.isspace() and (words := text.replace("\xad", "").replace("\u200b", "").split()):
+            if words := text.replace("\xad", "").replace("\u200b", "").split():
                 self._add(" ".join(words), self._tag, self._linked)
             self._parts.clear()
             self._linked = 0
@@ -174,12 +179,14 @@ class Layout:
         """Give no text."""
 
     def _line(self, node: Element) -> None:
-        self._end_line()
+        if self._parts:
+            self._end_line()
         outer, self._tag, start = self._tag, node.tag, len(self.lines)
         self._visit(node)
-        self._end_line()
+        if self._parts:
+            self._end_line()
         self._tag = outer
-        if len(self.lines) > start:
+        if len(self.lines) > start + 1:
             self.spans.append((start, len(self.lines)))
 
     def _paragraph(self, node: Element) -> None:
