@@ -165,7 +165,7 @@ def archive_kind(file: BinaryIO, name: str) -> str | None:
         # The oldest tar files have no mark, and one that is damaged must still be an error.
         if head[257:263] in (b"ustar\0", b"ustar ") or (is_named and suffix != ".zip" and head):
             kind = "tar"
-        elif is_named and is_compressed(head):
+        elif is_named and head.startswith(ZIP_START):
             raise Unreadable("this zip file is compressed a second time. Undo that first, as with gunzip.")
         elif is_named and head and not _LFS_POINTER.match(head):
             raise damaged("zip", "it does not start as one")
