@@ -35,7 +35,7 @@ BOILERPLATE = "_boilerplate.npy"  # in a scored snapshot's folder, where parquet
 _SEVERAL = 6  # documents, with the scored ones, that make an n-gram boilerplate
 _SEVERAL_SCORED = 3  # these suffice, as they are few among the source's
 _CROWD = 16  # what more scored documents share is boilerplate however alike they are, which bounds the work
-_SAMPLE_BYTES = 32 << 20
+_SAMPLE_BYTES = 16 << 20  # A licence in one document of 500 still shows, and more would slow every build.
 # A copy lacks no long run of a text's phrases. One changed word takes three phrases away.
 _PHRASE, _LONG_RUN, _LONG_RUN_AT_AN_END = 3, 8, 4
 _SUSPECT_ONE_IN = 5  # a copy with fewer of a text's n-grams is never recognised, so it is not looked for
