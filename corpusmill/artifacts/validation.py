@@ -20,7 +20,7 @@ from corpusmill.matching.leaks import Likeness
 from corpusmill.matching.ngrams import Hashes
 from corpusmill.settings.artifacts import SFTSettings
 from corpusmill.settings.params import Params
-from corpusmill.settings.scored import upstream_of
+from corpusmill.settings.scored import is_mixed_by_tokens, upstream_of
 from corpusmill.tokens.tokenizer import Tokenizer
 
 
@@ -37,11 +37,10 @@ def validation_text(
         list(_documents_of(scored_part(source, params, scored, set_name), set_name, names)) if names else []
     )
     if tables:
-        mixes = [mix for name, mix in params.sources.mixed.items() if name in params.made_from(source.name)]
         shares = defaultdict[str, float](float)
         for name, share, _ in upstream_of(params, source.name):
             shares[name] += share
-        unit = tokenizer if any(mix.tokenizer for mix in mixes) else None
+        unit = tokenizer if is_mixed_by_tokens(params, source.name) else None
         tables = [_in_turns(_once_each(join_documents(tables)), shares, unit)]
     found = in_memory(source.name, tables)
     return replace(found, manifest=found.manifest | {"set": set_name})
@@ -62,23 +61,16 @@ def validation_chats(
     if settings.validation:
         sources = {settings.validation: open_snapshot(layout.SET_ASIDE / settings.key / settings.validation)}
     prompts = [np.zeros(0, np.uint64)]
-    for chat_set in filter(None, [params.sft, *params.chat_sets.values()]):
-        if chat_set.split_by == "prompt":
-            pieces = (piece for each in scored.sets.get(chat_set.key, {}).values() for piece in each.pieces)
-            prompts += [
-                text_hashes(prompts_of(piece.read(["turns"])["turns"]).drop_null()) for piece in pieces
-            ]
+    for piece in (piece for each in scored.scored if each.manifest.get("by_prompt") for piece in each.pieces):
+        prompts.append(text_hashes(prompts_of(piece.read(["turns"])["turns"]).drop_null()))
     chats = {name: validation_text(settings.key, source, params, scored) for name, source in sources.items()}
     return ValidationChats(chats, np.concatenate(prompts))
 
 
 def held_out_text(source: Snapshot, params: Params, scored: HeldOut) -> dict[str, Snapshot]:
-    """Return each source of `held_out`. Where a step on the way to `source` may mask one, it is as masked."""
-    lineage, curated = params.made_from(source.name), params.sources.curated
-    masking = [name for name, each in curated.items() if each.mask_emails or each.mask_phones]
-    exposed = {
-        each for name in lineage & {*masking, *params.sources.custom} for each in params.made_from(name)
-    }
+    """Return each source of `held_out`. One that is cleaned on its way to `source` comes as cleaned."""
+    steps = params.made_from(source.name) & {*params.sources.curated, *params.sources.custom}
+    exposed = {each for name in steps for each in params.made_from(name)}
     if not (names := [name for name in scored.snapshots if exposed & params.made_from(name)]):
         return scored.snapshots
     part = scored_part(source, params, scored, "held_out")

@@ -291,6 +291,7 @@ def _write_chosen(folder: Path, chosen: _Chosen) -> dict[str, Any]:
         "role": request.role,
         "roots": [request.root],
         "by_origin": bool(pool.is_single[chosen.rows].all()),
+        "by_prompt": request.by_prompt,
         **({"gone": chosen.gone} if chosen.gone else {}),
     }
     source = None if request.role == "benchmark" else pool.source

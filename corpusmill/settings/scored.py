@@ -53,6 +53,7 @@ class Request:
     amount: float = 1
     row_tokens: int = 0  # that a document needs to give a row
     surplus: float = 1  # the factor in `amount` for what later steps reject
+    by_prompt: bool = False  # whether no chat set may train on these chats' prompts
     is_direct: bool = True  # whether the set reads this very source
 
 
@@ -198,8 +199,15 @@ def _asked(params: Sections, set_name: str, settings: Kind) -> Iterator[Request]
             amount=math.ceil(round(amount * shares[name] * surpluses[name], 6)) if is_count else amount,
             row_tokens=row_tokens,
             surplus=surpluses[name],
+            by_prompt=isinstance(settings, SFTSettings) and settings.split_by == "prompt",
             is_direct=name in sources,
         )
+
+
+def is_mixed_by_tokens(params: Sections, name: str) -> bool:
+    """Tell whether a mix in a source's lineage counts tokens. A change of unit also changes that mix."""
+    lineage = params.made_from(name)
+    return any(mix.tokenizer for each, mix in params.sources.mixed.items() if each in lineage)
 
 
 def upstream_of(params: Sections, name: str) -> Iterator[tuple[str, float, float]]:

@@ -24,6 +24,8 @@ def main(command):
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
         "RAY_AUTH_MODE": "token",
+        # Ray's proxy forks a server for each ray:// client, and gRPC's fork handlers now and then kill it.
+        "GRPC_ENABLE_FORK_SUPPORT": "0",
     }
     subprocess.check_call(["ray", "get-auth-token", "--generate"], stdout=subprocess.DEVNULL)
 

@@ -1,6 +1,7 @@
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from corpusmill.core.documents import column_values
@@ -51,13 +52,19 @@ def test_grades_are_the_models_own(source, selected, classes, label, grade):
 def test_distill_grades_some_documents_and_learns_from_them(source, selected, monkeypatch):
     from corpusmill.curate.select import Classifier
 
+    def good_words(_, pieces, count):
+        """A random model's grades can't be learned, and a filter near chance is refused."""
+        graded.append(count)
+        return np.array([float("good" in text) for piece in pieces for text in piece.to_pylist()])
+
     save_model(["LABEL_0"])
-    graded, grades = [], Classifier.grades
-    monkeypatch.setattr(Classifier, "grades", lambda *work: graded.append(work[2]) or grades(*work))
-    source("pool", TEXTS)
-    assert len(selected(model="models/tiny", distill=25, keep=0.5).texts) == 20
+    graded = []
+    monkeypatch.setattr(Classifier, "grades", good_words)
+    source("pool", [f"A {'good' if n % 2 else 'bad'} and plain page, number {n}." for n in range(40)])
+    kept = selected(model="models/tiny", distill=25, keep=0.5).texts
+    assert len(kept) == 20 and all("good" in text for text in kept)
     assert graded == [25] == [read_metrics("score_best")["examples"]]
-    assert "rank_correlation" in read_metrics("score_best")
+    assert read_metrics("score_best")["auc"] > 0.9
 
 
 def test_a_model_from_the_hub_stays_on_its_recorded_commit(source, selected, monkeypatch):

@@ -58,9 +58,9 @@ def built_here(tmp_path_factory):
 
 
 def _is_checking():
-    """Loading checks every setting. And what a kind makes of other sections, `sync` writes down."""
+    """Loading and the watch check every setting. What a kind makes of other sections, `sync` writes down."""
     frame = sys._getframe()
-    while frame and not re.search(r"corpusmill/settings/", frame.f_code.co_filename):
+    while frame and not re.search(r"corpusmill/(settings/|project/watch)", frame.f_code.co_filename):
         frame = frame.f_back
     return frame is not None
 
@@ -93,7 +93,10 @@ def test_the_golden_project_has_several_pieces_and_work_for_its_rules(built_here
     ].keys()
     for chats in ("sft", "chat_sets_published", "chat_sets_tagged"):
         sources = read_metrics(chats)["sources"]
-        assert (sources["tools"]["kept"], sources["trees"]["kept"]) == (24, 16), chats
+        for name, rows in (("tools", 24), ("trees", 16)):
+            # The other sets' validation chats stay out. Every other chat must get through the template.
+            assert sources[name]["kept"] + sources[name]["dropped"].get("held_out", 0) == rows, chats
+            assert sources[name]["kept"] > rows / 2, chats
 
 
 def test_a_stage_opens_only_files_that_dvc_watches_for_it(built_here):

@@ -173,9 +173,10 @@ def test_the_merges_equal_those_of_gigatoken_which_trained_the_first_release(wor
 def test_held_out_documents_teach_neither_the_tokenizer_nor_the_bundle(workspace, prose, small_pieces):
     secret = "qzx " * 3000
     make_snapshot(Path("data/raw/web"), [secret, *prose[:30], f"{secret}!", *prose[30:50]])
+    make_snapshot(Path("data/raw/kept"), [secret])
     params = {
-        "sources": {"local": {"web": {"path": "input.jsonl"}}},
-        "held_out": {"web": 1},
+        "sources": {"local": {"web": {"path": "input.jsonl"}, "kept": {"path": "kept.jsonl"}}},
+        "held_out": {"kept": 1},
         "tokenizer": {"source": "web", "vocab_size": 400, "documents": 40},
         "vocab_bundle": {"source": "web", "vocab_size": 100},
     }

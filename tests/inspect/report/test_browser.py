@@ -55,6 +55,6 @@ def test_the_page_fits_a_phone_and_shows_markup_as_text(reported, tmp_path, dark
     seen = json.loads(html.unescape(re.search("<body>(.*)</body>", dom, re.DOTALL)[1]))
     assert seen["title"] == "corpusmill data report"
     assert (seen["overflow"], seen["active"], seen["brokenLinks"], seen["brokenNumbers"]) == (0, 0, 0, 0)
-    assert (seen["headings"], seen["lines"]) == (10, 5) and seen["tallestBar"] > 40
+    assert (seen["headings"], seen["lines"]) == (11, 5) and seen["tallestBar"] > 40
     assert "</pre></style><script>" in seen["sample"]
     assert (seen["text"] - seen["background"]) * (1 if dark else -1) > 150
