@@ -21,7 +21,7 @@ from benchmarks.steps import bare_project, in_turn, report_fact, texts_of, write
 from corpusmill.core.arrays import permutation
 from corpusmill.core.files import atomic_file
 from corpusmill.curate.passages import passage_ends
-from corpusmill.settings.sources import PASSAGE_CHARS
+from corpusmill.settings.selected import PASSAGE_CHARS
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 Scores = dict[str, dict[str, list[float]]]  # by candidate and text, for each seed

@@ -64,7 +64,7 @@ if TYPE_CHECKING:
     from corpusmill.readers.remote import download
     from corpusmill.settings.artifacts import CHAT_SETS
     from corpusmill.settings.scored import has_own_test_split
-    from corpusmill.settings.sources import scores_path
+    from corpusmill.settings.selected import scores_path
     from corpusmill.tokens.tokenizer import load_tokenizer
     from corpusmill.tokens.train import (
         count_words,

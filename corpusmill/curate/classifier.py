@@ -16,7 +16,7 @@ from corpusmill.core.memo import Memo
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.terminal import progress
 from corpusmill.curate.linear import Scores
-from corpusmill.settings.sources import SelectedSource
+from corpusmill.settings.selected import SelectedSource
 
 _Inputs = tuple[list[int], dict[str, list[list[int]]]]  # the places of some texts, and their inputs
 

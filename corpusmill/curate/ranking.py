@@ -40,7 +40,7 @@ from corpusmill.matching.held_out import HeldOut, Screen, is_dropped
 from corpusmill.matching.leaks import HeldTexts, Likeness
 from corpusmill.matching.ngrams import Hashes, NgramIndex
 from corpusmill.matching.passages import scored_texts
-from corpusmill.settings.sources import PASSAGE_CHARS, SelectedSource
+from corpusmill.settings.selected import PASSAGE_CHARS, SelectedSource
 
 Verdicts = NDArray[np.uint8]  # a `Likeness` that drops a text, or one of the numbers below
 

@@ -37,7 +37,7 @@ from corpusmill.curate.linear import (
 from corpusmill.curate.step import Batch, Failure, Findings, Rewrite, run_step
 from corpusmill.matching.held_out import HeldOut, Screen
 from corpusmill.matching.ngrams import Hashes
-from corpusmill.settings.sources import SelectedSource
+from corpusmill.settings.selected import SelectedSource
 
 Scored = tuple[Scores, dict[str, Any]]  # and metrics
 

@@ -26,8 +26,9 @@ from corpusmill.evaluate.passages import Passages
 from corpusmill.evaluate.targets import Encoding, Sample, Targets, draw, training_passages
 from corpusmill.mix.plan import budget_of, overall_shares
 from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS
+from corpusmill.settings.mixed import MixedSource
 from corpusmill.settings.params import Params
-from corpusmill.settings.sources import MixedSource, SelectedSource
+from corpusmill.settings.selected import SelectedSource
 
 Parts = tuple[int, ...]  # a weight for each source, in ten-thousandths
 PRESENT, TUNED = "present", "tuned"

@@ -25,7 +25,7 @@ from corpusmill.evaluate.search import PRESENT, TUNED, TunedKeep, TunedMix, dema
 from corpusmill.project.editing import set_params
 from corpusmill.settings.evaluation import BYTES
 from corpusmill.settings.params import Params, load_params
-from corpusmill.settings.sources import scores_path
+from corpusmill.settings.selected import scores_path
 
 
 @dataclass(frozen=True)

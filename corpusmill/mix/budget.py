@@ -33,7 +33,7 @@ from corpusmill.curate.step import inherited
 from corpusmill.matching.held_out import HeldOut, Screen, is_dropped
 from corpusmill.mix.count import sizes_of
 from corpusmill.mix.spool import DOCUMENT_BYTES, DocumentSpool, gather
-from corpusmill.settings.sources import SelectedSource
+from corpusmill.settings.selected import SelectedSource
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
 
 _UNSPENT = 0.001  # of the budget; while more is left, a passage that does not fit is passed over

@@ -27,7 +27,8 @@ from corpusmill.matching.held_out import Screen, is_dropped
 from corpusmill.mix.ids import PieceEncoder, as_documents
 from corpusmill.mix.plan import TYPICAL_OF, overall_shares, shuffle_keys
 from corpusmill.mix.spool import DOCUMENT_BYTES, DocumentSpool
-from corpusmill.settings.sources import CuratedSource, MixedSource
+from corpusmill.settings.mixed import MixedSource
+from corpusmill.settings.sources import CuratedSource
 from corpusmill.tokens.tokenizer import Tokenizer
 
 KEPT = 0  # a document's verdict is its place in its scan's `reasons`

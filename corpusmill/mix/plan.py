@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from corpusmill.core.arrays import Ids, random_numbers
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.settings.sources import MixedSource
+from corpusmill.settings.mixed import MixedSource
 
 # How far the sources together may run past their quotas: as a part of a phase, and of a tenth of the mix.
 _PHASE_SLACK = Fraction(4, 1000)

@@ -14,8 +14,10 @@ from corpusmill.core.turns import in_turns
 from corpusmill.matching.held_out import load_scored
 from corpusmill.matching.passages import as_reference
 from corpusmill.settings.base import Kind
+from corpusmill.settings.mixed import MixedSource
 from corpusmill.settings.params import Params
-from corpusmill.settings.sources import CuratedSource, CustomSource, MixedSource, SelectedSource, scores_path
+from corpusmill.settings.selected import SelectedSource, scores_path
+from corpusmill.settings.sources import CuratedSource, CustomSource
 from corpusmill.settings.stand_ins import waiting_sources
 
 MOST_BYTES = 10**9  # of the stand-in of a mix or a selection, which is a copy

@@ -28,7 +28,8 @@ from corpusmill.mix.count import KEPT, SourceScan
 from corpusmill.mix.ids import write_ids
 from corpusmill.mix.plan import Plan, budget_of, largest_budget, overall_shares, phases_of, plan_mix, unit_of
 from corpusmill.mix.spool import DOCUMENT_BYTES, gather
-from corpusmill.settings.sources import CuratedSource, MixedSource
+from corpusmill.settings.mixed import MixedSource
+from corpusmill.settings.sources import CuratedSource
 from corpusmill.tokens.tokenizer import load_tokenizer
 
 _TOLERANCE = 0.005  # by which a share may miss its target without a warning

@@ -22,9 +22,10 @@ from corpusmill.settings.artifacts import (
     SFTSettings,
     ShardSettings,
 )
+from corpusmill.settings.mixed import MixedSource
 from corpusmill.settings.params import Output
 from corpusmill.settings.scored import is_downstream
-from corpusmill.settings.sources import MixedSource, SelectedSource
+from corpusmill.settings.selected import SelectedSource
 from corpusmill.settings.tokenizers import TokenizerSettings
 
 _START_SECONDS = 1.0  # of any stage, DVC's share included

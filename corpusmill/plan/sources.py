@@ -35,8 +35,10 @@ from corpusmill.readers.local import ingest
 from corpusmill.readers.sample import snapshot_sample
 from corpusmill.settings.base import OUR_TOKENIZER
 from corpusmill.settings.inputs import HubSource, LocalSource, ReadSettings, RemoteSource
+from corpusmill.settings.mixed import MixedSource
 from corpusmill.settings.params import Params
-from corpusmill.settings.sources import CuratedSource, CustomSource, MixedSource, SelectedSource
+from corpusmill.settings.selected import SelectedSource
+from corpusmill.settings.sources import CuratedSource, CustomSource
 from corpusmill.settings.stand_ins import waiting_sources
 from corpusmill.settings.tokenizers import TokenizerSettings
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer

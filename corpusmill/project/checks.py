@@ -19,7 +19,7 @@ from corpusmill.project.sync import refuse_unsynced
 from corpusmill.settings.base import Input, Role, refuse
 from corpusmill.settings.inputs import pattern_advice
 from corpusmill.settings.params import Params, kinds
-from corpusmill.settings.sources import scores_path
+from corpusmill.settings.selected import scores_path
 from corpusmill.settings.tokenizers import ACCEPTED, find_definition
 
 _PRETRAINED = layout.pretrained_path("any").parent

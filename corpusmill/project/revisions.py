@@ -27,8 +27,10 @@ from corpusmill.settings.artifacts import SFTSettings, ShardSettings
 from corpusmill.settings.base import OUR_TEMPLATE_START, Stage
 from corpusmill.settings.evaluation import CompareSettings
 from corpusmill.settings.inputs import LocalSource, ReadSettings, RemoteSource
+from corpusmill.settings.mixed import MixedSource
 from corpusmill.settings.params import Entry, Params
-from corpusmill.settings.sources import CuratedSource, MixedSource, SelectedSource
+from corpusmill.settings.selected import SelectedSource
+from corpusmill.settings.sources import CuratedSource
 from corpusmill.settings.tokenizers import find_definition
 
 # Version 2 has the same keys as 1. It says that the scripts import only `corpusmill.stage` and `.steps`.

@@ -13,7 +13,8 @@ from corpusmill.settings.artifacts import CommunicationSettings, SFTSettings, Sh
 from corpusmill.settings.base import Kind
 from corpusmill.settings.inputs import ReadSettings
 from corpusmill.settings.params import Entry, Params
-from corpusmill.settings.sources import CuratedSource, SelectedSource
+from corpusmill.settings.selected import SelectedSource
+from corpusmill.settings.sources import CuratedSource
 
 
 class _Unsafe(NamedTuple):

@@ -38,6 +38,7 @@ from corpusmill.settings.base import (
 )
 from corpusmill.settings.evaluation import BYTES, CompareSettings
 from corpusmill.settings.inputs import ReadSettings
+from corpusmill.settings.mixed import MixedSource
 from corpusmill.settings.scored import (
     SetAsideSettings,
     set_aside_inputs,
@@ -47,12 +48,8 @@ from corpusmill.settings.scored import (
     validation_problems,
 )
 from corpusmill.settings.sections import Sections, Sources
-from corpusmill.settings.sources import (
-    CuratedSource,
-    HeldOutSettings,
-    MixedSource,
-    SelectedSource,
-)
+from corpusmill.settings.selected import SelectedSource
+from corpusmill.settings.sources import CuratedSource, HeldOutSettings
 from corpusmill.settings.stand_ins import stand_in_keys, stand_in_problems, tokenizer_inputs, waiting_sources
 from corpusmill.settings.tokenizers import TokenizerSettings, VocabBundleSettings
 

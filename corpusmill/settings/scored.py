@@ -15,7 +15,8 @@ from corpusmill.core import layout
 from corpusmill.settings.artifacts import SFTSettings, ShardSettings
 from corpusmill.settings.base import Input, Kind, Product, Stage
 from corpusmill.settings.sections import Sections
-from corpusmill.settings.sources import CuratedSource, CustomSource, SelectedSource
+from corpusmill.settings.selected import SelectedSource
+from corpusmill.settings.sources import CuratedSource, CustomSource
 
 OWN_TEST = "own_test"  # the set that holds the rows of the user's own `corpus.test_split`
 

@@ -26,13 +26,9 @@ from corpusmill.settings.base import (
 )
 from corpusmill.settings.evaluation import BYTES, CompareSettings, ProbeSettings
 from corpusmill.settings.inputs import HubSource, LocalSource, ReadSettings, RemoteSource
-from corpusmill.settings.sources import (
-    CuratedSource,
-    CustomSource,
-    HeldOutCount,
-    MixedSource,
-    SelectedSource,
-)
+from corpusmill.settings.mixed import MixedSource
+from corpusmill.settings.selected import SelectedSource
+from corpusmill.settings.sources import CuratedSource, CustomSource, HeldOutCount
 from corpusmill.settings.tokenizers import PretrainedSettings, TokenizerSettings, VocabBundleSettings
 
 

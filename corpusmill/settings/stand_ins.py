@@ -9,8 +9,8 @@ from pathlib import Path
 
 from corpusmill.core import layout
 from corpusmill.settings.base import OUR_TOKENIZER, Input, Kind
+from corpusmill.settings.mixed import MixedSource
 from corpusmill.settings.sections import Sections
-from corpusmill.settings.sources import MixedSource
 
 # A mix's stand-in is the same whatever these are, so that a new budget keeps the token ids.
 _UNUSED_OF_MIX = {"tokenizer", "tokens", "bytes", "max_repeats", "compress"}

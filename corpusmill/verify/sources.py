@@ -30,7 +30,7 @@ from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
 from corpusmill.settings.scored import OWN_TEST
-from corpusmill.settings.sources import scores_path
+from corpusmill.settings.selected import scores_path
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import NotAsked, Skipped, expect, pulled
 from corpusmill.verify.leaks import decontaminated, held_out_of_source

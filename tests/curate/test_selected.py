@@ -14,7 +14,7 @@ from corpusmill.curate.select import read_scores, selected_flags
 from corpusmill.matching.held_out import HeldOut
 from corpusmill.project.stanzas import pipeline
 from corpusmill.settings.params import load_params
-from corpusmill.settings.sources import SelectedSource
+from corpusmill.settings.selected import SelectedSource
 from tests.helpers import folder_bytes, read_metrics, run_stages
 
 

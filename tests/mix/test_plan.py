@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.mix.plan import phases_of, plan_mix
-from corpusmill.settings.sources import MixedSource
+from corpusmill.settings.mixed import MixedSource
 
 WEIGHTS = {"web": 0.7, "code": 0.2, "wiki": 0.1}
 

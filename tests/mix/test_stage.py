@@ -20,7 +20,7 @@ from corpusmill.core.snapshots import open_snapshot, write_snapshot
 from corpusmill.curate.drops import read_dropped
 from corpusmill.mix import count
 from corpusmill.mix.plan import plan_mix
-from corpusmill.settings.sources import MixedSource
+from corpusmill.settings.mixed import MixedSource
 from stages import held_out, mix, shards
 from tests.helpers import folder_bytes, make_snapshot, read_metrics, reference_encoder, stored_texts
 

@@ -1,0 +1,151 @@
+"""Declare the settings of a selected source."""
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    TypeAdapter,
+)
+
+from corpusmill.core import layout
+from corpusmill.settings.base import (
+    HUB_REPO,
+    SOURCE,
+    SOURCE_OUTS,
+    Fraction,
+    Input,
+    Kind,
+    Location,
+    Seed,
+    Size,
+    SourceNames,
+    Stage,
+)
+from corpusmill.settings.mixed import Weights
+
+PASSAGE_CHARS = 1000
+
+_SCORES = "data/scores/{name}"
+
+
+def _examples(value: Any) -> Any:
+    """Check `like` with one message, where a union would give one for each type."""
+    return TypeAdapter(Weights if isinstance(value, dict) else SourceNames).validate_python(
+        value, strict=True
+    )
+
+
+Examples = Annotated[SourceNames | Weights, BeforeValidator(_examples)]
+
+
+class SelectedSource(Kind):
+    """The best of a source: passages that fill a budget, or the documents that a filter scores highest."""
+
+    STAGES = (
+        Stage(
+            name="score",
+            reads={"source": "source", "like": "source"},
+            outs=(_SCORES,),
+            ignores=("keep", "min_score", "tokenizer"),
+            trains=True,
+        ),
+        Stage(
+            name="selected",
+            reads={"source": "source", "tokenizer": "tokenizer"},
+            deps=(_SCORES,),
+            outs=SOURCE_OUTS,
+            trains=True,
+        ),
+    )
+    PRODUCT = SOURCE
+
+    source: SourceNames
+    """The source to select from, or a list."""
+    like: Examples | None = None
+    """The examples to learn from: a source, a list of them that weigh the same, or a mapping of weights."""
+    tokens: Size | None = None
+    """The budget. With `like` alone it picks passages. With `label` or `model` it takes whole documents, from
+    the best score down."""
+    tokenizer: Location | None = None
+    """The [tokenizer](#tokenizers) that counts the budget."""
+    passage_chars: Annotated[Size, Field(ge=100)] | None = PASSAGE_CHARS
+    """With `like` and `tokens`: most passages have half as many characters to as many. `null` picks whole
+    documents."""
+    label: Annotated[str, Field(min_length=1)] | None = None
+    """With `like`: its column of grades, which its `columns` must keep. With `model`: the class that you
+    want."""
+    model: Location | None = None
+    """A Hugging Face sequence classifier: `OWNER/NAME`, or a folder."""
+    revision: Annotated[str, Field(pattern=r"^\S+$")] = "main"
+    """The model's branch, tag or commit."""
+    distill: Annotated[Size, Field(ge=10, le=100_000)] | None = None
+    """`model` grades only this many documents, and the fast model learns from those grades."""
+    keep: Fraction | None = None
+    """The share of the documents to keep. Of equal scores, the earlier document stays."""
+    min_score: float | None = None
+    """The lowest score to keep. With `keep`, a document must pass both."""
+    seed: Seed = 42
+    """Chooses the examples, where there are more than are used, and the order of a selection by budget."""
+
+    @property
+    def targets(self) -> dict[str, float]:
+        """The weight of each source of examples, by name in sorted order, unless it is 0."""
+        like = (
+            self.like
+            if isinstance(self.like, dict)
+            else dict.fromkeys(layout.source_names(self.like or []), 1.0)
+        )
+        return {name: like[name] for name in sorted(like) if like[name]}
+
+    @property
+    def ranks_passages(self) -> bool:
+        """Whether the stage `score` stores a ranking of passages, and not a score for each document."""
+        return bool(self.tokens and self.like and not self.label)
+
+    def ignored_by(self, stage: Stage) -> tuple[str, ...]:
+        """Add the budget where scores are stored, which serve any budget."""
+        return (*stage.ignores, "tokens") if stage.ignores and not self.ranks_passages else stage.ignores
+
+    @property
+    def model_folder(self) -> Path | None:
+        """The classifier's folder, which as in `transformers` wins over a Hub model of the same name."""
+        if self.model is None:
+            return None
+        path = Path(self.model)
+        is_folder = not HUB_REPO.fullmatch(self.model) or path.is_relative_to(layout.DATA) or path.exists()
+        return path if is_folder else None
+
+    def inputs(self, stage: Stage) -> Iterator[Input]:
+        """Yield the sources, and the classifier if it is a folder."""
+        yield from super().inputs(stage)
+        if stage.name == "score" and self.model_folder:
+            yield from self.named_by("model", "file")
+
+    def problems(self) -> Iterator[str]:
+        """Yield what keeps these settings from naming one classifier and a cut."""
+        key = self.key
+        if (self.like is None) == (self.model is None):
+            yield f"{key} needs either `like`, a source of examples, or `model`, a classifier. Give it one."
+        if not self.tokens and self.keep is None and self.min_score is None:
+            yield f"{key} has no cut. Add a budget in `tokens`, a share in `keep`, or `min_score`."
+        if self.tokens and (self.keep is not None or self.min_score is not None):
+            yield f"{key} has two cuts. Give it either `tokens`, or `keep` and `min_score`."
+        if self.tokens and not self.tokenizer:
+            yield f"{key}.tokens is {self.tokens}, but no tokenizer counts them. Set {key}.tokenizer."
+        if self.tokenizer and not self.tokens:
+            yield f"{key}.tokenizer goes with `tokens`, which is not set. Remove it."
+        if "passage_chars" in self.model_fields_set and not self.ranks_passages:
+            yield f"{key}.passage_chars goes with `like` and `tokens`, and with no `label`. Remove it."
+        for setting in ("distill", "revision"):
+            if self.model is None and setting in self.model_fields_set and getattr(self, setting):
+                yield f"{key}.{setting} goes with `model`, which is not set. Remove it."
+        if {*layout.source_names(self.source)} <= {*self.targets} and not self.label:
+            yield f"{key}.like is its own source, so nothing tells them apart. Name a source of examples."
+
+
+def scores_path(name: str) -> Path:
+    """Return the folder with the scores of a selected source."""
+    return Path(_SCORES.format(name=name))
