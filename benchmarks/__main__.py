@@ -27,7 +27,6 @@ BENCHMARKS = (
     "language",
     "selected",
     "budget",
-    "best_tokens",
     "crawl",
     "growing",
     "cluster",
@@ -36,10 +35,9 @@ BENCHMARKS = (
     "profile",
     "verify",
     "pipeline",
-    "repro",
     "many_sources",
 )
-_LONG = ("billion", "many_documents")  # these run only when named
+_LONG = ("best_tokens", "billion", "many_documents")  # these run only when named
 # The benchmarks that need one of these are skipped without it.
 _SETS = {
     "pages": "a folder of parquet files with url, html and gold, the main text",
@@ -61,7 +59,6 @@ def main() -> None:
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies every input's size")
     parser.add_argument("--repeats", type=int, default=3, help="rounds of each benchmark and its peers")
     parser.add_argument("--work", type=Path, help="keep the inputs in this folder, for runs on the same data")
-    parser.add_argument("--alone", action="store_true", help="leave the last release out of `billion`")
     for name, holds in _SETS.items():
         parser.add_argument(f"--{name}", type=lambda path: require(Path(path)).resolve(), help=holds)
     arguments = parser.parse_args()
@@ -70,7 +67,7 @@ def main() -> None:
     print(HEADING)
     with tempfile.TemporaryDirectory() as scratch:
         work = (arguments.work or Path(scratch)).resolve()
-        inputs = Inputs(work, data, chats, arguments.scale, alone=arguments.alone, **sets)
+        inputs = Inputs(work, data, chats, arguments.scale, **sets)
         inputs.work.mkdir(parents=True, exist_ok=True)
         for name in arguments.only:
             for _ in range(arguments.repeats):

@@ -1,7 +1,4 @@
-"""One billion tokens from compressed files through cleaning and a mix to shards and `verify`, under DVC.
-
-It is built with the defaults, and by the last release unless `--alone` is given.
-"""
+"""One billion tokens from compressed files through cleaning and a mix to shards and `verify`, under DVC."""
 
 import os
 import shutil
@@ -9,7 +6,6 @@ import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +13,7 @@ import orjson
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import ROOT, Run, agree, measure, released_environment, report, total
+from benchmarks.harness import ROOT, agree, measure, report, total
 from benchmarks.inputs import GPT2, Inputs
 from benchmarks.steps import bare_project, report_fact
 from corpusmill.core.files import atomic_folder, read_json
@@ -31,23 +27,8 @@ TENTHS = {"first": range(6), "second": range(6, 9), "third": range(9, 10)}  # of
 STEPS = ("ingest", "curate", "mix", "shards")
 
 
-@dataclass(frozen=True)
-class _Build:
-    runs: dict[str, Run]
-    facts: dict[str, str]
-
-
 def run(inputs: Inputs) -> None:
-    theirs = _Build({}, {}) if inputs.alone else _build(inputs, released_environment())
-    ours, beside = _build(inputs, {"CORPUSMILL_MEMO": ""}), "" if inputs.alone else "version 0.2.0"
-    for task, step in ours.runs.items():
-        report(task, step, beside, theirs.runs.get(task))
-    for fact, value in ours.facts.items():
-        report_fact(fact, value, beside, theirs.facts.get(fact, ""))
-
-
-def _build(inputs: Inputs, env: dict[str, str]) -> _Build:
-    """Build a new project, and delete it."""
+    env = {"CORPUSMILL_MEMO": ""}  # as users have it
     raw, folder, tokens = _raw_files(inputs), inputs.work / "billion", int(TOKENS * inputs.scale)
     corpusmill = sys.executable, "-m", "corpusmill"
     shutil.rmtree(folder, ignore_errors=True)
@@ -75,7 +56,10 @@ def _build(inputs: Inputs, env: dict[str, str]) -> _Build:
     facts |= {f"Disk: {name}": f"{_size(part) / 1e9:.3f} GB" for name, part in parts.items()}
     facts["Disk: the project at its peak"] = f"{max(sizes) / 1e9:.3f} GB"
     shutil.rmtree(folder)
-    return _Build(runs | {"All": total(*runs.values())}, facts)
+    for task, step in (runs | {"All": total(*runs.values())}).items():
+        report(task, step)
+    for fact, value in facts.items():
+        report_fact(fact, value)
 
 
 def _settings(raw: Path, tokens: int) -> dict[str, Any]:

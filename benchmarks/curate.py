@@ -9,10 +9,9 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.harness import Run, agree, peer, project, released_stage, report, stage
+from benchmarks.harness import Run, agree, peer, project, report, stage
 from benchmarks.inputs import Inputs
 from benchmarks.planted import exact_jaccard, plant_copies, score
-from benchmarks.short_texts import WORDS, short_texts
 from benchmarks.steps import reasons_of, report_fact, texts_of
 from corpusmill.core.parallel import worker_count
 from corpusmill.core.snapshots import open_snapshot
@@ -26,15 +25,12 @@ _PEER_WORDS = {"spacy": ("its default words (spaCy)", 0.08), "split": ("words by
 def run(inputs: Inputs) -> None:
     _gopher_and_near(inputs, 92)
     _planted_copies(inputs, 26)
-    _short_documents(inputs, 1_000_000)
-    small, large = (_curate(inputs.snapshot(megabytes), _NEAR) for megabytes in (50, 500))
-    report(f"near-duplicates, {50 * inputs.scale:g} MB", small, "itself on ten times the text", large)
 
 
 def _gopher_and_near(inputs: Inputs, megabytes: float) -> None:
     folder = inputs.snapshot(megabytes)
     task = f"both Gopher rules and near-duplicates, {megabytes * inputs.scale:g} MB"
-    ours = _beside_release(task, folder, _GOPHER_AND_NEAR)
+    ours = _curate(folder, _GOPHER_AND_NEAR)
     texts = texts_of(folder, "speeches")
     for words, (label, share) in _PEER_WORDS.items():
         chosen = texts[:: round(1 / share)]
@@ -62,26 +58,9 @@ def _planted_copies(inputs: Inputs, megabytes: float) -> None:
     report_fact("planted copies dropped", found, beside, their_found)
 
 
-def _short_documents(inputs: Inputs, count: int) -> None:
-    count = int(count * inputs.scale)
-    task = f"near-duplicates, {count:,} documents of {WORDS} words, a fifth of them copies"
-    _beside_release(task, _short_project(inputs, count), _NEAR)
-
-
 def _curate(folder: Path, rules: Mapping[str, object]) -> Run:
     settings = {"sources.curated": {"clean": {"source": "speeches", **rules}}}
     return stage(project(folder, settings), "curate", "clean")
-
-
-def _beside_release(task: str, folder: Path, rules: Mapping[str, object]) -> Run:
-    def written() -> str:
-        return str(open_snapshot(folder / "data/raw/clean").manifest["sha256"])
-
-    ours, digest = _curate(folder, rules), written()
-    theirs = released_stage(folder, "curate", "clean")
-    agree(digest == written(), "version 0.2.0 kept other documents")
-    report(task, ours, "version 0.2.0", theirs)
-    return ours
 
 
 def _datatrove(folder: Path, texts: list[str], *options: str) -> Run:
@@ -113,11 +92,6 @@ def _planted_project(inputs: Inputs, megabytes: float) -> tuple[Path, list[float
     pq.write_table(pa.table({"text": originals + copies}), path, row_group_size=1000)
     folder = _ingested(inputs.work / f"planted-{megabytes:g}", path)
     return folder, [exact_jaccard(*pair) for pair in zip(originals, copies, strict=True)]
-
-
-@cache
-def _short_project(inputs: Inputs, count: int) -> Path:
-    return _ingested(inputs.work / f"short-{count}", short_texts(inputs, count))
 
 
 def _ingested(folder: Path, texts: Path) -> Path:

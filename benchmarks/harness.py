@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,6 @@ from corpusmill.core.errors import CorpusmillError
 
 ROOT = Path(__file__).resolve().parent.parent
 PEER_PYTHON = ROOT / ".venv-peers" / "bin" / "python"
-LAST_RELEASE = "5c2bea2"  # the commit of version 0.2.0
 TABLE = Table()
 
 
@@ -82,30 +80,6 @@ def in_cpu_time(work: Callable[[], Run]) -> Run:
 
 def stage(project: Path, name: str, *arguments: str) -> Run:
     return measure(project, sys.executable, "-m", f"stages.{name}", *arguments)
-
-
-def released_stage(project: Path, name: str, *arguments: str) -> Run:
-    """The same stage of the last release."""
-    return measure(project, sys.executable, "-m", f"stages.{name}", *arguments, env=released_environment())
-
-
-def released_environment() -> dict[str, str]:
-    """What makes a command run the last release."""
-    return {"PYTHONPATH": _released_copy().name}
-
-
-@cache
-def _released_copy() -> "tempfile.TemporaryDirectory[str]":
-    folder = tempfile.TemporaryDirectory()
-    check_out(LAST_RELEASE, Path(folder.name))
-    return folder
-
-
-def check_out(commit: str, folder: Path) -> None:
-    """This repository's files at a commit, compiled as an installation's would be."""
-    measure(ROOT, "git", "clone", "--quiet", "--no-checkout", ".", folder)
-    measure(folder, "git", "checkout", "--quiet", commit)
-    measure(folder, sys.executable, "-m", "compileall", "-q", "corpusmill", "stages")
 
 
 def copy_working_tree(folder: Path) -> None:

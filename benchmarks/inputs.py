@@ -29,7 +29,6 @@ class Inputs:
     data: Path  # the user's text, in any format that `ingest` reads
     chats: Path  # likewise, chats
     scale: float = 1.0  # multiplies every size
-    alone: bool = False  # whether `billion` leaves the last release out
     pages: Path | None = None  # parquet files with `url`, `html` and `gold`, the main text
     languages: Path | None = None  # a parquet file with `text` and `language`
     labelled: Path | None = None  # parquet files with `text` and `score`

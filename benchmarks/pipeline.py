@@ -1,4 +1,4 @@
-"""A whole `dvc repro` from raw files, and each stage at one size and at ten times that size."""
+"""A whole build from raw files, and each stage at one size and at ten times that size."""
 
 import shutil
 from pathlib import Path
@@ -14,9 +14,10 @@ STAGES = (
 
 
 def run(inputs: Inputs) -> None:
-    folder, whole = _repro(inputs)
-    task = f"`dvc repro` from {MEGABYTES * inputs.scale:.0f} MB of raw text, snapshots and hashing included"
-    report(task, whole, "the same again, with nothing to do", measure(folder, "dvc", "repro"))
+    folder = inputs.work / "pipeline"
+    ours, theirs = _builds(inputs, "corpusmill", "build"), _builds(inputs, "dvc", "repro")
+    for task, build in ours.items():
+        report(f"`corpusmill build`, {task}", build, "`dvc repro`", theirs[task])
     small, large = (_stages(folder, inputs.text(size)) for size in (MEGABYTES, 10 * MEGABYTES))
     for name in STAGES:
         task = f"`{name.split()[0]}`, {MEGABYTES * inputs.scale:.0f} MB"
@@ -24,14 +25,18 @@ def run(inputs: Inputs) -> None:
     shutil.rmtree(folder)
 
 
-def _repro(inputs: Inputs) -> tuple[Path, Run]:
+def _builds(inputs: Inputs, *command: str) -> dict[str, Run]:
+    """Time a command that builds every artifact in a fresh copy of this repository."""
     folder = inputs.work / "pipeline"
     shutil.rmtree(folder, ignore_errors=True)
     copy_working_tree(folder)
+    runs = {"the demo": measure(folder, *command)}
     (folder / "set_aside.json").unlink()  # which has the demo's choice
     shutil.copytree(inputs.text(MEGABYTES), folder / "text")
     project(folder, _settings(Path("text")) | {"sources.local.chats.path": str(inputs.chats)})
-    return folder, measure(folder, "dvc", "repro")
+    runs[f"the same from {MEGABYTES * inputs.scale:.0f} MB of text and the chats"] = measure(folder, *command)
+    runs["with nothing to do"] = measure(folder, *command)
+    return runs
 
 
 def _settings(text: Path) -> dict[str, object]:

@@ -4,7 +4,6 @@ The peers get all the text. Their time grows more slowly than the text, so a sca
 """
 
 import json
-from itertools import product
 
 from benchmarks.harness import agree, peer, project, report, stage
 from benchmarks.inputs import Inputs
@@ -12,14 +11,14 @@ from corpusmill.core.files import read_json
 from corpusmill.tokens.train import PATTERNS
 
 MEGABYTES = 92
-SIZES = (8192, 32768)
+SETTINGS = (("gpt2", 8192), ("o200k", 32768))  # the split, and the size of the vocabulary
 SPECIAL_TOKENS = 6  # which the peers lack
 SNAPSHOT = "data/raw/speeches"
 
 
 def run(inputs: Inputs) -> None:
     folder = inputs.snapshot(MEGABYTES)
-    for split, size in product(PATTERNS, SIZES):
+    for split, size in SETTINGS:
         project(folder, {"tokenizer.split": split, "tokenizer.vocab_size": size})
         ours = stage(folder, "tokenizer")
         merges = read_json(folder / "data/tokenizer/tokenizer.json")["model"]["merges"]
