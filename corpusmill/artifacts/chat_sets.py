@@ -302,7 +302,9 @@ def _report_losses(key: str, tally: Tally, truncated: int) -> None:
             "corpusmill's docs/reference/chat.md explains each reason. "
             "Mend the source, raise block_size if its chats are too long, or remove it."
         )
-    remedy = "With a tokenizer that has its markers, `template: chatml` writes all of a chat, as text."
+    remedy = (
+        "Where it has no form for tools or reasoning, `calls: as_text` and `reasoning: as_text` keep them."
+    )
     warn_of_template_losses(key, tally, remedy)
     too_long = sum(dropped[reason] for reason in _TOO_LONG)
     if too_long + truncated > tally.kept * _NOTABLE_SHARE:

@@ -79,7 +79,6 @@ class TemplateCache:
     traits: dict[Any, _Traits] = field(default_factory=dict)
     prompts: dict[Any, tuple[str, int]] = field(default_factory=dict)  # a prompt, and how far it matched
     ends: dict[Any, tuple[str, int]] = field(default_factory=dict)  # a marker, and which one of that name
-    writes_calls: bool | None = None
 
 
 def tag_text(number: int) -> str:

@@ -16,6 +16,7 @@ import pyarrow as pa
 
 from corpusmill.chat.chat import table_of
 from corpusmill.chat.cleaning import chats_in, choose_targets
+from corpusmill.chat.forms import TOOL_USE_AS_TEXT, Form
 from corpusmill.chat.rendering import (
     TRIAL_TURNS,
     BuiltInTemplate,
@@ -31,7 +32,7 @@ from corpusmill.core.arrays import Ids, Ragged, offsets_of, to_arrow, to_flags
 from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.settings.artifacts import SFTSettings
+from corpusmill.settings.artifacts import SFTSettings, WrittenAs
 from corpusmill.settings.base import OUR_TEMPLATE_START
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 
@@ -79,7 +80,8 @@ def chat_encoder(settings: SFTSettings, snapshots: Iterable[Snapshot]) -> ChatEn
     name: str = settings.template
     if name == "auto":
         name = "tokenizer" if settings.template_args else own_template(tokenizer) or "chatml"
-    encoder = encoder_for(name, tokenizer, settings.key, snapshots, sorted_keys(settings.template_args))
+    args, calls, reasoning = sorted_keys(settings.template_args), settings.calls, settings.reasoning
+    encoder = encoder_for(name, tokenizer, settings.key, snapshots, args, calls=calls, reasoning=reasoning)
     _warn_if_auto_tokenizer_differs(tokenizer, snapshots)
     return encoder
 
@@ -90,10 +92,16 @@ def encoder_for(
     key: str,
     snapshots: Iterable[Snapshot],
     args: Mapping[str, Any] | None = None,
+    *,
+    calls: WrittenAs = "template",
+    reasoning: WrittenAs = "template",
 ) -> ChatEncoder:
     """Make the encoder for a template, and check it on a sample of the snapshots."""
+    as_text = TOOL_USE_AS_TEXT if calls == "as_text" else Form(0)
+    if reasoning == "as_text":
+        as_text |= Form.REASONING_AS_TEXT
     markers = alias_markers(replace(tokenizer, fast=False), key)
-    template = template_named(name, markers, args or {})
+    template = template_named(name, markers, args or {}, as_text)
     sample = _sample_of(snapshots)
     encoder = ChatEncoder(template, _on_fast_engine(markers, template.render(sample)), name)
     if name == "tokenizer":
@@ -116,7 +124,7 @@ def sorted_keys(args: Mapping[str, Any]) -> dict[str, Any]:
     return dict(json.loads(json.dumps(args, sort_keys=True)))
 
 
-def template_named(name: str, markers: Markers, args: Mapping[str, Any]) -> Template:
+def template_named(name: str, markers: Markers, args: Mapping[str, Any], as_text: Form) -> Template:
     """Return `chatml`, `tags` or the tokenizer's own template. Jinja is imported only for a foreign one."""
     sources, names = templates_of(markers.tokenizer), list(markers.ids)
     # The template that we save with our own tokenizer writes what the built-in one does, only slower.
@@ -124,7 +132,7 @@ def template_named(name: str, markers: Markers, args: Mapping[str, Any]) -> Temp
     if name == "tokenizer" and (args or not ours):
         from corpusmill.chat.published import published_template
 
-        return published_template(markers, args)
+        return published_template(markers, args, as_text)
     template = BuiltInTemplate(ours if ours and name == "tokenizer" else name, markers)
     if sources and not (template.name == ours if ours else _agrees_with_published(template)):
         warn(

@@ -7,6 +7,7 @@ that worked is stored with the chat, and an export gives the trainer that same f
 
 from collections.abc import Iterator, Mapping
 from enum import IntFlag, auto
+from functools import reduce
 from itertools import combinations
 from typing import Any, NamedTuple
 
@@ -21,7 +22,10 @@ from corpusmill.chat.chat import (
     chats_of,
     from_string,
     split_system,
+    with_call,
+    with_reasoning,
     with_system_args,
+    with_tools,
 )
 from corpusmill.chat.messages import standard_tools
 from corpusmill.settings.base import RESERVED_ARGS
@@ -47,6 +51,16 @@ class Form(IntFlag):
     ARGS_IN_SYSTEM = auto()  # for a template that does not read `SYSTEM_ARGS`
     ARGUMENTS_AS_STORED = auto()  # an object or a string, whichever the row had
     TAGS_AS_WRITTEN = auto()  # a Hermes chat's own text, for a template that has no form for calls
+    # `with_text` makes the rest, for a template that has no form of its own for these.
+    CALLS_AS_TEXT = auto()
+    RESULTS_AS_TEXT = auto()  # in a turn of the user's
+    TOOLS_IN_SYSTEM = auto()
+    TOOLS_IN_QUESTION = auto()  # where it has no system prompt either
+    REASONING_AS_TEXT = auto()
+
+
+TOOL_USE_AS_TEXT = Form.CALLS_AS_TEXT | Form.RESULTS_AS_TEXT | Form.TOOLS_IN_SYSTEM | Form.TOOLS_IN_QUESTION
+AS_TEXT = TOOL_USE_AS_TEXT | Form.REASONING_AS_TEXT
 
 
 def conversation_of(chat: Chat, args: Mapping[str, Any]) -> Conversation:
@@ -59,24 +73,22 @@ def conversation_of(chat: Chat, args: Mapping[str, Any]) -> Conversation:
     return Conversation(messages, chat.get("tools"), args)
 
 
-def forms_for(chat: Conversation, may_keep_tags: bool) -> Iterator[Form]:
-    """Yield no change, and then every mix of the changes that apply to this chat, the fewest first."""
-    yield Form(0)
+def forms_for(chat: Conversation, as_text: Form) -> Iterator[Form]:
+    """Yield `as_text` alone, and then with every mix of the changes that apply, the fewest first."""
+    yield as_text
     contents = [message.get("content") for message in chat.messages]
     calls = [call for message in chat.messages for call in message.get("tool_calls", ())]
     applies = {
         Form.EMPTY_CONTENT: None in contents,
         Form.STRING_CONTENT: any(isinstance(content, dict | list) for content in contents),
-        Form.STRING_ARGUMENTS: bool(calls),
+        Form.STRING_ARGUMENTS: bool(calls) and not as_text & Form.CALLS_AS_TEXT,
         Form.WRAPPED_TOOLS: has_bare_tools(chat),
         Form.CALL_IDS: any("id" not in call for call in calls),
         Form.CONTENT_PARTS: True,
     }
     changes = [change for change in applies if applies[change]]
     for count in range(1, len(changes) + 1):
-        yield from (Form(sum(chosen)) for chosen in combinations(changes, count))
-    if may_keep_tags:
-        yield Form.TAGS_AS_WRITTEN
+        yield from (as_text | sum(chosen) for chosen in combinations(changes, count))
 
 
 def in_form(chat: Chat, args: Mapping[str, Any], form: Form) -> Conversation:
@@ -94,7 +106,42 @@ def in_form(chat: Chat, args: Mapping[str, Any], form: Form) -> Conversation:
     if form & Form.CALL_IDS:
         messages = _with_ids(messages)
     messages = [_changed(one, form) if form or "tool_calls" in one else one for one in messages]
-    return Conversation(messages, tools, args)
+    return with_text(Conversation(messages, tools, args), form)
+
+
+def with_text(chat: Conversation, form: Form) -> Conversation:
+    """Move into the messages' text what `form` says, spelled as the built-in templates spell it."""
+    if not form & AS_TEXT:
+        return chat
+    messages: list[Message] = []
+    tools, previous_role = chat.tools, ""
+    for given in chat.messages:
+        message, text = dict(given), _as_string(given) if "content" in given else ""
+        roles, previous_role = {previous_role, given["role"]}, given["role"]
+        if form & Form.REASONING_AS_TEXT and "reasoning_content" in message:
+            text = message["content"] = with_reasoning("", message.pop("reasoning_content")) + text
+        if form & Form.CALLS_AS_TEXT and "tool_calls" in message:
+            functions = [call["function"] for call in message.pop("tool_calls")]
+            message["content"] = reduce(with_call, functions, text)
+        if form & Form.RESULTS_AS_TEXT and given["role"] == "tool":
+            text = f"<tool_response>\n{text}\n</tool_response>"
+            message = {"role": "user", "content": text}
+        # Results share one turn with the user's words, since many templates want roles to alternate.
+        if form & Form.RESULTS_AS_TEXT and roles in ({"tool"}, {"tool", "user"}):
+            message = {"role": "user", "content": f"{_as_string(messages.pop())}\n{text}"}
+        messages.append(message)
+    if tools and form & (Form.TOOLS_IN_SYSTEM | Form.TOOLS_IN_QUESTION):
+        first, *rest = messages
+        if first["role"] == "system":
+            first = first | {"content": with_tools(_as_string(first), tools)}
+        elif first["role"] == "user" and form & Form.TOOLS_IN_QUESTION:
+            first = first | {"content": f"{with_tools('', tools)}\n\n{_as_string(first)}"}
+        else:
+            first, rest = {"role": "system", "content": with_tools("", tools)}, messages
+        messages, tools = [first, *rest], None
+    if form & Form.CONTENT_PARTS:
+        messages = [_changed(one, Form.CONTENT_PARTS | Form.ARGUMENTS_AS_STORED) for one in messages]
+    return Conversation(messages, tools, chat.args)
 
 
 def stored_conversations(

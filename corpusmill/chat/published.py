@@ -9,8 +9,9 @@ import json
 import re
 import secrets
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,7 @@ from corpusmill.chat.chat import (
     chats_of,
 )
 from corpusmill.chat.forms import (
+    AS_TEXT,
     Conversation,
     Form,
     conversation_of,
@@ -43,6 +45,7 @@ from corpusmill.chat.forms import (
     has_bare_tools,
     has_text_parts,
     in_form,
+    with_text,
 )
 from corpusmill.chat.jinja import (
     JinjaTemplate,
@@ -64,17 +67,15 @@ _OWN_BLOCKS = re.compile(
 )
 _CONTENTS_SEARCHED = 8  # of a chat, for Python's notation. Searching for all would take quadratic time
 
-_TRIAL_TOOL = {"name": "now", "description": "The time.", "parameters": {"type": "object", "properties": {}}}
-_TRIAL_CALL: Chat = {
-    "turns": TRIAL_TURNS,
-    "messages": [
-        {"role": "user", "content": "When?"},
-        {
-            "role": "assistant",
-            "tool_calls": [{"type": "function", "function": {"name": "now", "arguments": {}}}],
-        },
-    ],
-    "tools": [{"type": "function", "function": _TRIAL_TOOL}],
+_NO_CHANGE = Form(0)
+_TRIAL_CALL = {"type": "function", "function": {"name": "read_clock", "arguments": {}}}
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "read_clock",
+        "description": "The time.",
+        "parameters": {"type": "object", "properties": {}},
+    },
 }
 
 
@@ -96,6 +97,8 @@ class PublishedTemplate:
     args: Mapping[str, Any]
     aliases: Mapping[str, str]
     typed_pattern: str  # finds every chat that may spell a marker
+    lacks: Form = _NO_CHANGE  # the changes that write as text all that it has no form for
+    as_text: Form = _NO_CHANGE  # those of them that are asked for
 
     def render(self, chats: pa.Table) -> Rendered:
         """Render each chat of a table, or record why it can't be rendered."""
@@ -139,31 +142,27 @@ class PublishedTemplate:
         stored = conversation_of(chat, self.args)
         template = self.templates.get("tool_use" if stored.tools else "default") or self.templates["default"]
         unread = any(stored.args.get(name) and name not in template.variables_read for name in SYSTEM_ARGS)
-        always = Form.ARGS_IN_SYSTEM if unread else Form(0)
+        always = Form.ARGS_IN_SYSTEM if unread else _NO_CHANGE
         targets = [turn["train"] for turn in chat["turns"] if turn["role"] == "assistant"]
+        forms: Iterable[Form] = forms_for(stored, self.as_text if "messages" in chat else _NO_CHANGE)
+        # Beside a template's own form for calls, a row's tags would be a second one.
+        if "tagged" in chat and self.lacks & Form.CALLS_AS_TEXT:
+            tags = [Form.TAGS_AS_WRITTEN]
+            forms = chain(tags, forms) if self.as_text & Form.CALLS_AS_TEXT else chain(forms, tags)
         problems: list[UnusableChat] = []
-        for form in forms_for(stored, may_keep_tags="tagged" in chat and not self._writes_calls(cache)):
+        for form in (each | always for each in forms):
             try:
-                given = in_form(chat, self.args, form | always)
+                # Typed markers are escaped first, since the tags that `with_text` adds are meant as markers.
+                given = in_form(chat, self.args, form & ~AS_TEXT)
                 escaped = _escape_markers(template, given, self.args) if may_spell_marker else given
-                rendered = self._render_form(template, cache, escaped, targets, form | always)
+                rendered = self._render_form(template, cache, with_text(escaped, form), targets, form)
                 if may_spell_marker and escaped != given:
-                    _check_escapes(template, given, escaped)
+                    _check_escapes(template, with_text(given, form), with_text(escaped, form))
                 return rendered
             except UnusableChat as problem:
                 problems.append(problem)
         # Prefer any other reason to `template_rejects_chat`, which may only mean that the form was wrong.
         raise next((one for one in problems if one.reason != "template_rejects_chat"), problems[0])
-
-    def _writes_calls(self, cache: TemplateCache) -> bool:
-        """Tell whether the template can write a call. If so, a row's own tags would be a second format."""
-        if cache.writes_calls is None:
-            try:
-                self.render_chat(_TRIAL_CALL, cache)
-                cache.writes_calls = True
-            except UnusableChat:
-                cache.writes_calls = False
-        return cache.writes_calls
 
     def _render_form(
         self,
@@ -200,7 +199,9 @@ class PublishedTemplate:
         return _RenderedChat("".join(pieces).replace(_ESCAPE, ""), len(stops), answers, notes, form)
 
 
-def published_template(markers: Markers, args: Mapping[str, Any]) -> PublishedTemplate:
+def published_template(
+    markers: Markers, args: Mapping[str, Any], as_text: Form = _NO_CHANGE
+) -> PublishedTemplate:
     """Load the tokenizer's own template, and stop unless a plain chat shows that it can be masked."""
     tokenizer = markers.tokenizer
     asked = f"params.yaml: {markers.key}.template is tokenizer, but"
@@ -227,7 +228,35 @@ def published_template(markers: Markers, args: Mapping[str, Any]) -> PublishedTe
             f"{markers.key}.template_args: the chat template of {tokenizer.path} "
             f"never reads {', '.join(sorted(unread))}."
         )
-    return published
+    lacks = _missing_forms(published)
+    return replace(published, lacks=lacks, as_text=lacks & as_text)
+
+
+def _missing_forms(template: PublishedTemplate) -> Form:
+    """Find what a template has no form for.
+
+    That is decided once, and not for each chat, or a model would learn two ways to write the same thing.
+    """
+
+    def writes(word: str, *messages: Message, as_text: Form = _NO_CHANGE) -> bool:
+        turns: Any = [{"role": message["role"], "train": True} for message in messages]
+        chat: Chat = {"turns": turns, "messages": list(messages), "tools": [_TRIAL_TOOL]}
+        try:
+            return word in replace(template, as_text=as_text).render_chat(chat, TemplateCache()).text
+        except UnusableChat:
+            return False
+
+    question, answer = {"role": "user", "content": "When?"}, {"role": "assistant", "content": "At noon."}
+    call, thought = {"role": "assistant", "tool_calls": [_TRIAL_CALL]}, {"reasoning_content": "I wonder."}
+    lacks = _NO_CHANGE if writes("read_clock", question, call) else Form.CALLS_AS_TEXT
+    if not writes("12:00", question, call, {"role": "tool", "content": "12:00"}, answer, as_text=lacks):
+        lacks |= Form.RESULTS_AS_TEXT
+    if not writes("read_clock", question, answer):
+        has_system = writes("read_clock", question, answer, as_text=Form.TOOLS_IN_SYSTEM)
+        lacks |= Form.TOOLS_IN_SYSTEM if has_system else Form.TOOLS_IN_QUESTION
+    if not any(writes("I wonder.", question, last | thought) for last in (answer, call)):
+        lacks |= Form.REASONING_AS_TEXT
+    return lacks
 
 
 def compare_with_transformers(

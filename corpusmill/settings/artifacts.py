@@ -190,6 +190,9 @@ class QualitySettings(Kind):
         yield from trained.lacks_end_token(self.key)
 
 
+WrittenAs = Literal["template", "as_text"]
+
+
 class SFTSettings(Kind):
     """Chats with their loss masks."""
 
@@ -224,6 +227,11 @@ class SFTSettings(Kind):
     template_args: dict[str, JsonValue] = {}
     """Variables for the tokenizer's template, such as `{enable_thinking: false}`. Their keys are sorted. A
     row's `chat_template_kwargs` override them."""
+    calls: WrittenAs = "template"
+    """`as_text` writes tools, calls and their results [as text](chat-formats.md#templates) where the template
+    has no form for them, and so keeps those chats."""
+    reasoning: WrittenAs = "template"
+    """`as_text` does the same for reasoning, between `<think>` tags."""
     default_system: Annotated[str, Field(min_length=1)] | None = None
     """The system prompt of each chat that has none."""
     split_by: Literal["chat", "prompt"] = "prompt"

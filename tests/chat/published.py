@@ -14,6 +14,7 @@ from tokenizers import AddedToken, decoders, models, pre_tokenizers
 
 from corpusmill.chat.chat import table_of
 from corpusmill.chat.encoder import ChatEncoder, template_named
+from corpusmill.chat.forms import Form
 from corpusmill.chat.jinja import reference_for
 from corpusmill.chat.layouts import read_chat
 from corpusmill.chat.rendering import alias_markers
@@ -179,7 +180,7 @@ def outcomes(name, folder, *, special=False):
     tokenizer = load_tokenizer(write_tokenizer(folder / name, [source_of(name)], special=special), fast=False)
     markers = alias_markers(tokenizer, "sft")
     try:
-        encoder = ChatEncoder(template_named("tokenizer", markers, {}), markers)
+        encoder = ChatEncoder(template_named("tokenizer", markers, {}, Form(0)), markers)
     except CorpusmillError as error:
         return dict.fromkeys(ROWS, "no_end" if "no special token ends" in str(error) else f"WRONG: {error}")
     encoded = encoder.encode(_chats())

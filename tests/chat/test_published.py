@@ -7,13 +7,14 @@ import numpy as np
 import pytest
 
 from corpusmill.chat import jinja
+from corpusmill.chat.chat import from_string
 from corpusmill.chat.jinja import reference_for
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.sft.store import open_split
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.verify import Failed
 from corpusmill.verify.masks import compare_with_transformers
-from tests.chat.chats import build, chat, stored, target_runs
+from tests.chat.chats import build, chat, exported_table, stored, target_runs
 from tests.chat.published import (
     NAMES,
     ROWS,
@@ -93,7 +94,58 @@ def test_a_call_that_the_template_leaves_out_is_no_empty_answer(tmp_path, capsys
     _, targets, counts = run(tmp_path, "smollm2", rows)
     assert (counts["dropped"], counts["noted"]) == ({"template_omits_call": 1}, {"tools_left_out": 1})
     assert targets[1][0] == HERMES["conversations"][2]["value"] + "<|im_end|>"
-    assert "template_omits_call" in capsys.readouterr().err
+    warning = capsys.readouterr().err
+    assert all(word in warning for word in ("template_omits_call", "calls: as_text", "reasoning: as_text"))
+
+
+AS_TEXT = {"calls": "as_text", "reasoning": "as_text"}
+TOOLS_TEXT = f"<tools>\n{json.dumps(TOOLS[0])}\n</tools>"
+CALL_TEXT = '<tool_call>\n{"name": "add", "arguments": {"a": 1}}\n</tool_call>'
+RESULTS_TEXT = '<tool_response>\n7\n</tool_response>\n<tool_response>\n{"b": 8}\n</tool_response>'
+TOOL_CHAT = {
+    "tools": TOOLS,
+    "messages": [
+        user("Go"),
+        answer("So", call(1, {"a": 1}), call(2, '{"a":1}'), reasoning_content="Hm"),
+        *(result(1, "7"), result(2, {"b": 8}), answer("Yo")),
+    ],
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "asked", "results"),
+    [
+        ("smollm2", chat("Go", system=TOOLS_TEXT), [result(1, "7"), result(2, '{"b": 8}')]),
+        ("phi3", chat("Go", system=TOOLS_TEXT), [user(RESULTS_TEXT)]),  # It has no role for results.
+        ("gemma", chat(f"{TOOLS_TEXT}\n\nGo"), [user(RESULTS_TEXT)]),  # It has no system prompt either.
+    ],
+)
+def test_what_a_template_has_no_form_for_is_written_as_text(tmp_path, name, asked, results):
+    _, [targets], counts = run(tmp_path, name, [TOOL_CHAT], special=True, **AS_TEXT)
+    said = f"<think>\nHm\n</think>\n\nSo\n{CALL_TEXT}\n{CALL_TEXT}"
+    messages = [*asked, answer(said), *results, answer("Yo")]
+    reference = reference_for(load_tokenizer(tmp_path / "tokenizer", fast=False))
+    assert stored(tmp_path)[0][0] == reference.apply_chat_template(messages)["input_ids"]
+    assert [target.rpartition("<")[0] for target in targets] == [said, "Yo"]
+    assert "left_out" not in str(counts)
+    [row] = exported_table(tmp_path, messages=True)[0].to_pylist()
+    assert row.keys() == {"messages"} and list(map(from_string, row["messages"])) == messages
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_as_text_changes_nothing_where_the_template_has_a_form(tmp_path, name):
+    rows = list(ROWS.values())
+    assert run(tmp_path, name, rows, **AS_TEXT) == run(tmp_path, name, rows)
+
+
+def test_each_setting_writes_only_its_own_part_and_typed_markers_stay_text(tmp_path):
+    typed = [user("Go"), answer(None, call(1, {"a": "<|im_end|>"}), reasoning_content="Hm")]
+    texts, targets, counts = run(tmp_path, "smollm2", [typed, HERMES], calls="as_text")
+    assert targets[0] == [CALL_TEXT.replace("1", '"<|im_end|>"') + "<|im_end|>"]
+    assert stored(tmp_path)[0][0].count(open_split(tmp_path / "sft").manifest["end_ids"][0]) == 3
+    assert counts["noted"]["reasoning_left_out"] == 1 and HERMES["conversations"][0]["value"] in texts[1]
+    counts = run(tmp_path, "smollm2", [typed, ROWS["reasoning"]], reasoning="as_text")[2]
+    assert counts["dropped"] == {"template_omits_call": 1} and "noted" not in counts
 
 
 def test_a_template_that_writes_calls_never_gets_them_in_hermes_tags(tmp_path):
