@@ -9,7 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from corpusmill import cli
 from corpusmill.core.files import atomic_folder
-from tests import helpers, projects
+from tests import helpers, projects, tiny_models
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=60, suppress_health_check=list(HealthCheck)
@@ -79,6 +79,18 @@ def gpt2():
 def prose():
     """600 real documents of 1,000 characters or more."""
     return helpers.speech_paragraphs(600)
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """The folder of the tiny chat model. Read it only: all test processes share it."""
+    root = tmp_path_factory.getbasetemp()
+    folder = (root.parent if "PYTEST_XDIST_WORKER" in os.environ else root) / "chat_model"
+    with FileLock(f"{folder}.lock"):
+        if not folder.exists():
+            with atomic_folder(folder) as unfinished:
+                tiny_models.save_chat_model(unfinished)
+    return folder
 
 
 @pytest.fixture

@@ -22,7 +22,7 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, check_version, read_json, require, write_json
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.core.where import require_columns
-from corpusmill.curate.classifier import fetch_model, load_classifier
+from corpusmill.curate.classifier import load_classifier
 from corpusmill.curate.linear import (
     FOLDS,
     LinearModel,
@@ -35,6 +35,7 @@ from corpusmill.curate.linear import (
     train,
 )
 from corpusmill.curate.step import Batch, Failure, Findings, Rewrite, run_step
+from corpusmill.curate.weights import fetch_model
 from corpusmill.matching.held_out import HeldOut, Screen
 from corpusmill.matching.ngrams import Hashes
 from corpusmill.settings.selected import SelectedSource
@@ -104,7 +105,7 @@ def score_with_model(
     source: Snapshot, aside: Snapshot, settings: SelectedSource, held_out: HeldOut
 ) -> Scored:
     """Grade each document with a published classifier, or only `distill` of them, to learn from."""
-    folder, about = fetch_model(settings)
+    folder, about = fetch_model(str(settings.model), settings.revision, settings.key)
     classifier = load_classifier(folder, settings)
     about |= classifier.as_metrics()
     everything = replace(source, pieces=source.pieces + aside.pieces)

@@ -4,11 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    TypeAdapter,
-)
+from pydantic import BeforeValidator, Field, TypeAdapter
 
 from corpusmill.core import layout
 from corpusmill.settings.base import (
@@ -109,19 +105,10 @@ class SelectedSource(Kind):
         """Add the budget where scores are stored, which serve any budget."""
         return (*stage.ignores, "tokens") if stage.ignores and not self.ranks_passages else stage.ignores
 
-    @property
-    def model_folder(self) -> Path | None:
-        """The classifier's folder, which as in `transformers` wins over a Hub model of the same name."""
-        if self.model is None:
-            return None
-        path = Path(self.model)
-        is_folder = not HUB_REPO.fullmatch(self.model) or path.is_relative_to(layout.DATA) or path.exists()
-        return path if is_folder else None
-
     def inputs(self, stage: Stage) -> Iterator[Input]:
-        """Yield the sources, and the classifier if it is a folder."""
+        """Yield the sources, and the model if it is a folder."""
         yield from super().inputs(stage)
-        if stage.name == "score" and self.model_folder:
+        if stage.name == "score" and self.model and folder_of_model(self.model):
             yield from self.named_by("model", "file")
 
     def problems(self) -> Iterator[str]:
@@ -149,3 +136,10 @@ class SelectedSource(Kind):
 def scores_path(name: str) -> Path:
     """Return the folder with the scores of a selected source."""
     return Path(_SCORES.format(name=name))
+
+
+def folder_of_model(model: str) -> Path | None:
+    """Return a model's folder, which as in `transformers` wins over a Hub model of the same name."""
+    path = Path(model)
+    is_folder = not HUB_REPO.fullmatch(model) or path.is_relative_to(layout.DATA) or path.exists()
+    return path if is_folder else None
