@@ -30,6 +30,7 @@ from corpusmill.core.documents import Tally, column_values, with_column
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.core.where import NOT_A_NUMBER, require_columns, where_failures
+from corpusmill.curate import answers
 from corpusmill.curate.dedup import EXACT_COPY, NEAR_COPY, deduplication
 from corpusmill.curate.drops import MatchOrigins, find_origins
 from corpusmill.curate.gopher import gopher, huge_word_count
@@ -196,6 +197,25 @@ def _masks(job: Curation) -> Iterator[Rule]:
 def _length(job: Curation) -> Iterator[Rule]:
     if job.settings.min_chars or job.settings.max_chars:
         yield partial(_wrong_length, job.settings.min_chars, job.settings.max_chars)
+
+
+@in_order(drops=["refusal", "other_assistant", "looping_answer", "unfinished_answer", "short_answer"])
+def _answers(job: Curation) -> Iterator[Rule]:
+    settings = job.settings
+    # A loop ends where the model was cut off, and a refusal is short, so the more telling reasons come first.
+    asked: list[tuple[str, answers.AnswerRule, bool]] = [
+        ("refusal", answers.refuses, settings.refusals == "drop"),
+        ("other_assistant", answers.names_another_author, settings.other_assistants == "drop"),
+        ("looping_answer", answers.loops, settings.looping_answers == "drop"),
+        ("unfinished_answer", answers.is_unfinished, settings.unfinished_answers == "drop"),
+        (
+            "short_answer",
+            partial(answers.is_short, settings.min_answer_chars or 0),
+            bool(settings.min_answer_chars),
+        ),
+    ]
+    if rules := [(reason, rule) for reason, rule, is_on in asked if is_on]:
+        yield partial(answers.judge_answers, rules)
 
 
 @in_order(drops=["gopher_", "c4_", "fineweb_"])

@@ -59,6 +59,7 @@ def _held_out_count(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
 
 
 Damage = Literal["markup", "mojibake", "control_characters", "replacement_characters"]  # in order of repair
+KeepOrDrop = Literal["keep", "drop"]
 Words = Annotated[Count, Field(le=64)]
 # `check` tests the codes themselves, since that needs the optional language detector.
 Languages = Annotated[list[str], BeforeValidator(_as_list), Field(min_length=1)]
@@ -91,6 +92,16 @@ class CuratedSource(Kind):
     """Drop shorter documents."""
     max_chars: Size | None = None
     """Drop longer documents. Nothing is cut."""
+    refusals: KeepOrDrop = "keep"
+    """`drop` drops a chat with [an answer](curate.md#answers) that only declines."""
+    other_assistants: KeepOrDrop = "keep"
+    """Likewise for an answer that names another assistant, or its maker, as its author."""
+    looping_answers: KeepOrDrop = "keep"
+    """Likewise for an answer that says the same words over and over."""
+    unfinished_answers: KeepOrDrop = "keep"
+    """Likewise for an answer that stops in mid-sentence."""
+    min_answer_chars: Size | None = None
+    """Drop a chat that has a shorter answer."""
     repair: Annotated[list[Damage], BeforeValidator(_as_list), AfterValidator(_in_order_of_repair)] = []
     """The kinds of [damage to repair](curate.md#damaged-text): `[mojibake, markup]`."""
     mask_emails: bool = False
