@@ -24,7 +24,7 @@ from corpusmill.matching.ngrams import runs_of, small_batches, words_of
 # Some templates open the reasoning in the prompt, so an answer may only close it.
 _REASONING = r"(?s)^.*?</think>|<think>.*?</think>"
 _CALL = r"(?s)<tool_call>.*?</tool_call>"
-_CODE = r"(?s)```.*?(?:```|$)|~~~.*?(?:~~~|$)"
+_CODE = r"(?s:```.*?(?:```|$)|~~~.*?(?:~~~|$))"
 
 _UNABLE = (
     r"\bI(?:['’]m| am)? (?:\w+ly |just |still )?(?:can['’]?t|cannot|can not|won['’]t|will not|unable to"
@@ -56,21 +56,23 @@ _ASKS_FOR_MORE = (
     r"(?i)(?:(?:could|can) you(?: please)?|please) (?:provide|specify|clarify|confirm|tell|give|share)"
 )
 
-_SENTENCE_END = r"""\pL{2}[.!?]["”')*]*\s"""
-_AFTER_PROSE = rf"(?m:^)[^\n]{{100}}[^\n]*{_SENTENCE_END}\s*\n[^\n]+$"
-_CLOSING = (
-    r"(?i)^\W*(?:best|kind|warm|yours|sincerely|thank|with \w+,|source)|[.!?][\"”]? ?[-–—~] ?\p{Lu}[^.]*$"
+_FULL_STOP = r"""\pL{2}[.!?]["”')*]*"""
+# The writer uses full stops: in the last line, or at the end of a long one before it.
+_USES_STOPS = rf"(?:{_FULL_STOP} |[^\n]{{100}}{_FULL_STOP}\s*\n)[^\n]*$"
+_NO_PROSE = r"[|\t{}<>=\\#@]|://|^    "  # a table, code, a formula, a tag or an address
+# An item of a list, a short line, a labelled value, a title, and a quotation with its author.
+_NEEDS_NO_STOP = (
+    r"^\s*(?:[-*+•]|\(?\w{1,3}[.)] |\[\d+\]|.{0,30}$|[^.:]{1,40}: [^.]*$)"
+    r"""|^(?:(?:\P{Ll}\S*|\S{1,4})(?: +|$))+$|[.!?]["”]? ?[-–—~] ?\p{Lu}"""
 )
-_LIST_ITEM = r"^\s*(?:[-*+•#>|]|\(?\w{1,3}[.)] |\[\d+\]|[^.:]{1,40}: )"
-_NO_PROSE = r"[|\t{}<>=\\#@]|://|^    "
-_IN_A_SENTENCE = r"(?:\S+ +){2}\S*\p{Ll},?$"  # Scripts without case may have no full stops either.
-_DANGLING = r"(?:\p{Ll}+,? +){4}(?:the|and|or|because|such as|including|their|its|your)$"
+_DANGLING = r"(?:\p{Ll}+,? +){3}(?:the|and|or|because|such as|including|their|its|your)$"
 _SHORTEST_CUT = 200  # characters. People often end a short answer without a full stop.
 
 _LOOP_NGRAM = 6  # words
 _LOOP_TIMES, _LOOP_WORDS = 4, 24  # A loop says the same so many times in a row, and is at least so long.
-# The numbers of a list would hide a loop, and figures, tables and indented code repeat by right.
-_NO_LOOP = r"(?m)^(?:.*(?:\|.*\||\t).*|    .*|[^\pL\n]*$|\s*\d+[.)] )"
+# Code, indented lines, a table's rows and figures repeat by right.
+_MAY_REPEAT = rf"{_CODE}|(?m:^(?:    |.*(?:\|.*\||\t)).*)|(?:\d+[^\pL\d]+){{8,}}"
+_LIST_NUMBER = r"(?m)^ *\d+[.)] "  # which would hide a loop
 
 _ASSISTANTS = (
     r"Chat ?GPT|GPT-?[345][\w.]*|Open ?Assistant|Vicuna|ChatGLM|Qwen|Tongyi Qianwen|DeepSeek|InternLM"
@@ -83,14 +85,17 @@ _LABS = (
     r"(?:Open ?AI|Anthropic|(?:Google )?DeepMind|Mistral AI|Meta AI|xAI|DeepSeek|Alibaba|Moonshot|Zhipu|LAION"
     r"|LMSYS|Large Model Systems Organization|Cohere|Google|Meta|Microsoft|Baidu|Databricks|Hugging ?Face)\b"
 )
-_I_AM = r"(?i:\bI['’]m|\bI am|\bmy name is|\bcall me|^as|[.!?] as)(?: called| named| known as)?"
+_I_AM = r"(?i:\bI['’]m|\bI am|\bmy name is|\bcall me)(?: called| named| known as)?"
+_AS = r"(?:^|[.!?] |but )[Aa]s"
 _MACHINE = r"(?:AI|(?i:artificial intelligence|language model|assistant|chat ?bot))\b"
 _MADE = r"(?:(?:creat|develop|train|design|programm|fine-?tun)ed|made|built)"
 _BY_LAB = rf"{_MADE}(?: and \w+)? (?:by|at) (?:\w+ ){{0,4}}?{_LABS}"
+_A_MACHINE = rf"(?:an?|the|your) [\w -]{{0,30}}{_MACHINE}"
 _CLAIM = (
-    rf"{_I_AM} (?:{_ASSISTANTS})(?:[,.!]|$| and\b| an?\b)"
-    rf"|{_I_AM} (?:{_ALSO_NAMES})[\w .-]{{0,6}}, (?:an?|the|your) [\w -]{{0,30}}{_MACHINE}"
-    rf"|{_I_AM} (?:[\w.-]+, )?an? [\w -]{{0,30}}{_MACHINE}[\w ,-]{{0,40}}?(?:{_BY_LAB}|from {_LABS})"
+    rf"{_I_AM} (?:{_ASSISTANTS})(?:[,.!]|$| and I\b| an?\b)"
+    rf"|{_AS} (?:{_ASSISTANTS}), I\b"
+    rf"|(?:{_I_AM}|{_AS}) (?:{_ASSISTANTS}|{_ALSO_NAMES})[\d .-]*, {_A_MACHINE}"
+    rf"|(?:{_I_AM}|{_AS}) (?:[\w.-]+, )?{_A_MACHINE}[\w ,-]{{0,40}}?(?:{_BY_LAB}|from {_LABS})"
     rf"|\bI(?: was| am|['’]m| have been|['’]ve been) {_BY_LAB}"
     rf"|\b[Mm]y (?:creators?|developers?|makers?),? (?:is |are |at )?(?:\w+ ){{0,3}}?{_LABS}"
 )
@@ -133,7 +138,7 @@ def answers_of(documents: pa.Table) -> Answers:
     turns = lists.flatten()
     is_target = to_flags(turns.field("train")) & has_role(turns, "assistant")
     texts = as_text_array(turns.field("content").filter(to_booleans(is_target)))
-    written = _without(_CALL, texts, "<tool_call>")
+    written = _without(_CALL, texts, "</tool_call>")
     return Answers(
         owners[to_numpy(pc.list_parent_indices(lists))[is_target]],
         written,
@@ -161,16 +166,14 @@ def is_short(least: int, answers: Answers) -> Verdict:
 def is_unfinished(answers: Answers) -> Verdict:
     """Find the answers that stop within a sentence of prose, or within their reasoning."""
     said = answers.said
+    # Only scripts with case are judged, since several of the others have no full stops.
     failed = matching(said, r"\p{Ll},?$") & ~answers.has_call
     texts = said.filter(to_booleans(failed))
     lines = pc.replace_substring_regex(texts, r"(?s)^.*\n", "")
     is_prose = ~matching(lines, _NO_PROSE) & (to_numpy(pc.count_substring(texts, "```")) % 2 == 0)
-    # Its writer uses full stops: in this very paragraph, or at the end of the one before.
-    has_stops = matching(lines, _SENTENCE_END) | (
-        matching(texts, _AFTER_PROSE) & ~matching(lines, _LIST_ITEM)
+    is_cut = (
+        matching(texts, _USES_STOPS) & ~matching(lines, _NEEDS_NO_STOP) & (lengths_of(texts) >= _SHORTEST_CUT)
     )
-    is_long = lengths_of(texts) >= _SHORTEST_CUT
-    is_cut = has_stops & is_long & matching(lines, _IN_A_SENTENCE) & ~matching(lines, _CLOSING)
     failed[failed] = is_prose & (is_cut | matching(texts, _DANGLING))
     failed |= to_flags(pc.starts_with(said, "<think>"))
     return failed, lambda place: "…" + said[place].as_py()[-QUOTED_CHARS:]
@@ -178,13 +181,17 @@ def is_unfinished(answers: Answers) -> Verdict:
 
 def loops(answers: Answers) -> Verdict:
     """Find the answers that say the same words several times in a row, in their reasoning or after it."""
-    prose = _without(_NO_LOOP, _without(_CODE, answers.written, "```|~~~"), _NO_LOOP)
-    periods, times = np.concatenate([_longest_loops(texts) for texts in small_batches(prose)], axis=1)
-    return times > 0, lambda place: f"the same {periods[place]} words, {times[place]} times in a row"
+    marked = pc.replace_substring_regex(answers.written, _MAY_REPEAT, "\0")
+    parts = pc.split_pattern(pc.replace_substring_regex(marked, _LIST_NUMBER, ""), "\0")
+    periods, times = np.concatenate([_loops_in(texts) for texts in small_batches(parts.flatten())], axis=1)
+    owners = to_numpy(pc.list_parent_indices(parts))
+    failed = np.isin(np.arange(len(parts)), owners[times > 0])
+    quotes = {owners[at]: f"{times[at]} times in a row: {periods[at]} words" for at in np.flatnonzero(times)}
+    return failed, quotes.__getitem__
 
 
-def _longest_loops(texts: pa.Array) -> Ids:
-    """Return two rows: how many words each text's loop repeats, and how often. Without a loop, both are 0."""
+def _loops_in(texts: pa.Array) -> Ids:
+    """Return two rows: how many words each text's first loop repeats, and how often. Without one, 0."""
     ngrams = words_of(texts).shingles(_LOOP_NGRAM)
     repeats = find_repeats(ngrams.hashes + scramble(ngrams.rows().astype(np.uint64)))
     # Within a loop, each n-gram was last seen the same number of words ago.
@@ -194,10 +201,10 @@ def _longest_loops(texts: pa.Array) -> Ids:
     periods = ago[starts]
     lengths = ends - starts + _LOOP_NGRAM + periods
     is_loop = (lengths >= _LOOP_TIMES * periods) & (lengths >= _LOOP_WORDS)
-    longest = np.flatnonzero(is_loop)[np.argsort(lengths[is_loop], kind="stable")]
-    loops = np.zeros((2, len(texts)), np.int64)
-    loops[:, ngrams.text_at(starts[longest])] = periods[longest], (lengths // periods)[longest]
-    return loops
+    looping, firsts = np.unique(ngrams.text_at(starts[is_loop]), return_index=True)
+    rows = np.zeros((2, len(texts)), np.int64)
+    rows[:, looping] = np.stack([periods, lengths // periods])[:, is_loop][:, firsts]
+    return rows
 
 
 def names_another_author(answers: Answers) -> Verdict:
@@ -212,7 +219,7 @@ def names_another_author(answers: Answers) -> Verdict:
 
 def _without(pattern: str, texts: pa.Array, sign: str) -> pa.Array:
     """Remove a pattern from the texts that have its sign, which is far quicker to find."""
-    suspect = pc.match_substring_regex(texts, sign)
+    suspect = pc.match_substring(texts, sign)
     return pc.replace_with_mask(
         texts, suspect, pc.replace_substring_regex(texts.filter(suspect), pattern, "\n")
     )
@@ -222,4 +229,4 @@ def _quoting(texts: pa.Array, pattern: str, failed: Flags) -> Callable[[int], st
     """Return what the group `found` of a pattern matches in each failed text, by the text's place."""
     quotes = pc.extract_regex(texts.filter(to_booleans(failed)), pattern).field("found").to_pylist()
     by_place = dict(zip(np.flatnonzero(failed).tolist(), quotes, strict=True))
-    return lambda place: by_place[place].lstrip(".!? ")[:QUOTED_CHARS]
+    return lambda place: by_place[place].strip(".,!? ")[:QUOTED_CHARS]
