@@ -258,15 +258,3 @@ def random_numbers(seed: int, purpose: str, count: int, *, start: int = 0) -> ND
 def permutation(count: int, seed: int, purpose: str) -> NDArray[np.intp]:
     """Shuffle the numbers below `count` by the seed and the purpose."""
     return np.argsort(random_numbers(seed, purpose, count), kind="stable")
-
-
-def weighted(rows: Ids, weight: float, seed: int, source: str) -> Ids:
-    """Apply a chat set's weight to a source's n rows: round(weight × n) of them, as repeats and a sample.
-
-    Only chat sets weigh sources this way. A mixed source takes shares of tokens, in mix/plan.py.
-    """
-    if len(rows) == 0:
-        return rows
-    repeats, rest = divmod(round(weight * len(rows)), len(rows))
-    sample = permutation(len(rows), seed, f"sample/{source}")[:rest]
-    return np.concatenate([np.tile(rows, repeats), rows[sample]])

@@ -180,12 +180,19 @@ class HeldOut:
         ]
         return NgramIndex.of(np.concatenate(origins)) if origins else None
 
-    def keep_out(self, source: Snapshot, tally: Tally | None = None, *, head: int | None = None) -> Snapshot:
+    def keep_out(
+        self,
+        source: Snapshot,
+        tally: Tally | None = None,
+        *,
+        head: int | None = None,
+        listed: dict[int, str] | None = None,
+    ) -> Snapshot:
         """Return a view of `source` without the held-out documents and their near copies.
 
         No text is copied. The drops go into the view's manifest, and into `tally` as both read and dropped.
         With `head`, the view is the first `head` documents that are left, and the rest of the source is not
-        read.
+        read. `listed` gets the reason of each dropped row.
         """
         screen = self.screen_for(source)
         if screen.held is None:
@@ -202,6 +209,9 @@ class HeldOut:
             if count == head and len(rows):
                 likeness = likeness[: rows[-1]]  # what follows the last document counts as not read
             screen.count_drops(likeness, drops)
+            if listed is not None:
+                lost, reasons = np.flatnonzero(is_dropped(likeness)).tolist(), screen.reasons
+                listed |= {piece.first + row: reasons[likeness[row]] for row in lost}
             if count == head:
                 break
         if not pieces:

@@ -42,6 +42,7 @@ _ALL_BOILERPLATE = 0.9  # of a document's n-grams; all that have its licence wou
 _MOST_PASSED_OVER = 10_000  # for their boilerplate, since each candidate is read
 AUTO_ONE_IN, AUTO_MOST = 20, 200  # `auto` takes a twentieth of the documents and of the bytes, up to 200
 _SPARED_ONE_IN = 8  # It takes a single document of up to this share, if none is smaller.
+_PROMPTS_TO_SPARE_ONE = 10  # from so many on, a fraction that rounds to none still takes one
 _SURPLUS = 0.1  # for documents that a later change of the cleaning rules drops
 _DOUBT_SURPLUS = 0.5  # where too few documents are sure to give a row
 _FILTERED_DOCUMENTS = 6  # This many are due to pass a selection, so that all are unlikely to fail.
@@ -237,8 +238,8 @@ def _for_rows(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
 
 def _for_chats(request: Request, pool: Pool, earlier: Ids, new: Ids) -> Ids:
     """Take a fraction of the prompts, passing over any that a large part of all the chats have."""
-    count = round(request.amount * (len(earlier) + len(new)))
     prompts, chats = np.unique(pool.own, return_counts=True)
+    count = max(round(request.amount * (len(earlier) + len(new))), int(len(prompts) >= _PROMPTS_TO_SPARE_ONE))
     most = max(1, max(2 * request.amount, 0.1) * len(pool.own))
     new = new[chats[np.searchsorted(prompts, pool.own[new])] <= most]
     return np.concatenate([earlier, new])[: max(0, min(count, len(prompts) - 1))]

@@ -27,6 +27,7 @@ from corpusmill.settings.params import Output
 from corpusmill.settings.scored import is_downstream
 from corpusmill.settings.selected import SelectedSource
 from corpusmill.settings.tokenizers import TokenizerSettings
+from corpusmill.sft.store import group_size
 
 _START_SECONDS = 1.0  # of any stage, DVC's share included
 # The megabytes of its sources' text that a stage takes in a CPU second, beside any step that is timed.
@@ -157,7 +158,9 @@ def _chat_set(settings: SFTSettings, estimator: Estimator) -> Estimate:
     if not tokenizer:
         raise Unknown(f"{settings.key} needs {settings.tokenizer}, which is not here yet.")
     samples = {name: estimator.sample(name) for name, weight in settings.sources.items() if weight}
-    trial = settings.model_copy(update={"tokenizer": tokenizer.path})
+    trial = settings.model_copy(
+        update={"tokenizer": tokenizer.path, "examples": None, "validation_fraction": 0}
+    )
     encoder = chat_encoder(trial, [each.snapshot for each in samples.values()])
     sums, no_validation = np.zeros(4), ValidationChats({}, np.zeros(0, np.uint64))
     for name, sample in samples.items():
@@ -179,4 +182,10 @@ def _chat_set(settings: SFTSettings, estimator: Estimator) -> Estimate:
     tokens_kept, examples_kept = (
         Amount(each, each, each).widened(error) * kept for each in (tokens, examples)
     )
+    if settings.examples:
+        size = group_size(getattr(settings, "kind", "sft"))
+        fits = examples_kept * (1 / size / max(settings.sources.values()))
+        estimator.budgets.append(Budget(f"{settings.key}.examples", settings.examples, fits, "examples"))
+        examples_kept = fits.up_to(settings.examples) * size
+        tokens_kept = (examples_kept * (tokens / examples)).widened(error)
     return Estimate(tokens_kept, examples_kept, disk_bytes, seconds)

@@ -10,7 +10,7 @@ score: 3
 selected: 3
 mix: 3
 held_out: 3
-set_aside: 2
+set_aside: 3
 pretrained: 2
 tokenizer: 4
 vocab_bundle: 4
@@ -18,8 +18,8 @@ holdout: 4
 corpus: 4
 communication: 3
 quality: 3
-sft: 3
-chat_sets: 2
+sft: 4
+chat_sets: 3
 shards: 4
 compare: 4
 probe: 2

@@ -212,6 +212,9 @@ class SFTSettings(Kind):
     sources: Annotated[dict[Name, Annotated[float, Field(ge=0, le=1000)]], Field(min_length=1)]
     """Each source's [weight](chat.md#splits-and-weights): 1 takes each chat once, 0.5 half of them, and 2
     each twice."""
+    examples: Count | None = None
+    """The exact size of the train split, in pairs for `dpo`. They are [drawn](chat.md#splits-and-weights)
+    after every drop, and none repeats."""
     tokenizer: Location = OUR_TOKENIZER
     """A [tokenizer](#tokenizers) that has the template's markers."""
     template: Literal["auto", "chatml", "tags", "tokenizer"] = "auto"

@@ -23,6 +23,12 @@ An example, and a packed row, has at most block_size + 1 tokens. Older data has 
       chats.npy              int64: each example's index among those chats
       labels.npy             bool, in a `kto` set: whether the example's answer is good
 
+Later sets also say what they left out.
+
+    manifest.json            also dropped (reason: how many the list has) and measured_chats
+    _dropped.jsonl           the origin and the reason of each chat that the stage dropped
+    lengths.npy              int64, in two columns: see `read_lengths`
+
 In a `dpo` set, examples 2i and 2i + 1 are the chosen and the rejected chat of pair i. `sft` data has format
 version 1. The others have 2, so that a reader of version 1 never trains on their rejected answers.
 """
@@ -48,6 +54,7 @@ SetKind = Literal["sft", "dpo", "kto"]
 
 FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
+LENGTHS = "lengths.npy"
 SPLITS = ("train", "validation")
 IGNORED = -100  # the label that torch's cross-entropy skips
 
@@ -152,6 +159,18 @@ def open_split(folder: Path | str, split: str = "train", *, any_kind: bool = Fal
     return ChatSplit(place.absolute(), manifest, Ragged(tokens, offsets), Ragged(mask, offsets), packed)
 
 
+def read_lengths(folder: Path) -> tuple[Ids, Ids] | None:
+    """Return each chat's tokens before any cut, and the fewest with which `too_long` would keep it.
+
+    They cover the chats of both splits, before weights, and those that were lost only to the block. A pair
+    has one entry, for its longer side. Older sets have none.
+    """
+    if "dropped" not in (manifest := read_manifest(folder)):
+        return None
+    lengths = _mapped(folder / LENGTHS, manifest["measured_chats"], 2)
+    return lengths[:, 0], lengths[:, 1]
+
+
 def stored_chats(folder: Path) -> Iterator[pa.Table]:
     """Yield the chats that the examples were made of, a part at a time."""
     if "sources" not in read_manifest(folder):
@@ -166,11 +185,11 @@ def stored_chats(folder: Path) -> Iterator[pa.Table]:
             raise _damaged(path, error) from None
 
 
-def _mapped(path: Path, length: int) -> Any:
+def _mapped(path: Path, *shape: int) -> Any:
     try:
         array = np.lib.format.open_memmap(require(path), mode="r")
-        if array.shape != (length,):
-            raise ValueError(f"its shape is {array.shape}, and the manifest says ({length},)")
+        if array.shape != shape:
+            raise ValueError(f"its shape is {array.shape}, and the manifest says {shape}")
     except (ValueError, EOFError) as error:
         raise _damaged(path, error) from None
     return np.asarray(array)  # slices of a plain array are several times quicker
@@ -182,12 +201,11 @@ def _damaged(path: Path, error: Exception) -> CorpusmillError:
     )
 
 
-def chats_part(chats: pa.Table, forms: Ids) -> bytes:
+def chats_part(chats: pa.Table) -> bytes:
     """Serialize chats, each with its `Form`, as one file of the folder `chats`."""
     sink = pa.BufferOutputStream()
-    table = chats.append_column("form", to_arrow(forms)).combine_chunks()
     pq.write_table(
-        table,
+        chats.combine_chunks(),
         sink,
         compression="snappy",
         use_dictionary=False,

@@ -1,5 +1,6 @@
 """Check chat data: its shapes, masks, pairs, packing and counts."""
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
@@ -11,6 +12,7 @@ from corpusmill.chat.chat import prompts_of
 from corpusmill.chat.rendering import chat_template_for
 from corpusmill.core.arrays import Ids, Ragged, digests, offsets_of, text_buffers
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.curate.drops import read_dropped
 from corpusmill.sft import store
 from corpusmill.verify import Failed, NotAsked, Skipped, Warned, expect
 from corpusmill.verify.leaks import REBUILD_OLD, held_out_of_tokens, within_scored
@@ -190,12 +192,22 @@ def counts(subject: Subject) -> str:
     for name, split in splits.items():
         examples = dict.fromkeys(subject.settings.sources, 0) | _examples_by_source(split)
         found |= {f"sources.{source}.{name}.examples": count for source, count in examples.items()}
-    together = 2 if _manifest(subject)["kind"] == "dpo" else 1
+    size, wanted = store.group_size(splits["train"].kind), subject.settings.examples
+    due, taken = {}, {}
     for source, weight in subject.settings.sources.items():
         kept = subject.metrics["sources"].get(source, {}).get("kept", 0)
-        due = together * round(weight * (kept - found[f"sources.{source}.validation.examples"] // together))
-        there = found[f"sources.{source}.train.examples"]
-        expect(due == there, f"At weight {weight}, {source} should give {due} examples, not {there}.")
+        due[source] = weight * (kept - found[f"sources.{source}.validation.examples"] // size)
+        taken[source] = found[f"sources.{source}.train.examples"] // size
+    if wanted:
+        distinct = len(np.unique(splits["train"].chat_numbers())) // size
+        expect(distinct == sum(taken.values()) == wanted, f"It should train on {wanted} different examples.")
+        due = {source: share * wanted / sum(due.values()) for source, share in due.items()}
+    for source, count in taken.items():
+        is_due = abs(count - due[source]) < 1 if wanted else count == round(due[source])
+        expect(is_due, f"By its weight, {source} should give {round(due[source])} examples, not {count}.")
+    if (dropped := subject.contents.manifest.get("dropped")) is not None:
+        listed = Counter(entry["reason"] for entry in read_dropped(subject.path))
+        expect(listed == Counter(dropped), "Its list of dropped chats has other counts than its manifest.")
     return subject.expect_metrics(found)
 
 

@@ -152,6 +152,7 @@ def test_the_stages_build_each_kind_and_verify_checks_it(tmp_path, ours, monkeyp
     write_jsonl(Path("rows.jsonl"), labelled + PAIRS)
     shared = {"sources": {"mine": 1.5}, "tokenizer": str(ours["chatml"]), "validation_fraction": 0.2}
     sets = {kind: shared | {"kind": kind} for kind in ("dpo", "kto")}
+    sets["dpo"] |= {"examples": 3}
     sets |= {loss: shared | {"loss": loss} for loss in ("all", "last_turn")}
     params = {"sources": {"local": {"mine": {"path": "rows.jsonl"}}}, "chat_sets": sets}
     Path("params.yaml").write_text(json.dumps(params | {"chat_sets": {"dpo": sets["dpo"]}}))

@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.curate.drops import read_dropped
 from corpusmill.settings.params import load_params
-from corpusmill.sft.store import SPLITS, open_split
+from corpusmill.sft.store import SPLITS, open_split, read_lengths
+from corpusmill.verify.run import verify
 from stages import sft
 from tests.chat.chats import answers, build, chat, numbered, snapshot_of, stored
 from tests.helpers import folder_bytes, run_module, run_stages, write_jsonl, write_params
@@ -86,6 +88,75 @@ def test_a_source_keeps_a_chat_that_another_would_hold_out(tmp_path, ours):
     sources = {"one": numbered(1), "many": numbered(30)}
     metrics = build(tmp_path, ours["chatml"], sources, validation_fraction=0.99)
     assert [metrics["sources"][name]["train"]["examples"] for name in sources] == [1, 2]
+
+
+def test_examples_is_the_exact_size_of_the_train_split_after_every_drop(tmp_path, ours):
+    sources = {"a": [chat("Hi", "No " * 99)] * 9 + brief(50), "b": numbered(20, "riddle")}
+    settings = {"block_size": 99, "too_long": "drop"}
+    for examples, wanted in ((1, [1, 0]), (30, [17, 13]), (45, [25, 20])):
+        build(tmp_path, ours["chatml"], sources, {"b": 2}, examples=examples, **settings)
+        assert [list(lines(tmp_path, name).values()) for name in sources] == [[1] * n for n in wanted]
+    with pytest.raises(CorpusmillError, match=r"examples is 46, but .* at most 45 .* a has 50, b has 20"):
+        build(tmp_path, ours["chatml"], sources, {"b": 2}, examples=46, **settings)
+
+
+def test_a_small_source_validates_on_one_chat_or_says_that_it_has_none(tmp_path, ours, capsys):
+    for count, wanted in ((9, 0), (10, 1), (24, 1)):
+        metrics = build(tmp_path, ours["chatml"], brief(count), validation_fraction=0.02)
+        assert metrics["validation"]["examples"] == wanted
+        assert ("validation split is empty" in capsys.readouterr().err) == (not wanted)
+
+
+def test_each_drop_is_listed_with_its_row_and_lengths_tell_what_a_block_keeps(
+    tmp_path, ours, prose, small_pieces
+):
+    rows = [*(chat(f"Why {n}?", "So " * n, "And?", "No " * n) for n in range(1, 90)), chat("Hi", prose[0])]
+    rows[3], rows[80] = chat("Anyone?"), "Plain prose."
+    for too_long in ("truncate", "drop", "drop_turns"):
+        settings = {"too_long": too_long, "exam": prose[:1], "validation_fraction": 0.1}
+        build(tmp_path, ours["chatml"], rows, block_size=5000, **settings)
+        whole, least = (lengths.copy() for lengths in read_lengths(tmp_path / "sft"))
+        counts = build(tmp_path, ours["chatml"], rows, block_size=150, **settings)["sources"]["chats"]
+        assert counts["kept"] == (least <= 151).sum() == counts["truncated"] + (whole <= 151).sum()
+        assert [each.tolist() for each in read_lengths(tmp_path / "sft")] == [whole.tolist(), least.tolist()]
+        listed = list(read_dropped(tmp_path / "sft"))
+        assert Counter(entry["reason"] for entry in listed) == counts["dropped"]
+        assert all(entry.get("row", entry["line"] - 1) == entry["line"] - 1 for entry in listed)
+        kept = [*lines(tmp_path, "chats"), *lines(tmp_path, "chats", "validation")]
+        assert sorted([*kept, *(entry["line"] for entry in listed)]) == list(range(1, 91))
+    assert {"file": "chats.jsonl", "line": 4, "reason": "no_answer", "source": "chats", "row": 3} in listed
+    assert sorted(entry["tokens"] for entry in listed if "tokens" in entry) == sorted(whole[least > 151])
+
+
+def test_counts_are_given_by_original_source_and_file(tmp_path, ours, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("corpusmill.artifacts.chat_counts._MOST_FILES", 2)
+    files = {f"a/{n}.jsonl": numbered(10 * n, f"riddle {n}") for n in (1, 2, 3, 4)}
+    files["b/long.jsonl"] = [chat(f"Say {n}", "No " * 99) for n in range(6)]
+    for name, rows in files.items():
+        write_jsonl(Path(name), rows)
+    sources = {"local": {name: {"path": name} for name in "ab"}, "curated": {"clean": {"source": ["a", "b"]}}}
+    settings = {"sources": {"clean": 1}, "tokenizer": str(ours["chatml"]), "block_size": 99, "examples": 70}
+    Path("params.yaml").write_text(json.dumps({"sources": sources, "sft": settings}))
+    run_stages(Path(), "ingest a", "ingest b", "curate clean", "sft")
+    origins = json.loads(Path("metrics/sft_info.json").read_text())["origins"]
+    assert (origins["b"]["kept"], origins["b"]["files"]["b/long.jsonl"]["dropped"]) == (0, {"too_long": 6})
+    assert (
+        "b/long.jsonl has 6 of 6 dropped" in capsys.readouterr().err
+    )  # They are under a tenth of the source.
+    assert (origins["a"]["train"]["examples"], origins["a"]["other_files"]["files"]) == (70, 2)
+    data = open_split("data/sft")
+    for name in ("a/3.jsonl", "a/4.jsonl"):
+        own = [
+            data.example(n)[1] for n, file in enumerate(data.origins()["file"].to_pylist()) if file == name
+        ]
+        wanted = {
+            "examples": len(own),
+            "tokens": sum(map(len, own)),
+            "target_tokens": sum(int(mask.sum()) for mask in own),
+        }
+        assert origins["a"]["files"][name]["train"] == wanted
+    assert [one for one in verify(load_params(), ["sft"]) if one.status == "failed"] == []
 
 
 def test_origins_and_metrics_describe_the_stored_examples(
