@@ -13,13 +13,7 @@ from corpusmill.core.snapshots import Snapshot, open_source
 from corpusmill.core.terminal import one_line, prepare_output, wants_color
 from corpusmill.curate.drops import DROPPED
 from corpusmill.inspect.changes import Changes
-from corpusmill.inspect.documents import (
-    DroppedDocument,
-    draw,
-    drop_counts,
-    first_drops,
-    random_drops,
-)
+from corpusmill.inspect.documents import DroppedDocument, draw, drop_counts, first_drops, random_drops
 from corpusmill.inspect.printing import (
     change_as_json,
     change_as_text,

@@ -3,32 +3,29 @@
 import math
 import zipfile
 from collections import Counter
-from contextlib import suppress
 from itertools import groupby
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from corpusmill.artifacts.open import Contents, open_artifact
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, digests, to_numpy
+from corpusmill.core.arrays import Flags, Ids, digests, earlier_copies, to_numpy
 from corpusmill.settings.artifacts import WindowSettings
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import Failed, NotAsked, Skipped, expect, pulled
 from corpusmill.verify.leaks import held_out_of_tokens, within_scored
-from corpusmill.verify.matcher import NGRAM, among, blocks, ngram_shares, repeats
+from corpusmill.verify.matcher import NGRAM, ngram_shares
 from corpusmill.verify.scored import is_lossless
 from corpusmill.verify.subject import (
+    TOKEN_CHECKS,
     Check,
     Subject,
     expect_dtype,
     expect_setting,
-    ids_in_vocabulary,
+    hashes_of_rows,
     origin_lengths,
-    tokenizer_hash,
-    tokens_intact,
 )
 
 Verdict = Literal["text", "shuffled", "no order", "unclear"]
@@ -59,20 +56,20 @@ def window_shape(subject: Subject) -> str:
 def bos(subject: Subject) -> str:
     """Check that each row has the BOS id at its start, and nowhere else."""
     token = subject.tokenizer.bos_id
-    is_bos = (block == token for block in blocks(_rows(subject.contents)))
-    wrong = np.concatenate([~block[:, 0] | block[:, 1:].any(axis=1) for block in is_bos])
+    is_bos = _rows(subject.contents) == token
+    wrong = ~is_bos[:, 0] | is_bos[:, 1:].any(axis=1)
     _expect_none(wrong, f"lack the BOS id {token} at their start, or have it elsewhere")
     return f"each row starts with {token}"
 
 
 def window_duplicates(subject: Subject) -> str:
-    _expect_none(repeats(_rows(subject.contents)), "equal an earlier row")
+    _expect_none(earlier_copies(subject.row_hashes) > 0, "equal an earlier row")
     return "no row is there twice"
 
 
 def test_overlap(subject: Subject) -> str:
     path = _test_split(subject)
-    _expect_none(among(_rows(subject.contents), _rows_in(subject, path)), f"are in {path.as_posix()}")
+    _expect_none(_also_in(subject, path), f"are in {path.as_posix()}")
     return f"no row is in {path.as_posix()}"
 
 
@@ -81,7 +78,7 @@ def test_ngrams(subject: Subject) -> str:
     rows, limit = _rows(subject.contents), _window_settings(subject).max_test_overlap
     if rows.shape[1] <= NGRAM:
         raise Skipped(f"Rows of {rows.shape[1]} tokens have no {NGRAM}-grams after their BOS.")
-    shares = ngram_shares(rows[:, 1:], _rows_in(subject, _test_split(subject))[:, 1:])
+    shares = ngram_shares(rows[:, 1:], _rows(_windows_at(subject, _test_split(subject)))[:, 1:])
     if limit is None:
         raise Skipped(
             f"windows.max_test_overlap is null. {(shares >= 0.5).sum():,} rows have half or more of their "
@@ -95,8 +92,8 @@ def holds_train(subject: Subject) -> str:
     """Check that the corpus has every row of the train split."""
     if not subject.params.holdout:
         raise NotAsked
-    train = _rows_in(subject, layout.TRAIN_SPLIT)
-    _expect_none(~among(train, _rows(subject.contents)), "of the train split are not in the corpus")
+    train = hashes_of_rows(_windows_at(subject, layout.TRAIN_SPLIT))
+    _expect_none(~np.isin(train, subject.row_hashes), "of the train split are not in the corpus")
     return f"it has all {len(train):,} rows of the train split"
 
 
@@ -120,7 +117,7 @@ def corpus_counts(subject: Subject) -> str:
         splits["old_train"] = layout.TRAIN_SPLIT
     for name, path in splits.items():
         if path.exists():
-            found[f"overlap_with_{name}"] = int(among(rows, _rows_in(subject, path)).sum())
+            found[f"overlap_with_{name}"] = int(_also_in(subject, path).sum())
     return subject.expect_metrics(found)
 
 
@@ -171,11 +168,6 @@ def stream_counts(subject: Subject) -> str:
         {name: times for name, times in settings.sources.items() if times},
         {name: source["repeats"] for name, source in metrics["sources"].items()},
     )
-    if subject.name == "quality":
-        with suppress(Skipped):  # The origins may not have been pulled. `settings` compares these too.
-            built = metrics if "shuffle" in metrics else subject.about
-            expect_setting("quality.shuffle", settings.shuffle, built["shuffle"])
-            expect_setting("quality.seed", settings.seed, built["seed"])
     found = {"tokens": length}
     if _marks_documents(subject):
         found["documents"] = subject.scans["train"].rows
@@ -258,14 +250,18 @@ def _rows(contents: Contents) -> Ids:
     return contents.splits["train"].read().reshape(-1, contents.seq_len or 1)
 
 
-def _rows_in(subject: Subject, path: Path) -> Ids:
-    """Read the rows of another file, which may be the user's own and have any integer dtype."""
+def _windows_at(subject: Subject, path: Path) -> Contents:
+    """Open another file of windows, whose rows must be as long as the subject's."""
     contents = open_artifact(pulled(path))
     expect(contents.seq_len == subject.contents.seq_len, f"{path.as_posix()} has rows of another length.")
-    return _rows(contents).astype(_rows(subject.contents).dtype, copy=False)
+    return contents
 
 
-def _expect_none(wrong: NDArray[np.bool_], problem: str) -> None:
+def _also_in(subject: Subject, path: Path) -> Flags:
+    return np.isin(subject.row_hashes, hashes_of_rows(_windows_at(subject, path)))
+
+
+def _expect_none(wrong: Flags, problem: str) -> None:
     expect(not wrong.any(), f"{wrong.sum():,} rows {problem}. The first is row {wrong.argmax()}.")
 
 
@@ -306,15 +302,11 @@ def _breaks(ids: Ids, tokenizer: Tokenizer) -> int:
     )
 
 
-ROWS: dict[str, Check] = {
-    "intact": tokens_intact,
+ROWS = TOKEN_CHECKS | {
     "shape": window_shape,
-    "tokenizer": tokenizer_hash,
-    "ids": ids_in_vocabulary,
     "bos": bos,
     "text": reads_as_text,
     "duplicates": window_duplicates,
-    "origins": origin_lengths,
     "counts": split_counts,
 }
 TEST: dict[str, Check] = {"scored": within_scored}
@@ -324,11 +316,8 @@ TRAIN: dict[str, Check] = {
     "held_out": held_out_of_tokens,
 }
 CORPUS = TRAIN | {"holds_train": holds_train, "counts": corpus_counts}
-STREAM: dict[str, Check] = {
-    "intact": tokens_intact,
+STREAM = TOKEN_CHECKS | {
     "shape": stream_shape,
-    "tokenizer": tokenizer_hash,
-    "ids": ids_in_vocabulary,
     "delimiters": stream_delimiters,
     "text": reads_as_text,
     "held_out": held_out_of_tokens,

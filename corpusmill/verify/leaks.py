@@ -3,10 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from functools import partial
 from itertools import takewhile
 
-import numpy as np
 import pyarrow as pa
 
 from corpusmill.artifacts.open import TokenSplit
@@ -15,12 +13,12 @@ from corpusmill.core.arrays import Ids, Ragged, as_text_array, offsets_of, to_nu
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.origins import MIXED_FROM, Origin
 from corpusmill.core.parallel import thread_map
-from corpusmill.core.snapshots import Piece, open_snapshot
+from corpusmill.core.snapshots import Piece, open_source
 from corpusmill.core.terminal import progress
 from corpusmill.verify import Failed, NotAsked, Skipped, Warned, expect, pulled
 from corpusmill.verify.matcher import NGRAM, Leak, LeakFinder, NgramSet, distinct, ngrams
-from corpusmill.verify.scored import Decoder, ScoredPart, Search, places_of, reference_texts
-from corpusmill.verify.subject import Subject, expect_no_documents, pulled_source
+from corpusmill.verify.scored import Decoder, ScoredPart, Search, places_of, reference_texts, rows_of
+from corpusmill.verify.subject import Subject, expect_no_documents, measured, pulled_source
 from corpusmill.verify.words import words_in
 
 REBUILD_OLD = "as an earlier release built it. Run `corpusmill upgrade` and `corpusmill build`."
@@ -99,8 +97,7 @@ def within_scored(subject: Subject) -> str:
             f"The first is from {strays[0][0]}, line {strays[0][1]}."
         )
     before = {name for part in own for name in subject.params.made_from(part.snapshot.name)}
-    rewriting = (lineage - before) & {*subject.params.sources.curated, *subject.params.sources.custom}
-    if rewriting or subject.contents.manifest.get("template"):
+    if (lineage - before) & rewriters(subject) or subject.contents.manifest.get("template"):
         return f"its {len(places):,} scored documents were set aside for it, by their origins"
     unknown = _unknown_rows(subject, split)
     expect(not unknown, f"{unknown:,} of the documents that it is scored on are not the text set aside.")
@@ -136,8 +133,7 @@ def decontaminated(subject: Subject) -> str:
     if not settings.decontaminate:
         raise Skipped("It has no `decontaminate` setting.")
     size, names = settings.decontaminate_words, ", ".join(settings.decontaminate)
-    pieces = (piece for name in settings.decontaminate for piece in pulled_source(name).pieces)
-    rows = (row for piece in pieces for row in piece.read(["text", "turns"]).to_pylist())
+    rows = (row for name in settings.decontaminate for row in rows_of(pulled_source(name), "text", "turns"))
     references = as_text_array([reference_texts(row)[0] for row in rows])
     known = NgramSet.of(ngrams(words_in(references), size)[1])
     if len(known.hashes) == 0:
@@ -146,9 +142,14 @@ def decontaminated(subject: Subject) -> str:
     def overlapping(piece: Piece) -> Ids:
         return piece.first + distinct(known.found_in(words_in(piece.texts()), size)[0])
 
-    found = np.concatenate(list(thread_map(overlapping, subject.snapshot.pieces)))
+    found = measured(subject.snapshot, overlapping)
     expect_no_documents(found, f"share {size} words in a row with {names}")
     return f"no document shares {size} words in a row with {names}"
+
+
+def rewriters(subject: Subject) -> set[str]:
+    """Name the project's sources whose step may change a text."""
+    return {*subject.params.sources.curated, *subject.params.sources.custom}
 
 
 def _require_scored(subject: Subject) -> None:
@@ -271,13 +272,9 @@ def _documents_at(origins: Sequence[Origin]) -> dict[Origin, list[str]]:
     """Read the texts at each origin. Several documents may start on one line."""
     documents: dict[Origin, list[str]] = {origin: [] for origin in origins}
     for source in {origin.source for origin in origins}:
-        for piece in open_snapshot(layout.snapshot_path(source)).pieces:
-            places = piece.read(["file", "line"]).to_pydict()
-            here = enumerate(map(partial(Origin, source), places["file"], places["line"]))
-            if wanted := [(row, origin) for row, origin in here if origin in documents]:
-                texts = piece.texts()
-                for row, origin in wanted:
-                    documents[origin].append(texts[row].as_py())
+        for row in rows_of(open_source(source), "file", "line", "text"):
+            if (origin := Origin(source, row["file"], row["line"])) in documents:
+                documents[origin].append(row["text"])
     return documents
 
 

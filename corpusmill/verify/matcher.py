@@ -1,4 +1,4 @@
-"""Match rows and n-grams, with other arithmetic than the stages use."""
+"""Match n-grams, with other arithmetic than the stages use."""
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -8,14 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from corpusmill.core.arrays import (
-    Flags,
-    Ids,
-    Ragged,
-    Texts,
-    as_text_array,
-    offsets_of,
-)
+from corpusmill.core.arrays import Flags, Ids, Ragged, Texts, as_text_array, offsets_of
 from corpusmill.core.parallel import thread_map
 from corpusmill.verify.words import Hashes, only, words_in
 
@@ -211,7 +204,9 @@ class NgramSet:
             is_known = self.hashes[place] == hashes[likely]
             starts.append(start + likely[is_known])
             places.append(place[is_known])
-        row, inside = _rows_at(rows, np.concatenate(starts), size)
+        firsts = np.concatenate(starts)
+        row = rows.offsets.searchsorted(firsts, side="right") - 1
+        inside = firsts + size <= rows.offsets[row + 1]
         return row[inside], np.concatenate(places)[inside]
 
 
@@ -226,40 +221,16 @@ def ngrams(rows: Ragged, size: int) -> tuple[Ids, Hashes]:
 def ngram_shares(rows: Ids, test: Ids) -> NDArray[np.float64]:
     """Return each row's share of 13-grams that some row of `test` has too, by 64-bit hashes."""
 
-    def ragged(block: Ids) -> Ragged:
-        return Ragged(block.reshape(-1), np.arange(len(block) + 1) * block.shape[1])
+    def blocks(matrix: Ids) -> Iterator[Ragged]:
+        for block in np.array_split(matrix, 1 + matrix.size // _TOKENS_A_TASK):
+            yield Ragged(block.reshape(-1), np.arange(len(block) + 1) * block.shape[1])
 
-    def count_shared(block: Ids) -> Ids:
-        return np.bincount(known.found_in(ragged(block), NGRAM)[0], minlength=len(block))
+    def count_shared(block: Ragged) -> Ids:
+        return np.bincount(known.found_in(block, NGRAM)[0], minlength=len(block))
 
-    known = NgramSet.of(np.concatenate([ngrams(ragged(block), NGRAM)[1] for block in blocks(test)]))
-    shared = np.concatenate(list(thread_map(count_shared, blocks(rows, _TOKENS_A_TASK))))
+    known = NgramSet.of(np.concatenate([ngrams(block, NGRAM)[1] for block in blocks(test)]))
+    shared = np.concatenate(list(thread_map(count_shared, blocks(rows))))
     return np.asarray(shared / (rows.shape[1] - NGRAM + 1))
-
-
-def repeats(rows: Ids) -> NDArray[np.bool_]:
-    """Tell, for each row, whether it equals an earlier one."""
-    _, group, sizes = np.unique(_sums(rows), return_inverse=True, return_counts=True)
-    first: dict[bytes, int] = {}
-    found = np.zeros(len(rows), bool)
-    for row in np.flatnonzero(sizes[group] > 1).tolist():
-        found[row] = first.setdefault(rows[row].tobytes(), row) != row
-    return found
-
-
-def among(rows: Ids, others: Ids) -> NDArray[np.bool_]:
-    """Tell, for each row, whether it is one of `others`, which must have the same dtype."""
-    ours, theirs = _sums(rows), _sums(others)
-    found = np.isin(ours, theirs)
-    known = {row.tobytes() for row in others[np.isin(theirs, ours[found])]}
-    found[found] = [row.tobytes() in known for row in rows[found]]
-    return found
-
-
-def blocks(rows: Ids, size: int = _BLOCK) -> Iterator[Ids]:
-    """Cut a matrix into blocks of whole rows, of about `size` ids each."""
-    step = max(1, size // rows.shape[1])
-    return (rows[start : start + step] for start in range(0, len(rows), step))
 
 
 def _block_starts(rows: Ragged, size: int) -> range:
@@ -276,20 +247,6 @@ def _hashes(numbers: Ids, start: int, size: int) -> Hashes:
     return np.asarray(hashes * _INVERSES[: len(hashes)])
 
 
-def _rows_at(rows: Ragged, starts: Ids, size: int) -> tuple[Ids, NDArray[np.bool_]]:
-    """Return the row of each start, and whether the n-gram ends in that row too."""
-    row = rows.offsets.searchsorted(starts, side="right") - 1
-    return row, starts + size <= rows.offsets[row + 1]
-
-
 def _short_rows(words: Ragged) -> Iterator[tuple[int, bytes]]:
     for row in np.flatnonzero((words.lengths > 0) & (words.lengths < _FEWEST_WORDS)).tolist():
         yield row, words.rows(row, row + 1).ids.tobytes()
-
-
-def _sums(rows: Ids) -> Ids:
-    """Return each row's weighted sum. Only rows with equal sums need comparing token for token."""
-    # The weights are the powers of an arbitrary odd number, and wrap around.
-    weights = np.cumprod(np.full(rows.shape[1], 0x2C9277B5, np.int32), dtype=np.int32)
-    narrow = (block.astype(np.int32, copy=False) for block in blocks(rows))
-    return np.concatenate([np.einsum("ij,j", block, weights) for block in narrow])

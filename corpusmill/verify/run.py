@@ -48,7 +48,7 @@ BY_KIND: dict[str, dict[str, Check]] = {
     "sources.curated": sources.CURATED,
     "sources.custom": sources.DERIVED,
     "sources.selected": budget.CHECKS | sources.SELECTED,
-    "sources.mixed": sources.MIXED,
+    "sources.mixed": budget.MIXED,
     "tokenizer": tokenizers.TRAINED,
     "test": corpora.TEST,
     "train": corpora.TRAIN,

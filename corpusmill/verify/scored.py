@@ -15,16 +15,7 @@ import pyarrow as pa
 
 from corpusmill.chat.chat import ROLES
 from corpusmill.core import layout
-from corpusmill.core.arrays import (
-    Flags,
-    Ids,
-    Ragged,
-    Texts,
-    as_text_array,
-    offsets_of,
-    to_arrow,
-    to_numpy,
-)
+from corpusmill.core.arrays import Flags, Ids, Ragged, Texts, as_text_array, offsets_of, to_arrow, to_numpy
 from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot, open_source
 from corpusmill.settings.params import Params
 from corpusmill.settings.scored import OWN_TEST, sets_text_aside
@@ -54,11 +45,7 @@ class ScoredPart:
 
     @cached_property
     def places(self) -> set[Place]:
-        tables = (piece.read(["file", "line"]) for piece in self.snapshot.pieces)
-        return {place for table in tables for place in places_of(table)}
-
-    def rows(self) -> list[dict[str, Any]]:
-        return [row for piece in self.snapshot.pieces for row in piece.read(["text", "turns"]).to_pylist()]
+        return {(row["file"], row["line"]) for row in rows_of(self.snapshot, "file", "line")}
 
 
 class Scored:
@@ -131,7 +118,7 @@ class Scored:
         """The distinct texts of the scored documents, and the passages of the benchmarks among them."""
         texts, strict = dict[str, None](), dict[str, None]()
         for part in self.parts:
-            rows = part.rows()
+            rows = list(rows_of(part.snapshot, "text", "turns"))
             if part.role == "benchmark":
                 strict |= dict.fromkeys(text for row in rows for text in reference_texts(row))
             texts |= dict.fromkeys(_whole_texts(rows))
@@ -202,6 +189,10 @@ class Decoder:
 def is_lossless(tokenizer: Tokenizer) -> bool:
     """Tell whether a tokenizer keeps different texts apart."""
     return tokenizer.decode(tokenizer.encode([_EASILY_LOST]).ids) == _EASILY_LOST
+
+
+def rows_of(snapshot: Snapshot, *columns: str) -> Iterator[dict[str, Any]]:
+    return (row for piece in snapshot.pieces for row in piece.read(columns).to_pylist())
 
 
 def places_of(table: pa.Table) -> list[Place]:

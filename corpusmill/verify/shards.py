@@ -3,7 +3,7 @@
 import io
 import pickle
 import struct
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,13 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xxhash
 
 from corpusmill.artifacts.open import TokenSplit
 from corpusmill.artifacts.token_files import StoredIds
 from corpusmill.chat.roles import chat_writer
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, Ragged, Texts, to_arrow
+from corpusmill.core.arrays import Ids, Ragged, Texts, to_booleans
 from corpusmill.core.documents import Tally
 from corpusmill.core.files import file_hash
 from corpusmill.core.parallel import thread_map
@@ -25,19 +24,16 @@ from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import Failed, NotAsked, Skipped, expect, leaks, pulled
 from corpusmill.verify.corpora import reads_as_text
+from corpusmill.verify.scored import places_of
 from corpusmill.verify.subject import (
-    Check,
+    TOKEN_CHECKS,
     Scan,
     Subject,
     compare,
     expect_dtype,
     expect_setting,
-    has_lengths,
+    fingerprint,
     held_out_sources,
-    ids_in_vocabulary,
-    origin_lengths,
-    tokenizer_hash,
-    tokens_intact,
     validation_apart,
 )
 
@@ -128,23 +124,21 @@ def domains(subject: Subject) -> str:
     doubted = {}  # the parts that are not the held-out documents as they stand, each with what that means
     if contents.manifest.get("validation") == "held_out":
         joined = (batch.ids for name in names for batch in contents.held_out[name].batches())
-        if _fingerprint(joined) != _fingerprint(batch.ids for batch in contents.splits["val"].batches()):
+        if fingerprint(joined) != fingerprint(batch.ids for batch in contents.splits["val"].batches()):
             doubted["Its validation part is not held-out documents of its source."] = contents.splits["val"]
     for name in names:
-        split, encoded = (
-            contents.held_out[name],
-            _as_written(subject, open_snapshot(pulled(layout.HELD_OUT) / name)),
-        )
+        split = contents.held_out[name]
+        encoded = _as_written(subject, open_snapshot(pulled(layout.HELD_OUT) / name))
         filled = (rows.take(np.flatnonzero(rows.lengths)) for rows in encoded)
         due = (rows.delimited(subject.tokenizer.eos_id, before=split.delimiter_first).ids for rows in filled)
-        stored = _fingerprint(batch.ids for batch in split.batches())
-        if _fingerprint(ids.astype(contents.manifest["dtype"]) for ids in due) != stored:
+        stored = fingerprint(batch.ids for batch in split.batches())
+        if fingerprint(ids.astype(contents.manifest["dtype"]) for ids in due) != stored:
             problem = f"held_out/{name} is not the documents in {(layout.HELD_OUT / name).as_posix()}."
-            expect(_may_rewrite(subject), problem)
+            expect(subject.params.made_from(subject.settings.source) & leaks.rewriters(subject), problem)
             doubted[problem] = split
     if doubted and subject.has_delimiters_in_chats:
         raise Skipped("Its template writes the delimiter, so its rewritten documents can't be told apart.")
-    known = _after_its_steps(subject, names) if doubted else set()
+    known = _after_its_steps(subject) if doubted else set()
     for problem, split in reversed(doubted.items()):  # a source's own file says the most
         rows = (row for batch in split.batches(subject.delimiter) for row in batch.to_lists())
         expect(all(tuple(row[1:] if split.delimiter_first else row[:-1]) in known for row in rows), problem)
@@ -161,25 +155,14 @@ def _as_written(
         yield chats.encode(table, Tally())[1] if chats else subject.fast_tokenizer.encode(table["text"])
 
 
-def _may_rewrite(subject: Subject) -> bool:
-    sources = subject.params.sources
-    return bool(subject.params.made_from(subject.settings.source) & {*sources.curated, *sources.custom})
-
-
-def _after_its_steps(subject: Subject, names: list[str]) -> set[tuple[int, ...]]:
+def _after_its_steps(subject: Subject) -> set[tuple[int, ...]]:
     """Encode the documents of the set's sources, and of their companions, that have a held-out origin."""
     folders = [pulled(layout.snapshot_path(name)) for name in layout.source_names(subject.settings.source)]
     folders += [companion for folder in folders if (companion := folder / "_set_aside").exists()]
-    held = (
-        piece.read(["file", "line"])
-        for name in names
-        for piece in open_snapshot(layout.HELD_OUT / name).pieces
-    )
-    origins = {(row["file"], row["line"]) for table in held for row in table.to_pylist()}
+    origins = {place for part in subject.scored.parts if part.set_name == "held_out" for place in part.places}
 
     def chosen(table: pa.Table) -> pa.Table:
-        places = zip(table["file"].to_pylist(), table["line"].to_pylist(), strict=True)
-        return table.take(to_arrow(np.flatnonzero([place in origins for place in places])))
+        return table.filter(to_booleans([place in origins for place in places_of(table)]))
 
     written = (rows for folder in folders for rows in _as_written(subject, open_snapshot(folder), chosen))
     return {tuple(row) for rows in written for row in rows.to_lists()}
@@ -272,7 +255,8 @@ def _megatron(subject: Subject) -> str:
         lengths = StoredIds(path, np.dtype("<i4"), len(header), count)
         starts = StoredIds(path, np.dtype("<i8"), len(header) + 4 * count, count)
         numbers = StoredIds(path, np.dtype("<i8"), len(header) + 12 * count, count + 1)
-        fits = part.scan is None or has_lengths(part.scan, _blocks(lengths))
+        listed = fingerprint(some.astype(np.int64) for some in _blocks(lengths))
+        fits = part.scan is None or listed == part.scan.lengths.digest()
         expect(fits, f"The lengths in {path.name} are not its documents'.")
         end = 0
         for some_lengths, some_starts in zip(_blocks(lengths), _blocks(starts), strict=True):
@@ -307,9 +291,7 @@ def _nanochat(subject: Subject) -> str:
             partial(_encoded, subject.fast_tokenizer, subject.contents.manifest), _texts(subject, part)
         )
         stored = (batch.ids for batch in part.ids.batches())
-        expect(
-            _fingerprint(listed) == _fingerprint(stored), f"The text of {part.name} is not that of its ids."
-        )
+        expect(fingerprint(listed) == fingerprint(stored), f"The text of {part.name} is not that of its ids.")
     return "each file has row groups for every rank, and the text of the ids in tokens/"
 
 
@@ -323,21 +305,10 @@ def _encoded(tokenizer: Tokenizer, manifest: dict[str, Any], texts: Texts) -> Id
     return tokenizer.encode(texts).delimited(manifest["delimiter_id"]).ids.astype(manifest["dtype"])
 
 
-def _fingerprint(ids: Iterable[Ids]) -> bytes:
-    """Hash ids end to end, wherever they are cut."""
-    hashed = xxhash.xxh3_128()
-    for some in ids:
-        hashed.update(some.data)
-    return hashed.digest()
-
-
-CHECKS: dict[str, Check] = {
-    "intact": tokens_intact,
+CHECKS = TOKEN_CHECKS | {
     "files": file_hashes,
     "shape": shape,
     "layout": file_layout,
-    "tokenizer": tokenizer_hash,
-    "ids": ids_in_vocabulary,
     "delimiters": delimiters,
     "text": reads_as_text,
     "validation": validation_apart,
@@ -345,6 +316,5 @@ CHECKS: dict[str, Check] = {
     "other_sets": leaks.other_sets,
     "held_out": leaks.held_out_of_tokens,
     "domains": domains,
-    "origins": origin_lengths,
     "counts": counts,
 }

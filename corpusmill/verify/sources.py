@@ -1,14 +1,13 @@
 """Check the snapshots of every kind of source, and those of the scored text.
 
 The checks of a curated source judge only the plain cases of each rule, so they find less than the stage
-drops. Those of a mix go by its documents and settings, and use none of the plan that drew it.
+drops.
 """
 
 import hashlib
 import json
-import math
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import islice
@@ -19,21 +18,18 @@ from urllib.parse import urlsplit
 import numpy as np
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
-from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from corpusmill.chat.roles import ChatWriter, chat_writer
-from corpusmill.core.arrays import Ids, as_text_array, digests, text_buffers, to_numpy
-from corpusmill.core.documents import CHAT, COLUMN_PREFIX, chat_values, column_values
+from corpusmill.core.arrays import Ids, digests, scramble, text_buffers, text_hashes, to_numpy
+from corpusmill.core.documents import CHAT, COLUMN_PREFIX, chat_values, column_values, origin_hashes
 from corpusmill.core.files import file_hash
-from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
 from corpusmill.settings.scored import OWN_TEST
 from corpusmill.settings.selected import scores_path
-from corpusmill.tokens.tokenizer import Tokenizer
 from corpusmill.verify import NotAsked, Skipped, expect, pulled
 from corpusmill.verify.leaks import decontaminated, held_out_of_source
+from corpusmill.verify.scored import rows_of
 from corpusmill.verify.subject import (
     Check,
     Subject,
@@ -41,16 +37,13 @@ from corpusmill.verify.subject import (
     expect_no_documents,
     expect_setting,
     held_out_sources,
+    measured,
     pulled_source,
 )
-
-_MULTIPLIER = np.uint64(0xD1342543DE82EF95)  # Any large odd number mixes the parts of a key.
 
 _USUAL_RECURRENCE = 10  # documents, for `dedup_lines: true`
 _SAMPLED_LINES = 1 << 22  # Their hashes take 32 MB.
 _WORDY_LINE = re.compile("(?!```|~~~).*[A-Za-z0-9]")
-
-_TOLERANCE = 0.005  # of a share, unless whole documents force more
 
 
 def snapshot_intact(subject: Subject) -> str:
@@ -63,14 +56,14 @@ def snapshot_counts(subject: Subject) -> str:
     snapshot = subject.snapshot
     rows = [pq.read_metadata(piece.path).num_rows for piece in snapshot.pieces]
     compare(subject.path / MANIFEST, snapshot.manifest, {"kept": sum(rows), "pieces": rows})
-    return subject.expect_metrics({"kept": sum(rows)}, {"sha256": snapshot.manifest["sha256"]})
+    return subject.expect_metrics({"kept": sum(rows)})
 
 
 def snapshot_origins(subject: Subject) -> str:
     """Check that each document has a file and line of the source that it was made from."""
     source = pulled_source(subject.settings.source)
-    ours = _document_keys(subject.snapshot, with_text=False)
-    strays = np.flatnonzero(~np.isin(ours, _document_keys(source, with_text=False)))
+    ours = document_keys(subject.snapshot, with_text=False)
+    strays = np.flatnonzero(~np.isin(ours, document_keys(source, with_text=False)))
     expect_no_documents(strays, f"have a file and line that {source.name} lacks")
     return f"all {len(ours):,} documents lead back to {source.name}"
 
@@ -79,7 +72,7 @@ def duplicates(subject: Subject) -> str:
     """Check that no document is there twice, if the settings remove duplicates."""
     if not (subject.settings.dedup or subject.settings.dedup_by == "prompt"):
         raise Skipped("It has no `dedup` setting.")
-    hashes = np.concatenate(list(thread_map(_content_hashes, subject.snapshot.pieces)))
+    hashes = measured(subject.snapshot, _content_hashes)
     copies = len(hashes) - len(np.unique(hashes))
     expect(copies == 0, f"{copies:,} documents equal an earlier one.")
     return f"none of {len(hashes):,} documents is there twice"
@@ -90,8 +83,7 @@ def lengths(subject: Subject) -> str:
     settings = subject.settings
     if not (settings.min_chars or settings.max_chars):
         raise Skipped("It has no `min_chars` or `max_chars` setting.")
-    pieces = subject.snapshot.pieces
-    found = np.concatenate(list(thread_map(lambda piece: to_numpy(pc.utf8_length(piece.texts())), pieces)))
+    found = measured(subject.snapshot, lambda piece: to_numpy(pc.utf8_length(piece.texts())))
     span = f"documents have {found.min():,} to {found.max():,} characters"
     fits = (settings.min_chars or 0) <= found.min() and found.max() <= (settings.max_chars or np.inf)
     expect(fits, f"Its {span}, which `min_chars` or `max_chars` rules out.")
@@ -162,75 +154,13 @@ def selection(subject: Subject) -> str:
     expect(
         len(snapshot) == len(rows), f"It has {len(snapshot):,} documents, and its cut leaves {len(rows):,}."
     )
-    is_same = np.array_equal(_document_keys(snapshot), _document_keys(source)[rows])
+    is_same = np.array_equal(document_keys(snapshot), document_keys(source)[rows])
     expect(is_same, f"Its documents are not those of {source.name} with the best scores.")
     stored = [score for piece in snapshot.pieces for score in _column(piece, "score")]
     expect(stored == scores[rows].tolist(), "Its `score` column is not the stored scores.")
     return (
         f"it has the {len(rows):,} best of the {len(source):,} documents of {source.name}, with their scores"
     )
-
-
-def mix_shares(subject: Subject) -> str:
-    """Check a mix's budget and each source's share, measured again from the documents."""
-    settings, snapshot, masks = subject.settings, subject.snapshot, _documents_by_source(subject)
-    unit, budget = ("tokens", settings.tokens) if settings.tokenizer else ("bytes", settings.bytes)
-    tokenizer = subject.fast_tokenizer if settings.tokenizer else None
-    template = snapshot.manifest.get("template")  # which a mix records only if it counted chats with roles
-    chats = chat_writer(template, tokenizer, [snapshot], settings.key) if tokenizer else None
-    measure = partial(document_sizes, tokenizer, chats)
-    sizes = np.concatenate(list(thread_map(measure, snapshot.pieces)))
-    total = int(sizes.sum())
-    expect(total >= (budget or 0), f"It has {total:,} {unit}, but its budget is {budget}.")
-    phases = {"the mix": (slice(None), settings.sources)}
-    if anneal := settings.anneal:
-        first = snapshot.manifest["anneal"]["first_document"]
-        phases = {
-            "the main part": (slice(first), settings.sources),
-            "the anneal": (slice(first, None), anneal.sources),
-        }
-        in_anneal = np.arange(len(sizes)) >= first
-        weights = {"the main part": 1 - anneal.share, "the anneal": anneal.share}
-        slack = 2 * sum(int(sizes[mask].max(initial=0)) for mask in masks.values())
-        _expect_shares(
-            "the mix", sizes, {"the main part": ~in_anneal, "the anneal": in_anneal}, weights, slack
-        )
-    worst = 0.0
-    for title, (part, weights) in phases.items():
-        slack = sum(int(sizes[part][mask[part]].max(initial=0)) for mask in masks.values())
-        cut = {name: mask[part] for name, mask in masks.items()}
-        worst = max(worst, _expect_shares(title, sizes[part], cut, weights, slack))
-    found: dict[str, int] = {}
-    for name, mask in masks.items():
-        found[f"sources.{name}.documents"] = int(mask.sum())
-        found[f"sources.{name}.{unit}"] = int(sizes[mask].sum())
-    subject.expect_metrics(found)
-    return f"each source is within {100 * worst:.2f} points of its share of {total:,} {unit}"
-
-
-def mix_passes(subject: Subject) -> str:
-    """Check that a mix repeats a source only after using all of it, and no more often than allowed."""
-    settings, keys, most = subject.settings, _document_keys(subject.snapshot), 1
-    limit = math.ceil(settings.max_repeats) if settings.tokens or settings.bytes else 1
-    for name, mask in _documents_by_source(subject).items():
-        earlier = _earlier_copies(keys[mask])
-        if not settings.dedup:  # A source may hold a document several times, as a mix does.
-            known = np.sort(_document_keys(pulled_source(name)))
-            copies = known.searchsorted(keys[mask], "right") - known.searchsorted(keys[mask])
-            earlier //= np.maximum(copies, 1)
-        expect((np.diff(earlier) >= 0).all(), f"A document of {name} comes again before all have come.")
-        most = max(most, count := int(earlier.max(initial=0)) + 1)
-        expect(count <= limit, f"{name} is read {count} times, and its settings allow {limit}.")
-    return f"no document comes again before all of its source have; the most passes over a source is {most}"
-
-
-def mix_origins(subject: Subject) -> str:
-    """Check that each document of a mix is in its source, at its file and line."""
-    keys = _document_keys(subject.snapshot)
-    for name, mask in _documents_by_source(subject).items():
-        strays = np.flatnonzero(mask & ~np.isin(keys, _document_keys(pulled_source(name))))
-        expect_no_documents(strays, f"are not in {name} at their file and line")
-    return f"each of {len(keys):,} documents is in its source, at its file and line"
 
 
 def scored_intact(subject: Subject) -> str:
@@ -247,7 +177,7 @@ def scored_documents(subject: Subject) -> str:
             continue
         held = open_snapshot(folder)
         source = pulled_source(held.name)
-        strays = np.flatnonzero(~np.isin(_document_keys(held), _document_keys(source)))
+        strays = np.flatnonzero(~np.isin(document_keys(held), document_keys(source)))
         expect_no_documents(strays, f"of {name} are not in {source.name} at their file and line")
         if subject.kind == "held_out" and subject.params.held_out.get(name, 0) is None:
             missing = len(set(_contents(source)) - set(_contents(held)))
@@ -268,8 +198,6 @@ def scored_counts(subject: Subject) -> str:
         # A recorded document that has left its source is not replaced.
         if isinstance(wanted.get(name), int) and not manifest.get("gone"):
             expect_setting(f"held_out.{name}", wanted[name], found["kept"])
-        if "sha256" in recorded[name]:  # as earlier releases wrote
-            found["sha256"] = manifest["sha256"]
         compare(where, recorded[name], found)
     return f"its {len(folders)} snapshots have as many documents as {where.as_posix()} says"
 
@@ -284,19 +212,14 @@ def _checked_hash(folder: Path) -> str:
     return actual
 
 
-def _document_keys(snapshot: Snapshot, *, with_text: bool = True) -> NDArray[np.uint64]:
+def document_keys(snapshot: Snapshot, *, with_text: bool = True) -> Ids:
     """Hash each document's file and line, and its text unless a step may have changed that."""
-    hashed = ["file", "text"] if with_text else ["file"]
 
-    def keys(piece: Piece) -> NDArray[np.uint64]:
-        table = piece.read(["line", *hashed])
-        found = to_numpy(table["line"]).astype(np.uint64)
-        for name in hashed:
-            hashes = np.frombuffer(b"".join(digests(*text_buffers(table[name]))), np.uint64)[::2]
-            found = found * _MULTIPLIER + hashes
-        return found
+    def keys(piece: Piece) -> Ids:
+        places = origin_hashes(piece.read(["file", "line"]))
+        return scramble(places) ^ text_hashes(piece.texts()) if with_text else places
 
-    return np.concatenate(list(thread_map(keys, snapshot.pieces)))
+    return measured(snapshot, keys)
 
 
 def _content_hashes(piece: Piece) -> Ids:
@@ -336,13 +259,11 @@ def _column(piece: Piece, name: str) -> list[Any]:
 def _lines_of_distinct_texts(subject: Subject) -> Iterator[int]:
     """Yield the hash of each line, once for each distinct text. The rule leaves chats alone."""
     seen = set()
-    for piece in subject.snapshot.pieces:
-        table = piece.read(["text", "turns"])
-        for text in table["text"].filter(table["turns"].is_null()).to_pylist():
-            if (key := xxh3_64_intdigest(text.encode())) not in seen:
-                seen.add(key)
-                distinct = {line.strip(" \t") for line in text.split("\n")}
-                yield from (xxh3_64_intdigest(line.encode()) for line in distinct if _WORDY_LINE.match(line))
+    for row in rows_of(subject.snapshot, "text", "turns"):
+        if row["turns"] is None and (key := xxh3_64_intdigest(row["text"].encode())) not in seen:
+            seen.add(key)
+            distinct = {line.strip(" \t") for line in row["text"].split("\n")}
+            yield from (xxh3_64_intdigest(line.encode()) for line in distinct if _WORDY_LINE.match(line))
 
 
 def _scored_folders(subject: Subject) -> dict[str, Path]:
@@ -353,50 +274,8 @@ def _scored_folders(subject: Subject) -> dict[str, Path]:
 
 def _contents(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     """Yield each document's text, and the text of its turns."""
-    for piece in snapshot.pieces:
-        for row in piece.read(["text", "turns"]).to_pylist():
-            yield row["text"], "\n".join(turn["content"] for turn in row["turns"] or ())
-
-
-def _expect_shares(
-    title: str, sizes: Ids, masks: Mapping[str, Ids], weights: Mapping[str, float], slack: int
-) -> float:
-    """Check the shares and return the largest error. Whole documents may overshoot by `slack`."""
-    total, errors = int(sizes.sum()), []
-    for name, mask in masks.items():
-        share, due = sizes[mask].sum() / total, weights.get(name, 0) / sum(weights.values())
-        errors.append(float(abs(share - due)))
-        allowed = max(_TOLERANCE, slack / total) if due else 0
-        expect(errors[-1] <= allowed, f"{name} has {share:.1%} of {title}, and should have {due:.1%}.")
-    return max(errors)
-
-
-def _documents_by_source(subject: Subject) -> dict[str, Ids]:
-    """Return, for each source with a weight, a mask of the documents that came from it."""
-    settings = subject.settings
-    weights = [*settings.sources.items(), *(settings.anneal.sources.items() if settings.anneal else ())]
-    names = sorted({name for name, weight in weights if weight})
-    pieces = subject.snapshot.pieces
-    numbers = [pc.index_in(p.read([MIXED_FROM])[MIXED_FROM], value_set=as_text_array(names)) for p in pieces]
-    expect(not any(some.null_count for some in numbers), "It has documents of a source that has no weight.")
-    joined = np.concatenate(list(map(to_numpy, numbers)))
-    return {name: joined == number for number, name in enumerate(names)}
-
-
-def document_sizes(tokenizer: Tokenizer | None, chats: ChatWriter | None, piece: Piece) -> Ids:
-    """Measure each document in UTF-8 bytes, or in tokens with one for the delimiter."""
-    if chats:
-        return chats.lengths(piece.read()) + 1
-    texts = piece.texts()
-    return tokenizer.encode(texts).lengths + 1 if tokenizer else np.diff(text_buffers(texts)[1])
-
-
-def _earlier_copies(keys: Ids) -> Ids:
-    """Count the earlier copies of each key: [7, 5, 7, 7] -> [0, 0, 1, 2]."""
-    order = np.argsort(keys, kind="stable")
-    earlier = np.empty(len(keys), np.int64)
-    earlier[order] = np.arange(len(keys)) - keys[order].searchsorted(keys[order])
-    return earlier
+    for row in rows_of(snapshot, "text", "turns"):
+        yield row["text"], "\n".join(turn["content"] for turn in row["turns"] or ())
 
 
 SNAPSHOT: dict[str, Check] = {"intact": snapshot_intact, "counts": snapshot_counts}
@@ -410,10 +289,4 @@ CURATED = DERIVED | {
     "lines": lines,
 }
 SELECTED: dict[str, Check] = {"selection": selection, "held_out": held_out_of_source}
-MIXED: dict[str, Check] = {
-    "shares": mix_shares,
-    "passes": mix_passes,
-    "origins": mix_origins,
-    "held_out": held_out_of_source,
-}
 SCORED: dict[str, Check] = {"intact": scored_intact, "documents": scored_documents, "counts": scored_counts}

@@ -12,10 +12,11 @@ import xxhash
 
 from corpusmill.artifacts.open import Contents, TokenSplit, open_artifact
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, Ragged, digests, to_numpy
+from corpusmill.core.arrays import Ids, digests, row_hashes, to_numpy
 from corpusmill.core.files import read_json
 from corpusmill.core.origins import Origins, read_about
-from corpusmill.core.snapshots import Snapshot, open_snapshot, open_source
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot, open_source
 from corpusmill.core.terminal import progress
 from corpusmill.project.record import LockChecks
 from corpusmill.settings.base import REQUIRED_MARKERS
@@ -23,6 +24,7 @@ from corpusmill.settings.params import Output, Params
 from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer, on_fast_engine
 from corpusmill.verify import Failed, Skipped, expect, pulled
 from corpusmill.verify.scored import Scored
+from corpusmill.verify.words import Hashes
 
 Check = Callable[["Subject"], str]
 
@@ -93,13 +95,14 @@ class Subject:
         """What an artifact records of itself: its manifest, or else the header of its origins."""
         return self.contents.manifest or read_about(self.origins("train").path)
 
-    def expect_metrics(self, found: Mapping[str, Any], retired: Mapping[str, Any] | None = None) -> str:
-        """Compare the metrics with the figures `found`, by dotted key.
+    def expect_metrics(self, found: Mapping[str, Any]) -> str:
+        """Compare the metrics with the figures `found`, by dotted key."""
+        return compare(self.metrics_path, self.metrics, found)
 
-        The `retired` figures are compared only where the metrics have them, as those of earlier releases do.
-        """
-        old = {key: value for key, value in (retired or {}).items() if _at(self.metrics, key) is not None}
-        return compare(self.metrics_path, self.metrics, {**found, **old})
+    @cached_property
+    def row_hashes(self) -> Hashes:
+        """A hash of each row of windows."""
+        return hashes_of_rows(self.contents)
 
     @cached_property
     def delimiter(self) -> int | None:
@@ -193,7 +196,7 @@ def origin_lengths(subject: Subject) -> str:
         listed = subject.origins(split)
         lengths = (to_numpy(part["tokens"]) for part in listed.parts([]))
         problem = f"{listed.path.as_posix()} lists other lengths than the content has."
-        expect(has_lengths(found, lengths), problem)
+        expect(fingerprint(lengths) == found.lengths.digest(), problem)
     return f"all {sum(found.rows for found in subject.scans.values()):,} have an origin of their own length"
 
 
@@ -226,18 +229,31 @@ def expect_no_documents(wrong: Ids | Sequence[int], problem: str) -> None:
 def compare(where: Path, recorded: Mapping[str, Any], found: Mapping[str, Any]) -> str:
     """Compare recorded figures with those `found`, by dotted key, and check that their tallies add up."""
     for key, value in found.items():
-        claim = _at(recorded, key)
+        claim: Any = recorded
+        for part in key.split("."):
+            claim = claim.get(part) if isinstance(claim, dict) else None
         expect(claim == value, f"{where.as_posix()}: {key} is {claim}, but the content gives {value}.")
     _add_up(where, recorded)
     return f"{len(found)} figures of {where.as_posix()} agree with the content"
 
 
-def has_lengths(found: Scan, lengths: Iterable[Ids]) -> bool:
-    """Tell whether the scanned rows have exactly these lengths, which may come in parts of any size."""
-    listed = xxhash.xxh3_128()
-    for part in lengths:
-        listed.update(part.astype(np.int64).data)
-    return listed.digest() == found.lengths.digest()
+def fingerprint(arrays: Iterable[Ids]) -> bytes:
+    """Hash numbers end to end, wherever they are cut."""
+    hashed = xxhash.xxh3_128()
+    for some in arrays:
+        hashed.update(some.data)
+    return hashed.digest()
+
+
+def hashes_of_rows(windows: Contents) -> Hashes:
+    """Hash each row. The user's own file may have any integer dtype."""
+    batches = windows.splits["train"].batches()
+    return np.concatenate([row_hashes(batch.ids.astype(np.int32), batch.offsets) for batch in batches])
+
+
+def measured(snapshot: Snapshot, measure: Callable[[Piece], Ids]) -> Ids:
+    """Join what a function finds in each piece."""
+    return np.concatenate(list(thread_map(measure, snapshot.pieces)))
 
 
 def held_out_sources(params: Params, found: Collection[str]) -> list[str]:
@@ -258,10 +274,9 @@ def _scan(splits: Mapping[str, TokenSplit], delimiter: int | None, label: str) -
     The train split comes last, so that its rows can be looked for among those of the other splits.
     """
     scans, held_out = {}, set[bytes]()
-    quick_hashes: list[Ids] = [np.zeros(0, np.int64)]
     with progress(label, total=sum(map(len, splits.values())), unit="token") as bar:
         for name in sorted(splits, key=lambda name: name == "train"):
-            found, known = Scan(), np.sort(np.concatenate(quick_hashes))
+            scans[name] = found = Scan()
             for batch in splits[name].batches(delimiter):
                 found.lowest = min(found.lowest, int(batch.ids.min()))
                 found.highest = max(found.highest, int(batch.ids.max()))
@@ -269,29 +284,10 @@ def _scan(splits: Mapping[str, TokenSplit], delimiter: int | None, label: str) -
                 found.lengths.update(batch.lengths.data)
                 if name != "train":
                     held_out.update(digests(batch.ids, batch.offsets))
-                    quick_hashes.append(_quick_hashes(batch))
                 elif held_out:
-                    ours = _quick_hashes(batch)
-                    is_known = known.take(known.searchsorted(ours), mode="clip") == ours
-                    alike = batch.take(np.flatnonzero(is_known))
-                    found.held_out_copies += sum(row in held_out for row in digests(alike.ids, alike.offsets))
+                    found.held_out_copies += sum(row in held_out for row in digests(batch.ids, batch.offsets))
                 bar.update(len(batch.ids))
-            scans[name] = found
     return scans
-
-
-def _quick_hashes(rows: Ragged) -> Ids:
-    """Hash each row's length and three of its ids, which is far cheaper than hashing the whole row."""
-    quick_hashes = rows.lengths
-    for quarter in (1, 2, 3):
-        quick_hashes = quick_hashes * 65537 + rows.ids[rows.offsets[:-1] + rows.lengths * quarter // 4]
-    return quick_hashes
-
-
-def _at(figures: Any, dotted_key: str) -> Any:
-    for part in dotted_key.split("."):
-        figures = figures.get(part) if isinstance(figures, dict) else None
-    return figures
 
 
 def _add_up(where: Path, counts: Mapping[str, Any]) -> None:
@@ -304,3 +300,12 @@ def _add_up(where: Path, counts: Mapping[str, Any]) -> None:
     for inner in counts.values():
         if isinstance(inner, dict):
             _add_up(where, inner)
+
+
+# The checks that windows, streams, chat sets and shards all start with.
+TOKEN_CHECKS: dict[str, Check] = {
+    "intact": tokens_intact,
+    "tokenizer": tokenizer_hash,
+    "ids": ids_in_vocabulary,
+    "origins": origin_lengths,
+}

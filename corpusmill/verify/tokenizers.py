@@ -33,8 +33,10 @@ def tokenizer_intact(subject: Subject) -> str:
 def recorded_hash(subject: Subject) -> str:
     """Check a tokenizer against its hash, which is in dvc.lock, or in the metrics of an earlier release."""
     tokenizer = subject.tokenizer
-    subject.expect_metrics({"vocab_size": tokenizer.vocab_size}, {"tokenizer_sha256": tokenizer.sha256})
-    if "tokenizer_sha256" not in subject.metrics:
+    subject.expect_metrics({"vocab_size": tokenizer.vocab_size})
+    if "tokenizer_sha256" in subject.metrics:
+        subject.expect_metrics({"tokenizer_sha256": tokenizer.sha256})
+    else:
         problem = f"{subject.path.as_posix()} lacks the hash that dvc.lock records."
         expect(subject.record.is_unchanged(subject.output), f"{problem} Run `dvc checkout --force`.")
     return f"it has the recorded hash, and the SHA-256 {tokenizer.sha256[:12]}"

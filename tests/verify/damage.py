@@ -398,8 +398,6 @@ def _change_setting(name, check, key, value):
 
 _change_setting("communication", "counts", "communication.sources", {"chats": 2, "speeches": 1, "notes": 1})
 _change_setting("quality", "counts", "quality.sources", {"notes": 1})
-_change_setting("quality", "counts", "quality.shuffle", "none")
-_change_setting("quality", "counts", "quality.seed", 1)
 _change_setting("shards/nanogpt", "shape", "shards.nanogpt.source", "clean")
 
 

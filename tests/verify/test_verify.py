@@ -18,7 +18,7 @@ from hypothesis import strategies as st
 
 from corpusmill.tokens.tokenizer import load_tokenizer
 from corpusmill.verify.corpora import judge
-from corpusmill.verify.matcher import among, ngram_shares, repeats
+from corpusmill.verify.matcher import ngram_shares
 from tests.helpers import ROOT, download_tokenizer, write_jsonl
 from tests.verify import damage
 from tests.verify.small import (
@@ -97,7 +97,8 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
         *("Ids", "Ragged", "Texts", "as_text_array", "digests", "offsets_of", "text_buffers", "texts_from"),
         *("to_arrow", "to_numpy", "JoinedIds", "StoredIds", "FORMATS", "FORMAT_VERSION"),
         *("open_stream", "open_windows", "open_source", "Flags", "text_hashes", "PART"),
-        *("ranks_within", "keep_freed_memory"),
+        *("ranks_within", "keep_freed_memory", "earlier_copies", "origin_hashes", "row_hashes"),
+        *("scramble", "to_booleans"),
     }
     files = [*(ROOT / "corpusmill/verify").glob("*.py"), ROOT / "corpusmill/artifacts/open.py"]
     trees = [ast.parse(file.read_text("utf-8")) for file in files]
@@ -288,12 +289,10 @@ rows = st.lists(st.lists(st.integers(0, 1), min_size=16, max_size=16), min_size=
 
 
 @given(rows, rows, st.sampled_from([1, 50256, 2**30]))
-def test_row_comparisons_equal_naive_ones(ours, test, scale):
+def test_shares_of_ngrams_equal_naive_ones(ours, test, scale):
     def ngrams(row):
         return [tuple(row[start : start + 13]) for start in range(4)]
 
     known = {ngram for row in test for ngram in ngrams(row)}
     arrays = [np.array(part, np.int32) * np.int32(scale) for part in (ours, test)]
     assert ngram_shares(*arrays).tolist() == [sum(n in known for n in ngrams(row)) / 4 for row in ours]
-    assert among(*arrays).tolist() == [row in test for row in ours]
-    assert repeats(arrays[0]).tolist() == [row in ours[:index] for index, row in enumerate(ours)]
