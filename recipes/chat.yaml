@@ -1,20 +1,32 @@
-# Your chats with loss on the answers only. Every budget here fits any number of chats.
-# To fine-tune a published model, replace `tokenizer` by `pretrained: {model: {repo: OWNER/NAME}}`,
-# set sft.tokenizer to data/pretrained/model, and run `corpusmill build`.
+# Your chats, cleaned together, with loss on the answers only. Every budget here fits any number of chats.
+# The lines in comments keep a benchmark out, select the best chats and add a DPO set.
+# corpusmill's docs/guides/chats.md walks through them.
 
 sources:
   local:
+    demo: {path: data/demo/chats.jsonl}
+    # benchmark: {path: test.jsonl}
+  curated:
     chats:
-      path: data/demo/chats.jsonl
+      source: [demo]
+      # decontaminate: benchmark
+      dedup: exact                  # `near` also drops near copies, and a second pair with the same chosen answer
+  # selected:
+  #   best: {source: chats, by: answer_fit, model: OWNER/NAME, count: 1000}
 
 tokenizer:
   source: chats
   vocab_size: auto                  # 8192, or what the text can fill; or a number
 
 sft:
-  sources: {chats: 1.0}             # name: weight
+  sources: {chats: 1.0}             # name: weight. With the selection, `best` takes the place of `chats`
   tokenizer: data/tokenizer
-  template: auto                    # the tokenizer's own; or chatml, tags
   block_size: 2048
   validation_fraction: 0.02
-  split_by: prompt                  # so that no prompt is in both splits
+
+# chat_sets:
+#   pairs:                          # the rows that have a chosen and a rejected answer
+#     kind: dpo
+#     sources: {chats: 1.0}
+#     tokenizer: data/tokenizer
+#     block_size: 2048

@@ -4,13 +4,11 @@ Gopher's rules were made for web pages. So a source gets them only if it is pros
 rule that the examples fail is turned off: it would drop the very text that the selection looks for.
 """
 
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -25,12 +23,11 @@ from corpusmill.curate.prose import is_code, on_prose
 from corpusmill.curate.step import Batch, Failure
 from corpusmill.matching.leaks import can_be_checked
 from corpusmill.project.editing import REMOVED
+from corpusmill.project.places import Place, by_kind, named
 from corpusmill.readers.local import read_path
 from corpusmill.settings.base import OUR_TOKENIZER
-from corpusmill.settings.inputs import KIND_OF_PLACE, LocalSource, Shuffle
+from corpusmill.settings.inputs import LocalSource, Shuffle
 from corpusmill.settings.thresholds import GopherQuality, GopherRepetition, Thresholds
-
-Place = dict[str, Any]  # a source's settings, with its `path`, its `url` or its `dataset`
 
 _SAMPLED_DOCUMENTS, _SAMPLED_BYTES = 2000, 4_000_000
 _DATA_SECTION_CHARS, _EXAMPLE_SECTION_CHARS = 8000, 2000
@@ -78,9 +75,15 @@ class _Sample:
 
 def fit_recipe(data: Sequence[Place], likes: Sequence[Place], tokens: int | str | None, root: Path) -> Fitted:
     """Return the recipe's changes for these sources, in a project at `root`."""
-    fitted = Fitted({}, [])
-    names = _names([*data, *likes])
-    places = {name: dict(place) for name, place in zip(names, [*data, *likes], strict=True)}
+    if not data:
+        raise CorpusmillError("There is nothing to select from. Name your text with --data.")
+    if both := [each for each in likes if each in data]:
+        raise CorpusmillError(
+            f"{next(iter(both[0].values()))} is both --data and --like, but the examples are never picked. "
+            "Move some of its documents to a file of examples, or leave out one of the two."
+        )
+    fitted, places = Fitted({}, []), named([*data, *likes], _OUR_NAMES)
+    names = list(places)
     heap, examples = dict[str, _Sample | None](), dict[str, _Sample | None]()
     for name in names[: len(data)]:
         places[name]["section_chars"] = _DATA_SECTION_CHARS
@@ -102,19 +105,6 @@ def fit_recipe(data: Sequence[Place], likes: Sequence[Place], tokens: int | str 
                 f"{_FEWEST_TO_FILTER}. Add a budget, such as --tokens 2M, which works with any number."
             )
     return fitted
-
-
-def _names(places: Sequence[Place]) -> list[str]:
-    """Name each source after its file, its folder or its dataset."""
-    names, taken = [], set(_OUR_NAMES)
-    for place in places:
-        last = PurePosixPath(place.get("path") or place.get("dataset") or place["url"].partition("*")[0]).name
-        stem = re.sub(r"[^a-z0-9]+", "_", last.lower().partition(".")[0]).strip("_")[:40]
-        stem = stem if re.match("[a-z]", stem) else f"text_{stem}".rstrip("_")
-        choices = (stem if number == 1 else f"{stem}_{number}" for number in count(1))
-        names.append(next(name for name in choices if not taken & {name, f"{name}_clean"}))
-        taken |= {names[-1], f"{names[-1]}_clean"}
-    return names
 
 
 def _sample(name: str, place: Place, root: Path) -> _Sample | None:
@@ -150,10 +140,7 @@ def _judged(table: pa.Table) -> _Sample:
 
 
 def _sources(places: Mapping[str, Place]) -> dict[str, Any]:
-    sections = {
-        kind: {name: place for name, place in places.items() if key in place}
-        for key, kind in KIND_OF_PLACE.items()
-    }
+    sections = by_kind(places)
     local = {f"sources.local.{name}": place for name, place in sections.pop("local").items()}
     placeholders = dict.fromkeys(["sources.local.text", "sources.local.examples"], REMOVED)
     others = {f"sources.{kind}": entries for kind, entries in sections.items() if entries}

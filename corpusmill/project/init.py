@@ -10,17 +10,12 @@ import subprocess
 import tempfile
 from contextlib import ExitStack, chdir
 from importlib import metadata
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
 from corpusmill.core import layout
-from corpusmill.core.errors import (
-    REQUIREMENTS,
-    CorpusmillError,
-    extra_of,
-    library_name,
-    printable,
-    warn,
-)
+from corpusmill.core.errors import REQUIREMENTS, CorpusmillError, extra_of, library_name, printable, warn
 from corpusmill.project import revisions
 from corpusmill.project.recipes import first_params, recipe_names
 from corpusmill.project.sync import sync, template_root
@@ -95,29 +90,22 @@ _MESSAGE = "Start a corpusmill project"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "folder", metavar="DIR", type=Path, help="a new folder, or one with room for a project"
-    )
-    recipes = ", ".join(recipe_names()).replace("%", "%%")
-    parser.add_argument(
+    add, recipes = parser.add_argument, ", ".join(recipe_names()).replace("%", "%%")
+    several: dict[str, Any] = {"metavar": "X", "action": "append", "nargs": "+", "default": []}
+    add("folder", metavar="DIR", nargs="?", help="a new folder, or one with room for a project")
+    add(
         "--recipe",
         metavar="NAME",
         help=f"the first params.yaml: {recipes} (default: demo; with --data, pretrain; with --like or "
-        "--tokens, select)",
+        "--tokens, select; with --model, chat)",
     )
-    parser.add_argument(
-        "--data",
-        metavar="X",
-        action="append",
-        help="a file, a folder, a URL or a Hub dataset for the recipe to read; repeat it for more",
+    add("--data", **several, help="files, folders, URLs or Hub datasets for the recipe to read")
+    add("--like", **several, help="examples of what the model should learn, one for each target")
+    add("--tokens", metavar="N", type=_budget, help="how many tokens to take, such as 2M")
+    add(
+        "--model",
+        help="the model to tune, as OWNER/NAME or a folder. The chats get its tokenizer and template",
     )
-    parser.add_argument(
-        "--like",
-        metavar="X",
-        action="append",
-        help="examples of what the model should learn, in the same forms; repeat it for each target",
-    )
-    parser.add_argument("--tokens", metavar="N", type=_budget, help="how many tokens to take, such as 2M")
 
 
 def _budget(typed: str) -> int | str:
@@ -128,10 +116,11 @@ def _budget(typed: str) -> int | str:
 
 def run(arguments: argparse.Namespace) -> None:
     """Write the project, commit it, and say how to build it."""
-    folder = Path(os.path.realpath(arguments.folder))
-    usual = "demo" if arguments.data is None else "pretrain"
-    recipe = arguments.recipe or ("select" if arguments.like or arguments.tokens else usual)
-    content, notes = first_params(recipe, arguments.data, arguments.like, arguments.tokens, folder)
+    folder = _folder(arguments)
+    data, likes = list(chain(*arguments.data)), list(chain(*arguments.like))
+    usual = "select" if likes or arguments.tokens else "pretrain" if data else "demo"
+    recipe = arguments.recipe or ("chat" if arguments.model else usual)
+    content, notes = first_params(recipe, folder, data, likes, arguments.tokens, arguments.model)
     files = _project_files(content, folder)
     names = sorted({name.partition("/")[0] for name in files})
     if shutil.which("git") is None:
@@ -145,7 +134,7 @@ def run(arguments: argparse.Namespace) -> None:
     _write(folder, files)
     print(printable(f"Made a project in {folder} from the {recipe} recipe."))
     for note in notes:
-        print(f"  {note}")
+        print(printable(f"  {note}"))
     try:
         _put_in_git(folder, names, is_repository=is_repository)
     except subprocess.CalledProcessError as error:
@@ -153,7 +142,19 @@ def run(arguments: argparse.Namespace) -> None:
     with chdir(folder):
         for advice in revisions.missing_extras(parse_params(files[layout.PARAMS.name])):
             print(printable(advice))
-    print(printable(f"Build it with:\n\n  cd {shlex.quote(str(folder))}\n  corpusmill build"))
+    change_folder = "" if folder == Path.cwd() else f"  cd {shlex.quote(str(folder))}\n"
+    print(printable(f"Build it with:\n\n{change_folder}  corpusmill build"))
+
+
+def _folder(arguments: argparse.Namespace) -> Path:
+    """Return the project's folder. In `init --data X DIR`, the flag has taken it for a second value."""
+    typed = arguments.folder
+    pairs = [values for values in (*arguments.data, *arguments.like) if len(values) == 2]
+    if typed is None and len(pairs) == 1:
+        typed = pairs[0].pop()
+    if typed is None:
+        raise CorpusmillError("Name the project's folder first: corpusmill init DIR [--data X ...].")
+    return Path(os.path.realpath(typed))
 
 
 def _project_files(content: bytes, root: Path) -> dict[str, bytes]:

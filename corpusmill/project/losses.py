@@ -16,6 +16,7 @@ _HARMLESS_DROPS = {
     *("duplicate", "exact_duplicate", "near_duplicate", "dup_internal", "repeated_message"),
     *("blank", "empty_file", "not_a_page", "http_error", "no_main_text"),
     *("joined_into_chat", "other_branch", "rejected_answer"),
+    *("no_rejected_answer", "no_label"),  # A set of preferences takes only those of its sources' chats.
 }
 # What is noted of a row that was kept only in part, and of a file whose text could not be read.
 _NOTED_LOSSES = (

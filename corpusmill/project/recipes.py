@@ -1,43 +1,59 @@
-"""Make a new project's params.yaml from a recipe, and the user's data, examples and budget."""
+"""Make a new project's params.yaml from a recipe, and the user's data, examples, budget and model."""
 
-import os
-import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from corpusmill.core import layout
-from corpusmill.core.errors import (
-    REQUIREMENTS,
-    CorpusmillError,
-)
-from corpusmill.core.urls import SECRET_ADVICE, holds_secret, is_url
+from corpusmill.core.errors import REQUIREMENTS, CorpusmillError
+from corpusmill.project.chat_recipe import fit_chat_recipe
 from corpusmill.project.editing import REMOVED, with_changes
+from corpusmill.project.places import Place, places_of
 from corpusmill.project.sync import template_root
-from corpusmill.settings.base import HUB_REPO, OUR_TOKENIZER
+from corpusmill.settings.base import OUR_TOKENIZER
 from corpusmill.settings.inputs import KIND_OF_PLACE, LocalSource
 from corpusmill.settings.params import Params, parse_params
 
-_DATA_SUFFIX = re.compile(
-    r"\.(jsonl?|ndjson|[ct]sv|txt|md|parquet|arrow|pdf|html?|warc|wet|gz|bz2|xz|zst|zip"
-    r"|tar|tgz|epub|docx|xlsx|ipynb|srt|vtt|xml)$",
-    re.I,
-)
-_HUB_PREFIX = re.compile(r"^(hf://|https://huggingface\.co/)datasets/")
-_HUB_PAGE = re.compile(rf"hf://.*|{_HUB_PREFIX.pattern}{HUB_REPO.pattern}/?")
+# The flags of `init` that each recipe takes. The others take none.
+_FLAGS = {
+    "pretrain": ("--data", "--tokens"),
+    "select": ("--data", "--like", "--tokens"),
+    "crawl": ("--data", "--like", "--tokens"),
+    "chat": ("--data", "--model"),
+}
 
 
 def first_params(
-    recipe: str, data: Sequence[str] | None, likes: Sequence[str] | None, tokens: int | str | None, root: Path
+    recipe: str,
+    root: Path,
+    data: Sequence[str] = (),
+    likes: Sequence[str] = (),
+    tokens: int | str | None = None,
+    model: str | None = None,
 ) -> tuple[bytes, list[str]]:
     """Return the params.yaml of a project at `root`, and a line for the user about each choice made."""
     content = _recipe(recipe)
+    for flag, value in {"--data": data, "--like": likes, "--tokens": tokens, "--model": model}.items():
+        if value and flag not in _FLAGS.get(recipe, ()):
+            others = " or ".join(name for name, flags in _FLAGS.items() if flag in flags)
+            raise CorpusmillError(f"The {recipe} recipe takes no {flag}. Leave it out, or choose {others}.")
+    heap, examples = places_of("--data", data, root), places_of("--like", likes, root)
+    if recipe == "chat":
+        return fit_chat_recipe(content, heap, model, root)
     if recipe == "select":
-        changes, notes = _fitted(data, likes or [], tokens, root)
-        return with_changes(content, changes), notes
-    content = _with_inputs(content, recipe, {"--data": data, "--like": likes}, root)
+        from corpusmill.project.heap import fit_recipe  # The readers are slow to import.
+
+        fitted = fit_recipe(heap, examples, tokens, root)
+        return with_changes(content, fitted.changes), fitted.notes
+    # A recipe's first local source is the text, and its second the examples.
+    inputs = zip(parse_params(content).sources.local, ("--data", "--like"), (heap, examples), strict=False)
+    for name, flag, places in inputs:
+        if places:
+            content = with_changes(content, _reading(parse_params(content), name, flag, places))
+    if recipe == "crawl" and not likes:
+        content = with_changes(content, _without_selection(parse_params(content)))
     if tokens:
-        content = with_changes(content, _with_budget(parse_params(content), recipe, tokens))
+        content = with_changes(content, _with_budget(parse_params(content), tokens))
     return content, []
 
 
@@ -62,64 +78,12 @@ def _recipe(recipe: str) -> bytes:
     )
 
 
-def _fitted(
-    data: Sequence[str] | None, likes: Sequence[str], tokens: int | str | None, root: Path
-) -> tuple[dict[str, Any], list[str]]:
-    """Return the changes that give the `select` recipe a source for each input, and what to tell the user."""
-    from corpusmill.project.heap import fit_recipe  # The readers are slow to import.
-
-    if not data:
-        raise CorpusmillError("There is nothing to select from. Name your text with --data.")
-    heap, examples = _places("--data", data, root), _places("--like", likes, root)
-    if both := [each for each in examples if each in heap]:
-        raise CorpusmillError(
-            f"{next(iter(both[0].values()))} is both --data and --like, but the examples are never picked. "
-            "Move some of its documents to a file of examples, or leave out one of the two."
-        )
-    fitted = fit_recipe(heap, examples, tokens, root)
-    return fitted.changes, fitted.notes
-
-
-def _places(flag: str, typed: Sequence[str], root: Path) -> list[dict[str, Any]]:
-    """Return the `path`, the `url` or the `dataset` of each distinct value of a flag."""
-    return [{key: value} for key, value in dict.fromkeys(_place(flag, each, root) for each in typed)]
-
-
-def _place(flag: str, data: str, root: Path) -> tuple[str, str]:
-    if is_url(data) and holds_secret(data):
-        raise CorpusmillError(f"{flag} is refused, since {SECRET_ADVICE}")
-    if is_url(data) and not _HUB_PAGE.fullmatch(data):
-        return "url", data
-    path = _path_in_project(data, root)
-    return ("path", path) if path else ("dataset", _dataset(flag, data))
-
-
-def _with_budget(params: Params, recipe: str, tokens: int | str) -> dict[str, Any]:
+def _with_budget(params: Params, tokens: int | str) -> dict[str, Any]:
     """Return the changes that make a recipe's selection, or else its shards, take this many tokens."""
-    if "best" in params.sources.selected:
-        key = params.sources.selected["best"].key
+    if selection := params.sources.selected.get("best"):
+        key = selection.key
         return {f"{key}.keep": REMOVED, f"{key}.tokens": tokens, f"{key}.tokenizer": OUR_TOKENIZER}
-    if params.quality or "pretrain" not in params.shards:
-        raise CorpusmillError(f"The {recipe} recipe takes no --tokens. Leave it out, or choose another.")
     return {"shards.pretrain.train_tokens": tokens}
-
-
-def _with_inputs(
-    content: bytes, recipe: str, inputs: Mapping[str, Sequence[str] | None], root: Path
-) -> bytes:
-    """Point a recipe's local sources at the user's data. `inputs` has `--data`, then `--like`."""
-    params = parse_params(content)
-    names = [] if params.quality else list(params.sources.local)
-    for index, (flag, data) in enumerate(inputs.items()):
-        if data is not None:
-            if index >= len(names):
-                raise CorpusmillError(
-                    f"The {recipe} recipe takes no {flag}. Leave it out, or choose another."
-                )
-            content = with_changes(content, _reading(parse_params(content), names[index], flag, data, root))
-    if params.sources.selected and inputs["--like"] is None:
-        content = with_changes(content, _without_selection(parse_params(content)))
-    return content
 
 
 def without_sources(content: bytes, is_gone: Callable[[LocalSource], bool]) -> dict[str, Any]:
@@ -148,9 +112,8 @@ def _without_selection(params: Params) -> dict[str, Any]:
     return changes
 
 
-def _reading(params: Params, name: str, flag: str, data: Sequence[str], root: Path) -> dict[str, Any]:
+def _reading(params: Params, name: str, flag: str, found: Sequence[Place]) -> dict[str, Any]:
     """Return the changes that point one of a recipe's local sources at the user's data."""
-    found = _places(flag, data, root)
     (key,) = found[0]
     if len(found) > 1 and (datasets := [each["dataset"] for each in found if "dataset" in each]):
         raise CorpusmillError(
@@ -169,29 +132,3 @@ def _reading(params: Params, name: str, flag: str, data: Sequence[str], root: Pa
     section = f"sources.{kind}"
     added = {f"{section}.{name}": settings} if getattr(params.sources, kind) else {section: {name: settings}}
     return added | {f"sources.local.{name}" if len(params.sources.local) > 1 else "sources.local": REMOVED}
-
-
-def _path_in_project(data: str, root: Path) -> str | None:
-    """Return what a project at `root` calls a path that the user typed, or None if nothing is there."""
-    path = Path(os.path.abspath(Path(data).expanduser()))  # noqa: PTH100
-    if not data or not path.exists():
-        return None
-    if root.is_relative_to(path.resolve()):
-        raise CorpusmillError(f"{data} would hold the project itself. Put the project beside your data.")
-    from corpusmill.readers.local import refuse_unread_file  # The readers are slow to import.
-
-    refuse_unread_file(path)
-    real = path.parent.resolve() / path.name
-    return (real.relative_to(root) if real.is_relative_to(root) else path).as_posix()
-
-
-def _dataset(flag: str, data: str) -> str:
-    dataset = _HUB_PREFIX.sub("", data).rstrip("/")
-    has_parent = Path(data).expanduser().parent.exists()
-    is_path = dataset == data and ("/" not in data or _DATA_SUFFIX.search(data) or has_parent)
-    if is_path or not HUB_REPO.fullmatch(dataset):
-        raise CorpusmillError(
-            f"{flag} is {data}, which does not exist. Name a file, a folder, a URL, or a Hub dataset as "
-            "OWNER/NAME or hf://datasets/OWNER/NAME."
-        )
-    return dataset

@@ -6,7 +6,6 @@ import json
 import sys
 from argparse import Namespace
 from functools import partial
-from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -190,7 +189,7 @@ def test_a_kind_that_is_not_read_gets_advice(name, advice):
     with pytest.raises(CorpusmillError, match=advice):
         list(corpusmill.read(name))
     with pytest.raises(CorpusmillError, match=advice):
-        init.run(Namespace(folder=Path("new"), recipe=None, data=[name], like=None, tokens=None))
+        init.run(Namespace(folder="new", recipe=None, data=[[name]], like=[], tokens=None, model=None))
 
 
 @pytest.mark.parametrize("quoted", ['"a, b"', '"a ""b"""'])

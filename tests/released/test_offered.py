@@ -32,7 +32,7 @@ def test_commands_take_the_same_arguments(release):
         for name, flag in new.items():
             was = old.get(name, {"required": False, "nargs": flag["nargs"], "choices": None})
             assert flag["required"] <= was["required"], (command, name)
-            assert flag["nargs"] == was["nargs"] or flag["nargs"] in ("?", "*"), (command, name)
+            assert flag["nargs"] == was["nargs"] or flag["nargs"] in ("?", "*", "+"), (command, name)
             assert set(was["choices"] or ()) <= set(flag["choices"] or was["choices"] or ()), (command, name)
 
 

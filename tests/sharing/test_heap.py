@@ -31,7 +31,7 @@ def fitted(prose, tmp_path, monkeypatch):
     Path("2024 Book.txt").write_text("\n\n".join(prose[200:240]), "utf-8")
 
     def fitted(data, likes=(), tokens="2M", recipe="select"):
-        return parse_params(first_params(recipe, data, likes or None, tokens, tmp_path / "project")[0])
+        return parse_params(first_params(recipe, tmp_path / "project", data, likes, tokens)[0])
 
     return fitted
 
@@ -56,8 +56,8 @@ def test_a_rule_that_the_examples_fail_is_off(fitted):
 def test_a_quarter_is_scored_and_too_few_examples_still_guide_the_selection(fitted, capsys):
     params = fitted(["prose"], ["talk", "pool", "2024 Book.txt", "three", "greetings"])
     assert len(params.sources.selected["best"].targets) == 5
-    assert params.compare["evidence"].targets == ["talk", "pool_2", "text_2024_book"]
-    assert (params.held_out["talk"], params.held_out["pool_2"]) == (20, 4)
+    assert params.compare["evidence"].targets == ["talk", "my_pool", "text_2024_book"]
+    assert (params.held_out["talk"], params.held_out["my_pool"]) == (20, 4)
     warned = capsys.readouterr().err
     assert "three guides the selection, but gets no evidence" in warned and "greetings guides" in warned
 

@@ -93,7 +93,7 @@ def test_data_is_found_from_the_project_wherever_it_was_typed(init, tmp_path, mo
 def test_data_may_be_a_hub_dataset(init, tmp_path, typed):
     assert init(tmp_path, "--recipe", "chat", "--data", typed) is None
     sources = load_params(tmp_path / "params.yaml").sources
-    assert (sources.hub["chats"].dataset, sources.local) == ("org/set", {})
+    assert (sources.hub["set"].dataset, sources.local) == ("org/set", {})
 
 
 @pytest.mark.parametrize(("more", "name"), [([], "text"), (["--tokens", "2M"], "raw")])
