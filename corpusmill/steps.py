@@ -53,11 +53,7 @@ if TYPE_CHECKING:
     from corpusmill.mix.plan import overall_shares
     from corpusmill.mix.stand_ins import tokenizer_text
     from corpusmill.mix.write import write_mix
-    from corpusmill.project.checks import (
-        ignore_rules,
-        refuse_known_faults,
-        remove_stale_records,
-    )
+    from corpusmill.project.checks import ignore_rules, refuse_known_faults, remove_stale_records
     from corpusmill.project.sync import start_records
     from corpusmill.readers.demo import dialogues, speeches, write_rows
     from corpusmill.readers.local import ingest

@@ -23,6 +23,8 @@ sft:
   tokenizer: data/tokenizer
   block_size: 2048
   validation_fraction: 0.02
+  calls: as_text                    # keeps chats with tools, if the template has no form for them
+  reasoning: as_text
 
 # chat_sets:
 #   pairs:                          # the rows that have a chosen and a rejected answer
@@ -30,3 +32,5 @@ sft:
 #     sources: {chats: 1.0}
 #     tokenizer: data/tokenizer
 #     block_size: 2048
+#     calls: as_text
+#     reasoning: as_text

@@ -6,7 +6,6 @@ from contextlib import chdir
 import dvc  # noqa: F401 (Its log keeps the stdout that it finds, which must not be that of one test.)
 
 from corpusmill.project.repro import repro
-from corpusmill.project.stanzas import stage_names
 from corpusmill.settings.params import load_params
 from tests.helpers import ROOT, run, write_params
 
@@ -50,7 +49,7 @@ def copy_project(folder, changes=None, *, recipe="demo"):
 def reproduce(folder, *arguments):
     """A quicker `dvc repro`: that of `corpusmill build`, in this process. Give the stages run but `check`."""
     with chdir(folder):
-        status, outcomes = repro(arguments, stage_names(load_params()))
+        status, outcomes = repro(arguments, load_params())
     assert not status
     return [stage for stage, outcome in outcomes.items() if outcome != "up to date"]
 

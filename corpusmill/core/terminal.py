@@ -4,6 +4,7 @@ import io
 import os
 import re
 import sys
+import textwrap
 from collections.abc import Sequence
 from contextlib import closing
 from time import monotonic
@@ -34,6 +35,12 @@ def paint(text: str, style: str) -> str:
 def one_line(text: str) -> str:
     """Escape whatever would let a text pass for another line or column of the output."""
     return re.sub("[\n\t\u2028\u2029]", lambda match: ascii(match[0])[1:-1], printable(text))
+
+
+def print_wrapped(text: str) -> None:
+    """Print a paragraph in lines of 100 characters. A path or a name is never split."""
+    lines = textwrap.wrap(printable(text), 100, break_on_hyphens=False, break_long_words=False)
+    print("\n    ".join(lines), flush=True)
 
 
 def print_table(rows: Sequence[Sequence[str]], *, right: Sequence[int]) -> None:

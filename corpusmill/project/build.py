@@ -3,19 +3,19 @@
 import argparse
 import shlex
 import sys
-import textwrap
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import read_json
+from corpusmill.core.terminal import print_wrapped
 from corpusmill.project import conflicts, revisions
-from corpusmill.project.checks import (
-    refuse_known_faults,
-)
+from corpusmill.project.checks import refuse_known_faults
 from corpusmill.project.dvc_yaml import outputs_of_user, read_pipeline, stages_of_user
 from corpusmill.project.evidence import print_evidence
 from corpusmill.project.frozen import refuse_absent
@@ -26,8 +26,6 @@ from corpusmill.project.stanzas import output_paths, stage_names
 from corpusmill.project.sync import sync
 from corpusmill.settings.base import suggestion
 from corpusmill.settings.params import Output, Params, load_params, names_meant
-
-_WIDTH = 100
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,11 +46,11 @@ def run(arguments: argparse.Namespace) -> int:
     # The first release's projects have no revisions, and `sync` refuses them.
     mended = conflicts.mend_conflicts() if revisions.project_file().is_file() else []
     if mended:
-        _say(f"Mended the merge conflicts in {', '.join(path.as_posix() for path in mended)}.")
+        print_wrapped(f"Mended the merge conflicts in {', '.join(path.as_posix() for path in mended)}.")
     params = load_params()
     stages = [stage for target in arguments.targets for stage in _stages_meant(target, params)]
     if changed := sync(params):
-        _say(f"dvc.yaml: updated {', '.join(changed)}.")
+        print_wrapped(f"dvc.yaml: updated {', '.join(changed)}.")
     if is_merging := bool(mended) or conflicts.is_merging():
         conflicts.check_out_cached()
     refuse_known_faults(params)
@@ -62,12 +60,14 @@ def run(arguments: argparse.Namespace) -> int:
         from corpusmill.readers.remote import refresh  # The readers are slow to import.
 
         for name, source in params.sources.remote.items():
-            _say(f"{source.key}: {refresh(source, layout.listing_path(name))}.")
+            print_wrapped(f"{source.key}: {refresh(source, layout.listing_path(name))}.")
     if spliced := conflicts.void_spliced_entries():
-        _say(f"Both merged branches changed {', '.join(spliced)}, so what dvc.lock records there is checked.")
+        print_wrapped(
+            f"Both merged branches changed {', '.join(spliced)}, so what dvc.lock records there is checked."
+        )
 
     note_vocabularies(params)
-    status, outcomes = repro(list(dict.fromkeys(stages)), stage_names(params))
+    status, outcomes = repro(list(dict.fromkeys(stages)), params)
     if status:
         _print_id_changes(params)
         print("The build did not finish. `corpusmill build` goes on from where it stopped.", file=sys.stderr)
@@ -135,17 +135,17 @@ def _print_summary(params: Params, outcomes: Mapping[str, str]) -> None:
     for path, count, outcome in rows:
         print(printable(f"  {path.as_posix():{width}}  {count:>24}  {_disk_size(path):>8}  {outcome}"))
     if others := [stage for stage, outcome in outcomes.items() if outcome == "built" and stage not in listed]:
-        _say(f"Also built: {', '.join(others)}.")
+        print_wrapped(f"Also built: {', '.join(others)}.")
     if losses:
         print("\nLost or cut short:")
         for line in losses:
-            _say(line)
+            print_wrapped(line)
 
 
 def _print_id_changes(params: Params) -> None:
     for change in changed_vocabularies(params):
         print()
-        _say(change)
+        print_wrapped(change)
 
 
 def _count(output: Output, metrics: Mapping[str, Any]) -> str:
@@ -174,17 +174,5 @@ def _count(output: Output, metrics: Mapping[str, Any]) -> str:
 
 
 def _disk_size(path: Path) -> str:
-    size = float(sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file()))
-    if size < 1000:
-        return f"{size:.0f} B"
-    for unit in ("kB", "MB", "GB"):
-        size /= 1000
-        if size < 1000:
-            return f"{size:.1f} {unit}"
-    return f"{size / 1000:.1f} TB"
-
-
-def _say(text: str) -> None:
-    print(
-        textwrap.fill(printable(text), _WIDTH, subsequent_indent="    ", break_on_hyphens=False), flush=True
-    )
+    size = sum(file.stat().st_size for file in (path, *path.rglob("*")) if file.is_file())
+    return str(tqdm.format_sizeof(size, "B"))

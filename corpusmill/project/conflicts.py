@@ -8,7 +8,6 @@ of a run, and DVC itself reruns the stages that neither branch's run can serve.
 import json
 import re
 import shlex
-import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from io import BytesIO
@@ -27,6 +26,7 @@ from corpusmill.project.dvc_yaml import dvc_index, synced
 from corpusmill.project.editing import comments_in, save
 from corpusmill.project.lock import Entries, lock_bytes, locked_stages, md5_of, parse_lock, read_locked_stages
 from corpusmill.project.stanzas import pipeline
+from corpusmill.project.stores import file_at, git
 from corpusmill.settings.params import Params, load_params
 
 # Git's diff3 style adds the common ancestor's lines after `|||||||`.
@@ -34,7 +34,7 @@ _CONFLICT = re.compile(
     rb"^<{7} [^\n]*\n(?P<ours>.*?)(?:^\|{7}[ \r\n].*?)??^={7}\r?\n(?P<theirs>.*?)^>{7} [^\n]*\n?",
     re.MULTILINE | re.DOTALL,
 )
-_BASE, _OURS, _THEIRS = 1, 2, 3  # git's numbers for the versions of an unmerged file
+_STAGED, _BASE, _OURS, _THEIRS = ":0", ":1", ":2", ":3"  # the versions of a file in git's index
 # With this as its command, an entry makes DVC look for a run that really happened, or else run the stage.
 _NO_COMMAND = "unmerged"
 _VERSIONED = (
@@ -93,11 +93,11 @@ def void_spliced_entries() -> list[str]:
     Git sees no conflict if one branch changed a setting to no effect, and the other the input and the output.
     Such an entry is neither branch's, yet every output in it is one that a branch had built.
     """
-    is_under_way = _git("rev-parse", "--verify", "MERGE_HEAD")
+    is_under_way = git("rev-parse", "--verify", "MERGE_HEAD")
     parents = ("HEAD", "MERGE_HEAD") if is_under_way else ("HEAD^1", "HEAD^2")
-    ours, theirs = (_git("cat-file", "blob", f"{parent}:./{layout.LOCK}") for parent in parents)
+    ours, theirs = (file_at(parent, layout.LOCK) for parent in parents)
     # Git's own result is the staged one. An entry that differs from it has been built on since.
-    merged = _git("cat-file", "blob", f":0:./{layout.LOCK}")
+    merged = file_at(_STAGED, layout.LOCK)
     if not (ours and theirs and merged) or any(map(_CONFLICT.search, (ours, theirs, merged))):
         return []
     sides, lock = [locked_stages(ours), locked_stages(theirs)], read_locked_stages()
@@ -116,7 +116,7 @@ def void_spliced_entries() -> list[str]:
 
 def is_merging() -> bool:
     """Return whether git is waiting for a conflict in this project to be settled."""
-    return bool(_git("ls-files", "--unmerged"))
+    return bool(git("ls-files", "--unmerged"))
 
 
 def check_out_cached() -> None:
@@ -147,7 +147,7 @@ def commit_advice() -> str:
     paths = [path.as_posix() for path in (*_VERSIONED, layout.METRICS) if path.exists()]
     finish = "git commit"
     for name, command in _REPLAYS.items():
-        if (found := _git("rev-parse", "--git-path", name)) and Path(found.decode().strip()).exists():
+        if (found := git("rev-parse", "--git-path", name)) and Path(found.decode().strip()).exists():
             finish = command
     return f"git add {shlex.join(paths)}\n  {finish}"
 
@@ -161,18 +161,6 @@ def _has_conflict(path: Path) -> bool:
 def _marked_sides(path: Path) -> list[bytes]:
     """Return the file with each conflict settled for our side, and then for theirs."""
     return [_CONFLICT.sub(side, path.read_bytes()) for side in (rb"\g<ours>", rb"\g<theirs>")]
-
-
-def _unmerged_version(path: Path, number: int) -> bytes | None:
-    return _git("cat-file", "blob", f":{number}:./{path.as_posix()}")
-
-
-def _git(*arguments: str) -> bytes | None:
-    """Return what git prints, or None if it fails. A project can be built without git."""
-    try:
-        return subprocess.run(["git", *arguments], capture_output=True, check=True).stdout
-    except (OSError, subprocess.CalledProcessError):
-        return None
 
 
 def _left_to_user(path: Path, reason: str) -> CorpusmillError:
@@ -232,10 +220,10 @@ def _load(content: str | bytes) -> Any:
 
 def _merged_lock(params: Params) -> Entries:
     """Choose for each stage the branch whose run fits the settings, and the runs chosen before it."""
-    ours, theirs = (_unmerged_version(layout.LOCK, number) for number in (_OURS, _THEIRS))
+    ours, theirs = (file_at(side, layout.LOCK) for side in (_OURS, _THEIRS))
     if ours is None or theirs is None:
         return _lock_from_markers()
-    base = locked_stages(_unmerged_version(layout.LOCK, _BASE) or b"")
+    base = locked_stages(file_at(_BASE, layout.LOCK) or b"")
     sides = [(locked_stages(content), parse_lock(content)) for content in (ours, theirs)]
 
     def candidates(stage: str) -> Iterator[tuple[Any, Any]]:
@@ -280,5 +268,5 @@ def _lock_from_markers() -> Entries:
 
 def _version_with_hash(path: Path, md5: str) -> bytes | None:
     """Return the side of a metrics file that dvc.lock records, if either is."""
-    versions = [_unmerged_version(path, _OURS), _unmerged_version(path, _THEIRS), *_marked_sides(path)]
+    versions = [file_at(_OURS, path), file_at(_THEIRS, path), *_marked_sides(path)]
     return next((content for content in versions if content and md5_of(content) == md5), None)

@@ -24,8 +24,8 @@ HEADING = """\
 # The pipeline, top to bottom. `corpusmill sync` writes its stanzas from params.yaml, and keeps your own
 # stages and comments. Run it when `check` asks you to, or when DVC can't find a key that you have removed.
 """
-# Projects of earlier releases run these, and `sync` clears their stanzas and outputs away.
-RETIRED_SCRIPTS = ("stamp", "curate_references")
+# Projects of earlier releases run these, and `upgrade` clears their stanzas away.
+_RETIRED_SCRIPTS = ("stamp", "curate_references")
 
 _BLOCKS = {"vars": list, "artifacts": dict, "plots": list, "stages": dict}
 _USERS_KEYS = ("desc", "meta", "frozen")  # The user may set these in a stanza of ours.
@@ -82,7 +82,7 @@ def script_of(stanza: Stanza) -> str | None:
 def is_our_stage(name: str, stanza: Stanza) -> bool:
     """Tell our stanzas by their revision too, since a user's may have a name that a later release takes."""
     script = script_of(stanza)
-    if script in (*layout.UNREVISED, *RETIRED_SCRIPTS):
+    if script in (*layout.UNREVISED, *_RETIRED_SCRIPTS):
         return name == script or (script == "stamp" and name.endswith("_stamp"))
     files = [each for each in body_of(stanza).get("params") or [] if isinstance(each, dict)]
     return name == script and any(

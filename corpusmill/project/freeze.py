@@ -1,7 +1,6 @@
 """Run `corpusmill freeze`: keep a built tokenizer or vocab bundle, whatever becomes of its text."""
 
 import argparse
-import subprocess
 import tempfile
 from pathlib import Path
 
@@ -12,7 +11,7 @@ from corpusmill.project.frozen import NAMES, FreezeRecord, copy_files, output_na
 from corpusmill.project.history import WORKSPACE, Revision, open_revision
 from corpusmill.project.record import dvc_hash
 from corpusmill.project.repro import repro
-from corpusmill.project.stanzas import stage_names
+from corpusmill.project.stores import git
 from corpusmill.project.sync import sync
 from corpusmill.settings.base import refuse
 from corpusmill.settings.params import Output, load_params
@@ -44,10 +43,10 @@ def run(arguments: argparse.Namespace) -> int:
         if status := dvc(["add", "--quiet", folder.as_posix()]):
             return int(status)
         tracked[1:] = [pointer_path(name), layout.FROZEN / layout.GITIGNORE]
-    subprocess.run(["git", "add", "--", *tracked], check=False)  # or `git commit -a` would leave them out
+    git("add", "--", *tracked)  # or `git commit -a` would leave them out
     set_params({f"{name}.frozen": True})
     sync(params := load_params())
-    status, _ = repro([name], stage_names(params))
+    status, _ = repro([name], params)
     print(f"\n{name} is frozen, in {folder.as_posix()}. Builds copy it from there, and never train it.")
     push = ", and run `dvc push`" if output.reader == "bundle" else ""
     print(f"Next: run `corpusmill build`, then commit {layout.FROZEN}/ with the rest{push}.")

@@ -9,11 +9,9 @@ import hashlib
 import json
 import os
 import re
-import subprocess
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from itertools import chain
 from pathlib import Path
 
@@ -21,28 +19,13 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import before_publishing, before_stopping, file_hash, unfinished
 from corpusmill.project.lock import Run, read_lock
+from corpusmill.project.stores import DvcCache, git
 
 _RECEIPTS = Path(".dvc/tmp/corpusmill-written")
-_USUAL_CACHE = Path(".dvc/cache")
 _LITTER = re.compile(r"\.DS_Store|\..+\.unfinished")
 _MOST_NAMED = 20
 _BLOCK_BYTES = 1 << 20
 _SMALL_BYTES = 1 << 20  # Up to this size, a file is quick to hash and may have been edited by hand.
-
-
-class _Cache:
-    """DVC's cache. Importing DVC is slow, so its settings are read only if the usual folder lacks a file."""
-
-    def path(self, md5: str) -> Path:
-        """Return where the file with this hash is, or would be."""
-        name = Path("files", "md5", md5[:2], md5[2:])
-        return _USUAL_CACHE / name if (_USUAL_CACHE / name).is_file() else self._folder / name
-
-    @cached_property
-    def _folder(self) -> Path:
-        from dvc.config import Config
-
-        return Path(Config(".dvc").get("cache", {}).get("dir") or _USUAL_CACHE)
 
 
 def foreign_files(outputs: Iterable[Path]) -> list[Path]:
@@ -51,7 +34,7 @@ def foreign_files(outputs: Iterable[Path]) -> list[Path]:
         doubted = [output for output in outputs if not all(map(_has_receipt, _files_of(output)))]
         if not doubted:
             return []
-        runs, cache = list(read_lock().values()), _Cache()
+        runs, cache = list(read_lock().values()), DvcCache()
         return sorted({file for output in doubted for file in _foreign_files(output, runs, cache)})
     except OSError as error:
         raise CorpusmillError(
@@ -122,8 +105,8 @@ def damaged_with_cache(output: Path, md5: str) -> list[str]:
     """
     if not Path(".dvc").is_dir():
         return []
-    cache, found = _Cache(), []
-    for file, locked in _locked_files(output, md5, cache):
+    cache, found = DvcCache(), []
+    for file, locked in cache.files_of(output, md5).items():
         if (copy := cache.path(locked)).is_file() and file_hash(copy, "md5") != locked:
             found += [file.as_posix(), copy.as_posix()]
     return found
@@ -134,9 +117,9 @@ def drop_spoiled_copies(outputs: Collection[Path]) -> None:
 
     DVC would put it in the place of a rebuilt file. A good one gets a receipt, so it is hashed only once.
     """
-    cache = _Cache()
+    cache = DvcCache()
     locked = (each for run in read_lock().values() for each in run.outs.items() if each[0] in outputs)
-    for file, md5 in chain.from_iterable(_locked_files(*each, cache) for each in locked):
+    for file, md5 in chain.from_iterable(cache.files_of(*each).items() for each in locked):
         if _has_receipt(file) or not (copy := cache.path(md5)).is_file() or _has_receipt(copy):
             continue
         if file.exists() and not file.samefile(copy):
@@ -173,12 +156,12 @@ def write_receipts(finished: Path, path: Path) -> None:
             _receipt_path(path / file.relative_to(finished)).write_bytes(_size_and_date(file))
 
 
-def _foreign_files(output: Path, runs: list[Run], cache: _Cache) -> list[Path]:
+def _foreign_files(output: Path, runs: list[Run], cache: DvcCache) -> list[Path]:
     """Find the user's files at one output path, and give the others receipts."""
     files, makers = _files_of(output), [run for run in runs if output in run.outs]
     locked = defaultdict(list)
     for run in makers:
-        for file, md5 in _locked_files(output, run.outs[output], cache):
+        for file, md5 in cache.files_of(output, run.outs[output]).items():
             locked[file].append(md5)
     # Hashing a large folder would take minutes. If its size and count are as locked, nothing was added.
     size = sum(file.stat().st_size for file in files)
@@ -189,7 +172,7 @@ def _foreign_files(output: Path, runs: list[Run], cache: _Cache) -> list[Path]:
     return [file for file in files if not (_has_receipt(file) or _is_replaceable(file, locked[file], cache))]
 
 
-def _is_replaceable(file: Path, locked_md5s: list[str], cache: _Cache) -> bool:
+def _is_replaceable(file: Path, locked_md5s: list[str], cache: DvcCache) -> bool:
     md5 = file_hash(file, "md5")
     if md5 in locked_md5s or cache.path(md5).is_file():
         write_receipts(file, file)
@@ -202,17 +185,6 @@ def _is_replaceable(file: Path, locked_md5s: list[str], cache: _Cache) -> bool:
 def _files_of(output: Path) -> list[Path]:
     paths = output.rglob("*") if output.is_dir() else [output]
     return [path for path in paths if path.is_file() and not any(map(_LITTER.fullmatch, path.parts))]
-
-
-def _locked_files(output: Path, md5: str, cache: _Cache) -> list[tuple[Path, str]]:
-    """Return each file of a locked output with its hash. A folder's are listed in the cache."""
-    if not md5.endswith(".dir"):
-        return [(output, md5)]
-    try:
-        listing = json.loads(cache.path(md5).read_bytes())
-        return [(output / each["relpath"], each["md5"]) for each in listing]
-    except (OSError, ValueError, KeyError, TypeError):
-        return []
 
 
 def _is_cut_short(file: Path, original: Path) -> bool:
@@ -236,12 +208,8 @@ def _came_from_git(file: Path) -> bool:
     """Tell whether git holds these bytes, or has marked a merge conflict in them."""
     if re.search(rb"^<{7} ", file.read_bytes(), re.MULTILINE):
         return True
-    try:
-        blob = subprocess.run(["git", "hash-object", "--", file], capture_output=True, text=True, check=True)
-        subprocess.run(["git", "cat-file", "-e", blob.stdout.strip()], capture_output=True, check=True)
-    except (OSError, subprocess.CalledProcessError):
-        return False
-    return True
+    blob = git("hash-object", "--", file)
+    return blob is not None and git("cat-file", "-e", blob.decode().strip()) is not None
 
 
 def _has_receipt(file: Path) -> bool:

@@ -7,7 +7,6 @@ them. Nothing is checked out or fetched.
 import json
 import os
 import shutil
-import subprocess
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -18,6 +17,7 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import write_bytes
 from corpusmill.project.lock import Run, parse_lock
+from corpusmill.project.stores import DvcCache, file_at, git
 from corpusmill.settings.params import Output, Params, load_params, parse_params
 
 WORKSPACE = "workspace"
@@ -31,12 +31,13 @@ class Revision:
     commit: str | None  # None for the workspace
     scratch: Path
     _located: dict[Path, Path | None] = field(default_factory=dict)
+    _cache: DvcCache = field(default_factory=DvcCache)
 
     def read(self, path: Path) -> bytes | None:
         """Read a file that git tracks, or return None if this revision lacks it."""
         if self.commit is None:
             return path.read_bytes() if path.is_file() else None
-        return _git("cat-file", "blob", f"{self.commit}:./{path.as_posix()}")
+        return file_at(self.commit, path)
 
     @cached_property
     def params(self) -> Params:
@@ -115,16 +116,10 @@ class Revision:
             yield from run.deps.items()
 
     def _from_cache(self, path: Path, md5: str) -> Path | None:
-        files = {path: self._cached(md5)}
-        if md5.endswith(".dir") and files[path].is_file():
-            try:
-                listing = json.loads(files[path].read_bytes())
-            except ValueError:
-                return None
-            files = {path / entry["relpath"]: self._cached(entry["md5"]) for entry in listing}
-        if not all(
-            cached.is_file() and ".." not in name.parts and not name.anchor for name, cached in files.items()
-        ):
+        hashes = self._cache.files_of(path, md5)
+        files = {name: self._cache.path(each).resolve() for name, each in hashes.items()}
+        is_inside = all(".." not in name.parts and not name.anchor for name in files)
+        if not (files and is_inside and all(map(Path.is_file, files.values()))):
             return None
         for name, cached in files.items():
             link = self.scratch / name
@@ -137,24 +132,12 @@ class Revision:
         return self.scratch / path
 
     def _from_git(self, path: Path) -> Path | None:
-        listing = self.commit and _git("ls-tree", "-rz", "--name-only", self.commit, "--", path.as_posix())
+        listing = self.commit and git("ls-tree", "-rz", "--name-only", self.commit, "--", path.as_posix())
         if not listing:
             return None
         for name in map(Path, os.fsdecode(listing).rstrip("\0").split("\0")):
             write_bytes(self.scratch / name, self.read(name) or b"")
         return self.scratch / path
-
-    def _cached(self, md5: str) -> Path:
-        return self._cache / "files" / "md5" / md5[:2] / md5[2:]
-
-    @cached_property
-    def _cache(self) -> Path:
-        from dvc.config import Config, ConfigError
-
-        try:
-            return Path(Config(".dvc")["cache"].get("dir", ".dvc/cache")).resolve()
-        except ConfigError as error:
-            raise CorpusmillError(f".dvc/config: {error}. Fix the file.") from None
 
     def _damaged(self, path: Path) -> CorpusmillError:
         return CorpusmillError(
@@ -180,7 +163,7 @@ def _resolve(name: str) -> str:
     """Find a commit as DVC does: git's names first, then experiments, preferring one made from HEAD."""
     if commit := _commit(name):
         return commit
-    refs = _git("for-each-ref", "--format=%(refname) %(objectname)", "refs/exps/[0-9a-f][0-9a-f]/*/*")
+    refs = git("for-each-ref", "--format=%(refname) %(objectname)", "refs/exps/[0-9a-f][0-9a-f]/*/*")
     if refs is None:
         raise CorpusmillError("This folder is not in a git repository. Run this in a project's root.")
     by_baseline = {}
@@ -201,12 +184,5 @@ def _resolve(name: str) -> str:
 
 
 def _commit(name: str) -> str:
-    found = _git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
+    found = git("rev-parse", "--verify", "--quiet", "--end-of-options", f"{name}^{{commit}}")
     return (found or b"").decode().strip()
-
-
-def _git(*arguments: str) -> bytes | None:
-    # A partial clone would otherwise download the files that it lacks.
-    environment = os.environ | {"GIT_NO_LAZY_FETCH": "1"}
-    result = subprocess.run(["git", *arguments], capture_output=True, env=environment, check=False)
-    return result.stdout if result.returncode == 0 else None

@@ -19,20 +19,19 @@ def run(arguments: argparse.Namespace) -> None:
     from corpusmill.hub.client import hub_client, is_commit, resolve_revision
 
     params = load_params()
-    revisions = {setting: revision for setting, _, _, revision in _repositories(params)}
+    moving = [each for each in _repositories(params) if not is_commit(each[-1])]
     commits = {}
     with hub_client():
-        for setting, repo_type, repo, revision in _repositories(params):
-            if not is_commit(revision):
-                _, commits[setting] = resolve_revision(repo, revision, repo_type=repo_type, setting=setting)
+        for setting, repo_type, repo, revision in moving:
+            _, commits[setting] = resolve_revision(repo, revision, repo_type=repo_type, setting=setting)
     if not commits:
         print("Every revision is already a commit.")
         return
     set_params(
         {f"{setting}.revision": commit for setting, commit in commits.items()}, dry_run=arguments.dry_run
     )
-    for setting, commit in commits.items():
-        print(printable(f"{setting}.revision: {revisions[setting]} -> {commit}"))
+    for setting, _, _, revision in moving:
+        print(printable(f"{setting}.revision: {revision} -> {commits[setting]}"))
     _warn_of_older_snapshots(params, commits)
 
 

@@ -4,7 +4,6 @@ This is the one place that notices any edit without a rebuild, for `verify` and 
 record, so it also covers what earlier releases built, and what was pulled.
 """
 
-import hashlib
 import json
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -19,7 +18,7 @@ from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.project import revisions
 from corpusmill.project.guard import damaged_with_cache
-from corpusmill.project.lock import Run, as_written, read_lock
+from corpusmill.project.lock import Run, as_written, md5_of, read_lock
 from corpusmill.settings.params import Output, Params
 
 # New code is no fault of the data. A setting may still name one of these as a source's text.
@@ -203,7 +202,7 @@ def files_seen_by_dvc(path: Path) -> list[str]:
 def _folder_hash(files: Mapping[str, str]) -> str:
     """Hash a folder from the MD5 of each file, by its path in the folder."""
     listing = [{"md5": files[name], "relpath": name} for name in sorted(files)]
-    return hashlib.md5(json.dumps(listing).encode(), usedforsecurity=False).hexdigest() + ".dir"
+    return md5_of(json.dumps(listing).encode()) + ".dir"
 
 
 def _changed_references(stamp: Path) -> Iterator[str]:

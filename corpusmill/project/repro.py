@@ -25,13 +25,16 @@ import sys
 import tempfile
 import time
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from copy import deepcopy
 from functools import lru_cache, partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any
+
+from corpusmill.project.stanzas import stage_names
+from corpusmill.settings.params import Params
 
 # How DVC's log starts the line about a stage, and the summary's word for that outcome.
 OUTCOMES = {
@@ -45,15 +48,15 @@ _SCRIPT_COMMAND = re.compile(r"python -m (stages\.[\w .,/:@=+-]+)")
 _PLAIN_KEY = re.compile(r"[\w.-]+")  # DVC takes other characters as a pattern.
 
 
-def repro(targets: Sequence[str], ours: Collection[str]) -> tuple[int, dict[str, str]]:
-    """Run `dvc repro`, and return its status and the outcome of each stage. `ours` names our stages."""
+def repro(targets: Sequence[str], params: Params) -> tuple[int, dict[str, str]]:
+    """Run `dvc repro`, and return its status and the outcome of each stage."""
     from dvc import rwlock
     from dvc.cli import main as dvc
     from dvc.dependency import param
     from dvc.dvcfile import ProjectFile
     from dvc.stage import run
 
-    reproduce = import_module("dvc.repo.reproduce")
+    ours, reproduce = stage_names(params), import_module("dvc.repo.reproduce")
     reproduce_all, run_command, read_settings = reproduce._reproduce, run._run, param.read_param_file
     recorder, logger, entries = _OutcomeRecorder(), logging.getLogger("dvc"), _LockEntries()
 

@@ -22,7 +22,7 @@ from ruamel.yaml.error import YAMLError
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, extra_of, first_line, needs_extras, project_pins
 from corpusmill.core.files import check_version
-from corpusmill.project.lock import read_lock, setting_at
+from corpusmill.project.lock import read_lock
 from corpusmill.settings.artifacts import SFTSettings, ShardSettings
 from corpusmill.settings.base import OUR_TEMPLATE_START, Stage
 from corpusmill.settings.evaluation import CompareSettings
@@ -192,14 +192,11 @@ def libraries_used(entry: Entry, stage: Stage, root: Path = Path()) -> list[str]
 
 
 def missing_extras(params: Params) -> list[str]:
-    """Return advice for each stage that has yet to run and needs an extra that is not installed."""
+    """Return advice for each stage that has yet to run and needs an extra that is not installed.
+
+    So a stage whose output was pulled needs none.
+    """
     return _of_stages_to_run(params, _lacks_extras)
-
-
-def refuse_missing_extras(params: Params) -> None:
-    """Stop a build that would fail for lack of an extra. A stage whose output was pulled needs none."""
-    if advice := missing_extras(params):
-        raise CorpusmillError("\n".join(advice))
 
 
 def refuse_other_versions(params: Params) -> None:
@@ -329,15 +326,9 @@ def _unbuilt_stages(params: Params) -> set[tuple[str, str]]:
     Changed files are not looked at, since DVC alone can hash them quickly. Their stage checks for itself.
     """
     try:
-        runs, settings = read_lock(), YAML(typ="safe").load(layout.PARAMS)
-    except (OSError, YAMLError, CorpusmillError):
-        runs, settings = {}, {}
-
-    def is_built(entry: Entry, stage: Stage) -> bool:
-        if (run := runs.get(entry.address(stage))) is None:
-            return False
-        return all(setting_at(settings, key) == value for key, value in run.settings.items())
-
+        runs = read_lock()
+    except CorpusmillError:
+        runs = {}
     waiting = [(entry, stage) for entry in params.entries() for stage in entry.settings.STAGES]
     unbuilt: set[tuple[str, str]] = set()
     changing: list[Path] = []
@@ -345,7 +336,8 @@ def _unbuilt_stages(params: Params) -> set[tuple[str, str]]:
         (entry, stage)
         for entry, stage in waiting
         if (entry.key, stage.name) not in unbuilt
-        if not is_built(entry, stage)
+        if not (run := runs.get(entry.address(stage)))
+        or run.changes(params)
         or any(each.path.is_relative_to(out) for each in entry.inputs(stage) for out in changing)
     ]:
         unbuilt |= {(entry.key, stage.name) for entry, stage in found}

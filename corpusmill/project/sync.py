@@ -20,7 +20,6 @@ from corpusmill.core.files import write_bytes
 from corpusmill.matching.choices import write_choices
 from corpusmill.project import revisions
 from corpusmill.project.dvc_yaml import (
-    RETIRED_SCRIPTS,
     body_of,
     dvc_index,
     read_pipeline,
@@ -40,7 +39,6 @@ from corpusmill.settings.params import Params, load_params
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 _IGNORED = b"/data/*\n!/data/checked\n!/data/*.dvc\n/.venv*/\n/dvc_plots/\n.*.unfinished\n__pycache__/\n"
-_RETIRED_CARDS = layout.CARDS.with_name("inputs")  # Earlier releases wrote a second card of each input here.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -108,7 +106,8 @@ def refuse_unsynced(params: Params) -> None:
     """Stop a build whose dvc.yaml, revisions or libraries don't fit the settings."""
     text, stages = read_pipeline(), pipeline(params)["stages"]
     revisions.refuse_other_behaviour(stages)
-    revisions.refuse_missing_extras(params)
+    if advice := revisions.missing_extras(params):
+        raise CorpusmillError("\n".join(advice))
     revisions.refuse_other_versions(params)
     # A `demo` that nothing reads does no harm, so pointing a path at one's own data needs no sync.
     stale = [name for name in stale_stages(text, stages) if name != "demo" or name in stages]
@@ -130,7 +129,7 @@ def refuse_dates() -> None:
                 yield from dates(inner, f"{key}.{name}")
 
     if layout.PARAMS.is_file():
-        refuse(list(dates(YAML(typ="safe").load(layout.PARAMS.read_bytes()), "")))
+        refuse(list(dates(YAML(typ="safe").load(layout.PARAMS), "")))
 
 
 def template_root() -> Path:
@@ -200,14 +199,13 @@ def _is_used_by_user(script: str, text: str) -> bool:
 def _leftovers(params: Params) -> tuple[list[str], list[Path]]:
     """Return our stages that only dvc.lock still has, and the outputs that nothing makes or reads."""
     locked, present, theirs = read_locked_stages(), stage_names(params), stages_of_user(read_pipeline())
-    scripts = {*revisions.installed(), *layout.UNREVISED, *RETIRED_SCRIPTS}
+    scripts = {*revisions.installed(), *layout.UNREVISED}
     gone = [
         name
         for name, entry in locked.items()
         if script_of(entry) in scripts and name not in present and name.partition("@")[0] not in theirs
     ]
     paths = {Path(out["path"]) for name in gone for out in locked[name].get("outs", [])}
-    paths.update(_RETIRED_CARDS.glob("*.json"))
     if not paths:
         return gone, []
     with dvc_index() as index:

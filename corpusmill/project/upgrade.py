@@ -8,7 +8,6 @@ each file and each stanza that it wrote, which tells them from the user's edits.
 import argparse
 import json
 import shutil
-import textwrap
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import count
@@ -16,8 +15,9 @@ from pathlib import Path
 from typing import Any
 
 from corpusmill.core import layout
-from corpusmill.core.errors import REQUIREMENTS, CorpusmillError, printable
+from corpusmill.core.errors import REQUIREMENTS, CorpusmillError
 from corpusmill.core.files import read_json, write_bytes
+from corpusmill.core.terminal import print_wrapped
 from corpusmill.hub import cache
 from corpusmill.matching.choices import choices_bytes
 from corpusmill.project import carry_over, init, revisions
@@ -28,7 +28,6 @@ from corpusmill.project.dvc_yaml import (
     frozen_stages,
     is_our_stage,
     read_pipeline,
-    script_of,
     stages_in,
     synced,
     without_users_keys,
@@ -36,7 +35,7 @@ from corpusmill.project.dvc_yaml import (
 from corpusmill.project.editing import REMOVED, inline, save, with_changes
 from corpusmill.project.lock import Entries, lock_bytes, read_lock, read_locked_stages
 from corpusmill.project.recipes import without_sources
-from corpusmill.project.stanzas import pipeline
+from corpusmill.project.stanzas import output_paths, pipeline
 from corpusmill.project.sync import (
     fingerprint,
     is_copy_of_library,
@@ -117,10 +116,7 @@ def run(arguments: argparse.Namespace) -> None:
     is_up_to_date = not plan.written and not plan.removed
     lines = ["This project is up to date."] if is_up_to_date else _describe(plan)
     for line in [*lines, *unsafe_values(plan.params)]:
-        text = textwrap.fill(
-            printable(line), 100, subsequent_indent="  ", break_on_hyphens=False, break_long_words=False
-        )
-        print(text, flush=True)
+        print_wrapped(line)
     if is_up_to_date:
         return
     if arguments.dry_run:
@@ -139,7 +135,7 @@ def _plan_upgrade(choose_anew: bool) -> _Plan:
             "This project is from a newer corpusmill than the installed one. "
             "Run `pip install -r requirements.txt`."
         )
-    plan.removed = carry_over.retired_cards(plan.lock)
+    plan.removed = carry_over.retire_cards(plan.lock)
     if is_copy_of_library(plan.pipeline):
         ours, released = _leave_first_release(plan)
     else:
@@ -149,9 +145,7 @@ def _plan_upgrade(choose_anew: bool) -> _Plan:
             _retire_files(plan, released | _SECOND_RELEASE)
 
     blocks = pipeline(plan.params)
-    settings = plan.written.get(layout.PARAMS) or layout.PARAMS.read_bytes()
-    stages = carry_over.resolve_stages(blocks["stages"], settings)
-    carry_over.replace_cards(plan.lock, stages)
+    stages = list(output_paths(plan.params))
     _renew_scripts(plan, blocks["stages"], stages, released)
     _keep_hub_snapshots(plan, recorded)
     _record_scored_text(plan, choose_anew)
@@ -165,7 +159,7 @@ def _plan_upgrade(choose_anew: bool) -> _Plan:
     stanzas = stages_in(plan.pipeline)
     users = [name for name in plan.lock if name.partition("@")[0] in stanzas.keys() - ours]
     frozen = frozen_stages(plan.pipeline)
-    thawed = {name: stage for name, stage in stages.items() if name.partition("@")[0] not in frozen}
+    thawed = [name for name in stages if name.partition("@")[0] not in frozen]
     changes = dict.fromkeys(plan.removed, b"") | plan.written
     plan.reruns = carry_over.foresee_reruns(plan.lock, thawed, users, changes)
     return plan
@@ -372,7 +366,16 @@ def _leave_first_release(plan: _Plan) -> tuple[set[str], dict[Path, str | None]]
         plan.keep_copy(layout.PIPELINE)
         plan.notes.append(f"dvc.yaml: our stanzas take the place of your edited {', '.join(edited)}.")
     for name, entry in plan.lock.items():
-        _enter_first_revision(plan, name, entry, stanzas, edited)
+        script, _, source = name.partition("@")
+        deps = {Path(dep["path"]): dep for dep in entry.get("deps", [])}
+        gone = {path for path in deps if path.parts[:1] != layout.DATA.parts and _is_gone(path, plan)}
+        # No entry of that release names a revision, so its stage runs again. Only the downloads get one.
+        if script in _DOWNLOADS and script not in edited:
+            gone.add(REQUIREMENTS)
+            entry.setdefault("params", {})[revisions.RECORD.name] = {script: revisions.installed()[script]}
+            if script == "fetch" and source in plan.params.sources.hub:
+                _note_download(plan, source)
+        entry["deps"] = [dep for path, dep in deps.items() if path not in gone]
     _record_commits(plan)
     return set(stanzas), files
 
@@ -393,28 +396,6 @@ def _mend_settings(plan: _Plan) -> None:
     if changes:
         plan.write(layout.PARAMS, with_changes(content, changes))
         plan.params = parse_params(plan.written[layout.PARAMS])
-
-
-def _enter_first_revision(
-    plan: _Plan, name: str, entry: Any, ours: Collection[str], edited: Collection[str]
-) -> None:
-    """Rewrite an entry of the first release's lock, which depends on the package, to name a revision."""
-    stanza, _, source = name.partition("@")
-    script = script_of(entry) if stanza in ours else None
-    deps = {Path(dep["path"]): dep for dep in entry.get("deps", [])}
-    ran_edited_code = any(file.is_relative_to(dep) for file in plan.set_aside for dep in deps)
-    gone = {path for path in deps if path.parts[:1] != layout.DATA.parts and _is_gone(path, plan)}
-    if script in revisions.installed():
-        gone.add(REQUIREMENTS)
-        entry["cmd"] = entry["cmd"].replace(" # ", " ")
-        if script in _DOWNLOADS and stanza not in edited:
-            revision = revisions.installed()[script]
-        else:
-            revision = 0 if ran_edited_code or stanza in edited else 1  # no release has the revision 0
-        entry.setdefault("params", {})[revisions.RECORD.name] = {script: revision}
-    entry["deps"] = [dep for path, dep in deps.items() if path not in gone]
-    if script == "fetch" and source in plan.params.sources.hub and stanza not in edited:
-        _note_download(plan, source)
 
 
 def _record_commits(plan: _Plan) -> None:

@@ -6,12 +6,10 @@ of a stage that fails. So a stage fails if any of these has changed, and other e
 """
 
 import os
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 from ruamel.yaml.error import YAMLError
 
@@ -19,32 +17,21 @@ from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable
 from corpusmill.core.files import write_bytes
 from corpusmill.project import revisions
-from corpusmill.project.dvc_yaml import body_of
 from corpusmill.project.editing import load
 from corpusmill.project.lock import setting_at
-from corpusmill.project.stanzas import Stanza, stanza_of
+from corpusmill.project.spelling import spelled_out
 from corpusmill.settings.params import parse_params
 
 _BUILD = Path(".dvc/tmp/corpusmill-build")  # a line that names DVC's process, and then params.yaml
-_LOOK_UP = re.compile(r"\$\{([^}]+)\}")
-
-
-class _Plan(NamedTuple):
-    """A stage as DVC spells it out."""
-
-    command: str
-    deps: list[Path]
-    keys: list[tuple[Path, str]]  # each with its file
-    outs: list[Path]
 
 
 class Watch:
     """What one of our stages reads, as it was when the stage started."""
 
     def __init__(self, script: str, name: str | None) -> None:
-        content = layout.PARAMS.read_bytes()
-        self._stage, plan = f"{script}@{name}" if name else script, _plan(content, script, name)
-        if (first := _settings_of_build()) not in (None, content) and _plan(first, script, name) != plan:
+        content, self._stage = layout.PARAMS.read_bytes(), f"{script}@{name}" if name else script
+        plan = spelled_out(content, self._stage)
+        if (first := _settings_of_build()) not in (None, content) and spelled_out(first, self._stage) != plan:
             raise CorpusmillError(
                 f"params.yaml has changed what {self._stage} reads since this build started, and DVC goes by "
                 "the earlier settings. Run `corpusmill build` again."
@@ -99,7 +86,7 @@ def changed_meanwhile(what: str, stage: str) -> CorpusmillError:
 
 def read_ahead(script: str) -> None:
     """Read what each stage of a script will, so that those forked from this process find it done."""
-    _stanza_and_values(layout.PARAMS.read_bytes(), script)
+    spelled_out(layout.PARAMS.read_bytes(), script)
     revisions.refuse_other_behaviour([script])
     revisions.installed_version("pyarrow")  # The first look-up lists every installed library.
 
@@ -129,44 +116,6 @@ def _dvc_process() -> bytes | None:
                 if parent.environ().get("DVC_STAGE") not in (stage, ""):  # It is empty in the stage server.
                     return f"{parent.pid} {parent.create_time()}".encode()
     return None
-
-
-@lru_cache(32)
-def _stanza_and_values(content: bytes, script: str) -> tuple[Stanza | None, Any]:
-    return stanza_of(parse_params(content), script), load(content.decode())
-
-
-def _plan(content: bytes, script: str, name: str | None) -> _Plan | None:
-    """Spell out the stanza that these settings give a stage, if they give it one."""
-    stanza, values = _stanza_and_values(content, script)
-    if not stanza:
-        return None
-    items = stanza.get("foreach")
-    if isinstance(items, str):
-        items = setting_at(values, items[2:-1])
-    if items is not None:
-        if name not in items:
-            return None
-        values = values | {"key": name, "item": items[name]}
-
-    def spelled(text: str) -> str:
-        def value(found: re.Match[str]) -> str:
-            key, _, index = found[1].removesuffix("]").partition("[")
-            # Only the lists of our own `foreach` hold further look-ups.
-            return spelled(setting_at(values, key)[int(index)]) if index else str(setting_at(values, key))
-
-        return _LOOK_UP.sub(value, text)
-
-    def paths(*parts: str) -> list[Path]:
-        listed = (each for part in parts for each in body.get(part, []))
-        return [Path(spelled(each if isinstance(each, str) else next(iter(each)))) for each in listed]
-
-    body = body_of(stanza)
-    files = [each if isinstance(each, dict) else {layout.PARAMS: [each]} for each in body.get("params", [])]
-    keys = {(Path(file), spelled(key)) for each in files for file, keys in each.items() for key in keys}
-    return _Plan(
-        spelled(body["cmd"]), sorted({*paths("deps")}), sorted(keys), paths("outs", "metrics", "plots")
-    )
 
 
 def _versions(dep: Path) -> dict[str, tuple[int, int, int]]:

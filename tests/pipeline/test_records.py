@@ -9,13 +9,13 @@ import pytest
 from corpusmill import stage
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder, remove_unfinished, write_bytes
-from corpusmill.project.carry_over import resolve_stages
 from corpusmill.project.checks import refuse_known_faults
+from corpusmill.project.dvc_yaml import dvc_index
 from corpusmill.project.lock import md5_of, read_lock
 from corpusmill.project.losses import losses_of
 from corpusmill.project.record import Failed, LockChecks
-from corpusmill.project.stanzas import pipeline
-from corpusmill.project.watch import Watch, _plan
+from corpusmill.project.spelling import spelled_out
+from corpusmill.project.watch import Watch
 from corpusmill.settings.params import load_params
 from tests.helpers import ROOT, folder_bytes, read_metrics, run, run_module, write_jsonl
 from tests.projects import reproduce
@@ -86,15 +86,17 @@ def test_other_edits_are_no_error(files):
 
 
 @pytest.mark.parametrize("recipe", ["demo", "fineweb-10bt", "crawl"])
-def test_every_stage_watches_just_what_dvc_records(tmp_path, monkeypatch, recipe):
-    monkeypatch.chdir(tmp_path)
-    content = (ROOT / "recipes" / f"{recipe}.yaml").read_bytes()
-    Path("params.yaml").write_bytes(content)
-    for address, theirs in resolve_stages(pipeline(load_params())["stages"], content).items():
-        script, _, name = address.partition("@")
-        ours = _plan(content, script, name or None)
-        assert set(ours.deps) == set(theirs.deps)
-        assert set(ours.keys) == {(Path(file), key) for file, keys in theirs.params.items() for key in keys}
+def test_every_stage_is_spelled_out_as_dvc_spells_it(new_project, recipe):
+    settings = (ROOT / "recipes" / f"{recipe}.yaml").read_text()
+    new_project(settings)
+    with dvc_index() as index:
+        for theirs in index.stages:
+            ours = spelled_out(settings.encode(), theirs.addressing)
+            assert ours.command == theirs.cmd
+            assert set(ours.deps) == {Path(dep.def_path) for dep in theirs.deps if dep not in theirs.params}
+            assert set(ours.keys) == {
+                (Path(dep.def_path), key) for dep in theirs.params for key in dep.params
+            }
 
 
 def test_a_script_that_was_edited_during_its_imports_is_refused(files):
@@ -253,9 +255,8 @@ def test_a_date_needs_its_quotes(new_project, command, old, new, key):
         assert f'{key} is a date, which DVC can\'t read. Write it in quotes: "2024-01-31"' in command(name)
     edit("params.yaml", "2024-01-31", '"2024-01-31"')
     assert command("sync").startswith("dvc.yaml")
-    assert "custom@mine" in resolve_stages(
-        pipeline(load_params())["stages"], Path("params.yaml").read_bytes()
-    )
+    with dvc_index() as index:
+        assert "custom@mine" in [each.addressing for each in index.stages]
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,6 @@ from hypothesis import strategies as st
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.project.dvc_yaml import HEADING, body_of, dvc_index, stale_stages, synced
 from corpusmill.project.editing import REMOVED, inline, load, with_changes
-from corpusmill.project.lock import lock_bytes, read_lock
 from corpusmill.project.stanzas import pipeline, stage_names
 from corpusmill.settings.params import load_params, parse_params
 from stages import check
@@ -289,18 +288,6 @@ def test_a_script_that_a_users_stage_needs_is_kept(new_project, command, stanza)
     command("sync", "--prune")
     assert Path("stages/shards.py").exists()
     assert Path("stages/tokenizer.py").exists() == ("${item}" in stanza)
-
-
-def test_pruning_clears_the_stamps_of_an_earlier_release(new_project, command):
-    new_project(TEXT)
-    stamps = [Path("data/cards/sft/text.json"), Path("data/cards/inputs/text.json")]
-    for stamp in stamps:
-        stamp.parent.mkdir(parents=True)
-        stamp.write_text('{"format_version": 1, "sha256": "0"}')
-    entry = {"cmd": "python -m stages.stamp sft text", "outs": [{"path": str(stamps[0]), "md5": "0" * 32}]}
-    Path("dvc.lock").write_bytes(lock_bytes({"sft_stamp@text": entry}))
-    assert command("sync", "--prune").endswith("data/cards/inputs/text.json data/cards/sft/text.json")
-    assert not any(stamp.exists() for stamp in stamps) and read_lock() == {}
 
 
 @pytest.mark.parametrize(
