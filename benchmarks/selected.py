@@ -11,7 +11,8 @@ from benchmarks.harness import peer, report, stage
 from benchmarks.inputs import Inputs
 from benchmarks.steps import bare_project, in_turn, report_fact
 from corpusmill.core.parallel import worker_count
-from corpusmill.curate.select import auc, read_scores
+from corpusmill.curate.filters import auc
+from corpusmill.curate.select import read_scores
 
 _GOOD_SHARE = 0.4  # good documents are those from the grade that comes nearest to keeping this share
 _POOL_MEGABYTES = 84

@@ -33,11 +33,13 @@ if TYPE_CHECKING:
     from corpusmill.core.files import write_bytes
     from corpusmill.core.snapshots import open_source
     from corpusmill.core.turns import open_in_turns
+    from corpusmill.curate.answer_scores import score_answers
     from corpusmill.curate.companion import scored_part
+    from corpusmill.curate.filters import score_like, score_with_model
     from corpusmill.curate.ranking import write_ranking
     from corpusmill.curate.rules import curate
     from corpusmill.curate.script import run_script
-    from corpusmill.curate.select import score_like, score_with_model, select, write_scores
+    from corpusmill.curate.select import select, write_scores
     from corpusmill.evaluate.compare import compare_sources
     from corpusmill.evaluate.outcomes import write_plot
     from corpusmill.evaluate.probe import probe

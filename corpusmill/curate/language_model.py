@@ -62,7 +62,7 @@ class LanguageModel:
                 self.setting,
                 f"knows {size:,} tokens, but its tokenizer has {tokenizer.vocab_size:,}. Save them anew.",
             )
-        return encoder_for(template, tokenizer, self.setting, snapshots)
+        return encoder_for(template, tokenizer, self.setting, snapshots, calls="as_text", reasoning="as_text")
 
     def losses(
         self, tokens: Ragged, mask: Ids | Flags, on_batch: Callable[[int], object] | None = None

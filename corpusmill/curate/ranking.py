@@ -34,7 +34,7 @@ from corpusmill.core.snapshots import Piece, Snapshot, in_memory
 from corpusmill.curate.coverage import Target, rank_passages
 from corpusmill.curate.dedup import EXACT_COPY
 from corpusmill.curate.passages import Passages, cut_passages, passage_texts
-from corpusmill.curate.select import load_array, read_about, read_scores, write_about
+from corpusmill.curate.select import best_first, load_array, read_about, read_scores, write_about
 from corpusmill.matching.boilerplate import find_boilerplate
 from corpusmill.matching.held_out import HeldOut, Screen, is_dropped
 from corpusmill.matching.leaks import HeldTexts, Likeness
@@ -42,7 +42,7 @@ from corpusmill.matching.ngrams import Hashes, NgramIndex
 from corpusmill.matching.passages import scored_texts
 from corpusmill.settings.selected import PASSAGE_CHARS, SelectedSource
 
-Verdicts = NDArray[np.uint8]  # a `Likeness` that drops a text, or one of the numbers below
+Verdicts = NDArray[np.uint8]  # a `Likeness` that drops a text, one of the numbers below, or a lack of a score
 
 RANKING = "ranking.npy"
 PART = "selected_part"  # the column that says which part of its original a document is
@@ -126,10 +126,12 @@ def read_ranking(folder: Path, source: Snapshot, settings: SelectedSource, held_
     if settings.ranks_passages:
         reasons = {int(verdict): reason for verdict, reason in read_about(folder, source)["reasons"].items()}
         return Ranking(load_array(folder / RANKING), load_array(folder / _VERDICTS), reasons)
-    scores = read_scores(folder, source)
+    scores = read_scores(folder, source, settings.sign)
     allowed = _survey(source, _Rules(None, held_out.screen_for(source)), settings.key)
-    order = np.argsort(-scores[allowed.passages["row"]], kind="stable")
-    return replace(allowed, passages=allowed.passages[order])
+    for verdict, (reason, rows) in enumerate(read_about(folder).get("unscored", {}).items(), 1):
+        allowed.verdicts[rows], allowed.reasons[_BLANK - verdict] = _BLANK - verdict, reason
+    passages = allowed.passages[~np.isnan(scores[allowed.passages["row"]])]
+    return replace(allowed, passages=passages[best_first(scores[passages["row"]])])
 
 
 def in_piece(passages: Passages, piece: Piece) -> slice:

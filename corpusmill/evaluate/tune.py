@@ -105,14 +105,14 @@ def _propose_weights(params: Params, name: str, on: list[str], tokens: int | Non
 
 def _propose_keep(params: Params, name: str, on: list[str], tokens: int | None) -> _Proposal:
     selected = params.sources.selected[name]
-    if selected.tokens:
+    if selected.tokens or selected.count:
         raise CorpusmillError(
-            f"params.yaml: {selected.key} fills a budget of tokens, so it has no `keep` to tune. "
+            f"params.yaml: {selected.key} fills a budget or a count, so it has no `keep` to tune. "
             "`corpusmill compare` tells what it gains."
         )
     pool = layout.source_name(selected.source)
     sources, demand = open_sources(params, [pool]), demand_on(params, name)
-    scores = read_scores(scores_path(name), sources[pool])
+    scores = read_scores(scores_path(name), sources[pool], selected.sign)
     refuse_changed(params, [*sources, *on])
     encoding = open_encoding(demand.tokenizer if demand else built_tokenizer(params, [name]), sources)
     targets = open_targets(params, on, sources, encoding)

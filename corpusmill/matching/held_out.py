@@ -7,7 +7,7 @@ that it reads anyway. leaks.py decides what is too like them, and docs/reference
 
 import hashlib
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import product, starmap
@@ -198,8 +198,7 @@ class HeldOut:
         if screen.held is None:
             return source.head(head)
         drops, pieces, count = Tally(), [], 0
-        found = source.map(partial(_piece_likeness, screen), f"held-out text in {source.name}", remember=True)
-        for piece, likeness in zip(source.pieces, found, strict=True):
+        for piece, likeness in zip(source.pieces, screen.of_source(source), strict=True):
             rows = np.flatnonzero(~is_dropped(likeness))
             if head is not None:
                 rows = rows[: head - count]
@@ -291,6 +290,10 @@ class Screen:
         if self.origins:
             np.maximum.at(likeness, self._scored_origins(table, self.origins), np.uint8(Likeness.SAME))
         return likeness
+
+    def of_source(self, source: Snapshot) -> Iterator[NDArray[np.uint8]]:
+        """Yield what `of_documents` gives for each piece."""
+        return source.map(partial(_piece_likeness, self), f"held-out text in {source.name}", remember=True)
 
     def _scored_origins(self, table: pa.Table, origins: NgramIndex) -> Ids:
         """Find the rows with a scored origin. Two sources of a list may have files of the same name."""

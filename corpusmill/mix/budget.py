@@ -64,7 +64,7 @@ def select_by_budget(
     joined = joined_passages(picked)
     sizes = counter.sizes(joined)
     joined, sizes = joined[sizes > 0], sizes[sizes > 0]
-    scores = None if settings.ranks_passages else read_scores(scores_folder)
+    scores = None if settings.ranks_passages else read_scores(scores_folder, sign=settings.sign)
     left = np.delete(np.arange(len(source)), joined["row"])
     about = inherited(source) | {
         "seed": settings.seed,

@@ -12,16 +12,18 @@ from typing import Any
 
 import numpy as np
 
+from corpusmill.chat.cleaning import chats_in
 from corpusmill.chat.rendering import chat_template_for
 from corpusmill.chat.roles import chat_writer
 from corpusmill.core import layout
-from corpusmill.core.arrays import Flags, Ids, earlier_copies, text_hashes, to_arrow
+from corpusmill.core.arrays import Flags, Ids, earlier_copies, text_hashes, to_arrow, to_flags
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import Snapshot, in_memory, open_snapshot, open_source
+from corpusmill.curate.filters import score_like
 from corpusmill.curate.ranking import BYTES_A_TOKEN, read_ranking, write_ranking
 from corpusmill.curate.rules import curate
 from corpusmill.curate.script import run_script
-from corpusmill.curate.select import score_like, selected_flags
+from corpusmill.curate.select import selected_flags
 from corpusmill.matching.held_out import NOTHING_HELD_OUT
 from corpusmill.matching.passages import as_reference
 from corpusmill.matching.sampling import AUTO_MOST, AUTO_ONE_IN
@@ -233,12 +235,21 @@ class Estimator:
 
     def _selected(self, name: str, settings: SelectedSource) -> Sample:
         pool, budget = self.sample(settings.source), settings.tokens
+        if settings.by:
+            if not (is_chat := to_flags(chats_in(pool.table)[0]["turns"].is_valid())).any():
+                raise Unknown(f"{settings.key}.by judges chats, and a sample of its source has none.")
+            pool = self._part(pool, is_chat)
         try:
             picked = self._picked(pool, settings)
         except CorpusmillError as error:
             if pool.rate == 1 and all(self.sample(each).rate == 1 for each in settings.targets):
                 raise
             raise Unknown(f"On a sample: {error}") from None
+        if settings.count and settings.min_score is None:
+            fits = pool.amount(pool.documents * (1 - pool.held))
+            fits = replace(fits, least=fits.least * (1 - _UNPICKABLE))
+            self.budgets.append(Budget(f"{settings.key}.count", settings.count, fits, "documents"))
+            return replace(picked.scaled(settings.count / picked.documents), held=0)
         if not (budget and settings.tokenizer):
             return replace(picked.scaled(1 - pool.held), held=0)
         template = self.params.template_of_mix(name)
@@ -250,7 +261,7 @@ class Estimator:
         return Sample(picked.snapshot, picked.documents, picked.text_bytes, _PART_ERROR, counted=counted)
 
     def _picked(self, pool: Sample, settings: SelectedSource) -> Sample:
-        """Select from the sample. A published classifier is too slow for that, so any documents stand in."""
+        """Select from the sample. A published model is too slow for that, so any documents stand in."""
         likes = {each: self.sample(each).snapshot for each in settings.targets}
         share = min(1, max(0.1, BYTES_A_TOKEN * (settings.tokens or 0) / pool.text_bytes))
         if settings.ranks_passages:
@@ -261,6 +272,7 @@ class Estimator:
             write_head(folder, pool.snapshot, ranking, size, scaled)
             return pool.after(open_snapshot(folder))
         keep = share if settings.tokens else settings.keep
+        keep = min(1, settings.count / pool.documents) if settings.count else keep
         if likes:
             grades, _ = score_like(pool.snapshot, in_memory("", []), likes, settings, NOTHING_HELD_OUT)
             flags = selected_flags(grades, keep=keep, min_score=settings.min_score)

@@ -170,6 +170,8 @@ def libraries_used(entry: Entry, stage: Stage, root: Path = Path()) -> list[str]
             used += ["rensa"]
         case "score", SelectedSource(ranks_passages=True):
             used += _BPE
+        case "score", SelectedSource(by=str()):
+            used += ["torch", "transformers", *_BPE]
         case "score", SelectedSource(model=str()):
             used += ["torch", "transformers"]
         case _, SFTSettings(template="tokenizer") | ShardSettings(template="tokenizer"):

@@ -21,7 +21,6 @@ from corpusmill.settings.sources import CuratedSource, CustomSource
 OWN_TEST = "own_test"  # the set that holds the rows of the user's own `corpus.test_split`
 
 _FILTER_SURPLUS = 1.5  # for each step that follows the choice and may reject documents
-_LIKELY_KEEP = 0.25  # of a selection that has only a `min_score`
 _VALIDATION = ("validation", "validation_tokens", "validation_fraction", "split_by")
 
 
@@ -244,7 +243,7 @@ def _parted(params: Sections, source: str | Sequence[str]) -> tuple[str, list[st
 def _before_step(params: Sections, name: str) -> Iterator[tuple[str, float, float]]:
     step = params.sources.named(name)
     if isinstance(step, CuratedSource | CustomSource | SelectedSource):
-        keep = (step.keep or _LIKELY_KEEP) if isinstance(step, SelectedSource) and not step.tokens else 1
+        keep = step.likely_share if isinstance(step, SelectedSource) else 1
         for source, share, surplus in upstream_of(params, step.source):
             yield source, share, surplus * _FILTER_SURPLUS / keep
     else:

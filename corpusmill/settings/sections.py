@@ -46,7 +46,7 @@ class Sources(Section):
     custom: dict[Name, CustomSource] = {}
     """A source that your own script makes from another. See [your own code](custom.md)."""
     selected: dict[Name, SelectedSource] = {}
-    """The best of a source. Give `like` or `model`, and `tokens`, `keep` or `min_score`.
+    """The best of a source. Give `like` or `model`, and `tokens`, `count`, `keep` or `min_score`.
     See [selecting](select.md)."""
     mixed: dict[Name, MixedSource] = {}
     """A source that draws on several, by shares of tokens. See [mixes](mixing.md)."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, TypeAdapter
 
@@ -24,6 +24,7 @@ from corpusmill.settings.mixed import Weights
 
 PASSAGE_CHARS = 1000
 
+_LIKELY_SHARE = 0.25  # of a selection whose settings give none
 _SCORES = "data/scores/{name}"
 
 
@@ -38,14 +39,14 @@ Examples = Annotated[SourceNames | Weights, BeforeValidator(_examples)]
 
 
 class SelectedSource(Kind):
-    """The best of a source: passages that fill a budget, or the documents that a filter scores highest."""
+    """The best of a source: passages that fill a budget, or the documents with the best scores."""
 
     STAGES = (
         Stage(
             name="score",
             reads={"source": "source", "like": "source"},
             outs=(_SCORES,),
-            ignores=("keep", "min_score", "tokenizer"),
+            ignores=("count", "highest", "keep", "min_score", "tokenizer"),
             trains=True,
         ),
         Stage(
@@ -74,11 +75,17 @@ class SelectedSource(Kind):
     """With `like`: its column of grades, which its `columns` must keep. With `model`: the class that you
     want."""
     model: Location | None = None
-    """A Hugging Face sequence classifier: `OWNER/NAME`, or a folder."""
+    """A Hugging Face model, as `OWNER/NAME` or a folder: a chat model with `by`, and else a classifier."""
+    by: Literal["answer_fit", "answer_loss"] | None = None
+    """[Judge answers](select.md#chats) with `model`: by how much their prompt helps it, or by its loss."""
+    highest: bool = False
+    """With `answer_loss`: keep the hardest answers, and not the easiest."""
     revision: Annotated[str, Field(pattern=r"^\S+$")] = "main"
     """The model's branch, tag or commit."""
     distill: Annotated[Size, Field(ge=10, le=100_000)] | None = None
     """`model` grades only this many documents, and the fast model learns from those grades."""
+    count: Size | None = None
+    """The number of documents to keep. With `min_score`, it may keep fewer."""
     keep: Fraction | None = None
     """The share of the documents to keep. Of equal scores, the earlier document stays."""
     min_score: float | None = None
@@ -101,6 +108,16 @@ class SelectedSource(Kind):
         """Whether the stage `score` stores a ranking of passages, and not a score for each document."""
         return bool(self.tokens and self.like and not self.label)
 
+    @property
+    def sign(self) -> int:
+        """What turns a stored value into a score, of which the higher is always the better."""
+        return -1 if self.by == "answer_loss" and not self.highest else 1
+
+    @property
+    def likely_share(self) -> float:
+        """The share of a set's scored text that is expected to come through the cut."""
+        return 1 if self.tokens else self.keep or _LIKELY_SHARE
+
     def ignored_by(self, stage: Stage) -> tuple[str, ...]:
         """Add the budget where scores are stored, which serve any budget."""
         return (*stage.ignores, "tokens") if stage.ignores and not self.ranks_passages else stage.ignores
@@ -112,14 +129,22 @@ class SelectedSource(Kind):
             yield from self.named_by("model", "file")
 
     def problems(self) -> Iterator[str]:
-        """Yield what keeps these settings from naming one classifier and a cut."""
+        """Yield what keeps these settings from naming one scorer and a cut."""
         key = self.key
-        if (self.like is None) == (self.model is None):
-            yield f"{key} needs either `like`, a source of examples, or `model`, a classifier. Give it one."
-        if not self.tokens and self.keep is None and self.min_score is None:
-            yield f"{key} has no cut. Add a budget in `tokens`, a share in `keep`, or `min_score`."
-        if self.tokens and (self.keep is not None or self.min_score is not None):
-            yield f"{key} has two cuts. Give it either `tokens`, or `keep` and `min_score`."
+        if self.by and (self.like or not self.model):
+            yield f"{key}.by needs a chat model in `model`, as OWNER/NAME or a folder, and takes no `like`."
+        elif (self.like is None) == (self.model is None):
+            yield f"{key} needs either `like`, a source of examples, or `model`. Give it one."
+        for setting in ("label", "distill"):
+            if self.by and getattr(self, setting):
+                yield f"{key}.{setting} goes with a classifier, and not with `by`. Remove it."
+        if self.highest and self.by != "answer_loss":
+            yield f"{key}.highest goes with `by: answer_loss`. Any other selection keeps the highest scores."
+        cuts = [name for name in ("tokens", "count", "keep", "min_score") if getattr(self, name) is not None]
+        if not cuts:
+            yield f"{key} has no cut. Add a budget in `tokens`, a `count`, a share in `keep`, or `min_score`."
+        if len(cuts) > 1 and cuts not in (["count", "min_score"], ["keep", "min_score"]):
+            yield f"{key} has two cuts, `{cuts[0]}` and `{cuts[1]}`. Remove one."
         if self.tokens and not self.tokenizer:
             yield f"{key}.tokens is {self.tokens}, but no tokenizer counts them. Set {key}.tokenizer."
         if self.tokenizer and not self.tokens:

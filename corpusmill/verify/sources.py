@@ -25,6 +25,7 @@ from corpusmill.core.documents import CHAT, COLUMN_PREFIX, chat_values, column_v
 from corpusmill.core.files import file_hash
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot
+from corpusmill.matching.held_out import is_scored_reason
 from corpusmill.settings.scored import OWN_TEST
 from corpusmill.settings.selected import scores_path
 from corpusmill.verify import NotAsked, Skipped, expect, pulled
@@ -145,12 +146,14 @@ def selection(subject: Subject) -> str:
         len(scores) == len(source),
         f"{source.name} has {len(source):,} documents, and {len(scores):,} scores.",
     )
-    best = np.lexsort((np.arange(len(scores)), -scores))
-    best = best[: max(1, round(settings.keep * len(scores))) if settings.keep else None]
-    rows = np.sort(best if settings.min_score is None else best[scores[best] >= settings.min_score])
+    scores = -scores if settings.by == "answer_loss" and not settings.highest else scores
+    best = np.lexsort((np.arange(len(scores)), -scores))[: np.isfinite(scores).sum()]
+    best = best[: max(1, round(settings.keep * len(best))) if settings.keep else None]
+    best = best if settings.min_score is None else best[scores[best] >= settings.min_score]
     if "held_out_sha256" in snapshot.manifest:  # The scored text that passed the cut is left out.
         listed = map(json.loads, (subject.path / "_dropped.jsonl").read_bytes().splitlines())
-        rows = rows[~np.isin(rows, [each["row"] for each in listed if each["reason"] != "low_score"])]
+        best = best[~np.isin(best, [each["row"] for each in listed if is_scored_reason(each["reason"])])]
+    rows = np.sort(best[: settings.count])
     expect(
         len(snapshot) == len(rows), f"It has {len(snapshot):,} documents, and its cut leaves {len(rows):,}."
     )

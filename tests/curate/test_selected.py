@@ -9,7 +9,7 @@ from corpusmill.core.arrays import as_text_array
 from corpusmill.core.documents import column_values
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import read_json
-from corpusmill.curate import linear, select
+from corpusmill.curate import filters, linear
 from corpusmill.curate.select import read_scores, selected_flags
 from corpusmill.matching.held_out import HeldOut
 from corpusmill.project.stanzas import pipeline
@@ -79,25 +79,25 @@ def test_examples_that_teach_nothing_are_refused_even_if_repeated(source, select
 
 
 def test_being_drawn_as_a_counter_example_costs_a_document_nothing(source, monkeypatch):
-    monkeypatch.setattr(select, "_FEWEST_COUNTER_EXAMPLES", 100)
-    monkeypatch.setattr(select, "_quality", lambda *_: {})  # examples like the pool would be refused
+    monkeypatch.setattr(filters, "_FEWEST_COUNTER_EXAMPLES", 100)
+    monkeypatch.setattr(filters, "_quality", lambda *_: {})  # examples like the pool would be refused
     pool, good = source("pool", pages(200, 0, "pool")), source("good", pages(100, 0, "good"))
-    scores, _ = select.score_like(
+    scores, _ = filters.score_like(
         pool, pool.head(0), {"good": good}, SelectedSource(source="pool", like="good"), HeldOut()
     )
-    drawn = select.draw_examples(pool, 100, HeldOut().screen, 42).texts.to_pylist()
-    assert 0.4 < select.auc(scores, np.isin(pages(200, 0, "pool"), drawn)) < 0.6
+    drawn = filters.draw_examples(pool, 100, HeldOut().screen, 42).texts.to_pylist()
+    assert 0.4 < filters.auc(scores, np.isin(pages(200, 0, "pool"), drawn)) < 0.6
 
 
 def test_held_out_documents_and_their_near_copies_are_not_learned_from(source, monkeypatch):
     good, learned = pages(30, 8, "good"), []
     held_out = HeldOut({"test": source("test", [good[0], good[1] + " and more", POOL[0]])})
-    features_of = select.features_of
+    features_of = filters.features_of
     monkeypatch.setattr(
-        select, "features_of", lambda texts: learned.extend(texts.to_pylist()) or features_of(texts)
+        filters, "features_of", lambda texts: learned.extend(texts.to_pylist()) or features_of(texts)
     )
     pool, settings = source("pool", POOL), SelectedSource(source="pool", like="good")
-    scores, metrics = select.score_like(
+    scores, metrics = filters.score_like(
         pool, pool.head(0), {"good": source("good", good)}, settings, held_out
     )
     assert learned == good[2:] + POOL[1:]
@@ -146,7 +146,7 @@ def test_good_documents_among_the_counter_examples_are_found_on_the_usual_scale(
 
     pool, good = source("pool", texts(60, 300, 10) + texts(540, 8, 1)), source("good", texts(15, 300, 10))
     settings = SelectedSource(source="pool", like="good")
-    scores, metrics = select.score_like(pool, pool.head(0), {"good": good}, settings, HeldOut())
+    scores, metrics = filters.score_like(pool, pool.head(0), {"good": good}, settings, HeldOut())
     assert metrics["penalty"] > 0.1
     assert selected_flags(scores, keep=0.1)[:60].all()
     assert np.median(scores[:60]) == pytest.approx(1, abs=0.2)
@@ -156,9 +156,9 @@ def test_good_documents_among_the_counter_examples_are_found_on_the_usual_scale(
 def test_auc_and_rank_correlation_count_ties_as_halves():
     scores, good = np.array([1, 2, 2, 3, 0, 2.0]), np.array([0, 1, 0, 1, 1, 0], bool)
     pairs = [(a > b) + (a == b) / 2 for a, b in product(scores[good], scores[~good])]
-    assert select.auc(scores, good) == pytest.approx(np.mean(pairs))
+    assert filters.auc(scores, good) == pytest.approx(np.mean(pairs))
     expected = np.corrcoef([2, 4, 4, 6, 1, 4], [2, 5, 2, 5, 5, 2])[0, 1]
-    assert select.rank_correlation(scores, good * 1.0) == pytest.approx(expected)
+    assert filters.rank_correlation(scores, good * 1.0) == pytest.approx(expected)
 
 
 def test_keep_is_exact_among_equal_scores_and_joins_min_score():
