@@ -44,6 +44,12 @@ class TokenSplit(JoinedIds):
 
     def batches(self, delimiter: int | None = None, tokens: int = BATCH_TOKENS) -> Iterator[Ragged]:
         """Yield all rows, examples or documents (with their delimiter), about `tokens` ids at a time."""
+        return (batch for _, batch in self.placed_batches(delimiter, tokens))
+
+    def placed_batches(
+        self, delimiter: int | None = None, tokens: int = BATCH_TOKENS
+    ) -> Iterator[tuple[int, Ragged]]:
+        """Yield each of `batches` with the position of its first id."""
         start = 0
         while start < len(self):
             if self.offsets is None:
@@ -52,15 +58,6 @@ class TokenSplit(JoinedIds):
                 first = int(np.searchsorted(self.offsets, start))
                 bounds = self.offsets[first : np.searchsorted(self.offsets, start + tokens) + 1]
                 batch = Ragged(self.read(start, int(bounds[-1])), bounds - start)
-            yield batch
-            start += len(batch.ids)
-
-    def placed_batches(
-        self, delimiter: int | None = None, tokens: int = BATCH_TOKENS
-    ) -> Iterator[tuple[int, Ragged]]:
-        """Yield each of `batches` with the position of its first id."""
-        start = 0
-        for batch in self.batches(delimiter, tokens):
             yield start, batch
             start += len(batch.ids)
 

@@ -1,43 +1,37 @@
 """Turn a source's pieces into the delimited ids of shards, without the scored documents."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from pathlib import Path
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.artifacts.sections import cut_long
-from corpusmill.artifacts.shard_formats import (
-    ShardFormat,
-)
-from corpusmill.artifacts.shard_parts import ShardPart
-from corpusmill.artifacts.streams import StreamPart, rows_of
+from corpusmill.artifacts.shard_formats import ShardFormat, ShardPart
+from corpusmill.artifacts.streams import rows_of
 from corpusmill.chat.chat import with_role_names
 from corpusmill.chat.roles import ChatWriter
-from corpusmill.core.arrays import Ids, Ragged, as_text_array, to_arrow, to_flags
+from corpusmill.core.arrays import Flags, Ids, Ragged, Texts, as_text_array, to_arrow, to_flags
 from corpusmill.core.bulk import Bulk
 from corpusmill.core.documents import Tally
 from corpusmill.core.memo import NO_MEMO, Memo
 from corpusmill.core.origins import MIXED_FROM, origins_of
-from corpusmill.core.parallel import storage_map
 from corpusmill.core.snapshots import PIECE_BYTES, Piece, Snapshot
-from corpusmill.core.terminal import progress
-from corpusmill.matching.held_out import (
-    Screen,
-    is_dropped,
-)
+from corpusmill.matching.held_out import Screen, is_dropped
 from corpusmill.matching.passages import COMPARED
 from corpusmill.mix.ids import MixIds, PieceEncoder
+from corpusmill.readers.formats.text import section_end
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown
 
-Result = TypeVar("Result")
+_Encoded = tuple[ShardPart, Tally]  # a piece's documents, and the counts of those left out
 
 _HUGE_BYTES = 2 * PIECE_BYTES  # a piece this large is encoded alone
+_GOLDEN = 0.6180339887  # whose multiples lie as evenly between 0 and 1 as any can
+_LEAST_SHARE = 0.03  # of the limit, for a section of varied length
+_FILL = 0.95  # of the limit, since some stretches of a text take more tokens than its mean
 
 
 @dataclass(frozen=True)
@@ -63,83 +57,107 @@ class ShardEncoder:
     def parts(self, source: Snapshot, tally: Tally, label: str) -> Generator[ShardPart, None, None]:
         """Yield each piece's documents. `tally` counts the ones left out, as read and as dropped."""
         holds_gil = self.chats is not None and self.chats.holds_gil
-        encode = partial(self._encode, source.name)
         # A copy has no memo yet, and so can go to any worker.
         work = partial(_unless_among, _huge_pieces(source), partial(replace(self)._encode, source.name))
-        encoded = (
-            _map_stored(work, source, label) if self.stored else source.map(work, label, holds_gil=holds_gil)
-        )
-        with closing(encoded):
+        with closing(source.map(work, label, holds_gil=holds_gil, is_light=bool(self.stored))) as encoded:
             for piece, result in zip(source.pieces, encoded, strict=True):
-                part, drops = result or encode(piece)  # a huge piece is encoded here, alone, to save memory
+                # A huge piece is encoded here, alone, to save memory.
+                part, drops = result or self._encode(source.name, piece)
                 tally.add(drops)
                 if len(part.origins):
                     yield part
                 del part  # free its ids before the next piece is encoded
 
-    def _encode(self, source: str, piece: Piece) -> tuple[ShardPart, Tally]:
+    def _encode(self, source: str, piece: Piece) -> _Encoded:
         drops, screen = Tally(), self.screen
         ids, piece = self.stored.read(piece) if self.stored else None, piece.detached()
         needs_text = ids is None or self.format.needs_text or self.most_tokens
         columns = COMPARED if screen.held or self.chats else ["text"] if needs_text else []
         table = piece.read([*columns, "file", "line", MIXED_FROM])
-        if table[MIXED_FROM].null_count:  # not from a mix
-            table = table.drop_columns([MIXED_FROM])
         rows: Ids = np.arange(len(table))
         if screen.held:
             likeness = self._likenesses.apply(lambda _: screen.of_documents(table), piece)
             screen.count_drops(likeness, drops)
             rows = np.flatnonzero(~is_dropped(likeness))
         table = rows_of(table, rows)
-        dtype, before = self.format.dtype(self.tokenizer.vocab_size), self.format.delimiter_first
         if ids is not None:
             ids = ids if len(rows) == len(ids) else ids.take(rows)
-            documents = ids.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
-        elif self.chats is None and table["text"].nbytes > _HUGE_BYTES:  # Its ids are never copied.
-            documents = self.tokenizer.encode_delimited(table["text"], dtype, before=before)
-        elif self.chats is None:
-            ids = self._texts.encode(piece, rows, table["text"])
-            documents = ids.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
-        else:
-            rows, encoded = self.chats.encode(table, drops)
+        elif self.chats:
+            rows, ids = self.chats.encode(table, drops)
             table = rows_of(table, rows)
-            documents = encoded.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
+        elif table["text"].nbytes <= _HUGE_BYTES:  # The ids of a larger one are never copied.
+            ids = self._texts.encode(piece, rows, table["text"])
+        documents = self._delimited(table["text"] if ids is None else ids)
         if self.chats and (self.format.needs_text or self.most_tokens):
             table = with_role_names(table)
         if self.most_tokens and (documents.lengths > self.most_tokens).any():
-            table, documents = self._cut(table, documents, self.most_tokens, screen, drops)
-        origins = origins_of(source, table, documents.lengths)
-        if self.format.needs_text:
-            origins = origins.append_column("text", table["text"])
-        part = StreamPart(documents, origins)
+            table, documents = self._cut(table, documents, self.most_tokens, drops)
         # Text in another script is only a delimiter to a vocab bundle.
         if len(rows := np.flatnonzero(documents.lengths > 1)) < len(documents):
             drops.drop("no_tokens", len(documents) - len(rows))
-            part = part.take(rows)
+            table, documents = rows_of(table, rows), documents.take(rows)
+        origins = origins_of(source, table, documents.lengths)
+        if self.format.needs_text:
+            origins = origins.append_column("text", table["text"])
         drops.read = drops.dropped.total()
-        unknown = count_unknown(self.tokenizer, part.documents.ids)
-        return ShardPart(Bulk(part.documents.ids), part.origins, unknown), drops
+        return ShardPart(Bulk(documents.ids), origins, count_unknown(self.tokenizer, documents.ids)), drops
 
-    def _cut(
-        self, table: pa.Table, documents: Ragged, most: int, screen: Screen, drops: Tally
-    ) -> tuple[pa.Table, Ragged]:
+    def _delimited(self, documents: "Ragged | Texts") -> Ragged:
+        """Return ids or texts as the format's ids, with their delimiters."""
+        dtype, before = self.format.dtype(self.tokenizer.vocab_size), self.format.delimiter_first
+        if isinstance(documents, Ragged):
+            return documents.astype(dtype).delimited(self.tokenizer.eos_id, before=before)
+        return self.tokenizer.encode_delimited(documents, dtype, before=before)
+
+    def _cut(self, table: pa.Table, documents: Ragged, most: int, drops: Tally) -> tuple[pa.Table, Ragged]:
         """Put its sections in the place of each long document. Chats that have markers stay whole."""
         has_markers = self.chats is not None and self.chats.encoder is not None
         may_cut = to_flags(table["turns"].is_null()) if has_markers else np.ones(len(table), bool)
-        encode = partial(
-            self.tokenizer.encode_delimited, dtype=documents.ids.dtype, before=self.format.delimiter_first
-        )
-        texts = as_text_array(table["text"])
-        rows, texts, documents = cut_long(texts, documents, may_cut, most, self.format.packs_rows, encode)
+        rows, texts, documents = self._in_sections(as_text_array(table["text"]), documents, may_cut, most)
         drops.note("extra_sections", len(rows) - len(table))
         # Scored text that is a small part of a long document can be most of one section.
         sections = np.flatnonzero(np.bincount(rows)[rows] > 1)
-        likeness = screen.of_texts(texts.take(to_arrow(sections)))
-        screen.count_drops(likeness, drops)
+        likeness = self.screen.of_texts(texts.take(to_arrow(sections)))
+        self.screen.count_drops(likeness, drops)
         kept = np.delete(np.arange(len(rows)), sections[is_dropped(likeness)])
-        table = table.select([name for name in ("file", "line", MIXED_FROM) if name in table.column_names])
-        table = table.take(to_arrow(rows[kept])).append_column("text", texts.take(to_arrow(kept)))
-        return table, documents.take(kept)
+        table = table.select(["file", "line", MIXED_FROM]).take(to_arrow(rows[kept]))
+        return table.append_column("text", texts.take(to_arrow(kept))), documents.take(kept)
+
+    def _in_sections(
+        self, texts: pa.Array, documents: Ragged, may_cut: Flags, most: int
+    ) -> tuple[Ids, pa.Array, Ragged]:
+        """Cut texts at natural places until none has over `most` ids, and encode each section by itself.
+
+        Return the row that each document or section came from, its text and its ids, all in the texts' order.
+        """
+        rows, vary = np.arange(len(texts)), self.format.packs_rows
+        while True:
+            long = np.flatnonzero((documents.lengths > most) & may_cut[rows])
+            wholes = zip(
+                texts.take(to_arrow(long)).to_pylist(), documents.lengths[long].tolist(), strict=True
+            )
+            cut = [list(_sections(text, len(text) * _FILL * most / ids, vary)) for text, ids in wholes]
+            if sum(map(len, cut)) == len(long):  # none is left, or only single characters are
+                return rows, texts, documents
+            sections = as_text_array([section for each in cut for section in each])
+            short = np.delete(np.arange(len(rows)), long)
+            parents = np.concatenate([short, np.repeat(long, list(map(len, cut)))])
+            order = np.argsort(parents, kind="stable")
+            places = np.concatenate([short, len(rows) + np.arange(len(sections))])[order]
+            texts = pa.concat_arrays([texts, sections]).take(to_arrow(places))
+            documents = Ragged.concatenate([documents, self._delimited(sections)]).take(places)
+            rows = rows[parents[order]]
+
+
+def _sections(text: str, longest: float, vary: bool) -> Iterator[str]:
+    """Yield sections that add up to the text. With `vary`, their limits are spread evenly up to `longest`."""
+    start, share = 0, len(text) * _GOLDEN % 1
+    while len(text) - start > max(1, longest):
+        share = (share + _GOLDEN) % 1
+        end = section_end(text, start, max(1, int(longest * (max(share, _LEAST_SHARE) if vary else 1))))
+        yield text[start:end]
+        start = end
+    yield text[start:]
 
 
 def _huge_pieces(source: Snapshot) -> set[Path]:
@@ -154,15 +172,5 @@ def _huge_pieces(source: Snapshot) -> set[Path]:
     return huge
 
 
-def _map_stored(
-    work: Callable[[Piece], Result], source: Snapshot, label: str
-) -> Generator[Result, None, None]:
-    """Map where the ids are stored. A cluster that does not share them could only copy them."""
-    with progress(label, total=len(source)) as bar, closing(storage_map(work, source.pieces)) as results:
-        for piece, result in zip(source.pieces, results, strict=True):
-            bar.update(piece.documents)
-            yield result
-
-
-def _unless_among(paths: set[Path], work: Callable[[Piece], Result], piece: Piece) -> Result | None:
+def _unless_among(paths: set[Path], work: Callable[[Piece], _Encoded], piece: Piece) -> _Encoded | None:
     return None if piece.path in paths else work(piece)

@@ -7,32 +7,36 @@ A format is a writer here, with a row in `FORMATS` at the end. A new one also ne
 import pickle
 import string
 import struct
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import pairwise
+from functools import partial
+from itertools import groupby, pairwise
+from operator import attrgetter
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from corpusmill.artifacts.shard_parts import ShardPart, Span, end_to_end, write_spans
-from corpusmill.core.arrays import offsets_of, to_numpy
+from corpusmill.core.arrays import Ids, offsets_of, to_numpy
+from corpusmill.core.bulk import Bulk
+from corpusmill.core.cluster import shared_folder
+from corpusmill.core.parallel import ordered_map
 
 if TYPE_CHECKING:
     from corpusmill.settings.artifacts import ShardSettings
     from corpusmill.tokens.tokenizer import Tokenizer
 
-
 FORMAT_VERSION = 1
 MANIFEST = "shards.json"
 UINT16_IDS = 1 << 16
 
-# Documents, already delimited and of the format's dtype. One part can take hundreds of megabytes,
-# so a writer lets go of its ids before it asks for the next.
-Parts: TypeAlias = Iterable[ShardPart]
+# One part can take hundreds of megabytes, so a writer lets go of it before it asks for the next.
+# `map` does that by itself, and a loop needs `del`.
+Parts: TypeAlias = Iterable["ShardPart"]
 Files: TypeAlias = dict[str, list[str]]  # for the manifest: `files` hold the ids, in order
 Manifest: TypeAlias = Mapping[str, Any]
 
@@ -55,20 +59,29 @@ _TEXT = pa.schema([("text", pa.large_string())])
 
 
 @dataclass(frozen=True)
+class ShardPart:
+    """Consecutive documents of a shard set, as ids of the format's dtype with their delimiters."""
+
+    ids: Bulk[Ids]
+    origins: pa.Table  # a row for each document
+    unknown_tokens: int
+
+    @property
+    def lengths(self) -> Ids:
+        return to_numpy(self.origins["tokens"])
+
+    @property
+    def tokens(self) -> int:
+        return int(self.lengths.sum())
+
+
+@dataclass(frozen=True)
 class ShardFolder:
     """The folder that a shard set is being written to."""
 
     path: Path
     settings: "ShardSettings"
     dtype: np.dtype[Any]
-
-
-def _no_extras(folder: Path, tokenizer: "Tokenizer") -> None:
-    pass
-
-
-def _no_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterable[str]:
-    return ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,26 +94,50 @@ class ShardFormat:
     delimiter_first: bool = False
     header_bytes: int = 0  # before the ids in each file
     needs_text: bool = False  # whether `write` wants a column `text` in each part's origins
+    needs_validation: bool = True  # whether the trainer stops without a validation part
     packs_rows: bool = False  # whether the trainer fills its rows by best fit, which needs varied lengths
-    write_extras: "Callable[[Path, Tokenizer], None]" = _no_extras
+    write_extras: "Callable[[Path, Tokenizer], None] | None" = None
     # What the trainer would refuse in the finished files.
-    warnings: Callable[["ShardSettings", Manifest], Iterable[str]] = _no_warnings
+    warnings: Callable[["ShardSettings", Manifest], Iterable[str]] | None = None
 
     def dtype(self, vocab_size: int) -> np.dtype[Any]:
         return np.dtype("<i4" if self.int32_from is not None and vocab_size >= self.int32_from else "<u2")
 
 
-def _missing_validation(trainer: str, settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
-    if "val" not in manifest["splits"]:
-        yield (
-            f"{settings.key} has no validation part, and {trainer} needs one. "
-            f"Set {settings.key}.validation_tokens, or name one of its sources in `held_out`."
-        )
+class _Span(NamedTuple):
+    """Some of a part's ids, and the file in which they come next."""
+
+    path: Path
+    ids: Bulk[Ids]
+    rows: slice = slice(None)
+
+    def content(self) -> memoryview:
+        return self.ids.get()[self.rows].data
 
 
-def _write_nanogpt(shards: ShardFolder, name: str, parts: Parts) -> Files:
-    """Write one file of bare ids, as nanoGPT reads it."""
-    end_to_end(shards.path / f"{name}.bin", parts)
+def _write_spans(spans: Iterable[_Span], header_bytes: int = 0) -> None:
+    """Write the files, each after room for its header. On shared storage, the workers do that.
+
+    A file has one writer, since NFS can lose the bytes of two that share a page.
+    """
+    files = ((path, header_bytes, own) for path, own in groupby(spans, attrgetter("path")))
+    if shared_folder():
+        deque(ordered_map(_write_file, ((path, start, list(own)) for path, start, own in files)), maxlen=0)
+    else:
+        deque(map(_write_file, files), maxlen=0)
+
+
+def _write_file(work: tuple[Path, int, Iterable[_Span]]) -> None:
+    path, header_bytes, spans = work
+    with path.open("wb") as file:
+        file.write(bytes(header_bytes))
+        file.writelines(map(_Span.content, spans))
+
+
+def _write_bare(shards: ShardFolder, name: str, parts: Parts) -> Files:
+    """Write one file of bare ids, as nanoGPT reads it. It may be empty."""
+    (path := shards.path / f"{name}.bin").touch()
+    _write_spans(map(partial(_Span, path), map(attrgetter("ids"), parts)))
     return {"files": [f"{name}.bin"]}
 
 
@@ -121,7 +158,6 @@ def _write_meta(folder: Path, tokenizer: "Tokenizer") -> None:
 
 
 def _nanogpt_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
-    yield from _missing_validation("nanoGPT", settings, manifest)
     for name, split in manifest["splits"].items():
         if split["tokens"] <= _NANOGPT_BLOCK_SIZE:
             yield (
@@ -142,18 +178,18 @@ def _write_llmc(shards: ShardFolder, name: str, parts: Parts) -> Files:
     def path_of(number: int) -> Path:
         return shards.path / f"{name}_{number:06d}.bin"
 
-    def spans() -> Iterator[Span]:
+    def spans() -> Iterator[_Span]:
         for part in parts:
             done = 0
             while done < part.tokens:
                 if not counts or counts[-1] == size:
                     counts.append(0)
                 count = min(part.tokens - done, size - counts[-1])
-                yield Span(path_of(len(counts) - 1), part.ids, slice(done, done + count))
+                yield _Span(path_of(len(counts) - 1), part.ids, slice(done, done + count))
                 done, counts[-1] = done + count, counts[-1] + count
             del part
 
-    write_spans(spans(), _LLMC_HEADER_BYTES)
+    _write_spans(spans(), _LLMC_HEADER_BYTES)
     if len(counts) > 1 and counts[-1] < size and counts[-1] <= _LLMC_BATCH_TOKENS:
         last = path_of(len(counts) - 1)
         with path_of(len(counts) - 2).open("ab") as file:
@@ -167,7 +203,6 @@ def _write_llmc(shards: ShardFolder, name: str, parts: Parts) -> Files:
 
 
 def _llmc_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterator[str]:
-    yield from _missing_validation("llm.c", settings, manifest)
     for split in manifest["splits"].values():
         is_one = len(split["files"]) == 1
         if (first := split["tokens"] if is_one else settings.shard_tokens) <= _LLMC_BATCH_TOKENS:
@@ -207,14 +242,12 @@ def _write_megatron(shards: ShardFolder, name: str, parts: Parts) -> Files:
     index_path = shards.path / f"{name}.idx"
     with index_path.open("wb") as index:
 
-        def indexed() -> Iterator[ShardPart]:
-            for part in parts:
-                index.write(part.lengths.astype("<i4").data)
-                yield part
-                del part
+        def indexed(part: ShardPart) -> ShardPart:
+            index.write(part.lengths.astype("<i4").data)
+            return part
 
         index.seek(_MEGATRON_HEADER.size)
-        end_to_end(shards.path / f"{name}.bin", indexed())
+        files = _write_bare(shards, name, map(indexed, parts))
         index.flush()
         count = (index.tell() - _MEGATRON_HEADER.size) // 4  # a length is an int32
         position = 0
@@ -230,7 +263,7 @@ def _write_megatron(shards: ShardFolder, name: str, parts: Parts) -> Files:
         index.write(
             _MEGATRON_HEADER.pack(_MEGATRON_MAGIC, 1, _DTYPE_CODES[shards.dtype.name], count, count + 1)
         )
-    return {"files": [f"{name}.bin"]}
+    return files
 
 
 def _write_nanochat(shards: ShardFolder, name: str, parts: Parts) -> Files:
@@ -246,13 +279,11 @@ def _write_nanochat(shards: ShardFolder, name: str, parts: Parts) -> Files:
     files, filled = list[str](), 0
     with ids_path.open("wb") as ids, ExitStack() as open_file:
 
-        def tables() -> Iterator[pa.Table]:
-            for part in parts:
-                ids.write(part.ids.get().data)
-                yield part.origins.select(["text", "tokens"])
-                del part
+        def texts(part: ShardPart) -> pa.Table:
+            ids.write(part.ids.get().data)
+            return part.origins.select(["text", "tokens"])
 
-        for table in _rounds(tables(), min(_ROUND_TOKENS, shards.settings.shard_tokens)):
+        for table in _rounds(map(texts, parts), min(_ROUND_TOKENS, shards.settings.shard_tokens)):
             if not filled:
                 files.append(f"{name}_{len(files):05d}.parquet")
                 options = {"compression": "zstd", "use_dictionary": False, "write_statistics": False}
@@ -295,11 +326,12 @@ def _nanochat_warnings(settings: "ShardSettings", manifest: Manifest) -> Iterato
 
 
 FORMATS = {
-    "nanogpt": ShardFormat(write=_write_nanogpt, write_extras=_write_meta, warnings=_nanogpt_warnings),
+    "nanogpt": ShardFormat(write=_write_bare, write_extras=_write_meta, warnings=_nanogpt_warnings),
     "llmc": ShardFormat(
         write=_write_llmc, delimiter_first=True, header_bytes=_LLMC_HEADER_BYTES, warnings=_llmc_warnings
     ),
-    "megatron": ShardFormat(write=_write_megatron, int32_from=65500),  # Megatron's own threshold
+    # That size is Megatron's own threshold.
+    "megatron": ShardFormat(write=_write_megatron, int32_from=65500, needs_validation=False),
     "nanochat": ShardFormat(
         write=_write_nanochat,
         int32_from=UINT16_IDS + 1,

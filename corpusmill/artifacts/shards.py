@@ -1,15 +1,12 @@
 """Stream a whole source into a trainer's files, in bounded memory.
 
 The validation part is the documents that are set aside for the set, or else the held-out ones of its lineage.
-
-Each loop over parts ends with `del part`, so that a huge document's ids are freed before the next is encoded.
 """
 
-import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -26,8 +23,8 @@ from corpusmill.artifacts.shard_formats import (
     MANIFEST,
     UINT16_IDS,
     ShardFolder,
+    ShardPart,
 )
-from corpusmill.artifacts.shard_parts import ShardPart
 from corpusmill.artifacts.streams import nothing_encoded
 from corpusmill.artifacts.tokenizer_files import tokenizer_files
 from corpusmill.artifacts.validation import count_as_used, held_out_text, set_aside_missed, validation_text
@@ -35,7 +32,6 @@ from corpusmill.chat.roles import chat_writer, warn_of_template_losses
 from corpusmill.core import layout
 from corpusmill.core.arrays import offsets_of
 from corpusmill.core.bulk import Bulk
-from corpusmill.core.cluster import shared_folder
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, budget_missed, warn
 from corpusmill.core.files import atomic_folder, file_hash, write_json
@@ -43,15 +39,13 @@ from corpusmill.core.origins import ORIGINS, origins_writer
 from corpusmill.core.parallel import storage_map
 from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
-from corpusmill.matching.held_out import (
-    HeldOut,
-    all_held_out,
-    is_scored_reason,
-)
+from corpusmill.matching.held_out import HeldOut, all_held_out, is_scored_reason
 from corpusmill.mix.ids import MixIds
 from corpusmill.settings.artifacts import ShardSettings
 from corpusmill.settings.params import Params
 from corpusmill.tokens.tokenizer import Tokenizer, count_unknown, refuse_skipped_text, refuse_unknown
+
+_ENOUGH_TO_SPARE = 100_000  # bytes of text, of which a twentieth gives a trainer more than a block of 1,024
 
 
 def write_shards(
@@ -73,6 +67,8 @@ def write_shards(
     set_name = settings.key if settings.validation_tokens or settings.validation else "held_out"
     own = open_snapshot(layout.SET_ASIDE / set_name / settings.validation) if settings.validation else source
     validation = validation_text(set_name, own, params, held_out, tokenizer)
+    if set_name == "held_out" and format.needs_validation:
+        _refuse_unspared(source, settings, params, held_out)
     chats = chat_writer(
         settings.chat_template, tokenizer, [source, own] if settings.validation else [source], settings.key
     )
@@ -92,15 +88,12 @@ def write_shards(
         }
         splits = writer.splits(source, stored, validation, held_out, tally)
         _refuse_lost_anneal(source, tally, settings)
-        for name, split in splits.items():
-            refuse_unknown(
-                tokenizer, writer.unknown_tokens[name], split["tokens"], f"{settings.key}.tokenizer"
-            )
         if set_name != "held_out":
             used = splits["val"]["documents"]
             count_as_used(tally, 0 if settings.validation else used)
             tally.add(Tally(read=used, kept=used))
-        format.write_extras(unfinished, tokenizer)
+        if format.write_extras:
+            format.write_extras(unfinished, tokenizer)
         manifest: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "format": settings.format,
@@ -110,7 +103,7 @@ def write_shards(
             "delimiter_id": tokenizer.eos_id,
             "template": chats.template if chats else None,
             **tally.as_metrics(),
-            "unknown_tokens": writer.unknown_tokens.total(),
+            "unknown_tokens": writer.unknown_tokens,
             "splits": splits,
             **({"validation": "held_out"} if "val" in splits and set_name == "held_out" else {}),
             **({"held_out": held} if held else {}),
@@ -119,11 +112,16 @@ def write_shards(
         card = shard_card(settings, manifest, tokenizer)
         for name, content in (tokenizer_files(tokenizer, manifest["template"]) | {CARD: card}).items():
             (unfinished / name).write_bytes(content)
-        checksums |= _checksums(unfinished, writer.checksums, settings.key)
+        checksums |= _checksums(unfinished, settings.key)
         manifest["sha256"] = checksums
         write_json(unfinished / MANIFEST, manifest)
     warn_of_template_losses(settings.key, tally, "`template: plain` writes all of a chat, as text.")
-    for warning in format.warnings(settings, manifest):
+    if format.needs_validation and "val" not in splits:
+        warn(
+            f"{settings.key} has no validation part, and the trainer that reads {settings.format} needs one. "
+            f"Set {settings.key}.validation_tokens, or have `held_out` take documents of its sources."
+        )
+    for warning in format.warnings(settings, manifest) if format.warnings else ():
         warn(warning)
     return manifest
 
@@ -135,8 +133,7 @@ class _ShardWriter:
     shards: ShardFolder
     encoder: ShardEncoder
     append_origins: Callable[[pa.Table], None]
-    unknown_tokens: Counter[str] = field(default_factory=Counter)  # by split
-    checksums: dict[str, str] = field(default_factory=dict)  # of the files that hold ids and nothing else
+    unknown_tokens: int = 0  # of the splits
 
     def splits(
         self, source: Snapshot, stored: MixIds | None, validation: Snapshot, held_out: HeldOut, tally: Tally
@@ -145,14 +142,11 @@ class _ShardWriter:
         settings, key, splits = self.shards.settings, self.shards.settings.key, {}
         with closing(self.encoder.parts(validation, Tally(), key)) as encoded:
             if budget := settings.validation_tokens:
-                missed = partial(
-                    budget_missed if settings.validation else set_aside_missed, f"{key}.validation_tokens"
-                )
-                splits["val"] = self._split(
-                    "val", _up_to(encoded, budget, Tally(), missed, self.encoder.tokenizer)
-                )
+                missed = budget_missed if settings.validation else set_aside_missed
+                wanted = self._up_to(encoded, budget, Tally(), partial(missed, f"{key}.validation_tokens"))
+                splits["val"] = self._write("val", wanted)
             elif parts := _unless_empty(encoded):
-                splits["val"] = self._split("val", parts)
+                splits["val"] = self._write("val", parts)
             elif settings.validation or settings.format == "nanochat":  # which would validate on a train file
                 raise CorpusmillError(
                     f"params.yaml: {key} needs a validation part, and {validation.name} gives it none. "
@@ -165,21 +159,11 @@ class _ShardWriter:
                 raise _nothing_left(source, self.encoder.tokenizer, tally, key)
             if settings.train_tokens is not None:
                 missed = partial(budget_missed, f"{key}.train_tokens")
-                train = _up_to(train, settings.train_tokens, tally, missed, self.encoder.tokenizer)
-            splits["train"] = self._split("train", train)
+                train = self._up_to(train, settings.train_tokens, tally, missed)
+            splits["train"] = self._write("train", train)
         tally.kept = splits["train"]["documents"]
         tally.read = tally.kept + tally.dropped.total()
         return splits
-
-    def _split(self, name: str, parts: Iterable[ShardPart]) -> dict[str, Any]:
-        def recorded() -> Iterator[ShardPart]:
-            for part in parts:
-                self.append_origins(part.origins.select(ORIGINS.names))
-                self.unknown_tokens[name] += part.unknown_tokens
-                yield part
-                del part
-
-        return self._write(name, recorded())
 
     def held_out(self, documents: Snapshot, name: str) -> dict[str, Any]:
         """Write one held-out source by itself, for a loss by domain."""
@@ -189,22 +173,39 @@ class _ShardWriter:
         return entry | {"dropped": tally.as_metrics()["dropped"]}
 
     def _write(self, name: str, parts: Iterable[ShardPart]) -> dict[str, Any]:
-        format, digest = self.encoder.format, hashlib.sha256()
-        counts = Counter(documents=0, tokens=0)
-        hashes_here = not format.header_bytes and not shared_folder()
+        """Write one split or held-out source. Only a split has origins, and a limit on its unknown tokens."""
+        counts, before = Counter(documents=0, tokens=0), self.unknown_tokens
 
-        def counted() -> Iterator[ShardPart]:
-            for part in parts:
-                counts.update(documents=len(part.origins), tokens=part.tokens)
-                if hashes_here:  # hashing here overlaps with the workers' encoding
-                    digest.update(part.ids.get().data)
-                yield part
-                del part
+        def counted(part: ShardPart) -> ShardPart:
+            counts.update(documents=len(part.origins), tokens=part.tokens)
+            if name in ("train", "val"):
+                self.append_origins(part.origins.select(ORIGINS.names))
+                self.unknown_tokens += part.unknown_tokens
+            return part
 
-        files = format.write(self.shards, name, counted())
-        if hashes_here and len(files["files"]) == 1:
-            self.checksums[files["files"][0]] = digest.hexdigest()
+        files = self.encoder.format.write(self.shards, name, map(counted, parts))
+        setting = f"{self.shards.settings.key}.tokenizer"
+        refuse_unknown(self.encoder.tokenizer, self.unknown_tokens - before, counts["tokens"], setting)
         return {**counts, **files}
+
+    def _up_to(
+        self, parts: Iterator[ShardPart], budget: int, tally: Tally, missed: Callable[..., CorpusmillError]
+    ) -> Iterator[ShardPart]:
+        """Yield documents up to and with the one that reaches the budget, and count the rest of its part."""
+        spent = 0
+        for part in parts:
+            if spent + part.tokens >= budget:
+                offsets = offsets_of(part.lengths)
+                count = int(np.searchsorted(offsets, budget - spent))
+                tally.drop("past_train_tokens", len(part.origins) - count)
+                ids = part.ids.get()[: offsets[count]]
+                unknown = count_unknown(self.encoder.tokenizer, ids)
+                yield ShardPart(Bulk(ids), part.origins.slice(0, count), unknown)
+                return
+            spent += part.tokens
+            yield part
+            del part  # A huge document's ids are freed before the next is encoded.
+        raise missed(budget, spent, "tokens")
 
 
 def _unless_empty(parts: Iterator[ShardPart]) -> Iterator[ShardPart] | None:
@@ -213,27 +214,15 @@ def _unless_empty(parts: Iterator[ShardPart]) -> Iterator[ShardPart] | None:
     return chain(iter(first), parts) if first else None
 
 
-def _up_to(
-    parts: Iterator[ShardPart],
-    budget: int,
-    tally: Tally,
-    missed: Callable[[int, int, str], CorpusmillError],
-    tokenizer: Tokenizer,
-) -> Iterator[ShardPart]:
-    """Yield documents up to and with the one that reaches the budget, and count the rest of its part."""
-    spent = 0
-    for part in parts:
-        if spent + part.tokens >= budget:
-            offsets = offsets_of(part.lengths)
-            count = int(np.searchsorted(offsets, budget - spent))
-            tally.drop("past_train_tokens", len(part.origins) - count)
-            ids = part.ids.get()[: offsets[count]]
-            yield ShardPart(Bulk(ids), part.origins.slice(0, count), count_unknown(tokenizer, ids))
-            return
-        spent += part.tokens
-        yield part
-        del part
-    raise missed(budget, spent, "tokens")
+def _refuse_unspared(source: Snapshot, settings: ShardSettings, params: Params, held_out: HeldOut) -> None:
+    """Stop if `held_out: auto` could spare no document, though the text is enough for a validation part."""
+    asked = params.held_out_of(settings.source)
+    if asked and not held_out.snapshots.keys() & asked and source.manifest["text_bytes"] >= _ENOUGH_TO_SPARE:
+        raise CorpusmillError(
+            f"params.yaml: {settings.key} needs a validation part, but held_out.{asked[0]} can spare none of "
+            "its few, long documents. Put each in a text file of its own and set section_chars on its "
+            f"source, or remove held_out.{asked[0]} to write only a train part."
+        )
 
 
 def _refuse_lost_anneal(source: Snapshot, tally: Tally, settings: ShardSettings) -> None:
@@ -246,16 +235,15 @@ def _refuse_lost_anneal(source: Snapshot, tally: Tally, settings: ShardSettings)
         )
 
 
-def _checksums(folder: Path, known: dict[str, str], label: str) -> dict[str, str]:
-    """Return the SHA-256 of every file in the folder, reading only the ones that are not `known`."""
+def _checksums(folder: Path, label: str) -> dict[str, str]:
+    """Return the SHA-256 of every file in the folder."""
     names = sorted(path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file())
-    unknown, found = [name for name in names if name not in known], dict(known)
-    with progress(f"{label} checksums", total=len(unknown), unit="file") as bar:
-        checksums = storage_map(file_hash, (folder.resolve() / name for name in unknown))
-        for name, checksum in zip(unknown, checksums, strict=True):
+    found, checksums = {}, storage_map(file_hash, (folder.resolve() / name for name in names))
+    with progress(f"{label} checksums", total=len(names), unit="file") as bar:
+        for name, checksum in zip(names, checksums, strict=True):
             found[name] = checksum
-            bar.update(1)
-    return {name: found[name] for name in names}
+            bar.update()
+    return found
 
 
 def _nothing_left(source: Snapshot, tokenizer: Tokenizer, tally: Tally, setting: str) -> CorpusmillError:

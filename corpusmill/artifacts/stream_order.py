@@ -4,7 +4,6 @@ import math
 import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,16 +13,7 @@ import numpy as np
 import pyarrow as pa
 
 from corpusmill.artifacts.streams import PART_TOKENS, StreamPart, TokenStream
-from corpusmill.core.arrays import (
-    Ids,
-    Ragged,
-    offsets_of,
-    random_numbers,
-    text_buffers,
-    texts_from,
-    to_arrow,
-    to_numpy,
-)
+from corpusmill.core.arrays import Ids, Ragged, offsets_of, random_numbers, to_arrow, to_numpy
 from corpusmill.core.errors import warn
 from corpusmill.core.origins import ORIGINS
 from corpusmill.core.terminal import progress
@@ -52,7 +42,7 @@ def repeat_sources(streams: Mapping[str, TokenStream], repeats: Mapping[str, int
 def _repeated(stream: TokenStream, times: int, name: str) -> Iterator[StreamPart]:
     """Yield the parts, and then replay them from disk. Of the counts, only `tokens` includes the repeats."""
     tokens = 0
-    with _temporary_buckets(_DOCUMENTS) as saved:
+    with _Buckets(_DOCUMENTS) as saved:
         for part in stream.parts:
             tokens += len(part.documents.ids)
             if times > 1 and len(part.documents):
@@ -92,7 +82,7 @@ def _shuffled_parts(stream: TokenStream, eos_id: int, seed: int) -> Iterator[Str
             unfinished_keys.extend(keys[is_unfinished][: 2 - len(unfinished_keys)])
             yield _as_rows(part).append_column("key", to_arrow(keys))
 
-    with _temporary_buckets(_KEYED) as buckets:
+    with _Buckets(_KEYED) as buckets:
         for rows in _rebatched(keyed(), at_once):
             # The upper half of a key, as a fraction of 2**32, chooses its bucket.
             buckets.scatter(rows, (to_numpy(rows["key"]) >> 32).astype(np.int64) * bucket_count >> 32)
@@ -112,19 +102,14 @@ def _shuffled_parts(stream: TokenStream, eos_id: int, seed: int) -> Iterator[Str
 
 
 def _as_rows(part: StreamPart) -> pa.RecordBatch:
-    ids = texts_from(
-        np.ascontiguousarray(part.documents.ids, np.int32).view(np.uint8), _ID_BYTES * part.documents.offsets
-    )
-    return pa.RecordBatch.from_arrays(
-        [*(column.combine_chunks() for column in part.origins.columns), ids], _DOCUMENTS.names
-    )
+    origins = (column.combine_chunks() for column in part.origins.columns)
+    ids = part.documents.astype(np.int32).as_bytes()
+    return pa.RecordBatch.from_arrays([*origins, ids], _DOCUMENTS.names)
 
 
 def _as_part(rows: pa.RecordBatch) -> StreamPart:
-    data, offsets = text_buffers(rows["ids"])
-    return StreamPart(
-        Ragged(data.view(np.int32), offsets // _ID_BYTES), pa.Table.from_batches([rows.select(ORIGINS.names)])
-    )
+    origins = pa.Table.from_batches([rows.select(ORIGINS.names)])
+    return StreamPart(Ragged.from_bytes(rows["ids"], np.int32), origins)
 
 
 def shuffle_tokens(stream: TokenStream, seed: int) -> TokenStream:
@@ -148,11 +133,7 @@ def token_permutation(count: int, seed: int) -> Ids:
 
 
 def _shuffled_ids(parts: Iterable[Ids], seed: int) -> Iterator[Ids]:
-    with (
-        tempfile.TemporaryFile() as file,
-        _temporary_buckets(_REQUESTS) as requests,
-        _temporary_buckets(_REPLIES) as replies,
-    ):
+    with tempfile.TemporaryFile() as file, _Buckets(_REQUESTS) as requests, _Buckets(_REPLIES) as replies:
         for ids in parts:
             file.write(np.ascontiguousarray(ids, np.int32).data)
         shuffle = _TokenShuffle(file, seed, requests, replies)
@@ -267,10 +248,17 @@ def _bucket_bytes(total_bytes: int) -> int:
 
 
 class _Buckets:
-    """Numbered files of rows. They are read and not mapped, since mapped pages count as memory."""
+    """Numbered temporary files of rows. They are read and not mapped, since mapped pages count as memory."""
 
-    def __init__(self, folder: Path, schema: pa.Schema) -> None:
-        self._folder, self._schema = folder, schema
+    def __init__(self, schema: pa.Schema) -> None:
+        self._temporary = tempfile.TemporaryDirectory()  # In a stage, it lies in the scratch folder.
+        self._folder, self._schema = Path(self._temporary.name), schema
+
+    def __enter__(self) -> "_Buckets":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._temporary.cleanup()
 
     def append(self, bucket: int, rows: pa.RecordBatch) -> None:
         with (self._folder / str(bucket)).open("ab") as file:
@@ -296,13 +284,6 @@ class _Buckets:
         """Yield a bucket's rows, and then free its space on the disk."""
         yield from self.read(bucket)
         (self._folder / str(bucket)).unlink(missing_ok=True)
-
-
-@contextmanager
-def _temporary_buckets(schema: pa.Schema) -> Iterator[_Buckets]:
-    """Yield empty buckets in a temporary folder, which in a stage lies in its scratch folder."""
-    with tempfile.TemporaryDirectory() as folder:
-        yield _Buckets(Path(folder), schema)
 
 
 def _rebatched(batches: Iterator[pa.RecordBatch], size: int) -> Iterator[pa.RecordBatch]:

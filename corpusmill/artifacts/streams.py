@@ -53,7 +53,7 @@ _Step = Callable[[pa.Table, Tally], pa.Table]  # changes one piece's documents, 
 
 @dataclass(frozen=True)
 class StreamPart:
-    """Consecutive documents of a stream or a shard set, as ids with their delimiters."""
+    """Consecutive documents of a stream, as ids with their delimiters."""
 
     documents: Ragged
     origins: pa.Table  # a row for each document

@@ -13,7 +13,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -266,88 +266,47 @@ def write_stream(path: Path, parts: Iterable[Ids]) -> None:
 
 def around_ids(size: int, crc: int) -> tuple[bytes, bytes]:
     """Return a .pt file's bytes before and after ids that take `size` bytes and have this CRC-32."""
-    archive = _ZipArchive()
-    archive.add("data.pkl", _TENSOR.replace(b"COUNT", pickle.dumps(size // 4, protocol=2)[2:-1]))
-    archive.add(".format_version", b"1")
-    archive.add(".storage_alignment", b"%d" % _ALIGNMENT)
-    archive.add("byteorder", b"little")
-    archive.add_without_content("data/0", size, crc)
-    archive.add("version", b"3\n")
-    archive.add(".data/serialization_id", b"%020d%020d" % (_HASH_OF_NAMES, archive.hash_of_crcs()))
-    content = archive.finish()
-    return content[:_IDS_START], content[_IDS_START:]
+    members = {
+        "data.pkl": _TENSOR.replace(b"COUNT", pickle.dumps(size // 4, protocol=2)[2:-1]),
+        ".format_version": b"1",
+        ".storage_alignment": b"%d" % _ALIGNMENT,
+        "byteorder": b"little",
+        "data/0": b"",  # the ids
+        "version": b"3\n",
+        ".data/serialization_id": None,
+    }
+    archive, directory, offset, hash_of_crcs = b"", b"", 0, 0
+    for name, known in members.items():
+        content = b"%020d%020d" % (_HASH_OF_NAMES, hash_of_crcs) if known is None else known
+        own_size, own_crc = (len(content), zlib.crc32(content)) if content else (size, crc)
+        header, footer, entry = _zip_records(f"archive/{name}".encode(), offset, own_size, own_crc)
+        archive, directory = archive + header + content + footer, directory + entry
+        offset += len(header) + own_size + len(footer)
+        # torch combines the members' checksums with Boost's `hash_combine`.
+        hash_of_crcs ^= (own_crc + 0x9E3779B9 + (hash_of_crcs << 6) + (hash_of_crcs >> 2)) % 2**64
+    listed = len(members), len(members), len(directory)
+    # torch always ends with the records of zip64. The rest of the first takes 44 bytes, and says that it is
+    # made on Unix by zip 3.0, and needs zip 4.5.
+    archive += directory + struct.pack("<4sQ2H8x4Q", b"PK\6\6", 44, 0x31E, 45, *listed, offset)
+    archive += struct.pack("<4s4xQL", b"PK\6\7", offset + len(directory), 1)
+    archive += struct.pack("<4s4x2H2L2x", b"PK\5\6", *listed, min(offset, _ZIP64))
+    return archive[:_IDS_START], archive[_IDS_START:]
 
 
-class _ZipMember(NamedTuple):
-    """A member of a zip archive, and its three records as torch fills them."""
+def _zip_records(name: bytes, offset: int, size: int, crc: int) -> tuple[bytes, bytes, bytes]:
+    """Return a member's header, its footer and its entry in the directory, as torch fills them."""
 
-    name: bytes
-    offset: int
-    size: int
-    crc: int
-
-    def header(self) -> bytes:
-        zip64 = self._zip64_field(stored_size=0)  # torch writes it before it has counted the stored bytes
-        # The padding is an extra field named FB, with a header of four bytes.
-        padding = -(self.offset + _LOCAL_HEADER.size + len(self.name) + len(zip64) + 4) % _ALIGNMENT
-        extra = zip64 + struct.pack("<2sH", b"FB", padding) + b"Z" * padding
-        fixed = struct.pack("<4s2xH18x2H", b"PK\3\4", _FLAGS, len(self.name), len(extra))
-        return fixed + self.name + extra
-
-    def footer(self) -> bytes:
-        layout = "<4sL2Q" if max(self.size, self.offset) >= _ZIP64 else "<4s3L"
-        return struct.pack(layout, b"PK\7\x08", self.crc, self.size, self.size)
-
-    def directory_entry(self) -> bytes:
-        size, offset, extra = min(self.size, _ZIP64), min(self.offset, _ZIP64), self._zip64_field(self.size)
-        fields = (_FLAGS, self.crc, size, size, len(self.name), len(extra), offset)
-        return struct.pack("<4s4xH6x3L2H10xL", b"PK\1\2", *fields) + self.name + extra
-
-    def _zip64_field(self, stored_size: int) -> bytes:
-        values = [self.size, stored_size] if self.size >= _ZIP64 else []
-        if self.offset >= _ZIP64:
-            values.append(self.offset)
+    def zip64_field(stored_size: int) -> bytes:
+        values = [size, stored_size] if size >= _ZIP64 else []
+        values += [offset] if offset >= _ZIP64 else []
         return struct.pack(f"<2H{len(values)}Q", 1, 8 * len(values), *values) if values else b""
 
-
-class _ZipArchive:
-    """The bytes of a zip archive, but for the content of one large member."""
-
-    def __init__(self) -> None:
-        self._members: list[_ZipMember] = []
-        self._bytes = b""
-        self._left_out = 0
-
-    def add(self, name: str, content: bytes) -> None:
-        member = self._new_member(name, len(content), zlib.crc32(content))
-        self._bytes += member.header() + content + member.footer()
-
-    def add_without_content(self, name: str, size: int, crc: int) -> None:
-        member = self._new_member(name, size, crc)
-        self._bytes += member.header() + member.footer()
-        self._left_out += size
-
-    def _new_member(self, name: str, size: int, crc: int) -> _ZipMember:
-        self._members.append(
-            _ZipMember(f"archive/{name}".encode(), self._left_out + len(self._bytes), size, crc)
-        )
-        return self._members[-1]
-
-    def hash_of_crcs(self) -> int:
-        """Combine the members' checksums as torch does, with Boost's `hash_combine`."""
-        combined = 0
-        for member in self._members:
-            combined ^= (member.crc + 0x9E3779B9 + (combined << 6) + (combined >> 2)) % 2**64
-        return combined
-
-    def finish(self) -> bytes:
-        """Return the bytes, with the directory and its end records. torch always writes those of zip64."""
-        directory = b"".join(member.directory_entry() for member in self._members)
-        start, size, count = self._left_out + len(self._bytes), len(directory), len(self._members)
-        ends = (
-            # The rest of this record takes 44 bytes. It is made on Unix by zip 3.0, and needs zip 4.5.
-            struct.pack("<4sQ2H8x4Q", b"PK\6\6", 44, 0x31E, 45, count, count, size, start),
-            struct.pack("<4s4xQL", b"PK\6\7", start + size, 1),
-            struct.pack("<4s4x2H2L2x", b"PK\5\6", count, count, size, min(start, _ZIP64)),
-        )
-        return b"".join([self._bytes, directory, *ends])
+    extra = zip64_field(stored_size=0)  # torch writes the header before it has counted the stored bytes
+    # The padding is an extra field named FB, with a header of four bytes.
+    padding = -(offset + _LOCAL_HEADER.size + len(name) + len(extra) + 4) % _ALIGNMENT
+    extra += struct.pack("<2sH", b"FB", padding) + b"Z" * padding
+    header = struct.pack("<4s2xH18x2H", b"PK\3\4", _FLAGS, len(name), len(extra)) + name + extra
+    footer = struct.pack("<4sL2Q" if max(size, offset) >= _ZIP64 else "<4s3L", b"PK\7\x08", crc, size, size)
+    extra, short_size = zip64_field(size), min(size, _ZIP64)
+    fields = (_FLAGS, crc, short_size, short_size, len(name), len(extra), min(offset, _ZIP64))
+    return header, footer, struct.pack("<4s4xH6x3L2H10xL", b"PK\1\2", *fields) + name + extra

@@ -16,6 +16,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import ArrayLike, NDArray
 
+from corpusmill.artifacts.streams import SeenDigests
 from corpusmill.artifacts.token_files import write_windows
 from corpusmill.artifacts.validation import set_aside_missed
 from corpusmill.core import layout
@@ -110,10 +111,10 @@ class LazyWindows:
         """Return up to `rows` windows, with the counts of the documents up to the last of them."""
         columns = COMPARED if self.held_out else ["text"]
         run = partial(_run_steps, self.tokenizer, self.head_tokens, columns, self.steps)
-        seen, tally, tokens, places = set[bytes](), Tally(), [], []
+        seen, tally, tokens, places = SeenDigests(), Tally(), [], []
         for piece, hashes in source.map(run, label):
             if self.drops_repeats:
-                piece.drop(piece.documents[_repeats(hashes, seen)], "dup_internal")
+                piece.drop(piece.documents[~seen.add(hashes)], "dup_internal")
             kept = piece.documents[: None if rows is None else rows - tally.kept]
             tally.kept += len(kept)
             outcomes = piece.outcomes[: kept[-1] + 1] if tally.kept == rows else piece.outcomes
@@ -229,16 +230,6 @@ def _drop_equal(test: "_RowSet", windows: _PieceWindows) -> None:
 def _drop_near(test: NgramIndex, max_overlap: float, windows: _PieceWindows) -> None:
     ngrams = max(1, windows.tokens.shape[1] - NGRAM)  # in a window without its BOS
     windows.drop(windows.documents[test.shared(windows.tokens[:, 1:]) / ngrams >= max_overlap], "near_test")
-
-
-def _repeats(hashes: list[bytes], seen: set[bytes]) -> list[int]:
-    """Add the digests to `seen`, and return the indices of the ones that were there already."""
-    repeats = []
-    for row, digest in enumerate(hashes):
-        if digest in seen:
-            repeats.append(row)
-        seen.add(digest)
-    return repeats
 
 
 def count_rows_in(rows: Rows, others: Rows) -> int:

@@ -37,7 +37,8 @@ from corpusmill.core.arrays import (
 from corpusmill.core.documents import Turn
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.settings.base import OUR_TEMPLATE_START, REQUIRED_MARKERS
-from corpusmill.tokens.tokenizer import Tokenizer, model_with_aliases
+from corpusmill.tokens.sentence_piece import model_with_aliases
+from corpusmill.tokens.tokenizer import Tokenizer
 
 # A template is tried on this chat first. The answer has characters that a careless template would escape.
 TRIAL_TURNS: list[Turn] = [

@@ -197,7 +197,7 @@ class Ragged:
 
     def take(self, rows: ArrayLike) -> "Ragged":
         """Copy these rows, in this order."""
-        return self._from_bytes(self._as_bytes().take(to_arrow(np.asarray(rows, np.int64))))
+        return Ragged.from_bytes(self.as_bytes().take(to_arrow(np.asarray(rows, np.int64))), self.ids.dtype)
 
     def with_rows(self, rows: Ids, others: "Ragged") -> "Ragged":
         """Return a copy in which `others` take the place of `rows`."""
@@ -217,18 +217,19 @@ class Ragged:
         import pyarrow.compute as pc
 
         offsets = offsets_of(np.broadcast_to(where, len(self)))
-        delimiter = Ragged(np.full(offsets[-1], token, self.ids.dtype), offsets)._as_bytes()
+        delimiter = Ragged(np.full(offsets[-1], token, self.ids.dtype), offsets).as_bytes()
         nothing = as_text_array([""])[0]
-        parts = (delimiter, self._as_bytes()) if before else (self._as_bytes(), delimiter)
-        return self._from_bytes(pc.binary_join_element_wise(*parts, nothing))
+        parts = (delimiter, self.as_bytes()) if before else (self.as_bytes(), delimiter)
+        return Ragged.from_bytes(pc.binary_join_element_wise(*parts, nothing), self.ids.dtype)
 
-    # Arrow's string kernels copy whole rows at a time, several times faster than NumPy's indexing.
-    def _as_bytes(self) -> pa.Array:
+    def as_bytes(self) -> pa.Array:
+        """View the rows as texts, which Arrow copies several times faster than NumPy's indexing does."""
         return texts_from(np.ascontiguousarray(self.ids).view(np.uint8), self.offsets * self.ids.itemsize)
 
-    def _from_bytes(self, rows: pa.Array) -> "Ragged":
+    @classmethod
+    def from_bytes(cls, rows: pa.Array, dtype: DTypeLike) -> "Ragged":
         data, offsets = text_buffers(rows)
-        return Ragged(data.view(self.ids.dtype), offsets // self.ids.itemsize)
+        return cls(data.view(dtype), offsets // np.dtype(dtype).itemsize)
 
 
 @cache

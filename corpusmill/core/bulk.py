@@ -54,7 +54,6 @@ def park(value: Value, folder: Path) -> Bulk[Value]:
 
 def pack(value: object, folder: Path) -> bytes:
     """Pickle and compress a message to or from a worker, and park each `Bulk` in it."""
-    import pyarrow as pa
 
     class Parker(pickle.Pickler):
         def reducer_override(self, part: Any) -> Any:
@@ -63,15 +62,26 @@ def pack(value: object, folder: Path) -> bytes:
             return NotImplemented
 
     Parker(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(value)
-    compressed: bytes = pa.compress(content.getbuffer(), "zstd", asbytes=True)
-    return content.tell().to_bytes(_LENGTH_BYTES, "little") + compressed
+    return compressed(content.getbuffer(), "zstd")
 
 
 def unpack(message: bytes) -> Any:
+    return pickle.loads(decompressed(message, "zstd"))
+
+
+def compressed(content: bytes | memoryview, codec: str) -> bytes:
+    """Compress bytes, and put their length first, since Arrow needs it to unpack them."""
+    import pyarrow as pa  # `check` can spare this import.
+
+    packed: bytes = pa.compress(content, codec, asbytes=True)
+    return len(content).to_bytes(_LENGTH_BYTES, "little") + packed
+
+
+def decompressed(body: bytes, codec: str) -> Any:
     import pyarrow as pa
 
-    length = int.from_bytes(message[:_LENGTH_BYTES], "little")
-    return pickle.loads(pa.decompress(memoryview(message)[_LENGTH_BYTES:], length, "zstd"))
+    length = int.from_bytes(body[:_LENGTH_BYTES], "little")
+    return pa.decompress(memoryview(body)[_LENGTH_BYTES:], length, codec)
 
 
 def _aligned(offset: int) -> int:

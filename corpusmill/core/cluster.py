@@ -12,14 +12,13 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import urlsplit
 
 from corpusmill.core.bulk import pack, unpack
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.memo import NO_MEMO, Memo, active_store, using
-from corpusmill.core.memo_store import Store, Use
+from corpusmill.core.memo_store import Store
 
 _CONNECT_SECONDS = 4
 _CANCEL_SECONDS = 30
@@ -68,22 +67,8 @@ def shared_path(path: Path) -> Path | None:
 
 @cache
 def _probed(scratch: Path) -> Path | None:
+    """Return a folder that every node has written to. Its name is new, so no copy of the project has it."""
     (folder := scratch / os.urandom(8).hex()).mkdir()
-    return folder if _all_write_to(folder, "all text goes through this machine") else None
-
-
-@cache
-def _shares_store(store: Path) -> bool:
-    """Tell whether the workers see the remembered work, since `data` may lie on another disk than it."""
-    with suppress(OSError):
-        store.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=store) as folder:
-            return _all_write_to(Path(folder), "they remember no work")
-    return False
-
-
-def _all_write_to(folder: Path, otherwise: str) -> bool:
-    """Have every node write to a folder with a new name, which no copy of the project can have."""
     ray = _connect(cluster_address())
     from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -96,9 +81,10 @@ def _all_write_to(folder: Path, otherwise: str) -> bool:
         ray.get(jobs)
         # What another user writes, this one may be unable to read or to remove.
         if all(mark.stat().st_uid == folder.stat().st_uid for mark in marks):
-            return True
-    print(f"Not every Ray node can write to {folder.parent} as this user, so {otherwise}.", file=sys.stderr)
-    return False
+            return folder
+    problem = f"Not every Ray node can write to {scratch} as this user"
+    print(f"{problem}, so all text goes through this machine.", file=sys.stderr)
+    return None
 
 
 def _mark(path: Path) -> None:
@@ -121,7 +107,9 @@ class Cluster:
     def __init__(self, function: Callable[[Any], Any], memo: Memo) -> None:
         self._ray, self._folder = _connect(cluster_address()), shared_folder()
         self._work = _Work(function, self._folder)
-        if self._folder and (store := active_store()) and _shares_store(store.folder):
+        if self._folder and (store := active_store()):
+            with suppress(OSError):  # By this folder a worker can tell that it sees the store.
+                store.folder.mkdir(parents=True, exist_ok=True)
             self._work = _Work(function, self._folder, memo, store)
         self._task = self._ray.remote(max_retries=_RETRIES)(_apply)
         self._pending: set[Any] = set()
@@ -149,8 +137,8 @@ class Cluster:
                 f"A piece failed on the Ray cluster. Check that every node is up, and has this Python and "
                 f"requirements.txt installed.\n{error}"
             ) from None
-        if self._work.store:
-            self._work.store.adopt(use)
+        if self._work.store and use:
+            self._work.store.adopt(*use)
         return unpack(result) if self._folder else result
 
     def __enter__(self) -> "Cluster":
@@ -165,7 +153,7 @@ class Cluster:
                 self._ray.wait(jobs, num_returns=len(jobs), timeout=_CANCEL_SECONDS)
 
 
-def _apply(work: _Work, piece: list[Any]) -> tuple[Any, Use | None]:
+def _apply(work: _Work, piece: list[Any]) -> tuple[Any, Any]:
     """Run one task on a worker. Return its result, and what it did with the remembered work."""
     global _working_in
     if work.folder is None:
@@ -176,10 +164,12 @@ def _apply(work: _Work, piece: list[Any]) -> tuple[Any, Use | None]:
             "others can. Mount it there at the same path, and run this again."
         )
     _working_in = work.folder
+    # `data` may lie on a shared disk, and the rest of the project not.
+    store = work.store if work.store and work.store.folder.is_dir() else None
     try:
-        with using(work.store):
-            result = work.memo.apply(work.function, unpack(piece[0]))
-        return pack(result, work.folder), work.store.use if work.store else None
+        with using(store):
+            result = (work.memo if store else NO_MEMO).apply(work.function, unpack(piece[0]))
+        return pack(result, work.folder), store and (store.found, store.computed)
     finally:
         _working_in = None
 

@@ -6,6 +6,7 @@ disk stops a stage: the work is then done again.
 """
 
 import hmac
+import math
 import os
 import pickle
 import re
@@ -14,10 +15,10 @@ import sys
 import threading
 import time
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from corpusmill.core.bulk import compressed, decompressed
 from corpusmill.core.errors import CorpusmillError
 
 FOLDER = Path(".dvc/tmp/corpusmill-memo")  # Git and DVC ignore .dvc/tmp in every project.
@@ -29,7 +30,6 @@ _SURVEYS = 16  # of the folder while it fills, by which a stage learns of what a
 _BLOCK_BYTES = 4096  # what a file takes at the least
 _DAYS_IN_USE = 60  # A stage that has not run for so long may have left the project.
 _SECRET_BYTES = _SIGNATURE_BYTES = 32
-_LENGTH_BYTES = 8
 _ENTRY = re.compile(r"[0-9a-f]{64}(\.[0-9a-f]{16})?")  # The suffix marks one that is being written.
 
 
@@ -60,14 +60,6 @@ def _secret(project: Path) -> bytes:
     return path.read_bytes()
 
 
-@dataclass(frozen=True)
-class Use:
-    """The keys that a cluster's worker found, and those that it computed, with the bytes that each took."""
-
-    found: set[str]
-    computed: dict[str, int]
-
-
 class Store:
     """One stage's use of the store. Its threads share this, and other stages may use the folder meanwhile.
 
@@ -75,24 +67,24 @@ class Store:
     a stage used. Otherwise a pass that is larger than the bound would delete each result before its turn.
     """
 
-    def __init__(self, folder: Path, bound: int, secret: bytes) -> None:
-        self._folder, self._bound, self._secret = folder, bound, secret
+    def __init__(self, folder: Path, bound: int, secret: bytes, room: float = 0, full: bool = False) -> None:
+        self.folder, self._bound, self._secret = folder, bound, secret
+        self._room, self._is_full = room, full  # the bytes that may be written before the next survey
         self._lock = threading.Lock()
-        self._found, self._computed = set[str](), set[str]()
-        self.use = Use(self._found, {})
-        self._room, self._is_full = 0, False  # the bytes that may be written before the next survey
+        self.found: set[str] = set()
+        self.computed: dict[str, int] = {}  # with the bytes that each result took
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Give a cluster's worker a store that never makes room. Only the stage knows what is in use."""
+        return Store, (self.folder, self._bound, self._secret, math.inf, self._is_full)
 
     def load(self, key: str) -> Any:
         """Return a result, or None if it is missing or fails its check."""
-        import pyarrow as pa  # `check` can spare this import.
-
-        path = self._folder / key
+        path = self.folder / key
         try:
             with path.open("rb") as file:
-                signature, body = (
-                    file.read(_SIGNATURE_BYTES),
-                    file.read(min(path.stat().st_size, self._bound)),
-                )
+                signature = file.read(_SIGNATURE_BYTES)
+                body = file.read(min(path.stat().st_size, self._bound))
         except OSError:
             return None
         if not hmac.compare_digest(signature, self._signature(key, body)):
@@ -100,50 +92,39 @@ class Store:
         with suppress(OSError):
             os.utime(path)
         with self._lock:
-            self._found.add(key)
-        length = int.from_bytes(body[:_LENGTH_BYTES], "little")
-        return pickle.loads(pa.decompress(memoryview(body)[_LENGTH_BYTES:], length, "lz4"))
+            self.found.add(key)
+        return pickle.loads(decompressed(body, "lz4"))
 
     def save(self, key: str, result: object) -> None:
         """Store a result, if there is room."""
-        import pyarrow as pa
-
         with self._lock:
-            self._computed.add(key)
+            self.computed[key] = 0
         if self._is_full:
             return
-        content = pickle.dumps(result, pickle.HIGHEST_PROTOCOL)
-        body = len(content).to_bytes(_LENGTH_BYTES, "little") + pa.compress(content, "lz4", asbytes=True)
-        size = max(_SIGNATURE_BYTES + len(body), _BLOCK_BYTES)
+        body = compressed(pickle.dumps(result, pickle.HIGHEST_PROTOCOL), "lz4")
+        self.computed[key] = size = max(_SIGNATURE_BYTES + len(body), _BLOCK_BYTES)
         with suppress(OSError):
-            if self._admits(key, size):
-                _write(self._folder / key, self._signature(key, body), body)
+            if self._admits(size):
+                _write(self.folder / key, self._signature(key, body), body)
 
-    @property
-    def folder(self) -> Path:
-        return self._folder
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _WorkersStore, (self._folder, self._bound, self._secret, self._is_full)
-
-    def adopt(self, use: Use) -> None:
+    def adopt(self, found: set[str], computed: dict[str, int]) -> None:
         """Count what a cluster's worker has used, and delete what it wrote if there is no room for that."""
         with self._lock:
-            self._found |= use.found
-            self._computed |= use.computed.keys()
-        for key, size in use.computed.items():
+            self.found |= found
+            self.computed |= computed
+        for key, size in computed.items():
             with suppress(OSError):
-                if self._is_full or not self._admits(key, size):
-                    (self._folder / key).unlink()
+                if self._is_full or not self._admits(size):
+                    (self.folder / key).unlink()
 
     def finish(self, stage: str) -> None:
         """Record which results a stage has used, once it has run to its end, and tell the user."""
-        if not (used := self._found | self._computed):
+        if not (used := self.found.union(self.computed)):
             return
         with suppress(OSError):
-            _write(self._folder / f"{stage}.used", "\n".join(used).encode())
+            _write(self.folder / f"{stage}.used", "\n".join(used).encode())
             self._make_room(0)  # The bound may have been lowered.
-        if reused := len(used - self._computed):
+        if reused := len(used) - len(self.computed):
             print(f"{stage}: {reused:,} of {len(used):,} pieces of work were remembered.", file=sys.stderr)
         if self._is_full:
             print(
@@ -152,7 +133,7 @@ class Store:
                 file=sys.stderr,
             )
 
-    def _admits(self, key: str, size: int) -> bool:
+    def _admits(self, size: int) -> bool:
         """Take room for a result, if there is any."""
         with self._lock:
             if size > self._room:
@@ -170,9 +151,9 @@ class Store:
 
     def _make_room(self, size: int) -> int:
         """Delete results until `size` bytes and some more would fit, and return how many may be written."""
-        self._folder.mkdir(parents=True, exist_ok=True)
-        entries, in_use = [], self._found | self._computed
-        for file in os.scandir(self._folder):
+        self.folder.mkdir(parents=True, exist_ok=True)
+        entries, in_use = [], self.found.union(self.computed)
+        for file in os.scandir(self.folder):
             with suppress(OSError):  # Another stage has just deleted it.
                 status = file.stat(follow_symlinks=False)
                 if _ENTRY.fullmatch(file.name):
@@ -181,31 +162,15 @@ class Store:
                     with Path(file).open("rb") as names:
                         in_use.update(names.read(status.st_size).decode(errors="replace").split())
         total = sum(taken for _, _, taken in entries)
-        bound = min(self._bound, (shutil.disk_usage(self._folder).free + total) // _SHARE_OF_DISK)
+        bound = min(self._bound, (shutil.disk_usage(self.folder).free + total) // _SHARE_OF_DISK)
         wanted = size and max(size, bound // _SURVEYS)
         for _, name, taken in sorted(entries, key=lambda entry: (entry[1] in in_use, entry)):
             if total + (0 if name in in_use else wanted) <= bound:
                 break
             with suppress(OSError):
-                (self._folder / name).unlink()
+                (self.folder / name).unlink()
                 total -= taken
         return min(wanted, bound - total)
-
-
-class _WorkersStore(Store):
-    """The store as one task on a cluster has it. Only the stage knows what is in use, so that makes room."""
-
-    def __init__(self, folder: Path, bound: int, secret: bytes, is_full: bool) -> None:
-        super().__init__(folder, bound, secret)
-        self._is_full = is_full
-
-    def save(self, key: str, result: object) -> None:
-        self.use.computed[key] = 0
-        super().save(key, result)
-
-    def _admits(self, key: str, size: int) -> bool:
-        self.use.computed[key] = size
-        return True
 
 
 def _write(path: Path, *parts: bytes, mode: int = 0o666) -> None:

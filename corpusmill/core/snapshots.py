@@ -27,7 +27,7 @@ from corpusmill.core.files import atomic_folder, check_version, read_json, write
 from corpusmill.core.memo import NO_MEMO, Memo
 from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.outlines import filled, for_filling, is_outline, text_lengths
-from corpusmill.core.parallel import ordered_map, thread_map
+from corpusmill.core.parallel import ordered_map, storage_map, thread_map
 from corpusmill.core.pieces import cut_pieces
 from corpusmill.core.terminal import progress
 
@@ -142,6 +142,7 @@ class Snapshot:
         label: str,
         *,
         holds_gil: bool = False,
+        is_light: bool = False,
         remember: bool = False,
         reads: Sequence[Path] = (),
     ) -> Generator[Result, None, None]:
@@ -149,10 +150,12 @@ class Snapshot:
 
         `remember` is for results that cost more to compute than to store. The function then gets each piece
         with a `first` of 0, and must not use its `path`. `reads` names any files or folders that it opens.
+        `is_light` applies `storage_map` instead.
         """
         memo = Memo(function, files=reads) if remember else NO_MEMO
         pieces = (piece.detached() if remember else piece for piece in self.pieces)
-        results = ordered_map(function, pieces, holds_gil=holds_gil, memo=memo)
+        spread = storage_map if is_light else partial(ordered_map, holds_gil=holds_gil, memo=memo)
+        results = spread(function, pieces)
         with progress(label, total=len(self)) as bar, closing(results):
             for piece, result in zip(self.pieces, results, strict=True):
                 bar.update(piece.documents)
@@ -332,9 +335,5 @@ def _write_piece(folder: Path, codec: str, numbered: tuple[int, pa.Table]) -> _W
     )
     content = sink.getvalue()
     (folder / _piece_name(index)).write_bytes(content)
-    return (
-        hashlib.sha256(content).digest(),
-        text_lengths(table),
-        names,
-        len(table) - table["turns"].null_count,
-    )
+    chats = len(table) - table["turns"].null_count
+    return hashlib.sha256(content).digest(), text_lengths(table), names, chats

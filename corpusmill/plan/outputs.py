@@ -76,9 +76,8 @@ def estimate(output: Output, estimator: Estimator) -> Estimate:
     if not read and output.reader == "snapshot":
         read = {str(entry.name)}
     megabytes = sum(estimator.sample(name).text_bytes for name in read) / 1e6
-    seconds = _START_SECONDS * len(entry.settings.STAGES) + megabytes / _MEGABYTES_A_SECOND.get(
-        stage, _USUAL_SPEED
-    )
+    speed = _MEGABYTES_A_SECOND.get(stage, _USUAL_SPEED)
+    seconds = _START_SECONDS * len(entry.settings.STAGES) + megabytes / speed
     return replace(found, cpu_seconds=seconds + (found.cpu_seconds or 0))
 
 
@@ -129,22 +128,16 @@ def _windows(output: Output, estimator: Estimator) -> Estimate:
     assert windows
     sample = estimator.sample(windows.source)
     # A size includes one delimiter, as a row includes BOS.
-    rows = sample.count(estimator.sizes(sample, windows.tokenizer, None) >= windows.seq_len) * (
-        1 - sample.held
-    )
-    rows = replace(
-        rows.widened(estimator.tokenizer(Path(windows.tokenizer))[1]),
-        least=rows.least * (1 - _OVERLAPPING_ROWS),
-    )
+    is_long = estimator.sizes(sample, windows.tokenizer, None) >= windows.seq_len
+    rows = sample.count(is_long) * (1 - sample.held)
+    _, error = estimator.tokenizer(Path(windows.tokenizer))
+    rows = replace(rows.widened(error), least=rows.least * (1 - _OVERLAPPING_ROWS))
     if output.name == "corpus":
         setting, wanted = "corpus.rows", corpus and corpus.rows
     else:
         setting, wanted = f"holdout.{output.name}_rows", getattr(holdout, f"{output.name}_rows")
-    if (
-        holdout
-        and output.name != "test"
-        and not is_downstream(estimator.params, layout.source_name(windows.source))
-    ):
+    has_test_rows = not is_downstream(estimator.params, layout.source_name(windows.source))
+    if holdout and output.name != "test" and has_test_rows:
         rows -= holdout.test_rows
     if wanted:
         estimator.budgets.append(Budget(setting, wanted, rows, "rows"))

@@ -49,10 +49,8 @@ def plan_of(params: Params) -> dict[str, Any]:
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:
         estimator = Estimator(params, stale, Path(scratch))
         for output in params.outputs():
-            row = outputs[output.name] = dict[str, Any].fromkeys(
-                ("tokens", "documents", "cpu_seconds", "disk_bytes")
-            )
-            row["reruns"] = stale.get(output.name)
+            row: dict[str, Any] = dict.fromkeys(("tokens", "documents", "cpu_seconds", "disk_bytes"))
+            outputs[output.name], row["reruns"] = row, stale.get(output.name)
             if not row["reruns"] and output.reader != "snapshot":
                 continue
             try:
@@ -94,16 +92,9 @@ def _judged(budget: Budget) -> dict[str, Any]:
 def _print(plan: dict[str, Any]) -> None:
     rows = [["", "documents", "tokens", "CPU time", "disk", ""]]
     for name, row in plan["outputs"].items():
+        sizes = [_count(row["documents"]), _count(row["tokens"])]
         costs = [_duration(row["cpu_seconds"]), _bytes(row["disk_bytes"] or None)]
-        rows.append(
-            [
-                name,
-                _count(row["documents"]),
-                _count(row["tokens"]),
-                *costs,
-                one_line(row["reruns"] or "up to date"),
-            ]
-        )
+        rows.append([name, *sizes, *costs, one_line(row["reruns"] or "up to date")])
     print_table(rows, right=[1, 2, 3, 4])
     for mix, passes in plan["passes"].items():
         print(f"\nPasses of {mix}: {', '.join(f'{name} {each:.3g}' for name, each in passes.items())}")
@@ -118,10 +109,11 @@ def _print(plan: dict[str, Any]) -> None:
         if untimed := [name for name, row in reruns.items() if row["cpu_seconds"] is None]:
             print(f"That leaves out the time of {', '.join(untimed)}.")
     notes = [_shortfall(each) for each in plan["budgets"] if each["verdict"] != "fits"]
-    notes += [f"Not estimated: {each}" for each in plan["unknown"]] + [
-        f"error: {each}" for each in plan["errors"]
-    ]
-    for note in notes or ["Every budget fits."] * bool(plan["budgets"]):
+    notes += [f"Not estimated: {each}" for each in plan["unknown"]]
+    notes += [f"error: {each}" for each in plan["errors"]]
+    if plan["budgets"] and not notes:
+        notes = ["Every budget fits."]
+    for note in notes:
         print(f"\n{printable(note)}")
 
 
@@ -154,13 +146,8 @@ def _bytes(size: int | None) -> str:
 def _duration(seconds: float | None) -> str:
     if not seconds:
         return ""
-    return (
-        f"{seconds:.0f} s"
-        if seconds < 120
-        else f"{seconds / 60:.0f} min"
-        if seconds < 7200
-        else f"{seconds / 3600:.0f} h"
-    )
+    unit, length = ("s", 1) if seconds < 120 else ("min", 60) if seconds < 7200 else ("h", 3600)
+    return f"{seconds / length:.0f} {unit}"
 
 
 def _copies() -> int:

@@ -158,12 +158,10 @@ class Estimator:
         return sample
 
     def _read(self, name: str, settings: ReadSettings) -> Sample:
-        folder, write = (
-            new_folder(self.scratch),
-            partial(snapshot_sample, self._read_bytes, self._sample_bytes),
-        )
-        part = self._reader(name, settings)(folder, keep_rejected=self.params.feeds_kto(name), write=write)
-        part, budget = part["read_part"], settings.max_documents
+        folder, budget = new_folder(self.scratch), settings.max_documents
+        write = partial(snapshot_sample, self._read_bytes, self._sample_bytes)
+        read = self._reader(name, settings)
+        part = read(folder, keep_rejected=self.params.feeds_kto(name), write=write)["read_part"]
         scale, error = 1 / (part["share"] or 1), 0 if part["share"] in (None, 1) else _PART_ERROR
         sample = Sample(open_snapshot(folder), scale * part["documents"], scale * part["text_bytes"], error)
         if budget and part["share"]:  # Otherwise the reading has met it.
@@ -214,9 +212,8 @@ class Estimator:
         else:
             step = partial(run_script, settings=settings)
         fixed = 0.0
-        for _ in range(
-            2 if sample.rate < 1 else 0
-        ):  # The second run on one document costs what any run does.
+        # The second run on one document costs what any run does.
+        for _ in range(2 if sample.rate < 1 else 0):
             start = time.process_time()
             with suppress(CorpusmillError):
                 step(new_folder(self.scratch), sample.snapshot.head(1))
@@ -329,14 +326,8 @@ class Estimator:
         )
         counted = {Path(settings.tokenizer): size} if settings.tokenizer else {}
         error = size.most / size.likely - 1 + _TRIAL_ERROR * bool(counted)
-        return Sample(
-            mix.snapshot,
-            mix.documents,
-            mix.text_bytes,
-            error,
-            mix.hides_copies and not budget,
-            counted=counted,
-        )
+        hides_copies = mix.hides_copies and not budget
+        return replace(mix, error=error, hides_copies=hides_copies, held=0, counted=counted)
 
     def _tokenizer(self, path: Path) -> tuple[Tokenizer | None, float]:
         """Return a tokenizer or its stand-in, if there is either, and the relative error of its counts."""

@@ -34,6 +34,7 @@ def refuse_known_faults(params: Params) -> None:
     _refuse_missing_paths(params)
     _refuse_unknown_languages(params)
     _refuse_references_without_split(params)
+    _refuse_nanochat_without_validation(params)
     _refuse_files_at_outputs(params)
 
 
@@ -97,6 +98,15 @@ def _refuse_references_without_split(params: Params) -> None:
             if files := files_of_other_splits(source):
                 problem = f"{source.key} is a benchmark, but without a `split` {files[0]} would not be read."
                 refuse([f"{problem} Set {source.key}.split to test, or to all."])
+
+
+def _refuse_nanochat_without_validation(params: Params) -> None:
+    """Stop if nanochat would take a file of training text for its validation text."""
+    for each in params.shards.values():
+        has_own = each.validation_tokens or each.validation
+        if each.format == "nanochat" and not (has_own or params.held_out_of(each.source)):
+            problem = f"{each.key}.format is nanochat, which validates on the last file."
+            refuse([f"{problem} Set {each.key}.validation_tokens, or name one of its sources in `held_out`."])
 
 
 def _refuse_files_at_outputs(params: Params) -> None:

@@ -111,7 +111,20 @@ class CorpusSettings(Kind):
     """The rows to avoid: the test split, or your own `.npz` of up to 4 GB."""
 
 
-class CommunicationSettings(Kind):
+class _StreamSettings(Kind):
+    """What the two streams share."""
+
+    tokenizer: Location = OUR_TOKENIZER
+    """A [tokenizer](#tokenizers). That of `quality` must have made its base."""
+    template: Literal["plain"] | None = "plain"
+    """`plain` starts each turn of a chat with its role, as in `User: Hi`. `null` leaves the roles out."""
+
+    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
+        """Report that the project's own tokenizer has no token to end a document with."""
+        yield from trained.lacks_end_token(self.key)
+
+
+class CommunicationSettings(_StreamSettings):
     """Documents joined into one stream of tokens."""
 
     STAGES = (
@@ -132,14 +145,10 @@ class CommunicationSettings(Kind):
 
     sources: Repeats
     """How many times each source is repeated. They are joined in this order."""
-    tokenizer: Location = OUR_TOKENIZER
-    """A [tokenizer](#tokenizers)."""
     min_chars: SizeOrZero = 0
     """Drop shorter documents."""
     max_chars: Size | None = None
     """Cut each document to this length."""
-    template: Literal["plain"] | None = "plain"
-    """`plain` starts each turn of a chat with its role, as in `User: Hi`. `null` leaves the roles out."""
 
     @field_validator("sources")
     @classmethod
@@ -148,12 +157,8 @@ class CommunicationSettings(Kind):
             raise ValueError("the stream would be empty. Give one source a count of 1 or more.")
         return sources
 
-    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
-        """Report that the project's own tokenizer has no token to end a document with."""
-        yield from trained.lacks_end_token(self.key)
 
-
-class QualitySettings(Kind):
+class QualitySettings(_StreamSettings):
     """A stream with more sources added."""
 
     STAGES = (
@@ -176,18 +181,10 @@ class QualitySettings(Kind):
     """The stream to add to: that of `communication`, or your own `.pt`."""
     sources: Annotated[Repeats, Field(min_length=1)]
     """How many times each source is repeated. To add nothing, keep one with 0."""
-    tokenizer: Location = OUR_TOKENIZER
-    """The [tokenizer](#tokenizers) that made the base."""
     shuffle: Literal["documents", "none", "tokens"] = "documents"
     """Shuffle whole documents, nothing, or single tokens. The last destroys the text."""
     seed: Seed = 42
     """Decides the order."""
-    template: Literal["plain"] | None = "plain"
-    """`plain` starts each turn of a chat with its role, as in `User: Hi`. `null` leaves the roles out."""
-
-    def tokenizer_problems(self, trained: TokenizerSettings) -> Iterator[str]:
-        """Report that the project's own tokenizer has no token to end a document with."""
-        yield from trained.lacks_end_token(self.key)
 
 
 WrittenAs = Literal["template", "as_text"]
@@ -388,7 +385,7 @@ class ShardSettings(Kind):
 
 
 # Each of these names a `tokenizer`, and knows what it needs of one that the project trains.
-TokenArtifact = WindowSettings | CommunicationSettings | QualitySettings | SFTSettings | ShardSettings
+TokenArtifact = WindowSettings | _StreamSettings | SFTSettings | ShardSettings
 
 
 def _bundle_lacks_markers(key: str, tokenizer: str) -> Iterator[str]:

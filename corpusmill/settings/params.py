@@ -295,13 +295,9 @@ def _problems(params: Params) -> Iterator[str]:
 def _linked_problems(entry: Entry) -> Iterator[str]:
     """Yield the conflicts between an entry and other sections."""
     params, settings, key = entry.params, entry.settings, entry.key
-    trained = params.tokenizer
-    if (
-        trained
-        and isinstance(settings, TokenArtifact)
-        and Path(settings.tokenizer).is_relative_to(OUR_TOKENIZER)
-    ):
-        yield from settings.tokenizer_problems(trained)
+    uses_ours = Path(getattr(settings, "tokenizer", None) or "").is_relative_to(OUR_TOKENIZER)
+    if params.tokenizer and uses_ours and isinstance(settings, TokenArtifact):
+        yield from settings.tokenizer_problems(params.tokenizer)
     if isinstance(settings, HoldoutSettings | CorpusSettings) and not params.windows:
         yield f"{key} has no text to cut its rows from. Add `windows: {{source: NAME}}`."
     if isinstance(settings, SFTSettings | ShardSettings):
@@ -328,11 +324,6 @@ def _linked_problems(entry: Entry) -> Iterator[str]:
                     f"quality.tokenizer is {settings.tokenizer}, but communication.tokenizer made its base. "
                     f"Set it to {params.communication.tokenizer}."
                 )
-        case ShardSettings(format="nanochat", validation_tokens=0, validation=None) if not params.held_out:
-            yield (
-                f"{key}.format is nanochat, which validates on the last file. "
-                f"Set {key}.validation_tokens, or add a `held_out` section."
-            )
         case CompareSettings(targets=[]) if not any(params.held_out.values()):
             yield f"{key} has no text to score. Set {key}.targets, or hold out text that is no benchmark."
 

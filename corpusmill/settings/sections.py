@@ -18,12 +18,7 @@ from corpusmill.settings.artifacts import (
     ShardSettings,
     WindowSettings,
 )
-from corpusmill.settings.base import (
-    OUR_TOKENIZER,
-    Kind,
-    Name,
-    Section,
-)
+from corpusmill.settings.base import OUR_TOKENIZER, Kind, Name, Section
 from corpusmill.settings.evaluation import BYTES, CompareSettings, ProbeSettings
 from corpusmill.settings.inputs import HubSource, LocalSource, ReadSettings, RemoteSource
 from corpusmill.settings.mixed import MixedSource
@@ -118,6 +113,11 @@ class Sections(Section):
                 inputs = (each for stage in step.STAGES for each in step.inputs(stage))
                 pending |= {each.value for each in inputs if each.key.startswith(feeds)} - found
         return found
+
+    def held_out_of(self, source: str | Sequence[str]) -> list[str]:
+        """List the names in `held_out` that can give a source its validation text. No benchmark can."""
+        lineage = self.made_from(source)
+        return [name for name, count in self.held_out.items() if count and self.made_from(name) & lineage]
 
     def read_settings(self, source: str) -> list[ReadSettings]:
         """Return the settings by which a source's documents were read, unless a mix lies between."""

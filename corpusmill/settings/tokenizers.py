@@ -66,14 +66,8 @@ class PretrainedSettings(Kind):
 class TokenizerSettings(Kind):
     """The byte-level BPE that a project trains."""
 
-    STAGES = (
-        Stage(
-            name="tokenizer",  # stand_ins.py says what it reads.
-            outs=("data/tokenizer",),
-            trains=True,
-            only_held_out=True,
-        ),
-    )
+    # stand_ins.py says what it reads.
+    STAGES = (Stage(name="tokenizer", outs=("data/tokenizer",), trains=True, only_held_out=True),)
     PRODUCT = Product(
         name="tokenizer",
         reader="tokenizer",

@@ -165,7 +165,7 @@ def test_a_last_llmc_file_too_short_for_a_batch_joins_the_one_before(workspace, 
 @pytest.mark.parametrize(
     ("settings", "warning"),
     [
-        ({"validation_tokens": 0}, "no validation part, and nanoGPT needs one"),
+        ({"validation_tokens": 0}, "no validation part, and the trainer that reads nanogpt needs one"),
         ({"validation_tokens": 1}, "val.bin holds only 2 tokens"),
         ({"validation_tokens": 1, "format": "llmc"}, "train_000000.bin holds only 3 tokens"),
         ({"validation_tokens": 1, "format": "nanochat"}, "wait forever on more than 1 ranks"),
@@ -182,7 +182,7 @@ def test_what_a_trainer_would_refuse_gets_a_warning(workspace, capsys, settings,
     [
         ({"format": "llmc", "shard_tokens": 2**30 + 1}, "shard_tokens is 1073741825"),
         ({"prefix": "fineweb"}, "prefix is for the file names of llmc"),
-        ({"format": "nanochat", "validation_tokens": 0}, "validates on the last file"),
+        ({"format": "nanochat", "validation_tokens": 0}, "needs a validation part"),
         ({"format": "nanochat", "template": "chatml"}, "nanochat reads text"),
     ],
 )

@@ -2,6 +2,7 @@
 
 import json
 import random
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ from tokenizers import Tokenizer
 from corpusmill.artifacts.open import open_artifact
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.export.run import export
+from corpusmill.project import checks
 from corpusmill.settings.params import load_params
 from corpusmill.verify.run import verify
 from tests.helpers import read_metrics, run_stages, stored_texts, write_jsonl
@@ -88,6 +90,33 @@ def test_a_benchmark_is_no_validation_part(workspace, capsys):
     assert failures() == []
     with pytest.raises(CorpusmillError, match="validation"):
         build(texts, "shards one", held_out=held_out, shards=shard_set("mail", format="nanochat"))
+
+
+@pytest.mark.parametrize("held_out", [{}, {"exam": None}, {"exam": 1}, {"mail": 1}])
+def test_check_refuses_nanochat_unless_its_own_text_is_held_out(workspace, monkeypatch, held_out):
+    monkeypatch.setattr(checks, "refuse_unsynced", lambda _: None)
+    monkeypatch.setattr(checks, "_refuse_files_at_outputs", lambda _: None)
+    sources = {"curated": {"clean": {"source": "mail"}}}
+    shards = shard_set("clean", format="nanochat")
+    pretrained = {"gpt2": {"repo": "openai-community/gpt2"}}
+    build(
+        {"mail": ["a"], "exam": ["b"]},
+        sources=sources,
+        held_out=held_out,
+        shards=shards,
+        pretrained=pretrained,
+    )
+    refusal = pytest.raises(CorpusmillError, match="validates on the last file")
+    with nullcontext() if "mail" in held_out else refusal:
+        checks.refuse_known_faults(load_params())
+
+
+def test_a_book_in_one_row_is_refused_and_a_scrap_of_text_builds(workspace, prose, capsys):
+    sections = {"held_out": {"book": "auto"}, "shards": shard_set("book", format="nanogpt")}
+    with pytest.raises(CorpusmillError, match=r"held_out\.book can spare none .* section_chars"):
+        build({"book": [" ".join(prose[:100])]}, "held_out", "shards one", **sections)
+    build({"book": prose[:2]}, "held_out", "shards one", **sections)
+    assert "has no validation part" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("parent", ["pool", "blend"])

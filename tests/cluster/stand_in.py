@@ -8,9 +8,8 @@ from tempfile import TemporaryDirectory
 from types import SimpleNamespace
 from unittest.mock import patch
 
-import pyarrow as pa
-
 from corpusmill.core import cluster
+from corpusmill.core.bulk import decompressed
 
 
 class Ray:
@@ -26,9 +25,7 @@ class Ray:
         with patch.dict(os.environ, CORPUSMILL_RAY_ADDRESS="", CORPUSMILL_WORKERS="1"):
             result = function(pickle.loads(work), piece)
         for message in (piece[0], result[0]):
-            self.messages += pa.decompress(
-                message[8:], int.from_bytes(message[:8], "little"), "zstd", asbytes=True
-            )
+            self.messages += decompressed(message, "zstd").to_pybytes()
         return self.tasks, pickle.dumps(result)
 
     def get(self, job):
@@ -50,7 +47,6 @@ def shared_cluster():
             patch.dict(os.environ, CORPUSMILL_RAY_ADDRESS="stand-in"),
             patch.object(cluster, "_connect", return_value=(ray := Ray())),
             patch.object(cluster, "_probed", return_value=folder),
-            patch.object(cluster, "_shares_store", return_value=True),
             cluster.sharing(Path(scratch)),
         ):
             yield ray
