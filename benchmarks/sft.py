@@ -4,6 +4,7 @@ import shutil
 import sys
 import time
 import zlib
+from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ from corpusmill.tokens.train import count_words, learn_merges, save_tokenizer
 
 CHATS = 100_000
 CAPACITY = 1025
+PEER_SHARE = 10  # the loop gets one chat in so many, and its time is scaled up
 _PACK = (
     "import sys, numpy; from corpusmill.artifacts.chat_sets import pack; "
     "print(len(pack(numpy.load(sys.argv[1]), int(sys.argv[2]))))"
@@ -41,18 +43,23 @@ def run(inputs: Inputs) -> None:
         "sources.local.chats": {"path": str(chats)},
         "sft.tokenizer": str(tokenizer),
         "sft.block_size": CAPACITY - 1,
+        "sft.too_long": "truncate",  # as the loop does
         "sft.validation_fraction": 0.0,
     }
     folder = project(inputs.work / f"sft-{wanted}", settings)
 
     ingest, ours = stage(folder, "ingest", "chats"), stage(folder, "sft")
-    theirs = peer(folder, "chat_template_loop", chats, tokenizer, CAPACITY)
+    looped = max(1, wanted // PEER_SHARE)
+    theirs = peer(folder, "chat_template_loop", chats, tokenizer, CAPACITY, looped)
+    their_checksum, loop_seconds = theirs.output.split()
     data = open_split(folder / "data/sft")
-    examples = map(data.example, range(len(data)))
+    examples = map(data.example, np.flatnonzero(data.origins()["line"].to_numpy() <= looped).tolist())
     checksum = sum(zlib.crc32(ids.tobytes() + mask.tobytes()) for ids, mask in examples)
-    agree(checksum == int(theirs.output), "the ids or masks of `sft` and of `apply_chat_template`")
+    agree(checksum == int(their_checksum), "the ids or masks of `sft` and of `apply_chat_template`")
+    theirs = replace(theirs, seconds=theirs.seconds + float(loop_seconds) * (wanted / looped - 1))
     both = total(ingest, ours)
-    report(f"sft, {wanted:,} chats", ours, "`apply_chat_template` loop", theirs)
+    beside = f"`apply_chat_template` loop (timed on {looped:,} chats, scaled up)"
+    report(f"sft, {wanted:,} chats", ours, beside, theirs)
     report(f"ingest and sft, {wanted:,} chats", both, "the same loop", theirs)
     _compare_packing(folder, data.tokens.lengths)
     _ten_times(folder, settings, wanted)
