@@ -20,6 +20,7 @@ import pyarrow as pa
 from corpusmill.artifacts import chat_counts
 from corpusmill.artifacts.chat_counts import DropList, Index
 from corpusmill.artifacts.validation import ValidationChats, count_as_used
+from corpusmill.bpe.gigatoken import return_free_memory
 from corpusmill.chat.encoder import ChatEncoder, sorted_keys
 from corpusmill.chat.masks import Examples, ValidationKeys, make_examples
 from corpusmill.core.arrays import Ids, Ragged, offsets_of, permutation, to_numpy
@@ -27,12 +28,13 @@ from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_folder
 from corpusmill.core.origins import ORIGINS, origins_of
+from corpusmill.core.parallel import PIECES_WORTH_PROCESSES
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.curate.drops import DROPPED
 from corpusmill.matching.held_out import HeldOut
 from corpusmill.settings.artifacts import ChatSetSettings, SFTSettings
 from corpusmill.sft import store
-from corpusmill.tokens.tokenizer import refuse_skipped_text, refuse_unknown
+from corpusmill.tokens.tokenizer import forget_engines, refuse_skipped_text, refuse_unknown
 
 # Most chats share their source and their file, so those are held once.
 _NAMES = pa.dictionary(pa.int32(), pa.large_string())
@@ -49,6 +51,8 @@ def build_chat_set(
 ) -> dict[str, Any]:
     """Write `folder`, and return the metrics."""
     settings, tokenizer = _as_chat_set(settings), encoder.markers.original
+    for source in sources.values():
+        refuse_skipped_text(encoder.markers.tokenizer, source)
     about = {
         **tokenizer.as_metrics(),
         "template": encoder.name,
@@ -60,8 +64,6 @@ def build_chat_set(
         with (unfinished / DROPPED).open("wb") as listing:
             drops = DropList(listing)
             index = _spool_examples(sources, validation, held_out, encoder, settings, spool, drops)
-        for source in sources.values():
-            refuse_skipped_text(tokenizer, source)
         unknown = sum(counts["unknown_tokens"] for counts in index.counts.values())
         refuse_unknown(tokenizer, unknown, int(index.lengths.sum()), f"{settings.key}.tokenizer")
         splits, examples, by_source = {}, {}, chat_counts.by_source(index, settings)
@@ -134,6 +136,8 @@ def _spool_examples(
     ) -> Iterator[Examples]:
         """Yield a source's examples, and list its drops. `rows` has each document's row in the snapshot."""
         work = partial(make_examples, encoder=encoder, settings=settings, avoided=avoided)
+        if holds_gil and len(source.pieces) >= PIECES_WORTH_PROCESSES:
+            forget_engines()  # The workers have their own, and these may be most of this process's memory.
         # Only a published template takes much longer than storing what it gives.
         made = source.map(work, source.name, holds_gil=holds_gil, remember=encoder.holds_gil)
         for piece, some in zip(source.pieces, made, strict=True):
@@ -142,6 +146,8 @@ def _spool_examples(
                     name, examples.drops, examples.drop_origins, None if rows is None else rows[piece.first :]
                 )
                 yield examples
+            if holds_gil:
+                return_free_memory()
 
     held = {name: list(examples_of(name, chats)) for name, chats in validation.sources.items()}
     avoided = ValidationKeys.of([examples for some in held.values() for examples in some], validation.prompts)

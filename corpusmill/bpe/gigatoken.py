@@ -240,11 +240,10 @@ def borrowed_engine(key: Hashable, build: Callable[[], Engine]) -> Iterator[Engi
             if _pool.in_use:
                 _changed.wait()
             else:
-                _pool.engines.clear()
-                _pool.least_memory = math.inf
-                _return_free_memory()
+                release_engines()
         if key not in _pool.engines:
             _pool.engines[key] = build()
+            return_free_memory()
         _pool.least_memory = min(_pool.least_memory, _resident_bytes())
         _pool.in_use += 1
     try:
@@ -261,7 +260,14 @@ def _resident_bytes() -> int:
     return int(psutil.Process().memory_info().rss)
 
 
-def _return_free_memory() -> None:
+def release_engines() -> None:
+    """Drop the engines of this process. None may be in use."""
+    _pool.engines.clear()
+    _pool.least_memory = math.inf
+    return_free_memory()
+
+
+def return_free_memory() -> None:
     """Return freed memory to the system, or it would raise the limit at each replacement."""
     pa.default_memory_pool().release_unused()
     if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):

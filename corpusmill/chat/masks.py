@@ -20,6 +20,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from corpusmill.bpe.gigatoken import return_free_memory
 from corpusmill.chat import cleaning
 from corpusmill.chat.chat import (
     Chat,
@@ -54,7 +55,7 @@ from corpusmill.tokens.tokenizer import count_unknown
 
 LOST_TO_BLOCK = ("too_long", "no_target_in_block")
 
-_CHATS_AT_ONCE = 2048  # the work holds about ten times their text
+_CHATS_AT_ONCE, _BYTES_AT_ONCE = 2048, 2 << 20  # the work holds ten to twenty times their text
 
 
 class Drop(NamedTuple):
@@ -109,9 +110,10 @@ def make_examples(
     documents = piece.read(["turns", CHAT, "file", "line", MIXED_FROM])
     if documents["turns"].null_count:  # such a document may be a chat that is already rendered
         documents = documents.append_column("text", piece.texts())
-    made = []
-    for first in range(0, len(documents), _CHATS_AT_ONCE):
-        table = documents.slice(first, _CHATS_AT_ONCE)
+    size = len(text_buffers(documents["turns"].combine_chunks().flatten().field("content"))[0])
+    made, step = [], min(_CHATS_AT_ONCE, 1 + len(documents) * _BYTES_AT_ONCE // (1 + size))
+    for first in range(0, len(documents), step):
+        table = documents.slice(first, step)
         copies = _rows_with_prompts(table, avoided.prompts) if avoided else []
         examples = _examples_of(table, first, copies, encoder, settings)
         if avoided:  # Chats that differ can become equal once they are cut. That is rare, so start again.
@@ -120,6 +122,9 @@ def make_examples(
                 copies += (examples.document_rows[same] - first).tolist()
                 examples = _examples_of(table, first, copies, encoder, settings)
         made.append(examples)
+    if encoder.holds_gil:  # Each process would otherwise keep the most that it ever needed.
+        del documents, table
+        return_free_memory()
     return made
 
 

@@ -32,7 +32,7 @@ Piece = TypeVar("Piece")
 Pending = TypeVar("Pending")
 Result = TypeVar("Result")
 
-_PIECES_WORTH_PROCESSES = 3  # starting Python again costs about as much as a piece
+PIECES_WORTH_PROCESSES = 3  # starting Python again costs about as much as a piece
 _MOST_ON_WINDOWS = 61  # processes in a pool
 
 
@@ -91,8 +91,8 @@ def ordered_map(
             yield from _in_order(tasks.submit, tasks.collect, pieces, 2 * cluster_cores(), tasks.stage_memo)
         return
     pieces = iter(pieces)
-    first = list(islice(pieces, _PIECES_WORTH_PROCESSES if holds_gil else 0))
-    if len(first) == _PIECES_WORTH_PROCESSES and worker_count() > 1:
+    first = list(islice(pieces, PIECES_WORTH_PROCESSES if holds_gil else 0))
+    if len(first) == PIECES_WORTH_PROCESSES and worker_count() > 1:
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
 

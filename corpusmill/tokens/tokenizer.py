@@ -4,6 +4,7 @@ A `Tokenizer` is plain data, so it pickles to any worker. Each process builds it
 since `tokenizers` loses options when pickled.
 """
 
+import gc
 import hashlib
 import re
 from collections.abc import Iterable, Iterator, Sequence
@@ -16,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-from corpusmill.bpe.gigatoken import FastEngine, checked_engine
+from corpusmill.bpe.gigatoken import FastEngine, checked_engine, release_engines
 from corpusmill.bpe.tokenizer_json import ReferenceEngine, hide_markers, joined_definition, parse
 from corpusmill.core.arrays import Ids, Ragged, Texts, as_text_array, offsets_of, texts_from, to_arrow
 from corpusmill.core.errors import CorpusmillError
@@ -205,6 +206,14 @@ def on_fast_engine(reference: Tokenizer, sample: Sequence[str]) -> Tokenizer:
         lambda fast: fast.encode(texts).to_lists() == reference.encode(texts).to_lists(),
     )
     return fast or reference
+
+
+def forget_engines() -> None:
+    """Free this process's engines while others encode. They are built again when they are needed."""
+    _engines.clear()
+    _fast_engines.clear()
+    gc.collect()
+    release_engines()
 
 
 def _open_engine(kind: EngineKind, definition: bytes) -> Engine:
