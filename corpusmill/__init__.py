@@ -6,9 +6,9 @@ docs/reference/custom.md describes these names.
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from corpusmill.api import CorpusmillError, Document, Project, Tokenizer, Verification, read
+    from corpusmill.api import CorpusmillError, Document, Drop, Project, Tokenizer, Verification, read
 
-__all__ = ["CorpusmillError", "Document", "Project", "Tokenizer", "Verification", "read"]
+__all__ = ["CorpusmillError", "Document", "Drop", "Project", "Tokenizer", "Verification", "read"]
 
 
 def __getattr__(name: str) -> Any:

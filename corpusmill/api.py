@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 
 from pydantic import ValidationError
 
+from corpusmill.chat.documents import each_document
 from corpusmill.core import layout
 from corpusmill.core.documents import Document as Document
-from corpusmill.core.documents import each_document
+from corpusmill.core.documents import Drop as Drop
 from corpusmill.core.errors import CorpusmillError as CorpusmillError
 from corpusmill.core.errors import naming_extras
 from corpusmill.core.snapshots import open_snapshot

@@ -1,6 +1,7 @@
 """Read chats in any layout, render them with a template, and make their loss masks.
 
 chat.py              the stored form of a chat
+documents.py         that form to a `Document` and back, for users' code
 layouts.py           a row to a chat, with messages.py, questions.py, dataset_layouts.py and exports.py
 marks.py             weights and labels
 prompts.py           prompts that are rendered already

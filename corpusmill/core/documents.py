@@ -5,8 +5,9 @@ needs them, so tables may differ in which they have, and in a user's column's ty
 """
 
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -50,15 +51,65 @@ class Turn(TypedDict):
     train: bool  # whether the content is a target
 
 
-@dataclass(frozen=True)
-class Document:
-    """One document as a Python object, for the API and for users' scripts."""
+TextPlace = tuple[Any, Any]  # a list or a mapping, and an index or a key at which it has a text
 
-    text: str
+
+@dataclass
+class Document:
+    """One document as a Python object, for the API and for users' scripts, which may edit it."""
+
+    text: str  # A chat's is made from its turns, with their calls and reasoning written out.
     file: str
     line: int  # from 1: where it starts, or its row in a table. 0 for a whole file
-    turns: list[Turn] | None = None  # of a chat
+    turns: list[dict[str, Any]] | None = None  # a chat's messages in OpenAI's form, each with `train`
     columns: dict[str, Any] = field(default_factory=dict)
+    tools: list[Any] | None = None
+    template_args: dict[str, Any] | None = None  # the row's `chat_template_kwargs`
+    rejected: list[dict[str, Any]] | None = None  # the turns of a pair's worse answer to the last prompt
+    chosen: list[dict[str, Any]] | None = None  # those of its better one, if `turns` ends with a third
+    label: bool | None = None  # whether the last answer is marked as good
+    has_own_text: bool = field(default=False, repr=False)  # whether its row had a text beside its chat
+
+    def map_texts(self, change: Callable[[str], str]) -> "Document":
+        """Apply `change` to every text of the document but its columns, in place, and return the document."""
+        if self.has_own_text or not self.turns:
+            self.text = change(self.text)
+        for holder, key in text_places(
+            [self.turns, self.tools, self.template_args, self.rejected, self.chosen]
+        ):
+            if (text := str(holder[key])) and (changed := change(text)) != text:
+                holder[key] = changed
+        return self
+
+
+@dataclass(frozen=True)
+class Drop:
+    """What a user's script returns to drop a document, which is then counted and listed under `reason`."""
+
+    reason: str
+
+    def __post_init__(self) -> None:
+        # A reason becomes a key of the metrics and a word of a command.
+        if not isinstance(self.reason, str) or not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", self.reason):
+            raise ValueError(
+                f"{self.reason!r:.80} is no reason to count by. Give up to 40 lower-case letters, digits and "
+                'underscores that start with a letter, as in Drop("off_topic").'
+            )
+        if self.reason == "low_score":
+            raise ValueError("low_score is the reason of a selection, which stores scores. Choose another.")
+
+
+def text_places(holder: Any, *, is_data: bool = False) -> Iterator[TextPlace]:
+    """Yield where parts of a chat have texts, and whole numbers, which may be a phone's digits.
+
+    The format's own words, such as a role, are left out. A call's arguments have none.
+    """
+    if isinstance(holder, dict | list):
+        for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
+            if type(value) not in (str, int):
+                yield from text_places(value, is_data=is_data or key == "arguments")
+            elif is_data or key not in ("role", "train", "type", "id", "tool_call_id"):
+                yield holder, key
 
 
 @dataclass
@@ -204,7 +255,3 @@ def _stored(values: Sequence[Any]) -> pa.Array:
     filled = np.array([value is not None for value in values])
     places = np.where(filled, np.cumsum(filled) - 1, len(present))
     return pa.concat_arrays([array, pa.nulls(1, array.type)]).take(to_arrow(places))
-
-
-def each_document(table: pa.Table) -> Iterator[Document]:
-    return map(Document, *(table[name].to_pylist() for name in DOCUMENTS.names), columns_by_row(table))

@@ -103,8 +103,8 @@ class Entry:
         return self.store.load(self.key) if self.store else None
 
     def save(self, result: Result) -> Result:
-        """Remember the result if there is room, unless its `is_repeatable` is false, and return it."""
-        if self.store and result is not None and getattr(result, "is_repeatable", True) and self.is_current():
+        """Remember the result if there is room, and return it."""
+        if self.store and result is not None and self.is_current():
             self.store.save(self.key, result)
         return result
 

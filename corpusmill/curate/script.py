@@ -5,6 +5,7 @@ lasted longer would make the result depend on which worker took which piece.
 """
 
 import inspect
+import json
 import linecache
 import sys
 import traceback
@@ -12,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from copy import deepcopy
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import partial
 from importlib.util import decode_source
 from pathlib import Path
 from types import ModuleType
@@ -21,127 +22,135 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from corpusmill.chat.chat import Chat
+from corpusmill.chat.documents import each_document
 from corpusmill.core.arrays import as_text_array
-from corpusmill.core.documents import TURNS, Document, chat_values, each_document, with_chat
+from corpusmill.core.documents import (
+    COLUMN_PREFIX,
+    TURNS,
+    Document,
+    Drop,
+    chat_values,
+    column_names,
+    with_chat,
+    with_column,
+)
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import Snapshot
-from corpusmill.curate.script_chats import Edited, Process, Unfollowable, edit_chat
-from corpusmill.curate.script_files import (
-    SCRIPT_MODULE,
-    noting_reads,
-    remove_bytecode,
-    unwatched_files,
-    unwatched_modules,
+from corpusmill.curate.script_edits import Edited, Unfollowable, edited
+from corpusmill.curate.script_files import SCRIPT_MODULE, WatchedFiles
+from corpusmill.curate.step import (
+    Batch,
+    Failure,
+    Findings,
+    Note,
+    Rewrite,
+    require_few_reasons,
+    run_step,
+    with_field,
 )
-from corpusmill.curate.step import Batch, Failure, Findings, Note, Rewrite, Unwatched, run_step, with_field
 from corpusmill.settings.sources import CustomSource
+
+_DROPPED = Drop("script")  # what None stands for
 
 
 @dataclass(frozen=True)
 class _Script:
     """All that a worker needs to run the script."""
 
-    path: Path
+    name: str  # its path
     code: str
     options: Mapping[str, Any]
     deps: Sequence[str]
-    watched: Sequence[Path]  # by DVC
-    imported: frozenset[str]  # before the script ran
-    root: Path
+    files: WatchedFiles
     setting: str
 
     def as_key(self) -> object:
         """Return what a result depends on beside the watched files' content. The rest serves for errors."""
-        return self.path, self.code, self.options, self.deps
+        return self.name, self.code, self.options, self.deps
 
 
 def run_script(folder: Path, source: Snapshot, settings: CustomSource) -> dict[str, Any]:
     """Write the snapshot that the user's script makes of `source`, and return its manifest."""
-    path, setting = Path(settings.script), settings.key
+    path, files = Path(settings.script), WatchedFiles.of(settings)
     try:
         code = decode_source(path.read_bytes())
     except (SyntaxError, UnicodeError) as error:
         raise CorpusmillError(f"{path.as_posix()} can't be read ({error}). Save it as UTF-8.") from None
-    watched = [Path(each).resolve() for each in (settings.script, *settings.deps)]
-    remove_bytecode(watched)
-    imported, root = frozenset(sys.modules), Path.cwd().resolve()
-    script = _Script(path, code, settings.options, settings.deps, watched, imported, root, setting)
-    rule = partial(_process_all, script)
+    script = _Script(path.as_posix(), code, settings.options, settings.deps, files, settings.key)
     return run_step(
         folder,
         source,
-        [rule],
-        setting=setting,
+        [partial(_process_all, script)],
+        setting=settings.key,
         about={"script": path.name},
         holds_gil=True,
         remember=True,
-        reads=watched,
+        reads=files.watched,
     )
 
 
 def _process_all(script: _Script, batch: Batch) -> Findings:
     """Apply the script as a rule."""
     script = replace(script, options=deepcopy(dict(sorted(script.options.items()))))
-    documents = list(each_document(batch.table))
-    olds = list(zip(documents, chat_values(batch.table), strict=True))
-    opened = _opened_by(script.root, script.code)
-    with noting_reads(opened), _fresh_module(script) as module:
+    table, results = batch.table, list[Edited | Drop]()
+    olds = list(each_document(table))
+    chats: list[Chat | None] = [
+        turns and json.loads(cell or "{}") | {"turns": turns}
+        for turns, cell in zip(table["turns"].to_pylist(), chat_values(table), strict=True)
+    ]
+    with script.files.checking(), _fresh_module(script) as module:
         process = partial(_process, script, _load(script, module))
-        results = [_edit(script, process, document, cell) for document, cell in olds]
-    for name in unwatched_modules(script.imported, script.watched, script.root):
-        raise CorpusmillError(
-            f"{script.path.as_posix()} imports {name}, which DVC does not watch. "
-            f"List it, or its folder, in {script.setting}.deps, and run `corpusmill build`."
-        )
-    for name in unwatched_files(opened.copy(), script.watched, script.root):
-        yield Unwatched(name)
-    yield Failure("script", np.array([new.text is None for new in results]))
-    yield Failure("empty", np.array([new.text is not None and not new.text.strip() for new in results]))
-    changed = np.array(
-        [
-            bool(new.text and new.text.strip())
-            and (new.text, new.turns, new.cell) != (old.text, old.turns, cell)
-            for (old, cell), new in zip(olds, results, strict=True)
-        ]
-    )
+        for given, old, chat in zip(each_document(table), olds, chats, strict=True):
+            try:
+                results.append(edited(process, given, old, chat))
+            except Unfollowable as error:
+                raise CorpusmillError(f"{_place(old)}: {script.name} {error}") from None
+    reasons = [result.reason if isinstance(result, Drop) else "" for result in results]
+    require_few_reasons(distinct := set(reasons) - {""}, script.setting)
+    for reason in sorted(distinct):
+        yield Failure(reason, np.array([each == reason for each in reasons]))
+    before = [Edited(old.text, chat, old.columns) for old, chat in zip(olds, chats, strict=True)]
+    after = [old if isinstance(new, Drop) else new for old, new in zip(before, results, strict=True)]
+    changed = np.array([old != new for old, new in zip(before, after, strict=True)])
     if not changed.any():
         return
-    # A script that only filters may say None to a rejected answer. One that edits would leave it unedited.
-    for document, new in zip(documents, results, strict=True):
+    # A script that only filters may drop a rejected answer. One that edits would leave it unedited.
+    for old, new in zip(olds, after, strict=True):
         if new.has_unseen_part:
             raise CorpusmillError(
-                f"{_place(document)}: {script.path.as_posix()} kept this chat, but returned None for another "
-                "part of it, such as its rejected answer or its calls, which would then lack the script's "
-                "changes. Make two steps of it: one that only drops, and one that only changes."
+                f"{_place(old)}: {script.name} returned this chat's text, but dropped another part of it, "
+                "such as its rejected answer, which would then lack the script's changes. Make them with "
+                "`document.map_texts(change)`, and return the document."
             )
-    texts = [new.text or old.text for old, new in zip(documents, results, strict=True)]
-    table = with_field(batch.table, "text", as_text_array(texts))
-    if any(new.turns for new in results):
-        table = with_field(table, "turns", pa.array([new.turns for new in results], TURNS))
-        table = with_chat(table, [new.cell for new in results])
-    yield from (Rewrite(table), Note("changed", changed))
+    yield from (Rewrite(_rewritten(table, before, after)), Note("changed", changed))
 
 
-@cache
-def _opened_by(root: Path, code: str) -> set[str]:
-    """Return the files that a script has opened in this process. A module of its own opens one only once."""
-    return set()
+def _rewritten(table: pa.Table, before: list[Edited], after: list[Edited]) -> pa.Table:
+    table = with_field(table, "text", as_text_array([new.text for new in after]))
+    if any(old.chat is not new.chat for old, new in zip(before, after, strict=True)):
+        table = with_field(table, "turns", pa.array([new.chat and new.chat["turns"] for new in after], TURNS))
+        cells = zip(chat_values(table), before, after, strict=True)
+        table = with_chat(
+            table, [cell if old.chat is new.chat else _cell(new.chat) for cell, old, new in cells]
+        )
+    if any(old.columns != new.columns for old, new in zip(before, after, strict=True)):
+        table = table.drop_columns([COLUMN_PREFIX + name for name in column_names(table)])
+        for name in {name for new in after for name in new.columns}:
+            table = with_column(table, name, [new.columns.get(name) for new in after])
+    return table
 
 
-def _edit(script: _Script, process: Process, document: Document, cell: str | None) -> Edited:
-    if not document.turns:
-        return Edited(process(document), document.turns, cell)
-    try:
-        return edit_chat(process, document, cell)
-    except Unfollowable as error:
-        raise CorpusmillError(f"{_place(document)}: {script.path.as_posix()} {error}") from None
+def _cell(chat: Chat | None) -> str | None:
+    extra = {key: value for key, value in (chat or {}).items() if key != "turns"}
+    return json.dumps(extra, ensure_ascii=False, separators=(",", ":")) if extra else None
 
 
 @contextmanager
 def _fresh_module(script: _Script) -> Iterator[ModuleType]:
     """Give the script a module, and empty it afterwards, which closes the files left open in it."""
     module = sys.modules[SCRIPT_MODULE] = ModuleType(SCRIPT_MODULE)
-    module.__file__ = script.path.as_posix()
+    module.__file__ = script.name
     try:
         yield module
     finally:
@@ -150,9 +159,9 @@ def _fresh_module(script: _Script) -> Iterator[ModuleType]:
 
 def _load(script: _Script, module: ModuleType) -> Callable[..., Any]:
     """Run the script in a module, and return its function `process`."""
-    name = script.path.as_posix()
+    name = script.name
     linecache.cache[name] = (len(script.code), None, script.code.splitlines(keepends=True), name)
-    if (beside := str(script.watched[0].parent)) not in sys.path:
+    if (beside := str(script.files.watched[0].parent)) not in sys.path:
         sys.path.append(beside)
     try:
         exec(compile(script.code, name, "exec"), vars(module))
@@ -173,25 +182,26 @@ def _load(script: _Script, module: ModuleType) -> Callable[..., Any]:
     return process
 
 
-def _process(script: _Script, process: Callable[..., Any], document: Document) -> str | None:
+def _process(script: _Script, process: Callable[..., Any], document: Document) -> Document | Drop | str:
     """Call the script on one document, and check what it returns."""
+    place, given = _place(document), document.text
     try:
-        text = process(document, **script.options)
+        result = process(document, **script.options)
     except (Exception, SystemExit) as error:
-        raise _failure(
-            f"{_place(document)}: {script.path.as_posix()} failed on this document.", error
-        ) from None
-    if text is None or text is document.text:
-        return text
+        raise _failure(f"{place}: {script.name} failed on this document.", error) from None
+    if result is None or isinstance(result, Drop):
+        return result or _DROPPED
+    text = result.text if isinstance(result, Document) else result
     try:
-        str.encode(text)
+        if text is not given:
+            str.encode(text)
     except (TypeError, UnicodeError):
         found = "text with a lone surrogate" if isinstance(text, str) else type(text).__name__
         raise CorpusmillError(
-            f"{_place(document)}: {script.path.as_posix()} returned {found}. "
-            "Return the text to keep, or None to drop the document."
+            f"{place}: {script.name} returned {found}{'' if text is result else ' as `document.text`'}. "
+            "Return the document or its text to keep it, and `corpusmill.Drop(reason)` or None to drop it."
         ) from None
-    return str(text)
+    return result if isinstance(result, Document) else str(text)
 
 
 def _place(document: Document) -> str:

@@ -1,87 +1,115 @@
-"""Let no edit to what a user's script imports or reads go unseen."""
+"""Refuse a user's script that imports or reads a file which DVC does not watch, as it could go stale."""
 
 import os
 import sys
 import sysconfig
-from collections.abc import Collection, Iterator, Sequence
+import tempfile
+import time
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import cache
 from importlib.util import cache_from_source
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.settings.sources import CustomSource
+
 SCRIPT_MODULE = "corpusmill_user_script"
 
 _OURS = ("corpusmill", "__main__", "__mp_main__", SCRIPT_MODULE)
-_SYSTEM_FOLDERS = ("/etc/", "/opt/homebrew/", "/proc/", "/sys/", "/usr/", "/System/")
+_SYSTEM_FOLDERS = ("/etc", "/opt/homebrew", "/proc", "/sys", "/usr", "/System", "/private/etc")
+_CACHE_VARIABLES = ("HF_HOME", "HF_HUB_CACHE", "TORCH_HOME", "XDG_CACHE_HOME", "NLTK_DATA", "SSL_CERT_FILE")
 
-_opened: ContextVar[set[str] | None] = ContextVar("opened", default=None)
+# The files that this thread's script has opened, and whether it has written each.
+_opened: ContextVar[dict[Path, bool] | None] = ContextVar("opened", default=None)
 
 
-@contextmanager
-def noting_reads(paths: set[str]) -> Iterator[None]:
-    """Add to `paths` the files that Python opens in this thread to read them. Compiled code goes unseen."""
-    _listen()
-    token = _opened.set(paths)
-    try:
-        yield
-    finally:
-        _opened.reset(token)
+@dataclass(frozen=True)
+class WatchedFiles:
+    """What a script may import and read."""
+
+    settings: CustomSource
+    watched: list[Path]  # the script, and then its deps
+    imported: frozenset[str]  # before the script ran
+    root: Path
+    started: float
+
+    @classmethod
+    def of(cls, settings: CustomSource) -> "WatchedFiles":
+        watched = [Path(each).resolve() for each in (settings.script, *settings.deps)]
+        # Python misses an edit that keeps a module's size and second, and would run the old bytecode.
+        for file in (file for top in watched for file in (top, *top.rglob("*.py"))):
+            with suppress(OSError):
+                Path(cache_from_source(str(file))).unlink()
+        return cls(settings, watched, frozenset(sys.modules), Path.cwd().resolve(), time.time())
+
+    @contextmanager
+    def checking(self) -> Iterator[None]:
+        """Check what Python imports and opens meanwhile. What compiled code opens goes unseen."""
+        _listen()
+        token = _opened.set(opened := dict[Path, bool]())
+        try:
+            yield
+        finally:
+            _opened.reset(token)
+        for name, module in list(sys.modules.items()):
+            origin = vars(module).get("__file__") if isinstance(module, ModuleType) else None
+            is_new = name not in self.imported and name.partition(".")[0] not in _OURS
+            if origin and is_new and self._is_unwatched(path := Path(origin).resolve()):
+                raise self._refusal("imports", path)
+        for file, is_written in opened.items():
+            # A watched folder counts with its links to files, but not with its links to folders.
+            path = file.parent.resolve() / file.name
+            if not is_written and self._is_unwatched(path) and self._is_users_data(path):
+                raise self._refusal("reads", path)
+
+    def _is_unwatched(self, path: Path) -> bool:
+        own = (
+            *self.watched,
+            Path(sysconfig.get_path("stdlib")).resolve(),
+            Path(__file__).resolve().parents[1],
+        )
+        if not {"site-packages", "dist-packages", "__pycache__"}.isdisjoint(path.parts) or not path.is_file():
+            return False
+        return not any(place.is_relative_to(top) for place in (path, path.resolve()) for top in own)
+
+    def _is_users_data(self, path: Path) -> bool:
+        """Tell it from temporary files, from what this run has made, and from a library's or the system's."""
+        caches = filter(None, map(os.environ.get, _CACHE_VARIABLES))
+        others = [
+            Path(each).resolve() for each in (tempfile.gettempdir(), sys.prefix, *caches, *_SYSTEM_FOLDERS)
+        ]
+        if any(path.is_relative_to(top) and not self.root.is_relative_to(top) for top in others):
+            return False
+        # Outside the project, libraries keep their settings and models under such names.
+        names = (
+            ()
+            if path.is_relative_to(self.root)
+            else path.relative_to(os.path.commonpath([path, self.root])).parts
+        )
+        is_cached = any(
+            name.startswith(".") or "cache" in name.lower() or name == "nltk_data" for name in names
+        )
+        return not is_cached and path.stat().st_mtime < self.started
+
+    def _refusal(self, verb: str, path: Path) -> CorpusmillError:
+        shown = path.relative_to(self.root) if path.is_relative_to(self.root) else path
+        return CorpusmillError(
+            f"{self.settings.script} {verb} {shown.as_posix()}, which DVC does not watch, so an edit to "
+            f"it would leave the result stale. List it, or its folder, in {self.settings.key}.deps, and "
+            "run `corpusmill build`."
+        )
 
 
 @cache
 def _listen() -> None:
     def note(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and (paths := _opened.get()) is not None:
-            path, _, flags = arguments
-            if not isinstance(path, int) and not flags & (os.O_WRONLY | os.O_TRUNC | os.O_EXCL):
-                paths.add(os.fsdecode(path))
+        if event == "open" and (opened := _opened.get()) is not None and not isinstance(arguments[0], int):
+            file, is_written = Path(os.fsdecode(arguments[0])).absolute(), bool(arguments[2] & os.O_CREAT)
+            opened[file] = opened.get(file) or is_written
 
     sys.addaudithook(note)
-
-
-def remove_bytecode(watched: Sequence[Path]) -> None:
-    """Make Python compile the watched modules again. It misses an edit that keeps a file's size and second.
-
-    What the old code gave would be remembered under the new code's key.
-    """
-    for top in watched:
-        for file in (top, *top.rglob("*.py")):
-            with suppress(OSError):
-                Path(cache_from_source(str(file))).unlink()
-
-
-def unwatched_files(opened: Collection[str], watched: Sequence[Path], root: Path) -> Iterator[str]:
-    """Yield the names of the user's own files among these. A hidden folder holds some library's cache."""
-    for file in map(Path, opened):
-        # A watched folder counts with its links to files, but not with its links to folders.
-        places = (path := file.parent.resolve() / file.name, file.resolve())
-        if any(place.is_relative_to(top) for place in places for top in watched) or not path.is_file():
-            continue
-        shown = _shown(path, root)
-        is_cached = any(name.startswith(".") or name == "__pycache__" for name in shown.parent.parts)
-        is_ours = path.is_relative_to(Path(__file__).resolve().parent.parent)
-        if not (is_cached or is_ours or _is_installed(path) or shown.as_posix().startswith(_SYSTEM_FOLDERS)):
-            yield shown.as_posix()
-
-
-def unwatched_modules(before: Collection[str], watched: Sequence[Path], root: Path) -> Iterator[str]:
-    """Yield the files of the user's own modules that have been imported, but for those of `before`."""
-    for name, module in list(sys.modules.items()):
-        file = vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        if not file or name in before or name.partition(".")[0] in _OURS:
-            continue
-        path = Path(file).resolve()
-        if path.is_file() and not _is_installed(path) and not any(map(path.is_relative_to, watched)):
-            yield _shown(path, root).as_posix()
-
-
-def _is_installed(path: Path) -> bool:
-    is_standard = path.is_relative_to(Path(sysconfig.get_path("stdlib")).resolve())
-    return is_standard or not {"site-packages", "dist-packages"}.isdisjoint(path.parts)
-
-
-def _shown(path: Path, root: Path) -> Path:
-    return path.relative_to(root) if path.is_relative_to(root) else path

@@ -17,7 +17,7 @@ import pickle
 import shutil
 from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -33,7 +33,7 @@ import pyarrow.compute as pc
 from corpusmill.core.arrays import Flags, Ids, Texts, as_text_array, to_arrow, to_flags, to_numpy
 from corpusmill.core.bulk import Bulk
 from corpusmill.core.documents import Tally
-from corpusmill.core.errors import warn
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.files import atomic_file
 from corpusmill.core.outlines import outlined
 from corpusmill.core.parallel import storage_map
@@ -45,6 +45,7 @@ from corpusmill.curate.drops import DROPPED, drop_entry, with_row
 Details = Callable[[int], Mapping[str, Any]]
 
 QUOTED_CHARS = 80  # of what a rule matched, in the list of drops
+_MOST_REASONS = 100
 
 # The keys of a source's manifest that still hold for what is made from it.
 _INHERITED = ("dataset", "config", "split", "revision", "commit", "seed", "shuffle_buffer")
@@ -100,13 +101,7 @@ class Histogram(NamedTuple):
     values: Sequence[str]
 
 
-class Unwatched(NamedTuple):
-    """A file that the rule has read and that no key covers, so that its findings are not remembered."""
-
-    file: str
-
-
-Findings = Iterable[Failure | Rewrite | Note | Histogram | Unwatched]
+Findings = Iterable[Failure | Rewrite | Note | Histogram]
 Rule = Callable[[Batch], Findings]
 
 
@@ -131,7 +126,6 @@ class _Outcome:
     dropped: dict[int, bytes] = field(default_factory=dict)  # each row's line in the list, without its `row`
     reasons: Counter[str] = field(default_factory=Counter)
     histograms: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
-    unwatched: set[str] = field(default_factory=set)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"table": None}
@@ -179,7 +173,6 @@ class _Judged(NamedTuple):
     outcome: Bulk[_Outcome]
     rows: Ids
     measure: Any
-    is_repeatable: bool  # `Entry.save` asks this.
 
 
 def run_step(
@@ -248,7 +241,7 @@ def _judge(rules: Sequence[Rule], measure: Callable[[pa.Table], Any] | None, pie
     if batch.changed:
         outcome.edits = _Edits.between(_taken(as_read, outcome.rows), batch.table)
     measured = measure(batch.table) if measure and len(batch) else None
-    return _Judged(Bulk(outcome), outcome.rows, measured, not outcome.unwatched)
+    return _Judged(Bulk(outcome), outcome.rows, measured)
 
 
 def _apply(rule: Rule, batch: Batch, outcome: _Outcome) -> Batch:
@@ -273,8 +266,6 @@ def _apply(rule: Rule, batch: Batch, outcome: _Outcome) -> Batch:
                 after = replace(after, notes={**after.notes, event: counts + after.notes.get(event, 0)})
             case Histogram(key, values):
                 outcome.histograms[key].update(values)
-            case Unwatched(file):
-                outcome.unwatched.add(file)
     if not kept.all():
         table = after.table.take(to_arrow(np.flatnonzero(kept)))
         notes = {event: counts[kept] for event, counts in after.notes.items()}
@@ -289,7 +280,7 @@ def _finished(
     """Give each outcome its table. Until a decision is made they wait on disk, so that no rule runs twice."""
 
     def measures() -> Iterator[tuple[Ids, Any]]:
-        for piece, (outcome, rows, measure, _) in zip(source.pieces, judged, strict=True):
+        for piece, (outcome, rows, measure) in zip(source.pieces, judged, strict=True):
             pickle.dump(outcome, waiting, pickle.HIGHEST_PROTOCOL)
             if len(rows):
                 yield piece.first + rows, measure
@@ -329,11 +320,10 @@ def _accounted(
     The histograms go into `about` at the end, which is before the manifest is written.
     """
     histograms: defaultdict[str, Counter[str]] = defaultdict(Counter)
-    unwatched = set[str]()
     for piece, outcome in outcomes:
-        unwatched |= outcome.unwatched
         listed.writelines(with_row(line, piece.first + row) for row, line in sorted(outcome.dropped.items()))
         tally.dropped.update(outcome.reasons)
+        require_few_reasons(+tally.dropped, setting)
         for event, counts in outcome.notes.items():
             tally.note(event, counts.sum())
         for key, counted in outcome.histograms.items():
@@ -341,10 +331,14 @@ def _accounted(
         if len(outcome.rows):
             yield outcome.table
     about |= {key: dict(counted.most_common()) for key, counted in histograms.items()}
-    if unwatched:
-        warn(
-            f"{setting} reads {min(unwatched)}, which DVC does not watch. An edit to it reruns nothing, and "
-            f"the script's work is not remembered. List it, or its folder, in {setting}.deps."
+
+
+def require_few_reasons(reasons: Collection[str], setting: str) -> None:
+    """Refuse more reasons than the metrics and the report can list. Only a script can give so many."""
+    if len(reasons) > _MOST_REASONS:
+        raise CorpusmillError(
+            f"{setting} drops documents for over {_MOST_REASONS} reasons, such as {min(reasons)} and "
+            f"{max(reasons)}. A reason names a kind of drop, so leave counts and ids out of it."
         )
 
 

@@ -9,13 +9,9 @@ import pytest
 from corpusmill import Project
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.memo import remembering
+from corpusmill.curate.drops import read_dropped
 from stages import custom
 from tests.helpers import folder_bytes, make_snapshot, read_metrics
-
-CHAT = [
-    {"role": "user", "content": "Hi", "train": False},
-    {"role": "assistant", "content": "Yo", "train": True},
-]
 
 
 @pytest.fixture
@@ -77,6 +73,12 @@ def test_an_exception_names_the_document_and_shows_only_the_users_frames(step):
         ("def process(d):\n  return '\\ud800'", "lone surrogate"),
         ("def process(d):\n  raise SystemExit", "SystemExit"),
         ("def process(d, least):\n  pass", r"does not fit sources.custom.mine.options"),
+        (
+            "from corpusmill import Drop\ndef process(d):\n  return Drop('Too short')",
+            "(?s)line 1: .* no reason",
+        ),
+        ("def process(d):\n  d.text = 1\n  return d", "returned int as `document.text`"),
+        ("def process(d):\n  d.columns['a'] = set()\n  return d", "what JSON can't hold"),
         ("def process(:", r"(?s)could not be loaded.*SyntaxError"),
         ("def keep(d):\n  pass", "defines no function `process`"),
         ("def process(d):\n  pass", "gave no documents"),
@@ -115,18 +117,53 @@ def test_a_script_with_state_gives_the_same_bytes_in_processes(step, prose, smal
     assert len(built[0]) > 5 and built[0] == built[1]
 
 
-@pytest.mark.parametrize("deps", ["[]", "[lists]"])
-def test_a_file_that_no_key_covers_is_never_stale(step, deps, tmp_path_factory, monkeypatch, capsys):
+def test_a_file_that_the_script_reads_must_be_watched(step, tmp_path_factory, monkeypatch):
     monkeypatch.setenv("CORPUSMILL_MEMO", "")
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-    for folder in ("lists", "elsewhere"):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("memo")))
+    for folder in ("lists", ".hidden"):
         Path(folder).mkdir()
-    Path("lists/linked").symlink_to("../elsewhere")
-    for file, is_watched in (("lists/word.txt", deps != "[]"), ("lists/linked/word.txt", False)):
-        code = f"WORD = open({file!r}).read()\ndef process(d):\n  return WORD"
-        for word in ("old", "new", "new"):
-            Path(file).write_text(word)
-            with remembering("custom@mine"):
-                assert {each.text for each in step(code, more=f", deps: {deps}")} == {word}
-        said = capsys.readouterr().err
-        assert ("were remembered" in said, "word.txt, which DVC" in said) == (is_watched, not is_watched)
+        Path(folder, "word.txt").write_text("old")
+    Path("lists/linked").symlink_to("../.hidden")
+    code = "WORD = open('lists/word.txt').read()\ndef process(d):\n  return WORD"
+    with pytest.raises(CorpusmillError, match=r"reads lists/word.txt, .* in sources.custom.mine.deps"):
+        step(code)
+    with pytest.raises(CorpusmillError, match=r"reads .hidden/word.txt"):
+        step(code.replace("lists", "lists/linked"), more=", deps: [lists]")
+    for word in ("old", "new"):
+        Path("lists/word.txt").write_text(word)
+        with remembering("custom@mine"):
+            assert {each.text for each in step(code, more=", deps: [lists]")} == {word}
+
+
+def test_files_that_are_not_the_users_data_need_no_watching(step, tmp_path_factory, monkeypatch):
+    models, home = tmp_path_factory.mktemp("models"), tmp_path_factory.mktemp("home")
+    monkeypatch.setenv("HF_HOME", str(models))
+    others = [models / "config.json", home / ".netrc"]
+    for file in others:
+        file.touch()
+    code = f"""import subprocess, tempfile, pytest
+from pathlib import Path
+Path('log').write_text('written')
+temporary = Path(tempfile.mkdtemp(dir='.'), 'made')
+subprocess.run(['sh', '-c', f'sleep 0.05; echo made > {{temporary}}'])
+for file in ['log', temporary, pytest.__file__, *{list(map(str, others))}]:
+  Path(file).read_bytes()
+def process(d):
+  return d"""
+    assert len(step(code)) == 3
+
+
+def test_a_script_drops_under_its_own_reasons_and_sets_columns(step):
+    code = (
+        "from corpusmill import Drop\ndef process(d):\n  d.columns['size'] = len(d.text)\n  d.text += '!'\n"
+    )
+    [kept] = step(code + "  return {1: Drop('tiny'), 2: Drop('small')}.get(d.line, d)")
+    assert (kept.text, kept.columns) == ("ccc!", {"size": 3})
+    assert read_metrics("custom_mine")["dropped"] == {"small": 1, "tiny": 1}
+    assert [entry["reason"] for entry in read_dropped(Path("data/raw/mine"))] == ["tiny", "small"]
+
+
+def test_reasons_are_few_in_all_pieces_together(step, prose, small_pieces):
+    texts = [text[:300] for text in prose[:110]]
+    with pytest.raises(CorpusmillError, match="over 100 reasons"):
+        step("from corpusmill import Drop\ndef process(d):\n  return Drop(f'line_{d.line}')", texts)
