@@ -17,7 +17,6 @@ BENCHMARKS = (
     "tokenizer",
     "vocab_bundle",
     "corpus",
-    "streams",
     "shards",
     "scored",
     "sft",
@@ -35,6 +34,7 @@ BENCHMARKS = (
     "profile",
     "verify",
     "pipeline",
+    "memory",
     "many_sources",
 )
 _LONG = ("best_tokens", "billion", "many_documents")  # these run only when named

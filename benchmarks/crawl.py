@@ -1,8 +1,9 @@
-"""WARC files to shards beside datatrove's FineWeb pipeline, each rule's agreement with it, and memory."""
+"""WARC files to shards beside datatrove's FineWeb pipeline, and each rule's agreement with it."""
 
 import json
 import shutil
 from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pyarrow as pa
@@ -16,14 +17,6 @@ from benchmarks.warc import write_warcs
 from corpusmill.core.files import require
 from corpusmill.core.parallel import worker_count
 
-_FINEWEB = {
-    "language": ["en"],
-    "gopher_repetition": True,
-    "gopher_quality": "fineweb",
-    "c4": "fineweb",
-    "fineweb_quality": True,
-    "dedup": "near",
-}
 _TUNED_ON = "-dev"  # in the name of a set of pages, which then has no part in the agreement
 
 
@@ -32,7 +25,6 @@ def run(inputs: Inputs) -> None:
         _agreement(_to_shards(inputs, write_warcs(inputs.pages, inputs.work / "warcs")))
     else:
         report_fact("WARC to shards: skipped, as there is no --pages")
-    _memory(inputs)
 
 
 def _to_shards(inputs: Inputs, warcs: Path) -> Path:
@@ -56,6 +48,7 @@ def _to_shards(inputs: Inputs, warcs: Path) -> Path:
     return folder
 
 
+@cache  # Its verdicts are the same in every round.
 def _agreement(folder: Path) -> None:
     """Both judge the text that we extracted, one rule at a time."""
     rows = pq.read_table(folder / "data/raw/crawl", columns=["text", "file"]).to_pylist()
@@ -80,17 +73,3 @@ def _agreement(folder: Path) -> None:
         )
         details = ", ".join(f"{count} {what}" for what, count in disputed.most_common())
         report_fact(f"`{setting}`", alike, "datatrove", f"{details}; {other_texts} kept texts differ")
-
-
-def _memory(inputs: Inputs) -> None:
-    runs = []
-    for megabytes in (50, 500):
-        local = {"text": {"path": inputs.text(megabytes)}, "examples": {"path": inputs.chats}}
-        curated = {"clean": {"source": "text", **_FINEWEB, "dedup_lines": True}}
-        selected = {"best": {"source": "text", "like": "examples", "keep": 0.1}}
-        sources = {"local": local, "curated": curated, "selected": selected}
-        folder = bare_project(inputs.work / f"every-rule-{megabytes}", sources=sources)
-        in_turn(folder, "ingest text", "ingest examples")
-        runs.append((in_turn(folder, "curate clean"), in_turn(folder, "score best", "selected best")))
-    for task, small, large in zip(("every rule", "the learned filter"), *runs, strict=True):
-        report(f"{task}, {50 * inputs.scale:g} MB", small, "itself on ten times the text", large)

@@ -1,8 +1,6 @@
 """The `sft` stage beside a loop of `apply_chat_template`, and its packing beside TRL's."""
 
-import shutil
 import sys
-import time
 import zlib
 from dataclasses import replace
 from itertools import count, islice
@@ -13,9 +11,8 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from benchmarks.harness import Run, agree, measure, peer, project, report, stage, total
+from benchmarks.harness import agree, measure, peer, project, report, stage, total
 from benchmarks.inputs import Inputs, reorder_words
-from corpusmill.artifacts.chat_sets import pack
 from corpusmill.chat.rendering import chat_template_for
 from corpusmill.core.arrays import Ids
 from corpusmill.core.errors import CorpusmillError
@@ -35,17 +32,19 @@ _PACK = (
 )
 
 
-def run(inputs: Inputs) -> None:
-    wanted = int(CHATS * inputs.scale)
-    chats = _chats(inputs, wanted)
-    tokenizer = _tokenizer(inputs)
-    settings = {
-        "sources.local.chats": {"path": str(chats)},
-        "sft.tokenizer": str(tokenizer),
+def settings_for(inputs: Inputs) -> dict[str, Any]:
+    return {
+        "sources.local.chats": {"path": str(_chats(inputs, int(CHATS * inputs.scale)))},
+        "sft.tokenizer": str(_tokenizer(inputs)),
         "sft.block_size": CAPACITY - 1,
         "sft.too_long": "truncate",  # as the loop does
         "sft.validation_fraction": 0.0,
     }
+
+
+def run(inputs: Inputs) -> None:
+    wanted, settings = int(CHATS * inputs.scale), settings_for(inputs)
+    chats, tokenizer = settings["sources.local.chats"]["path"], settings["sft.tokenizer"]
     folder = project(inputs.work / f"sft-{wanted}", settings)
 
     ingest, ours = stage(folder, "ingest", "chats"), stage(folder, "sft")
@@ -62,17 +61,6 @@ def run(inputs: Inputs) -> None:
     report(f"sft, {wanted:,} chats", ours, beside, theirs)
     report(f"ingest and sft, {wanted:,} chats", both, "the same loop", theirs)
     _compare_packing(folder, data.tokens.lengths)
-    _ten_times(folder, settings, wanted)
-
-
-def _ten_times(folder: Path, settings: dict[str, Any], chats: int) -> None:
-    """For the memory: the snapshot again as ten sources."""
-    names = [f"chats{number}" for number in range(10)]
-    sources = {f"sources.local.{name}": settings["sources.local.chats"] for name in names}
-    project(folder, settings | sources | {"sft.sources": dict.fromkeys(names, 1)})
-    for name in names:
-        shutil.copytree(folder / "data/raw/chats", folder / "data/raw" / name, dirs_exist_ok=True)
-    report(f"sft, {10 * chats:,} chats", stage(folder, "sft"))
 
 
 def _compare_packing(folder: Path, lengths: Ids) -> None:
@@ -82,11 +70,6 @@ def _compare_packing(folder: Path, lengths: Ids) -> None:
     our_rows, their_rows = int(ours.output), int(theirs.output)
     agree(our_rows <= their_rows, f"we pack into {our_rows} rows, and TRL into {their_rows}")
     report(f"packing them into {our_rows:,} rows", ours, f"TRL `bfd`: {their_rows:,} rows", theirs)
-    for times in (1, 3, 10):
-        more = np.tile(lengths, times)
-        start = time.perf_counter()
-        pack(more, CAPACITY)
-        report(f"packing {len(more):,} examples, without start-up", Run(time.perf_counter() - start, 0))
 
 
 def _tokenizer(inputs: Inputs) -> Path:
