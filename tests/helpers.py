@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import chdir
+from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
@@ -19,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
 
 
+@cache
 def download_tokenizer(repo, revision="main"):
     from huggingface_hub import snapshot_download
 
@@ -111,9 +113,14 @@ def folder_bytes(folder):
 
 def reference_encoder(folder):
     """Plain `tokenizers` on one whole text, with typed markers as text."""
+    return _reference_encoder((folder / "tokenizer.json").read_bytes())
+
+
+@lru_cache(3)
+def _reference_encoder(definition):
     from tokenizers import Tokenizer
 
-    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer = Tokenizer.from_buffer(definition)
     tokenizer.encode_special_tokens = True
     return lambda text: tokenizer.encode(text, add_special_tokens=False).ids
 

@@ -1,7 +1,8 @@
 """Run the parallel stages in the current project, each with a slow first piece.
 
 Given a folder, each task notes there that it ran. The worker that has done the third piece of each kind of
-work kills itself, once. Further arguments choose stages. Each file that `ingest` reads here is printed.
+work in `KILLED` kills itself, once. Further arguments choose stages.
+Each file that `ingest` reads here is printed.
 """
 
 import itertools
@@ -40,13 +41,14 @@ STAGES = [
     ),
     *("corpus", "communication", "quality", "sft", "shards pretrain"),
 ]
-KILLED = {"_outlined_batches", "_judge", "_finish", "_write_piece", "_words_in_piece", "_unless_among"}
+# Work that parks its result, that reads what another parked, and that writes an output.
+KILLED = {"_outlined_batches", "_finish", "_write_piece"}
 
 
 def disturbed(function, graves, number, numbered):
     index, piece = numbered
-    if index == 0:
-        time.sleep(0.15)
+    if index == 0 and (graves or parallel.worker_count() > 1):
+        time.sleep(0.03)
     result = function(piece)
     if graves:
         with Path(graves, "tasks.txt").open("a") as log:

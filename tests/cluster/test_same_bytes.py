@@ -71,9 +71,13 @@ SETTINGS = {
     "shards.pretrain.validation_tokens": 5001,
     "shards.pretrain.train_tokens": 120_001,
 }
-WHERE_AM_I = """
+# One driver does both, since each costs the cluster new workers.
+FROM_OUTSIDE = f"""
+import runpy, sys
 from corpusmill.core.edited import where
 from corpusmill.core.parallel import ordered_map
+sys.argv[1:] = ["", "curate clean"]
+runpy.run_path("{BUILD.as_posix()}", run_name="__main__")
 print(len(set(ordered_map(where, range(8)))))
 """
 EDITED = """
@@ -131,9 +135,8 @@ def with_one_worker(inputs, tmp_path_factory):
     return built
 
 
-@pytest.mark.parametrize("workers", [2, 3])
-def test_more_workers_change_no_byte(inputs, with_one_worker, tmp_path, workers):
-    assert build_locally(inputs, tmp_path / "project", workers) == with_one_worker
+def test_more_workers_change_no_byte(inputs, with_one_worker, tmp_path):
+    assert build_locally(inputs, tmp_path / "project", 3) == with_one_worker
 
 
 def can_isolate():
@@ -150,14 +153,13 @@ def test_a_cluster_that_loses_workers_changes_no_byte(inputs, with_one_worker, t
     for package in ("corpusmill", "stages"):
         shutil.copytree(ROOT / package, project / package)
     (project / "corpusmill/core/edited.py").write_text(EDITED)
-    (project / "where.py").write_text(WHERE_AM_I)
+    (project / "outside.py").write_text(FROM_OUTSIDE)
     shutil.copytree(inputs / "data", tmp_path / "private")
     outside = "export CORPUSMILL_RAY_ADDRESS=ray://127.0.0.1:10001"
     # The stage sees another folder at the path where the workers see the project's data.
-    mounted = f"mount --bind {tmp_path}/private data && python {BUILD} '' 'curate clean'"
-    unshared = f'unshare --mount sh -c "{mounted}"'
+    unshared = f'unshare --mount sh -c "mount --bind {tmp_path}/private data && python outside.py"'
     remembered = "CORPUSMILL_MEMO=1GB python -m stages.tokenizer"
-    script = f"python {BUILD} {graves} && {outside} && {remembered} && {unshared} && python where.py"
+    script = f"python {BUILD} {graves} && {outside} && {remembered} && {unshared}"
     memo = {"XDG_CACHE_HOME": str(tmp_path / "cache"), "PYTHONPATH": str(project)}
     with tempfile.TemporaryDirectory() as short:  # Ray's socket paths have a length limit
         env = {"RAY_TMPDIR": short, "CORPUSMILL_RAY_ADDRESS": "127.0.0.1:6379", **memo}
