@@ -7,6 +7,7 @@ pydantic's `use_attribute_docstrings` would parse the source at the start of eve
 import ast
 import inspect
 import json
+import re
 from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import pairwise
@@ -20,6 +21,7 @@ from pydantic.fields import FieldInfo
 from corpusmill.settings.base import LARGEST, Location, Name, model_in
 from corpusmill.settings.params import Params, kinds
 from corpusmill.settings.sections import Sources
+from corpusmill.settings.thresholds import Thresholds
 
 PAGE = Path("docs/reference/settings.md")
 MARK = "<!-- `python -m docs.settings_reference` writes the rest of this page. -->\n"
@@ -51,6 +53,8 @@ _FIRST = (
 )
 _LAST = ("tokenizer", "vocab_bundle", "windows", "holdout", "corpus", "communication", "quality")
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "text", NoneType: "`null`"}
+# The top of the page explains these words for the commonest types.
+_SHORT = {"integer ≥ 1": "count", "number ≥ 0, ≤ 1": "share"}
 _BOUNDS = {"ge": "≥", "gt": ">", "le": "≤", "lt": "<"}
 
 
@@ -70,6 +74,7 @@ def updated(page: str) -> str:
 
 def _blocks() -> Iterator[str]:
     first_seen: dict[tuple[type, str], str] = {}  # the heading under which each field was described
+    listed: dict[str, list[str]] = {}  # the fields in each heading's table
     for key in sorted((key for key in kinds() if key != "set_aside"), key=_place):
         prefix, _, section = key.rpartition(".")
         parent: type[BaseModel] = Sources if prefix else Params
@@ -81,14 +86,22 @@ def _blocks() -> Iterator[str]:
             seen = {
                 name: first_seen.setdefault((_owner(model, name), name), heading) for name in _names(model)
             }
-            own = [name for name in seen if seen[name] == heading]
-            yield _table(Row._fields, _rows(model, own))
+            listed[heading] = [name for name in seen if seen[name] == heading]
+            yield _table(Row._fields, _rows(model, listed[heading]))
             for other in sorted(set(seen.values()) - {heading}):
-                shared = ", ".join(f"`{name}`" for name in seen if seen[name] == other)
-                yield f"It also takes these settings of {other}: {shared}."
+                yield _shared(other, listed[other], [name for name in seen if seen[name] == other])
     yield "## Environment variables"
     yield "These change how a build runs, and never an artifact's bytes."
     yield _table(("variable", "meaning"), ((f"`{name}`", text) for name, text in ENVIRONMENT.items()))
+
+
+def _shared(other: str, all_names: list[str], names: list[str]) -> str:
+    """Say which of another section's settings a section takes, by the shorter of the two lists."""
+    rest = [name for name in all_names if name not in names]
+    if len(names) <= len(rest):
+        return f"It also takes these settings of {other}: {', '.join(map(_value, names))}."
+    exceptions = f", except {', '.join(map(_value, rest))}" if rest else ""
+    return f"It also takes the settings of {other}{exceptions}."
 
 
 def _place(section: str) -> int:
@@ -109,6 +122,8 @@ def _rows(model: type[BaseModel], names: Iterable[str], prefix: str = "") -> Ite
         field = model.model_fields[name]
         default = "required" if field.is_required() else _value(field.default)
         kind = _type(field.annotation, field.metadata)
+        if field.default is None or issubclass(model, Thresholds):  # The top of the page says so once.
+            kind = kind.replace(" / `null`", "")
         yield Row(f"`{prefix}{name}`", kind, default, _meaning(model, name))
         if inner := model_in(field.annotation):
             yield from _rows(inner, _names(inner), f"{prefix}{name}.")
@@ -130,7 +145,8 @@ def _type(annotation: Any, constraints: Iterable[Any] = ()) -> str:
     if origin is Annotated:
         return _type(arguments[0], [*arguments[1:], *constraints])
     if origin in (Union, UnionType):
-        return " / ".join(_type(each, constraints) for each in arguments)
+        options = " / ".join(_type(each, constraints) for each in arguments)
+        return re.sub(r"\b(\w+) / \[\1, …\]", r"\1(s)", options)
     if origin is Literal:
         return " / ".join(map(_value, arguments))
     if origin is list:
@@ -151,7 +167,8 @@ def _type(annotation: Any, constraints: Iterable[Any] = ()) -> str:
     }
     limits = sorted((limit, sign) for sign, limit in bounds.items() if limit != LARGEST)
     words = ", ".join(f"{sign} {limit:,.15g}" for limit, sign in limits)
-    return f"{_TYPES.get(annotation, 'anything')} {words}".strip()
+    described = f"{_TYPES.get(annotation, 'anything')} {words}".strip()
+    return _SHORT.get(described, described)
 
 
 def _owner(model: type[BaseModel], name: str) -> type:

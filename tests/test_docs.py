@@ -71,7 +71,11 @@ def test_every_setting_is_described():
     [
         "| `jaccard` | number ≥ 0.5, ≤ 1 | `0.8` |",
         "| `seeds` | integer ≥ 2, ≤ 100 | `4` |",
-        "| `shuffle.buffer` | integer ≥ 1 | `30000` |",
+        "| `shuffle.buffer` | count | `30000` |",
+        "| `text_field` | text(s) | `null` |",
+        "| `gopher_quality.hashes` | share | `0.1` |",
+        "| `passage_chars` | integer ≥ 100 / `null` | `1000` |",
+        "settings of `sources.local.NAME`, except `path`, `gitignore`.",
         "| `anneal.share` | number > 0, < 1 | required |",
         "| `script` | path | required |",
         "| `dedup` | `exact` / `near` / `null` | `exact` |",

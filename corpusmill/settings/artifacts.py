@@ -37,7 +37,7 @@ Repeats = dict[Name, Annotated[Amount, Field(le=1000)]]
 
 
 class WindowSettings(Kind):
-    """What `holdout` and `corpus` share. It builds nothing by itself."""
+    """What `holdout` and `corpus` share."""
 
     STAGES = ()
 
@@ -108,7 +108,7 @@ class CorpusSettings(Kind):
     rows: Size | None = None
     """The budget, at least `holdout.train_rows`."""
     test_split: Location = layout.TEST_SPLIT.as_posix()
-    """The rows to avoid: the test split, or your own `.npz` of up to 4 GB."""
+    """The rows to avoid, in an `.npz` of up to 4 GB."""
 
 
 class _StreamSettings(Kind):
@@ -178,11 +178,11 @@ class QualitySettings(_StreamSettings):
     )
 
     base: Location = layout.COMMUNICATION.as_posix()
-    """The stream to add to: that of `communication`, or your own `.pt`."""
+    """The `.pt` stream to add to."""
     sources: Annotated[Repeats, Field(min_length=1)]
     """How many times each source is repeated. To add nothing, keep one with 0."""
     shuffle: Literal["documents", "none", "tokens"] = "documents"
-    """Shuffle whole documents, nothing, or single tokens. The last destroys the text."""
+    """What to shuffle. `tokens` destroys the text."""
     seed: Seed = 42
     """Decides the order."""
 
@@ -221,12 +221,12 @@ class SFTSettings(Kind):
     """An example has up to `block_size + 1` tokens."""
     too_long: Literal["truncate", "drop", "drop_turns"] = "drop_turns"
     """`drop_turns` ends a longer chat at the last whole answer that fits. `drop` leaves it out, as a set of
-    preferences always does. `truncate` cuts it at the block, so that its last answer has no end marker."""
+    preferences always does. `truncate` cuts it, and so loses the end marker."""
     loss: Literal["assistant", "last_turn", "all"] = "assistant"
     """The targets: every answer, only the last, or every token but the first."""
     template_args: dict[str, JsonValue] = {}
-    """Variables for the tokenizer's template, such as `{enable_thinking: false}`. Their keys are sorted. A
-    row's `chat_template_kwargs` override them."""
+    """Variables for the tokenizer's template, such as `{enable_thinking: false}`. A row's
+    `chat_template_kwargs` override them."""
     calls: WrittenAs = "template"
     """`as_text` writes tools, calls and their results [as text](chat-formats.md#templates) where the template
     has no form for them, and so keeps those chats."""
@@ -235,12 +235,11 @@ class SFTSettings(Kind):
     default_system: Annotated[str, Field(min_length=1)] | None = None
     """The system prompt of each chat that has none."""
     split_by: Literal["chat", "prompt"] = "prompt"
-    """`prompt` keeps chats in one split if their turns are equal up to the first answer. `chat` does so only
-    if they are equal throughout."""
+    """Chats share a split if they are equal up to the first answer, or with `chat` throughout."""
     validation_fraction: Annotated[float, Field(ge=0, lt=1)] = 0.02
-    """The share of each source's prompts that goes to the validation split."""
+    """The share of each source's prompts for validation."""
     validation: Name | None = None
-    """A source of your own validation chats. All of it is used, in place of `validation_fraction`."""
+    """Your own validation chats, in place of `validation_fraction`."""
     seed: Seed = 42
     """Decides the samples and the order."""
 
@@ -317,18 +316,18 @@ class ShardSettings(Kind):
     format: Literal["nanogpt", "llmc", "megatron", "nanochat"] = "nanogpt"
     """The [layout](artifacts.md#shards) of the files."""
     validation_tokens: SizeOrZero = 0
-    """The budget of the validation part, which is [set aside](mixing.md#how-scored-text-is-chosen) from the
-    source. With 0, that part is the source's own `held_out` text, if it has any."""
+    """The budget to [set aside](mixing.md#how-scored-text-is-chosen) for validation. 0 takes the source's
+    `held_out` text, if any."""
     validation: Name | None = None
-    """A source of your own validation text. It is used up to `validation_tokens`, or with 0 in full."""
+    """Your own validation text, up to `validation_tokens` unless that is 0."""
     train_tokens: Size | None = None
     """The budget of the train part."""
+    # llm.c can't seek past 2^30 tokens, and a last file may take 2^19 more than the others.
     shard_tokens: Annotated[Size, Field(le=2**30 - 2**19)] = 10**8
-    """The tokens in each file of `llmc`, and roughly of `nanochat`. llm.c can't seek past 2^30 tokens, and a
-    last file may take 2^19 more than the others."""
+    """The tokens in each file of `llmc`, and roughly of `nanochat`."""
     document_tokens: Annotated[Count, Field(ge=16)] | Literal["auto"] | None = "auto"
     """[Cut](artifacts.md#long-documents) longer documents of the train part into sections. `auto` is 1,024
-    for `nanochat`, 896 with modded-nanogpt's `prefix`, and else `null`, which cuts none."""
+    for `nanochat`, 896 for modded-nanogpt, and else `null`."""
     prefix: Name | None = None
     """Starts the names of `llmc` files. modded-nanogpt needs `fineweb`."""
     template: Literal["auto", "chatml", "tags", "tokenizer", "plain"] | None = "auto"

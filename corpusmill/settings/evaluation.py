@@ -134,9 +134,8 @@ class ProbeSettings(Kind, Budget):
     """Windows (`.npz`), a stream (`.pt`), `data/sft` or `data/shards/NAME`. Of a folder, the train part is
     used."""
     tokenizer: Location
-    """The one that made the artifact. Its hash is checked; for a file of your own, only the range of the ids
-    is."""
+    """The one that made the artifact."""
     source: SourceNames
     """The source whose first documents are scored."""
     scored_bytes: Annotated[Size, Field(le=10**8)] = 100_000
-    """How much text to score. A source with less is an error."""
+    """The budget of text to score."""

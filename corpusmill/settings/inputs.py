@@ -104,11 +104,11 @@ class ChatFields(Section):
     """The fields of a row that hold the turns of a chat."""
 
     user: Text
-    """The field with the user's turn."""
+    """The user's turn."""
     assistant: Text
-    """The field with the answer."""
+    """The answer."""
     system: Text | None = None
-    """The field with the system prompt."""
+    """The system prompt."""
 
 
 class Shuffle(Section):
@@ -117,7 +117,7 @@ class Shuffle(Section):
     seed: Seed = 42
     """Decides the order."""
     buffer: Size = 30000
-    """How many documents are held in memory to draw from."""
+    """The documents held in memory."""
 
 
 class ReadSettings(Kind):
@@ -128,7 +128,7 @@ class ReadSettings(Kind):
 
     include: Annotated[list[Annotated[str, AfterValidator(_pattern)]], Field(min_length=1)] | None = None
     """The files to read, as `.gitignore` patterns from the source's top: `["*.md", "!drafts/"]`. Letter case
-    is ignored, and the last match decides. `null` reads all."""
+    is ignored."""
     text_field: Annotated[Text | Names, BeforeValidator(partial(one_or_several, Text))] | None = None
     """The field with a row's text or messages. `article.body` names a nested one, and a list's texts are
     joined. `null` tries [the usual names](formats.md#rows)."""
@@ -137,7 +137,7 @@ class ReadSettings(Kind):
     shuffle: Shuffle | None = None
     """Reorder the files, and then the documents through a buffer. `{}` takes the defaults."""
     max_bad_rows: Amount = 0
-    """How many rows that can't be parsed may be skipped. They are counted and listed."""
+    """How many unparsable rows may be skipped and listed."""
     chat_fields: ChatFields | None = None
     """Read each row as a chat from these fields, where no [known layout](chat-formats.md#layouts) fits."""
     columns: Names | None = None
@@ -148,16 +148,16 @@ class ReadSettings(Kind):
     """Take the [main text](formats.md#html) out of HTML. `careful` uses trafilatura. WARC and HTML files
     get `main_text` by default, and rows only with this setting."""
     format: Literal["auto", "text", "json", "csv", "html"] = "auto"
-    """How to read the files that hold text. `auto` judges by content, and then by name. Any other value also
-    keeps [what `auto` skips](formats.md#files-that-can-be-read-in-two-ways)."""
+    """`auto` judges a text file by content, and then by name. Other values keep [what `auto`
+    skips](formats.md#files-that-can-be-read-in-two-ways)."""
     rows_field: Text | None = None
-    """The list that holds a JSON file's rows, such as `data` or `result.hits`."""
+    """A JSON file's list of rows, such as `result.hits`."""
     header: Names | None = None
-    """The names of the columns of a CSV that has no header."""
+    """Column names for a CSV without them."""
     delimiter: Annotated[str, AfterValidator(_delimiter)] | None = None
-    """A CSV's delimiter, one character. `null` detects a comma, semicolon, tab or `|`."""
+    """A CSV's delimiter. `null` detects a comma, semicolon, tab or `|`."""
     quoting: Literal["auto", "double", "backslash", "none"] = "auto"
-    """How a CSV writes a quotation mark in a cell: doubled, after a backslash, or as plain text."""
+    """How a CSV escapes a quotation mark."""
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     """The encoding of files with no byte order mark, such as `windows-1252`. `null` is UTF-8."""
     separator: Text | None = None
@@ -165,10 +165,9 @@ class ReadSettings(Kind):
     section_chars: Annotated[Whole, Field(ge=16)] | None = None
     """Cut them into documents of at most this many characters."""
     secrets: Literal["drop", "keep"] = "drop"
-    """What to do with a document that holds a
-    [private key, an access token or a database's password](formats.md#keys-and-tokens)."""
+    """What becomes of documents with [keys, tokens or passwords](formats.md#keys-and-tokens)."""
     base64: Literal["drop", "keep"] = "drop"
-    """Whether to take [pictures and other data in base64](formats.md#junk) out of the text."""
+    """What becomes of [base64 data](formats.md#junk) in the text."""
 
     @property
     def text_fields(self) -> tuple[str, ...]:
@@ -193,7 +192,7 @@ class LocalSource(FileSource):
     )
 
     path: Location | list[Location]
-    """A file or a folder, or a list of them, which are all read."""
+    """The files or folders to read."""
     gitignore: bool = True
     """Skip what `.gitignore` files list."""
 
@@ -214,7 +213,7 @@ class RemoteSource(FileSource):
     STAGES = (Stage(name="download", deps=(layout.listing_path("{name}").as_posix(),), outs=SOURCE_OUTS),)
 
     url: Url | list[Url]
-    """A file, a folder or a pattern such as `s3://bucket/raw/*.jsonl.gz`, or a list of them."""
+    """Files, folders or patterns such as `s3://bucket/raw/*.jsonl.gz`."""
 
     @field_validator("url", mode="before")
     @classmethod
@@ -239,13 +238,12 @@ class HubSource(ReadSettings):
     STAGES = (Stage(name="fetch", outs=SOURCE_OUTS),)
 
     dataset: Annotated[str, AfterValidator(_dataset)]
-    """`OWNER/NAME`, as on its page."""
+    """Its `OWNER/NAME`."""
     config: Text | None = None
     """Required if the dataset has several and no default."""
     split: Text = "train"
-    """A split's name. For a slice such as `train[:100]`, use `max_documents`."""
+    """The split. For a slice, use `max_documents`."""
     revision: Text = "main"
     """A branch, a tag or a commit."""
     ignore_card_options: bool = False
-    """Read the files although their card has [options](hub.md#a-cards-reading-options) that can't be
-    followed, such as `filters`."""
+    """Read on despite [options](hub.md#a-cards-reading-options) that can't be followed."""

@@ -53,7 +53,7 @@ class MixedSource(Kind):
     PRODUCT = SOURCE
 
     sources: Weights
-    """Each source's weight. The weights are scaled to sum to 1, and 0 switches a source off."""
+    """Each source's relative weight. 0 switches it off."""
     tokenizer: Location | None = None
     """The [tokenizer](#tokenizers) that counts the tokens. Without one, shares and the budget count UTF-8
     bytes."""
@@ -62,8 +62,7 @@ class MixedSource(Kind):
     bytes: Size | None = None
     """The budget, without a `tokenizer`."""
     max_repeats: Annotated[float, Field(ge=1, le=1000)] = 4
-    """The most passes over a source. A budget that needs more is an error, which gives the largest that
-    fits."""
+    """The most passes over a source that a budget may need."""
     dedup: Literal["exact", "near"] | None = "exact"
     """Drop copies within and across the sources, before counting. `near` is a curated source's, at its
     defaults."""
@@ -72,8 +71,7 @@ class MixedSource(Kind):
     seed: Seed = 42
     """Decides the samples and their order."""
     compress: bool = True
-    """Store the mix with zstd, like other sources, and pack its temporary files. `false` builds sooner, in
-    over twice the space."""
+    """`false` skips zstd and builds sooner, in over twice the space."""
 
     def problems(self) -> Iterator[str]:
         """Report a budget that is in the wrong unit."""

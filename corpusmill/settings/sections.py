@@ -65,10 +65,9 @@ class Sections(Section):
     sources: Sources = Sources.model_construct()
     """Lists of documents. A setting that asks for a source takes the name of one of any kind."""
     held_out: dict[Name, HeldOutCount] = {}
-    """For each source named, how many distinct documents to keep out of all training data. They are sampled
-    once, and recorded in `held_out.json`. A source with fewer is an error. `auto` takes up to a twentieth of
-    the text, and up to 200 documents. `null` takes all, as a benchmark.
-    See [held-out text](mixing.md#held-out-text)."""
+    """For each source named, how many distinct documents to keep out of all training data. `auto` takes up to
+    a twentieth of the text, and up to 200 documents. `null` takes all, as a benchmark. See [held-out
+    text](mixing.md#held-out-text)."""
     pretrained: dict[Name, PretrainedSettings] = {}
     """A published tokenizer, saved to `data/pretrained/NAME`. If one is named `gpt2`, the metrics of
     `tokenizer` compare with it."""
@@ -78,7 +77,7 @@ class Sections(Section):
     """A lower-case ASCII vocabulary with priors, saved to `data/vocab_bundle`.
     See [the vocab bundle](vocab-bundle.md)."""
     windows: WindowSettings | None = None
-    """What `holdout` and `corpus` share. It builds nothing by itself. See [windows](artifacts.md#windows)."""
+    """What `holdout` and `corpus` share. See [windows](artifacts.md#windows)."""
     holdout: HoldoutSettings | None = None
     """A test split and a small train split of windows: `data/test_tokens.npz` and `data/train_tokens.npz`."""
     corpus: CorpusSettings | None = None

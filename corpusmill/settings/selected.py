@@ -60,9 +60,9 @@ class SelectedSource(Kind):
     PRODUCT = SOURCE
 
     source: SourceNames
-    """The source to select from, or a list."""
+    """The source to select from."""
     like: Examples | None = None
-    """The examples to learn from: a source, a list of them that weigh the same, or a mapping of weights."""
+    """The examples to learn from, with weights if you like."""
     tokens: Size | None = None
     """The budget. With `like` alone it picks passages. With `label` or `model` it takes whole documents, from
     the best score down."""

@@ -75,7 +75,7 @@ class CuratedSource(Kind):
     source: SourceNames
     """The source to clean."""
     dedup: Literal["exact", "near"] | None = None
-    """`exact` drops identical texts. `near` drops those and [near copies](curate.md#duplicates)."""
+    """Drop identical texts, or also [near copies](curate.md#duplicates)."""
     dedup_by: Literal["text", "prompt"] = "text"
     """`prompt` compares chats up to their first answer. Without `dedup`, it drops identical prompts."""
     # Lower than this, a band of the signature is too short to tell documents apart.
@@ -84,14 +84,13 @@ class CuratedSource(Kind):
     shingle_words: Words = 5
     """The length of the word n-grams that `near` compares."""
     decontaminate: Annotated[list[Name], BeforeValidator(_as_list)] = []
-    """Sources, such as benchmarks, whose [text must stay out](curate.md#decontamination). One name needs no
-    list."""
+    """Sources, such as benchmarks, whose [text must stay out](curate.md#decontamination)."""
     decontaminate_words: Words = 13
-    """A document is dropped if it shares this many words in a row with one of those."""
+    """Drop a document that shares this many consecutive words with those."""
     min_chars: Size | None = None
     """Drop shorter documents."""
     max_chars: Size | None = None
-    """Drop longer documents. Nothing is cut."""
+    """Drop longer documents."""
     refusals: KeepOrDrop = "keep"
     """`drop` drops a chat with [an answer](curate.md#answers) that only declines."""
     other_assistants: KeepOrDrop = "keep"
@@ -103,7 +102,7 @@ class CuratedSource(Kind):
     min_answer_chars: Size | None = None
     """Drop a chat that has a shorter answer."""
     repair: Annotated[list[Damage], BeforeValidator(_as_list), AfterValidator(_in_order_of_repair)] = []
-    """The kinds of [damage to repair](curate.md#damaged-text): `[mojibake, markup]`."""
+    """The [damage to repair](curate.md#damaged-text)."""
     mask_emails: bool = False
     """[Replace](curate.md#masking) e-mail addresses with `[EMAIL]`."""
     mask_phones: bool = False
@@ -123,7 +122,7 @@ class CuratedSource(Kind):
         bool | Literal["fineweb"] | GopherQuality, BeforeValidator(GopherQuality.checked)
     ] = False
     """Apply [Gopher's quality rules](curate.md#gopher-rules). A mapping changes
-    [thresholds](curate.md#thresholds), and `fineweb` is short for `{variant: fineweb}`."""
+    [thresholds](curate.md#thresholds)."""
     gopher_repetition: Annotated[bool | GopherRepetition, BeforeValidator(GopherRepetition.checked)] = False
     """Apply Gopher's repetition rules."""
     c4: Annotated[bool | Literal["fineweb"] | C4, BeforeValidator(C4.checked)] = False
@@ -181,14 +180,14 @@ class CustomSource(Kind):
     PRODUCT = SOURCE
 
     source: SourceNames
-    """The source that the script reads."""
+    """The script's input."""
     script: Annotated[Location, AfterValidator(_python_file)]
     """A Python file that defines `process`. Editing it reruns the step."""
     options: dict[str, Any] = {}
     """Keyword arguments for `process`. Changing the keys of a mapping among them needs a sync. Write a date
     in quotes."""
     deps: list[Location] = []
-    """Other files or folders that the script reads or imports, so that DVC watches them."""
+    """Other files or folders that the script reads or imports."""
 
     def remarks(self) -> list[str]:
         """Return a hash of the order of the keys within the options, which a script sees and DVC does not."""

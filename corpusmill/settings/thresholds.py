@@ -76,17 +76,17 @@ class GopherQuality(Thresholds):
     word_count: Range = [50, 100_000]
     """The fewest and the most words."""
     word_length: Range = [3, 10]
-    """The least and the most mean length of a word, without the punctuation around it."""
+    """The bounds of a word's mean length, without punctuation."""
     hashes: Share = 0.1
-    """The most `#` for each word."""
+    """The most `#` per word."""
     ellipses: Share = 0.1
-    """The most ellipses for each word."""
+    """The most ellipses per word."""
     bullet_lines: Share = 0.9
-    """The largest share of lines that start with a bullet."""
+    """The most lines that start with a bullet."""
     ellipsis_lines: Share = 0.3
-    """The largest share of lines that end in an ellipsis."""
+    """The most lines that end in an ellipsis."""
     words_without_letters: Share = 0.2
-    """The largest share of words without a letter."""
+    """The most words without a letter."""
     stop_words: Annotated[Annotated[Amount, Field(le=8)] | None, _or_off("a whole number from 0 to 8")] = 2
     """The fewest of: the, be, to, of, and, that, have, with."""
 
@@ -95,23 +95,23 @@ class GopherRepetition(Thresholds):
     """The repetition rules of Rae et al., 2021."""
 
     repeated_paragraphs: Share = 0.3
-    """The largest share of paragraphs that repeat an earlier one."""
+    """The most paragraphs that are repeats."""
     repeated_paragraph_chars: Share = 0.2
-    """The largest share of characters in those paragraphs."""
+    """The most characters in those."""
     repeated_lines: Share = 0.3
-    """The largest share of lines that repeat an earlier one."""
+    """The most lines that are repeats."""
     repeated_line_chars: Share = 0.2
-    """The largest share of characters in those lines."""
+    """The most characters in those."""
     top_2gram: Share = 0.2
-    """The largest share of characters in the most repeated run of 2 words."""
+    """The most characters in the commonest run of 2 words."""
     top_3gram: Share = 0.18
-    """Likewise for 3 words."""
+    """Likewise for 3."""
     top_4gram: Share = 0.16
     """Likewise for 4."""
     repeated_5grams: Share = 0.15
-    """The largest share of characters in runs of 5 words that repeat an earlier one."""
+    """The most characters in repeated runs of 5 words."""
     repeated_6grams: Share = 0.14
-    """Likewise for 6 words."""
+    """Likewise for 6."""
     repeated_7grams: Share = 0.13
     """Likewise for 7."""
     repeated_8grams: Share = 0.12
@@ -143,12 +143,12 @@ class FineWebQuality(Thresholds):
     """The rules that Penedo et al., 2024 (arXiv:2406.17557) added."""
 
     line_punctuation: Share = 0.12
-    """The smallest share of lines that end a sentence, in any common script."""
+    """The fewest lines that end a sentence."""
     short_lines: Share = 0.67
-    """The largest share of short lines."""
+    """The most short lines."""
     short_line_chars: Limit = 30
     """The most characters of a short line."""
     repeated_line_chars: Share = 0.01
-    """The largest share of characters in lines that repeat an earlier one."""
+    """The most characters in repeated lines."""
     list: Share = 0.3
-    """The most line breaks for each word, counting punctuation marks as words."""
+    """The most line breaks per word or punctuation mark."""

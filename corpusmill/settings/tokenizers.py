@@ -82,15 +82,14 @@ class TokenizerSettings(Kind):
     """How text is [cut into words](artifacts.md#tokenizer) before merging. `auto` is `gpt2`, or `o200k` for
     a script with many combining marks."""
     special_tokens: list[str] = ["<|pad|>", "<|bos|>", "<|eos|>", "<|unk|>", "<|im_start|>", "<|im_end|>"]
-    """They get the ids 0, 1, 2 and so on, and must include `<|unk|>`. Each mixes letters or digits with
-    symbols, so that no text encodes to it."""
+    """They get the first ids, and must include `<|unk|>`. Each mixes letters or digits with symbols, so that
+    no text encodes to it."""
     vocab_size: int | Literal["auto"] = _USUAL_SIZE
-    """From 256 plus the special tokens, to 1,048,576. Too little text to fill it is an error. `auto` is
-    8,192, or what the text can fill."""
+    """From 256 plus the special tokens, to 1,048,576. `auto` is 8,192, or what the text can fill."""
     documents: Size | None = None
     """Train on this many of the source's first documents."""
     frozen: _Frozen = False
-    """Set by [`corpusmill freeze tokenizer`](projects.md#freeze). Builds then copy it from `frozen/`."""
+    """Set by [`corpusmill freeze tokenizer`](projects.md#freeze)."""
 
     @field_validator("special_tokens")
     @classmethod
@@ -164,7 +163,7 @@ class VocabBundleSettings(Kind):
     source: SourceNames
     """The text to learn from."""
     vocab_size: Whole = 2000
-    """From 61, which is the fixed tokens and `a` to `z`, to 8,192."""
+    """From 61 to 8,192."""
     bpe_train_chars: Size | None = None
     """Learn the merges from this many folded characters."""
     final_token_budget: Size | None = None
@@ -180,7 +179,7 @@ class VocabBundleSettings(Kind):
     pair_prior_baseline: Literal["valid", "all"] = "valid"
     """What a pair's z-score is measured against: the valid pairs, or all cells."""
     frozen: _Frozen = False
-    """Set by [`corpusmill freeze vocab_bundle`](projects.md#freeze). Builds then copy it from `frozen/`."""
+    """Set by [`corpusmill freeze vocab_bundle`](projects.md#freeze)."""
 
     @field_validator("vocab_size")
     @classmethod
