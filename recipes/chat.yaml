@@ -1,5 +1,5 @@
 # Your chats, cleaned together, with loss on the answers only. Every budget here fits any number of chats.
-# The lines in comments keep a benchmark out, select the best chats and add a DPO set.
+# The settings in comments keep a benchmark out, select the best chats and add a DPO set.
 # corpusmill's docs/guides/chats.md walks through them.
 
 sources:
@@ -10,7 +10,13 @@ sources:
     chats:
       source: [demo]
       # decontaminate: benchmark
-      dedup: exact                  # `near` also drops near copies, and a second pair with the same chosen answer
+      dedup: exact                  # `near` also drops near copies, such as a pair with a known chosen answer
+      # Each of these is `drop` or `keep`. Of a pair, they judge the chosen answer.
+      refusals: drop                # keep them if your chats teach when to refuse, as safety and tool sets do
+      other_assistants: drop        # answers that name another assistant as their author
+      looping_answers: drop
+      unfinished_answers: drop
+      # min_answer_chars: 10        # off, since `Yes` and `63` can be right answers
   # selected:
   #   best: {source: chats, by: answer_fit, model: OWNER/NAME, count: 1000}
 

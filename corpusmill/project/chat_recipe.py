@@ -34,8 +34,8 @@ def fit_chat_recipe(
     cleaning = parse_params(text).sources.curated["chats"]
     rules = [key for key, value in cleaning if value == "drop"]
     notes += [
-        f"`chats` is {', '.join(cleaning.source)}, less the copies and these: {', '.join(rules)}.",
-        "If you want some of those, such as the refusals of a safety set, set their rule to `keep`.",
+        f"`chats` joins {', '.join(cleaning.source)}, and drops copies, {', '.join(rules)}.",
+        "If your chats teach when to refuse, as safety and tool sets do, set `refusals: keep`.",
         "Comments in params.yaml show how to keep a benchmark out, select with a model and add a DPO set.",
     ]
     return text.encode(), notes

@@ -16,6 +16,7 @@ from typing import Any
 
 from corpusmill.core import layout
 from corpusmill.core.errors import REQUIREMENTS, CorpusmillError, extra_of, library_name, printable, warn
+from corpusmill.core.terminal import print_wrapped
 from corpusmill.project import revisions
 from corpusmill.project.recipes import first_params, recipe_names
 from corpusmill.project.sync import sync, template_root
@@ -134,7 +135,7 @@ def run(arguments: argparse.Namespace) -> None:
     _write(folder, files)
     print(printable(f"Made a project in {folder} from the {recipe} recipe."))
     for note in notes:
-        print(printable(f"  {note}"))
+        print_wrapped(f"  {note}")
     try:
         _put_in_git(folder, names, is_repository=is_repository)
     except subprocess.CalledProcessError as error:
