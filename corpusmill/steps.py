@@ -41,7 +41,7 @@ if TYPE_CHECKING:
     from corpusmill.curate.script import run_script
     from corpusmill.curate.select import select, write_scores
     from corpusmill.evaluate.compare import compare_sources
-    from corpusmill.evaluate.outcomes import write_plot
+    from corpusmill.evaluate.outcomes import plot_rows, write_plot
     from corpusmill.evaluate.probe import probe
     from corpusmill.hub.cache import record_commit, recorded_commit
     from corpusmill.hub.fetch import fetch

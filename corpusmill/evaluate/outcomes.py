@@ -1,144 +1,94 @@
-"""Hold the result of a comparison, and give it as metrics, as a plot and as a table."""
+"""Make the metrics of a comparison, and give them as JSON, as a plot and as a table.
+
+The metrics have mappings in place of lists, which DVC can't compare. docs/reference/compare.md has the keys.
+"""
 
 import csv
 import io
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from corpusmill.core.files import write_bytes
 from corpusmill.core.terminal import one_line, print_table
-from corpusmill.evaluate.measure import (
-    Model,
-    Verdict,
-)
-from corpusmill.evaluate.worth import Worth
-from corpusmill.project.evidence import MODELS
+from corpusmill.evaluate.intervals import Measurement, Units, difference
+from corpusmill.project.evidence import wording_of
 from corpusmill.settings.evaluation import BYTES
 
+Metrics = dict[str, Any]
 
-@dataclass(frozen=True)
-class Score:
-    """A candidate's bits per byte, and its difference from the baseline with the interval."""
-
-    bits_per_byte: float
-    difference: float
-    low: float
-    high: float
-    verdict: Verdict
-    worth: Worth | None = None
-
-    def as_metrics(self) -> dict[str, Any]:
-        """Return the figures as the stage stores them."""
-        return {key: value for key, value in asdict(self).items() if value is not None}
-
-    def as_json(self) -> dict[str, Any]:
-        """Return the figures as `--json` prints them, with the interval as a pair."""
-        figures = self.as_metrics()
-        interval = [figures.pop("low"), figures.pop("high")]
-        return {**figures, "interval": interval}
+_DIGITS = 5
 
 
-@dataclass(frozen=True)
-class Outcome:
-    """All the scores of one candidate."""
-
-    overall: Score  # over the mean of the targets
-    targets: dict[str, Score]
-    others: dict[str, Score]
-    tokens_to_equal: int | None  # what a better candidate needs to equal the baseline
-    leaked_share: float  # of the text drawn, which was left out
-
-    def as_dict(self, figures: Callable[[Score], dict[str, Any]]) -> dict[str, Any]:
-        """Return the outcome as a mapping, in which `figures` spells out each score."""
-        return {
-            **figures(self.overall),
-            "tokens_to_equal": self.tokens_to_equal,
-            "leaked_share": self.leaked_share,
-            "targets": {name: figures(score) for name, score in self.targets.items()},
-            **(
-                {"others": {name: figures(each) for name, each in self.others.items()}} if self.others else {}
-            ),
-        }
+def score_of(
+    baseline: Measurement, candidate: Measurement, targets: Units, target: int | None, key: str
+) -> Metrics:
+    """Return a candidate's score under `key`, on one target or the mean, and how the baseline's differs."""
+    found = difference(baseline, candidate, targets, target)
+    score = float((candidate.losses.mean(axis=0) * targets.weights(target)).sum())
+    figures = {key: score, "difference": found.value, "low": found.low, "high": found.high}
+    rounded = {name: round(figure, _DIGITS) + 0.0 for name, figure in figures.items()}  # -0.0 becomes 0.0
+    return rounded | {"verdict": "baseline" if candidate is baseline else found.verdict}
 
 
-@dataclass(frozen=True)
-class Comparison:
-    """The outcome of every candidate, and what they were measured with."""
-
-    model: Model
-    tokens: int
-    tokenizer: str
-    targets: dict[str, dict[str, int]]
-    others: dict[str, dict[str, int]]
-    candidates: dict[str, Outcome]  # the baseline first
-
-    @property
-    def unit(self) -> str:
-        return "bytes" if self.tokenizer == BYTES else "tokens"
-
-    def as_metrics(self) -> dict[str, Any]:
-        """Return the comparison with mappings in place of lists, which DVC can't compare."""
-        return {
-            "model": self.model,
-            "tokens": self.tokens,
-            "tokenizer": self.tokenizer,
-            "baseline": next(iter(self.candidates)),
-            "targets": self.targets,
-            **({"others": self.others} if self.others else {}),
-            "candidates": {
-                name: outcome.as_dict(Score.as_metrics) for name, outcome in self.candidates.items()
-            },
-        }
-
-    def as_rows(self) -> list[dict[str, Any]]:
-        """Return a row for each bar of the plot, labelled by its column `comparison`."""
-        rows = []
-        for name, outcome in self.candidates.items():
-            scores = dict(outcome.targets)
-            if len(scores) > 1:
-                scores["the mean"] = outcome.overall
-            for target, score in (scores | outcome.others).items():
-                labels = {"comparison": f"{name} on {target}", "candidate": name, "target": target}
-                rows.append(labels | replace(score, worth=None).as_metrics())
-        return rows
+def by_target(targets: Units, values: Sequence[Metrics]) -> Metrics:
+    """Put a value for each scored source under `targets`, or under `others`."""
+    parted: Metrics = {"targets": {}}
+    for name, value in zip(targets.names, values, strict=True):
+        parted.setdefault("others" if name in targets.others else "targets", {})[name] = value
+    return parted
 
 
-def print_comparison(comparison: Comparison) -> None:
+def as_json(outcome: Metrics) -> Metrics:
+    """Return a candidate's scores as `--json` prints them, with each interval as a pair."""
+    printed = outcome | {"interval": [outcome["low"], outcome["high"]]}
+    for part in outcome.keys() & {"targets", "others"}:
+        printed[part] = {name: as_json(score) for name, score in outcome[part].items()}
+    return {key: value for key, value in printed.items() if key not in ("low", "high")}
+
+
+def plot_rows(comparison: Metrics) -> list[Metrics]:
+    """Return a row for each bar of the plot, labelled by its column `comparison`."""
+    columns, rows = (wording_of(comparison).key, "difference", "low", "high", "verdict"), []
+    for name, outcome in comparison["candidates"].items():
+        mean = {"the mean": outcome} if len(outcome["targets"]) > 1 else {}
+        for target, score in (outcome["targets"] | mean | outcome.get("others", {})).items():
+            labels = {"comparison": f"{name} on {target}", "candidate": name, "target": target}
+            rows.append(labels | {column: score[column] for column in columns})
+    return rows
+
+
+def print_comparison(comparison: Metrics) -> None:
     """Print the table of scores, and a sentence of verdict for each candidate."""
-    unit, (baseline, *others) = comparison.unit, comparison.candidates
-    counted = "" if unit == "bytes" else f" ({one_line(comparison.tokenizer)})"
-    model = MODELS[comparison.model]
-    print(f"{model}, trained on {comparison.tokens:,} {unit} of each{counted}. Lower is better.\n")
-    rows = [["target", "candidate", "bits/byte", "difference", "95% interval", "verdict"]]
-    outcomes = comparison.candidates.items()
-    for target, size in comparison.targets.items():
-        rows += _rows(
-            f"{target} ({size['documents']} documents)",
-            {name: each.targets[target] for name, each in outcomes},
-        )
-    if len(comparison.targets) > 1:
-        rows += _rows("mean", {name: each.overall for name, each in outcomes})
+    words, tokens, outcomes = wording_of(comparison), comparison["tokens"], comparison["candidates"]
+    is_plain = comparison["tokenizer"] in (BYTES, comparison["model"])
+    counted = "" if is_plain else f" ({one_line(comparison['tokenizer'])})"
+    print(f"{words.model}, trained on {tokens:,} {words.unit} of each{counted}. Lower is better.\n")
+    rows = [["target", "candidate", words.heading, "difference", "95% interval", "verdict"]]
+    for target, size in comparison["targets"].items():
+        scores = {name: outcome["targets"][target] for name, outcome in outcomes.items()}
+        rows += _rows(f"{target} ({size['documents']} {words.documents})", scores, words.key)
+    if len(comparison["targets"]) > 1:
+        rows += _rows("mean", outcomes, words.key)
     print_table(rows, right=(2, 3))
     print()
-    for name in others:
-        outcome = comparison.candidates[name]
-        if needed := outcome.tokens_to_equal:
-            share = f"{needed / comparison.tokens:.0%} of the {unit}"
+    baseline, *rivals = outcomes
+    for name in rivals:
+        if needed := outcomes[name].get("tokens_to_equal"):
+            share = f"{needed / tokens:.0%} of the {words.unit}"
             print(f"{name} is better than {baseline}, and equals it with {share} ({needed:,}).")
-        elif outcome.overall.verdict == "worse":
-            print(f"{name} is worse than {baseline}.")
-        else:
+        elif (verdict := outcomes[name]["verdict"]) == "within_noise":
             print(f"{name} is within noise of {baseline}: the difference may be chance.")
+        else:
+            print(f"{name} is {verdict} than {baseline}.")
 
 
-def _rows(target: str, scores: dict[str, Score]) -> list[list[str]]:
+def _rows(target: str, scores: Mapping[str, Metrics], key: str) -> list[list[str]]:
     rows: list[list[str]] = []
     for name, score in scores.items():
-        compared = [f"{score.difference:+.4f}", f"{score.low:+.4f} to {score.high:+.4f}"]
-        figures = [f"{score.bits_per_byte:.4f}", *(["", ""] if score.verdict == "baseline" else compared)]
-        rows.append(["" if rows else target, name, *figures, score.verdict])
+        compared = [f"{score['difference']:+.4f}", f"{score['low']:+.4f} to {score['high']:+.4f}"]
+        figures = [f"{score[key]:.4f}", *(["", ""] if score["verdict"] == "baseline" else compared)]
+        rows.append(["" if rows else target, name, *figures, score["verdict"]])
     return rows
 
 

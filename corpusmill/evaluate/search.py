@@ -20,8 +20,9 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.curate.select import selected_flags
 from corpusmill.evaluate.compare import compare_samples
-from corpusmill.evaluate.measure import Counts, NgramModel, ngram_model, quick_tokens, require_text
-from corpusmill.evaluate.outcomes import Comparison
+from corpusmill.evaluate.measure import ngram_model, quick_tokens, require_text
+from corpusmill.evaluate.ngram_model import Counts, NgramModel
+from corpusmill.evaluate.outcomes import Metrics
 from corpusmill.evaluate.passages import Passages
 from corpusmill.evaluate.targets import Encoding, Sample, Targets, draw, training_passages
 from corpusmill.mix.plan import budget_of, overall_shares
@@ -78,7 +79,7 @@ class _Judge:
         """Score a trial's counts on the half that the search sees."""
         return float((self._searched.by_unit(self.model.bits(counts)) * self._weights).sum())
 
-    def gain(self, present: Sample, tuned: Sample) -> Comparison:
+    def gain(self, present: Sample, tuned: Sample) -> Metrics:
         """Compare the tuned sample with the present one, on the half that the search did not see."""
         return compare_samples({PRESENT: present, TUNED: tuned}, self._unseen)
 
@@ -110,7 +111,7 @@ class TunedKeep:
     trials: dict[float, Trial]
     budget: int
     max_repeats: float
-    gain: Comparison
+    gain: Metrics
 
 
 def demand_on(params: Params, source: str) -> Demand | None:
@@ -186,7 +187,7 @@ class TunedMix:
     passes: dict[str, float]  # over each source, at the new weights
     budget: int
     max_repeats: float
-    gain: Comparison
+    gain: Metrics
 
 
 def tune_mix(

@@ -4,7 +4,6 @@ from collections.abc import Generator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -24,6 +23,7 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.core.terminal import progress
+from corpusmill.evaluate.intervals import ENOUGH_UNITS, FEWEST_UNITS, Units
 from corpusmill.evaluate.passages import Passages, shuffled_passages, without_layout
 from corpusmill.matching.held_out import NOTHING_HELD_OUT, HeldOut
 from corpusmill.matching.leaks import LeakCheck, can_be_checked
@@ -31,16 +31,13 @@ from corpusmill.matching.ngrams import NGRAM, Hashes
 from corpusmill.settings.evaluation import BYTES
 from corpusmill.tokens.tokenizer import Tokenizer
 
-Value = TypeVar("Value")
-
 SCORED_BYTES = 1_000_000  # This much of each target is scored.
 FEWEST_DOCUMENTS = 10  # With fewer, an interval has to treat their passages as independent.
 _SCORED_PASSAGE_BYTES = 2000  # Passages are short so that no one document decides the score.
 _TRAINED_PASSAGE_BYTES = 8192
 _READ_AHEAD = 1.5  # A source may have more bytes to a token than the scored text has.
 _GUARDED_BYTES = 8_000_000  # This much of a target's scored documents is kept out of training.
-_FEWEST_UNITS = 4  # `tune` splits them in half, and a variance needs two.
-_ENOUGH_UNITS, _ENOUGH_BYTES = 20, 20_000
+_ENOUGH_BYTES = 20_000
 _PASSAGES_DECODED = 100
 _MEASURED_PIECES, _MEASURED_DOCUMENTS = 8, 128  # These tell what a source spends on layout.
 
@@ -89,58 +86,34 @@ class TargetSource:
 
     snapshot: Snapshot
     share: float = 1  # At most this share is scored, since a source that is trained on needs the rest.
-    is_other: bool = False  # whether it is no target, and is scored only to show what the targets cost
 
 
 @dataclass(frozen=True)
-class Targets:
-    """The scored text.
+class Targets(Units):
+    """The scored passages. A unit's size is its bytes without layout, whatever the tokenizer makes of them."""
 
-    A unit is what an interval treats as independent. As a rule, that is the scored passages of one document.
-    """
-
-    names: list[str]
-    others: list[str]  # those of `names` that have no part in the mean
     encoding: Encoding
     passages: Ragged
     unit_of_passage: Ids
-    target_of_unit: Ids
     document_of_unit: Hashes
-    unit_bytes: Floats  # of the text without its layout, whatever the tokenizer makes of it
     reserved: Hashes  # the scored documents of both halves
     kept_out: HeldOut  # all that the project is scored on
     leaks: LeakCheck
 
     def by_unit(self, passage_bits: Floats) -> Floats:
-        return np.bincount(self.unit_of_passage, passage_bits, len(self.unit_bytes)).astype(np.float64)
-
-    def weights(self, target: int | None = None) -> Floats:
-        """Return weights that turn the units' bits into bits per byte, of one target or the mean of all."""
-        weights: Floats = 1 / np.bincount(self.target_of_unit, self.unit_bytes)[self.target_of_unit]
-        if target is None:
-            counted = [n for n, name in enumerate(self.names) if name not in self.others]
-            return np.where(np.isin(self.target_of_unit, counted), weights / len(counted), 0)
-        return np.where(self.target_of_unit == target, weights, 0)
-
-    def parted(self, by_name: Mapping[str, Value]) -> tuple[dict[str, Value], dict[str, Value]]:
-        """Part a value for each name into those of the targets and those of the others."""
-        targets = {name: value for name, value in by_name.items() if name not in self.others}
-        return targets, {name: by_name[name] for name in self.others}
+        return np.bincount(self.unit_of_passage, passage_bits, len(self.unit_sizes)).astype(np.float64)
 
     def halves(self) -> tuple["Targets", "Targets"]:
         """Split the units of each target into the even and the odd ones."""
-        is_odd = np.arange(len(self.unit_bytes)) % 2 == 1
+        is_odd = np.arange(len(self.unit_sizes)) % 2 == 1
         return self._only(~is_odd), self._only(is_odd)
 
-    def as_metrics(self) -> dict[str, dict[str, int]]:
-        sizes = np.bincount(self.target_of_unit, self.unit_bytes)
-        return {
-            name: {
-                "documents": len(np.unique(self.document_of_unit[self.target_of_unit == n])),
-                "bytes": int(sizes[n]),
-            }
-            for n, name in enumerate(self.names)
-        }
+    def sizes(self) -> list[dict[str, int]]:
+        """Count the documents and the bytes of each scored source."""
+        return [
+            {"documents": len(np.unique(self.document_of_unit[self.target_of_unit == n])), "bytes": int(size)}
+            for n, size in enumerate(np.bincount(self.target_of_unit, self.unit_sizes))
+        ]
 
     def _only(self, units: NDArray[np.bool_]) -> "Targets":
         rows = np.flatnonzero(units[self.unit_of_passage])
@@ -150,16 +123,20 @@ class Targets:
             unit_of_passage=(np.cumsum(units) - 1)[self.unit_of_passage[rows]],
             target_of_unit=self.target_of_unit[units],
             document_of_unit=self.document_of_unit[units],
-            unit_bytes=self.unit_bytes[units],
+            unit_sizes=self.unit_sizes[units],
         )
 
 
 def choose_targets(
-    sources: Mapping[str, TargetSource], encoding: Encoding, *, kept_out: HeldOut = NOTHING_HELD_OUT
+    sources: Mapping[str, TargetSource],
+    encoding: Encoding,
+    *,
+    kept_out: HeldOut = NOTHING_HELD_OUT,
+    others: Sequence[str] = (),
 ) -> Targets:
     """Choose the passages to score. No model will train on their documents, or on those of `kept_out`."""
     scored, guarded, documents, units = zip(
-        *(_choose_passages(*each) for each in sources.items()), strict=True
+        *(_choose_passages(name, source, name in others) for name, source in sources.items()), strict=True
     )
     unit_counts = [int(each.max()) + 1 for each in units]
     unit_of_passage = np.concatenate([each + sum(unit_counts[:n]) for n, each in enumerate(units)])
@@ -167,21 +144,23 @@ def choose_targets(
     passages = encoding.encode(texts)
     _warn_if_lossy(encoding, texts, passages)
     return Targets(
-        list(sources),
-        [name for name, source in sources.items() if source.is_other],
-        encoding,
-        passages,
-        unit_of_passage,
-        np.repeat(np.arange(len(sources)), unit_counts),
-        np.concatenate(documents),
-        np.bincount(unit_of_passage, np.diff(text_buffers(texts)[1])).astype(np.float64),
-        np.concatenate(documents),
-        kept_out,
-        LeakCheck.against(pa.concat_arrays(guarded)),
+        names=list(sources),
+        others=list(others),
+        target_of_unit=np.repeat(np.arange(len(sources)), unit_counts),
+        unit_sizes=np.bincount(unit_of_passage, np.diff(text_buffers(texts)[1])).astype(np.float64),
+        encoding=encoding,
+        passages=passages,
+        unit_of_passage=unit_of_passage,
+        document_of_unit=np.concatenate(documents),
+        reserved=np.concatenate(documents),
+        kept_out=kept_out,
+        leaks=LeakCheck.against(pa.concat_arrays(guarded)),
     )
 
 
-def _choose_passages(name: str, source: TargetSource) -> tuple[pa.Array, pa.Array, Hashes, Ids]:
+def _choose_passages(
+    name: str, source: TargetSource, is_other: bool
+) -> tuple[pa.Array, pa.Array, Hashes, Ids]:
     """Return the scored texts, the text of their documents, each unit's document and each text's unit."""
     passages = shuffled_passages(source.snapshot, _SCORED_PASSAGE_BYTES, "scored").distinct()
     if source.share < 1:
@@ -200,13 +179,13 @@ def _choose_passages(name: str, source: TargetSource) -> tuple[pa.Array, pa.Arra
     keys = independent_units(scored.documents, scored.hashes)
     distinct, firsts, units = np.unique(keys, return_index=True, return_inverse=True)
     more = "Hold out more of it, or score a larger source."
-    if len(distinct) < _FEWEST_UNITS:
+    if len(distinct) < FEWEST_UNITS:
         raise CorpusmillError(
             f"{name} has {len(distinct)} passages of {NGRAM} words or more to score, and an interval takes "
-            f"{_FEWEST_UNITS}. {more}"
+            f"{FEWEST_UNITS}. {more}"
         )
     documents = np.unique(scored.documents)
-    if not source.is_other and (len(documents) < _ENOUGH_UNITS or text_bytes < _ENOUGH_BYTES):
+    if not is_other and (len(documents) < ENOUGH_UNITS or text_bytes < _ENOUGH_BYTES):
         warn(
             f"{name} is too small to tell much: {len(documents)} documents, {text_bytes:,} bytes scored. "
             f"A verdict may hold for these documents alone. {more}"
@@ -299,7 +278,7 @@ def draw(passages: Passages, targets: Targets, tokens: int) -> Sample:
 
 def draw_in_parts(passages: Passages, targets: Targets, tokens: int) -> Generator[Sample, None, None]:
     """Draw all these passages, a small part at a time. The source is read once for about each `tokens`."""
-    bytes_per_token = targets.unit_bytes.sum() / len(targets.passages.ids)
+    bytes_per_token = targets.unit_sizes.sum() / len(targets.passages.ids)
     batches = passages.batches(
         tokens * bytes_per_token * _READ_AHEAD, targets.kept_out.screen_for(passages.source)
     )

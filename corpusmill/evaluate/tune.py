@@ -11,7 +11,7 @@ from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import MANIFEST, open_snapshot
 from corpusmill.core.terminal import prepare_output, print_table
 from corpusmill.curate.select import read_scores
-from corpusmill.evaluate.compare import (
+from corpusmill.evaluate.inputs import (
     add_shared_arguments,
     built_tokenizer,
     open_encoding,
@@ -20,9 +20,10 @@ from corpusmill.evaluate.compare import (
     refuse_changed,
     require_sources,
 )
-from corpusmill.evaluate.outcomes import Score, print_comparison
+from corpusmill.evaluate.outcomes import as_json, print_comparison
 from corpusmill.evaluate.search import PRESENT, TUNED, TunedKeep, TunedMix, demand_on, tune_keep, tune_mix
 from corpusmill.project.editing import set_params
+from corpusmill.project.evidence import wording_of
 from corpusmill.settings.evaluation import BYTES
 from corpusmill.settings.params import Params, load_params
 from corpusmill.settings.selected import scores_path
@@ -66,7 +67,7 @@ def run(arguments: argparse.Namespace) -> None:
         return
     advice = "--write puts it in params.yaml."
     if arguments.write:
-        if (verdict := proposal.tuned.gain.candidates[TUNED].overall.verdict) != "better":
+        if (verdict := proposal.tuned.gain["candidates"][TUNED]["verdict"]) != "better":
             warn(f"On text that the search did not see, the verdict on what is written is {verdict}.")
         set_params(proposal.changes)
         advice = "Written to params.yaml. `corpusmill build` builds it."
@@ -93,7 +94,9 @@ def _propose_weights(params: Params, name: str, on: list[str], tokens: int | Non
         for each in present
     ]
     changes = {f"{mix.key}.sources.{source}": weight for source, weight in tuned.weights.items()}
-    no_budget = f"It has no budget, so nothing repeats. Set {mix.key}.{tuned.gain.unit} to allow that."
+    no_budget = (
+        f"It has no budget, so nothing repeats. Set {mix.key}.{wording_of(tuned.gain).unit} to allow that."
+    )
     return _Proposal(
         changes if tuned.weights != present else {},
         {"weights": tuned.weights, "present": present, "passes": passes},
@@ -144,12 +147,12 @@ def _print_json(name: str, proposal: _Proposal) -> None:
         "format_version": 1,
         "name": name,
         **proposal.found,
-        **gain.candidates[TUNED].as_dict(Score.as_json),
-        "present_bits_per_byte": gain.candidates[PRESENT].overall.bits_per_byte,
+        **as_json(gain["candidates"][TUNED]),
+        "present_bits_per_byte": gain["candidates"][PRESENT]["bits_per_byte"],
         "budget": tuned.budget,
         "max_repeats": tuned.max_repeats,
-        "tokens": gain.tokens,
-        "tokenizer": gain.tokenizer,
+        "tokens": gain["tokens"],
+        "tokenizer": gain["tokenizer"],
     }
     print(json.dumps(report, indent=2))
 
@@ -157,7 +160,10 @@ def _print_json(name: str, proposal: _Proposal) -> None:
 def _print(name: str, proposal: _Proposal) -> None:
     tuned = proposal.tuned
     limit = f"up to {tuned.max_repeats:g} passes" if tuned.max_repeats > 1 else "one pass"
-    print(f"{name}, for {tuned.budget:,} {tuned.gain.unit} in {limit}. {proposal.remark}".strip(), end="\n\n")
+    print(
+        f"{name}, for {tuned.budget:,} {wording_of(tuned.gain).unit} in {limit}. {proposal.remark}".strip(),
+        end="\n\n",
+    )
     print_table(proposal.table, right=(1, 2))
     if proposal.changes:
         print("\nOn the half of the scored text that the search did not see:")

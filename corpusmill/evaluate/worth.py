@@ -6,14 +6,13 @@ the curve that was measured gets a bound, since nothing says how the curve goes 
 
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Literal
 
 import numpy as np
 
 from corpusmill.core.arrays import Floats
 from corpusmill.core.terminal import progress
-from corpusmill.evaluate.measure import NgramModel
+from corpusmill.evaluate.ngram_model import NgramModel
+from corpusmill.evaluate.outcomes import Metrics
 from corpusmill.evaluate.passages import Passages
 from corpusmill.evaluate.targets import Targets, draw_in_parts
 
@@ -22,17 +21,9 @@ _MULTIPLES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 0.7, 1, 1.4, 2, 3, 4, 6, 8, 10, 12)
 _MULTIPLE_A_READ = 5  # Each read of the source serves this much of the curve.
 
 
-@dataclass(frozen=True)
-class Worth:
-    """The tokens with which the baseline equals a candidate."""
-
-    tokens: int
-    bound: Literal["about", "more_than", "less_than"]
-
-
 def worth_of(
     goals: Floats, weights: Floats, baseline: Passages, tokens: int, model: NgramModel, targets: Targets
-) -> list[Worth]:
+) -> list[Metrics]:
     """Find where the baseline first reaches each goal, in bits per byte by that row of `weights`."""
     curve: dict[int, Floats] = {}
     for read, bits in _learning_curve(baseline, tokens, model, targets):
@@ -43,13 +34,14 @@ def worth_of(
     return [_crossing(sizes, scores[:, row], goal) for row, goal in enumerate(goals)]
 
 
-def _crossing(sizes: list[int], scores: Floats, goal: float) -> Worth:
+def _crossing(sizes: list[int], scores: Floats, goal: float) -> Metrics:
     if goal < scores.min():
-        return Worth(sizes[-1], "more_than")
+        return {"tokens": sizes[-1], "bound": "more_than"}
     if not (after := int(np.argmax(scores <= goal))):
-        return Worth(sizes[0], "less_than")
+        return {"tokens": sizes[0], "bound": "less_than"}
     around = [after, after - 1]
-    return Worth(round(float(np.exp(np.interp(goal, scores[around], np.log(sizes)[around])))), "about")
+    tokens = np.exp(np.interp(goal, scores[around], np.log(sizes)[around]))
+    return {"tokens": round(float(tokens)), "bound": "about"}
 
 
 def _learning_curve(

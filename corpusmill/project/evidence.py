@@ -4,30 +4,47 @@ It reads the metrics of the stage `compare`, so a build can print them without r
 """
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
-from corpusmill.core.terminal import print_table
+from corpusmill.core.terminal import one_line, print_table
 from corpusmill.settings.evaluation import BYTES
 
-MODELS = {"ngram": "An n-gram model", "transformer": "A tiny transformer"}
+_PROXIES = {"ngram": "An n-gram model", "transformer": "A tiny transformer"}
+
+
+class Wording(NamedTuple):
+    """What a comparison's model and figures are called."""
+
+    model: str
+    unit: str  # of its budget
+    key: str = "bits_per_byte"  # of a score in the metrics
+    heading: str = "bits/byte"
+    measure: str = "bits per byte"
+    documents: str = "documents"
+
+
+def wording_of(metrics: Mapping[str, Any]) -> Wording:
+    if proxy := _PROXIES.get(metrics["model"]):
+        return Wording(proxy, "bytes" if metrics["tokenizer"] == BYTES else "tokens")
+    return Wording(one_line(metrics["model"]), "tokens", "loss", "loss", "nats per target token", "chats")
 
 
 def print_evidence(metrics: Mapping[str, Any]) -> None:
     """Print a table for each candidate but the baseline, with a row for each scored source."""
     baseline, tokens = metrics["baseline"], metrics["tokens"]
-    unit = "bytes" if metrics["tokenizer"] == BYTES else "tokens"
+    words = wording_of(metrics)
     sizes = metrics["targets"] | metrics.get("others", {})
     for name, outcome in metrics["candidates"].items():
         if name == baseline:
             continue
-        print(f"\n{name} against {baseline}, in bits per byte saved on text that neither has seen.")
-        print(f"{MODELS[metrics['model']]} judged, trained on {tokens:,} {unit} of each.\n")
+        print(f"\n{name} against {baseline}, in {words.measure} saved on text that neither has seen.")
+        print(f"{words.model} judged, trained on {tokens:,} {words.unit} of each.\n")
         scores = [(each, sizes[each]["documents"], score) for each, score in outcome["targets"].items()]
         scores += [("mean", "", outcome)] if len(scores) > 1 else []
         others = outcome.get("others", {}).items()
         scores += [(f"{each} (no target)", sizes[each]["documents"], score) for each, score in others]
-        worth = f"worth in {unit} of {baseline}" if "worth" in outcome else ""
-        rows = [["  scored on", "documents", "gain", "95% interval", "verdict", worth]]
+        worth = f"worth in {words.unit} of {baseline}" if "worth" in outcome else ""
+        rows = [["  scored on", words.documents, "gain", "95% interval", "verdict", worth]]
         rows += [[f"  {label}", str(count), *_cells(score, tokens)] for label, count, score in scores]
         print_table(rows, right=(1, 2))
 

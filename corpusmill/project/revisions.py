@@ -190,6 +190,8 @@ def libraries_used(entry: Entry, stage: Stage, root: Path = Path()) -> list[str]
             used += ["transformers"] if is_used else []
         case _, CompareSettings(model="transformer"):
             used += ["torch"]
+        case _, CompareSettings(tunes_model=True):
+            used += ["torch", "transformers", *_BPE]
     return list(dict.fromkeys(used))
 
 

@@ -1,22 +1,23 @@
 """Declare the settings of `compare` and `probe`."""
 
 from collections.abc import Iterator
-from typing import Annotated, Literal, Self
+from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field
 
 from corpusmill.settings.base import (
     Count,
     Fraction,
+    Input,
     Kind,
     Location,
-    Name,
     Product,
     Section,
     Size,
     SourceNames,
     Stage,
 )
+from corpusmill.settings.selected import folder_of_model
 
 BYTES = "bytes"  # This stands in place of a tokenizer.
 FEWEST_TOKENS, MOST_TOKENS = 2000, 10**8
@@ -41,7 +42,7 @@ def _whole_heads(width: int) -> int:
     return width
 
 
-Names = Annotated[list[Name], AfterValidator(_distinct)]
+Names = Annotated[list[str], AfterValidator(_distinct)]
 
 
 class CompareSettings(Kind):
@@ -50,7 +51,6 @@ class CompareSettings(Kind):
     STAGES = (
         Stage(
             name="compare",
-            reads={"candidates": "source", "targets": "source", "others": "source"},
             plots={
                 "metrics/compare_{name}.csv": {
                     "template": "bar_horizontal",
@@ -64,29 +64,51 @@ class CompareSettings(Kind):
     PRODUCT = Product(name="compare/{name}", reader="metrics", reported="files")
 
     candidates: Annotated[Names, AfterValidator(_several)]
-    """Two or more sources to train on. The first is the baseline."""
+    """Two or more sources to train on, or with a chat model also chat sets. The first is the baseline."""
     targets: Names = []
-    """The sources to score. Each counts equally in the mean. `[]` is `held_out` without its benchmarks."""
+    """The sources to score. Each counts equally in the mean. `[]` is `held_out` without its benchmarks, and
+    for a chat model [else the candidates' own chats](compare.md#chats)."""
     others: Names = []
     """Sources that are no target, and are scored to show the cost elsewhere. They are not in the mean."""
     worth: bool = False
     """Find how many of the baseline's tokens each candidate is [worth](compare.md#the-evidence)."""
     tokens: Annotated[Size, Field(ge=FEWEST_TOKENS, le=MOST_TOKENS)] | None = None
-    """What each candidate trains on. `null` is what the smallest has, up to 5 million tokens (1 million for
-    the transformer) or 10 million bytes. A candidate with over 2% fewer is an error."""
-    model: Literal["ngram", "transformer"] = "ngram"
-    """`transformer` is the probe's default model with four seeds, on a GPU if there is one."""
+    """What each candidate trains on. `null` is what the smallest has, up to a
+    [quick budget](compare.md#compare)."""
+    model: Location = "ngram"
+    """`ngram`, `transformer` (the probe's default model), or a chat model to tune: OWNER/NAME or a folder."""
+    revision: str = "main"
+    """The chat model's branch, tag or commit."""
     tokenizer: Location | None = None
     """`null` is that of a candidate mix, else of the shards, else `data/tokenizer`, else a pretrained one,
     and never the vocab bundle. With none of those, or with `bytes`, the models read UTF-8 bytes and `tokens`
     counts bytes."""
 
+    @property
+    def tunes_model(self) -> bool:
+        """Whether `model` is a published chat model, and none of our own."""
+        return self.model not in ("ngram", "transformer")
+
+    def named(self, setting: str) -> str:
+        """Name a setting for an error. Settings with no key come from the command's flags."""
+        return f"{self.key}.{setting}" if self.key else f"--{'on' if setting == 'targets' else setting}"
+
+    def inputs(self, stage: Stage) -> Iterator[Input]:
+        """Yield the model if it is a folder. Only params.py can tell a source from a chat set."""
+        if self.tunes_model and folder_of_model(self.model):
+            yield from self.named_by("model", "file")
+
     def problems(self) -> Iterator[str]:
         """Yield the settings that don't go together."""
+        model = self.named("model")
         for name in sorted({*self.targets} & {*self.others}):
             yield f"{self.key} has {name} under both `targets` and `others`. Remove one."
         if self.worth and self.model != "ngram":
-            yield f"{self.key}.worth needs the n-gram model's learning curve. Remove it, or `model`."
+            yield f"{self.named('worth')} needs the n-gram model's learning curve. Remove it, or {model}."
+        if self.tunes_model and self.tokenizer:
+            yield f"{model} names a model that has its own tokenizer. Remove {self.named('tokenizer')}."
+        if self.tunes_model and "/" not in self.model and not folder_of_model(self.model):
+            yield f"{model} is {self.model}. Name `ngram`, `transformer`, OWNER/NAME or a model's folder."
 
 
 class Budget(Section):

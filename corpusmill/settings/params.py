@@ -4,7 +4,7 @@ sections.py has the table of kinds. What one section needs of another is decided
 a plain model.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cache, lru_cache
 from graphlib import CycleError, TopologicalSorter
@@ -105,6 +105,21 @@ class Params(Sections):
         groups = ((kind, group) for kind, group in self.sources if name in group)
         return next((Entry(f"sources.{kind}", name, group[name], self) for kind, group in groups), None)
 
+    def chat_set(self, name: str) -> "Output | None":
+        """Return the chat set that `sft`, `NAME` or `chat_sets/NAME` means, unless a source has that name."""
+        sets = (each for each in self.entries() if isinstance(each.settings, SFTSettings))
+        meant = (each for each in sets if name in (each.name or each.section, f"{each.section}/{each.name}"))
+        return None if self.source(name) else next((each.output() for each in meant), None)
+
+    def sources_behind(self, names: Iterable[str]) -> set[str]:
+        """Return every source whose documents can reach these sources or chat sets."""
+        named: list[str] = []
+        for name in names:
+            chats = self.chat_set(name)
+            inputs = chats.entry.inputs() if chats else [Input("", name, "source")]
+            named += [each.value for each in inputs if each.role == "source"]
+        return {source for name in named for source in self.made_from(name)}
+
 
 @dataclass(frozen=True)
 class Entry:
@@ -149,7 +164,9 @@ class Entry:
             ) != "auto":
                 return [f"template-{template or 'null'}"]
             # DVC does not notice a dep that goes away, as the project's last tokenizer may.
-            case CompareSettings(tokenizer=None) if self.params.tokenizer_of(self.settings) == BYTES:
+            case CompareSettings(tokenizer=None, tunes_model=False) if (
+                self.params.tokenizer_of(self.settings) == BYTES
+            ):
                 return [BYTES]
             case SetAsideSettings():
                 return [set_aside_remark(self.params)]
@@ -271,8 +288,13 @@ def _linked_inputs(entry: Entry) -> Iterator[Input]:
             yield Input("holdout", layout.TRAIN_SPLIT.as_posix(), "artifact")
         case QualitySettings() if params.communication:  # Even with another base, which then needs no sync.
             yield Input("communication", layout.origins_path(layout.COMMUNICATION).as_posix(), "artifact")
-        case CompareSettings() if (tokenizer := params.tokenizer_of(settings)) != BYTES:
-            yield Input(f"{entry.key}.tokenizer", tokenizer, "tokenizer", is_written=bool(settings.tokenizer))
+        case CompareSettings():
+            for setting in ("candidates", "targets", "others"):
+                for each in settings.named_by(setting, "source"):
+                    chats = settings.tunes_model and params.chat_set(each.value)
+                    yield Input(each.key, chats.path.as_posix(), "artifact") if chats else each
+            if not settings.tunes_model and (path := params.tokenizer_of(settings)) != BYTES:
+                yield Input(f"{entry.key}.tokenizer", path, "tokenizer", is_written=bool(settings.tokenizer))
 
 
 def _problems(params: Params) -> Iterator[str]:
@@ -324,7 +346,7 @@ def _linked_problems(entry: Entry) -> Iterator[str]:
                     f"quality.tokenizer is {settings.tokenizer}, but communication.tokenizer made its base. "
                     f"Set it to {params.communication.tokenizer}."
                 )
-        case CompareSettings(targets=[]) if not any(params.held_out.values()):
+        case CompareSettings(targets=[], tunes_model=False) if not any(params.held_out.values()):
             yield f"{key} has no text to score. Set {key}.targets, or hold out text that is no benchmark."
 
 
