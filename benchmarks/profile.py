@@ -29,9 +29,8 @@ def run(inputs: Inputs) -> None:
 def _topics(folder: Path) -> None:
     parts = [as_text_array(pq.read_table(path)["text"]) for path in sorted(folder.glob("*.parquet"))]
     texts, kinds = pa.concat_arrays(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
-    topics = find_topics(texts).assign(texts)
-    joint = np.array([np.bincount(kinds[topics == each], minlength=len(parts)) for each in np.unique(topics)])
-    shares = joint / len(texts)
+    joint = np.array([np.bincount(kinds[topic.places], minlength=len(parts)) for topic in find_topics(texts)])
+    shares = joint / joint.sum()
     apart = _entropy(shares.sum(axis=0)) + _entropy(shares.sum(axis=1))
     purity, information = shares.max(axis=1).sum(), 2 * (apart - _entropy(shares)) / apart
     report_fact(f"`profile`'s topics, on {len(parts)} kinds", f"purity {purity:.1%}, NMI {information:.2f}")

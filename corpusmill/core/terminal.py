@@ -43,12 +43,17 @@ def print_wrapped(text: str) -> None:
     print("\n    ".join(lines), flush=True)
 
 
-def print_table(rows: Sequence[Sequence[str]], *, right: Sequence[int]) -> None:
-    """Print rows in columns, of which those in `right` are aligned to the right."""
+def table_lines(rows: Sequence[Sequence[str]], *, right: Sequence[int]) -> list[str]:
+    """Lay out rows in columns, of which those in `right` are aligned to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        cells = (f"{cell:{'>' if n in right else '<'}{widths[n]}}" for n, cell in enumerate(row))
-        print("  ".join(cells).rstrip())
+    return [
+        "  ".join(f"{cell:{'>' if n in right else '<'}{widths[n]}}" for n, cell in enumerate(row)).rstrip()
+        for row in rows
+    ]
+
+
+def print_table(rows: Sequence[Sequence[str]], *, right: Sequence[int]) -> None:
+    print(*table_lines(rows, right=right), sep="\n")
 
 
 class Progress:

@@ -5,7 +5,7 @@ row of the source that is not listed, even where several share a file and a line
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from difflib import SequenceMatcher
 from functools import lru_cache
@@ -13,17 +13,16 @@ from itertools import takewhile
 from operator import eq
 
 import numpy as np
-import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core import layout
-from corpusmill.core.arrays import Ids, to_arrow, to_flags
-from corpusmill.core.documents import CHAT, chat_values, join_documents
+from corpusmill.core.arrays import Ids, to_flags
+from corpusmill.core.documents import chat_values
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.curate.drops import read_dropped
-from corpusmill.inspect.documents import FoundDocument, documents_in
+from corpusmill.inspect.documents import FoundDocument, documents_in, table_at
 
 Runs = list[tuple[str, bool]]  # text, and whether it is what differs
 Line = tuple[str, Runs]  # its sign is `-`, `+`, a space for context, or `@` for a heading
@@ -40,14 +39,13 @@ class Change:
     row: int
     before: FoundDocument
     after: FoundDocument
-    chats: tuple[str | None, str | None]  # what a chat has beside its turns, such as a rejected answer
 
     @property
     def compared(self) -> tuple[str, str]:
         """The two texts, or the rest of the two chats if only that differs."""
         if self.before.text != self.after.text:
             return self.before.text, self.after.text
-        return self.chats[0] or "", self.chats[1] or ""
+        return self.before.chat or "", self.after.chat or ""
 
 
 class Changes:
@@ -66,39 +64,18 @@ class Changes:
                 bar.update(piece.documents)
         self.rows: Ids = np.concatenate(changed)
 
-    def at(self, rows: Sequence[int]) -> list[Change]:
+    def at(self, rows: Ids) -> list[Change]:
         """Read both sides of some rows, which are sorted."""
-        changes: list[Change] = []
-        for piece in self._snapshot.pieces:
-            if inside := [row for row in rows if 0 <= row - piece.first < piece.documents]:
-                before = self._before(np.array(inside))
-                after = piece.read().take(to_arrow(np.array(inside) - piece.first))
-                places = list(range(len(inside)))
-                sides = (documents_in(self._source.name, table, places) for table in (before, after))
-                changes += map(
-                    Change, inside, *sides, zip(chat_values(before), chat_values(after), strict=True)
-                )
-        return changes
+        sides = table_at(self._source, self._source_rows[rows]), table_at(self._snapshot, rows)
+        return list(map(Change, rows.tolist(), *(documents_in(self._source.name, side) for side in sides)))
 
     def _changed_in(self, piece: Piece) -> Ids:
         rows = np.arange(piece.first, piece.first + piece.documents)
-        before, after = self._before(rows), piece.read()
+        before, after = table_at(self._source, self._source_rows[rows], self._read), piece.read()
         self._require(all(before[name].equals(after[name]) for name in ("file", "line")))
         self.bytes_before += pc.sum(pc.binary_length(before["text"])).as_py()
-        differs = to_flags(pc.not_equal(before["text"], after["text"]))
-        if CHAT in before.column_names:
-            differs = differs | (
-                np.array(chat_values(before), object) != np.array(chat_values(after), object)
-            )
-        return rows[differs]
-
-    def _before(self, rows: Ids) -> pa.Table:
-        wanted, tables = self._source_rows[rows], []
-        for piece in self._source.pieces:
-            start, stop = np.searchsorted(wanted, [piece.first, piece.first + piece.documents])
-            if start < stop:
-                tables.append(self._read(piece).take(to_arrow(wanted[start:stop] - piece.first)))
-        return join_documents(tables)
+        chats = [np.array(chat_values(side), object) for side in (before, after)]
+        return rows[to_flags(pc.not_equal(before["text"], after["text"])) | np.not_equal(*chats)]
 
     def _require(self, agrees: bool) -> None:
         if not agrees:

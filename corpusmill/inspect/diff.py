@@ -13,10 +13,12 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from corpusmill.artifacts.open import open_artifact
+from corpusmill.core.arrays import as_text_array, text_hashes, to_flags
+from corpusmill.core.documents import origin_hashes
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.layout import source_names
 from corpusmill.core.origins import read_about
@@ -26,12 +28,9 @@ from corpusmill.inspect.diff_contents import (
     ArtifactVersion,
     Keys,
     SourceVersion,
-    column_keys,
     document_changes,
     piece_changes,
-    place_keys,
     row_changes,
-    text_keys,
     usage_changes,
 )
 from corpusmill.inspect.diff_revisions import metric_changes, setting_changes, verdict_changes
@@ -221,21 +220,20 @@ class _RevisionDiff:
         """
         sides = [(self.old, old), (self.new, new)]
         names = [origins["source"].unique().to_pylist() for _, origins in sides]
-        places = [place_keys(origins) for _, origins in sides]
+        places = [origin_hashes(origins) for _, origins in sides]
         pairs = ((_source(self.old, name), _source(self.new, name)) for name in names[0])
         if set(names[0]) == set(names[1]) and all(_same_documents(*pair) for pair in pairs):
             # With the source's name, as two datasets may give their files the same names.
-            before, after = places[0] ^ column_keys(old["source"]), places[1] ^ column_keys(new["source"])
+            before, after = places[0] ^ text_hashes(old["source"]), places[1] ^ text_hashes(new["source"])
             return before, after, "source document"
         keys = [each.copy() for each in places]
         for (revision, origins), sources, side_keys in zip(sides, names, keys, strict=True):
-            of_rows = column_keys(origins["source"])
-            for name, key in zip(sources, text_keys(sources), strict=True):
+            for name in sources:
                 if not (source := _source(revision, name)):  # The user's own base has no snapshot.
                     continue
                 if (folder := source.place) is None:
                     return places[0], places[1], "file and line, as a source is not in the cache"
-                rows = np.flatnonzero(of_rows == key)
+                rows = to_flags(pc.equal(origins["source"], as_text_array([name])[0]))
                 side_keys[rows] = self._snapshot(folder).texts_at(side_keys[rows])
         return keys[0], keys[1], "source document"
 

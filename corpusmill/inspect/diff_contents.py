@@ -5,16 +5,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
-import xxhash
 from numpy.typing import NDArray
 
 from corpusmill.artifacts.open import Contents, TokenSplit
-from corpusmill.core.arrays import Ids, offsets_of, scramble, text_buffers, to_numpy
+from corpusmill.core.arrays import Ids, earlier_copies, offsets_of, row_hashes, text_hashes
+from corpusmill.core.documents import origin_hashes
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Piece, Snapshot, open_snapshot
@@ -22,7 +21,7 @@ from corpusmill.core.terminal import progress
 from corpusmill.curate.drops import read_dropped
 from corpusmill.inspect.documents import documents_at
 from corpusmill.inspect.measure import measure_usage, piece_label
-from corpusmill.tokens.tokenizer import Tokenizer
+from corpusmill.tokens.tokenizer import Spelling, Tokenizer
 
 Keys: TypeAlias = NDArray[np.uint64]
 Example: TypeAlias = tuple[str, str]  # where it came from, and its text
@@ -101,10 +100,8 @@ class SourceVersion:
 
     def drop_reason(self, place: str) -> str | None:
         """Say why the snapshot's step dropped the document at `place`, if it did."""
-        listed = (
-            each for each in read_dropped(self.folder) if _place_of(each["file"], each["line"]) == place
-        )
-        return next((each["reason"] for each in listed), None)
+        listed = read_dropped(self.folder)
+        return next((one["reason"] for one in listed if _place_of(one["file"], one["line"]) == place), None)
 
 
 @dataclass
@@ -145,15 +142,15 @@ class _KeyedSplit:
         """The rows' keys and offsets. A shard's dtype and the side of its delimiter don't count."""
         contents, tokenizer = self.version.contents, self.version.tokenizer
         delimiter = contents.manifest.get("delimiter_id", tokenizer.roles.get("eos") if tokenizer else None)
-        before = 1 if self.split.delimiter_first else 0
-        after = 1 if contents.kind == "shards" and not before else 0
         keys, lengths = [np.zeros(0, np.uint64)], [np.zeros(0, np.int64)]
         with progress("comparing", total=len(self.split), unit="token") as bar:
             for start, batch in self.split.placed_batches(delimiter):
                 ids = batch.ids.astype(np.int32, copy=False)
                 if self.split.mask is not None:
                     ids = np.where(self.split.mask[start : start + len(ids)], ~ids, ids)
-                keys.append(_keys_of(ids, batch.offsets[:-1] + before, batch.offsets[1:] - after))
+                keys.append(
+                    row_hashes(np.roll(ids, -1) if self.split.delimiter_first else ids, batch.offsets)
+                )
                 lengths.append(batch.lengths)
                 bar.update(len(ids))
         return np.concatenate(keys), offsets_of(np.concatenate(lengths))
@@ -238,44 +235,20 @@ def usage_changes(old: ArtifactVersion, new: ArtifactVersion, examples: int) -> 
     if not (old.tokenizer and new.tokenizer):
         yield "vocabulary in use: not compared, as a tokenizer is not in the cache"
         return
-    before = measure_usage(old.contents.splits.values(), old.tokenizer)
-    after = measure_usage(new.contents.splits.values(), new.tokenizer)
+    before = measure_usage(old.contents.splits.values(), Spelling(old.tokenizer))
+    after = measure_usage(new.contents.splits.values(), Spelling(new.tokenizer))
     if before.bytes_per_token != after.bytes_per_token:
         yield f"bytes per token: {before.bytes_per_token} -> {after.bytes_per_token}"
     by_count = ([piece for piece, _ in usage.pieces.most_common()] for usage in (before, after))
     yield from piece_changes("vocabulary in use", *by_count, examples=examples)
 
 
-def text_keys(texts: "pa.Array | pa.ChunkedArray | list[str]") -> Keys:
-    data, offsets = text_buffers(texts)
-    return _keys_of(data, offsets[:-1], offsets[1:])
-
-
-def column_keys(column: pa.ChunkedArray) -> Keys:
-    """Hash each text of a column that has few distinct values."""
-    encoded = pc.dictionary_encode(column.combine_chunks())
-    return text_keys(encoded.dictionary)[to_numpy(encoded.indices)]
-
-
-def place_keys(table: pa.Table) -> Keys:
-    """Hash each row's file and line."""
-    return scramble(column_keys(table["file"]) + to_numpy(table["line"]).astype(np.uint64))
-
-
-def _keys_of(values: NDArray[Any], starts: Ids, ends: Ids) -> Keys:
-    flat = np.ascontiguousarray(values).data
-    bounds = zip(starts.tolist(), ends.tolist(), strict=True)
-    return np.fromiter(
-        (xxhash.xxh3_64_intdigest(flat[start:end]) for start, end in bounds), np.uint64, len(starts)
-    )
-
-
 def _surplus(keys: Keys, others: Keys) -> NDArray[np.intp]:
     """Return the rows of `keys` left once each of `others` cancels one: [5, 7, 5], [5] -> [1, 2]."""
-    order = np.argsort(keys, kind="stable")
-    ours, theirs = keys[order], np.sort(others)
-    repeat = np.arange(len(ours)) - np.searchsorted(ours, ours)
-    return np.sort(order[repeat >= np.searchsorted(theirs, ours, "right") - np.searchsorted(theirs, ours)])
+    theirs = np.sort(others)
+    return np.flatnonzero(
+        earlier_copies(keys) >= theirs.searchsorted(keys, "right") - theirs.searchsorted(keys)
+    )
 
 
 def _place_of(file: str, line: int) -> str:
@@ -295,7 +268,7 @@ def _excerpts(sign: str, examples: Sequence[Example], others: Sequence[Example])
 
 def _piece_keys(piece: Piece) -> tuple[Keys, Keys]:
     table = piece.read(["text", "file", "line"])
-    return text_keys(table["text"]), place_keys(table)
+    return text_hashes(table["text"]), origin_hashes(table)
 
 
 def piece_changes(label: str, *sides: Iterable[bytes], examples: int) -> Iterator[str]:

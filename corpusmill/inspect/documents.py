@@ -1,21 +1,23 @@
-"""Find single documents of a snapshot, kept or dropped."""
+"""Find single documents of a snapshot, and those that a source or a chat set dropped."""
 
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import chain, takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from corpusmill.core import layout
-from corpusmill.core.arrays import random_numbers, to_arrow, to_numpy
-from corpusmill.core.documents import columns_by_row
+from corpusmill.core.arrays import Ids, as_text_array, random_numbers, to_arrow, to_numpy
+from corpusmill.core.documents import CHAT, Turn, columns_by_row, join_documents
 from corpusmill.core.origins import MIXED_FROM, Origin
 from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_source
 from corpusmill.curate.drops import read_dropped
 
-Place = tuple[str, int]  # a file and a line
+Place = tuple[Origin, int | None]  # with the row in that source, where it is known
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class FoundDocument:
     text: str
     origin: Origin
     columns: dict[str, Any]
+    turns: list[Turn] | None  # of a chat
+    chat: str | None  # what a chat has beside its turns, such as a rejected answer, in JSON
 
 
 @dataclass(frozen=True)
@@ -32,7 +36,7 @@ class DroppedDocument:
     """An entry in a step's list of drops, with its text from the source that the step read."""
 
     reason: str
-    row: int | None  # in the source; older lists don't have it
+    row: int | None  # in the source; validation chats and older lists don't have it
     origin: Origin
     details: dict[str, Any]  # what the rule found, such as `found`, `score` or `jaccard`
     matched: Origin | None  # the original of a copy, or the reference
@@ -41,27 +45,35 @@ class DroppedDocument:
     matched_document: FoundDocument | None = None
 
 
-def documents_in(source: str, table: pa.Table, rows: list[int]) -> list[FoundDocument]:
-    """Take rows of a piece's table. A document that came through a mix keeps its earlier origin."""
-    taken = table.take(to_arrow(np.array(rows, np.int64)))
+def table_at(snapshot: Snapshot, rows: Ids, read: Callable[[Piece], pa.Table] = Piece.read) -> pa.Table:
+    """Read these rows, which are sorted. Rows past the end are left out."""
+    tables = []
+    for piece in snapshot.pieces:
+        start, stop = np.searchsorted(rows, [piece.first, piece.first + piece.documents])
+        if start < stop:
+            tables.append(read(piece).take(to_arrow(rows[start:stop] - piece.first)))
+    return join_documents(tables) if tables else pa.table({})
+
+
+def documents_in(source: str, table: pa.Table) -> list[FoundDocument]:
+    """Convert a table's rows. A document that came through a mix keeps its earlier origin."""
     return [
         FoundDocument(
             row["text"],
             Origin(row.get(MIXED_FROM) or source, row["file"], row["line"]),
             {name: value for name, value in columns.items() if value is not None},
+            row["turns"],
+            row.get(CHAT),
         )
-        for row, columns in zip(taken.to_pylist(), columns_by_row(taken), strict=True)
+        for row, columns in zip(table.to_pylist(), columns_by_row(table), strict=True)
     ]
 
 
 def documents_at(snapshot: Snapshot, rows: Iterable[int]) -> dict[int, FoundDocument]:
     """Read the documents at these rows, in order. Rows past the end are left out."""
-    found, wanted = dict[int, FoundDocument](), sorted(set(rows))
-    for piece in snapshot.pieces:
-        if inside := [row for row in wanted if 0 <= row - piece.first < piece.documents]:
-            documents = documents_in(snapshot.name, piece.read(), [row - piece.first for row in inside])
-            found |= dict(zip(inside, documents, strict=True))
-    return found
+    wanted = sorted(set(rows))
+    table = table_at(snapshot, np.array(wanted, np.int64))
+    return dict(zip(wanted, documents_in(snapshot.name, table), strict=False))
 
 
 def draw(count: int, wanted: int, seed: int) -> list[int]:
@@ -78,104 +90,93 @@ def spread_pieces(snapshot: Snapshot, most_bytes: int) -> tuple[Piece, ...]:
     return snapshot.pieces[(step - 1) // 2 :: step]
 
 
-def drop_counts(snapshot: Snapshot) -> dict[str, int]:
-    """Return the documents dropped for each reason, in the order that the rules ran."""
-    from corpusmill.curate.rules import reason_order  # The rules are slow to import.
+def masked(texts: Iterable[str], characters: int) -> list[str]:
+    """Mask the addresses and phone numbers in the starts of texts, as a page or a log may be passed on."""
+    from corpusmill.curate.masking import mask_texts  # It is slow to import, and `show` needs none of it.
 
-    counts = snapshot.manifest["dropped"]
-    return {reason: counts[reason] for reason in sorted(counts, key=reason_order) if counts[reason]}
-
-
-def first_drops(snapshot: Snapshot, wanted: Mapping[str, int]) -> list[DroppedDocument]:
-    """Return the first drops under each reason, as many as `wanted` gives for it."""
-    counts = snapshot.manifest["dropped"]
-    room = Counter({reason: min(count, counts.get(reason, 0)) for reason, count in wanted.items()})
-    entries: dict[str, list[dict[str, Any]]] = {reason: [] for reason in wanted}
-    left = room.total()
-    for entry in read_dropped(layout.snapshot_path(snapshot.name)):
-        if left == 0:
-            break
-        if room[entry["reason"]]:
-            entries[entry["reason"]].append(entry)
-            room[entry["reason"]] -= 1
-            left -= 1
-    return with_texts(snapshot, (entry for listed in entries.values() for entry in listed))
+    heads = as_text_array([text[: 2 * characters] for text in texts])  # An address at the cut stays whole.
+    return [text[:characters] for text in mask_texts(mask_texts(heads, "emails"), "phones").to_pylist()]
 
 
-def random_drops(snapshot: Snapshot, reason: str, wanted: int, seed: int) -> list[DroppedDocument]:
-    """Draw from the listed drops of one reason, or of all if it is empty."""
+@dataclass(frozen=True)
+class Drops:
+    """The list of what a step or a chat set dropped."""
 
-    def entries() -> Iterator[dict[str, Any]]:
-        listed = read_dropped(layout.snapshot_path(snapshot.name))
-        return (entry for entry in listed if reason in ("", entry["reason"]))
+    folder: Path
+    manifest: Mapping[str, Any]
 
-    # The manifest also counts drops that are not listed, so the list is counted first.
-    chosen = set(draw(sum(1 for _ in entries()), wanted, seed))
-    return with_texts(snapshot, (entry for place, entry in enumerate(entries()) if place in chosen))
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        """The documents dropped for each reason, in the order that the rules ran."""
+        from corpusmill.curate.rules import reason_order  # The rules are slow to import.
 
+        counts = self.manifest["dropped"]
+        return {reason: counts[reason] for reason in sorted(counts, key=reason_order) if counts[reason]}
 
-def with_texts(snapshot: Snapshot, entries: Iterable[dict[str, Any]]) -> list[DroppedDocument]:
-    """Complete entries of a list of drops with their texts, and those of the documents that they matched."""
-    drops = [_drop(snapshot.manifest.get("source"), dict(entry)) for entry in entries]
-    by_row: dict[tuple[str, int], FoundDocument] = {}
-    for name in {drop.origin.source for drop in drops}:
-        if source := _if_here(name):
-            rows = (drop.row for drop in drops if drop.origin.source == name and drop.row is not None)
-            by_row |= {(name, row): document for row, document in documents_at(source, rows).items()}
-    origins = {drop.origin for drop in drops if drop.row is None} | {d.matched for d in drops if d.matched}
-    by_origin = _documents_by_origin(origins)
+    def first(self, reasons: Iterable[str], limit: int) -> list[DroppedDocument]:
+        """Return the first drops under each of these reasons."""
+        entries: dict[str, list[dict[str, Any]]] = {reason: [] for reason in reasons}
+        room = {reason: min(limit, self.counts[reason]) for reason in entries}
+        for entry in takewhile(lambda _: any(room.values()), read_dropped(self.folder)):
+            if room.get(entry["reason"]):
+                entries[entry["reason"]].append(entry)
+                room[entry["reason"]] -= 1
+        return self.with_texts(chain.from_iterable(entries.values()))
 
-    def completed(drop: DroppedDocument) -> DroppedDocument:
-        document = (
-            by_origin.get(drop.origin) if drop.row is None else by_row.get((drop.origin.source, drop.row))
-        )
-        if document and _place(document.origin) != _place(drop.origin):  # The source was built again.
-            document = None
-        return replace(
-            drop,
-            origin=document.origin if document else drop.origin,
-            document=document,
-            matched_document=by_origin.get(drop.matched) if drop.matched else None,
-        )
+    def random(self, reasons: Collection[str], count: int, seed: int) -> list[DroppedDocument]:
+        """Draw from the listed drops under these reasons."""
 
-    return list(map(completed, drops))
+        def entries() -> Iterator[dict[str, Any]]:
+            return (entry for entry in read_dropped(self.folder) if entry["reason"] in reasons)
 
+        # The manifest also counts drops that are not listed, so the list is counted first.
+        chosen = set(draw(sum(1 for _ in entries()), count, seed))
+        return self.with_texts(entry for place, entry in enumerate(entries()) if place in chosen)
 
-def _documents_from(snapshot: Snapshot, places: Collection[Place]) -> dict[Place, FoundDocument]:
-    """Read the documents at these places, less any place that several share, as a long line's do."""
-    rows, uses, lines = {}, Counter[Place](), [line for _, line in places]
-    for piece in snapshot.pieces:
-        table = piece.read(["file", "line"])
-        near = np.flatnonzero(np.isin(to_numpy(table["line"]), lines))
-        for row, found in zip(near.tolist(), table.take(to_arrow(near)).to_pylist(), strict=True):
-            if (place := (found["file"], found["line"])) in places:
-                rows[place] = piece.first + row
-                uses[place] += 1
-    documents = documents_at(snapshot, rows.values())
-    return {place: documents[row] for place, row in rows.items() if uses[place] == 1}
-
-
-def _drop(source: str | None, entry: dict[str, Any]) -> DroppedDocument:
-    source = entry.pop("source", source)  # A mix names the source in each entry.
-    origin, matched = Origin(source, entry.pop("file"), entry.pop("line")), entry.pop("matched", None)
-    return DroppedDocument(
-        entry.pop("reason"), entry.pop("row", None), origin, entry, matched and Origin(**matched)
-    )
+    def with_texts(self, entries: Iterable[dict[str, Any]]) -> list[DroppedDocument]:
+        """Complete entries with their texts, and with those of the documents that they matched."""
+        drops = []
+        for entry in map(dict, entries):
+            source = entry.pop("source", self.manifest.get("source"))  # A mix or a set names it each time.
+            origin, matched = Origin(source, entry.pop("file"), entry.pop("line")), entry.pop("matched", None)
+            reason, row = entry.pop("reason"), entry.pop("row", None)
+            drops.append(DroppedDocument(reason, row, origin, entry, matched and Origin(**matched)))
+        places = {(drop.origin, drop.row) for drop in drops}
+        found = _documents_from(places | {(drop.matched, None) for drop in drops if drop.matched})
+        return [
+            replace(
+                drop,
+                document=(document := found.get((drop.origin, drop.row))),
+                origin=document.origin if document else drop.origin,
+                matched_document=drop.matched and found.get((drop.matched, None)),
+            )
+            for drop in drops
+        ]
 
 
-def _documents_by_origin(origins: set[Origin]) -> dict[Origin, FoundDocument]:
-    found: dict[Origin, FoundDocument] = {}
-    for name in {origin.source for origin in origins}:
-        if snapshot := _if_here(name):
-            documents = _documents_from(snapshot, {_place(each) for each in origins if each.source == name})
-            found |= {Origin(name, *place): document for place, document in documents.items()}
+def _documents_from(places: set[Place]) -> dict[Place, FoundDocument]:
+    """Read the documents that are here, and that are still where they were when the places were listed."""
+    found = {}
+    for name in {origin.source for origin, _ in places}:
+        if not all((layout.snapshot_path(each) / MANIFEST).is_file() for each in layout.source_names(name)):
+            continue
+        source, own = open_source(name), [place for place in places if place[0].source == name]
+        sought = _rows_from(source, {origin for origin, row in own if row is None})
+        rows = {(origin, row): sought.get(origin) if row is None else row for origin, row in own}
+        documents = documents_at(source, (row for row in rows.values() if row is not None))
+        for place, row in rows.items():
+            if row in documents and replace(documents[row].origin, source=name) == place[0]:
+                found[place] = documents[row]
     return found
 
 
-def _place(origin: Origin) -> Place:
-    return origin.file, origin.line
-
-
-def _if_here(source: str) -> Snapshot | None:
-    is_here = all((layout.snapshot_path(name) / MANIFEST).is_file() for name in layout.source_names(source))
-    return open_source(source) if is_here else None
+def _rows_from(source: Snapshot, origins: set[Origin]) -> dict[Origin, int | None]:
+    """Find the row of each origin. One that several documents share, as a long line's do, has None."""
+    rows, lines = dict[Origin, int | None](), [origin.line for origin in origins]
+    for piece in source.pieces if origins else ():
+        table = piece.read(["file", "line"])
+        near = np.flatnonzero(np.isin(to_numpy(table["line"]), lines))
+        for row, place in zip(near.tolist(), table.take(to_arrow(near)).to_pylist(), strict=True):
+            if (origin := Origin(source.name, **place)) in origins:
+                rows[origin] = None if origin in rows else piece.first + row
+    return rows

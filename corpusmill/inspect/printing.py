@@ -6,8 +6,6 @@ from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-import numpy as np
-
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.core.errors import printable
 from corpusmill.core.origins import Origin
@@ -48,7 +46,7 @@ def excerpt_as_text(excerpt: Excerpt, *, color: bool) -> str:
         head + "".join(texts) + tail,
     ]
     if excerpt.mask and not color and not excerpt.marked:
-        lines += [f"target: {one_line(''.join(texts[start:stop]))}" for start, stop in _runs(excerpt.mask)]
+        lines += [f"target: {one_line(text)}" for text, is_target in excerpt.runs() if is_target]
     return "\n".join(lines)
 
 
@@ -83,10 +81,17 @@ def pair_as_text(chosen: Excerpt, rejected: Excerpt, *, color: bool) -> str:
 def drop_as_text(artifact: str, drop: DroppedDocument, characters: int, *, color: bool) -> str:
     """Lay out a dropped document, with what the rule found and what it matched."""
 
+    def head(text: str) -> str:
+        return printable(text[:characters]) + ("…" if len(text) > characters else "")
+
     def content(document: FoundDocument | None) -> str:
         if document is None:
             return _NO_TEXT
-        return printable(document.text[:characters]) + ("…" if len(document.text) > characters else "")
+        if not document.turns or document.text != "\n".join(turn["content"] for turn in document.turns):
+            return head(document.text)
+        # Each turn is cut by itself, so that a long prompt does not hide its answer.
+        parts = [(turn["role"], turn["content"]) for turn in document.turns] + [("chat", document.chat)]
+        return "\n".join(_heading(f"{name}: ", color=color) + head(text) for name, text in parts if text)
 
     lines = [_heading(f"{artifact} dropped as {drop.reason}: {_describe_origin(drop.origin)}", color=color)]
     lines += _column_lines((drop.document.columns if drop.document else {}) | drop.details, color=color)
@@ -102,8 +107,10 @@ def drop_as_json(artifact: str, drop: DroppedDocument, characters: int | None) -
     """Return a dropped document as `show --json` prints it."""
 
     def content(document: FoundDocument | None) -> dict[str, Any]:
-        columns = {"columns": document.columns} if document and document.columns else {}
-        return {"text": document and document.text[:characters], **columns}
+        if document is None:
+            return {"text": None}
+        others = {"columns": document.columns, "turns": document.turns, "chat": document.chat}
+        return {"text": document.text[:characters], **{key: each for key, each in others.items() if each}}
 
     return {
         "artifact": artifact,
@@ -132,15 +139,15 @@ def change_as_text(artifact: str, change: Change, reach: int, *, color: bool) ->
 
 def change_as_json(artifact: str, change: Change) -> dict[str, Any]:
     """Return a changed document as `show --json` prints it."""
-    after = change.after
+    before, after = change.before, change.after
     return {
         "artifact": artifact,
         "document": change.row,
         "origin": asdict(after.origin),
-        "before": change.before.text,
+        "before": before.text,
         "text": after.text,
         **({"columns": after.columns} if after.columns else {}),
-        **({"chat_before": change.chats[0], "chat": change.chats[1]} if any(change.chats) else {}),
+        **({"chat_before": before.chat, "chat": after.chat} if before.chat or after.chat else {}),
     }
 
 
@@ -161,12 +168,6 @@ def _describe_origin(origin: Origin | None) -> str:
     is_own_stream = origin.source == "base" and origin.file.endswith(".pt")
     line = "" if origin.line == WHOLE_FILE else f", {'document' if is_own_stream else 'line'} {origin.line}"
     return f"source {origin.source}, {origin.file}{line}"
-
-
-def _runs(mask: list[int]) -> list[list[int]]:
-    """Find the runs of ones: [0, 1, 1, 0, 1] -> [[1, 3], [4, 5]]."""
-    edges = np.flatnonzero(np.diff(np.array([0, *mask, 0]) > 0))
-    return [edges[start : start + 2].tolist() for start in range(0, len(edges), 2)]
 
 
 def _style(excerpt: Excerpt, index: int) -> str:

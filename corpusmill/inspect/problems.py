@@ -9,13 +9,11 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import permutation, to_arrow, to_numpy
 from corpusmill.core.documents import join_documents
-from corpusmill.core.snapshots import Snapshot
+from corpusmill.core.snapshots import Piece, Snapshot
 from corpusmill.curate.step import with_field
 from corpusmill.inspect.documents import spread_pieces
 from corpusmill.inspect.flow import Node
@@ -23,6 +21,7 @@ from corpusmill.inspect.profile_facts import as_yaml, profile_of
 from corpusmill.inspect.report_facts import Facts, drops_in
 from corpusmill.project.losses import losses_of
 from corpusmill.readers.omissions import OMISSIONS
+from corpusmill.readers.sample import thinned
 from corpusmill.settings.params import Output
 
 _MOST_SEARCHED = 4  # sources, which share the two budgets below
@@ -96,7 +95,7 @@ def _losses(output: Output, metrics: Mapping[str, Any]) -> Iterator[Problem]:
             if reason.startswith("where_"):
                 advice = "Write plain numbers in that column, as in 1200.5."
             elif reason.startswith("template_") and output.reader == "sft":
-                advice = "With a tokenizer that has its markers, `template: chatml` writes all of a chat."
+                advice = "`calls: as_text` and `reasoning: as_text` keep what the template has no form for."
             elif reason == "no_tokens":
                 advice = "Set `tokenizer` to one that has tokens for their script."
             yield Problem(output.name, f"{count:,} left out as {reason}.", advice=advice)
@@ -105,12 +104,7 @@ def _losses(output: Output, metrics: Mapping[str, Any]) -> Iterator[Problem]:
 def _sample(source: Snapshot, parts: int) -> pa.Table:
     """Draw random documents, for one of so many parts of the budgets."""
     pieces, tables = spread_pieces(source, _READ_BYTES // parts), []
-    for piece in pieces:
-        table = piece.read()
-        order = permutation(len(table), 0, "report/problems")
-        sizes = np.minimum(to_numpy(pc.binary_length(table["text"])), _DOCUMENT_CHARS)[order]
-        # A floor on each size bounds the number of documents too.
-        count = 1 + np.searchsorted(np.cumsum(sizes.clip(min=1000)), _SAMPLE_BYTES // parts // len(pieces))
-        table = table.take(to_arrow(np.sort(order[:count])))
-        tables.append(with_field(table, "text", pc.utf8_slice_codeunits(table["text"], 0, _DOCUMENT_CHARS)))
+    for table in map(Piece.read, pieces):
+        heads = with_field(table, "text", pc.utf8_slice_codeunits(table["text"], 0, _DOCUMENT_CHARS))
+        tables.append(thinned(heads, _SAMPLE_BYTES / parts / len(pieces)))
     return join_documents(tables)

@@ -4,8 +4,9 @@ Each problem is found by the code of the rule that mends it. A share is of the d
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from importlib.util import find_spec
 from typing import Any, get_args
 
@@ -26,14 +27,15 @@ from corpusmill.core.arrays import (
 )
 from corpusmill.core.errors import CorpusmillError
 from corpusmill.curate.foreign import has_stop_words, in_another_script
-from corpusmill.curate.masking import mask_texts
 from corpusmill.curate.parts import Lines, lengths_of, lines_of
 from corpusmill.curate.prose import is_code
 from corpusmill.curate.repair import repaired
 from corpusmill.curate.rules import languages_of
 from corpusmill.curate.web import DEFAULT_DOCUMENTS, may_recur
-from corpusmill.inspect.survey import Records, Survey, survey
-from corpusmill.inspect.topics import MOST_TEXTS, READ_CHARS, find_topics
+from corpusmill.inspect.chat_profile import ChatProfile, chat_profile
+from corpusmill.inspect.documents import masked
+from corpusmill.inspect.survey import SHORT_ANSWER, Records, Survey, survey
+from corpusmill.inspect.topics import MOST_TEXTS, READ_CHARS, find_topics, middle_of
 from corpusmill.settings.sources import Damage
 
 _LISTED = 10  # hosts and lines
@@ -54,6 +56,16 @@ _DAMAGE_NAMES = {
     "control_characters": "control characters",
     "replacement_characters": "lost characters (U+FFFD)",
 }
+# For the setting of each rule for answers: its drop reason, its value, and what the chats have.
+_ANSWER_FAULTS = {
+    "refusals": ("refusal", "drop", "an answer that refuses"),
+    "other_assistants": ("other_assistant", "drop", "an answer that names another assistant as its author"),
+    "looping_answers": ("looping_answer", "drop", "an answer that loops"),
+    "unfinished_answers": ("unfinished_answer", "drop", "an answer that stops in mid-sentence"),
+    "min_answer_chars": ("short_answer", SHORT_ANSWER, f"an answer of under {SHORT_ANSWER} characters"),
+}
+# Without a tokenizer, a chat's tokens are estimated from these: about those of English, and of ChatML.
+BYTES_A_TOKEN, _TOKENS_A_TURN = 4, 5
 
 
 @dataclass(frozen=True)
@@ -108,6 +120,7 @@ class Profile:
     exact_copies: float
     near_copies: float  # that are not exact
     damaged: dict[str, float]
+    chat_profile: ChatProfile | None
     problems: list[Problem]  # the largest first
 
 
@@ -117,20 +130,20 @@ def profile_of(tables: Iterable[pa.Table], *, in_full: bool = True) -> Profile:
     if not found.documents:
         raise CorpusmillError("There are no documents to profile. Check the files.")
     sample, texts = found.sample, found.texts()
-    lines = lines_of(texts)
-    code = ~sample["is_chat"] & is_code(texts)
+    code = ~sample["is_chat"] & _flagged(texts, is_code)
     # Chats and code have their repeated lines and their markup for a reason.
     is_prose = ~sample["is_chat"] & ~code
     sparing = {"keep_code": "all"} if code.mean() >= _NOTABLE else {}
     languages, not_english = _languages(texts.filter(to_booleans(~code))) if in_full else (None, 0)
-    repeated_lines, recurring = _repeated_lines(found, lines, is_prose)
-    damaged = {damage: _damaged(texts, damage) for damage in get_args(Damage)}
+    repeated_lines, recurring = _repeated_lines(found, lines_of(texts), is_prose)
+    damaged = {damage: _flagged(texts, partial(_is_damaged, damage)) for damage in get_args(Damage)}
     damaged["markup"] &= is_prose
     problems = [
         *_copies(sample, texts),
         *_recurring(recurring, found, sparing),
         *_other_languages(languages or {}, sparing),
         *_scraps(sample, texts),
+        *_bad_answers(sample[sample["is_chat"]]),
         *(each for kind, flags in damaged.items() for each in _damage(kind, flags, sample, texts, sparing)),
     ]
     percents = [5, 25, 50, 75, 95]
@@ -152,6 +165,7 @@ def profile_of(tables: Iterable[pa.Table], *, in_full: bool = True) -> Profile:
         exact_copies=_share(sample["has_exact_copy"]),
         near_copies=_share(sample["has_near_copy"] & ~sample["has_exact_copy"]),
         damaged={damage: _share(flags) for damage, flags in damaged.items()},
+        chat_profile=_chats(sample[sample["is_chat"]]),
         problems=sorted(problems, key=lambda problem: -problem.share),
     )
 
@@ -175,9 +189,7 @@ def _shares(values: list[str], total: int, most: int | None = None) -> dict[str,
 
 
 def _quoted(texts: list[str]) -> list[str]:
-    """Mask and shorten texts. The margin keeps an address at the cut whole until it is masked."""
-    heads = as_text_array([" ".join(text[: 4 * _QUOTED_CHARS].split()) for text in texts])
-    return [text[:_QUOTED_CHARS] for text in mask_texts(mask_texts(heads, "emails"), "phones").to_pylist()]
+    return masked((" ".join(text[: 4 * _QUOTED_CHARS].split()) for text in texts), _QUOTED_CHARS)
 
 
 def _example(record: np.void, text: str) -> Example:
@@ -206,20 +218,16 @@ def _topics(sample: Records, texts: pa.Array) -> list[Topic]:
         parts = [[_from_a_word(text, at) for at in range(0, len(text), step)] for text in texts.to_pylist()]
         texts = as_text_array([passage for passages in parts for passage in passages])
         owners = np.repeat(owners, list(map(len, parts)))
-    found = find_topics(texts)
 
     def example(place: int) -> Example:
         text = texts[place].as_py()
-        # The middle is what was judged.
-        start = max(len(text) - READ_CHARS, 0) // 2
-        return _example(sample[owners[place]], _from_a_word(text, start))
+        return _example(sample[owners[place]], _from_a_word(text, middle_of(text)))
 
-    return [
-        Topic(
-            round(len(places) / min(len(texts), MOST_TEXTS), 4), words, list(map(example, places[:_EXAMPLES]))
-        )
-        for words, places in zip(found.words, found.typical, strict=True)
-    ]
+    topics = []
+    for topic in find_topics(texts):
+        share = round(len(topic.places) / min(len(texts), MOST_TEXTS), 4)
+        topics.append(Topic(share, topic.words, list(map(example, topic.places[:_EXAMPLES]))))
+    return topics
 
 
 def _from_a_word(text: str, start: int) -> str:
@@ -251,9 +259,29 @@ def _repeated_lines(found: Survey, lines: Lines, is_prose: Flags) -> tuple[list[
     return list(map(RepeatedLine, quoted, counts[top].tolist())), share
 
 
-def _damaged(texts: pa.Array, damage: Damage) -> Flags:
-    parts = batches(texts, _BYTES_AT_ONCE)
-    return np.concatenate([to_flags(pc.not_equal(part, repaired(part, damage))) for part in parts])
+def _flagged(texts: pa.Array, test: Callable[[pa.Array], Flags]) -> Flags:
+    """Test the texts a batch at a time, since a test may take ten times their memory."""
+    return np.concatenate(list(map(test, batches(texts, _BYTES_AT_ONCE))))
+
+
+def _is_damaged(damage: Damage, texts: pa.Array) -> Flags:
+    return to_flags(pc.not_equal(texts, repaired(texts, damage)))
+
+
+def _chats(chats: Records) -> ChatProfile | None:
+    if not len(chats):
+        return None
+    names = {key: as_text_array(list(chats[key])) for key in ("source", "file") if all(chats[key])}
+    tokens = chats["bytes"] // BYTES_A_TOKEN + chats["turns"] * _TOKENS_A_TURN
+    return chat_profile("bytes", chats["bytes"], chats["answer_bytes"], names, (tokens, tokens))
+
+
+def _bad_answers(chats: Records) -> Iterator[Problem]:
+    for setting, (reason, value, fault) in _ANSWER_FAULTS.items():
+        if (share := _share(flags := np.array([setting in each for each in chats["faults"]], bool))) > 0:
+            first = chats[flags.argmax()]
+            summary = f"{percent(share)} of the chats have {fault}."
+            yield Problem(reason, share, summary, {setting: value}, _example(first, first["faults"][setting]))
 
 
 def _copies(sample: Records, texts: pa.Array) -> Iterator[Problem]:

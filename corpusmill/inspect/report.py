@@ -3,7 +3,7 @@
 import csv
 import io
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,10 +13,12 @@ from markupsafe import Markup
 
 from corpusmill.core.errors import printable
 from corpusmill.inspect.flow import flow_of, nodes_of
-from corpusmill.inspect.measure import piece_label, scored_sets
+from corpusmill.inspect.measure import piece_label
+from corpusmill.inspect.overlap import scored_sets
 from corpusmill.inspect.problems import problems_of
-from corpusmill.inspect.report_facts import Facts, benchmark_hits, drops_in, held_out_drops
+from corpusmill.inspect.report_facts import Facts, drops_in, screened
 from corpusmill.inspect.selections import topic_shifts
+from corpusmill.matching.held_out import BENCHMARK_REASON, REASONS
 from corpusmill.project.evidence import describe_worth
 
 _POINTS_A_DECADE = 12  # on a line of the rank plot
@@ -43,15 +45,6 @@ _SECTIONS = {
 
 
 @dataclass(frozen=True)
-class Bar:
-    """One bar of a histogram."""
-
-    label: str
-    count: int
-    size: float  # as a percentage of the longest bar
-
-
-@dataclass(frozen=True)
 class Axis:
     """The range of a linear axis."""
 
@@ -61,15 +54,6 @@ class Axis:
     def place(self, value: float) -> float:
         """Return a value's place as a percentage of the axis."""
         return round(100 * (value - self.low) / (self.high - self.low), 1) if self.high > self.low else 50.0
-
-
-@dataclass(frozen=True)
-class ScorePlot:
-    """The histogram of a selection's scores, with its threshold."""
-
-    bars: list[Bar]
-    dropped_bars: int  # how many lie wholly under the threshold
-    threshold: float  # its place
 
 
 @dataclass(frozen=True)
@@ -96,7 +80,7 @@ def render(facts: Facts) -> str:
         "percent": "{:.1%}".format,
         "size": _size,
         "short": _short,
-        "doubling_bars": _doubling_bars,
+        "elided": _elided,
         "rank_plot": _rank_plot,
         "piece_label": piece_label,
         "describe_worth": describe_worth,
@@ -107,17 +91,18 @@ def render(facts: Facts) -> str:
         "measured": [artifact for artifact in facts.artifacts.values() if artifact.usage],
         "ranked": facts.ranked(),
         "interval_axis": _interval_axis,
-        "score_plot": _score_plot,
+        "Axis": Axis,
         "problems": problems_of(facts, nodes),
         "flow": flow_of(nodes),
         "topic_shifts": topic_shifts(facts),
         "drops": drops_in,
-        "held_out_drops": held_out_drops(facts),
-        "benchmark_hits": benchmark_hits(facts),
+        "screened": screened(facts),
+        "held_out_reasons": REASONS.values(),
+        "benchmark_reason": BENCHMARK_REASON,
         "scored_sets": scored_sets(facts.held_out),
     }
     environment.globals["parts"] = environment.get_template("parts.html").module
-    bodies = {name: environment.get_template(f"{name}.html").render().strip() for name in _sections(facts)}
+    bodies = {name: environment.get_template(f"{name}.html").render().strip() for name in _SECTIONS}
     sections = [(name, _SECTIONS[name], Markup(body)) for name, body in bodies.items() if body]
     return printable(environment.get_template("page.html").render(sections=sections)) + "\n"
 
@@ -133,30 +118,9 @@ def coverage_csv(ranked: dict[str, list[int]]) -> str:
     return text.getvalue()
 
 
-def _sections(facts: Facts) -> list[str]:
-    """List the sections that may have content, since compiling a template takes longer than running it."""
-    subjects = {
-        "comparisons": facts.params.compare,
-        "topics": facts.params.sources.selected,
-        "cleaning": facts.cuts,
-        "mixes": facts.params.sources.mixed,
-        "held_out": facts.held_out,
-    }
-    return [name for name in _SECTIONS if subjects.get(name, True)]
-
-
-def _bars(labels: Iterable[str], counts: Sequence[int]) -> list[Bar]:
-    most = max([1, *counts])
-    return [
-        Bar(label, count, round(100 * count / most, 1)) for label, count in zip(labels, counts, strict=True)
-    ]
-
-
-def _doubling_bars(counts: Sequence[int]) -> list[Bar]:
-    """Make a bar for each doubling from the first in use, labelled with its lower bound."""
-    first = next((power for power, count in enumerate(counts) if count), 0)
-    labels = (f"{1 << power % 10}{['', 'k', 'M', 'G'][power // 10]}" for power in range(first, len(counts)))
-    return _bars(labels, counts[first:])
+def _elided(text: str) -> str:
+    """Leave out the middle of a long run of a sample."""
+    return text if len(text) <= 400 else f"{text[:300]} […] {text[-100:]}"
 
 
 def _interval_axis(candidates: Iterable[Mapping[str, Any]]) -> Axis:
@@ -169,15 +133,6 @@ def _interval_axis(candidates: Iterable[Mapping[str, Any]]) -> Axis:
     ends = [0, *(-score[end] for score in scores for end in ("low", "difference", "high"))]
     margin = (max(ends) - min(ends)) / 20
     return Axis(min(ends) - margin, max(ends) + margin)
-
-
-def _score_plot(histogram: Mapping[str, Any], threshold: float) -> ScorePlot:
-    edges = histogram["edges"]
-    return ScorePlot(
-        _bars((f"{edge:.3g}" for edge in edges[:-1]), histogram["counts"]),
-        sum(edge <= threshold for edge in edges[1:-1]),
-        Axis(edges[0], edges[-1]).place(threshold),
-    )
 
 
 def _rank_plot(ranked: dict[str, list[int]]) -> RankPlot:

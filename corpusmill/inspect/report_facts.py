@@ -2,7 +2,7 @@
 
 import heapq
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from itertools import groupby
 from pathlib import Path
@@ -13,7 +13,7 @@ import pyarrow.compute as pc
 
 from corpusmill.artifacts.open import ArtifactKind
 from corpusmill.core import layout
-from corpusmill.core.arrays import as_text_array, permutation, to_numpy
+from corpusmill.core.arrays import permutation, to_numpy
 from corpusmill.core.documents import COLUMN_PREFIX
 from corpusmill.core.files import read_json
 from corpusmill.core.origins import Origin
@@ -21,26 +21,13 @@ from corpusmill.core.parallel import thread_map
 from corpusmill.core.snapshots import Snapshot, open_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.curate.drops import read_dropped
-from corpusmill.inspect.documents import (
-    DroppedDocument,
-    FoundDocument,
-    documents_at,
-    drop_counts,
-    first_drops,
-    with_texts,
-)
-from corpusmill.inspect.measure import (
-    ArtifactFacts,
-    Overlap,
-    compression,
-    describe,
-    late_texts,
-    measure_overlaps,
-    split_text,
-)
-from corpusmill.matching.held_out import BENCHMARK_REASON, REASONS, HeldOut, load_scored
+from corpusmill.inspect.documents import DroppedDocument, Drops, FoundDocument, documents_at, masked
+from corpusmill.inspect.measure import ArtifactFacts, compression, describe, late_texts, split_text
+from corpusmill.inspect.overlap import Overlap, measure_overlaps
+from corpusmill.inspect.views import TokenView, spelling_at
+from corpusmill.matching.held_out import HeldOut, load_scored
 from corpusmill.settings.params import Output, Params
-from corpusmill.tokens.tokenizer import Tokenizer, load_tokenizer
+from corpusmill.tokens.tokenizer import Spelling, Tokenizer
 
 # So many documents are quoted from each side of a cut, each up to this length.
 _PER_SIDE = 2
@@ -115,7 +102,7 @@ def gather(params: Params) -> Facts:
     files and their tokenizer. So those deps stand in for the snapshots and the shards.
     """
     outputs = _covered(params)
-    tokenizers = {path: load_tokenizer(path, fast=False) for path in _tokenizer_paths(params, outputs)}
+    tokenizers = {path: spelling_at(path) for path in _tokenizer_paths(params, outputs)}
     snapshots = [open_snapshot(output.path) for output in outputs if output.reader == "snapshot"]
     snapshots.sort(key=lambda snapshot: (-snapshot.manifest["text_bytes"], snapshot.name))
     sources = {snapshot.name: snapshot for snapshot in snapshots}
@@ -151,34 +138,24 @@ def drops_in(metrics: Metrics) -> Counter[str]:
     return sum((Counter(tally.get("dropped", {})) for tally in tallies), Counter[str]())
 
 
-def held_out_drops(facts: Facts) -> dict[str, list[int]]:
-    """Return, for each output that keeps scored text out, its drops under each of the rule's reasons."""
-    return {name: [each.get(reason, 0) for reason in REASONS.values()] for name, each in _screened(facts)}
-
-
-def benchmark_hits(facts: Facts) -> dict[str, dict[str, int]]:
-    """Return, for each benchmark, how many documents each output dropped for holding some of its text."""
+def screened(facts: Facts) -> dict[str, Counter[str]]:
+    """Return the drops of each output that keeps scored text out."""
     return {
-        benchmark: {name: each.get(BENCHMARK_REASON + benchmark, 0) for name, each in _screened(facts)}
-        for benchmark, count in sorted(facts.params.held_out.items())
-        if count is None
+        name: drops_in(facts.metrics[name])
+        for name, output in facts.outputs.items()
+        if output.reader != "metrics" and output.path != layout.TEST_SPLIT
+        if facts.params.scored_for(output.entry.settings.STAGES[-1])
     }
-
-
-def _screened(facts: Facts) -> Iterator[tuple[str, Mapping[str, int]]]:
-    """Yield the name and the drops of each output that keeps scored text out."""
-    for name, output in facts.outputs.items():
-        is_scored = output.reader == "metrics" or output.path == layout.TEST_SPLIT
-        if facts.params.scored_for(output.entry.settings.STAGES[-1]) and not is_scored:
-            yield name, drops_in(facts.metrics[name])
 
 
 def _cuts(snapshot: Snapshot) -> list[Cut]:
     """Return what a curated, custom or selected source lost to each rule, in the order that they ran."""
-    counts, left, found = drop_counts(snapshot), snapshot.manifest["read"], []
-    drops = first_drops(snapshot, {reason: _PER_SIDE for reason in counts if reason != "low_score"})
+    listed = Drops(layout.snapshot_path(snapshot.name), snapshot.manifest)
+    counts, left, found = listed.counts, snapshot.manifest["read"], []
+    drops = listed.first((reason for reason in counts if reason != "low_score"), _PER_SIDE)
     if "low_score" in counts:
-        drops += _best_dropped(snapshot)
+        scored = (entry for entry in read_dropped(listed.folder) if "score" in entry)
+        drops += listed.with_texts(heapq.nlargest(_PER_SIDE, scored, key=lambda entry: entry["score"]))
     sides = {reason: _kept_rows(snapshot, reason) for reason in counts}
     kept = documents_at(snapshot, (row for _, rows in sides.values() for row in rows))
     for reason, count in counts.items():
@@ -190,11 +167,6 @@ def _cuts(snapshot: Snapshot) -> list[Cut]:
             others = [_quote(drop.matched, drop.matched_document, {}) for drop in dropped if drop.matched]
         found.append(Cut(reason, count, left, list(map(_quote_drop, dropped)), others, label))
     return found
-
-
-def _best_dropped(snapshot: Snapshot) -> list[DroppedDocument]:
-    entries = (entry for entry in read_dropped(layout.snapshot_path(snapshot.name)) if "score" in entry)
-    return with_texts(snapshot, heapq.nlargest(_PER_SIDE, entries, key=lambda entry: entry["score"]))
 
 
 def _kept_rows(snapshot: Snapshot, reason: str) -> tuple[str, list[int]]:
@@ -231,18 +203,24 @@ def _quote_drop(drop: DroppedDocument) -> Quote:
 
 
 def _quote(origin: Origin, document: FoundDocument | None, details: dict[str, Any]) -> Quote:
-    from corpusmill.curate.masking import mask_texts  # Only a project that cleans a source needs it.
-
     notes = [
         str(value) if name == "found" else f"{name} {f'{value:.4g}' if isinstance(value, float) else value}"
         for name, value in details.items()
     ]
-    # A dropped document never reached the masks, and the page may be passed on. The margin keeps an
-    # address at the cut whole until it is masked.
-    texts = as_text_array([each[: 2 * _CHARACTERS] for each in [document.text if document else "", *notes]])
-    masked = mask_texts(mask_texts(texts, "emails"), "phones").to_pylist()
-    text, *notes = map(_shortened, masked)
+    text, *notes = map(_shortened, masked([_quotable(document) if document else "", *notes], _CHARACTERS + 1))
     return Quote(origin, text, notes)
+
+
+def _quotable(document: FoundDocument) -> str:
+    """Return a document's text, or the start of each turn of a chat, so that its answer shows."""
+    if not (turns := document.turns):
+        return document.text
+    room = max(_CHARACTERS // len(turns) - 15, 80)
+    texts = masked((" ".join(turn["content"].split()) for turn in turns), room + 1)
+    return "\n".join(
+        f"{turn['role']}: {text[:room]}{'…' if text[room:] else ''}"
+        for turn, text in zip(turns, texts, strict=True)
+    )
 
 
 def _shortened(text: str) -> str:
@@ -274,7 +252,7 @@ def _tokenizer_paths(params: Params, outputs: list[Output]) -> list[Path]:
 
 
 def _describe_artifacts(
-    params: Params, outputs: list[Output], tokenizers: dict[Path, Tokenizer]
+    params: Params, outputs: list[Output], tokenizers: dict[Path, Spelling]
 ) -> dict[str, ArtifactFacts]:
     artifacts, wanted = {}, [output for output in outputs if output.reader in get_args(ArtifactKind)]
     with progress("report", total=len(wanted), unit="artifact") as bar:
@@ -282,21 +260,24 @@ def _describe_artifacts(
             assert output.tokenizer
             # `test` and `train` come from the corpus's source, so their frequencies would add nothing.
             in_full = not (output.entry.section == "holdout" and params.corpus)
-            artifacts[output.name] = describe(output, tokenizers[output.tokenizer], in_full=in_full)
+            view = TokenView(
+                output.name, output.path, output.reader, output.tokenizer, tokenizers.__getitem__
+            )
+            artifacts[output.name] = describe(output, view, in_full=in_full)
             bar.update()
     return artifacts
 
 
 def _compare_tokenizers(
-    tokenizers: dict[Path, Tokenizer], sources: dict[str, Snapshot], shown: str | None
+    tokenizers: dict[Path, Spelling], sources: dict[str, Snapshot], shown: str | None
 ) -> list[TokenizerFacts]:
     if not tokenizers:
         return []
     texts = {name: late_texts(snapshot) for name, snapshot in sources.items()}
     distinct: dict[str, TokenizerFacts] = {}
-    for path, tokenizer in tokenizers.items():
-        if tokenizer.sha256 not in distinct:
+    for path, spelling in tokenizers.items():
+        if (tokenizer := spelling.tokenizer).sha256 not in distinct:
             rates = {name: compression(tokenizer, sample) for name, sample in texts.items()}
-            example = split_text(tokenizer, texts[shown if shown in texts else next(iter(texts))][0])
+            example = split_text(spelling, texts[shown if shown in texts else next(iter(texts))][0])
             distinct[tokenizer.sha256] = TokenizerFacts(layout.portable(path), tokenizer, rates, example)
     return list(distinct.values())

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from corpusmill.core.arrays import as_text_array, offsets_of, to_numpy
@@ -35,10 +36,12 @@ def topic_shifts(facts: Facts) -> dict[str, list[TopicShift]]:
             _stretches(side, len(names)) for side in (open_source(selected.manifest["source"]), selected)
         )
         # They are learned from both sides, since what is rare in the pool may be much of the selection.
-        topics, found = find_topics(as_text_array(before + after)), []
-        for words, places in zip(topics.words, topics.typical, strict=True):
-            earlier = sum(place < len(before) for place in places)
-            found.append(TopicShift(words, earlier / len(before), (len(places) - earlier) / len(after)))
+        found = []
+        for topic in find_topics(as_text_array(before + after)):
+            earlier = sum(place < len(before) for place in topic.places)
+            found.append(
+                TopicShift(topic.words, earlier / len(before), (len(topic.places) - earlier) / len(after))
+            )
         if found:
             shifts[name] = sorted(found, key=lambda shift: shift.before - shift.after)
     return shifts
@@ -46,17 +49,13 @@ def topic_shifts(facts: Facts) -> dict[str, list[TopicShift]]:
 
 def _stretches(source: Snapshot, parts: int) -> list[str]:
     """Take text from around evenly spaced bytes, so that shares are of the text and not of the documents."""
-    pieces = spread_pieces(source, _READ_BYTES // parts)
-    arrays = [piece.texts() for piece in pieces]
-    bounds = [offsets_of(to_numpy(pc.binary_length(texts))) for texts in arrays]
-    firsts = offsets_of([each[-1] for each in bounds])
-    count = min(_STRETCHES // parts, 1 + int(firsts[-1]) // _STRETCH_BYTES)
-    stretches = []
-    for place in ((2 * np.arange(count) + 1) * int(firsts[-1]) // (2 * count)).tolist():
-        number = int(np.searchsorted(firsts, place, "right")) - 1
-        within = place - int(firsts[number])
-        row = int(np.searchsorted(bounds[number], within, "right")) - 1
-        text = memoryview(arrays[number][row].as_buffer())
-        start = max(0, min(within - int(bounds[number][row]), len(text) - _STRETCH_BYTES))
-        stretches.append(bytes(text[start : start + _STRETCH_BYTES]).decode(errors="ignore"))
-    return stretches
+    texts = pa.chunked_array([piece.texts() for piece in spread_pieces(source, _READ_BYTES // parts)])
+    bounds = offsets_of(to_numpy(pc.binary_length(texts)))
+    count = min(_STRETCHES // parts, 1 + bounds[-1] // _STRETCH_BYTES)
+    places = (2 * np.arange(count) + 1) * bounds[-1] // (2 * count)
+    rows = np.searchsorted(bounds, places, "right") - 1
+    starts = (np.minimum(places, bounds[rows + 1] - _STRETCH_BYTES) - bounds[rows]).clip(min=0)
+    return [
+        bytes(memoryview(texts[row].as_buffer())[start : start + _STRETCH_BYTES]).decode(errors="ignore")
+        for row, start in zip(rows.tolist(), starts.tolist(), strict=True)
+    ]

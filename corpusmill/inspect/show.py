@@ -1,19 +1,21 @@
-"""Print rows with their origins, a text's places, or what a step dropped or changed: `corpusmill show`."""
+"""Print rows with their origins, a text's places, or what was dropped or changed: `corpusmill show`."""
 
 import argparse
 import json
 import re
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, printable, warn
-from corpusmill.core.snapshots import Snapshot, open_source
+from corpusmill.core.files import require
+from corpusmill.core.snapshots import open_source
 from corpusmill.core.terminal import one_line, prepare_output, wants_color
 from corpusmill.curate.drops import DROPPED
 from corpusmill.inspect.changes import Changes
-from corpusmill.inspect.documents import DroppedDocument, draw, drop_counts, first_drops, random_drops
+from corpusmill.inspect.documents import DroppedDocument, Drops, draw
 from corpusmill.inspect.printing import (
     change_as_json,
     change_as_text,
@@ -22,10 +24,11 @@ from corpusmill.inspect.printing import (
     excerpt_as_text,
     pair_as_text,
 )
-from corpusmill.inspect.views import CHARACTERS_PER_TOKEN, Excerpt, TextView, View, list_views
+from corpusmill.inspect.views import CHARACTERS_PER_TOKEN, TextView, TokenView, View, list_views
 from corpusmill.project.lock import read_lock
 from corpusmill.settings.base import suggestion
 from corpusmill.settings.params import load_params, names_meant
+from corpusmill.sft.store import group_size
 
 MAX_ROWS = 10_000
 MAX_FIND_CHARACTERS = 2000
@@ -33,6 +36,13 @@ _FIRST_ROWS = 3
 _CONTEXT = 200  # tokens on each side of a position
 _MATCH_CONTEXT = 20
 _NOT_SEARCHED = 2  # The status is grep's, so that no script takes an error for "it is not in the data".
+# The arguments that each flag rules out.
+_APART = {
+    "find": ("row", "split", "random", "dropped", "changed"),
+    "changed": ("row", "split", "dropped"),
+    "dropped": ("row", "split"),
+    "random": ("row",),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -49,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--split", help="of chat data or shards: train (the default) or validation")
     add("--find", metavar="TEXT", help="search ARTIFACT, or all the token artifacts that are here")
     add("-i", "--ignore-case", action="store_true", help="with --find, in any letter case")
-    add("--dropped", nargs="?", const="", metavar="REASON", help="the documents that a source's step dropped")
+    add("--dropped", nargs="?", const="", metavar="REASON", help="what a source or a chat set dropped")
     add("--changed", action="store_true", help="what a source's step did inside the documents that it kept")
     add("--random", type=_amount, metavar="N", help="N rows, drops or changes at random, not the first")
     add("--seed", type=_amount, metavar="N", help="another draw for --random (0)")
@@ -69,27 +79,29 @@ def run(arguments: argparse.Namespace) -> int:
     """Print rows, matches, drops or changes, and return the exit status."""
     prepare_output()
     arguments.color = wants_color() if arguments.color == "auto" else arguments.color == "always"
-    _check_random(arguments)
-    if arguments.changed:
-        return _changed(arguments)
-    if arguments.dropped is not None:
-        return _dropped(arguments)
     if arguments.find is None:
-        return _show(_views(arguments.artifact), arguments)
+        _check_flags(arguments)
+        if arguments.changed:
+            return _changed(arguments)
+        return _show(arguments) if arguments.dropped is None else _dropped(arguments)
     try:
-        return _find(_views(arguments.artifact), arguments)
+        _check_flags(arguments)
+        return _find(arguments)
     except CorpusmillError as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return _NOT_SEARCHED
 
 
-def _check_random(arguments: argparse.Namespace) -> None:
-    if arguments.random is None:
-        if arguments.seed is not None:
-            raise CorpusmillError("--seed chooses the draw of --random. Add --random N.")
-    elif arguments.row is not None:
-        raise CorpusmillError("--random chooses the rows. Leave out ROW.")
-    elif not 1 <= arguments.random <= MAX_ROWS:
+def _check_flags(arguments: argparse.Namespace) -> None:
+    given = [name for name, value in vars(arguments).items() if value is not None and value is not False]
+    for flag, others in _APART.items():
+        if flag in given and (clashing := [name for name in others if name in given]):
+            names = " and ".join("ROW" if name == "row" else f"--{name}" for name in clashing)
+            quoting = " Put a text of several words in quotes." if flag == "find" and "row" in given else ""
+            raise CorpusmillError(f"--{flag} does not go with {names}. Leave one out.{quoting}")
+    if arguments.random is None and arguments.seed is not None:
+        raise CorpusmillError("--seed chooses the draw of --random. Add --random N.")
+    if arguments.random is not None and not 1 <= arguments.random <= MAX_ROWS:
         raise CorpusmillError(f"--random takes a number from 1 to {MAX_ROWS}.")
     arguments.seed = arguments.seed or 0
 
@@ -103,12 +115,16 @@ def _views(word: str | None) -> dict[str, View]:
     return {name: views[name] for name in names_meant(word, {name: v.path for name, v in views.items()})}
 
 
-def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
-    if not views:
+def _one_view(word: str | None) -> View:
+    if not (views := _views(word)):
         raise CorpusmillError("params.yaml names no source and no artifact. Add one under `sources`.")
     if len(views) > 1:
         raise CorpusmillError(f"Name one artifact, or give --find TEXT. The names are: {', '.join(views)}.")
-    (view,) = views.values()
+    return next(iter(views.values()))
+
+
+def _show(arguments: argparse.Namespace) -> int:
+    view = _one_view(arguments.artifact)
     split = arguments.split or "train"
     if split in ("val", "validation"):  # Shards call it `val`, and chat data `validation`.
         split = "val" if view.unit == "position" else "validation"
@@ -119,11 +135,13 @@ def _show(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
     else:
         rows = _rows(arguments.row, count, view.unit)
     excerpts = view.show(split, rows, _CONTEXT if arguments.context is None else arguments.context)
-    if view.unit == "pair" and not arguments.json:
-        for pair in zip(excerpts[::2], excerpts[1::2], strict=True):
-            print(pair_as_text(*pair, color=arguments.color), end="\n\n")
+    if arguments.json:
+        _print_json({}, (each.as_json() for each in excerpts))
+    elif view.unit == "pair":
+        pairs = zip(excerpts[::2], excerpts[1::2], strict=True)
+        _print(pair_as_text(*pair, color=arguments.color) for pair in pairs)
     else:
-        _print(excerpts, arguments, {})
+        _print(excerpt_as_text(each, color=arguments.color) for each in excerpts)
     return 0
 
 
@@ -145,15 +163,11 @@ def _rows(typed: str | None, count: int, unit: str) -> range:
     return rows
 
 
-def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
+def _find(arguments: argparse.Namespace) -> int:
     """Search the views, and return 0 if the text was found, 1 if not, and 2 if that is unknown."""
-    text = arguments.find
+    text, views = arguments.find, _views(arguments.artifact)
     if re.search("[\ud800-\udfff]", text):  # what Python makes of an argument's undecodable bytes
         raise CorpusmillError("The text of --find is not UTF-8. Convert it, or set your terminal to UTF-8.")
-    if arguments.split or arguments.random:
-        raise CorpusmillError("--find searches all of every split. Leave out --split and --random.")
-    if arguments.row is not None:
-        raise CorpusmillError("--find takes no ROW. Put a text of several words in quotes.")
     if not text.strip() or len(text) > MAX_FIND_CHARACTERS:
         raise CorpusmillError(f"--find takes a text of 1 to {MAX_FIND_CHARACTERS} characters, not all blank.")
     if not arguments.artifact:
@@ -176,8 +190,10 @@ def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
         raise CorpusmillError(
             "There is nothing to search. Get the artifacts with `dvc pull` or `corpusmill build`."
         )
-    _print(excerpts, arguments, {"matches": counts, "not_searched": unsearched})
-    if not arguments.json:
+    if arguments.json:
+        _print_json({"matches": counts, "not_searched": unsearched}, (each.as_json() for each in excerpts))
+    else:
+        _print(excerpt_as_text(each, color=arguments.color) for each in excerpts)
         lines = {
             "Found in": [f"{name} ({count:,})" for name, count in counts.items() if count],
             "Not found in": [name for name, count in counts.items() if not count],
@@ -190,90 +206,93 @@ def _find(views: Mapping[str, View], arguments: argparse.Namespace) -> int:
 
 
 def _dropped(arguments: argparse.Namespace) -> int:
-    if not arguments.artifact or arguments.row or arguments.split or arguments.find is not None:
-        raise CorpusmillError(
-            "Write `show SOURCE --dropped [REASON]`, with no ROW, --split or --find. --limit prints more."
-        )
-    views = _views(arguments.artifact)
-    sources = [view for view in views.values() if isinstance(view, TextView)]
-    if len(sources) != 1:
-        raise CorpusmillError(
-            f"--dropped takes one curated, custom, selected or mixed source, not {', '.join(views)}. "
-            "An artifact counts its drops in its file under metrics/."
-        )
-    name, snapshot = sources[0].name, sources[0].snapshot
-    counts = drop_counts(snapshot)
-    summary = ", ".join(f"{reason} ({count:,})" for reason, count in counts.items()) or "nothing"
-    if sources[0].path.parent == layout.HELD_OUT or not (sources[0].path / DROPPED).is_file():
-        raise CorpusmillError(
-            f"{name} only counts what it dropped: {summary}. A source that is made from others keeps a list."
-        )
-    if (reason := arguments.dropped) and reason not in counts:
-        advice = suggestion(reason, counts) if counts else "It kept every document."
-        raise CorpusmillError(f"{name} dropped nothing as {reason!r}. {advice}")
+    view, reason = _one_view(arguments.artifact), arguments.dropped
+    listed, read = _drops_of(view)
+    if reason and reason not in listed.counts:
+        advice = suggestion(reason, listed.counts) if listed.counts else "It kept every document."
+        if isinstance(view, TokenView):
+            advice += " What was dropped before the set is listed by its sources."
+        raise CorpusmillError(f"{view.name} dropped nothing as {reason!r}. {advice}")
+    reasons = [reason] if reason else list(listed.counts)
     if arguments.random:
-        drops = random_drops(snapshot, reason, arguments.random, arguments.seed)
+        drops = listed.random(reasons, arguments.random, arguments.seed)
     else:
-        drops = first_drops(snapshot, dict.fromkeys([reason] if reason else counts, arguments.limit))
+        drops = listed.first(reasons, arguments.limit)
     if reason and arguments.limit and not drops:
-        raise CorpusmillError(f"{name} counts {counts[reason]:,} as {reason}, but does not list them.")
-    _warn_of_other_sources(snapshot, drops)
+        raise CorpusmillError(
+            f"{view.name} counts {listed.counts[reason]:,} as {reason}, but does not list them."
+        )
+    _warn_of_other_sources(view.path, listed.manifest, drops)
     characters = CHARACTERS_PER_TOKEN * (_CONTEXT if arguments.context is None else arguments.context)
     if arguments.json:
-        excerpts = [drop_as_json(name, d, None if arguments.context is None else characters) for d in drops]
-        print(json.dumps({"format_version": 1, "dropped": counts, "excerpts": excerpts}))
-        return 0
-    for drop in drops:
-        print(drop_as_text(name, drop, characters, color=arguments.color), end="\n\n")
-    print(one_line(f"Dropped from {snapshot.manifest['read']:,}: {summary}"))
+        cut = None if arguments.context is None else characters
+        _print_json({"dropped": listed.counts}, (drop_as_json(view.name, drop, cut) for drop in drops))
+    else:
+        _print(drop_as_text(view.name, drop, characters, color=arguments.color) for drop in drops)
+        print(f"Dropped from {read:,}: {_summary(listed)}")
     return 0
+
+
+def _drops_of(view: View) -> tuple[Drops, int]:
+    """Open the list of what a source or a chat set dropped, and count the documents that it read."""
+    if isinstance(view, TextView):
+        drops = Drops(view.path, view.snapshot.manifest)
+        if view.path.parent != layout.HELD_OUT and (view.path / DROPPED).is_file():
+            return drops, drops.manifest["read"]
+        raise CorpusmillError(
+            f"{view.name} only counts what it dropped: {_summary(drops)}. "
+            "A source that is made from others keeps a list."
+        )
+    if view.kind != "sft":
+        raise CorpusmillError(
+            f"--dropped takes a chat set, or a curated, custom, selected or mixed source. {view.name} counts "
+            "its drops in its file under metrics/."
+        )
+    if "dropped" not in view.about:
+        raise CorpusmillError(
+            f"{view.name} only counts its drops, under metrics/, as an earlier release built it. "
+            "For the list, run `corpusmill upgrade` and `corpusmill build`."
+        )
+    kept = sum(view.about["sources"].values()) // group_size(view.about["kind"])
+    return Drops(require(view.path / DROPPED).parent, view.about), kept + sum(view.about["dropped"].values())
+
+
+def _summary(drops: Drops) -> str:
+    return one_line(", ".join(f"{reason} ({count:,})" for reason, count in drops.counts.items()) or "nothing")
 
 
 def _changed(arguments: argparse.Namespace) -> int:
-    others = arguments.row, arguments.split, arguments.find, arguments.dropped
-    if not arguments.artifact or any(other is not None for other in others):
-        raise CorpusmillError("Write `show SOURCE --changed`, with no ROW, --split, --find or --dropped.")
-    kinds = load_params().sources
+    view, kinds = _one_view(arguments.artifact), load_params().sources
     steps = {layout.snapshot_path(name): name for name in (*kinds.curated, *kinds.custom)}
-    views = list(_views(arguments.artifact).values())
-    if len(views) != 1 or views[0].path not in steps:
+    if view.path not in steps:
         raise CorpusmillError(
             f"--changed takes one curated or custom source, since no other step edits documents. "
-            f"{suggestion(arguments.artifact, steps.values())}"
+            f"{suggestion(view.name, steps.values())}"
         )
-    name, snapshot = views[0].name, open_source(steps[views[0].path])
-    source = open_source(snapshot.manifest["source"])
-    changes = Changes(snapshot, source)
-    _warn_of_other_sources(snapshot, [])
-    rows = changes.rows
-    chosen = (
-        rows[draw(len(rows), arguments.random, arguments.seed)]
-        if arguments.random
-        else rows[: arguments.limit]
-    )
-    shown = changes.at(chosen.tolist())
+    snapshot = open_source(steps[view.path])
+    changes = Changes(snapshot, open_source(snapshot.manifest["source"]))
+    _warn_of_other_sources(view.path, snapshot.manifest, [])
+    count, before, after = len(changes.rows), changes.bytes_before, snapshot.manifest["text_bytes"]
+    chosen = draw(count, arguments.random, arguments.seed) if arguments.random else slice(arguments.limit)
+    shown = changes.at(changes.rows[chosen])
     if arguments.json:
-        counts = {"kept": len(snapshot), "changed": len(rows), "bytes_before": changes.bytes_before}
-        counts["bytes"] = snapshot.manifest["text_bytes"]
-        print(
-            json.dumps({"format_version": 1, **counts, "excerpts": [change_as_json(name, c) for c in shown]})
-        )
+        counts = {"kept": len(snapshot), "changed": count, "bytes_before": before, "bytes": after}
+        _print_json(counts, (change_as_json(view.name, change) for change in shown))
         return 0
     reach = CHARACTERS_PER_TOKEN * (_MATCH_CONTEXT if arguments.context is None else arguments.context)
-    for change in shown:
-        print(change_as_text(name, change, reach, color=arguments.color), end="\n\n")
-    before, after = changes.bytes_before, snapshot.manifest["text_bytes"]
-    sizes = f", from {before:,} bytes in all to {after:,}" if len(rows) else ""
-    print(f"Changed {len(rows):,} of the {len(snapshot):,} documents kept{sizes}.")
+    _print(change_as_text(view.name, change, reach, color=arguments.color) for change in shown)
+    sizes = f", from {before:,} bytes in all to {after:,}" if count else ""
+    print(f"Changed {count:,} of the {len(snapshot):,} documents kept{sizes}.")
     return 0
 
 
-def _print(excerpts: list[Excerpt], arguments: argparse.Namespace, summary: dict[str, Any]) -> None:
-    if arguments.json:
-        print(json.dumps({"format_version": 1, **summary, "excerpts": [e.as_json() for e in excerpts]}))
-        return
-    for excerpt in excerpts:
-        print(excerpt_as_text(excerpt, color=arguments.color), end="\n\n")
+def _print(texts: Iterable[str]) -> None:
+    for text in texts:
+        print(text, end="\n\n")
+
+
+def _print_json(summary: dict[str, Any], excerpts: Iterable[dict[str, Any]]) -> None:
+    print(json.dumps({"format_version": 1, **summary, "excerpts": list(excerpts)}))
 
 
 def _amount(typed: str) -> int:
@@ -282,20 +301,15 @@ def _amount(typed: str) -> int:
     return int(typed)
 
 
-def _warn_of_other_sources(snapshot: Snapshot, drops: list[DroppedDocument]) -> None:
+def _warn_of_other_sources(made: Path, manifest: Mapping[str, Any], drops: list[DroppedDocument]) -> None:
     """Warn if a source of the dropped texts is absent, or is not what the step read."""
-    made, runs = layout.snapshot_path(snapshot.name), read_lock().values()
-    names = layout.source_names(snapshot.manifest.get("source") or snapshot.manifest["sources"])
+    names, runs = layout.source_names(manifest.get("source") or manifest["sources"]), read_lock().values()
     for source in map(layout.snapshot_path, names):
         read = {run.deps[source] for run in runs if made in run.outs and source in run.deps}
         written = {run.outs[source] for run in runs if source in run.outs}
-        lost = [
-            drop
-            for drop in drops
-            if not drop.document and source.name in layout.source_names(drop.origin.source)
-        ]
+        lost = (drop.origin.source for drop in drops if drop.row is not None and not drop.document)
         if not source.exists():
             warn(f"{source.as_posix()} has the texts. Get it with `dvc pull {source.as_posix()}`.")
-        elif any(drop.row is not None for drop in lost) or (read and written and not read & written):
+        elif source.name in layout.source_names("+".join(lost)) or (read and written and not read & written):
             problem = f"{source.name} changed after {made.name} was made, so texts may differ."
             warn(f"{problem} Run `corpusmill build`.")

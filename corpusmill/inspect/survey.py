@@ -6,12 +6,14 @@ against all that come after it. Of n copies, n - 1 have a later one, as n - 1 ar
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from corpusmill.chat.chat import turn_offsets
 from corpusmill.chat.cleaning import spoken_texts
 from corpusmill.core.arrays import (
     Flags,
@@ -24,8 +26,10 @@ from corpusmill.core.arrays import (
     to_numpy,
 )
 from corpusmill.core.documents import column_values
+from corpusmill.core.origins import MIXED_FROM
 from corpusmill.core.parallel import thread_map
 from corpusmill.core.terminal import progress
+from corpusmill.curate import answers
 from corpusmill.curate.dedup import fingerprints
 from corpusmill.curate.minhash import SLOTS, band_keys, band_size
 from corpusmill.curate.step import with_field
@@ -39,6 +43,14 @@ _COMPARED_CHARS = 1 << 20  # of each text, in the search for copies
 
 _DEDUP = CuratedSource(source="any")  # for its defaults
 _BAND_SIZE = band_size(_DEDUP.jaccard)
+SHORT_ANSWER = 10  # characters
+_ANSWER_RULES: dict[str, answers.AnswerRule] = {
+    "refusals": answers.refuses,
+    "other_assistants": answers.names_another_author,
+    "looping_answers": answers.loops,
+    "unfinished_answers": answers.is_unfinished,
+    "min_answer_chars": partial(answers.is_short, SHORT_ANSWER),
+}
 _PRINTS = [
     ("row", np.int64),
     ("priority", np.uint64),  # the sample is the documents with the lowest
@@ -55,6 +67,10 @@ _SAMPLED = np.dtype(
         ("has_near_copy", bool),
         ("is_chat", bool),
         ("text", object),  # in UTF-8; of a chat, what is said in it
+        ("turns", np.int64),
+        ("answer_bytes", np.int64),
+        ("faults", object),  # what each rule for answers found, by the setting that turns it on
+        ("source", object),
         ("file", object),
         ("line", np.int64),
         ("host", object),
@@ -135,9 +151,25 @@ def _admitted(sample: Records, table: pa.Table, prints: Records) -> Records:
     new["is_chat"], new["line"] = to_flags(chosen["turns"].is_valid()), to_numpy(chosen["line"])
     new["text"] = np.array(spoken_texts(chosen).cast(pa.large_binary()).to_pylist(), object)
     new["file"] = chosen["file"].to_pylist()
+    new["source"] = chosen[MIXED_FROM].to_pylist() if MIXED_FROM in chosen.column_names else None
     new["host"] = list(map(host_of, column_values(chosen, "url")))
+    if new["is_chat"].any():
+        _judge_chats(new, chosen)
     order[order >= len(sample)] = len(sample) + np.arange(len(new))
     return np.concatenate([sample, new]).take(order)
+
+
+def _judge_chats(records: Records, table: pa.Table) -> None:
+    """Measure the answers now, so that the sample need not hold the turns."""
+    said = answers.answers_of(table)
+    sizes = to_numpy(pc.binary_length(said.written))
+    records["answer_bytes"] = np.bincount(said.document, sizes, len(table))
+    records["turns"] = np.diff(turn_offsets(table["turns"].combine_chunks()))
+    records["faults"] = [{} for _ in records]
+    for setting, rule in _ANSWER_RULES.items():
+        failed, describe = rule(said)
+        for place in np.flatnonzero(failed).tolist():
+            records["faults"][said.document[place]].setdefault(setting, describe(place))
 
 
 def _shorten(texts: NDArray[np.object_], limit: int) -> int:

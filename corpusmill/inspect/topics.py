@@ -17,7 +17,7 @@ from corpusmill.core.arrays import Ids, permutation, to_arrow
 Vectors = NDArray[np.float32]
 
 MOST_TEXTS = 4000  # that topics are learned from
-NO_TOPIC = -1  # of a text that shares no word with any topic
+_NO_TOPIC = -1  # of a text that shares no word with any topic
 
 _MOST_TOPICS, _TEXTS_A_TOPIC = 12, 10
 _CLUSTERS_A_TOPIC = 4  # before merging
@@ -31,89 +31,51 @@ _WORD = regex.compile(r"[a-z]{2,30}(?![\pL\pM])|\p{Han}{2}|[[\pL\pM]--[\p{Han}\p
 
 
 @dataclass(frozen=True)
-class Topics:
-    """Topics, numbered from the largest."""
-
-    words: list[list[str]]  # of each topic, the most telling first
-    sizes: list[int]  # how many of the texts that were learned from each has
-    typical: list[list[int]]  # the places of each topic's texts among those given, the most typical first
-    space: "_Space"
-    centres: Vectors
-
-    def assign(self, texts: pa.Array) -> Ids:
-        """Return each text's topic, or `NO_TOPIC`."""
-        topics = np.full(len(texts), NO_TOPIC)
-        for start in range(0, len(texts) if self.words else 0, MOST_TEXTS):
-            vectors = self.space.vectors(_word_counts(texts.slice(start, MOST_TEXTS)))
-            topics[start : start + MOST_TEXTS] = _nearest(vectors, self.centres)
-        return topics
+class Topic:
+    words: list[str]  # the most telling first
+    places: list[int]  # of its texts among those given, the most typical first
 
 
-def find_topics(texts: pa.Array) -> Topics:
-    """Learn up to 12 topics from up to `MOST_TEXTS` of the texts. Texts that share no words have none."""
+def find_topics(texts: pa.Array) -> list[Topic]:
+    """Learn up to 12 topics, the largest first, from `MOST_TEXTS` texts. One that shares no word has none."""
     places = permutation(len(texts), 0, "topics")[:MOST_TEXTS]
-    counts = _word_counts(texts.take(to_arrow(places)))
-    space = _Space.of(counts)
-    vectors = space.vectors(counts)
+    words, vectors = _vectors(texts.take(to_arrow(places)))
     known = np.flatnonzero(vectors.any(axis=1))
     if not len(known):
-        return Topics([], [], [], space, vectors[:0])
+        return []
     wanted = int(np.clip(len(known) // _TEXTS_A_TOPIC, 1, _MOST_TOPICS))
     clusters = _k_means(vectors, vectors[known[: wanted * _CLUSTERS_A_TOPIC]])
     centres = _k_means(vectors, _merged(vectors, _nearest(vectors, clusters), wanted))
-    topics = _nearest(vectors, centres)
-    sizes = np.bincount(topics[topics != NO_TOPIC])
-    centres = centres[np.argsort(-sizes, kind="stable")[: np.count_nonzero(sizes)]]
-    topics, closeness = _nearest(vectors, centres), (vectors @ centres.T).max(axis=1)
-    order = np.argsort(-closeness, kind="stable")
-    members = [order[topics[order] == topic] for topic in range(len(centres))]
-    uses = np.count_nonzero(vectors, axis=0)
-    words = [
-        space.telling(np.count_nonzero(vectors[rows], axis=0) / len(rows), uses / len(known))
-        for rows in members
-    ]
-    return Topics(words, list(map(len, members)), [places[rows].tolist() for rows in members], space, centres)
-
-
-@dataclass(frozen=True)
-class _Space:
-    """The words that the most texts have, each with its column and its inverse document frequency."""
-
-    columns: dict[str, int]
-    weights: NDArray[np.float64]
-
-    @classmethod
-    def of(cls, counts: list[Counter[str]]) -> "_Space":
-        """Choose the words from those of some texts."""
-        uses = Counter(word for text in counts for word in text).most_common(_VOCABULARY)
-        shared = {word: count for word, count in uses if count > 1}
-        weights = np.log((1 + len(counts)) / np.array(list(shared.values()), float))
-        return cls({word: column for column, word in enumerate(shared)}, weights)
-
-    def vectors(self, counts: list[Counter[str]]) -> Vectors:
-        """Return a row for each text."""
-        vectors = np.zeros((len(counts), len(self.columns)), np.float32)
-        for vector, text in zip(vectors, counts, strict=True):
-            if words := [word for word in text if word in self.columns]:
-                columns = [self.columns[word] for word in words]
-                values = np.sqrt([text[word] for word in words]) * self.weights[columns]
-                vector[columns] = _scaled(values, _TEXT_LENGTH)
-        return vectors
-
-    def telling(self, inside: NDArray[np.float64], overall: NDArray[np.float64]) -> list[str]:
-        """Name the words that many of a topic's texts have and few others do, given those two shares."""
+    topics, order = _nearest(vectors, centres), np.argsort(-(vectors @ centres.T).max(axis=1), kind="stable")
+    overall, found = np.count_nonzero(vectors, axis=0) / len(known), []
+    for topic in np.unique(topics[topics != _NO_TOPIC]):
+        rows = order[topics[order] == topic]
+        # A telling word is one that many of the topic's texts have, and few others do.
+        inside = np.count_nonzero(vectors[rows], axis=0) / len(rows)
         scores = np.round(np.sqrt(inside) * np.log((inside + 0.01) / (overall + 0.01)), 9)
-        words = list(self.columns)
-        return [words[column] for column in np.lexsort([-inside, -scores])[:_WORDS_A_TOPIC] if inside[column]]
+        telling = np.lexsort([-inside, -scores])[:_WORDS_A_TOPIC]
+        found.append(Topic([words[column] for column in telling if inside[column]], places[rows].tolist()))
+    return sorted(found, key=lambda topic: -len(topic.places))
 
 
-def _word_counts(texts: pa.Array) -> list[Counter[str]]:
-    counts = []
-    for each in texts:
-        text = each.as_py()
-        start = max(len(text) - READ_CHARS, 0) // 2
-        counts.append(Counter(_WORD.findall(text[start : start + READ_CHARS].lower())))
-    return counts
+def middle_of(text: str) -> int:
+    """Return where the stretch starts by which a text is judged."""
+    return max(len(text) - READ_CHARS, 0) // 2
+
+
+def _vectors(texts: pa.Array) -> tuple[list[str], Vectors]:
+    """Return the words that the most texts have, and a row for each text with a column for each word."""
+    middles = (text[middle_of(text) :][:READ_CHARS] for text in texts.to_pylist())
+    counts = [Counter(_WORD.findall(text.lower())) for text in middles]
+    uses = Counter(word for text in counts for word in text).most_common(_VOCABULARY)
+    shared = {word: count for word, count in uses if count > 1}
+    columns = {word: column for column, word in enumerate(shared)}
+    weights = np.log((1 + len(counts)) / np.array(list(shared.values()), float))
+    vectors = np.zeros((len(counts), len(columns)), np.float32)
+    for vector, text in zip(vectors, counts, strict=True):
+        if own := {columns[word]: count for word, count in text.items() if word in columns}:
+            vector[list(own)] = _scaled(np.sqrt(list(own.values())) * weights[list(own)], _TEXT_LENGTH)
+    return list(columns), vectors
 
 
 def _scaled(vectors: NDArray[np.floating], length: int) -> Vectors:
@@ -125,12 +87,12 @@ def _scaled(vectors: NDArray[np.floating], length: int) -> Vectors:
 
 def _nearest(vectors: Vectors, centres: Vectors) -> Ids:
     products = vectors @ centres.T
-    return np.where(products.any(axis=1), products.argmax(axis=1), NO_TOPIC)
+    return np.where(products.any(axis=1), products.argmax(axis=1), _NO_TOPIC)
 
 
 def _sums(vectors: Vectors, clusters: Ids) -> tuple[Vectors, Ids]:
     """Sum the vectors of each cluster that has any, and count them."""
-    members = np.unique(clusters[clusters != NO_TOPIC])[:, None] == clusters
+    members = np.unique(clusters[clusters != _NO_TOPIC])[:, None] == clusters
     return members.astype(np.float32) @ vectors, members.sum(axis=1)
 
 

@@ -4,8 +4,9 @@ import codecs
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from functools import cached_property, partial
-from itertools import islice
+from functools import cache, cached_property, partial
+from itertools import groupby, islice, repeat
+from operator import itemgetter
 from pathlib import Path
 from typing import Any, get_args
 
@@ -15,7 +16,7 @@ import pyarrow.compute as pc
 
 from corpusmill.artifacts.open import ArtifactKind, Contents, TokenSplit, open_artifact
 from corpusmill.artifacts.stream_order import token_permutation
-from corpusmill.core.arrays import Ragged, offsets_of, to_numpy
+from corpusmill.core.arrays import Ragged, offsets_of, to_arrow, to_numpy
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.files import require
 from corpusmill.core.origins import Origin, read_about
@@ -74,6 +75,11 @@ class Excerpt:
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
         return [decoder.decode(piece, i == len(self.pieces)) for i, piece in enumerate(self.pieces, 1)]
 
+    def runs(self, start: int = 0, stop: int | None = None) -> list[tuple[str, bool]]:
+        """Join the texts of some pieces into runs, and tell which runs are targets."""
+        pairs = list(zip(self.mask or repeat(0), self.texts(), strict=False))[start:stop]
+        return [("".join(text for _, text in run), bool(bit)) for bit, run in groupby(pairs, itemgetter(0))]
+
 
 @dataclass(frozen=True)
 class TextView:
@@ -112,7 +118,7 @@ class TextView:
         count, spans = _matches(pattern, piece.texts().view(pa.large_binary()), limit)
         if not spans:
             return count, []
-        documents = documents_in(self.snapshot.name, piece.read(), [span[0] for span in spans])
+        documents = documents_in(self.snapshot.name, piece.read().take(to_arrow([row for row, *_ in spans])))
         for (row, start, stop), document in zip(spans, documents, strict=True):
             text = document.text.encode()
             before, match, after = (part.decode() for part in (text[:start], text[start:stop], text[stop:]))
@@ -135,6 +141,7 @@ class TokenView:
     path: Path
     kind: str
     tokenizer: Path
+    load: Callable[[Path], Spelling]  # which the views share, so that each tokenizer is spelled once
     has_origins: bool = True  # The user's own files have none.
 
     @cached_property
@@ -144,7 +151,7 @@ class TokenView:
     @property
     def unit(self) -> str:
         """The name of what an index counts."""
-        return "pair" if self._set_kind == "dpo" else _UNITS[self.kind]
+        return "pair" if self.set_kind == "dpo" else _UNITS[self.kind]
 
     def count(self, split: str) -> int:
         """Count a split's rows, examples, pairs or positions."""
@@ -169,7 +176,7 @@ class TokenView:
     def find(self, text: str, *, ignore_case: bool, limit: int, context: int) -> tuple[int, list[Excerpt]]:
         """Search the spelled-out ids, so that it doesn't matter how the text was cut into tokens."""
         pattern = _pattern_for(self._as_stored(text), ignore_case=ignore_case)
-        if self._about.get("shuffle") == "tokens":
+        if self.about.get("shuffle") == "tokens":
             warn(f"{self.name} has shuffled tokens, so a text that went into it won't be found.")
         if not pattern:
             return 0, []
@@ -186,18 +193,18 @@ class TokenView:
 
     def _as_stored(self, text: str) -> str:
         """Fold or normalize a text as the tokenizer did the data. Return "" if nothing is left."""
-        tokenizer, unknown = self._spelling.tokenizer, self._spelling.unknown_ids
+        tokenizer, unknown = self.spelling.tokenizer, self.spelling.unknown_ids
         ids = tokenizer.encode([text]).ids
         # Unknown tokens alone would match any other text in a script that the tokenizer lacks.
-        if b"".join(self._spelling.of(ids[~np.isin(ids, list(unknown))])).strip():
-            return b"".join(self._spelling.of(ids)).decode(errors="ignore")
+        if b"".join(self.spelling.of(ids[~np.isin(ids, list(unknown))])).strip():
+            return b"".join(self.spelling.of(ids)).decode(errors="ignore")
         warn(f"{self.name} can't hold this text: {tokenizer.path} has no tokens for it.")
         return ""
 
     def _search(self, pattern: str, limit: int, part: tuple[int, Ragged]) -> tuple[int, int, list[range]]:
         first, batch = part
         try:
-            count, spans = _matches(pattern, self._spelling.of_rows(batch), limit)
+            count, spans = _matches(pattern, self.spelling.of_rows(batch), limit)
         except IndexError:
             raise CorpusmillError(
                 f"{self.name} has ids that {self.tokenizer.as_posix()} lacks. Run `corpusmill verify`."
@@ -205,7 +212,7 @@ class TokenView:
         places, bounds = [], {}
         for row, start, stop in spans:
             if row not in bounds:
-                bounds[row] = offsets_of(self._spelling.widths[batch.rows(row, row + 1).ids])
+                bounds[row] = offsets_of(self.spelling.widths[batch.rows(row, row + 1).ids])
             at = first + int(batch.offsets[row])
             begin, end = bounds[row].searchsorted(start, side="right") - 1, bounds[row].searchsorted(stop)
             places.append(range(at + int(begin), at + int(end)))
@@ -224,7 +231,7 @@ class TokenView:
                 _UNITS[self.kind],
                 index,
                 origin,
-                self._spelling.of(ids),
+                self.spelling.of(ids),
                 ids.tolist(),
                 first=start if split.offsets is None else start - whole.start,
                 mask=None if split.mask is None else split.mask[start:stop].tolist(),
@@ -237,7 +244,7 @@ class TokenView:
 
     def _preferences(self, split: str) -> Callable[[int], dict[str, Any]]:
         """Return a function that gives an example's pair and side in a DPO set, or its KTO label."""
-        if self._set_kind not in ("dpo", "kto"):
+        if self.set_kind not in ("dpo", "kto"):
             return lambda _: {}
         chats = open_split(self.path, split, any_kind=True)
         if (labels := chats.labels) is not None:
@@ -249,7 +256,8 @@ class TokenView:
         }
 
     @property
-    def _set_kind(self) -> str | None:
+    def set_kind(self) -> str | None:
+        """The kind of a chat set. The first release recorded none."""
         return self.contents.manifest.get("kind") if self.kind == "sft" else None
 
     def _origins(self, split: TokenSplit, positions: list[int]) -> Sequence[Origin | None]:
@@ -258,12 +266,13 @@ class TokenView:
         if not (path := split.origins.path).exists():
             warn(f"{path.as_posix()} has the origins. Get it with `dvc pull {path.as_posix()}`.")
             return [None] * len(positions)
-        if self._about.get("shuffle") == "tokens":
-            positions = token_permutation(len(split), self._about["seed"])[positions].tolist()
+        if self.about.get("shuffle") == "tokens":
+            positions = token_permutation(len(split), self.about["seed"])[positions].tolist()
         return split.origins.at(positions)
 
     @cached_property
-    def _about(self) -> dict[str, Any]:
+    def about(self) -> dict[str, Any]:
+        """What the artifact records of itself: its manifest, or else the header of its origins."""
         origins = self.contents.splits["train"].origins if self.has_origins else None
         return self.contents.manifest or (
             read_about(origins.path) if origins and origins.path.exists() else {}
@@ -271,41 +280,47 @@ class TokenView:
 
     @cached_property
     def _delimiter(self) -> int | None:
-        return self._spelling.tokenizer.roles.get("eos")
+        return self.spelling.tokenizer.roles.get("eos")
 
     @cached_property
-    def _spelling(self) -> Spelling:
+    def spelling(self) -> Spelling:
         path = self.tokenizer
         if not path.exists():
             raise CorpusmillError(
                 f"{self.name} can't be decoded without its tokenizer. Get it with "
                 f"`dvc pull {path.as_posix()}`."
             )
-        tokenizer = load_tokenizer(path, fast=False)
-        if self._about.get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
+        tokenizer = self.load(path).tokenizer
+        if self.about.get("tokenizer_sha256", tokenizer.sha256) != tokenizer.sha256:
             raise CorpusmillError(
                 f"{self.name} was made with another tokenizer than that at {path.as_posix()}. "
                 "Run `corpusmill build`, or restore the tokenizer."
             )
-        return Spelling(tokenizer)
+        return self.load(path)
 
 
 View = TokenView | TextView
 
 
+def spelling_at(tokenizer: Path) -> Spelling:
+    return Spelling(load_tokenizer(tokenizer, fast=False))
+
+
 def list_views(params: Params) -> dict[str, View]:
     """Return all that `show` can open, by name: artifacts, the user's own files of tokens, and sources."""
-    outputs, views = params.outputs(), dict[str, View]()
+    outputs, views, load = params.outputs(), dict[str, View](), cache(spelling_at)
     artifacts = [
         (each, each.tokenizer) for each in outputs if each.reader in get_args(ArtifactKind) and each.tokenizer
     ]
     for output, tokenizer in artifacts:
-        views[output.name] = TokenView(output.name, output.path, output.reader, tokenizer)
+        views[output.name] = TokenView(output.name, output.path, output.reader, tokenizer, load)
     for output, tokenizer in artifacts:
         for own in output.entry.inputs():
             if own.role in _OWN_FILES and own.path not in (each.path for each in outputs):
                 name = own.key.rpartition(".")[2]
-                views[name] = TokenView(name, own.path, _OWN_FILES[own.role], tokenizer, has_origins=False)
+                views[name] = TokenView(
+                    name, own.path, _OWN_FILES[own.role], tokenizer, load, has_origins=False
+                )
     for output in outputs:
         if output.reader == "snapshot":
             views[output.name] = TextView(output.name, output.path)

@@ -11,7 +11,7 @@ from corpusmill.core.arrays import as_text_array
 from corpusmill.core.documents import documents
 from corpusmill.inspect import profile_facts, survey
 from corpusmill.inspect.profile_facts import profile_of
-from corpusmill.inspect.topics import NO_TOPIC, find_topics
+from corpusmill.inspect.topics import find_topics
 from stages import curate, ingest
 
 ENGLISH = "the of and to that it with for was on this they have from which would there their about".split()  # noqa: SIM905
@@ -52,7 +52,7 @@ def profile(tmp_path, monkeypatch, capsys):
     return run
 
 
-def test_topics_keep_kinds_apart_and_place_other_texts():
+def test_topics_keep_kinds_apart():
     rng = random.Random(0)
 
     def text(kind):
@@ -60,20 +60,16 @@ def test_topics_keep_kinds_apart_and_place_other_texts():
 
     kinds = [rng.randrange(3) for _ in range(300)]
     topics = find_topics(as_text_array(list(map(text, kinds))))
-    assert topics.sizes == sorted(topics.sizes, reverse=True) and sum(topics.sizes) == 300
-    kind_of = []
-    for words, places in zip(topics.words, topics.typical, strict=True):
-        (kind,) = {kinds[place] for place in places}
-        assert words[0] in KINDS[kind]
-        kind_of.append(kind)
-    *known, unknown = topics.assign(as_text_array([text(0), text(1), text(2), "zebra 12"]))
-    assert [kind_of[topic] for topic in known] == [0, 1, 2] and unknown == NO_TOPIC
+    sizes = [len(topic.places) for topic in topics]
+    assert sizes == sorted(sizes, reverse=True) and sum(sizes) == 300
+    for topic in topics:
+        (kind,) = {kinds[place] for place in topic.places}
+        assert topic.words[0] in KINDS[kind]
 
 
 def test_texts_that_share_few_words_need_no_topic():
     texts = as_text_array([f"{a}{b}" for a in "abcdefghij" for b in "abcdefghij"] * 2)
-    topics = find_topics(texts)
-    assert (topics.assign(texts) == NO_TOPIC).sum() == len(texts) - sum(topics.sizes) > 0
+    assert 0 < sum(len(topic.places) for topic in find_topics(texts)) < len(texts)
 
 
 def test_the_settings_that_it_prints_mend_every_problem(profile):

@@ -5,11 +5,11 @@ import pytest
 
 from corpusmill.artifacts.open import Contents, TokenSplit
 from corpusmill.core.arrays import Ragged
-from corpusmill.inspect import measure
+from corpusmill.inspect import overlap
 
 
 def count(texts, contents):
-    return measure.count_by_overlap({"": Ragged.from_lists(texts)}, contents)[""]
+    return overlap.count_by_overlap({"": Ragged.from_lists(texts)}, contents)[""]
 
 
 def ngrams(ids):
@@ -18,8 +18,8 @@ def ngrams(ids):
 
 @pytest.mark.parametrize("length", [5, 13, 139, 140, 141, 300, 312, 313, 2000])
 def test_overlap_with_a_stream_matches_sets_of_ngrams(length, monkeypatch):
-    monkeypatch.setattr(measure, "BATCH_TOKENS", 300)
-    monkeypatch.setattr(measure, "_TOKENS_AT_ONCE", 128)
+    monkeypatch.setattr(overlap, "BATCH_TOKENS", 300)
+    monkeypatch.setattr(overlap, "_TOKENS_AT_ONCE", 128)
     random = np.random.default_rng(length)
     stream = random.integers(0, 1000, length)
     test = random.integers(1000, 2000, (200, 33))

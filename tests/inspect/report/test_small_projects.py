@@ -27,7 +27,7 @@ PROJECTS = {
     "chats": (
         CHATS | TOKENIZER | {"sft": {"sources": {"web": 1}}},
         ["tokenizer", "sft"],
-        f"{MEASURED} lengths chats",
+        f"{MEASURED} lengths chats held_out overlap",
     ),
     "splits": (
         SOURCES | TOKENIZER | {"windows": {"source": "web"}, "holdout": {"test_rows": 3, "train_rows": 3}},

@@ -113,10 +113,10 @@ def test_random_rows_are_those_at_their_places(tmp_path_factory, prose, monkeypa
     assert show("clean", "--dropped", "language", "--random", 2) == show("clean", "--dropped", "language")
     assert command("show", "clean", "--changed")[1] == "Changed 0 of the 60 documents kept.\n"
     for arguments, words in {
-        "clean 3 --random 2": "Leave out ROW",
+        "clean 3 --random 2": "does not go with ROW",
         "clean --random 0": "from 1 to",
         "clean --seed 1": "Add --random",
         "raw/blend --changed": "curated or custom",
-        "clean --changed --dropped": "show SOURCE --changed",
+        "clean --changed --dropped": "does not go with --dropped",
     }.items():
         assert words in command("show", *arguments.split())[0]

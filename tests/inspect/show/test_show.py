@@ -218,7 +218,7 @@ def test_mistakes_get_an_error(small, command, harm, arguments, words):
         (None, ["--find", " "], "not all blank"),
         (None, ["--find", "x" * 2001], "2000"),
         (None, ["--find", "Again\udcff"], "not UTF-8"),
-        (None, ["sft", "--find", "Again", "--split", "validation"], "every split"),
+        (None, ["sft", "--find", "Again", "--split", "validation"], "does not go with --split"),
         (None, ["corpsu", "--find", "the"], "Did you mean"),
         (damage.id_past_the_vocabulary, ["corpus", "--find", "the"], "corpusmill verify"),
         (damage.negative_id, ["corpus", "--find", "the"], "corpusmill verify"),

@@ -135,8 +135,8 @@ def test_the_drops_of_a_released_snapshot_are_found_by_their_line(tmp_path, gpt2
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
-        (["--dropped"], "show SOURCE --dropped"),
-        (["clean", 3, "--dropped"], "no ROW"),
+        (["--dropped"], "Name one"),
+        (["clean", 3, "--dropped"], "does not go with ROW"),
         (["clean", "--dropped", "too_shrot"], "Did you mean"),
         (["pages", "--dropped"], "only counts"),
         (["raw/blend", "--dropped", "not_sampled"], "does not list"),
