@@ -8,35 +8,27 @@ import io
 import json
 import re
 import threading
-import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from email.utils import parsedate_to_datetime
+from contextlib import closing, contextmanager
+from itertools import count
 from typing import Any
 
 import huggingface_hub
 from huggingface_hub import HfApi, constants, errors, get_session, get_token
 from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
-from corpusmill.core.errors import CorpusmillError, needs_extras, warn
+from corpusmill.core.errors import CorpusmillError, needs_extras
+from corpusmill.readers.retries import Retries, may_pass
 
 try:  # the client must be of the HTTP library that huggingface_hub uses, which its later releases export
     from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 except ImportError:
     import httpx  # type: ignore[no-redef, unused-ignore]
 
-FIRST_WAIT = 0.5  # seconds; it doubles after each failure
-_LONGEST_BACKOFF = 60
-_LONGEST_WAIT = 900  # a Hub that asks for more gets an error, not a silent hang
-_ATTEMPTS = 10
-_ATTEMPTS_UNREACHED = 3  # while the Hub has never answered, the likely cause is no network
 _TIMEOUT = 60
 _MOST_BYTES_HELD = 64 << 20  # a larger body, such as a model's weights, streams, and its reader resumes it
 _TRANSIENT = (httpx.NetworkError, httpx.TimeoutException, httpx.RemoteProtocolError, httpx.DecodingError)
-_SHORTEST_WARNED_WAIT = 4
 _LINK_ATTEMPTS = 4  # links that the storage may refuse in a row
-# The Hub's RateLimit header when no request remains, with the seconds until that changes.
-_LIMIT_REACHED = re.compile(r";\s*r\s*=\s*0\s*;\s*t\s*=\s*(\d+)")
 _LOGIN = "set HF_TOKEN or run `hf auth login`"
 _LONGEST_QUOTE = 300
 
@@ -47,38 +39,29 @@ class HubClient(httpx.Client):
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
         self.failure: CorpusmillError | None = None  # stays set even if a library catches it
-        self.finished = threading.Event()
-        self.reached = False
+        self.retries = Retries("Check the network and HF_ENDPOINT, and run again. What has come is kept.")
 
     def send(self, request: httpx.Request, **options: Any) -> httpx.Response:
         """Send a request until it gets an answer that a retry would not change."""
         if not _is_on_hub(request.url):
             request.headers.pop("Authorization", None)
-        attempt = 0
+        attempts, hub = count(1), f"The Hub at {httpx.URL(constants.ENDPOINT).host}"
         while True:
-            attempt += 1
             try:
                 response = self._send_once(request, options)
             except _TRANSIENT as error:
-                self.reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
-                problem, asked = str(error) or type(error).__name__, None
+                self.retries.is_reached |= not isinstance(error, httpx.ConnectError | httpx.ConnectTimeout)
+                problem, headers = str(error) or type(error).__name__, httpx.Headers()
             else:
-                self.reached = True
-                if response.status_code not in (408, 429) and response.status_code < 500:
+                self.retries.is_reached = True
+                if not may_pass(response.status_code):
                     return response
-                problem, asked = f"HTTP {response.status_code}", _asked_wait(response.headers)
-            wait = min(FIRST_WAIT * 2 ** (attempt - 1), _LONGEST_BACKOFF) if asked is None else asked
-            if wait > _LONGEST_WAIT:
-                raise self._give_up(f"asks for a pause of {wait:.0f} s ({problem}). Run again after that.")
-            if attempt >= (_ATTEMPTS if self.reached else _ATTEMPTS_UNREACHED):
-                raise self._give_up(
-                    f"can't be reached ({problem}, {attempt} tries). Check the network and HF_ENDPOINT, "
-                    "then run again: what was downloaded is kept."
-                )
-            if wait >= _SHORTEST_WARNED_WAIT and not self.finished.is_set():
-                warn(f"The Hub did not answer ({problem}). Trying again in {wait:.0f} s.")
-            if self.finished.wait(wait):
-                raise self._give_up("is no longer needed.")
+                problem, headers = f"HTTP {response.status_code}", response.headers
+            try:
+                self.retries.pause(next(attempts), hub, problem, headers)
+            except CorpusmillError as failure:
+                self.failure = failure
+                raise
 
     def _send_once(self, request: httpx.Request, options: dict[str, Any]) -> httpx.Response:
         response = super().send(request, **options)
@@ -91,10 +74,6 @@ class HubClient(httpx.Client):
             url = request.url.copy_with(query=httpx.URL(following["url"]).query)
             response.headers["Link"] = f'<{url}>; rel="next"'
         return response
-
-    def _give_up(self, what: str) -> CorpusmillError:
-        self.failure = CorpusmillError(f"The Hub at {httpx.URL(constants.ENDPOINT).host} {what}")
-        return self.failure
 
 
 @contextmanager
@@ -126,7 +105,7 @@ def hub_client() -> Iterator[HubClient]:
         yield client
     finally:
         constants.HF_HUB_DISABLE_XET = was_disabled
-        client.finished.set()
+        client.retries.finished.set()
         if uses_requests:
             library.configure_http_backend()
         else:
@@ -222,17 +201,6 @@ def _is_on_hub(address: httpx.URL | str) -> bool:
     """Return whether the address is HF_ENDPOINT's, the only one that may see the token."""
     url, hub = httpx.URL(address), httpx.URL(constants.ENDPOINT)
     return (url.scheme, url.host, url.port) == (hub.scheme, hub.host, hub.port)
-
-
-def _asked_wait(headers: httpx.Headers) -> float | None:
-    """Return the seconds to wait, from Retry-After (seconds or a date) or the Hub's own RateLimit header."""
-    value = headers.get("Retry-After", "").strip()
-    if value.isdecimal():
-        return float(value)
-    with suppress(ValueError):
-        return max(0.0, parsedate_to_datetime(value).timestamp() - time.time())
-    limit = _LIMIT_REACHED.search(headers.get("RateLimit", ""))
-    return int(limit[1]) + 1 if limit else None
 
 
 def _explain(error: BaseException, setting: str, repo: str, revision: str) -> str:

@@ -16,7 +16,7 @@ from corpusmill.hub.datasets import PARTIAL, Listing, list_files, with_card_opti
 from corpusmill.readers.downloads import BLOCK, Downloads
 from corpusmill.readers.files import SourceFile
 from corpusmill.readers.shuffle import in_reading_order
-from corpusmill.readers.source import SnapshotWriter, snapshot_files
+from corpusmill.readers.source import Chosen, SnapshotWriter, snapshot_files
 from corpusmill.readers.splits import include_filter
 from corpusmill.settings.inputs import HubSource
 
@@ -56,18 +56,14 @@ def fetch(
         about = settings.model_dump(include={"dataset", "config", "split", "revision"})
         about |= {"config": listing.config, "commit": listing.commit, "files": len(names)}
         if listing.is_partial:
-            _refuse_unasked_part(settings)
             about["partial"] = True
-        return write(files, folder, settings, about, tally, keep_rejected=keep_rejected)
-
-
-def _refuse_unasked_part(settings: HubSource) -> None:
-    if settings.max_documents is None and not settings.split.startswith(PARTIAL):
-        raise CorpusmillError(
-            f"params.yaml: {settings.key} asks for all of the split {settings.split}, but the Hub converted "
-            f"only its first 5 GB or so. To read that part, set `split: {PARTIAL}{settings.split}` or "
-            "`max_documents`. For all of it, read the dataset's own files."
-        )
+            if settings.max_documents is None and not settings.split.startswith(PARTIAL):
+                raise CorpusmillError(
+                    f"params.yaml: {key} asks for all of the split {settings.split}, but the Hub converted "
+                    f"only its first 5 GB or so. To read that part, set `split: {PARTIAL}{settings.split}` "
+                    "or `max_documents`. For all of it, read the dataset's own files."
+                )
+        return write(Chosen(files, settings, tally, about), folder, keep_rejected)
 
 
 class _HubDownloads(Downloads):

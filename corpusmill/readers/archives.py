@@ -7,7 +7,7 @@ import tarfile
 import tempfile
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import partial
@@ -25,7 +25,7 @@ from corpusmill.readers.files import (
     size_of,
     unpacked_blocks,
 )
-from corpusmill.readers.formats import archive_kind, is_archive, suffix_of
+from corpusmill.readers.formats import holds_archive, is_archive, suffix_of
 from corpusmill.readers.formats.zip import (
     ARCHIVE_ALLOWANCE,
     ZIP_START,
@@ -34,7 +34,7 @@ from corpusmill.readers.formats.zip import (
     member_name,
     opened_zip,
 )
-from corpusmill.readers.rows import Note
+from corpusmill.readers.rows import FileRow, Note
 from corpusmill.readers.shuffle import in_reading_order
 from corpusmill.readers.splits import CLUTTER, include_filter, left_out
 from corpusmill.settings.inputs import FileSource, ReadSettings
@@ -42,15 +42,6 @@ from corpusmill.settings.inputs import FileSource, ReadSettings
 _MAX_DEPTH = 3
 _HELD_BYTES = 8 << 20  # A larger member waits in a temporary file while it is read.
 _OUTSIDE = re.compile(r"^/|^[A-Za-z]:/|(^|/)\.\.(/|$)")
-
-
-class Member(NamedTuple):
-    """A file of an archive, which can be opened until the next one is asked for."""
-
-    file: SourceFile
-    settings: ReadSettings
-    beside: Counter[str]  # The suffixes of the members that are read, its own among them.
-    is_alone: bool
 
 
 class _Entry(NamedTuple):
@@ -70,13 +61,29 @@ class _Expansion:
         self.unpacked += size
         check_expansion(self.unpacked, self.packed, ARCHIVE_ALLOWANCE)
 
+    def add_packed(self, member: BinaryIO, path: str) -> None:
+        """Add what is packed in a member. An inner archive adds its own as it is listed."""
+        member.seek(0)
+        if is_compressed(head := member.read(16)):
+            for block in unpacked_blocks(member):
+                self.add(len(block))
+        elif head.startswith(ZIP_START) and not is_archive(path):
+            with opened_zip(member, "zip") as package:
+                self.add(declared_size(package))
 
-def members(
-    stream: BinaryIO, archive: SourceFile, settings: ReadSettings, outer: tuple[_Expansion, ...] = ()
-) -> Iterator[Member | tuple[SourceFile, Note]]:
-    """Yield each member to read, also of the archives inside, and a note for each that is skipped.
 
-    The names are listed first, since a file's split depends on the files beside it.
+def archive_rows(
+    stream: BinaryIO,
+    archive: SourceFile,
+    settings: ReadSettings,
+    suffixes: Counter[str],
+    read: Callable[[SourceFile, ReadSettings, Counter[str]], Iterator[FileRow]],
+    outer: tuple[_Expansion, ...] = (),
+) -> Iterator[FileRow]:
+    """Yield what `read` gives for each member, also of the archives inside, and a note for each skipped one.
+
+    The names are listed first, since a file's split depends on the files beside it. Among the `suffixes` of
+    the source's files, the members take the archive's place.
     """
     if len(outer) == _MAX_DEPTH:
         raise Unreadable(f"archives are nested past the limit of {_MAX_DEPTH}. Unpack or remove it.")
@@ -84,25 +91,29 @@ def members(
     paths, skipped, chosen = _choose(stream, archive, settings, expansion)
     for path, reason in sorted(skipped.items()):
         yield SourceFile(_name(archive, path), io.BytesIO, 0), Note(f"skipped_{reason}")
-    suffixes = Counter(map(suffix_of, paths))
+    suffixes = suffixes - Counter([suffix_of(archive.name)]) + Counter(map(suffix_of, paths))
     with _entries(stream, settings) as entries:
-        for entry in entries:
-            if entry.path not in paths or entry.blocks is None:
+        for path, size, blocks in entries:
+            if path not in paths or blocks is None:
                 continue
-            with _content(entry, expansion) as content:
-                opened, place = partial(_rewound, content), _place(archive, entry.path)
-                file = SourceFile(_name(archive, entry.path), opened, entry.size, place=place)
-                if not archive_kind(content, entry.path):
-                    yield Member(file, chosen, suffixes, len(paths) == 1 and not outer)
-                    continue
-                with _blaming(entry.path):
-                    yield from members(content, file, chosen, (*outer, expansion))
+            with tempfile.SpooledTemporaryFile(_HELD_BYTES) as held:
+                content = cast(BinaryIO, held)
+                for block in blocks():  # `writelines` would hold them all before it moved to disk.
+                    content.write(block)
+                opened = cast(Callable[[], BinaryIO], partial(nullcontext, content))
+                file = SourceFile(_name(archive, path), opened, size, place=_place(archive, path))
+                with _blaming(path):
+                    expansion.add_packed(content, path)
+                    if holds_archive(content, path):
+                        yield from archive_rows(content, file, chosen, suffixes, read, (*outer, expansion))
+                    else:
+                        yield from read(file, chosen, suffixes)
 
 
 def members_of_other_splits(archive: SourceFile, settings: ReadSettings) -> list[str]:
     """Return the names of the members that are left out for their split."""
     with archive.open() as stream:
-        if not archive_kind(stream, archive.name):
+        if not holds_archive(stream, archive.name):
             return []
         _, skipped, _ = _choose(stream, archive, settings, _Expansion(archive.size))
     return sorted(_name(archive, path) for path, reason in skipped.items() if reason == "other_split")
@@ -143,7 +154,7 @@ def _choose(
     if isinstance(settings, FileSource):  # On the Hub, the card has chosen the split's files.
         inside = sorted(path.removeprefix(top) for path in paths)
         above = f"{archive.place or archive.name.rpartition('/')[2]}/{top}"
-        others, settings = left_out(inside, lambda path: cards.get(top + path, b""), settings, above)
+        others, settings = left_out(inside, lambda path: cards.get(top + path, b""), settings, above=above)
         skipped |= {top + path: reason for path, reason in others.items()}
     return paths - skipped.keys(), skipped, settings
 
@@ -154,36 +165,6 @@ def _blaming(path: str) -> Iterator[None]:
         yield
     except Unreadable as fault:
         raise Unreadable(f"{printable(path)}: {fault}") from None
-
-
-def _rewound(content: BinaryIO) -> BinaryIO:
-    content.seek(0)
-    return cast(BinaryIO, nullcontext(content))
-
-
-@contextmanager
-def _content(entry: _Entry, expansion: _Expansion) -> Iterator[BinaryIO]:
-    """Give a member as a seekable file. What is packed in it counts towards the archive's expansion."""
-    assert entry.blocks
-    with _held(entry.blocks()) as content:
-        with _blaming(entry.path):
-            head = content.read(16)
-            if is_compressed(head):
-                for block in unpacked_blocks(content):
-                    expansion.add(len(block))
-            elif head.startswith(ZIP_START) and not is_archive(entry.path):
-                with opened_zip(content, "zip") as package:
-                    expansion.add(declared_size(package))
-        yield content
-
-
-@contextmanager
-def _held(blocks: Iterable[bytes]) -> Iterator[BinaryIO]:
-    with tempfile.SpooledTemporaryFile(_HELD_BYTES) as file:
-        for block in blocks:  # `writelines` would hold them all before it moved to disk.
-            file.write(block)
-        file.seek(0)
-        yield cast(BinaryIO, file)
 
 
 def _tidy(name: str) -> str:

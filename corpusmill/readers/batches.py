@@ -25,6 +25,14 @@ from corpusmill.core.documents import (
     with_column,
 )
 from corpusmill.core.where import NOT_A_NUMBER, where_failures
+from corpusmill.readers.fields import (
+    SPLIT_FIELDS,
+    SPLITS,
+    decoded_again,
+    document_of,
+    pick_columns,
+    wanted_columns,
+)
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, TOO_DEEP, Unreadable, too_large
 from corpusmill.readers.formats import holds_rows
 from corpusmill.readers.formats.text import prose_rows
@@ -32,22 +40,7 @@ from corpusmill.readers.formats.wikipedia import WIKITEXT, article_text
 from corpusmill.readers.html import page_text
 from corpusmill.readers.junk import without_base64
 from corpusmill.readers.responses import UnusablePage, page_content
-from corpusmill.readers.rows import (
-    SPLIT_FIELDS,
-    SPLITS,
-    BadRow,
-    Dropped,
-    Html,
-    Note,
-    Parsed,
-    Prose,
-    TextBlock,
-    WebPage,
-    decoded_again,
-    document_of,
-    pick_columns,
-    wanted_columns,
-)
+from corpusmill.readers.rows import BadRow, Dropped, Html, Note, Parsed, Prose, TextBlock, WebPage
 from corpusmill.readers.secrets import rows_with_secrets
 from corpusmill.settings.inputs import ReadSettings
 
@@ -178,8 +171,7 @@ class BatchBuilder:
             tally.drop(event.reason)
         else:
             tally.note(event.reason)
-        if isinstance(event, Note) and event.detail:
-            where += f" ({event.detail})"
+            where += f" ({event.detail})" if event.detail else ""
         if event.reason not in UNLISTED:
             tally.name(event.reason, where)
 
@@ -319,10 +311,8 @@ def _text_of(page: Html, settings: ReadSettings) -> str:
 
 def _garbled_rows(table: pa.Table) -> set[int]:
     """Find the texts in which more than a stray character could not be decoded."""
-    bad, length = (
-        to_numpy(pc.count_substring(table["text"], "\ufffd")),
-        to_numpy(pc.utf8_length(table["text"])),
-    )
+    bad = to_numpy(pc.count_substring(table["text"], "\ufffd"))
+    length = to_numpy(pc.utf8_length(table["text"]))
     allowed = np.maximum(length // _CHARS_A_BAD_ONE, np.minimum(_STRAY_CHARS, length // 5))
     return set(np.flatnonzero(bad > allowed).tolist())
 

@@ -17,6 +17,7 @@ from corpusmill.readers.groups import Group, by_name
 from corpusmill.settings.inputs import ReadSettings
 
 _Version = tuple[int, int, int] | None
+_Read = Callable[[list[Group]], Iterable[RowBatch]]
 
 
 def suits_workers(files: Sequence[SourceFile], settings: ReadSettings) -> bool:
@@ -29,7 +30,7 @@ def suits_workers(files: Sequence[SourceFile], settings: ReadSettings) -> bool:
 
 
 def read_by_workers(
-    groups: Sequence[Group], read: Callable[[Group], Iterable[RowBatch]], setting: str
+    groups: Sequence[Group], read: _Read, setting: str
 ) -> Generator[list[RowBatch] | None, None, None]:
     """Yield each group's batches with outlines for their tables, or None if its worker lacks a file."""
     jobs = ((group, [_version(file) for file in group.files]) for group in groups)
@@ -45,14 +46,12 @@ def read_by_workers(
             yield batches
 
 
-def _outlined_batches(
-    read: Callable[[Group], Iterable[RowBatch]], job: tuple[Group, list[_Version]]
-) -> list[RowBatch] | None:
+def _outlined_batches(read: _Read, job: tuple[Group, list[_Version]]) -> list[RowBatch] | None:
     group, versions = job
     if None in versions or versions != [_version(file) for file in group.files]:
         return None
     batches = []
-    for batch in read(group):
+    for batch in read([group]):
         if batch.table is not None and len(batch.table) and not has_single_messages(batch.table):
             batch.table = outlined(batch.table)
         batches.append(batch)

@@ -97,7 +97,7 @@ class Downloads(ABC):
             done.set_result(None)
 
 
-class _RemoteFile(io.RawIOBase):
+class _RemoteFile(io.BufferedIOBase):
     """A file that lies elsewhere, which downloads the blocks that it expects to be read next."""
 
     def __init__(self, downloads: Downloads, index: int) -> None:
@@ -138,7 +138,7 @@ class _RemoteFile(io.RawIOBase):
         self.position = offset + (0, self.position, self.size)[whence]
         return self.position
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: Any = -1) -> bytes:
         start, end = self.position, self.size if size < 0 else min(self.size, self.position + size)
         if not (numbers := _blocks(start, end)):
             return b""
@@ -146,11 +146,6 @@ class _RemoteFile(io.RawIOBase):
         content = b"".join(map(self._block, numbers))
         self.position = end
         return content[start % BLOCK :][: end - start]
-
-    def readinto(self, buffer: Any) -> int:
-        content = self.read(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)
 
     def _block(self, number: int) -> bytes:
         if self.failure:

@@ -5,24 +5,25 @@ from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import groupby
 from math import inf
-from typing import BinaryIO, assert_never
+from typing import assert_never
 
 from corpusmill.core.parallel import thread_map
-from corpusmill.readers.archives import Member, members
+from corpusmill.readers.archives import archive_rows
 from corpusmill.readers.batches import BatchBuilder, RowBatch, place
+from corpusmill.readers.fields import NoTextField
 from corpusmill.readers.files import BLOCK_BYTES, SourceFile, Unreadable
-from corpusmill.readers.formats import archive_kind, file_rows, is_packed_json, suffix_of
-from corpusmill.readers.formats.json import parse_block, parse_lines
+from corpusmill.readers.formats import file_rows, holds_archive, is_packed_json, suffix_of
+from corpusmill.readers.formats.json_lines import parse_block, parse_lines
 from corpusmill.readers.junk import may_be_stray
 from corpusmill.readers.rows import (
     BadRow,
     BlockEnd,
     Dropped,
     FileEnd,
+    FileRow,
     GroupEnd,
     JsonLines,
     Note,
-    NoTextField,
     Parsed,
     Prose,
     Row,
@@ -35,7 +36,6 @@ _BYTES_WORTH_THREADS = 1 << 16
 _ROWS_BETWEEN_REPORTS = 64
 
 Advance = Callable[[int], None]  # It is told how many more of the files' stored bytes have been read.
-FileRow = tuple[SourceFile, Row | JsonLines]
 
 
 class _FileFault(Exception):
@@ -47,36 +47,31 @@ def documents_needed(settings: ReadSettings) -> float:
     return (settings.max_documents or inf) + (settings.shuffle.buffer if settings.shuffle else 0)
 
 
-def parsed_rows(
-    unparsed: Generator[FileRow, None, None], settings: ReadSettings
-) -> Generator[tuple[SourceFile, Row], None, None]:
-    """Parse the blocks of JSON Lines among the rows."""
-    with closing(unparsed), closing(_parse_blocks(unparsed, settings)) as parsed:
-        for file, row in parsed:
-            if isinstance(row, JsonLines):
-                yield from ((file, each) for each in parse_lines(row, settings))
-            else:
-                yield file, row
+def ignore(_: int) -> None:
+    """Stand in for a progress bar."""
 
 
 def read_file(
-    file: SourceFile, settings: ReadSettings, advance: Advance, *, is_alone: bool, beside: Counter[str]
+    file: SourceFile, settings: ReadSettings, suffixes: Counter[str], advance: Advance = ignore
 ) -> Iterator[FileRow]:
-    """Yield the rows of a file, or of an archive's members. `beside` counts the source's suffixes."""
+    """Yield the rows of a file, or of an archive's members. `suffixes` counts those of the whole source."""
     # Compressed JSON is always data.
-    is_stray = may_be_stray(file.name, suffix_of(file.name), beside) and not is_packed_json(file.name)
+    is_stray = may_be_stray(file.name, suffix_of(file.name), suffixes) and not is_packed_json(file.name)
     reported = 0
     try:
         with file.open() as stream:
-            if archive_kind(stream, file.name):
-                yield from _read_archive(stream, file, settings, advance, is_alone, beside)
-                return
-            rows = file_rows(stream, file.name, settings, is_alone=is_alone, may_be_stray=is_stray)
-            for number, row in enumerate(rows, 1):
-                if number % _ROWS_BETWEEN_REPORTS == 0 or isinstance(row, (JsonLines, TextBlock)):
+            if holds_archive(stream, file.name):
+                rows = archive_rows(stream, file, settings, suffixes, read_file)
+            else:
+                own = file_rows(
+                    stream, file.name, settings, is_alone=suffixes.total() == 1, is_stray=is_stray
+                )
+                rows = ((file, row) for row in own)
+            for number, item in enumerate(rows, 1):
+                if number % _ROWS_BETWEEN_REPORTS == 0 or isinstance(item[1], (JsonLines, TextBlock)):
                     advance(step := max(0, stream.tell() - reported))
                     reported += step
-                yield file, row
+                yield item
     except Unreadable as fault:
         if not (is_stray and isinstance(fault, NoTextField) and settings.format == "auto"):
             raise _FileFault(f"{place(file.name, fault.line)}: {fault}") from None
@@ -89,28 +84,10 @@ def read_file(
         yield file, FileEnd()
 
 
-def _read_archive(
-    stream: BinaryIO,
-    file: SourceFile,
-    settings: ReadSettings,
-    advance: Advance,
-    is_alone: bool,
-    beside: Counter[str],
-) -> Iterator[FileRow]:
-    reported = 0
-    for each in members(stream, file, settings):
-        if not isinstance(each, Member):
-            yield each
-            continue
-        alone, all_beside = is_alone and each.is_alone, beside - Counter([suffix_of(file.name)]) + each.beside
-        yield from read_file(each.file, each.settings, lambda _: None, is_alone=alone, beside=all_beside)
-        advance(step := max(0, stream.tell() - reported))
-        reported += step
-    advance(max(0, file.size - reported))
-
-
-def _parse_blocks(rows: Iterator[FileRow], settings: ReadSettings) -> Generator[FileRow, None, None]:
-    """Parse blocks of JSON Lines in threads, while this thread unpacks the next blocks and files."""
+def parsed_rows(
+    rows: Generator[FileRow, None, None], settings: ReadSettings
+) -> Generator[tuple[SourceFile, Row], None, None]:
+    """Parse the blocks of JSON Lines among the rows. Threads do so while this one unpacks the next blocks."""
 
     def parse(item: FileRow) -> FileRow:
         file, row = item
@@ -122,8 +99,13 @@ def _parse_blocks(rows: Iterator[FileRow], settings: ReadSettings) -> Generator[
         is_large = file.size >= _BYTES_WORTH_THREADS
         return isinstance(row, JsonLines | GroupEnd) and is_large and not settings.max_documents
 
-    for in_threads, run in groupby(rows, is_worth_threads):
-        yield from (thread_map if in_threads else map)(parse, run)
+    with closing(rows):
+        for in_threads, run in groupby(rows, is_worth_threads):
+            for file, row in (thread_map if in_threads else map)(parse, run):
+                if isinstance(row, JsonLines):
+                    yield from ((file, each) for each in parse_lines(row, settings))
+                else:
+                    yield file, row
 
 
 def gather(

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -105,16 +106,21 @@ def end_of_base64(text: str, position: int) -> int:
     return position
 
 
+def rows_found(table: pa.Table, find: Callable[[pa.Array], list[int]]) -> list[int]:
+    """Return the rows in whose text, chat or turns `find` picks a text."""
+    rows = [row for name in ("text", CHAT) if name in table.column_names for row in find(table[name])]
+    if table["turns"].null_count < len(table):
+        chats = table["turns"].combine_chunks()
+        in_turns = find(chats.flatten().field("content"))
+        rows += to_numpy(pc.list_parent_indices(chats))[np.array(in_turns, np.intp)].tolist()
+    return rows
+
+
 def without_base64(table: pa.Table) -> tuple[pa.Table, list[int]]:
     """Remove base64 from the documents' texts and chats. Also return the rows that had some."""
     names = [name for name in ("text", "turns", CHAT) if name in table.column_names]
-    suspects = {row for name in names if name != "turns" for row in _suspects(table[name])}
-    if table["turns"].null_count < len(table):
-        chats = table["turns"].combine_chunks()
-        in_turns = _suspects(chats.flatten().field("content"))
-        suspects.update(to_numpy(pc.list_parent_indices(chats))[np.array(in_turns, np.intp)].tolist())
     changed = {}
-    for row in sorted(suspects):
+    for row in sorted(set(rows_found(table, _suspects))):
         before = {name: table[name][row].as_py() for name in names}
         if (after := _document_without_base64(before)) != before:
             changed[row] = after

@@ -13,19 +13,18 @@ from contextlib import suppress
 from functools import partial
 from itertools import permutations
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
 
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, printable
-from corpusmill.core.snapshots import within_budget
 from corpusmill.readers.archives import members_of_other_splits
 from corpusmill.readers.files import SourceFile, Unreadable
 from corpusmill.readers.formats import is_archive, unread_advice
 from corpusmill.readers.shuffle import in_reading_order
-from corpusmill.readers.source import SnapshotWriter, read_documents, snapshot_files
-from corpusmill.readers.splits import CLUTTER, include_filter, left_out
+from corpusmill.readers.source import Chosen, SnapshotWriter, snapshot_files, tables_of
+from corpusmill.readers.splits import CLUTTER, agreed, include_filter, left_out
 from corpusmill.settings.inputs import LocalSource, pattern_advice
 
 if TYPE_CHECKING:
@@ -45,17 +44,27 @@ def ingest(
     write: SnapshotWriter = snapshot_files,
 ) -> dict[str, Any]:
     """Write the snapshot of a source to `folder`, and return its manifest."""
-    listings, files, tally, chosen = _listings(settings, folder), list[SourceFile](), Tally(), []
+    for path, _ in settings.each_path():
+        if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
+            raise CorpusmillError(
+                f"params.yaml: {settings.key}.path is {path.as_posix()}, which holds this source's own "
+                "snapshot. Name a folder with only your data in it."
+            )
+    return write(_chosen(settings, in_dvc=Path(".dvc").is_dir()), folder, keep_rejected)
+
+
+def read_path(settings: LocalSource) -> Generator[pa.Table, None, None]:
+    """Yield the documents that `ingest` would write, as tables, and write nothing."""
+    yield from tables_of(_chosen(settings, in_dvc=False))
+
+
+def _chosen(settings: LocalSource, *, in_dvc: bool) -> Chosen:
+    listings, files, tally, hows = _listings(settings, in_dvc), list[SourceFile](), Tally(), []
     for listing in listings:
         own, how = _choose_files(listing)
         files += own
         tally.add(listing.tally)
-        chosen.append(how)
-    if len({how.rows_field for how in chosen}) > 1:
-        raise CorpusmillError(
-            f"params.yaml: {settings.key}.split names files in some of its paths, and a key of JSON files in "
-            "others. Make them two sources."
-        )
+        hows.append(how)
     if len(listings) > 1:  # Or a shuffle would mix the paths only as far as its buffer reaches.
         by_name = {file.name: file for file in files}
         files = [by_name[name] for name in in_reading_order(list(by_name), settings)]
@@ -65,19 +74,12 @@ def ingest(
             listing.refuse_changes()
 
     about = {"dataset": " + ".join(listing.label for listing in listings), "files": len(files)}
-    return write(files, folder, chosen[0], about, tally, check, keep_rejected=keep_rejected)
+    return Chosen(files, agreed(hows), tally, about, check)
 
 
-def _listings(settings: LocalSource, folder: Path) -> list["_Listing"]:
+def _listings(settings: LocalSource, in_dvc: bool) -> list["_Listing"]:
     """List each of a source's paths, under labels that tell their files apart."""
-    listings = []
-    for path, alone in settings.each_path():
-        if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
-            raise CorpusmillError(
-                f"params.yaml: {settings.key}.path is {path.as_posix()}, which holds this source's own "
-                "snapshot. Name a folder with only your data in it."
-            )
-        listings.append(_Listing(alone, in_dvc=Path(".dvc").is_dir()))
+    listings = [_Listing(alone, in_dvc=in_dvc) for _, alone in settings.each_path()]
     for inner, outer in permutations(listings, 2):
         if inner.top.resolve().is_relative_to(outer.top.resolve()):
             raise CorpusmillError(
@@ -89,15 +91,6 @@ def _listings(settings: LocalSource, folder: Path) -> list["_Listing"]:
         for listing in (each for each in listings if not each.top.is_relative_to(Path.cwd())):
             listing.label = printable(listing.top.relative_to(shared).as_posix())
     return listings
-
-
-def read_path(settings: LocalSource) -> Generator[pa.Table, None, None]:
-    """Yield the documents that `ingest` would write, as tables, and write nothing."""
-    listing = _Listing(settings, in_dvc=False)
-    files, settings = _choose_files(listing)
-    # A worker process would import the caller's script again.
-    with read_documents(files, settings, listing.tally, processes=False) as tables:
-        yield from within_budget(tables, settings.max_documents, listing.tally)
 
 
 def file_names(settings: LocalSource) -> list[str]:
@@ -158,7 +151,8 @@ class _Listing:
     def file(self, path: str) -> SourceFile:
         """Return a listed file as the readers take it."""
         absolute = self.absolute(path)
-        return SourceFile(self.name(path), partial(_open, absolute), self.versions[path][0], absolute, path)
+        opened: Any = partial(open, absolute, "rb")
+        return SourceFile(self.name(path), opened, self.versions[path][0], absolute, path)
 
     def card(self, path: str) -> bytes:
         """Return the content of a dataset's card, or nothing if there is none."""
@@ -314,10 +308,7 @@ def _choose_files(listing: _Listing) -> tuple[list[SourceFile], LocalSource]:
             f"params.yaml: {settings.key}.path is {label}, but there is no such file or folder. "
             + (pattern_advice(str(settings.path)) or "Check the path, or get it with `dvc pull`.")
         )
-    if paths != [""]:
-        skipped, settings = left_out(paths, listing.card, settings)
-    else:
-        skipped, settings = {}, left_out([listing.top.name], listing.card, settings)[1]
+    skipped, settings = left_out(paths, listing.card, settings, name=listing.top.name)
     for path, reason in sorted(skipped.items()):
         listing.skip(path, reason)
     data = [path for path in paths if path not in skipped]
@@ -329,10 +320,6 @@ def _choose_files(listing: _Listing) -> tuple[list[SourceFile], LocalSource]:
             f"({', '.join(counts) or 'none found'}). Check its `path`, `include` and `gitignore`."
         )
     return files, settings
-
-
-def _open(path: str) -> BinaryIO:
-    return open(path, "rb")  # noqa: PTH123
 
 
 def _saved_dataset_files(folder: Path, name: str) -> set[str] | None:

@@ -1,4 +1,4 @@
-"""Write raised text and the numbers of lists as plain text, alike for pages and other documents."""
+"""Write raised text, code and the numbers of lists as plain text, alike for pages and other documents."""
 
 import re
 
@@ -18,6 +18,12 @@ def scripted(sign: str, text: str, *, is_linked: bool = False) -> str:
     if is_linked:
         return f"[{text}]"  # A footnote's number is no exponent.
     return sign + (core if len(core) == 1 or core.isdecimal() else f"{{{core}}}") + text[len(text.rstrip()) :]
+
+
+def fenced(code: str, language: str = "") -> str:
+    """Put code between lines of more backticks than any run in it has."""
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", code))])
+    return f"{fence}{language}\n{code}\n{fence}"
 
 
 def numeral(number: int, style: str | None) -> str:

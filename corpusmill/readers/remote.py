@@ -13,14 +13,13 @@ import pyarrow as pa
 
 from corpusmill.core.documents import Tally
 from corpusmill.core.errors import CorpusmillError, printable, warn
-from corpusmill.core.snapshots import within_budget
 from corpusmill.core.urls import without_flag
 from corpusmill.readers.downloads import BLOCK, Downloads
 from corpusmill.readers.files import BLOCK_BYTES, SourceFile
 from corpusmill.readers.listings import Listing, Stamp, read_listing, write_listing
 from corpusmill.readers.shuffle import in_reading_order
-from corpusmill.readers.source import SnapshotWriter, read_documents, snapshot_files
-from corpusmill.readers.splits import CLUTTER, include_filter, left_out
+from corpusmill.readers.source import Chosen, SnapshotWriter, snapshot_files, tables_of
+from corpusmill.readers.splits import CLUTTER, agreed, include_filter, left_out
 from corpusmill.readers.stores import GCS, S3, Store, at_once
 from corpusmill.readers.web_store import Web
 from corpusmill.settings.inputs import RemoteSource
@@ -63,9 +62,7 @@ def download(
         if new:
             warn(f"{settings.key}: new files are not read until you run {_REFRESH}, such as {new[0]}.")
         listing |= recorded
-        files, how, tally = places.open(listing)
-        about = {"dataset": settings.place, "files": len(files)}
-        manifest = write(files, folder, how, about, tally, keep_rejected=keep_rejected)
+        manifest = write(places.open(listing), folder, keep_rejected)
     write_listing(record, settings, listing)
     return manifest
 
@@ -86,9 +83,7 @@ def refresh(settings: RemoteSource, record: Path) -> str:
 def read_url(settings: RemoteSource) -> Iterator[pa.Table]:
     """Yield the documents that `download` would write, as tables, and write nothing."""
     with closing(_Places(settings)) as places:
-        files, how, tally = places.open(places.list())
-        with read_documents(files, how, tally, processes=False) as tables:
-            yield from within_budget(tables, settings.max_documents, tally)
+        yield from tables_of(places.open(places.list()))
 
 
 class _Places:
@@ -106,7 +101,7 @@ class _Places:
 
     def list(self) -> Listing:
         """Return the files as they are now, but for hidden ones and those that `include` leaves out."""
-        return dict(zip(self._stores, at_once(self._list, self._stores), strict=True))
+        return at_once(self._list, self._stores)
 
     def changes(self, old: Listing, new: Listing) -> tuple[Sequence[str], Sequence[str], Sequence[str]]:
         """Return the names of the files that have come, that have changed, and that have gone."""
@@ -117,14 +112,13 @@ class _Places:
         changed = (name for name in before.keys() & now.keys() if before[name] != now[name])
         return sorted(now.keys() - before.keys()), sorted(changed), sorted(before.keys() - now.keys())
 
-    def open(self, listing: Listing) -> tuple[Sequence[SourceFile], RemoteSource, Tally]:
-        """Leave out a dataset's card and other splits. Return the rest in order, and how to read them."""
+    def open(self, listing: Listing) -> Chosen:
+        """Leave out a dataset's card and other splits. Return the rest, of which nothing is read yet."""
         settings, tally, chosen, hows = self._settings, Tally(), dict[str, _File](), []
         for url in settings.urls:
             files = {path: self._file(url, path, stamp) for path, stamp in sorted(listing[url].items())}
-            # A file that is named by itself is read, whatever its name says of its split.
-            skipped, how = left_out([path or _last(url) for path in files], partial(_card, files), settings)
-            skipped = {} if "" in files else skipped
+            last = without_flag(url).rpartition("/")[2]
+            skipped, how = left_out(list(files), partial(_card, files), settings, name=last)
             hows.append(how)
             if not files.keys() - skipped.keys():
                 raise _no_files(settings, url)
@@ -136,18 +130,13 @@ class _Places:
                     tally.name(f"skipped_{reason}", name)
                 else:
                     chosen[name] = file
-        if len({how.rows_field for how in hows}) > 1:
-            raise CorpusmillError(
-                f"params.yaml: {settings.key}.split names files at some of its URLs, and a key of JSON files "
-                "at others. Make them two sources."
-            )
         ordered = {name: chosen[name] for name in in_reading_order(list(chosen), settings)}
         downloads = _StreamedDownloads(ordered, settings, tally)
         opened = [
             SourceFile(name, partial(downloads.open, index), file.stamp.size, "", file.path, str(file.stamp))
             for index, (name, file) in enumerate(ordered.items())
         ]
-        return opened, hows[0], tally
+        return Chosen(opened, agreed(hows), tally, {"dataset": settings.place, "files": len(opened)})
 
     def _list(self, url: str) -> dict[str, Stamp]:
         top, pattern = _parted(url)
@@ -221,10 +210,6 @@ def _matches(parts: Sequence[str], pattern: Sequence[str], is_folder: bool) -> b
         return _matches(parts, pattern[1:], is_folder) or _matches(parts[1:], pattern, is_folder)
     is_alike = parts[0] == pattern[0] or fnmatchcase(parts[0], pattern[0])
     return is_alike and _matches(parts[1:], pattern[1:], is_folder)
-
-
-def _last(url: str) -> str:
-    return without_flag(url).rpartition("/")[2]
 
 
 def _card(files: dict[str, _File], path: str) -> bytes:

@@ -19,8 +19,7 @@ from corpusmill.readers.files import BLOCK_BYTES, SourceFile, is_compressed
 from corpusmill.readers.formats.parquet import RowGroupBytes
 from corpusmill.readers.gathering import documents_needed
 from corpusmill.readers.rows import BadRow, BlockEnd, Parsed, TextBlock
-from corpusmill.readers.source import read_documents
-from corpusmill.settings.inputs import ReadSettings
+from corpusmill.readers.source import Chosen, read_documents
 
 _PACKED_STEP = 16 << 10  # A decompressor gets this much at a time, so that the position tells what it used.
 _COPIES_TOGETHER = 4
@@ -28,29 +27,21 @@ _SCATTER = np.uint64(0x9E3779B97F4A7C15)
 
 
 def snapshot_sample(
-    read_bytes: int,
-    sample_bytes: int,
-    files: Sequence[SourceFile],
-    folder: Path,
-    settings: ReadSettings,
-    about: dict[str, Any],
-    tally: Tally,
-    check: object = None,
-    *,
-    keep_rejected: bool,
+    read_bytes: int, sample_bytes: int, chosen: Chosen, folder: Path, keep_rejected: bool
 ) -> dict[str, Any]:
     """Stand in for `snapshot_files`: read about `read_bytes` of the files, and keep `sample_bytes` of text.
 
     The manifest's `read_part` has the counts of all that was read, and its `share` of the files' bytes.
     The share is None if `max_documents` ended the reading.
     """
+    files, settings, tally = chosen.files, chosen.settings, chosen.tally
     heads = list(_heads(files, read_bytes, in_order=bool(settings.max_documents)))
-    chosen = [
+    cut = [
         replace(each.file, open=each.open, is_enough=each.is_enough, path="", version="") for each in heads
     ]
     needed, tables, start = documents_needed(settings), list[pa.Table](), time.process_time()
     unshuffled = settings.model_copy(update={"shuffle": None})
-    with read_documents(chosen, unshuffled, tally, keep_rejected=keep_rejected, processes=False) as read:
+    with read_documents(replace(chosen, files=cut, settings=unshuffled), keep_rejected) as read:
         for table in read:
             tables.append(table.slice(0, int(min(needed, len(table)))))
             if (needed := needed - len(table)) <= 0:
@@ -93,7 +84,7 @@ def _heads(files: Sequence[SourceFile], budget: int, *, in_order: bool) -> Itera
             yield _Head(file, limit)
 
 
-class _Head(io.RawIOBase):
+class _Head(io.BufferedIOBase):
     """A file that is read up to about `limit`, and that knows how many of its bytes gave the rows."""
 
     def __init__(self, file: SourceFile, limit: int) -> None:
@@ -142,11 +133,6 @@ class _Head(io.RawIOBase):
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         return self._stream.seek(offset, whence)
 
-    def read(self, size: int = -1) -> bytes:
+    def read(self, size: Any = -1) -> bytes:
         is_short = self._is_packed and self.tell() > _PACKED_STEP  # A header is read whole.
         return self._stream.read(min(size, _PACKED_STEP) if is_short else size)
-
-    def readinto(self, buffer: Any) -> int:
-        content = self.read(len(buffer))
-        buffer[: len(content)] = content
-        return len(content)

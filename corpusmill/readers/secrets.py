@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterable
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from corpusmill.core.arrays import as_text_array, to_numpy
-from corpusmill.core.documents import CHAT, COLUMN_PREFIX, column_names, column_values
+from corpusmill.core.arrays import as_text_array
+from corpusmill.core.documents import COLUMN_PREFIX, column_names, column_values
 from corpusmill.core.urls import TOKENS
+from corpusmill.readers.junk import rows_found
 
 # What may stand between a key's lines: its headers, and the quotes and escapes of source code.
 _BETWEEN = r"""(?:\\[nr]|b["']|(?:Proc-Type|DEK-Info|Version|Comment|Charset):[^\n\\]*|\W)*"""
@@ -51,11 +51,7 @@ _OVERLAP = 1 << 15  # This is more characters than the longest key has.
 
 def rows_with_secrets(table: pa.Table) -> list[int]:
     """Return the rows with a secret in their text, their chat, one of their turns or a column."""
-    rows = [row for name in ("text", CHAT) if name in table.column_names for row in _matches(table[name])]
-    if table["turns"].null_count < len(table):
-        turns = table["turns"].combine_chunks()
-        in_turns = _matches(turns.flatten().field("content"))
-        rows += to_numpy(pc.list_parent_indices(turns))[np.array(in_turns, np.intp)].tolist()
+    rows = rows_found(table, _matches)
     for name in column_names(table):
         column = table[COLUMN_PREFIX + name]
         if isinstance(column.type, pa.JsonType):  # It is parsed, since an escape could hide a token's start.

@@ -5,7 +5,8 @@ A document takes this way:
 1. `local.py`, `remote.py` or `hub/fetch.py` lists the files.
 2. `read_file` opens each one, or through `archives.py` each of its members. `files.py` unpacks and decodes
    it, and `formats/` parses it into rows.
-3. `gather` sorts the rows by their type (`rows.py`) into batches of documents (`batches.py`).
+3. `gather` sorts the rows by their type (`rows.py`) into batches (`batches.py`), for which `fields.py` finds
+   each row's text or chat.
 4. `_filter` applies `where`, extracts the main text of pages and drops secrets, on any core or node.
 5. `_count` adds up what was dropped.
 6. `join_trees` holds back Open Assistant's single messages, if there are any, and joins them into chats.
@@ -20,8 +21,9 @@ The steps are generators, so that a budget ends the reading, and with it any dow
 from collections import Counter, deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import dataclass
 from functools import partial
-from itertools import chain, count
+from itertools import chain, count, takewhile
 from math import inf
 from pathlib import Path
 from typing import Any
@@ -35,167 +37,153 @@ from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.memo import NO_MEMO, Entry
 from corpusmill.core.outlines import outlined
 from corpusmill.core.parallel import ordered_map, thread_map
-from corpusmill.core.snapshots import write_snapshot
+from corpusmill.core.snapshots import within_budget, write_snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.core.where import require_columns
 from corpusmill.readers.batches import BatchBuilder, RowBatch, filter_batch
 from corpusmill.readers.cluster import read_by_workers, suits_workers
+from corpusmill.readers.fields import FILLED
 from corpusmill.readers.files import SourceFile
 from corpusmill.readers.formats import suffix_of
-from corpusmill.readers.gathering import Advance, FileRow, gather, parsed_rows, read_file
+from corpusmill.readers.gathering import Advance, gather, ignore, parsed_rows, read_file
 from corpusmill.readers.groups import Group, by_name, file_groups, memo_of
 from corpusmill.readers.junk import may_be_stray
 from corpusmill.readers.omissions import refuse_all_skipped, refuse_mixed_rows, warn_of_omissions
-from corpusmill.readers.rows import (
-    FILLED,
-    GroupEnd,
-)
+from corpusmill.readers.rows import FileRow, GroupEnd
 from corpusmill.readers.shuffle import in_final_order
 from corpusmill.settings.inputs import HubSource, ReadSettings, RemoteSource
 
 _ROWS_TO_FIND_A_COLUMN = 100_000
 
-SnapshotWriter = Callable[..., dict[str, Any]]  # `snapshot_files`, or what takes a sample in its place
+
+@dataclass(frozen=True)
+class Chosen:
+    """The files that a source reads, in their order."""
+
+    files: Sequence[SourceFile]
+    settings: ReadSettings  # With what a dataset's card or layout adds to the user's.
+    tally: Tally  # It starts with the files that were left out.
+    about: dict[str, Any]  # What the manifest says of them.
+    check: Callable[[], None] | None = None  # It may still refuse the snapshot, at the end.
 
 
-def snapshot_files(
-    files: Sequence[SourceFile],
-    folder: Path,
-    settings: ReadSettings,
-    about: dict[str, Any],
-    tally: Tally,
-    check: Callable[[], None] | None = None,
-    *,
-    keep_rejected: bool,
-) -> dict[str, Any]:
-    """Write the snapshot of these files, and return its manifest. `check` may still refuse it, at the end."""
-    shuffle, budget = settings.shuffle, settings.max_documents
-    about = about | {"seed": shuffle and shuffle.seed, "shuffle_buffer": shuffle and shuffle.buffer}
+SnapshotWriter = Callable[[Chosen, Path, bool], dict[str, Any]]  # `snapshot_files`, or a sampler in its place
+
+
+def snapshot_files(chosen: Chosen, folder: Path, keep_rejected: bool) -> dict[str, Any]:
+    """Write the snapshot of these files, and return its manifest."""
+    shuffle, budget = chosen.settings.shuffle, chosen.settings.max_documents
+    about = chosen.about | {"seed": shuffle and shuffle.seed, "shuffle_buffer": shuffle and shuffle.buffer}
     keep_freed_memory()
-    with progress(folder.name, total=sum(file.size for file in files), unit="B") as bar:
+    with progress(folder.name, total=sum(file.size for file in chosen.files), unit="B") as bar:
         # With a budget, the documents written tell the time left. Without one, the bytes read do.
-        advance = None if budget else bar.update
-        with read_documents(
-            files,
-            settings,
-            tally,
-            keep_rejected=keep_rejected,
-            advance=advance,
-            outlines=suits_workers(files, settings),
-        ) as tables:
+        advance = ignore if budget else bar.update
+        with read_documents(chosen, keep_rejected, advance, is_stage=True) as tables:
             return write_snapshot(
                 folder,
                 tables,
-                tally=tally,
+                tally=chosen.tally,
                 about=about,
-                setting=settings.key,
+                setting=chosen.settings.key,
                 max_documents=budget,
-                check=check,
+                check=chosen.check,
                 quiet=not budget,
             )
 
 
+def tables_of(chosen: Chosen) -> Generator[pa.Table, None, None]:
+    """Yield the documents that `snapshot_files` would write, and write nothing."""
+    with read_documents(chosen, keep_rejected=False) as tables:
+        yield from within_budget(tables, chosen.settings.max_documents, chosen.tally)
+
+
 @contextmanager
 def read_documents(
-    files: Sequence[SourceFile],
-    settings: ReadSettings,
-    tally: Tally,
-    *,
-    keep_rejected: bool = False,
-    processes: bool = True,
-    advance: Advance | None = None,
-    outlines: bool = False,
+    chosen: Chosen, keep_rejected: bool, advance: Advance = ignore, *, is_stage: bool = False
 ) -> Iterator[Iterable[pa.Table]]:
     """Give the documents in their final order. Leaving the block stops the reading, and warns of omissions.
 
     `keep_rejected` keeps the answers that are marked as bad, which only a KTO set can use.
-    `outlines` has a cluster's workers read the files, and gives outlines in the place of the documents.
+    Only a stage hands work to other processes, since each would import the caller's script again. If a
+    cluster's workers read its files, it gets outlines in the place of the documents.
     """
-    suffixes = Counter(suffix_of(file.name) for file in files)
-    reading = _Reading(settings, keep_rejected, suffixes, advance or (lambda _: None))
+    files, settings, tally = chosen.files, chosen.settings, chosen.tally
+    outlines = is_stage and suits_workers(files, settings)
+    reading = _Reading(settings, keep_rejected, Counter(suffix_of(file.name) for file in files))
     groups = list(file_groups(files, settings, joined=not outlines))
-    unfiltered = reading.batches(groups, by_workers=outlines)
-    batches = _remembered(unfiltered, partial(_filter, settings=settings, processes=processes))
     try:
-        with closing(batches):
+        with closing(reading.batches(groups, advance, processes=is_stage, by_workers=outlines)) as batches:
             tables = join_trees(_count(batches, settings, tally), tally)
             yield in_final_order(map(outlined, tables) if outlines else tables, len(files), settings, tally)
     finally:
         warn_of_omissions(tally, settings)
 
 
-def _read_group(
-    settings: ReadSettings, keep_rejected: bool, suffixes: Counter[str], group: Group
-) -> Iterator[RowBatch]:
-    """Read and filter one group, as if no row before it had been bad."""
-    batches = _Reading(settings, keep_rejected, suffixes, lambda _: None).batches([group], by_workers=False)
-    return _remembered(batches, partial(_filter, settings=settings, processes=False))
-
-
+@dataclass(frozen=True)
 class _Reading:
-    """One pass over a source's files. Each batch comes with the place where it is to be remembered."""
+    """All that decides what a group of files gives, apart from the files."""
 
-    def __init__(
-        self, settings: ReadSettings, keep_rejected: bool, suffixes: Counter[str], advance: Advance
-    ) -> None:
-        self._settings, self._keep_rejected = settings, keep_rejected
-        self._suffixes, self._advance = suffixes, advance
-        self._builder = BatchBuilder(settings, keep_rejected)
+    settings: ReadSettings
+    keep_rejected: bool
+    suffixes: Counter[str]  # Those of all the source's files.
 
     def batches(
-        self, groups: Sequence[Group], *, by_workers: bool
-    ) -> Generator[tuple[RowBatch, Entry], None, None]:
-        """Yield the batches of one group of files after another, up to the first fault."""
-        read = partial(_read_group, self._settings, self._keep_rejected, self._suffixes)
-        results = read_by_workers(groups, read, self._settings.key) if by_workers else (None for _ in groups)
-        with closing(results):
+        self,
+        groups: Sequence[Group],
+        advance: Advance = ignore,
+        *,
+        processes: bool = False,
+        by_workers: bool = False,
+    ) -> Generator[RowBatch, None, None]:
+        """Yield the filtered batches of one group after another, up to the first fault, and remember them."""
+        settings, entries = self.settings, deque[Entry]()
+        builder = BatchBuilder(settings, self.keep_rejected)
+        results = (
+            read_by_workers(groups, self.batches, settings.key) if by_workers else (None for _ in groups)
+        )
+
+        def unfiltered() -> Generator[RowBatch, None, None]:
             for group, found in zip(groups, results, strict=True):
-                with closing(self._unless_found(group, found)) as batches:
+                with closing(self._group(group, found, builder, advance)) as batches:
                     for batch, entry in batches:
-                        yield batch, entry
+                        entries.append(entry)
+                        yield batch
                         if batch.fault:
                             return
 
-    def _unless_found(
-        self, group: Group, found: list[RowBatch] | None
-    ) -> Generator[tuple[RowBatch, Entry], None, None]:
-        """Yield a worker's batches. At a fault, read the group here, for the error that one machine gives."""
-        bad_rows = self._builder.bad_rows + sum(batch.tally.dropped["bad_row"] for batch in found or ())
-        if not found or found[-1].fault or bad_rows > self._settings.max_bad_rows:
-            yield from self._group(*group)
-            return
-        self._builder.bad_rows = bad_rows
-        self._advance(sum(file.size for file in group.files))
-        yield from ((batch, Entry()) for batch in found)
+        with closing(results), closing(_filter(unfiltered(), settings, processes)) as filtered:
+            yield from (entries.popleft().save(batch) for batch in filtered)
 
     def _group(
-        self, group: list[SourceFile], is_remembered: bool
+        self, group: Group, found: list[RowBatch] | None, builder: BatchBuilder, advance: Advance
     ) -> Generator[tuple[RowBatch, Entry], None, None]:
-        """Yield a group's remembered batches. If one is missing, read the group and go on from there."""
-        settings, builder, is_alone = self._settings, self._builder, self._suffixes.total() == 1
-        memo, bad_rows = NO_MEMO, builder.bad_rows
-        if is_remembered:
-            strays = [may_be_stray(file.name, suffix_of(file.name), self._suffixes) for file in group]
-            memo = memo_of(group, settings, self._keep_rejected, is_alone, strays)
-        for done in count():
-            batch: RowBatch | None = memo.entry(done).load()
-            if (
-                batch is None
-                or (bad_rows := bad_rows + batch.tally.dropped["bad_row"]) > settings.max_bad_rows
-            ):
+        """Yield a group's batches, each with the place where it is to be remembered.
+
+        Those that a worker has `found`, or that are remembered, are taken as they are. From one that is
+        missing or has a fault, the group is read here, which gives the error that one machine would.
+        """
+        settings, files, memo = self.settings, group.files, NO_MEMO
+        if group.is_remembered and not found:
+            strays = [may_be_stray(file.name, suffix_of(file.name), self.suffixes) for file in files]
+            memo = memo_of(files, settings, self.keep_rejected, self.suffixes.total() == 1, strays)
+        done, bad_rows = 0, builder.bad_rows
+        for known in found or takewhile(bool, (memo.entry(number).load() for number in count())):
+            bad_rows += known.tally.dropped["bad_row"]
+            if known.fault or bad_rows > settings.max_bad_rows:
                 break
-            yield batch, Entry()
-            if batch.is_last:
+            done += 1
+            yield known, Entry()
+            if known.is_last:
                 builder.bad_rows = bad_rows
-                self._advance(sum(file.size for file in group))
+                advance(sum(file.size for file in files))
                 return
 
-        ends = () if settings.max_documents else {files[-1].name for files in by_name(group)}
+        ends = () if settings.max_documents else {each[-1].name for each in by_name(files)}
 
         def read(file: SourceFile) -> Iterator[FileRow]:
             nonlocal memo
             item = None
-            for item in read_file(file, settings, self._advance, is_alone=is_alone, beside=self._suffixes):
+            for item in read_file(file, settings, self.suffixes, advance):
                 if file.is_enough and file.is_enough(item[1]):
                     return
                 if item[0] is not file:  # How an archive's members are read depends on all other files.
@@ -203,31 +191,15 @@ class _Reading:
                 yield item
             if item is None:  # It may be an archive of which `include` has left nothing.
                 memo = NO_MEMO
-            if file.name in ends and file is not group[-1]:
+            if file.name in ends and file is not files[-1]:
                 yield file, GroupEnd()
 
-        with closing(parsed_rows((item for file in group for item in read(file)), settings)) as rows:
+        with closing(parsed_rows((item for file in files for item in read(file)), settings)) as rows:
             for number, batch in enumerate(gather(rows, settings, builder)):
                 if batch.fault:
                     yield batch, Entry()
                 elif number >= done:
                     yield batch, memo.entry(number)
-
-
-def _remembered(
-    batches: Generator[tuple[RowBatch, Entry], None, None],
-    filtered: Callable[[Generator[RowBatch, None, None]], Generator[RowBatch, None, None]],
-) -> Generator[RowBatch, None, None]:
-    """Filter the batches, and put each in its place."""
-    entries: deque[Entry] = deque()
-
-    def unfiltered() -> Generator[RowBatch, None, None]:
-        for batch, entry in batches:
-            entries.append(entry)
-            yield batch
-
-    with closing(batches), closing(filtered(unfiltered())) as results:
-        yield from (entries.popleft().save(batch) for batch in results)
 
 
 def _filter(

@@ -6,9 +6,9 @@ from fnmatch import fnmatchcase
 from typing import Any, TypeVar
 
 from corpusmill.core.errors import CorpusmillError
+from corpusmill.readers.fields import SPLITS
 from corpusmill.readers.formats import holds_rows, is_archive, is_crawl, suffix_of
 from corpusmill.readers.junk import companions_among
-from corpusmill.readers.rows import SPLITS
 from corpusmill.settings.inputs import FileSource
 
 CLUTTER = re.compile(
@@ -58,12 +58,15 @@ def include_filter(patterns: Sequence[str] | None) -> Callable[[str], bool]:
 
 
 def left_out(
-    paths: list[str], read: _Cards, settings: _Source, above: str = ""
+    paths: list[str], read: _Cards, settings: _Source, *, above: str = "", name: str = ""
 ) -> tuple[dict[str, str], _Source]:
     """Find a dataset's notes and other splits. Return each with its reason, and how to read the rest.
 
-    `above` is the path of the archive that holds the files, which may name their split.
+    `above` is the path of the archive that holds the files, which may name their split. A file that
+    the user gave by itself has the empty path and a `name`, and is never left out.
     """
+    if name and paths == [""]:
+        return {}, left_out([name], read, settings)[1]
     asking = [each for each in settings.include or () if each.strip("*/") and each[0] != "!"]
     is_asked_for = include_filter(asking)
     notes = (path for path in _notes_among(read, paths) if not (asking and is_asked_for(path)))
@@ -73,7 +76,7 @@ def left_out(
         return skipped | dict.fromkeys(_evaluation_files(read, data), "other_split"), settings
     if settings.split == "all":
         return skipped, settings
-    splits, split = _splits_of(read, data, settings.split, above), canonical_split(settings.split)
+    splits, split = _splits_of(read, data, settings.split, above), _canonical(settings.split)
     unopened = {path for path in data if is_archive(path) and path not in splits}
     if split not in splits.values() and not unopened:
         if not settings.rows_field and all(suffix_of(path) == ".json" for path in data):
@@ -86,6 +89,16 @@ def left_out(
             )
     others = (path for path in data if splits.get(path) != split and path not in unopened)
     return skipped | dict.fromkeys(others, "other_split"), settings
+
+
+def agreed(hows: Sequence[_Source]) -> _Source:
+    """Return the one way to read all of a source's paths or URLs, from what `left_out` gave for each."""
+    if len({how.rows_field for how in hows}) > 1:
+        raise CorpusmillError(
+            f"params.yaml: {hows[0].key}.split names files in some of its places, and a key of JSON files in "
+            "others. Make them two sources."
+        )
+    return hows[0]
 
 
 def _notes_among(read: _Cards, names: list[str]) -> set[str]:
@@ -108,7 +121,7 @@ def _notes_among(read: _Cards, names: list[str]) -> set[str]:
 
 def _splits_of(read: _Cards, names: list[str], wanted: str, above: str) -> dict[str, str]:
     """Find each file's split, if it has one: by the card, else by the last such word in its path."""
-    known = SPLITS | {wanted.lower(): canonical_split(wanted)}
+    known = SPLITS | {wanted.lower(): _canonical(wanted)}
     word = re.compile(f".*(?<![a-z])({'|'.join(map(re.escape, known))})(?![a-z])", re.DOTALL)
     named = {name: known[found[1]] for name in names if (found := word.match((above + name).lower()))}
     return named | _splits_by_card(read, names)
@@ -139,7 +152,7 @@ def _evaluation_files(read: _Cards, names: list[str]) -> set[str]:
     return found if len(found) < len(names) else set()
 
 
-def canonical_split(split: str) -> str:
+def _canonical(split: str) -> str:
     """Return one name for the spellings of a split: `dev` -> `validation`."""
     return SPLITS.get(split.lower(), split)
 
@@ -166,10 +179,7 @@ def _splits_by_card(read: _Cards, names: list[str]) -> dict[str, str]:
     """Give each file the split of the first pattern in the card that it fits."""
     listed = reversed(_card_patterns(read("README.md")))
     return {
-        name: canonical_split(split)
-        for pattern, split in listed
-        for name in names
-        if fnmatchcase(name, pattern)
+        name: _canonical(split) for pattern, split in listed for name in names if fnmatchcase(name, pattern)
     }
 
 

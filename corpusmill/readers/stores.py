@@ -7,24 +7,20 @@ No message quotes a client's own words, since they can hold a key or a signed ad
 import errno
 import logging
 import os
-import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from itertools import count
 from typing import Any, TypeVar
 
 from fsspec.asyn import sync
 
-from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.readers.listings import Stamp
+from corpusmill.readers.retries import Retries, may_pass
 
-FIRST_WAIT = 0.5  # seconds; it doubles after each failure
-_LONGEST_WAIT = 60
-_SHORTEST_WARNED_WAIT = 4
 _REQUESTS_AT_ONCE = 8
-_ATTEMPTS = 10
-_ATTEMPTS_UNREACHED = 3  # While the store has never answered, the likely cause is a wrong address.
 _CHANGED = (404, 410, 412, 416)  # For a file that was listed, these statuses mean that it is another now.
 
 Result = TypeVar("Result")
@@ -32,10 +28,10 @@ Wanted = Callable[[str], bool]  # It tests a path from a folder's top. That of a
 
 
 class Refused(Exception):
-    """A server's answer that is not the file, with the seconds that it asks us to wait."""
+    """A server's answer that is not the file."""
 
-    def __init__(self, status: int, wait: float = 0) -> None:
-        self.status, self.wait = status, wait
+    def __init__(self, status: int, headers: Mapping[str, str]) -> None:
+        self.status, self.headers = status, headers
 
 
 class Store(ABC):
@@ -44,7 +40,8 @@ class Store(ABC):
     CREDENTIALS: str  # Where the user puts them.
 
     def __init__(self, key: str) -> None:
-        self.key, self.is_reached, self.finished = key, False, threading.Event()
+        self.key = key
+        self.retries = Retries(f"Check the URL, the network and {self.CREDENTIALS}, and run again.")
 
     @abstractmethod
     def files(self, url: str, wanted: Wanted) -> dict[str, Stamp]:
@@ -63,38 +60,28 @@ class Store(ABC):
 
     def close(self) -> None:
         """End the downloads that are still under way."""
-        self.finished.set()
+        self.retries.finished.set()
 
     def retrying(self, url: str, request: Callable[[], Result], *, is_listed: bool = False) -> Result:
         """Make a request until it succeeds, or fails in a way that a retry would not change."""
-        attempt = 0
-        while not self.finished.is_set():
-            attempt += 1
+        attempts = count(1)
+        while True:
             try:
-                result, self.is_reached = request(), True
+                result, self.retries.is_reached = request(), True
                 return result
             except (CorpusmillError, ImportError):
                 raise
             except Exception as error:  # Each client has errors of its own, and a cut connection has many.
                 if getattr(error, "errno", None) == errno.ENOSPC:
                     raise CorpusmillError(f"{self.key}: the disk has no room for {url}. Free some.") from None
-                status, asked = _status(error), error.wait if isinstance(error, Refused) else 0
+                status, headers = _status(error), error.headers if isinstance(error, Refused) else {}
                 problem = f"HTTP {status}" if status else type(error).__name__
             if is_listed and status in _CHANGED:
                 raise self.changed(url)
-            if status and status < 500 and status not in (408, 429):
+            if status and not may_pass(status):
                 raise self._refusal(url, status)
-            self.is_reached |= bool(status)
-            if attempt >= (_ATTEMPTS if self.is_reached else _ATTEMPTS_UNREACHED):
-                raise CorpusmillError(
-                    f"{self.key}: {url} can't be read ({problem}, {attempt} tries). Check the URL, the "
-                    f"network and {self.CREDENTIALS}, and run again."
-                )
-            wait = min(max(FIRST_WAIT * 2 ** (attempt - 1), asked), _LONGEST_WAIT)
-            if wait >= _SHORTEST_WARNED_WAIT and not self.finished.is_set():
-                warn(f"{self.key}: {url} did not arrive ({problem}). Trying again in {wait:.0f} s.")
-            self.finished.wait(wait)
-        raise CorpusmillError(f"{url} is no longer needed.")
+            self.retries.is_reached |= bool(status)
+            self.retries.pause(next(attempts), f"{self.key}: {url}", problem, headers)
 
     def changed(self, url: str) -> CorpusmillError:
         """Return the error for a file that is no longer the one that was listed."""
@@ -196,11 +183,11 @@ class GCS(_Bucket):
         return bytes(self.client.call("GET", url, headers={"Range": span})[1])
 
 
-def at_once(request: Callable[[str], Result], urls: Iterable[str]) -> list[Result]:
-    """Make a request for each URL, several at a time. A failure ends them without waiting."""
+def at_once(request: Callable[[str], Result], places: Collection[str]) -> dict[str, Result]:
+    """Make a request for each place, several at a time. A failure ends them without waiting."""
     pool = ThreadPoolExecutor(_REQUESTS_AT_ONCE)
     try:
-        return list(pool.map(request, urls))
+        return dict(zip(places, pool.map(request, places), strict=True))
     finally:
         pool.shutdown(wait=False, cancel_futures=True)
 

@@ -6,12 +6,14 @@ All are GETs of the user's URL: a signed link that it redirects to may refuse HE
 
 import hashlib
 import html
+import io
 import re
 import tempfile
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from math import inf
 from typing import Any
 from urllib.parse import quote, unquote, urldefrag, urljoin
 
@@ -37,8 +39,7 @@ class _Whole:
 
     def __init__(self) -> None:
         self.file, self.lock = tempfile.TemporaryFile(), threading.Lock()  # noqa: SIM115
-        self.chunks: Generator[bytes, None, None] | None = None
-        self.size, self.is_checked = 0, False
+        self.chunks: Iterator[bytes] | None = None
 
     def close(self) -> None:
         self.file.close()
@@ -60,7 +61,7 @@ class Web(Store):
         self._lock = threading.Lock()
 
     def files(self, url: str, wanted: Wanted) -> dict[str, Stamp]:
-        if stamp := None if url.endswith("/") else self._stamp(url):
+        if not url.endswith("/") and (stamp := self._stamp(url)):
             return {"": stamp}
         return dict(self._walk(url, "", wanted))
 
@@ -68,22 +69,18 @@ class Web(Store):
         return super().below(folder, quote(path, safe="/=,+@", errors="surrogateescape"))
 
     def read(self, url: str, stamp: Stamp, start: int, end: int) -> bytes:
-        content = bytearray()
-        while (
-            len(content) < end - start and url not in self._wholes and not stamp.version.startswith(_HASHED)
-        ):
+        content, has_ranges = b"", not stamp.version.startswith(_HASHED)
+        while has_ranges and url not in self._wholes:
             part = partial(self._range, url, stamp, start + len(content), end)
-            if not (more := self.retrying(url, part, is_listed=True)):
-                break
-            content += more
-        if len(content) == end - start:
-            return bytes(content)
+            more = self.retrying(url, part, is_listed=True)
+            content, has_ranges = content + more, bool(more)
+            if len(content) == end - start:
+                return content
         with self._lock:
             whole = self._wholes[url] = self._wholes.get(url) or _Whole()
+        request = partial(self._from_whole, whole, url, stamp, start, end)
         with whole.lock:
-            return self.retrying(
-                url, partial(self._from_whole, whole, url, stamp, start, end), is_listed=True
-            )
+            return self.retrying(url, request, is_listed=True)
 
     def release(self, url: str) -> None:
         if whole := self._wholes.get(url):
@@ -107,8 +104,7 @@ class Web(Store):
         response = sync(self._client.loop, request)
         try:
             if response.status not in (200, 206):
-                wait = response.headers.get("Retry-After", "")
-                raise Refused(response.status, int(wait) if wait.isdecimal() else 0)
+                raise Refused(response.status, response.headers)
             yield response
         finally:
             self._client.loop.call_soon_threadsafe(response.release)
@@ -119,27 +115,24 @@ class Web(Store):
     def _stamp(self, url: str) -> Stamp | None:
         """Return a file's stamp, or None if the server leads on to a folder of that name."""
 
-        def ask(span: str | None) -> Stamp | None:
-            with self._get(url, span) as response:
-                if response.history and response.url.path.endswith(f"/{unquote(url.rpartition('/')[2])}/"):
-                    return None
-                if stamp := _stated(response):
-                    return stamp
-                if response.status == 200:
-                    digest, size = hashlib.sha256(), 0
-                    for chunk in self._body(response):
-                        digest.update(chunk)
-                        size += len(chunk)
-                    return Stamp(size, _HASHED + digest.hexdigest())
-            raise Refused(416)
-
-        def request() -> Stamp | None:
+        def request(span: str | None = "0-0") -> Stamp | None:
             try:
-                return ask("0-0")
+                with self._get(url, span) as response:
+                    name = unquote(url.rpartition("/")[2])
+                    if response.history and response.url.path.endswith(f"/{name}/"):
+                        return None
+                    if stamp := _stated(response):
+                        return stamp
+                    if not span or response.status == 200:
+                        digest, size = hashlib.sha256(), 0
+                        for chunk in self._body(response):
+                            digest.update(chunk)
+                            size += len(chunk)
+                        return Stamp(size, _HASHED + digest.hexdigest())
             except Refused as refusal:
-                if refusal.status != 416:  # An empty file has no first byte.
+                if not span or refusal.status != 416:  # An empty file has no first byte.
                     raise
-            return ask(None)
+            return request(None)
 
         return self.retrying(url, request)
 
@@ -147,14 +140,10 @@ class Web(Store):
         """Yield the files that a folder's page links to, and those of its subfolders."""
         url = self.below(top, folder)
         if folder.count("/") > _MAX_DEPTH:
-            raise CorpusmillError(
-                f"{self.key}: {url} is past the limit of {_MAX_DEPTH} folders. List the files."
-            )
+            raise CorpusmillError(f"{self.key}: {url} is over {_MAX_DEPTH} folders deep. List the files.")
         paths = [folder + name for name in self.retrying(url, partial(self._links, url))]
         files = [path for path in paths if not path.endswith("/") and wanted(path)]
-        stamps = dict(
-            zip(files, at_once(self._stamp, [self.below(top, path) for path in files]), strict=True)
-        )
+        stamps = at_once(lambda path: self._stamp(self.below(top, path)), files)
         for path in paths:
             if stamp := stamps.get(path):
                 yield path, stamp
@@ -167,9 +156,7 @@ class Web(Store):
         with self._get(url) as response:
             for chunk in self._body(response):
                 if len(page := page + chunk) > _MAX_PAGE_BYTES:
-                    raise CorpusmillError(
-                        f"{self.key}: {url} is too large for a folder's page. List the files."
-                    )
+                    raise CorpusmillError(f"{self.key}: {url} is too large a page. List the files.")
             base = str(response.url.with_query(None)).rstrip("/") + "/"
         targets = ("".join(found) for found in _LINK.findall(page.decode(errors="replace")))
         links = (without_flag(urldefrag(urljoin(base, html.unescape(each))).url) for each in targets)
@@ -199,20 +186,19 @@ class Web(Store):
         """Download a file as far as `end`, or all of it if only its hash can tell that it is the same."""
         if whole.file.closed:
             raise CorpusmillError(f"{url} is no longer needed.")
-        is_hashed = stamp.version.startswith(_HASHED)
-        if is_hashed and not whole.is_checked:
-            whole.size = 0  # The hash vouches for one answer alone.
-        while (not whole.is_checked) if is_hashed else whole.size < end:
-            chunks, whole.chunks = whole.chunks or self._rest(url, stamp, whole.size), None
-            chunk = next(chunks, b"")  # If this fails, the next try makes a new request.
-            whole.file.seek(whole.size)
-            whole.size += whole.file.write(chunk)
-            whole.chunks, whole.is_checked = chunks, not chunk
+        chunks, whole.chunks = whole.chunks, None  # If reading fails, the next try starts over.
+        if chunks is None:
+            whole.file.truncate(0)
+            chunks = self._checked_body(url, stamp)
+        needed = inf if stamp.version.startswith(_HASHED) else end
+        while whole.file.seek(0, io.SEEK_END) < needed and (chunk := next(chunks, b"")):
+            whole.file.write(chunk)
+        whole.chunks = chunks
         whole.file.seek(start)
         return whole.file.read(end - start)
 
-    def _rest(self, url: str, stamp: Stamp, held: int) -> Generator[bytes, None, None]:
-        """Yield a file's bytes after those that are held. It ends only if they were all the listed file's."""
+    def _checked_body(self, url: str, stamp: Stamp) -> Iterator[bytes]:
+        """Yield a file's bytes. It ends only if they were all the listed file's."""
         is_hashed, digest, size = stamp.version.startswith(_HASHED), hashlib.sha256(), 0
         with self._get(url) as response:
             if not is_hashed and _stated(response) != stamp:
@@ -224,8 +210,7 @@ class Web(Store):
                 # The headers came long ago, and the file may have been overwritten in place since.
                 if size == stamp.size and not is_hashed and self._stamp(url) != stamp:
                     raise self.changed(url)
-                if size > held:
-                    yield chunk[max(0, held - size + len(chunk)) :]
+                yield chunk
         if is_hashed and _HASHED + digest.hexdigest() != stamp.version:
             raise self.changed(url)
         if size < stamp.size:

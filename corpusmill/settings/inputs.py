@@ -7,7 +7,7 @@ from itertools import takewhile
 from pathlib import Path, PurePath
 from typing import Annotated, Any, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from corpusmill.core import layout
 from corpusmill.core.urls import SECRET_ADVICE, holds_secret
@@ -191,15 +191,10 @@ class LocalSource(FileSource):
         Stage(name="ingest", reads={"path": "file"}, deps=(layout.IGNORED.as_posix(),), outs=SOURCE_OUTS),
     )
 
-    path: Location | list[Location]
+    path: Annotated[Location | list[Location], BeforeValidator(partial(one_or_several, Location))]
     """The files or folders to read."""
     gitignore: bool = True
     """Skip what `.gitignore` files list."""
-
-    @field_validator("path", mode="before")
-    @classmethod
-    def _is_one_or_several(cls, value: object) -> object:
-        return one_or_several(Location, value)
 
     def each_path(self) -> Iterator[tuple[Path, Self]]:
         """Yield each path, with the settings of a source that reads it alone."""
@@ -212,13 +207,8 @@ class RemoteSource(FileSource):
 
     STAGES = (Stage(name="download", deps=(layout.listing_path("{name}").as_posix(),), outs=SOURCE_OUTS),)
 
-    url: Url | list[Url]
+    url: Annotated[Url | list[Url], BeforeValidator(partial(one_or_several, Url))]
     """Files, folders or patterns such as `s3://bucket/raw/*.jsonl.gz`."""
-
-    @field_validator("url", mode="before")
-    @classmethod
-    def _is_one_or_several(cls, value: object) -> object:
-        return one_or_several(Url, value)
 
     @property
     def urls(self) -> list[str]:

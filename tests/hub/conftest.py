@@ -1,3 +1,5 @@
+import ssl
+
 import pytest
 
 from corpusmill.core import layout
@@ -33,7 +35,9 @@ def hub(tmp_path, monkeypatch):
         # Before 1.0, huggingface_hub keeps a copy of the template here.
         template = constants.HUGGINGFACE_CO_URL_TEMPLATE
         monkeypatch.setattr(file_download, "HUGGINGFACE_CO_URL_TEMPLATE", template, raising=False)
-        monkeypatch.setattr("corpusmill.hub.client.FIRST_WAIT", 0.0001)
+        monkeypatch.setattr("corpusmill.readers.retries.FIRST_WAIT", 0.0001)
+        # The stand-in speaks plain HTTP, and loading certificates would be most of a fetch's time.
+        monkeypatch.setattr(ssl.SSLContext, "load_verify_locations", lambda *_, **__: None)
         (tmp_path / "project").mkdir()
         monkeypatch.chdir(tmp_path / "project")
         yield hub

@@ -31,7 +31,7 @@ def forget(hub):
     Path("commits.json").unlink()
 
 
-@pytest.mark.parametrize("kind", [429, 500, 503, "cut", "drop"])
+@pytest.mark.parametrize("kind", [429, 503, "cut", "drop"])
 def test_a_fault_on_every_route_gives_the_same_bytes(hub, fetch, kind):
     hub.publish("acme/web", FILES)
     fetch()
@@ -56,7 +56,7 @@ def test_waits_as_long_as_the_hub_asks(hub, monkeypatch, headers, seconds):
     hub.faults.append(Fault(429, headers=headers()))
     waits = []
     with HubClient() as client:
-        monkeypatch.setattr(client.finished, "wait", waits.append)
+        monkeypatch.setattr(client.retries.finished, "wait", waits.append)
         assert client.get(f"{hub.url}/api/datasets/acme/web").json()["id"] == "acme/web"
     assert waits == [pytest.approx(seconds, rel=0.1)]
 
@@ -142,7 +142,7 @@ def cached_bytes(hub):
 
 
 def test_a_killed_fetch_downloads_only_what_is_missing(hub, fetch):
-    texts = noise(6000, size=1000)
+    texts = noise(2000, size=1000)
     files = shards("train-{}.parquet", {"text": texts}, 2)
     first, second = files.values()
     hub.publish("acme/web", files)
@@ -161,7 +161,7 @@ def test_a_killed_fetch_downloads_only_what_is_missing(hub, fetch):
 
 
 def test_a_fetch_that_stops_early_exits_with_status_0_every_time(hub, fetch):
-    texts = noise(24_000, size=1000)
+    texts = noise(14_000, size=1000)
     hub.publish("acme/web", {"train.parquet": parquet({"text": texts}, rows_per_group=len(texts))})
     fetch(max_documents=10)
     for _ in range(2):

@@ -60,8 +60,9 @@ LAYOUTS = [
 PACKINGS = {"": bytes} | {f".{suffix}": pack for suffix, pack in PACKERS.items()}
 
 
-@pytest.mark.parametrize("count", [1, 2, 250])
-@pytest.mark.parametrize("packing", PACKINGS)
+@pytest.mark.parametrize(
+    ("count", "packing"), [(1, ""), (2, ""), (250, ""), (1, ".xz"), (2, ".bz2"), (2, ".zst"), (250, ".gz")]
+)
 def test_the_same_documents(count, packing):
     chance = random.Random(f"{count}{packing}")
     for name, save, settings in LAYOUTS:

@@ -19,7 +19,7 @@ from corpusmill import CorpusmillError, Project, read
 from corpusmill.core.memo import remembering
 from corpusmill.project.checks import refuse_known_faults
 from corpusmill.project.sync import sync
-from corpusmill.readers import downloads, remote, stores
+from corpusmill.readers import downloads, remote, retries
 from corpusmill.settings.params import load_params, parse_params
 from tests.helpers import folder_bytes, run_stages
 from tests.readers import packing
@@ -42,7 +42,7 @@ def server(tmp_path, monkeypatch, loopback_only):
     (tmp_path / "site/raw").mkdir(parents=True)
     (tmp_path / "project").mkdir()
     monkeypatch.chdir(tmp_path / "project")
-    monkeypatch.setattr(stores, "FIRST_WAIT", 0)
+    monkeypatch.setattr(retries, "FIRST_WAIT", 0)
     monkeypatch.setattr(downloads, "BLOCK", 1 << 10)
     with WebServer(tmp_path / "site") as server:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", server.url)
@@ -221,6 +221,19 @@ def test_faults_and_cut_connections_are_waited_out(server, habit):
 
     server.before = fail
     assert build(f"{server.url}/raw/a.jsonl") == texts(1) and not faults
+
+
+def test_a_server_that_asks_for_a_long_pause_gets_an_error(server, monkeypatch):
+    publish(server, {"a.txt": b"Later."})
+    server.before = lambda *_: 429
+    answer = server.RequestHandlerClass.answer
+    monkeypatch.setattr(
+        server.RequestHandlerClass,
+        "answer",
+        lambda self, *given: answer(self, *given, {"Retry-After": "7200"}),
+    )
+    with pytest.raises(CorpusmillError, match=r"a\.txt asks for a pause of 7200 s"):
+        build(f"{server.url}/raw/a.txt")
 
 
 def test_a_budget_ends_the_download(server):

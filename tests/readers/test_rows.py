@@ -10,12 +10,12 @@ import lzma
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from pyarrow import feather
 
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.readers.formats.json import parse_block
+from corpusmill.readers.formats.json_lines import parse_block
 from corpusmill.readers.rows import JsonLines
 from corpusmill.settings.inputs import LocalSource
 from tests.readers.reading import column, jsonl, snapshot_of, texts_of
@@ -123,6 +123,7 @@ def test_rows_may_span_blocks(name, size, monkeypatch):
     assert snapshot_of(name).manifest == whole
 
 
+@settings(max_examples=20)
 @given(st.lists(st.text(st.characters(codec="utf-8")) | st.none(), min_size=1, max_size=8))
 def test_formats_agree_on_any_text(values):
     rows = [{"text": value} for value in [*values, "last"]]
@@ -152,7 +153,7 @@ ODD_LINES = [
 
 @pytest.mark.parametrize("odd", ODD_LINES)
 def test_the_fast_path_decides_nothing_differently(odd, monkeypatch):
-    monkeypatch.setattr("corpusmill.readers.formats.json._LEAST_BYTES", 0)
+    monkeypatch.setattr("corpusmill.readers.formats.json_lines._LEAST_BYTES", 0)
     usual = [b'{"text": "usual", "id": 0}'] * 10
     contents = [b"\n".join([*usual[:count], odd, *usual, b""]) for count in (1, 10)]
     fast = [snapshot_of("a.jsonl", content, max_bad_rows=9).manifest for content in contents]

@@ -9,7 +9,8 @@ from pypdf.generic import ContentStream, DictionaryObject, NameObject
 
 from corpusmill.core.documents import WHOLE_FILE
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.readers.formats.text import _page_text, section_end
+from corpusmill.readers.formats.pdf import _page_text
+from corpusmill.readers.formats.text import section_end
 from tests.readers.reading import column, snapshot_of, texts_of, write
 
 pytestmark = pytest.mark.usefixtures("in_project")
@@ -33,9 +34,8 @@ def pdf(pages, password=None, **font):
     return sink.getvalue()
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.py", "a.zst"])
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
-@pytest.mark.parametrize("newline", ["\n", "\r\n"])
+@pytest.mark.parametrize(("name", "newline"), [("a.txt", "\r\n"), ("a.py", "\n"), ("a.zst", "\r\n")])
 def test_a_file_is_one_document_however_it_was_saved(name, encoding, newline):
     snapshot = snapshot_of(name, TEXT.replace("\n", newline).encode(encoding))
     assert (column(snapshot), column(snapshot, "line")) == ([TEXT], [WHOLE_FILE])

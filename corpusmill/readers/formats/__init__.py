@@ -20,8 +20,9 @@ from corpusmill.readers.formats.epub import epub_rows
 from corpusmill.readers.formats.json import json_rows, lacks_documents
 from corpusmill.readers.formats.notebook import NOTEBOOK_START, notebook_rows
 from corpusmill.readers.formats.parquet import arrow_rows, parquet_rows
+from corpusmill.readers.formats.pdf import pdf_rows
 from corpusmill.readers.formats.subtitles import SUBTITLES_START, subtitle_rows
-from corpusmill.readers.formats.text import pdf_rows, text_rows
+from corpusmill.readers.formats.text import text_rows
 from corpusmill.readers.formats.warc import html_rows, warc_rows
 from corpusmill.readers.formats.wikipedia import DUMP_START, dump_rows
 from corpusmill.readers.formats.xlsx import xlsx_rows
@@ -155,28 +156,26 @@ def is_archive(name: str) -> bool:
     return suffix_of(name) in _ARCHIVE_SUFFIXES
 
 
-def archive_kind(file: BinaryIO, name: str) -> str | None:
+def holds_archive(file: BinaryIO, name: str) -> bool:
     """Tell a zip or tar archive by its content. A .jar, a .whl or a model's .bin counts as none."""
-    suffix, kind = suffix_of(name), None
-    is_named = suffix in _ARCHIVE_SUFFIXES
+    suffix, is_named = suffix_of(name), is_archive(name)
     if not is_named and suffix not in _DOCUMENT_NAMES:
-        return None
+        return False
     file.seek(0)
     head = file.read(512)
     if head.startswith(ZIP_START):
-        kind = None if _zipped_document(file, suffix) else "zip"
-    else:
-        if is_compressed(head) and suffix not in _NAMED:
-            head = next(unpacked_blocks(file), b"")
-        # The oldest tar files have no mark, and one that is damaged must still be an error.
-        if head[257:263] in (b"ustar\0", b"ustar ") or (is_named and suffix != ".zip" and head):
-            kind = "tar"
-        elif is_named and head.startswith(ZIP_START):
-            raise Unreadable("this zip file is compressed a second time. Undo that first, as with gunzip.")
-        elif is_named and head and not _LFS_POINTER.match(head):
-            raise damaged("zip", "it does not start as one")
-    file.seek(0)
-    return None if _LFS_POINTER.match(head) else kind
+        return not _zipped_document(file, suffix)
+    if is_compressed(head) and suffix not in _NAMED:
+        head = next(unpacked_blocks(file), b"")
+    if head[257:263] in (b"ustar\0", b"ustar "):
+        return True
+    if not is_named or not head or _LFS_POINTER.match(head):
+        return False
+    if suffix != ".zip":  # The oldest tar files have no mark, and one that is damaged must still be an error.
+        return True
+    if head.startswith(ZIP_START):
+        raise Unreadable("this zip file is compressed a second time. Undo that first, as with gunzip.")
+    raise damaged("zip", "it does not start as one")
 
 
 def _zipped_document(file: BinaryIO, suffix: str) -> str | None:
@@ -212,13 +211,14 @@ def _advice(file: BinaryIO, suffix: str, head: bytes) -> str | None:
 
 
 def file_rows(
-    file: BinaryIO, name: str, settings: ReadSettings, *, is_alone: bool = False, may_be_stray: bool = False
+    file: BinaryIO, name: str, settings: ReadSettings, *, is_alone: bool = False, is_stray: bool = False
 ) -> Rows:
     """Read a seekable file of any format.
 
-    `is_alone` says that it is the only file of its source. `may_be_stray` lets JSON without documents be
-    skipped, where it would otherwise be an error.
+    `is_alone` says that it is the only file of its source. `is_stray` lets JSON without documents be skipped,
+    where it would otherwise be an error.
     """
+    file.seek(0)
     start, suffix = file.read(16), suffix_of(name)
     # A Hub file is fetched as it is read, so a plain parquet file is known by its first bytes alone.
     head = start if start.startswith(b"PAR1\x15") else next(unpacked_blocks(file), b"")[:_HEAD_BYTES]
@@ -226,7 +226,6 @@ def file_rows(
     if is_compressed(start) and (_FORMATS[kind].seeks if kind else head.startswith(ZIP_START)):
         with tempfile.TemporaryFile() as unpacked:
             unpacked.writelines(unpacked_blocks(file))
-            unpacked.seek(0)
             yield from file_rows(unpacked, name, settings)
         return
     if head.startswith(ZIP_START) and suffix in _DOCUMENT_NAMES:
@@ -236,12 +235,12 @@ def file_rows(
     if kind is None and not is_kept_raw and (advice := _advice(file, suffix, head)):
         yield Note("skipped_unread_format", detail=advice)
     elif kind is None or (kind == "WARC" and settings.format != "auto"):
-        yield from _textual_rows(OpenFile(file, suffix, settings), head, is_alone, may_be_stray)
+        yield from _textual_rows(OpenFile(file, suffix, settings), head, is_alone, is_stray)
     else:
         yield from _FORMATS[kind].read(OpenFile(file, suffix, settings))
 
 
-def _textual_rows(source: OpenFile, head: bytes, is_alone: bool, may_be_stray: bool) -> Rows:
+def _textual_rows(source: OpenFile, head: bytes, is_alone: bool, is_stray: bool) -> Rows:
     file, suffix, settings, _ = source
     if _LFS_POINTER.match(head):
         raise Unreadable("this is a Git LFS pointer, not the data. Get the data with `git lfs pull`.")
@@ -267,9 +266,7 @@ def _textual_rows(source: OpenFile, head: bytes, is_alone: bool, may_be_stray: b
                 "not UTF-8 (it has the escapes of ISO-2022). Save the file as UTF-8, or set "
                 f"{settings.key}.encoding to its encoding, such as iso-2022-jp."
             )
-        elif (
-            may_be_stray and kind == "json" and settings.format == "auto" and lacks_documents(source, sample)
-        ):
+        elif is_stray and kind == "json" and settings.format == "auto" and lacks_documents(source, sample):
             yield Note("skipped_json")
         else:
             yield from _FORMATS[kind].read(source)

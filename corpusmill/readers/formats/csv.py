@@ -8,17 +8,9 @@ from contextlib import suppress
 from itertools import chain, islice, takewhile
 from typing import NamedTuple
 
+from corpusmill.readers.fields import NoTextField, fields_to_read, no_text_field
 from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, too_large
-from corpusmill.readers.rows import (
-    BadRow,
-    Dropped,
-    Note,
-    NoTextField,
-    Parsed,
-    Rows,
-    fields_to_read,
-    no_text_field,
-)
+from corpusmill.readers.rows import BadRow, Dropped, Note, Parsed, Rows
 from corpusmill.settings.inputs import ReadSettings
 
 _DELIMITERS = ",\t;|"

@@ -1,24 +1,17 @@
-"""Parse JSON Lines, JSON arrays and indented objects, told apart by their content and read as a stream.
+"""Find the rows of a JSON file, as a stream: lines, an array, indented objects, a table or a wrapped list.
 
-Arrow parses a block of lines that are all alike, and orjson the other lines. Python's parser takes what
-orjson refuses (lone surrogates, NaN) and the rows that span lines, since only it can say where a value ends.
+The layout is told by the content. Python's parser takes the rows that span lines, since only it can say where
+a value ends.
 """
 
-import codecs
-import io
 import json
 import re
-from collections.abc import Iterable, Iterator
-from itertools import chain, count, islice, pairwise
+from collections.abc import Iterator
+from itertools import chain, count, islice
 from typing import Any
 
-import numpy as np
-import orjson
-import pyarrow as pa
-import pyarrow.json
-
 from corpusmill.chat.layouts import is_messages
-from corpusmill.core.arrays import texts_from
+from corpusmill.readers.fields import SPLITS, fields_to_read, listed_fields, starts_chat
 from corpusmill.readers.files import (
     BLOCK_BYTES,
     MAX_DOCUMENT_BYTES,
@@ -26,37 +19,24 @@ from corpusmill.readers.files import (
     OpenFile,
     Unreadable,
     decoded,
-    not_utf8,
     too_large,
 )
-from corpusmill.readers.formats.parquet import plain_texts
-from corpusmill.readers.rows import (
-    SPLITS,
-    BadRow,
-    JsonLines,
-    Parsed,
-    Rows,
-    TextBlock,
-    fields_to_read,
-    listed_fields,
-    starts_chat,
+from corpusmill.readers.formats.json_lines import (
+    json_problem,
+    json_value,
+    parse_line,
+    parse_lines,
+    whole_lines,
 )
+from corpusmill.readers.rows import JsonLines, Parsed, Rows
 from corpusmill.settings.inputs import ReadSettings
 
 # With these suffixes, a file's only object is read as one row, and not as a table of columns.
 _LINES_SUFFIXES = (".jsonl", ".ndjson", ".jsonlines", ".jl")
 _MOST_MESSAGES = 100_000
-_ROUNDING_DECODER = json.JSONDecoder(parse_int=float)  # `int` refuses thousands of digits.
-_EXACT_DECODER = json.JSONDecoder()
 _NOT_SPACE = re.compile(r"[^ \t\n\ufeff]")
 _COMMENT = re.compile(r"^[ \t]*/[/*]", re.M)
 _FIRST_LINES = re.compile(rb"\s*([^\n]*)\s*([^\n]*)")
-
-_LEAST_BYTES = 1 << 14  # For a smaller block, starting Arrow costs more than it saves.
-_SAMPLE_ROWS = 8
-_MAX_DEPTH = 8
-_MAX_FIELDS = 256
-_SCALARS = {bool: pa.bool_(), int: pa.float64(), float: pa.float64()}
 
 
 def json_rows(source: OpenFile) -> Rows:
@@ -66,7 +46,7 @@ def json_rows(source: OpenFile) -> Rows:
     first, second = _FIRST_LINES.match(head).groups()  # type: ignore[union-attr]
     blocks = chain([head], blocks)
     if not settings.rows_field and _is_lines(head, first.rstrip(), second, settings):
-        yield from _whole_lines(blocks)
+        yield from whole_lines(blocks)
         return
     for number, row in enumerate(_top_level(_Scanner(decoded(blocks, settings)), source), 1):
         if not second and isinstance(row, Parsed):
@@ -97,82 +77,23 @@ def _may_be_document(row: dict[str, Any], settings: ReadSettings) -> bool:
     return chat_like or any(settings.text_field or not isinstance(row[name], dict | bool) for name in names)
 
 
-def parse_block(lines: JsonLines, settings: ReadSettings) -> TextBlock | None:
-    """Parse a block with Arrow if all its rows look like the first few, and else return None.
-
-    This never decides what an odd row means. Nor does Arrow infer the schema, which deep or sparse rows could
-    make enormous.
-    """
-    block = lines.content
-    if len(block) < _LEAST_BYTES or settings.columns or settings.where or settings.html:
-        return None
-    data = np.frombuffer(block, np.uint8)
-    ends = np.flatnonzero(data == ord("\n"))
-    starts = np.concatenate([[0], ends[:-1] + 1])
-    # Each line must start with `{` and end with `}`, so Arrow can't join two lines into a row.
-    if (data[starts] != ord("{")).any() or (data[ends - 1] != ord("}")).any():
-        return None
-    try:
-        sample = [orjson.loads(block[start:end]) for start, end in pairwise([0, *ends[:_SAMPLE_ROWS]])]
-        schema = pa.schema(_type_of(sample, 0))
-        names, chat_like = fields_to_read(schema.names, settings)
-        if chat_like or not names:
-            return None
-        texts_from(data, np.array([0, len(data)])).validate(full=True)
-        table = pyarrow.json.read_json(
-            pa.BufferReader(block),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="error"),
-        )
-    except (ValueError, pa.ArrowException):
-        return None
-    # To Arrow a missing field is a null one, but only the first is a bad row.
-    if len(table) != len(ends) or table[names[0]].null_count:
-        return None
-    return plain_texts(table.combine_chunks().to_batches()[0], lines.line, settings)
-
-
-def parse_lines(lines: JsonLines, settings: ReadSettings) -> Iterator[Parsed | BadRow]:
-    """Parse a block line by line."""
-    for number, line in enumerate(io.BytesIO(lines.content), lines.line):
-        try:
-            yield Parsed(number, orjson.loads(line))
-        except orjson.JSONDecodeError:
-            if stripped := line.removeprefix(codecs.BOM_UTF8).strip(b" \t\n\x1a"):
-                yield _parse_line(number, stripped, settings)
-
-
-def _type_of(values: list[object], depth: int) -> pa.DataType:
-    """Return the type that some values of one field suggest."""
-    objects = [value for value in values if isinstance(value, dict)]
-    lists = [value for value in values if isinstance(value, list)]
-    keys = dict.fromkeys(key for fields in objects for key in fields)
-    if depth > _MAX_DEPTH or len(keys) > _MAX_FIELDS:
-        raise ValueError("too irregular for a schema")
-    if objects:
-        return pa.struct([(key, _type_of([row.get(key) for row in objects], depth + 1)) for key in keys])
-    if lists:
-        return pa.list_(_type_of([item for items in lists for item in items], depth + 1))
-    return next((_SCALARS[type(value)] for value in values if type(value) in _SCALARS), pa.large_string())
-
-
 def _is_lines(head: bytes, first: bytes, second: bytes, settings: ReadSettings) -> bool:
     """Recognise JSON Lines by the first two lines that aren't blank, of which the first may be broken."""
     if not first.startswith((b"[", b"{")):
         return True
-    if isinstance(_parse_line(1, first, settings), Parsed):
+    if isinstance(parse_line(1, first, settings), Parsed):
         return bool(second)
     if first.startswith(b"{"):
         return first != b"{" and not _starts_with_value(head)
     continues = first.endswith((b"[", b"{", b",", b":"))
-    return bool(second) and not continues and isinstance(_parse_line(2, second, settings), Parsed)
+    return bool(second) and not continues and isinstance(parse_line(2, second, settings), Parsed)
 
 
 def _starts_with_value(head: bytes) -> bool:
     """Tell whether the first value runs on past its line, as no row of JSON Lines does."""
     text = head.decode(errors="ignore").lstrip()
     try:
-        _, end = _decode(text, 0)
+        _, end = json_value(text, 0)
     except json.JSONDecodeError as error:
         return len(head) > BLOCK_BYTES // 4 and _may_go_on(error)
     except RecursionError:
@@ -183,49 +104,6 @@ def _starts_with_value(head: bytes) -> bool:
 def _may_go_on(error: json.JSONDecodeError) -> bool:
     """Tell whether the text may only have ended too soon: in a string, or within a few characters."""
     return error.msg.startswith("Unterminated") or error.pos > len(error.doc) - 16
-
-
-def _whole_lines(blocks: Iterable[bytes]) -> Rows:
-    first, rest = 1, b""
-    for block in blocks:
-        if end := block.rfind(b"\n") + 1:
-            lines, rest = rest + memoryview(block)[:end], b""
-            yield JsonLines(first, lines)
-            first += int(np.count_nonzero(np.frombuffer(lines, np.uint8) == ord("\n")))  # `count` is slower.
-        rest += block[end:]
-        if len(rest) > MAX_DOCUMENT_BYTES:
-            raise too_large(first)
-    if rest:
-        yield JsonLines(first, rest + b"\n")
-
-
-def _parse_line(number: int, line: bytes, settings: ReadSettings) -> Parsed | BadRow:
-    try:
-        text = line.decode()
-        row, end = _decode(text, 0)
-        if text[end:].strip():
-            raise json.JSONDecodeError("Extra data", text, end)
-    except UnicodeDecodeError as error:
-        return BadRow(number, str(not_utf8(error, settings)))
-    except json.JSONDecodeError as error:
-        return BadRow(number, _problem(error))
-    except RecursionError:
-        return BadRow(number, TOO_DEEP)
-    return Parsed(number, row)
-
-
-def _decode(text: str, start: int) -> tuple[Any, int]:
-    try:
-        return _EXACT_DECODER.raw_decode(text, start)
-    except json.JSONDecodeError:
-        raise
-    except ValueError:
-        return _ROUNDING_DECODER.raw_decode(text, start)
-
-
-def _problem(error: json.JSONDecodeError) -> str:
-    problem = error.msg.removesuffix(" at").removesuffix(" starting")
-    return f"not valid JSON ({problem[0].lower()}{problem[1:]}). Fix the line."
 
 
 class _Scanner:
@@ -258,7 +136,7 @@ class _Scanner:
         """Parse the next value, and read as many more parts as it needs."""
         while True:
             try:
-                value, end = _decode(self.text, self.position)
+                value, end = json_value(self.text, self.position)
             except RecursionError:
                 raise Unreadable(TOO_DEEP, self.line) from None
             except json.JSONDecodeError as error:
@@ -267,7 +145,7 @@ class _Scanner:
                 if may_go_on and len(self.text) - self.position > MAX_DOCUMENT_BYTES:
                     raise too_large(self.line) from None
                 if not (may_go_on and self._extend()):
-                    raise Unreadable(_problem(error), line) from None
+                    raise Unreadable(json_problem(error), line) from None
             else:
                 self.value_start = self.position
                 self._advance(end)

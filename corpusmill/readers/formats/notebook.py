@@ -7,6 +7,7 @@ from typing import Any
 
 from corpusmill.readers.files import TOO_DEEP, OpenFile, Unreadable, damaged
 from corpusmill.readers.formats.text import prose_rows
+from corpusmill.readers.notation import fenced
 from corpusmill.readers.rows import Rows
 
 NOTEBOOK_START = re.compile(r'\s*\{\s*(?:"nbformat"\s*:|"cells"\s*:\s*\[\s*\{\s*"(?:cell_type|attachments)")')
@@ -68,6 +69,5 @@ def _text(lines: str | list[str]) -> str:
 
 
 def _fenced(text: str, language: str) -> str:
-    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
-    text = text.strip("\n").rstrip()
-    return text and f"{fence}{language}\n{text}\n{fence}"
+    code = text.strip("\n").rstrip()
+    return code and fenced(code, language)

@@ -14,6 +14,14 @@ import pyarrow.parquet as pq
 from corpusmill.chat.chat import RENDERED_START
 from corpusmill.chat.marks import MARK_FIELDS
 from corpusmill.core.arrays import text_buffers, to_arrow, to_numpy
+from corpusmill.readers.fields import (
+    JSON_ENDS,
+    SPLIT_FIELDS,
+    document_in_cell,
+    fields_needed,
+    fields_of_columns,
+    fields_to_read,
+)
 from corpusmill.readers.files import (
     BLOCK_BYTES,
     MAX_DOCUMENT_BYTES,
@@ -23,19 +31,7 @@ from corpusmill.readers.files import (
     size_of,
 )
 from corpusmill.readers.responses import decoded_page
-from corpusmill.readers.rows import (
-    JSON_ENDS,
-    SPLIT_FIELDS,
-    BadRow,
-    BlockEnd,
-    Parsed,
-    Rows,
-    TextBlock,
-    document_in_cell,
-    fields_needed,
-    fields_of_columns,
-    fields_to_read,
-)
+from corpusmill.readers.rows import BadRow, BlockEnd, Parsed, Rows, TextBlock
 from corpusmill.settings.inputs import ReadSettings
 
 _MAX_BATCH_ROWS = 8192

@@ -1,16 +1,13 @@
-"""Read text files and PDFs: one document a file, unless a separator or a section length cuts it up."""
+"""Read a text file, or any document's text, whole or cut at a separator or a section length."""
 
-import logging
 import re
-import unicodedata
 from bisect import bisect_right
 from collections import Counter
 from collections.abc import Callable, Generator, Iterable, Iterator
 from itertools import islice
-from typing import Any
 
 from corpusmill.core.documents import WHOLE_FILE
-from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, Unreadable, damaged, size_of, too_large
+from corpusmill.readers.files import MAX_DOCUMENT_BYTES, OpenFile, too_large
 from corpusmill.readers.junk import end_of_base64
 from corpusmill.readers.rows import Dropped, Note, Prose, Rows
 from corpusmill.readers.secrets import secret_spans
@@ -32,13 +29,6 @@ _MENTION = re.compile(r"""\w \0| \0 [a-z]|\n\0 [a-z]|[`(]\0|(?<![.!?])(["'])\0\1
 _CORPUS_SUFFIXES = ("", ".txt", ".text", ".raw", ".tokens", ".dat")
 _PARTS_SEARCHED = 8
 
-# Radicals that stand in for Chinese characters, ligatures such as "fi", and shaped Hebrew and Arabic.
-_GLYPHS = re.compile("[\u2e80-\u2fdf\ufb00-\ufdff\ufe70-\ufefc]+")
-_NO_LETTER = re.compile("[\x00-\x08\x0e-\x1f\ue000-\uf8ff\ufffd]|/(?:g|gid|cid|glyph|index)\\d+")
-_BROKEN_WORD = re.compile(r"\b([^\W\d_]+)([-\u2010\xad]) ?\n\n?([^\W\d_]+)")
-_SOFT_HYPHEN = "\xad"
-_PAGES_NAMED = 20
-
 
 def text_rows(source: OpenFile) -> Rows:
     """Read a text file. One that holds many documents is cut at the markers between them, or skipped."""
@@ -52,18 +42,6 @@ def text_rows(source: OpenFile) -> Rows:
             return
         settings = settings.model_copy(update={"separator": marker})
     yield from prose_rows(source.parts, settings)
-
-
-def pdf_rows(source: OpenFile) -> Rows:
-    """Read a PDF's text as its author typed it, without the typesetter's glyphs and hyphens."""
-    if not any(pages := _pdf_pages(source)):
-        yield Dropped("pdf_without_text")
-        return
-    if missing := [str(number) for number, page in enumerate(pages, 1) if not page]:
-        listed = missing if len(missing) <= _PAGES_NAMED else [*missing[:_PAGES_NAMED], "..."]
-        yield Note("pdf_with_unread_pages", detail=f"page {', '.join(listed)} of {len(pages)}")
-    text = _with_whole_words("\n\n".join(filter(None, pages)) + "\n")
-    yield from prose_rows(lambda: [text], source.settings)
 
 
 def prose_rows(read: Callable[[], Iterable[str]], settings: ReadSettings) -> Rows:
@@ -81,10 +59,8 @@ def _end_markers(parts: Iterable[str]) -> list[str]:
     uses = Counter[str]()
     for part in parts:
         for found in _END_MARKER.finditer(part):
-            before, after = (
-                part[max(0, found.start() - 2) : found.start()],
-                part[found.end() : found.end() + 2],
-            )
+            start, end = found.span()
+            before, after = part[max(0, start - 2) : start], part[end : end + 2]
             uses[found[0]] += -1 if _MENTION.search(f"{before}\0{after}") else 1
     return list(+uses)
 
@@ -145,61 +121,8 @@ def _leading_sections(
     start, length = 0, settings.section_chars
     while length and len(text) - start > length + margin:
         end = section_end(text, start, length)
-        if (
-            settings.base64 == "drop"
-        ):  # It is removed later, and a short piece of it could not be told from text.
+        if settings.base64 == "drop":  # It is removed later, and a short piece would pass for text.
             end = end_of_base64(text, end)
         yield text[start:end], ""
         start = end
     return text[start:]
-
-
-def _pdf_pages(source: OpenFile) -> list[str]:
-    import pypdf
-
-    logging.getLogger("pypdf").setLevel(logging.CRITICAL)  # It reports each harmless quirk.
-    source.file.seek(max(0, size_of(source.file) - 4096))
-    if b"%%EOF" not in source.file.read():
-        raise damaged("PDF", "it has no end marker")
-    pages, size = [], 0
-    try:
-        for page in pypdf.PdfReader(source.file).pages:
-            pages.append(_page_text(page))
-            if (size := size + len(pages[-1])) > MAX_DOCUMENT_BYTES:
-                break
-    except (pypdf.errors.FileNotDecryptedError, pypdf.errors.DependencyError):
-        raise Unreadable("this PDF is encrypted. Save a copy without a password.") from None
-    except Exception as error:  # A damaged file can make pypdf raise nearly anything.
-        raise damaged("PDF", error) from None
-    if size > MAX_DOCUMENT_BYTES:
-        raise too_large()
-    return pages
-
-
-def _page_text(page: Any) -> str:
-    """Return a page's text, or nothing if most of it is numbers of glyphs that have no map to Unicode."""
-    unmapped = []
-
-    def visit(text: str, _matrix: Any, _text_matrix: Any, font: Any, _size: Any) -> None:
-        if font and "/ToUnicode" not in font and str(font.get("/Encoding")).startswith("/Identity"):
-            unmapped.append(text)
-
-    text = page.extract_text(visitor_text=visit)
-    if 2 * max(sum(map(len, unmapped)), sum(map(len, _NO_LETTER.findall(text)))) > len(text):
-        return ""
-    text = _GLYPHS.sub(lambda found: unicodedata.normalize("NFKC", found[0]), text)
-    return re.sub(r"\r\n?", "\n", text).strip()
-
-
-def _with_whole_words(text: str) -> str:
-    """Join the words that a line's end broke. A hyphen stays before a capital, or if it is used elsewhere."""
-    compounds = set(re.findall(r"\b(?=(\w+-\w+))", text.lower()))
-
-    def joined(found: re.Match[str]) -> str:
-        first, hyphen, second = found.groups()
-        is_compound = f"{first}-{second}".lower() in compounds or (
-            second[0].isupper() and not first.isupper()
-        )
-        return first + hyphen + second if is_compound and hyphen != _SOFT_HYPHEN else first + second
-
-    return _BROKEN_WORD.sub(joined, text)

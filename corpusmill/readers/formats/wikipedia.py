@@ -57,11 +57,8 @@ def dump_rows(source: OpenFile) -> Rows:
                 number, last, revision = number + 1, element if revision is None else revision, None
                 title, text = element.findtext("title", ""), last.findtext("text", "")
                 is_redirect = element.find("redirect") is not None or _REDIRECT.match(text)
-                is_article = element.findtext("ns", "0") == "0" and last.findtext("model") in (
-                    None,
-                    "wikitext",
-                )
-                if is_redirect or not is_article:
+                is_wikitext = last.findtext("model") in (None, "wikitext")
+                if is_redirect or not is_wikitext or element.findtext("ns", "0") != "0":
                     yield Note("skipped_record", number)
                 elif len(text) > _MOST_CHARS:
                     yield Dropped("page_too_large", number)

@@ -10,11 +10,13 @@ from contextlib import suppress
 from typing import IO
 from xml.etree.ElementTree import Element
 
+from corpusmill.chat.chat import whole_characters
+from corpusmill.readers.fields import NoTextField
 from corpusmill.readers.files import OpenFile, check_expansion, size_of
 from corpusmill.readers.formats.csv import sheet_rows
 from corpusmill.readers.formats.xml import xml_elements
 from corpusmill.readers.formats.zip import main_part, opened_zip, part_blocks, related_parts, xml_tree
-from corpusmill.readers.rows import Note, NoTextField, Parsed, Rows
+from corpusmill.readers.rows import Note, Parsed, Rows
 
 _SPAN = struct.Struct("<QQ")
 _COLUMN = re.compile(r"[A-Z]{1,3}")
@@ -119,18 +121,14 @@ class _Workbook:
         if "%" in code:
             return f"{number * 100:.15g}%"
         if value.isdecimal() or (number.is_integer() and abs(number) < 1e15):
-            return (value if value.isdecimal() else str(int(number))).zfill(
-                0 if code.strip("0") else len(code)
-            )
+            digits = value if value.isdecimal() else str(int(number))
+            return digits if code.strip("0") else digits.zfill(len(code))
         return f"{number:.15g}"
 
     def _moment(self, days: float, code: str) -> str:
         seconds = round(days * 86400)
-        if (
-            "[" in code
-            or (days < 1 and "h" in code)
-            or (re.search("[hs]", code) and not re.search("[yd]", code))
-        ):
+        has_no_date = re.search("[hs]", code) and not re.search("[yd]", code)
+        if has_no_date or "[" in code or (days < 1 and "h" in code):
             return f"{seconds // 3600:02}:{seconds // 60 % 60:02}:{seconds % 60:02}"
         # Excel counts a 29 February 1900, which there was not.
         start = (1904, 1, 1) if self.is_1904 else (1899, 12, 31 if days < 60 else 30)
@@ -150,6 +148,5 @@ def _text(item: Element) -> str:
 
 def _unescaped(text: str) -> str:
     if "_x" in text:
-        text = _ESCAPE.sub(lambda found: chr(int(found[1], 16)), text)
-        text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        text = whole_characters(_ESCAPE.sub(lambda found: chr(int(found[1], 16)), text))
     return text.replace("\r\n", "\n").replace("\r", "\n")

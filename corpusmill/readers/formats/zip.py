@@ -13,13 +13,7 @@ from typing import BinaryIO
 from xml.etree.ElementTree import Element
 from xml.parsers import expat
 
-from corpusmill.readers.files import (
-    BLOCK_BYTES,
-    Unreadable,
-    check_expansion,
-    damaged,
-    size_of,
-)
+from corpusmill.readers.files import BLOCK_BYTES, Unreadable, check_expansion, damaged, size_of
 from corpusmill.readers.formats.xml import xml_elements
 
 ZIP_START = (b"PK\x03\x04", b"PK\x05\x06")  # The second is an archive with no members.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from turbohtml import Element, Text
 
-from corpusmill.readers.notation import numeral, scripted
+from corpusmill.readers.notation import fenced, numeral, scripted
 from corpusmill.readers.pages.formulas import FORMULA
 
 # What each element of the HTML standard, obsolete ones included, means for text. Any other is `inline`.
@@ -65,9 +65,8 @@ class Line:
 
 
 def joined(lines: Iterable[Line]) -> str:
-    text = "".join(("\n\n" if line.is_apart else "\n") + line.marker + line.text for line in lines).lstrip(
-        "\n"
-    )
+    text = "".join(("\n\n" if line.is_apart else "\n") + line.marker + line.text for line in lines)
+    text = text.lstrip("\n")
     return _EMBEDDED.sub(r"\1…", text) if ";base64," in text else text
 
 
@@ -135,9 +134,7 @@ class Layout:
 
     def __init__(self, root: Element) -> None:
         self.lines: list[Line] = []
-        self.spans: list[
-            tuple[int, int]
-        ] = []  # The range of lines of each longer division, inner ones first.
+        self.spans: list[tuple[int, int]] = []  # The lines of each longer division, inner ones first.
         self._parts: list[str] = []
         self._tag, self._marker, self._depth = "", "", 0
         self._linked, self._spanned = 0, 0
@@ -245,8 +242,7 @@ class Layout:
 
     def _preformatted(self, node: Element) -> None:
         if code := re.sub(r"\A\s*\n", "", node.text.rstrip()):
-            fence = "`" * max(3, 1 + max(map(len, re.findall("`+", code)), default=0))
-            self._add_apart(f"{fence}\n{code}\n{fence}", "pre")
+            self._add_apart(fenced(code), "pre")
 
     def _add_apart(self, text: str, tag: str) -> None:
         """Add a block that starts at the margin, even in a list, so that it can be told and copied."""
