@@ -37,7 +37,7 @@ BENCHMARKS = (
     "memory",
     "many_sources",
 )
-_LONG = ("best_tokens", "billion", "many_documents")  # these run only when named
+_LONG = ("answer_fit", "best_tokens", "billion", "many_documents")  # these run only when named
 # The benchmarks that need one of these are skipped without it.
 _SETS = {
     "pages": "a folder of parquet files with url, html and gold, the main text",

@@ -100,9 +100,8 @@ def select(
             f"{known.min():.3g} to {known.max():.3g}. Lower it, or set `keep` in its place."
         )
     if settings.count:
-        flags = _through_count(
-            scores, flags, is_dropped(np.concatenate(list(screen.of_source(source)))), settings
-        )
+        is_scored_text = is_dropped(np.concatenate(list(screen.of_source(source))))
+        flags = _through_count(scores, flags, is_scored_text, settings)
     aside_scores = settings.sign * load_array(scores_folder / _SET_ASIDE) if aside.pieces else scores[:0]
     if len(aside_scores) != len(aside):
         raise CorpusmillError(
