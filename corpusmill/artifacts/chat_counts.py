@@ -21,8 +21,9 @@ from corpusmill.settings.artifacts import ChatSetSettings
 from corpusmill.sft import store
 
 # The drops that the user did not ask for. Filters, budgets and held-out text are no loss.
+# A set of preferences is meant to pass over plain chats, so `no_rejected_answer` and `no_label` are not here.
 _UNUSABLE = (
-    *("not_a_chat", "no_prompt", "no_answer", "no_rejected_answer", "no_label", "equal_answers"),
+    *("not_a_chat", "no_prompt", "no_answer", "equal_answers"),
     *("different_prompts", "non_text_content", "unsupported_weight", "unknown_role", "unclosed_turn"),
     *("malformed_turn", "malformed_tool_call", "malformed_template_args", "nested_too_deep"),
     *("unplaced_choices", "unplaced_passage", "unplaced_answer"),
