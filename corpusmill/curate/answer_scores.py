@@ -22,7 +22,7 @@ from corpusmill.chat.encoder import ChatEncoder, EncodedChats
 from corpusmill.core.arrays import Floats, Ids, Ragged, offsets_of, ranks_within, to_arrow
 from corpusmill.core.documents import CHAT
 from corpusmill.core.errors import CorpusmillError
-from corpusmill.core.memo import Memo
+from corpusmill.core.memo import NO_MEMO, Memo
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.core.terminal import progress
 from corpusmill.curate.language_model import LanguageModel, load_language_model
@@ -70,6 +70,12 @@ def score_answers(
         )
     metrics = {"by": settings.by, **about, "max_tokens": max_tokens, "unscored": dict(counts)}
     return scores, metrics, dict(sorted(unscored.items()))
+
+
+def answer_fits(documents: pa.Table, model: LanguageModel, encoder: ChatEncoder) -> Floats:
+    """Return the `answer_fit` of a few documents, which is NaN where there is no answer to judge."""
+    lead_in, max_tokens = _lead_in(encoder, model.setting), min(model.context, _MOST_TOKENS)
+    return _Judge(model, encoder, max_tokens, lead_in, NO_MEMO).scores(documents, lambda _: None)[0]
 
 
 @dataclass(frozen=True)
@@ -151,5 +157,9 @@ def _lead_in(encoder: ChatEncoder, setting: str) -> Ids:
     """Return the ids that the template writes before the answer to an empty question."""
     encoded = encoder.encode(table_of([_NO_QUESTION]))
     if not len(encoded.starts):
-        raise refusal(setting, "has a template that takes no empty question. Select by `answer_loss`.")
+        raise refusal(
+            setting,
+            "has a template that takes no empty question, so the fit of an answer can't be measured. Select "
+            "by `answer_loss`, and give a comparison its targets.",
+        )
     return encoded.tokens.ids[: encoded.starts[0]]

@@ -97,8 +97,10 @@ def batches_by_length(lengths: Ids, model: Any) -> Iterator[Ids]:
         waiting = waiting[size:]
 
 
-def infer(model: Any, run: Callable[[Ids], Result], batches: Iterable[Ids]) -> Iterator[tuple[Ids, Result]]:
-    """Yield each batch with what `run` makes of it, without gradients.
+def map_batches(
+    model: Any, run: Callable[[Ids], Result], batches: Iterable[Ids]
+) -> Iterator[tuple[Ids, Result]]:
+    """Yield each batch with what `run` makes of it.
 
     On a CPU each batch gets one thread, so that the order of its sums does not depend on the worker count.
     """
@@ -106,14 +108,24 @@ def infer(model: Any, run: Callable[[Ids], Result], batches: Iterable[Ids]) -> I
 
     def run_alone(rows: Ids) -> tuple[Ids, Result]:
         torch.set_num_threads(1)
-        with torch.inference_mode():
-            return rows, run(rows)
+        return rows, run(rows)
 
     threads = torch.get_num_threads()
     try:
         yield from (thread_map if model.device.type == "cpu" else map)(run_alone, batches)
     finally:
         torch.set_num_threads(threads)
+
+
+def infer(model: Any, run: Callable[[Ids], Result], batches: Iterable[Ids]) -> Iterator[tuple[Ids, Result]]:
+    """Apply `map_batches` without gradients."""
+    import torch
+
+    def run_alone(rows: Ids) -> Result:
+        with torch.inference_mode():
+            return run(rows)
+
+    return map_batches(model, run_alone, batches)
 
 
 def _model_files(setting: str, names: list[str]) -> list[str]:

@@ -98,7 +98,7 @@ def open_targets(
 
 
 def usual_targets(params: Params, scored: HeldOut, others: Sequence[str]) -> list[str]:
-    """List the sources of `held_out`. A choice by a benchmark's score spoils it, so the user must name one."""
+    """List the sources of `held_out`. A choice by a benchmark's score spoils it, so it must be named."""
     return sorted(name for name in scored.snapshots if params.held_out[name] and name not in others)
 
 

@@ -63,7 +63,8 @@ def print_comparison(comparison: Metrics) -> None:
     words, tokens, outcomes = wording_of(comparison), comparison["tokens"], comparison["candidates"]
     is_plain = comparison["tokenizer"] in (BYTES, comparison["model"])
     counted = "" if is_plain else f" ({one_line(comparison['tokenizer'])})"
-    print(f"{words.model}, trained on {tokens:,} {words.unit} of each{counted}. Lower is better.\n")
+    untuned = f" Untuned, it has {comparison['untuned_loss']:.4f}." if "untuned_loss" in comparison else ""
+    print(f"{words.model}, trained on {tokens:,} {words.unit} of each{counted}. Lower is better.{untuned}\n")
     rows = [["target", "candidate", words.heading, "difference", "95% interval", "verdict"]]
     for target, size in comparison["targets"].items():
         scores = {name: outcome["targets"][target] for name, outcome in outcomes.items()}

@@ -90,7 +90,7 @@ class TargetSource:
 
 @dataclass(frozen=True)
 class Targets(Units):
-    """The scored passages. A unit's size is its bytes without layout, whatever the tokenizer makes of them."""
+    """The scored passages. A unit's size is its bytes without layout, whatever the tokenizer is."""
 
     encoding: Encoding
     passages: Ragged

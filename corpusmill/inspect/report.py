@@ -19,7 +19,7 @@ from corpusmill.inspect.problems import problems_of
 from corpusmill.inspect.report_facts import Facts, drops_in, screened
 from corpusmill.inspect.selections import topic_shifts
 from corpusmill.matching.held_out import BENCHMARK_REASON, REASONS
-from corpusmill.project.evidence import describe_worth
+from corpusmill.project.evidence import describe_worth, wording_of
 
 _POINTS_A_DECADE = 12  # on a line of the rank plot
 
@@ -84,6 +84,7 @@ def render(facts: Facts) -> str:
         "rank_plot": _rank_plot,
         "piece_label": piece_label,
         "describe_worth": describe_worth,
+        "wording_of": wording_of,
     }
     environment.filters.update(filters)
     nodes = nodes_of(facts)
