@@ -1,4 +1,8 @@
-"""Rerun the experiments of docs/proxy.md, which also says what the data folder holds."""
+"""Rerun the experiments of docs/reference/compare.md. They take 3 and 35 CPU minutes.
+
+The data folder has parquet files with a column `text`: in `web/` and `labelled/`, as `languages.parquet`, and
+as `domains/NAME.parquet` for books, code, encyclopedia, forum and science. `pages/` has the column `gold`.
+"""
 
 import argparse
 from pathlib import Path

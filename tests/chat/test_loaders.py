@@ -123,7 +123,7 @@ def test_the_flash_attention_batch_equals_that_of_transformers(data):
 
 @pytest.mark.filterwarnings("ignore:.*pin_memory")
 def test_the_documented_trainer_example_trains(data, monkeypatch):
-    page = (ROOT / "docs/guides/chats.md").read_text("utf-8")
+    page = (ROOT / "docs/reference/chat.md").read_text("utf-8")
     [example] = [
         block for block in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "PackedCollator" in block
     ]
