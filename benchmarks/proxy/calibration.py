@@ -9,7 +9,8 @@ import numpy as np
 from benchmarks.inputs import reorder_words
 from benchmarks.proxy.texts import Texts, shuffled, snapshot_of
 from corpusmill.core.arrays import as_text_array, permutation
-from corpusmill.evaluate.measure import Difference, difference, measure_ngrams, ngram_model
+from corpusmill.evaluate.intervals import Difference, difference
+from corpusmill.evaluate.measure import measure_ngrams, ngram_model
 from corpusmill.evaluate.targets import (
     Encoding,
     Sample,

@@ -136,7 +136,7 @@ def _as_they_were(turns: list[Message], stored: Chat) -> list[Message]:
 
 def _tools_as_they_were(tools: list[Any] | None, stored: Chat) -> dict[str, Any]:
     """Return a row's field of tools in the layout of the chat's file, in which its system turn lists them."""
-    functions = [tool.get("function") if isinstance(tool, dict) else None for tool in tools or ()]
+    functions: list[Any] = [isinstance(tool, dict) and tool.get("function") for tool in tools or ()]
     listed = stored["turns"][0]["content"] if "tools" in stored else ""
     if not listed or as_json(stored["tools"][0]) in listed or not all(functions):
         return {"tools": tools}

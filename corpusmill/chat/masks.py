@@ -151,7 +151,8 @@ def _examples_of(
     chats, document_rows, labels, refused = _candidates(documents, copies, settings, tally)
     chats, unusable, counts = cleaning.choose_targets(chats)
     tally.noted.update(counts)
-    encoded, rows = encoder.encode(chats), np.arange(len(chats))
+    encoded = encoder.encode(chats)
+    rows: Ids = np.arange(len(chats))
     lengths, turn_counts = _uncut_lengths(chats, encoded, settings), _turn_counts(chats)
     lost = _reasons(chats, encoded, unusable, settings)
     reasons, parts = dict(lost), [_masked(chats, rows, encoded, lost, settings, tally)]

@@ -66,7 +66,8 @@ def read_about(folder: Path, source: Snapshot | None = None) -> dict[str, Any]:
 def read_scores(folder: Path, source: Snapshot | None = None, sign: int = 1) -> Scores:
     """Read a score for each document, in order. With `source`, refuse the scores of another snapshot."""
     read_about(folder, source)
-    return sign * load_array(folder / _VALUES)
+    scores: Scores = sign * load_array(folder / _VALUES)
+    return scores
 
 
 def load_array(path: Path) -> NDArray[Any]:

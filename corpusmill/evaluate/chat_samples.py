@@ -112,7 +112,7 @@ def encode(chats: pa.Table, encoder: ChatEncoder, context: int, loss: Loss = "as
     settings = ChatSetSettings.model_construct(
         block_size=min(context, MOST_CHAT_TOKENS) - 1, too_long="truncate", loss=loss
     )
-    tokens, masks, rows = [], [], [np.zeros(0, np.int64)]
+    tokens, masks, rows = [], [], list[Ids]([np.zeros(0, np.int64)])
     for piece in _as_snapshot(chats).pieces:
         for made in make_examples(piece, encoder=encoder, settings=settings):
             tokens.append(made.tokens)

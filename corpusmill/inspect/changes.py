@@ -75,7 +75,8 @@ class Changes:
         self._require(all(before[name].equals(after[name]) for name in ("file", "line")))
         self.bytes_before += pc.sum(pc.binary_length(before["text"])).as_py()
         chats = [np.array(chat_values(side), object) for side in (before, after)]
-        return rows[to_flags(pc.not_equal(before["text"], after["text"])) | np.not_equal(*chats)]
+        is_changed = to_flags(pc.not_equal(before["text"], after["text"])) | np.not_equal(*chats)
+        return piece.first + np.flatnonzero(is_changed)
 
     def _require(self, agrees: bool) -> None:
         if not agrees:

@@ -148,7 +148,7 @@ class Drops:
                 drop,
                 document=(document := found.get((drop.origin, drop.row))),
                 origin=document.origin if document else drop.origin,
-                matched_document=drop.matched and found.get((drop.matched, None)),
+                matched_document=found.get((drop.matched, None)) if drop.matched else None,
             )
             for drop in drops
         ]

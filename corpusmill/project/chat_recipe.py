@@ -26,7 +26,7 @@ def fit_chat_recipe(
     recipe: bytes, data: Sequence[Place], model: str | None, root: Path
 ) -> tuple[bytes, list[str]]:
     """Return the params.yaml of a project at `root`, and a line for the user about each choice."""
-    text, notes = recipe.decode(), []
+    text, notes = recipe.decode(), list[str]()
     if model is not None:
         text, notes = _with_model(text, model, root)
     if data:
@@ -53,6 +53,7 @@ def _with_sources(text: str, places: dict[str, Place]) -> str:
 
 def _with_model(text: str, typed: str, root: Path) -> tuple[str, list[str]]:
     """Put a model's tokenizer in the place of the one that the recipe would train."""
+    note: str | None
     if (model := path_in_project(typed, root)) and (root / model).is_dir():
         note = _about_template(root / model, typed)
         tokenizer, section = model, ""

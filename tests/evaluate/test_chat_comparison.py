@@ -16,7 +16,7 @@ from corpusmill.evaluate import chat_samples, chat_tuning
 from corpusmill.matching.held_out import load_scored
 from corpusmill.project.stanzas import pipeline
 from corpusmill.settings.params import load_params
-from stages import chat_sets, compare, held_out, ingest, set_aside
+from stages import chat_sets, compare, held_out, ingest, report, set_aside
 from tests.helpers import read_metrics, write_jsonl
 from tests.tiny_models import chat, swapped, toy_chats
 
@@ -152,6 +152,8 @@ def test_the_stage_takes_chat_sets_and_gives_the_figures_of_the_command_at_any_w
     assert "test (30 chats)" in printed and "will take about" in printed and "Untuned" in printed
     deps = pipeline(load_params())["stages"]["compare"]["do"]["deps"]
     assert {"data/chat_sets/right", "data/chat_sets/wrong"} <= set(deps)
+    report.main()
+    assert "nats per target token" in Path("data/report.html").read_text("utf-8")
 
 
 @pytest.mark.parametrize(
