@@ -10,7 +10,7 @@ from typing import Any, cast
 
 import pyarrow as pa
 
-from corpusmill.chat.chat import ROLES, Chat, Message, as_json, from_string
+from corpusmill.chat.chat import ROLES, Chat, Message, answer_indices, as_json, from_string
 from corpusmill.chat.layouts import read_chat
 from corpusmill.core.documents import DOCUMENTS, Document, chat_values, columns_by_row
 
@@ -32,8 +32,12 @@ def each_document(table: pa.Table) -> Iterator[Document]:
 def _fill(document: Document, chat: Chat) -> None:
     document.tools, document.template_args = chat.get("tools"), chat.get("template_args")
     document.label = chat.get("label")
-    document.turns = turns = _turns_of(chat["rejected"] if document.label is False else chat)
-    if document.label is None:
+    if document.label is False:  # A bad answer is never in `turns`, where a program would train on it.
+        whole = _turns_of(chat["rejected"])
+        first = answer_indices(whole)[-chat.get("completion", 1)]
+        document.turns, document.rejected = [turn | {"train": False} for turn in whole[:first]], whole[first:]
+    else:
+        document.turns = turns = _turns_of(chat)
         document.rejected = _answer_of(chat.get("rejected"), prompt_of(turns))
         document.chosen = _answer_of(chat.get("chosen"), prompt_of(turns))
 
@@ -87,7 +91,13 @@ def stored_chat(document: Document, stored: Chat) -> Chat:
     """
     _check_fields(document)
     turns = _checked(document.turns, "turns")
-    chat = _read(turns, document.label, document, stored)
+    if document.label is not None:
+        has_answer = turns[-1]["role"] == "assistant" and turns[-1].get("train", True)
+        if has_answer and document.rejected is not None:
+            raise ValueError("a chat has a pair of answers or a `label`, not both")
+        answer = [] if document.rejected is None else _checked(document.rejected, "rejected")
+        return _read([*turns, *answer], document.label, document, stored)
+    chat = _read(turns, None, document, stored)
     sides = {
         name: _read(with_prompt(_checked(answer, name), turns), None, document, stored)
         for name, answer in (("rejected", document.rejected), ("chosen", document.chosen))
@@ -170,7 +180,5 @@ def _check_fields(document: Document) -> None:
     for name, kind in {"label": bool, "tools": list, "template_args": dict}.items():
         if not isinstance(getattr(document, name), kind | None):
             raise ValueError(f"`{name}` is a {kind.__name__}, or None")
-    if document.rejected is not None and document.label is not None:
-        raise ValueError("a chat has a `rejected` answer or a `label`, not both")
     if document.rejected is None and document.chosen is not None:
         raise ValueError("`chosen` goes with a `rejected` answer")

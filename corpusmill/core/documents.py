@@ -65,7 +65,7 @@ class Document:
     columns: dict[str, Any] = field(default_factory=dict)
     tools: list[Any] | None = None
     template_args: dict[str, Any] | None = None  # the row's `chat_template_kwargs`
-    rejected: list[dict[str, Any]] | None = None  # the turns of a pair's worse answer to the last prompt
+    rejected: list[dict[str, Any]] | None = None  # the turns of a pair's worse answer, or of a bad one
     chosen: list[dict[str, Any]] | None = None  # those of its better one, if `turns` ends with a third
     label: bool | None = None  # whether the last answer is marked as good
     has_own_text: bool = field(default=False, repr=False)  # whether its row had a text beside its chat

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
+from corpusmill.core.files import read_json
 from corpusmill.matching.held_out import BENCHMARK_REASON, REASONS
 from corpusmill.settings.params import Output
 
@@ -30,8 +31,9 @@ def losses_of(output: Output, metrics: Mapping[str, Any]) -> Counter[str]:
     lost: Counter[str] = Counter()
     if output.entry.section in _FILTERS or output.reader in ("tokenizer", "bundle", "metrics"):
         return lost
-    for part in [metrics] if "dropped" in metrics else metrics.get("sources", {}).values():
-        lost.update({reason: count for reason, count in part.get("dropped", {}).items() if _is_loss(reason)})
+    for name, part in {"": metrics}.items() if "dropped" in metrics else metrics.get("sources", {}).items():
+        dropped = Counter[str](part.get("dropped", {})) - _filtered_from(output, name)
+        lost.update({reason: count for reason, count in dropped.items() if _is_loss(reason)})
         lost.update({note: part.get("noted", {}).get(note, 0) for note in _NOTED_LOSSES})
         # Chat sets count both kinds of cut as `truncated`, and only `drop_turns` notes the turns that went.
         ends_whole = "late_turns_dropped" in part.get("noted", {})
@@ -39,6 +41,14 @@ def losses_of(output: Output, metrics: Mapping[str, Any]) -> Counter[str]:
             "truncated", 0
         )
     return +lost
+
+
+def _filtered_from(output: Output, name: str) -> Counter[str]:
+    """Return the drops of a chat set's source, which the set counts again, if they were a filter's."""
+    source = output.entry.params.source(name) if output.reader == "sft" else None
+    if source is None or source.section not in _FILTERS or not source.output().metrics.is_file():
+        return Counter()
+    return Counter(read_json(source.output().metrics)["dropped"])
 
 
 def _is_loss(reason: str) -> bool:

@@ -167,8 +167,9 @@ def test_a_cluster_that_loses_workers_changes_no_byte(inputs, with_one_worker, t
     assert outputs(project) == with_one_worker
     assert folder_bytes(tmp_path / "private/raw/clean") == folder_bytes(project / "data/raw/clean")
     assert result.stderr.count("Not every Ray node can write") == 1
-    # One machine finds all that the workers have remembered.
-    again = run(project, sys.executable, "-m", "stages.tokenizer", env=memo | {"CORPUSMILL_MEMO": "1GB"})
+    # One machine finds all that the workers have remembered. A second thread would read past the budget.
+    alone = memo | {"CORPUSMILL_MEMO": "1GB", "CORPUSMILL_WORKERS": "1"}
+    again = run(project, sys.executable, "-m", "stages.tokenizer", env=alone)
     assert re.search(r"tokenizer: (\d+) of \1 pieces of work were remembered", again.stderr)
     runs = Counter((graves / "tasks.txt").read_text().split())
     assert runs - Counter(set(runs)) == Counter((graves / kind).read_text() for kind in KILLED)

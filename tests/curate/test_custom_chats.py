@@ -88,7 +88,7 @@ def test_the_api_gives_the_whole_chat(step):
     thought = {"reasoning_content": "She is Ann Smith", "tool_calls": [CALL]}
     assert calls.turns[1] == {"role": "assistant", "content": "", "train": True, **thought}
     assert calls.tools == ROWS["calls"]["tools"]
-    assert (bad.label, bad.turns[-1]["content"], bad.rejected) == (False, "Ann Smith", None)
+    assert (bad.label, bad.turns[-1]["role"], bad.rejected[0]["content"]) == (False, "user", "Ann Smith")
     assert list(corpusmill.read("rows.jsonl")) == documents[:2]
 
 

@@ -176,6 +176,7 @@ def test_what_cannot_be_compared_is_named(build, command, chat_model, line, mess
         command(f"compare {line} --model {chat_model}")
 
 
-def test_the_n_gram_model_points_to_the_chat_model(build, command):
-    build({name: [chat(f"{name} {n} " * 20, f"{n} is {n * n} " * 20) for n in range(60)] for name in "abc"})
+def test_the_n_gram_model_points_to_the_chat_model(build, command, prose):
+    chats = [chat(text[:100], text[100:]) for text in prose[:90]]
+    build({"a": chats[:30], "b": chats[30:60], "c": chats[60:]})
     assert "give --model the model that you will tune" in command("compare a b --on c")

@@ -85,5 +85,5 @@ def test_passages_are_cut_between_characters_and_lose_nothing(tmp_path, small_pi
 def test_a_target_of_few_long_documents_counts_documents_and_not_passages(prose, tmp_path):
     texts = [" ".join(prose[start : start + 12]) for start in (0, 12, 24)]
     targets = choose_targets({"t": TargetSource(make_snapshot(tmp_path / "t", texts))}, Encoding(None))
-    assert len(targets.unit_bytes) > 3
-    assert targets.as_metrics()["t"]["documents"] == 3
+    assert len(targets.unit_sizes) > 3
+    assert targets.sizes()[0]["documents"] == 3

@@ -10,7 +10,8 @@ import pytest
 from corpusmill.core.arrays import as_text_array
 from corpusmill.curate.prose import is_code
 from corpusmill.evaluate.compare import compare, compare_samples
-from corpusmill.evaluate.measure import Measurement, difference, measure_ngrams, ngram_model, student_quantile
+from corpusmill.evaluate.intervals import Measurement, difference, student_quantile
+from corpusmill.evaluate.measure import measure_ngrams, ngram_model
 from corpusmill.evaluate.targets import (
     Encoding,
     Sample,
@@ -60,7 +61,7 @@ def test_halves_of_one_source_used_whole_differ_by_what_the_interval_says(whole,
 
 def test_the_interval_covers_the_choice_of_scored_documents_and_of_seeds(targets):
     """Models that differ by chance alone: on each document, or in each run."""
-    rng, sizes, shifts = np.random.default_rng(0), targets.unit_bytes, np.zeros((20, len(targets.unit_bytes)))
+    rng, sizes, shifts = np.random.default_rng(0), targets.unit_sizes, np.zeros((20, len(targets.unit_sizes)))
     for seeds, noise in ((1, (1, len(sizes))), (4, (4, 1))):
         baseline = Measurement(np.zeros((seeds, len(sizes))), shifts, 20, {})
         others = (Measurement(rng.normal(size=noise) * sizes, shifts, 20, {}) for _ in range(400))
@@ -85,7 +86,7 @@ def test_planted_harm_is_worse_and_a_copy_is_not(texts, targets, tmp_path):
     outcomes = compare(
         {name: make_snapshot(tmp_path / name, each) for name, each in candidates.items()}, targets
     )
-    verdicts = [outcome.overall.verdict for outcome in outcomes.candidates.values()]
+    verdicts = [outcome["verdict"] for outcome in outcomes["candidates"].values()]
     assert verdicts == ["baseline", "within_noise", "worse", "worse", "worse"]
 
 
@@ -100,8 +101,8 @@ def test_layout_alone_changes_no_score(texts, targets, tmp_path):
         "indented": lambda text: textwrap.indent(text, "\t"),
     }
     sources = {name: make_snapshot(tmp_path / name, [*map(each, prose)]) for name, each in layouts.items()}
-    _, *others = compare(sources, targets).candidates.values()
-    assert {(each.overall.difference, each.overall.verdict) for each in others} == {(0, "within_noise")}
+    _, *others = compare(sources, targets)["candidates"].values()
+    assert {(each["difference"], each["verdict"]) for each in others} == {(0, "within_noise")}
 
 
 def test_code_needs_its_lines_and_their_indentation_and_no_other_layout(corpora, targets, tmp_path):
@@ -114,16 +115,16 @@ def test_code_needs_its_lines_and_their_indentation_and_no_other_layout(corpora,
         "one_line": lambda text: " ".join(text.split()),
     }
     sources = {name: make_snapshot(tmp_path / name, [*map(each, code)]) for name, each in changes.items()}
-    found = compare(sources, choose_targets({"code": TargetSource(scored)}, targets.encoding)).candidates
-    assert found["dense"].overall.difference == 0
-    assert found["flush_left"].overall.verdict == found["one_line"].overall.verdict == "worse"
+    found = compare(sources, choose_targets({"code": TargetSource(scored)}, targets.encoding))["candidates"]
+    assert found["dense"]["difference"] == 0
+    assert found["flush_left"]["verdict"] == found["one_line"]["verdict"] == "worse"
 
 
 def test_a_winner_equals_a_baseline_of_four_copies_with_about_a_quarter_of_the_tokens(whole, targets):
     repeated = whole.head(whole.tokens // 4).head(whole.tokens)
-    outcome = compare_samples({"repeated": repeated, "whole": whole}, targets).candidates["whole"]
-    assert outcome.overall.verdict == "better"
-    assert 0.15 < outcome.tokens_to_equal / whole.tokens < 0.3
+    outcome = compare_samples({"repeated": repeated, "whole": whole}, targets)["candidates"]["whole"]
+    assert outcome["verdict"] == "better"
+    assert 0.15 < outcome["tokens_to_equal"] / whole.tokens < 0.3
 
 
 @pytest.mark.parametrize(("freedom", "published"), [(1, 12.706), (3, 3.182), (19, 2.093), (1000, 1.962)])

@@ -153,7 +153,9 @@ def test_the_design_pages_steps_add_a_kind_of_source(tmp_path):
     }
     for name, (place, lines) in additions.items():
         file = tmp_path / "corpusmill" / name
-        text = file.read_text().replace("    CustomSource,\n", "    CustomSource,\n    FirstSource,\n")
+        text = file.read_text().replace(
+            "CustomSource, HeldOutCount", "CustomSource, FirstSource, HeldOutCount"
+        )
         file.write_text(re.sub(place, lines, text, count=1))
     write_jsonl(tmp_path / "a.jsonl", [{"text": "One."}, {"text": "Two."}, {"text": "Three."}])
     (tmp_path / "params.yaml").write_text(

@@ -59,8 +59,8 @@ def test_the_guide_runs_as_written(chat_model, command):
     assert not Path("data/tokenizer").exists()
     dropped = read_metrics("curate_chats")["dropped"]
     assert dropped == {"exact_duplicate": 1, "refusal": 1, "contaminated": 1}
-    best = [document.file for document in Project().documents("best")]
-    assert len(best) == 30 and "chats/bad.jsonl" not in best
+    best = [(document.file, document.line) for document in Project().documents("best")]
+    assert len(best) == 30 and not {("chats/bad.jsonl", line) for line in range(2, 22)} & set(best)
 
     exec(blocks["python"][0], {})
     stages = [load_file(Path(each, "model.safetensors")) for each in (chat_model, "after-sft", "after-dpo")]
@@ -79,7 +79,7 @@ def test_each_input_of_any_kind_is_a_source_and_all_are_cleaned_together(command
 
 @pytest.mark.parametrize("typed", ["acme/chat", "https://huggingface.co/acme/chat"])
 def test_a_published_model_brings_its_tokenizer(hub, chat_model, command, monkeypatch, typed):  # noqa: F811
-    hub.publish("acme/chat", folder_bytes(chat_model), kind="model")
+    hub.publish("acme/chat", folder_bytes(chat_model))
     monkeypatch.setattr(revisions, "installed_version", lambda library: None)
     _, said, warned = command("init", "p", "--model", typed)
     assert "chat template of acme/chat" in said and "sft needs the extra `chat`" in said and not warned

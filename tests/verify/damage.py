@@ -383,7 +383,7 @@ def validation_example_in_train(name):
         offsets[1:9] = len(example) + np.arange(8)
 
 
-@noticed("sft", "counts", "At weight")
+@noticed("sft", "counts", "By its weight")
 def other_weight(name):
     change(Path(), {"sft.sources.chats": 2.0})
 

@@ -98,7 +98,7 @@ def test_it_imports_none_of_the_filters_masks_or_formulas():
         *("to_arrow", "to_numpy", "JoinedIds", "StoredIds", "FORMATS", "FORMAT_VERSION"),
         *("open_stream", "open_windows", "open_source", "Flags", "text_hashes", "PART"),
         *("ranks_within", "keep_freed_memory", "earlier_copies", "origin_hashes", "row_hashes"),
-        *("scramble", "to_booleans"),
+        *("scramble", "to_booleans", "read_dropped", "is_scored_reason"),
     }
     files = [*(ROOT / "corpusmill/verify").glob("*.py"), ROOT / "corpusmill/artifacts/open.py"]
     trees = [ast.parse(file.read_text("utf-8")) for file in files]
