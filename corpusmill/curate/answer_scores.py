@@ -122,13 +122,13 @@ class _Judge:
         return scores, reasons
 
     def _losses(self, tokens: Ragged, mask: Ids, documents: int, advance: Callable[[int], None]) -> Floats:
-        """Return the model's losses, and advance by `documents` in step with the examples that are done."""
+        """Return the model's losses, and advance by `documents` in step with the tokens that are done."""
         done = shown = 0
 
         def on_batch(count: int) -> None:
             nonlocal done, shown
             done += count
-            advance((due := documents * done // len(tokens)) - shown)
+            advance((due := documents * done // len(tokens.ids)) - shown)
             shown = due
 
         losses = self.memo.apply(lambda work: self.model.losses(*work, on_batch), (tokens, mask))

@@ -70,7 +70,7 @@ class LanguageModel:
         """Return each example's summed loss on its targets, in nats.
 
         `mask` lies beside `tokens.ids`, unshifted, and no example's first token is a target. `on_batch` is
-        told how many more examples are done.
+        told how many more tokens are done. The longest examples come first, so their count would mislead.
         """
         masks, sums = Ragged(mask.astype(np.uint8), tokens.offsets), np.zeros(len(tokens))
 
@@ -83,7 +83,7 @@ class LanguageModel:
         for rows, found in infer(self.model, run, batches_by_length(tokens.lengths, self.model)):
             sums[rows] = found
             if on_batch:
-                on_batch(len(rows))
+                on_batch(int(tokens.lengths[rows].sum()))
         if not np.isfinite(sums).all():
             raise refusal(self.setting, "gave a loss that is no number. Use another model.")
         return sums
