@@ -102,13 +102,12 @@ def export(
         with atomic_folder(folder / _DATA) as data:
             written = {split: _write_split(data, split, tables) for split, tables in found.splits.items()}
             rows = {split: count for split, count in written.items() if count}
-            text = _card_text(output.path.name, found.summary, rows, found.columns, made_from)
+            receipts = "".join(map(_receipt, sorted(data.iterdir())))
+            text = _card_text(output.path.name, found.summary, rows, found.columns, made_from, receipts)
     shutil.rmtree(folder / _TOKENIZER, ignore_errors=True)  # It is an earlier export's, if it is there.
     for file, content in tokenizer.items():
         write_bytes(folder / _TOKENIZER / file, content)
-    receipts = "".join(
-        _receipt(file) for part in (_DATA, _TOKENIZER) for file in sorted((folder / part).glob("*"))
-    )
+    receipts += "".join(map(_receipt, sorted((folder / _TOKENIZER).glob("*"))))
     write_bytes(folder / CARD, _sealed(f"{text}\n{receipts}".encode()))
     return rows
 
@@ -240,15 +239,22 @@ def _is_sealed(content: bytes) -> bool:
 
 
 def _card_text(
-    name: str, summary: str, rows: Mapping[str, int], columns: Mapping[str, str], made_from: Sequence[Output]
+    name: str,
+    summary: str,
+    rows: Mapping[str, int],
+    columns: Mapping[str, str],
+    made_from: Sequence[Output],
+    receipts: str,
 ) -> str:
     """Write the card. `rows` counts each split, and `columns` says what each column holds."""
     files = [{"split": split, "path": f"{_DATA}/{split}-*"} for split in rows]
+    # `datasets` finds a local folder in its cache by its name and this header, and never looks at the files.
+    description = f"Rows with the hash {hashlib.sha256(receipts.encode()).hexdigest()[:16]}."
     header = {
         "pretty_name": name,
         "task_categories": ["text-generation"],
         "tags": ["corpusmill"],
-        "configs": [{"config_name": "default", "data_files": files}],
+        "configs": [{"config_name": "default", "description": description, "data_files": files}],
     }
     metrics = {output.entry.key: read_json(output.metrics) for output in made_from}
     sources = {each.entry.key: metrics[each.entry.key] for each in made_from if each.reader == "snapshot"}

@@ -228,8 +228,8 @@ class SFTSettings(Kind):
     """Variables for the tokenizer's template, such as `{enable_thinking: false}`. A row's
     `chat_template_kwargs` override them."""
     calls: WrittenAs = "template"
-    """`as_text` writes tools, calls and their results [as text](chat-formats.md#templates) where the template
-    has no form for them, and so keeps those chats."""
+    """`as_text` keeps tools and calls [as text](chat-formats.md#templates-without-tools-or-reasoning)
+    where the template has no form for them."""
     reasoning: WrittenAs = "template"
     """`as_text` does the same for reasoning, between `<think>` tags."""
     default_system: Annotated[str, Field(min_length=1)] | None = None

@@ -53,13 +53,19 @@ def exported(name, **flags):
         schema = pq.read_schema(path)
         assert all(map(opens_in_datasets_4_4, schema.types)) and not schema.metadata
     assert "dataset_info" not in DatasetCard.load(OUT / "README.md").data.to_dict()
-    loaded = datasets.load_dataset(str(OUT), cache_dir=f"cache/{len(list(Path('cache').glob('*')))}")
+    loaded = datasets.load_dataset(str(OUT), cache_dir="cache")
     assert loaded.num_rows == counts
     return {split: list(rows) for split, rows in loaded.items()}
 
 
 def chat(number):
     return [{"role": "user", "content": f"What is {number}?"}, {"role": "assistant", "content": "A number."}]
+
+
+def test_load_dataset_never_gives_an_earlier_export_from_its_cache():
+    for text in ("one", "two"):
+        build({"web": [{"text": text}]})
+        assert [row["text"] for row in exported("web")["train"]] == [text]
 
 
 def test_a_source_keeps_its_columns_chats_and_origins_across_pieces_and_files(

@@ -28,7 +28,8 @@ def folder(tmp_path, monkeypatch):
     write_jsonl(Path("chats/good.jsonl"), toy_chats(40))
 
 
-def test_the_guide_runs_as_written(chat_model, command):
+def test_the_guide_runs_as_written(chat_model, command, monkeypatch, tmp_path):
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "datasets")
     page = (ROOT / "docs/guides/chats.md").read_text("utf-8").replace("count: 1000", "count: 30")
     page = page.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(chat_model))
     blocks = {kind: re.findall(rf"```{kind}\n(.*?)```", page, re.DOTALL) for kind in ("sh", "yaml", "python")}
