@@ -17,6 +17,7 @@ from corpusmill.evaluate.chat_samples import Examples
 # Adam's best rate falls with a model's width. This gives 9e-5 at a width of 576, and 1e-5 at 4,096.
 _RATE_TIMES_WIDTH = 0.05
 _MOST_GRADIENT_NORM = 1.0
+_TIMED_CHATS = 10
 _SCORING_COST = 1 / 3  # of a token that is scored, beside one that is trained on
 
 
@@ -56,7 +57,9 @@ class Tuner:
 
     def seconds_a_token(self, chats: Examples) -> float:
         """Time the gradients of a few chats, which change no weight."""
-        batch, start = chats.take(np.arange(min(len(chats), max(worker_count(), 4)))), perf_counter()
+        self._add_gradients(chats.take(chats.tokens.lengths.argmin(keepdims=True)))  # The first are slow.
+        batch = chats.take(np.arange(min(len(chats), max(2 * worker_count(), _TIMED_CHATS))))
+        start = perf_counter()
         self._add_gradients(batch)
         float(self.weights[0].grad.sum())  # A GPU is done only once a result is read.
         self.model.model.zero_grad()

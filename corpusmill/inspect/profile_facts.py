@@ -34,7 +34,7 @@ from corpusmill.curate.rules import languages_of
 from corpusmill.curate.web import DEFAULT_DOCUMENTS, may_recur
 from corpusmill.inspect.chat_profile import ChatProfile, chat_profile
 from corpusmill.inspect.documents import masked
-from corpusmill.inspect.survey import SHORT_ANSWER, Records, Survey, survey
+from corpusmill.inspect.survey import Records, Survey, survey
 from corpusmill.inspect.topics import MOST_TEXTS, READ_CHARS, find_topics, middle_of
 from corpusmill.settings.sources import Damage
 
@@ -56,13 +56,12 @@ _DAMAGE_NAMES = {
     "control_characters": "control characters",
     "replacement_characters": "lost characters (U+FFFD)",
 }
-# For the setting of each rule for answers: its drop reason, its value, and what the chats have.
+# For the setting of each rule for answers: its drop reason, and what the chats have.
 _ANSWER_FAULTS = {
-    "refusals": ("refusal", "drop", "an answer that refuses"),
-    "other_assistants": ("other_assistant", "drop", "an answer that names another assistant as its author"),
-    "looping_answers": ("looping_answer", "drop", "an answer that loops"),
-    "unfinished_answers": ("unfinished_answer", "drop", "an answer that stops in mid-sentence"),
-    "min_answer_chars": ("short_answer", SHORT_ANSWER, f"an answer of under {SHORT_ANSWER} characters"),
+    "refusals": ("refusal", "an answer that refuses"),
+    "other_assistants": ("other_assistant", "an answer that names another assistant as its author"),
+    "looping_answers": ("looping_answer", "an answer that loops"),
+    "unfinished_answers": ("unfinished_answer", "an answer that stops in mid-sentence"),
 }
 # Without a tokenizer, a chat's tokens are estimated from these: about those of English, and of ChatML.
 BYTES_A_TOKEN, _TOKENS_A_TURN = 4, 5
@@ -277,11 +276,13 @@ def _chats(chats: Records) -> ChatProfile | None:
 
 
 def _bad_answers(chats: Records) -> Iterator[Problem]:
-    for setting, (reason, value, fault) in _ANSWER_FAULTS.items():
+    for setting, (reason, fault) in _ANSWER_FAULTS.items():
         if (share := _share(flags := np.array([setting in each for each in chats["faults"]], bool))) > 0:
             first = chats[flags.argmax()]
             summary = f"{percent(share)} of the chats have {fault}."
-            yield Problem(reason, share, summary, {setting: value}, _example(first, first["faults"][setting]))
+            yield Problem(
+                reason, share, summary, {setting: "drop"}, _example(first, first["faults"][setting])
+            )
 
 
 def _copies(sample: Records, texts: pa.Array) -> Iterator[Problem]:

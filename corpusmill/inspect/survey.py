@@ -6,7 +6,6 @@ against all that come after it. Of n copies, n - 1 have a later one, as n - 1 ar
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
 
 import numpy as np
 import pyarrow as pa
@@ -43,13 +42,12 @@ _COMPARED_CHARS = 1 << 20  # of each text, in the search for copies
 
 _DEDUP = CuratedSource(source="any")  # for its defaults
 _BAND_SIZE = band_size(_DEDUP.jaccard)
-SHORT_ANSWER = 10  # characters
+# Short answers are mostly sound, so they are no fault.
 _ANSWER_RULES: dict[str, answers.AnswerRule] = {
     "refusals": answers.refuses,
     "other_assistants": answers.names_another_author,
     "looping_answers": answers.loops,
     "unfinished_answers": answers.is_unfinished,
-    "min_answer_chars": partial(answers.is_short, SHORT_ANSWER),
 }
 _PRINTS = [
     ("row", np.int64),

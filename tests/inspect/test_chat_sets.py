@@ -73,3 +73,9 @@ def test_each_block_size_keeps_what_the_profile_and_the_report_say(build, comman
         metrics = build(each["block_size"])
         cut = sum(own["truncated"] for own in metrics["sources"].values())
         assert (each["kept"], each["whole"]) == (metrics["train"]["examples"], each["kept"] - cut)
+
+
+def test_a_refusal_is_a_problem_and_a_short_answer_is_not(workspace, command):
+    write_jsonl(Path("rows.jsonl"), [*SHORT, chat("Help me.", "I'm sorry, but I can't help with that.")])
+    problems = json.loads(command("profile", "rows.jsonl", "--json")[1])["problems"]
+    assert [(each["setting"], each["example"]["line"]) for each in problems] == [({"refusals": "drop"}, 11)]
