@@ -199,7 +199,12 @@ def report_losses(key: str, tally: Tally) -> None:
 
 def warn_of_block(metrics: dict[str, Any], index: Index, settings: ChatSetSettings) -> None:
     """Name each source that loses a notable share to the block, and each file that loses most."""
-    files = [each for source in metrics["origins"].values() for each in source["files"].items()]
+    files = [
+        each
+        for name, source in metrics["origins"].items()
+        if name not in metrics["sources"] or len(source["files"]) > 1  # or its source speaks for it
+        for each in source["files"].items()
+    ]
     losses = []
     for name, counts in [*metrics["sources"].items(), *(files if len(files) > 1 else ())]:
         lost, kept = sum(counts["dropped"].get(reason, 0) for reason in LOST_TO_BLOCK), counts["kept"]

@@ -54,7 +54,7 @@ class Turn(TypedDict):
 TextPlace = tuple[Any, Any]  # a list or a mapping, and an index or a key at which it has a text
 
 
-@dataclass
+@dataclass(slots=True)  # so that an edit of a mistyped field is an error
 class Document:
     """One document as a Python object, for the API and for users' scripts, which may edit it."""
 

@@ -21,7 +21,7 @@ from corpusmill.chat.cleaning import chats_in, choose_targets, rows_marked_bad
 from corpusmill.chat.encoder import ChatEncoder, EncodedChats
 from corpusmill.core.arrays import Floats, Ids, Ragged, offsets_of, ranks_within, to_arrow
 from corpusmill.core.documents import CHAT
-from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.memo import NO_MEMO, Memo
 from corpusmill.core.snapshots import Snapshot
 from corpusmill.core.terminal import progress
@@ -31,6 +31,7 @@ from corpusmill.settings.selected import SelectedSource
 
 _MOST_TOKENS = 4096  # of a chat, if the model takes more
 _FIT_TOKENS = 48  # of each answer
+_NOTABLE_SHARE = 0.1  # Losing more of the chats to their length brings a warning.
 _CHATS_AT_ONCE = 1024  # whose losses are remembered together
 _NO_QUESTION: Chat = {
     "turns": [
@@ -67,6 +68,11 @@ def score_answers(
         raise CorpusmillError(
             f"params.yaml: {settings.key}.by is {settings.by}, but {source.name} has no answer to judge "
             f"({', '.join(f'{count} {reason}' for reason, count in counts.items())}). Name a source of chats."
+        )
+    if counts["prompt_too_long"] > _NOTABLE_SHARE * len(source):
+        warn(
+            f"{settings.key}: {counts['prompt_too_long']} of {len(source)} chats have no answer within the "
+            f"{max_tokens} tokens that the model reads, and are dropped as prompt_too_long."
         )
     metrics = {"by": settings.by, **about, "max_tokens": max_tokens, "unscored": dict(counts)}
     return scores, metrics, dict(sorted(unscored.items()))

@@ -3,19 +3,20 @@
 Each candidate's chats are divided among several runs. The runs' spread then shows both the luck of the draw
 and that of the training, for the price of one pass.
 
-Without a target, the candidates give the scored chats in equal shares, so their order favours none. A model
-that was tuned on wrong answers is better at predicting more of them, so answers that don't fit their prompts
-are not scored.
+Without a target, the candidates give the scored chats in equal shares, so their order favours none. But a
+model that was tuned on faulty answers is better at predicting more of them. So answers that don't fit their
+prompts are not scored, and no candidate wins unless it is also ahead on its rival's chats.
 """
 
 import sys
+from collections import Counter
 from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
 
 from corpusmill.chat.encoder import ChatEncoder
-from corpusmill.core.arrays import Floats, Ids, Ragged, row_sums, to_arrow
+from corpusmill.core.arrays import Floats, Ids, row_sums, text_hashes, to_arrow
 from corpusmill.core.errors import CorpusmillError, warn
 from corpusmill.core.snapshots import in_memory
 from corpusmill.core.terminal import one_line, progress
@@ -36,6 +37,7 @@ from corpusmill.evaluate.inputs import require_sources, usual_targets
 from corpusmill.evaluate.intervals import ENOUGH_UNITS, FEWEST_UNITS, Measurement, Units
 from corpusmill.evaluate.outcomes import Metrics, by_target, score_of
 from corpusmill.matching.held_out import load_scored
+from corpusmill.matching.ngrams import Hashes
 from corpusmill.settings.evaluation import CompareSettings
 from corpusmill.settings.params import Params
 
@@ -53,15 +55,12 @@ def compare_chats(params: Params, settings: CompareSettings) -> Metrics:
     require_sources(params, settings.candidates, or_chat_sets=True)
     require_sources(params, [*settings.targets, *settings.others], or_chat_sets=True)
     budget = settings.tokens or _QUICK_TOKENS
-    drawn, scored_chats = _draw(params, settings, budget)
+    drawn, scored_chats, shares = _draw(params, settings, budget)
     setting = settings.key or "--model"
     folder, about = fetch_model(settings.model, settings.revision, setting)
     model = load_language_model(folder, setting)
     encoder = model.encoder(in_memory(name, [each.train]) for name, each in drawn.items())
-    samples = {
-        name: encode(apart_from(scored_chats, each.train), encoder, model.context, each.loss)
-        for name, each in drawn.items()
-    }
+    samples = {name: _trained(name, each, scored_chats, model, encoder) for name, each in drawn.items()}
     tokens = _equal_budget(samples, settings, budget)
     samples = {name: each.head(tokens) for name, each in samples.items()}
     if (fewest := min(map(len, samples.values()))) < _RUNS:
@@ -77,7 +76,7 @@ def compare_chats(params: Params, settings: CompareSettings) -> Metrics:
     def work_with(scored: Examples) -> int:
         return sum(len(each.tokens.ids) for each in samples.values()) + scorings * scoring_work(scored)
 
-    at_most = encode(pa.concat_tables(scored_chats.values()), encoder, model.context)
+    at_most, _ = encode(pa.concat_tables(scored_chats.values()), encoder, model.context)
     seconds = work_with(at_most) * tuner.seconds_a_token(next(iter(samples.values())))
     print(
         f"Tuning {one_line(settings.model)} on {tokens:,} tokens of each will take about "
@@ -86,24 +85,20 @@ def compare_chats(params: Params, settings: CompareSettings) -> Metrics:
         file=sys.stderr,
         flush=True,
     )
-    scored = _Scored.of(scored_chats, settings, model, encoder)
-    measured = {}
+    if shares:
+        scored_chats[OWN_CHATS] = _fitting(scored_chats[OWN_CHATS], shares, model, encoder)
+    scored, losses = _Scored.of(scored_chats, settings, model, encoder), {}
     with progress("tune", total=work_with(scored.examples), unit="token") as bar:
         untuned = scored.by_unit(tuner.losses(scored.examples, bar.update))
         for name, sample in samples.items():
-            losses = []
+            runs = []
             for rows in np.array_split(np.arange(len(sample)), _RUNS):
                 tuner.tune(sample.take(rows), steps, bar.update)
-                losses.append(scored.by_unit(tuner.losses(scored.examples, bar.update)))
-            # The runs have different chats, so no jackknife has to stand in for other ones.
-            measured[name] = Measurement(np.array(losses), np.zeros((1, len(untuned))), _RUNS)
-
-    baseline, outcomes = next(iter(measured.values())), {}
-    for name, own in measured.items():
-        mean, *each = (
-            score_of(baseline, own, scored, row, "loss") for row in [None, *range(len(scored.names))]
-        )
-        outcomes[name] = {**mean, "chats": len(samples[name]), **by_target(scored, each)}
+                runs.append(tuner.losses(scored.examples, bar.update))
+            losses[name] = np.array(runs)
+    outcomes = {
+        name: _outcome(name, losses, scored, shares) | {"chats": len(samples[name])} for name in samples
+    }
     return {
         **about,
         "tokens": tokens,
@@ -119,33 +114,86 @@ def compare_chats(params: Params, settings: CompareSettings) -> Metrics:
 
 def _draw(
     params: Params, settings: CompareSettings, budget: int
-) -> tuple[dict[str, Drawn], dict[str, pa.Table]]:
-    """Draw each candidate's chats, and those to score, by target."""
+) -> tuple[dict[str, Drawn], dict[str, pa.Table], dict[str, Hashes]]:
+    """Draw each candidate's chats, those to score by target, and with no target each one's share of those."""
     held = load_scored(params)
     count = int(np.clip(budget // _TOKENS_A_SCORED, _FEWEST_SCORED, _MOST_SCORED))
     drawn = {name: draw_chats(params, name, held, 2 * budget) for name in settings.candidates}
     usual = [name for name in usual_targets(params, held, settings.others) if held.snapshots[name].has_chats]
     targets, trained_on = settings.targets or usual, params.sources_behind(settings.candidates)
-    scored = {}
+    scored, shares = {}, {}
     if not targets:
-        shares = [each.to_score(count // len(drawn)) for each in drawn.values()]
-        scored[OWN_CHATS] = once_each([each.slice(0, min(map(len, shares))) for each in shares])
+        offers = [each.to_score(count // len(drawn)) for each in drawn.values()]
+        offers = [each.slice(0, min(map(len, offers))) for each in offers]
+        shares = {name: text_hashes(each["text"]) for name, each in zip(drawn, offers, strict=True)}
+        scored[OWN_CHATS] = once_each(offers)
     for name in [*targets, *settings.others]:
         scored[name] = draw_target(params, name, held, trained_on, count)
     for name, chats in scored.items():
-        _require_scored(name, len(chats), settings)
-    return drawn, scored
+        _require_scored(name, len(chats), Counter(), settings)
+    return drawn, scored, shares
 
 
-def _require_scored(name: str, count: int, settings: CompareSettings) -> None:
+def _trained(
+    name: str, drawn: Drawn, scored: dict[str, pa.Table], model: LanguageModel, encoder: ChatEncoder
+) -> Examples:
+    """Encode the chats that a candidate may train on, and say so if it loses many."""
+    chats = apart_from(scored, drawn.train)
+    examples, dropped = encode(chats, encoder, model.context, drawn.loss)
+    dropped["scored or like a scored one"] = len(drawn.train) - len(chats)
+    has = f"{name} has {len(examples)} chats to tune on{_left_out(dropped)}"
+    if len(examples) < _RUNS:
+        raise CorpusmillError(f"{has}, and needs {_RUNS}. Give it more that the model can take.")
+    if dropped.total() > len(examples):
+        warn(f"{has}, so the verdict may not hold for the rest.")
+    return examples
+
+
+def _left_out(dropped: Counter[str]) -> str:
+    counts = ", ".join(f"{count} {reason}" for reason, count in (+dropped).most_common())
+    return f" (left out: {counts})" if counts else ""
+
+
+def _fitting(
+    chats: pa.Table, shares: dict[str, Hashes], model: LanguageModel, encoder: ChatEncoder
+) -> pa.Table:
+    """Keep the chats whose answers fit their prompts. Where most of a share don't, the rest fit by chance."""
+    fits, hashes = answer_fits(chats, model, encoder), text_hashes(chats["text"])
+    is_trusted = np.zeros(len(chats), np.bool_)
+    for is_own in (np.isin(hashes, share) for share in shares.values()):
+        if (fits[is_own] >= _LEAST_FIT).sum() >= (fits[is_own] < _LEAST_FIT).sum():
+            is_trusted |= is_own
+    return chats.take(to_arrow(np.flatnonzero(is_trusted & (fits >= _LEAST_FIT))))
+
+
+def _outcome(name: str, losses: dict[str, Floats], scored: "_Scored", shares: dict[str, Hashes]) -> Metrics:
+    """Score a candidate against the first. `losses` has a row for each run, and a column for each chat."""
+    first = next(iter(losses))
+    # The runs have different chats, so no jackknife has to stand in for other ones.
+    no_shifts = np.zeros((1, len(scored.unit_sizes)))
+    measured = {
+        each: Measurement(np.array([*map(scored.by_unit, losses[each])]), no_shifts, _RUNS)
+        for each in (first, name)
+    }
+    rows = [None, *range(len(scored.names))]
+    mean, *each = (score_of(measured[first], measured[name], scored, row, "loss") for row in rows)
+    if shares and mean["verdict"] in ("better", "worse"):
+        winner, loser = (name, first) if mean["verdict"] == "better" else (first, name)
+        if (losses[winner] - losses[loser])[:, np.isin(scored.hashes, shares[loser])].sum() > 0:
+            mean["verdict"] = each[0]["verdict"] = "undecided"
+    return mean | by_target(scored, each)
+
+
+def _require_scored(name: str, count: int, dropped: Counter[str], settings: CompareSettings) -> None:
     if count < FEWEST_UNITS:
-        raise CorpusmillError(_too_few(name, count, f"and an interval takes {FEWEST_UNITS}", settings))
+        consequence = f"{_left_out(dropped)}, and an interval takes {FEWEST_UNITS}"
+        raise CorpusmillError(_too_few(name, count, consequence, settings))
 
 
 def _too_few(name: str, count: int, consequence: str, settings: CompareSettings) -> str:
     has = "The candidates have" if name == OWN_CHATS else f"{name} has"
     return (
-        f"{has} {count} chats to score, {consequence}. "
+        f"{has} {count} chats to score{consequence}. "
         f"Give {settings.named('targets')} a larger source of good chats."
     )
 
@@ -153,11 +201,6 @@ def _too_few(name: str, count: int, consequence: str, settings: CompareSettings)
 def _equal_budget(samples: dict[str, Examples], settings: CompareSettings, budget: int) -> int:
     """Return the tokens that each candidate trains on."""
     for name, sample in samples.items():
-        if len(sample) < _RUNS:
-            raise CorpusmillError(
-                f"{name} has {len(sample)} chats to tune on apart from the scored ones, and needs {_RUNS}. "
-                "Give it more chats."
-            )
         if settings.tokens and len(sample.tokens.ids) < budget:
             raise CorpusmillError(
                 f"{settings.named('tokens')} is {budget}, but {name} has {len(sample.tokens.ids)} tokens "
@@ -178,29 +221,34 @@ class _Scored(Units):
 
     examples: Examples
     unit_of_chat: Ids
+    hashes: Hashes  # of each chat's text
 
     @classmethod
     def of(
         cls, chats: dict[str, pa.Table], settings: CompareSettings, model: LanguageModel, encoder: ChatEncoder
     ) -> "_Scored":
-        parts, units, target_of_unit = [], [], list[int]()
+        parts, units, hashes, target_of_unit = [], [], [], list[int]()
         for number, (name, table) in enumerate(chats.items()):
-            if name == OWN_CHATS:
-                table = table.take(to_arrow(np.flatnonzero(answer_fits(table, model, encoder) >= _LEAST_FIT)))
-            parts.append(examples := encode(table, encoder, model.context))
+            examples, dropped = encode(table, encoder, model.context)
             prompts, unit_of_chat = np.unique(prompt_hashes(table)[examples.rows], return_inverse=True)
-            _require_scored(name, len(prompts), settings)
+            _require_scored(name, len(prompts), dropped, settings)
             if len(prompts) < ENOUGH_UNITS and name not in settings.others:
-                warn(_too_few(name, len(prompts), "so a verdict may hold for these alone", settings))
+                warn(_too_few(name, len(prompts), ", so a verdict may hold for these alone", settings))
+            parts.append(examples)
+            hashes.append(text_hashes(table["text"])[examples.rows])
             units.append(len(target_of_unit) + unit_of_chat)
             target_of_unit += [number] * len(prompts)
-        tokens, mask = (
-            Ragged.concatenate([getattr(each, part) for each in parts]) for part in ("tokens", "mask")
+        examples, unit_of_chat = Examples.concatenate(parts), np.concatenate(units)
+        targets = row_sums(examples.mask.ids, examples.mask.offsets)
+        return cls(
+            names=list(chats),
+            others=settings.others,
+            target_of_unit=np.array(target_of_unit),
+            unit_sizes=np.bincount(unit_of_chat, targets).astype(np.float64),
+            examples=examples,
+            unit_of_chat=unit_of_chat,
+            hashes=np.concatenate(hashes),
         )
-        unit_of_chat = np.concatenate(units)
-        sizes = np.bincount(unit_of_chat, row_sums(mask.ids, mask.offsets)).astype(np.float64)
-        examples = Examples(tokens, mask, np.arange(len(tokens)))
-        return cls(list(chats), settings.others, np.array(target_of_unit), sizes, examples, unit_of_chat)
 
     def by_unit(self, losses: Floats) -> Floats:
         return np.bincount(self.unit_of_chat, losses).astype(np.float64)

@@ -4,6 +4,7 @@ Chats are drawn in the order of a hash of their prompts. So candidates draw what
 chats that have one prompt are all scored or all trained on.
 """
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -43,6 +44,11 @@ class Examples:
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @classmethod
+    def concatenate(cls, parts: Sequence["Examples"]) -> "Examples":
+        tokens, masks, rows = zip(*((each.tokens, each.mask, each.rows) for each in parts), strict=True)
+        return cls(Ragged.concatenate(tokens), Ragged.concatenate(masks), np.concatenate(rows))
 
     def take(self, places: Ids) -> "Examples":
         return Examples(self.tokens.take(places), self.mask.take(places), self.rows[places])
@@ -107,18 +113,22 @@ def prompt_hashes(chats: pa.Table) -> Hashes:
     return text_hashes(prompts_of(chats["turns"]))
 
 
-def encode(chats: pa.Table, encoder: ChatEncoder, context: int, loss: Loss = "assistant") -> Examples:
-    """Make the ids and masks that a chat set would, and leave out the chats that it would drop."""
+def encode(
+    chats: pa.Table, encoder: ChatEncoder, context: int, loss: Loss = "assistant"
+) -> tuple[Examples, Counter[str]]:
+    """Make the ids and masks that a chat set would, and count the chats that it would drop, by reason."""
     settings = ChatSetSettings.model_construct(
         block_size=min(context, MOST_CHAT_TOKENS) - 1, too_long="truncate", loss=loss
     )
     tokens, masks, rows = [], [], list[Ids]([np.zeros(0, np.int64)])
+    dropped = Counter[str]()
     for piece in _as_snapshot(chats).pieces:
         for made in make_examples(piece, encoder=encoder, settings=settings):
             tokens.append(made.tokens)
             masks.append(Ragged(made.mask, made.tokens.offsets))
             rows.append(piece.first + made.document_rows)
-    return Examples(Ragged.concatenate(tokens), Ragged.concatenate(masks), np.concatenate(rows))
+            dropped += made.tally.dropped
+    return Examples(Ragged.concatenate(tokens), Ragged.concatenate(masks), np.concatenate(rows)), dropped
 
 
 def _as_snapshot(chats: pa.Table) -> Snapshot:

@@ -57,7 +57,7 @@ class Tuner:
 
     def seconds_a_token(self, chats: Examples) -> float:
         """Time the gradients of a few chats, which change no weight."""
-        self._add_gradients(chats.take(chats.tokens.lengths.argmin(keepdims=True)))  # The first are slow.
+        self._add_gradients(chats.take(chats.tokens.lengths.argmin(0, keepdims=True)))  # The first are slow.
         batch = chats.take(np.arange(min(len(chats), max(2 * worker_count(), _TIMED_CHATS))))
         start = perf_counter()
         self._add_gradients(batch)

@@ -2,7 +2,9 @@
 
 import argparse
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 from corpusmill.core.errors import CorpusmillError
@@ -10,7 +12,8 @@ from corpusmill.core.layout import source_names
 from corpusmill.core.snapshots import Snapshot, open_source
 from corpusmill.evaluate.targets import Encoding, Targets, TargetSource, choose_targets
 from corpusmill.matching.held_out import HeldOut, load_scored
-from corpusmill.project.lock import read_lock
+from corpusmill.project.record import Failed, Skipped
+from corpusmill.project.stale import quick_checks
 from corpusmill.settings.base import size_argument, suggestion
 from corpusmill.settings.evaluation import BYTES, FEWEST_TOKENS, MOST_TOKENS
 from corpusmill.settings.params import Params
@@ -47,6 +50,8 @@ def require_sources(params: Params, names: Sequence[str], *, or_chat_sets: bool 
             if not or_chat_sets:
                 raise CorpusmillError(f"{name} is a chat set, which needs `compare --model OWNER/NAME`.")
         elif unknown := [each for each in listed if each not in known]:
+            if params.chat_set(unknown[0]):
+                raise CorpusmillError(f"{name} joins the chat set {unknown[0]}, and `+` takes only sources.")
             choices = [*known, *params.chat_sets] if or_chat_sets else known
             raise CorpusmillError(
                 f"params.yaml has no source {unknown[0]!r}. {suggestion(unknown[0], choices)}"
@@ -116,16 +121,18 @@ def open_target(params: Params, name: str, trained_on: set[str], scored: HeldOut
 
 
 def refuse_changed(params: Params, names: Iterable[str]) -> None:
-    """Refuse sources and chat sets whose settings, or whose sources', have changed since they were built."""
-    names = list(names)
-    entries = [chat_set.entry for name in names if (chat_set := params.chat_set(name))]
-    entries += filter(None, map(params.source, sorted(params.sources_behind(names))))
-    stages = [entry.address(stage) for entry in entries for stage in entry.settings.STAGES]
-    lock = read_lock()
-    runs = [lock[stage] for stage in [*stages, "held_out"] if stage in lock]
-    changes = [change.key for run in runs for change in run.changes(params)]
-    if changes:
-        raise CorpusmillError(
-            f"params.yaml: {changes[0]} has changed since the last build, so this would measure the old "
-            "data. Run `corpusmill build`, or undo the change."
-        )
+    """Refuse sources and chat sets, and the held-out text, if what they were built from has changed since."""
+    listed = [each for name in names for each in source_names(name)]
+    outputs = [
+        source.output() if (source := params.source(each)) else params.chat_set(each) for each in listed
+    ]
+    outputs += [each for each in params.outputs() if each.reader == "held_out"]
+    checks = quick_checks(params)
+    for output, check in product(filter(None, outputs), (checks.settings, checks.inputs)):
+        try:
+            with suppress(Skipped):  # A clone need not have the files that its data was made from.
+                check(output)
+        except Failed as failure:
+            raise CorpusmillError(
+                f"{output.name} is stale, so this would measure old data. {failure}"
+            ) from None

@@ -80,6 +80,8 @@ def print_comparison(comparison: Metrics) -> None:
             print(f"{name} is better than {baseline}, and equals it with {share} ({needed:,}).")
         elif (verdict := outcomes[name]["verdict"]) == "within_noise":
             print(f"{name} is within noise of {baseline}: the difference may be chance.")
+        elif verdict == "undecided":
+            print(f"{name} and {baseline} each win on their own chats. Name good chats with --on.")
         else:
             print(f"{name} is {verdict} than {baseline}.")
 

@@ -125,7 +125,8 @@ def explained(setting: str, repo: str, revision: str) -> Iterator[None]:
         errors.LocalEntryNotFoundError,
         errors.HFValidationError,
     ) as error:
-        raise CorpusmillError(f"params.yaml: {_explain(error, setting, repo, revision)}") from None
+        where = "" if setting.startswith("--") else "params.yaml: "
+        raise CorpusmillError(where + _explain(error, setting, repo, revision)) from None
     except UnicodeEncodeError:
         raise CorpusmillError("HF_TOKEN has characters that no token has. Copy it again.") from None
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from corpusmill.core import layout
 from corpusmill.core.errors import CorpusmillError, warn
+from corpusmill.core.files import read_json
 from corpusmill.project.editing import inline
 from corpusmill.project.places import Place, by_kind, hub_name, named, path_in_project
 from corpusmill.settings.base import OUR_TOKENIZER
@@ -17,6 +18,7 @@ from corpusmill.settings.params import parse_params
 from corpusmill.settings.tokenizers import PretrainedSettings
 
 _OUR_NAMES = ("chats", "benchmark", "best", "sft", "pairs")
+_BLOCK_SIZE = 2048  # as the recipe has it
 _MODEL_PREFIX = re.compile(r"^(hf://|https://huggingface\.co/)")
 _DEMO_SOURCE = f"  local:\n    demo: {{path: {layout.DEMO_CHATS.as_posix()}}}\n"
 _TRAINED_TOKENIZER = re.compile(r"^tokenizer:\n(.+\n)+\n", re.MULTILINE)
@@ -55,10 +57,10 @@ def _with_model(text: str, typed: str, root: Path) -> tuple[str, list[str]]:
     """Put a model's tokenizer in the place of the one that the recipe would train."""
     note: str | None
     if (model := path_in_project(typed, root)) and (root / model).is_dir():
-        note = _about_template(root / model, typed)
+        note, context = _about_template(root / model, typed), _context_of(root / model)
         tokenizer, section = model, ""
     elif not model and (model := hub_name(typed, _MODEL_PREFIX)):
-        note = _about_published_template(model)
+        note, context = _about_published(model)
         tokenizer = layout.pretrained_path("model").as_posix()
         section = f"pretrained:\n  model: {inline({'repo': model})}\n\n"
     else:
@@ -68,11 +70,13 @@ def _with_model(text: str, typed: str, root: Path) -> tuple[str, list[str]]:
         )
     values = {OUR_TOKENIZER: inline(tokenizer), "OWNER/NAME": inline(model)}
     text = re.sub("|".join(values), lambda found: values[found[0]], _TRAINED_TOKENIZER.sub(section, text))
+    if context and context <= _BLOCK_SIZE:  # An example has one token more than its block.
+        text = text.replace(f"block_size: {_BLOCK_SIZE}", f"block_size: {context - 1}")
     return text, [note] if note else []
 
 
-def _about_published_template(repo: str) -> str | None:
-    """Download a model's tokenizer to judge its template. The Hub may be out of reach until the build."""
+def _about_published(repo: str) -> tuple[str | None, int | None]:
+    """Download a model's tokenizer for its template and context. The Hub may be out of reach for now."""
     from corpusmill.hub.models import download_tokenizer  # It is slow to import.
 
     with tempfile.TemporaryDirectory() as scratch:
@@ -81,8 +85,15 @@ def _about_published_template(repo: str) -> str | None:
             download_tokenizer(PretrainedSettings(repo=repo).at("pretrained.model"), folder)
         except CorpusmillError as error:
             warn(f"{repo} can't be fetched yet. Mend this before you build:\n{error}")
-            return None
-        return _about_template(folder, repo)
+            return None, None
+        return _about_template(folder, repo), _context_of(folder)
+
+
+def _context_of(folder: Path) -> int | None:
+    """Return the most tokens that a model takes, if its configuration says so."""
+    config = read_json(path) if (path := folder / "config.json").is_file() else {}
+    context = config.get("max_position_embeddings") or config.get("n_positions")
+    return context if isinstance(context, int) else None
 
 
 def _about_template(folder: Path, model: str) -> str:

@@ -46,9 +46,8 @@ def losses_of(output: Output, metrics: Mapping[str, Any]) -> Counter[str]:
 def _filtered_from(output: Output, name: str) -> Counter[str]:
     """Return the drops of a chat set's source, which the set counts again, if they were a filter's."""
     source = output.entry.params.source(name) if output.reader == "sft" else None
-    if source is None or source.section not in _FILTERS or not source.output().metrics.is_file():
-        return Counter()
-    return Counter(read_json(source.output().metrics)["dropped"])
+    made = source.output() if source and source.section in _FILTERS else None
+    return Counter(read_json(made.metrics)["dropped"] if made and made.metrics.is_file() else {})
 
 
 def _is_loss(reason: str) -> bool:

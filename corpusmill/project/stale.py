@@ -16,8 +16,7 @@ _MOST_HASHED_BYTES = 256 << 20  # of one input
 def stale_outputs(params: Params) -> dict[str, str]:
     """Return the reason for each output that is not built or not current, by the output's name."""
     locked, outputs = read_locked_stages(), {output.path: output for output in params.outputs()}
-    deps = {Path(dep["path"]): dep for stage in locked.values() for dep in stage.get("deps", [])}
-    checks = LockChecks(params, partial(_quick_hash, deps))
+    checks = quick_checks(params)
 
     @cache
     def reason(path: Path) -> str | None:
@@ -39,6 +38,14 @@ def stale_outputs(params: Params) -> dict[str, str]:
         return f"It is made from {outputs[earlier].name}, which is out of date" if earlier else None
 
     return {output.name: why for path, output in outputs.items() if (why := reason(path))}
+
+
+def quick_checks(params: Params) -> LockChecks:
+    """Return the checks against dvc.lock, which here hash no large input."""
+    deps = {
+        Path(dep["path"]): dep for stage in read_locked_stages().values() for dep in stage.get("deps", [])
+    }
+    return LockChecks(params, partial(_quick_hash, deps))
 
 
 def _quick_hash(deps: dict[Path, dict[str, Any]], path: Path) -> str:

@@ -81,6 +81,11 @@ def test_an_edit_of_the_turns_is_honoured(step, returned):
     assert json.dumps(after) == json.dumps(before).replace("Ann Smith", "[NAME]")
 
 
+def test_an_edit_of_a_mistyped_field_is_an_error(step):
+    with pytest.raises(CorpusmillError, match="no attribute 'messages'"):
+        step("d.messages = []\n  return d", ROWS["plain"])
+
+
 def test_the_api_gives_the_whole_chat(step):
     step("return d", *(ROWS[name] for name in ("pair", "calls", "bad")))
     pair, calls, bad = documents = list(corpusmill.Project().documents("mine"))

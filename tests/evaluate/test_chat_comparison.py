@@ -69,6 +69,17 @@ def test_swapped_answers_are_worse_in_either_order_and_more_good_ones_are_within
     assert first["difference"] == pytest.approx(-second["difference"], abs=1e-4)
 
 
+def test_junk_that_can_be_learned_does_not_win_on_its_own_chats(build, command, chat_model):
+    junk = [
+        chat(row["messages"][0]["content"], row["messages"][1]["content"] + " &nbsp;")
+        for row in CHATS[120:240]
+    ]
+    build(SOURCES | {"junk": junk})
+    for names in ("good junk", "junk good"):
+        assert "each win on their own chats" in command(f"compare {names} --model {chat_model}")
+    assert verdicts(command(f"compare good junk --on test --model {chat_model} --json"))["junk"] == "worse"
+
+
 def test_the_untuned_loss_is_that_of_transformers_on_the_answers_alone(build, command, chat_model):
     build()
     found = command(f"compare good more --on test --model {chat_model} --tokens 2000 --json")
@@ -91,7 +102,9 @@ def test_a_run_is_plain_adamw_on_the_masked_loss_from_the_published_weights(buil
     build()
     model = load_language_model(chat_model, "--model")
     drawn = chat_samples.draw_chats(load_params(), "swapped", load_scored(load_params()), 10_000)
-    chats = chat_samples.encode(drawn.train.slice(0, 8), model.encoder([open_source("good")]), model.context)
+    chats, _ = chat_samples.encode(
+        drawn.train.slice(0, 8), model.encoder([open_source("good")]), model.context
+    )
     tuner = chat_tuning.Tuner(model)
     for _ in range(2):
         tuner.tune(chats, 2, lambda _: None)
@@ -165,12 +178,15 @@ def test_the_stage_takes_chat_sets_and_gives_the_figures_of_the_command_at_any_w
         ("good few --on test", "few has 3 chats to tune on"),
         ("good more --tokens 1e6", "--tokens is 1000000, but good has"),
         ("good pairs", "pairs is a dpo set"),
+        ("good long --on test", r"long has 0 chats to tune on \(left out: 9 no_target_in_block\)"),
+        ("good+pairs more", "joins the chat set pairs"),
         ("good mor", "no source 'mor'"),
     ],
 )
 def test_what_cannot_be_compared_is_named(build, command, chat_model, line, message):
     pairs = [{"prompt": f"q{number}", "chosen": "yes", "rejected": "no"} for number in range(5)]
     rows = SOURCES | {"prose": [{"text": "Plain text."}], "few": CHATS[:3], "judged": pairs}
+    rows["long"] = [chat(f"q{number}" * 400, "yes") for number in range(9)]
     build(rows, chat_sets={"pairs": {"kind": "dpo", "sources": {"judged": 1}}})
     with pytest.raises(CorpusmillError, match=message):
         command(f"compare {line} --model {chat_model}")

@@ -99,7 +99,7 @@ def test_a_source_that_was_built_with_other_settings_is_refused(sources, corpora
     sources()
     lock = "stages: {ingest@code: {cmd: x, params: {params.yaml: {sources.local.code: {path: old}}}}}"
     Path("dvc.lock").write_text(lock)
-    with pytest.raises(CorpusmillError, match=r"sources\.local\.code\.\w+ has changed"):
+    with pytest.raises(CorpusmillError, match=r"raw/code is stale.*sources\.local\.code\.path is"):
         command("compare code speeches --on more")
 
 

@@ -16,7 +16,7 @@ from corpusmill.project.history import flatten
 from corpusmill.settings.params import load_params
 from tests.helpers import ROOT, folder_bytes, read_metrics, write_jsonl
 from tests.hub.conftest import hub  # noqa: F401
-from tests.tiny_models import chat, swapped, toy_chats
+from tests.tiny_models import CONTEXT, chat, swapped, toy_chats
 
 QUESTION = "A miller has three sacks of flour and sells half of each of them, so how many sacks are left?"
 
@@ -63,6 +63,10 @@ def test_the_guide_runs_as_written(chat_model, command, monkeypatch, tmp_path):
     best = [(document.file, document.line) for document in Project().documents("best")]
     assert len(best) == 30 and not {("chats/bad.jsonl", line) for line in range(2, 22)} & set(best)
 
+    write_jsonl(Path("chats/good.jsonl"), toy_chats(41))
+    refusal = command("compare", "chats", "sft", "--model", chat_model)[0]
+    assert "raw/chats is stale, so this would measure old data" in refusal
+
     exec(blocks["python"][0], {})
     stages = [load_file(Path(each, "model.safetensors")) for each in (chat_model, "after-sft", "after-dpo")]
     first, second, third = (weights["lm_head.weight"] for weights in stages)
@@ -87,6 +91,7 @@ def test_a_published_model_brings_its_tokenizer(hub, chat_model, command, monkey
     params = load_params(Path("p/params.yaml"))
     assert (params.pretrained["model"].repo, params.sft.tokenizer) == ("acme/chat", "data/pretrained/model")
     assert (params.tokenizer, params.sft.calls, params.sft.reasoning) == (None, "as_text", "as_text")
+    assert params.sft.block_size == CONTEXT - 1
 
 
 def test_a_model_that_cannot_be_fetched_yet_is_named(hub, command):  # noqa: F811
