@@ -11,7 +11,7 @@ from itertools import count, islice
 from pathlib import Path
 
 import orjson
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download
 
 from benchmarks.harness import agree, peer, project, report, stage, total
 from benchmarks.inputs import Inputs
@@ -58,10 +58,9 @@ def _tokenizer(inputs: Inputs) -> Path:
     """SmolLM3's has the markers of Qwen3's template, and its own template writes no calls."""
     folder = inputs.work / "tool-tokenizer"
     if not folder.exists():
-        downloaded = Path(snapshot_download(TOKENIZER, allow_patterns=["tokenizer*.json"]))
         with atomic_folder(folder) as unfinished:
-            for file in downloaded.glob("tokenizer*.json"):
-                shutil.copyfile(file, unfinished / file.name)
+            for name in ("tokenizer.json", "tokenizer_config.json"):
+                shutil.copyfile(hf_hub_download(TOKENIZER, name), unfinished / name)
             shutil.copyfile(
                 str(distribution("trl").locate_file(TEMPLATE)), unfinished / "chat_template.jinja"
             )

@@ -6,7 +6,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import chdir
+from contextlib import chdir, suppress
 from functools import cache, lru_cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -22,10 +22,15 @@ GPT2_REVISION = "607a30d783dfa663caf39e06633721c8d4cfcd7e"
 
 @cache
 def download_tokenizer(repo, revision="main"):
-    from huggingface_hub import snapshot_download
+    """Ask for each file by name, as `from_pretrained` does, since a mirror may not list a repository."""
+    from huggingface_hub import hf_hub_download
+    from huggingface_hub.errors import EntryNotFoundError
 
-    wanted = ["config.json", "tokenizer*.json", "special_tokens_map.json", "*.jinja", "*.model"]
-    return Path(snapshot_download(repo, revision=revision, allow_patterns=wanted))
+    configuration = ["config.json", "tokenizer_config.json", "special_tokens_map.json"]
+    for name in [*configuration, "chat_template.jinja", "spiece.model"]:
+        with suppress(EntryNotFoundError):
+            hf_hub_download(repo, name, revision=revision)
+    return Path(hf_hub_download(repo, "tokenizer.json", revision=revision)).parent
 
 
 def speech_paragraphs(count):
