@@ -3,10 +3,12 @@
 One `Scored` serves a whole run of `verify`, so that each index is built once.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import chain
 from threading import Lock
 from typing import Any
 
@@ -16,7 +18,9 @@ import pyarrow as pa
 from corpusmill.chat.chat import ROLES
 from corpusmill.core import layout
 from corpusmill.core.arrays import Flags, Ids, Ragged, Texts, as_text_array, offsets_of, to_arrow, to_numpy
-from corpusmill.core.snapshots import MANIFEST, Snapshot, open_snapshot, open_source
+from corpusmill.core.errors import CorpusmillError
+from corpusmill.core.parallel import thread_map
+from corpusmill.core.snapshots import MANIFEST, Piece, Snapshot, open_snapshot, open_source
 from corpusmill.settings.params import Params
 from corpusmill.settings.scored import OWN_TEST, sets_text_aside
 from corpusmill.tokens.tokenizer import Spelling, Tokenizer
@@ -27,6 +31,7 @@ Place = tuple[str, int]  # a file and a line
 
 # An n-gram is boilerplate if so many documents of one source have it, or so many of one set's scored ones.
 _IN_A_SOURCE, _AMONG_SCORED = 6, 3
+_PIECES_A_ROUND = 8  # of each source, evenly spread, before a doubtful match is judged again
 # Characters and spacing that a tokenizer may fold, normalize or drop.
 _EASILY_LOST = "".join(map(chr, range(0x800))) + "  e\u0301 ﬁ Ａ 日本語 \u200b\u2028 𝐇👩\U000f0000\r\n\n\n "
 
@@ -129,7 +134,7 @@ class Search:
     """A finder that sets boilerplate aside.
 
     It counts the boilerplate in the sources, and never reads the stages' list of it, so a wrong list can hide
-    nothing. The count takes a pass over those sources, and waits until a match depends on it.
+    nothing. More text can only show more boilerplate, so the count goes on just while a match is in doubt.
     """
 
     def __init__(self, finder: LeakFinder, parts: Sequence[ScoredPart], decoder: "Decoder | None") -> None:
@@ -139,31 +144,51 @@ class Search:
         self._sources = sorted({part.snapshot.name for part in self._parts})
         names = sorted({name for source in self._sources for name in layout.source_names(source)})
         self.absent = [folder for folder in map(layout.snapshot_path, names) if not folder.exists()]
+        self._boilerplate: Flags | None = None  # as far as it has been counted
+        self._rounds = self._count_in_rounds()
 
     def leaks(self, words: Ragged) -> list[Leak]:
         """Find the rows that leak. One is in doubt only while a source of scored text is `absent`."""
-        found = self.finder.matches(words, vars(self).get("_boilerplate"))
+        found = self.finder.matches(words, self._boilerplate)
         if all(leak.is_certain for leak in found):
             return found
-        with self._lock:  # Several threads search at once.
-            boilerplate = self._boilerplate
-        found = self.finder.matches(words, boilerplate)
+        with self._lock:  # Several threads search at once, and another may have counted on.
+            try:
+                for boilerplate in chain([self._boilerplate], self._rounds):
+                    self._boilerplate = boilerplate
+                    found = self.finder.matches(words, boilerplate)
+                    if all(leak.is_certain for leak in found):
+                        break
+            except CorpusmillError:
+                self._rounds = self._count_in_rounds()  # or the next check would take the count for finished
+                raise
         return found if self.absent else [replace(leak, is_certain=True) for leak in found]
 
-    @cached_property
-    def _boilerplate(self) -> Flags:
+    def _count_in_rounds(self) -> Iterator[Flags]:
+        """Yield the boilerplate of the scored documents, and then that of ever more of their sources."""
         flags = self.finder.counts([]) > 0
         for part in self._parts:
-            flags |= self._counts(part.snapshot) >= _AMONG_SCORED
-        for source in self._sources:
-            if not any(layout.snapshot_path(name) in self.absent for name in layout.source_names(source)):
-                flags |= self._counts(open_source(source)) >= _IN_A_SOURCE
-        return flags
+            flags |= self._counts(part.snapshot.pieces) >= _AMONG_SCORED
+        yield flags
+        sources = [
+            open_source(source).pieces
+            for source in self._sources
+            if not any(layout.snapshot_path(name) in self.absent for name in layout.source_names(source))
+        ]
+        totals = [self.finder.counts([]) for _ in sources]
+        rounds = math.ceil(max(map(len, sources), default=0) / _PIECES_A_ROUND)
+        for first in range(rounds):
+            for pieces, total in zip(sources, totals, strict=True):
+                total += self._counts(pieces[first::rounds])
+                flags = flags | (total >= _IN_A_SOURCE)  # a new array, as other threads read the last
+            yield flags
 
-    def _counts(self, snapshot: Snapshot) -> Ids:
-        texts = (piece.texts() for piece in snapshot.pieces)
-        stored = map(self._decoder.as_stored, texts) if self._decoder else texts
-        return reduce(np.add, map(self.finder.counts, stored))
+    def _counts(self, pieces: Sequence[Piece]) -> Ids:
+        def count(piece: Piece) -> Ids:
+            texts = piece.texts()
+            return self.finder.counts(self._decoder.as_stored(texts) if self._decoder else texts)
+
+        return reduce(np.add, thread_map(count, pieces), self.finder.counts([]))
 
 
 class Decoder:

@@ -11,6 +11,7 @@ import pytest
 from corpusmill.core.snapshots import open_snapshot
 from corpusmill.matching.held_out import HeldOut, Screen
 from corpusmill.matching.ngrams import words_of
+from corpusmill.verify.scored import Search
 from tests.helpers import read_metrics, write_jsonl
 from tests.verify.damage_blended import held_out_text
 from tests.verify.small import build, change, edit_json, outcome, with_status
@@ -126,6 +127,30 @@ def test_boilerplate_is_no_leak_and_a_wrong_list_of_it_hides_none(tiny, prose):
     with nothing_scored():
         build("communication")
     assert outcome("communication", "held_out").detail.startswith("4 training documents")
+
+
+def test_boilerplate_is_counted_in_as_much_of_the_source_as_it_takes(tiny, prose, monkeypatch):
+    """Each piece has one page, so the licence shows only after six rounds. A copy is sought in them all."""
+    monkeypatch.setattr("corpusmill.core.snapshots.PIECE_BYTES", 100)
+    monkeypatch.setattr("corpusmill.verify.scored._PIECES_A_ROUND", 1)
+    counted, counts = [], Search._counts
+    monkeypatch.setattr(Search, "_counts", lambda self, some: counted.extend(some) or counts(self, some))
+
+    def pieces_counted():
+        return len({piece.path for piece in counted if "raw" in piece.path.parts})
+
+    pages = [f"{prose[0]}\n{text[:300]}" for text in prose[1:21]]
+    tiny({"web": pages}, held_out={"web": 2})
+    build("held_out", "communication")
+    assert outcome("communication", "held_out").status == "passed"
+    assert pieces_counted() == 6
+
+    held = open_snapshot(Path("data/held_out/web")).sample()
+    tiny({"web": [*pages, f"{held[0][:-20]} and so on"]}, held_out={"web": 2})
+    with nothing_scored():
+        build("communication")
+    assert outcome("communication", "held_out").detail.startswith("3 training documents")
+    assert pieces_counted() == 21
 
 
 def test_shards_with_roles_pass(blended):
