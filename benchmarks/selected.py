@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 from benchmarks.harness import peer, report, stage
 from benchmarks.inputs import Inputs
 from benchmarks.steps import bare_project, in_turn, report_fact
+from corpusmill.core.errors import CorpusmillError
 from corpusmill.core.parallel import worker_count
 from corpusmill.curate.filters import auc
 from corpusmill.curate.select import read_scores
@@ -42,15 +43,20 @@ def _beside_fasttext(inputs: Inputs, path: Path, more: list[str] | None) -> None
     for name in local:
         stage(folder, "ingest", name)
 
-    ours = in_turn(folder, "score best", "selected best")
+    task = f"learn {len(examples):,} of `{path.stem}`, select from {len(unseen) + len(more or []):,}"
+    try:
+        ours = in_turn(folder, "score best", "selected best")
+    except CorpusmillError as error:
+        if "near chance" not in str(error):
+            raise
+        report_fact(task, "refused, as the filter is near chance")
+        return
     theirs = peer(folder, "fasttext_filter", "data/raw/graded", "data/raw/pool", good, worker_count(), ".")
     is_good = np.array(unseen["score"].to_pylist()) >= good
     our_auc, their_auc = (
         auc(scores[: len(unseen)], is_good)
         for scores in (read_scores(folder / "data/scores/best"), np.array(json.loads(theirs.output)))
     )
-    scored = f"{len(unseen) + len(more or []):,}"
-    task = f"learn {len(examples):,} of `{path.stem}`, select from {scored}"
     report(task, ours, "fastText", theirs)
     # fastText's threads race, so its AUC can differ by round, and must not name the row of timings.
     report_fact(f"{task}: AUC for grades from {good:g}", f"{our_auc:.3f}", "fastText", f"{their_auc:.3f}")
