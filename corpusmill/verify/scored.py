@@ -8,7 +8,6 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
-from itertools import chain
 from threading import Lock
 from typing import Any
 
@@ -149,20 +148,24 @@ class Search:
 
     def leaks(self, words: Ragged) -> list[Leak]:
         """Find the rows that leak. One is in doubt only while a source of scored text is `absent`."""
-        found = self.finder.matches(words, self._boilerplate)
-        if all(leak.is_certain for leak in found):
-            return found
+        boilerplate = self._boilerplate
+        found = self.finder.matches(words, boilerplate)
+        while not all(leak.is_certain for leak in found):
+            if (more := self._count_past(boilerplate)) is boilerplate:
+                return found if self.absent else [replace(leak, is_certain=True) for leak in found]
+            boilerplate, found = more, self.finder.matches(words, more)
+        return found
+
+    def _count_past(self, known: Flags | None) -> Flags | None:
+        """Return the boilerplate of a later round than `known`, or `known` itself if that was the last."""
         with self._lock:  # Several threads search at once, and another may have counted on.
-            try:
-                for boilerplate in chain([self._boilerplate], self._rounds):
-                    self._boilerplate = boilerplate
-                    found = self.finder.matches(words, boilerplate)
-                    if all(leak.is_certain for leak in found):
-                        break
-            except CorpusmillError:
-                self._rounds = self._count_in_rounds()  # or the next check would take the count for finished
-                raise
-        return found if self.absent else [replace(leak, is_certain=True) for leak in found]
+            if self._boilerplate is known:
+                try:
+                    self._boilerplate = next(self._rounds, known)
+                except CorpusmillError:
+                    self._rounds = self._count_in_rounds()  # or the next check would find the count finished
+                    raise
+            return self._boilerplate
 
     def _count_in_rounds(self) -> Iterator[Flags]:
         """Yield the boilerplate of the scored documents, and then that of ever more of their sources."""
